@@ -1,0 +1,1 @@
+"""Train speech recognisers. docs/library.md lists the public names."""

@@ -1,0 +1,7 @@
+"""Sequence criteria: losses with their gradients, and Viterbi decoders."""
+
+from asr.criteria.asg import ASG, asg_loss, asg_viterbi
+from asr.criteria.base import Criterion
+from asr.criteria.ctc import CTC, ctc_loss
+
+__all__ = ["ASG", "CTC", "Criterion", "asg_loss", "asg_viterbi", "ctc_loss"]

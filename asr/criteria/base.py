@@ -1,0 +1,59 @@
+"""What the trainer asks of a criterion."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from asr.criteria.inputs import to_device
+
+
+class Criterion(nn.Module):
+    """A loss over emissions [batch, frames, classes], with its decoder.
+
+    Targets are one 1-D tensor of token indices an utterance, and lengths count frames. When both
+    are on the host, nothing here but `viterbi` waits for the device.
+    """
+
+    def forward(
+        self,
+        emissions: Tensor,
+        targets: Sequence[Tensor],
+        lengths: Tensor | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """Each utterance's loss over its number of labels: their "mean", or with "none" all."""
+        if reduction not in ("mean", "none"):
+            raise ValueError(f"reduction is {reduction!r}; it must be 'mean' or 'none'.")
+        labels = [self.pack(target) for target in targets]
+        num_labels = torch.tensor([max(len(each), 1) for each in labels])
+        losses = self.loss(emissions, labels, lengths) / to_device(num_labels, emissions.device)
+        return losses.mean() if reduction == "mean" else losses
+
+    def viterbi(self, emissions: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
+        """The tokens on each utterance's best path, on the host."""
+        labels, counts = self.decode(emissions, lengths)
+        return [
+            torch.tensor(self.unpack(row[:count]), dtype=torch.long)
+            for row, count in zip(labels.tolist(), counts.tolist())
+        ]
+
+    def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
+        """One loss an utterance for packed targets, not normalised."""
+        raise NotImplementedError
+
+    def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Collapsed best paths, padded to [batch, frames], and their lengths, on the device."""
+        raise NotImplementedError
+
+    def min_frames(self, target: Tensor) -> int:
+        """The fewest frames that can spell this target."""
+        raise NotImplementedError
+
+    def pack(self, target: Tensor) -> Tensor:
+        """Turn tokens into the labels that the loss aligns."""
+        return target
+
+    def unpack(self, labels: list[int]) -> list[int]:
+        """Turn the labels of a collapsed path into tokens."""
+        return labels

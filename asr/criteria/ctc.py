@@ -1,0 +1,68 @@
+"""Connectionist temporal classification (Graves et al., 2006)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr.criteria.base import Criterion
+from asr.criteria.inputs import checked_lengths, padded_targets, to_device
+from asr.criteria.kernels import backend_for
+
+
+def ctc_loss(
+    logits: Tensor, targets: Sequence[Tensor], lengths: Tensor | None = None, blank: int = -1
+) -> Tensor:
+    """The negative log-probability of each target, [batch].
+
+    `logits` is [batch, frames, classes] and gets its log-softmax here. A target that cannot fit
+    its frames has loss `inf` and zero gradient.
+    """
+    lengths = checked_lengths(logits, lengths)
+    blank = _blank_index(blank, logits)
+    labels, counts = padded_targets(logits, targets, blank)
+    return backend_for(logits, labels).ctc(logits, labels, counts, lengths, blank)
+
+
+class CTC(Criterion):
+    """CTC with this blank class. `use_pt` takes the loss from PyTorch's own kernel."""
+
+    def __init__(self, blank: int = -1, use_pt: bool = False) -> None:
+        super().__init__()
+        self.blank = blank
+        self.use_pt = use_pt
+
+    def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
+        if self.use_pt:
+            return self._pytorch_loss(emissions, labels, lengths)
+        return ctc_loss(emissions, labels, lengths, self.blank)
+
+    def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        lengths = checked_lengths(emissions, lengths)
+        blank = _blank_index(self.blank, emissions)
+        return backend_for(emissions).collapse(emissions.detach().argmax(-1), lengths, blank)
+
+    def min_frames(self, target: Tensor) -> int:
+        tokens = target.tolist()
+        # A blank must stand between equal neighbours.
+        return len(tokens) + sum(a == b for a, b in zip(tokens, tokens[1:]))  # noqa: RUF007
+
+    def _pytorch_loss(
+        self, emissions: Tensor, targets: Sequence[Tensor], lengths: Tensor | None
+    ) -> Tensor:
+        lengths = checked_lengths(emissions, lengths)
+        blank = _blank_index(self.blank, emissions)
+        labels, counts = padded_targets(emissions, targets, blank)
+        log_probs = emissions.float().log_softmax(-1).transpose(0, 1)
+        # zero_infinity gives a target that does not fit its zero gradient; its inf is put back.
+        losses = F.ctc_loss(log_probs, labels, lengths, counts, blank, "none", zero_infinity=True)
+        needed = to_device(torch.tensor([self.min_frames(t) for t in targets]), lengths.device)
+        return losses.masked_fill(needed > lengths, torch.inf)
+
+
+def _blank_index(blank: int, emissions: Tensor) -> int:
+    classes = emissions.shape[-1]
+    if not -classes <= blank < classes:
+        raise ValueError(f"The blank is class {blank}, but the emissions have {classes} classes.")
+    return blank % classes

@@ -1,0 +1,128 @@
+"""ASG's loss and gradients from its two sums over paths, whichever kernels computed them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+
+class AllPaths(NamedTuple):
+    score: Tensor  # [batch], float64
+    occupancy: Tensor  # [batch, frames, classes]: each class's posterior, zero in the padding
+    # Maps a weight an utterance to the weighted, expected count of each move [to, from].
+    count_moves: Callable[[Tensor], Tensor]
+
+
+class TargetPaths(NamedTuple):
+    score: Tensor  # [batch], float64; -inf if the target does not fit
+    occupancy: Tensor  # [batch, frames, classes]
+    stays: Tensor  # [batch, labels]: the expected frames of each label after its first
+
+
+SumAll = Callable[[Tensor, Tensor, Tensor], AllPaths]
+SumTarget = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], TargetPaths]
+
+
+class ASGLoss(torch.autograd.Function):
+    """Each gradient is an expected count over all paths minus that over the target's paths."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        emissions: Tensor,
+        transitions: Tensor,
+        labels: Tensor,
+        counts: Tensor,
+        lengths: Tensor,
+        sum_all: SumAll,
+        sum_target: SumTarget,
+    ) -> Tensor:
+        transitions = transitions.float().contiguous()
+        with torch.autocast(emissions.device.type, enabled=False):
+            everything = sum_all(emissions, transitions, lengths)
+            target = sum_target(emissions, transitions, labels, counts, lengths)
+        losses = (everything.score - target.score).float()
+        occupancy = everything.occupancy.sub_(target.occupancy)
+        ctx.save_for_backward(losses, occupancy, target.stays, labels, counts, lengths)
+        ctx.count_moves = everything.count_moves
+        ctx.dtype = emissions.dtype
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        losses, occupancy, stays, labels, counts, lengths = ctx.saved_tensors
+        weights = weights.masked_fill(losses == torch.inf, 0)
+        of_emissions = occupancy * weights[:, None, None]
+        of_transitions = None
+        if ctx.needs_input_grad[1]:
+            with torch.autocast(weights.device.type, enabled=False):
+                moves = ctx.count_moves(weights).float()
+            _subtract_target_moves(moves, stays, labels, counts, weights)
+            # A path's first label is its class in the first frame.
+            of_transitions = torch.cat([of_emissions[:, :1].sum(0), moves])
+        return of_emissions.to(ctx.dtype), of_transitions, None, None, None, None, None
+
+
+def _subtract_target_moves(
+    moves: Tensor, stays: Tensor, labels: Tensor, counts: Tensor, weights: Tensor
+) -> None:
+    # Every path of the target moves from each label to the next exactly once.
+    entries = torch.arange(1, labels.shape[1], device=labels.device) < counts[:, None]
+    amounts = torch.cat([stays, entries.float()], 1) * -weights[:, None]
+    classes = len(moves)
+    places = torch.cat([labels * (classes + 1), labels[:, 1:] * classes + labels[:, :-1]], 1)
+    # Each of these adds in a fixed order on its own kind of device, and not on the other.
+    if moves.is_cpu:
+        moves.view(-1).index_add_(0, places.flatten(), amounts.flatten())
+    else:
+        moves.view(-1).index_put_((places.flatten(),), amounts.flatten(), accumulate=True)
+
+
+# The widest spread of transition scores that `sum_all_by_products` computes exactly: a path's
+# weight may fall by e**-300 and be raised by as much again within float64's range.
+MAX_SPREAD = 300.0
+
+
+def sum_all_by_products(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> AllPaths:
+    """The sum over all paths as one float64 matrix product per frame and direction.
+
+    With W = exp(moves), p = exp(emissions) and each alpha scaled to sum to one:
+        arriving[t] = W @ alpha[t - 1]          alpha[t] = arriving[t] * p[t] / scale[t]
+        credit[t]   = occupancy[t] / arriving[t]
+        occupancy[t - 1] = alpha[t - 1] * (credit[t] @ W)
+    Since any class may follow any other, `arriving` never underflows however sharp p is.
+    """
+    frames = emissions.shape[1]
+    time = torch.arange(frames, device=emissions.device)[:, None, None]
+    padding = time >= lengths[:, None]
+    top = transitions[1:].max().double()
+    weight = (transitions[1:].double() - top).clamp_min(-MAX_SPREAD).exp()
+
+    scores = emissions.transpose(0, 1).double().contiguous().masked_fill_(padding, 0)
+    scores[0] += transitions[0]
+    peaks = scores.amax(-1, keepdim=True)
+    alpha = scores.sub_(peaks).exp_()
+    arriving, scales = torch.ones_like(alpha), torch.empty_like(peaks)
+    alphas, arrivals, frame_scales = alpha.unbind(), arriving.unbind(), scales.unbind()
+    for t in range(frames):
+        if t:
+            alphas[t].mul_(torch.mm(alphas[t - 1], weight.T, out=arrivals[t]))
+        alphas[t].div_(torch.sum(alphas[t], -1, keepdim=True, out=frame_scales[t]))
+    score = (scales.log() + peaks).masked_fill(padding, 0).sum((0, 2))
+    score += top * (lengths - 1).clamp_min(0)
+
+    ratio = alpha / arriving
+    credit = ratio * (time == lengths[:, None] - 1)
+    credits, ratios = credit.unbind(), ratio.unbind()
+    for t in range(frames - 1, 0, -1):
+        credits[t - 1].addcmul_(ratios[t - 1], credits[t] @ weight)
+    occupancy = (credit * arriving).transpose(0, 1).float().contiguous()
+
+    def count_moves(weights: Tensor) -> Tensor:
+        weighted = (credit[1:] * weights[:, None]).flatten(0, 1)
+        return weight * (weighted.T @ alpha[:-1].flatten(0, 1))
+
+    return AllPaths(score, occupancy, count_moves)

@@ -1,0 +1,109 @@
+"""The criteria in plain PyTorch: log-domain recursions in float64, differentiated by autograd.
+
+They run on any device and never read a value on the host.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Stands in for -inf, whose log-sum-exp has a NaN gradient.
+_IMPOSSIBLE = -1e100
+
+
+def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int) -> Tensor:
+    """alpha[t, s] = log_prob[t, state s] + logsumexp(alpha[t - 1, (s, s - 1, s - 2 if unlike)])."""
+    log_probs = _scores(logits, lengths).log_softmax(-1)
+    states = labels.new_full((len(labels), 2 * labels.shape[1] + 1), blank)
+    states[:, 1::2] = labels
+    no_skip = states == F.pad(states, (2, 0), value=blank)[:, :-2]
+    emitted = log_probs.gather(2, states[:, None].expand(-1, logits.shape[1], -1))
+
+    alpha = _before_first_frame(states)
+    for frame, scores in enumerate(emitted.unbind(1)):
+        skip = _shift(alpha, 2).masked_fill(no_skip, _IMPOSSIBLE)
+        following = scores + torch.stack([alpha, _shift(alpha, 1), skip]).logsumexp(0)
+        alpha = torch.where(frame < lengths[:, None], following, alpha)
+    # A path ends on the last blank or on the label before it.
+    ending = torch.logaddexp(alpha, _shift(alpha, 1)).gather(1, 2 * counts[:, None])[:, 0]
+    return _finish(-ending, logits)
+
+
+def asg(
+    emissions: Tensor, transitions: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor
+) -> Tensor:
+    """The score of all paths minus that of the target's.
+
+    full[t, i]    = x[t, i] + logsumexp over j of (full[t - 1, j] + move[i, j])
+    aligned[t, s] = x[t, label s] + logaddexp(aligned[t - 1, s] + stay, aligned[t - 1, s - 1] + enter)
+    """
+    scores = _scores(emissions, lengths)
+    start, moves = transitions.double().clamp_min(_IMPOSSIBLE).split([1, emissions.shape[2]])
+    # State 0 stands for the time before the first label, and no frame may stay in it.
+    stay = F.pad(moves[labels, labels], (1, 0), value=_IMPOSSIBLE)
+    enter = torch.cat([start[0, labels[:, :1]], moves[labels[:, 1:], labels[:, :-1]]], 1)
+    enter = F.pad(enter, (1, 0))
+    emitted = F.pad(scores.gather(2, labels[:, None].expand(-1, scores.shape[1], -1)), (1, 0))
+
+    full = start.expand(len(labels), -1)
+    aligned = _before_first_frame(stay)
+    for frame, (of_classes, of_states) in enumerate(zip(scores.unbind(1), emitted.unbind(1))):
+        active = frame < lengths[:, None]
+        arriving = (full[:, None] + moves).logsumexp(-1) if frame else full
+        full = torch.where(active, of_classes + arriving, full)
+        arriving = torch.stack([aligned + stay, _shift(aligned, 1) + enter]).logsumexp(0)
+        aligned = torch.where(active, of_states + arriving, aligned)
+    total = torch.where(lengths > 0, full.logsumexp(-1), 0)
+    return _finish(total - aligned.gather(1, counts[:, None])[:, 0], emissions)
+
+
+def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+    """best[t, i] = x[t, i] + max over j of (best[t - 1, j] + move[i, j]); ties go to the lowest j."""
+    batch, frames, _ = emissions.shape
+    scores, transitions = _scores(emissions, lengths), transitions.double()
+    best = transitions[0].expand(batch, -1)
+    origins = []
+    for frame in range(frames):
+        arriving, origin = (best[:, None] + transitions[1:]).max(-1)
+        following = scores[:, frame] + (arriving if frame else best)
+        best = torch.where(frame < lengths[:, None], following, best)
+        origins.append(origin)
+
+    paths = lengths.new_zeros(batch, frames)
+    current = best.argmax(-1)
+    for frame in reversed(range(frames)):
+        active = frame < lengths
+        paths[:, frame] = current * active
+        current = torch.where(active, origins[frame].gather(1, current[:, None])[:, 0], current)
+    return paths
+
+
+def collapse(paths: Tensor, lengths: Tensor, dropped: int) -> tuple[Tensor, Tensor]:
+    """Keep the first frame of each run, but for the class `dropped`: padded labels and counts."""
+    frames = paths.shape[1]
+    keep = (paths != F.pad(paths, (1, 0), value=-1)[:, :-1]) & (paths != dropped)
+    keep &= torch.arange(frames, device=paths.device) < lengths[:, None]
+    # What is not kept lands in a spare last column.
+    places = torch.where(keep, keep.cumsum(1) - 1, frames)
+    labels = paths.new_zeros(len(paths), frames + 1).scatter_(1, places, paths)
+    return labels[:, :frames], keep.sum(1)
+
+
+def _scores(emissions: Tensor, lengths: Tensor) -> Tensor:
+    padding = torch.arange(emissions.shape[1], device=emissions.device) >= lengths[:, None]
+    return emissions.double().masked_fill(padding[..., None], 0).clamp_min(_IMPOSSIBLE)
+
+
+def _before_first_frame(states: Tensor) -> Tensor:
+    alpha = torch.full_like(states, _IMPOSSIBLE, dtype=torch.float64)
+    return F.pad(alpha[:, 1:], (1, 0))
+
+
+def _shift(alpha: Tensor, places: int) -> Tensor:
+    return F.pad(alpha, (places, 0), value=_IMPOSSIBLE)[:, :-places]
+
+
+def _finish(losses: Tensor, emissions: Tensor) -> Tensor:
+    losses = losses + emissions[:, :0].sum((1, 2))  # Stays differentiable with no frames at all.
+    losses = losses.masked_fill(losses > -_IMPOSSIBLE / 2, torch.inf)
+    return losses.to(torch.promote_types(emissions.dtype, torch.float32))

@@ -1,0 +1,27 @@
+"""The exceptions that a command reports as a message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """The user's input is wrong. The message says where, what was found and what to do."""
+
+
+class RunError(Exception):
+    """The job cannot go on, for a reason that the message explains in full."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the known names, or all of them if none is near."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def shortlist(names: Iterable[str], limit: int = 5) -> str:
+    """Join names for a message, and count those beyond the limit."""
+    items = list(names)
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -1,0 +1,81 @@
+"""Convolutions over time and frequency, then recurrent layers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
+
+Size2d = int | Sequence[int]
+
+_CELLS = {"RNN": nn.RNN, "GRU": nn.GRU, "LSTM": nn.LSTM}
+
+
+class RNN(Model):
+    """Kernel sizes and strides, one for each of `channels`, are numbers or (bins, frames)."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        cell_type: str,
+        hidden_size: int,
+        num_layers: int,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        channels: Sequence[int] = (8, 8),
+        kernel_sizes: Sequence[Size2d] | None = None,
+        strides: Sequence[Size2d] | None = None,
+    ) -> None:
+        super().__init__()
+        self.convs = nn.Sequential()
+        self.time_steps: list[tuple[int, int]] = []  # Each convolution's kernel and stride.
+        width, height = 1, input_size
+        kernels = [_pair(size) for size in kernel_sizes or [5] * len(channels)]
+        steps = [_pair(size) for size in strides or [2] * len(channels)]
+        for count, kernel, stride in zip(channels, kernels, steps, strict=True):
+            padding = (kernel[0] // 2, kernel[1] // 2)
+            self.convs.extend([nn.Conv2d(width, count, kernel, stride, padding), nn.ReLU()])
+            if dropout > 0:
+                self.convs.append(nn.Dropout(dropout))
+            self.time_steps.append((kernel[1], stride[1]))
+            width, height = count, convolved_size(height, kernel[0], stride[0])
+        self.rnn = _CELLS[cell_type.upper()](
+            width * height,
+            hidden_size,
+            num_layers,
+            dropout=dropout if num_layers > 1 else 0.0,
+            bidirectional=bidirectional,
+            batch_first=True,
+        )
+        self.linear = nn.Linear(hidden_size * (1 + bidirectional), output_size)
+
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        lengths = lengths_or_full(features, lengths)
+        hidden = features[:, None]
+        time_steps = iter(self.time_steps)
+        for layer in self.convs:
+            if isinstance(layer, nn.Conv2d):
+                hidden = zero_padding(hidden, lengths, time_axis=3)
+                lengths = convolved_size(lengths, *next(time_steps))
+            hidden = layer(hidden)
+        return self.linear(self._recur(hidden.flatten(1, 2).transpose(1, 2), lengths)), lengths
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        for kernel, stride in self.time_steps:
+            lengths = convolved_size(lengths, kernel, stride)
+        return lengths
+
+    def _recur(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        # Left to sort by itself, the packing copies its order from the device and waits.
+        descending, order = lengths.cpu().clamp_min(1).sort(descending=True, stable=True)
+        order, undo = torch.stack([order, order.argsort()]).to(hidden.device, non_blocking=True)
+        packed = pack_padded_sequence(hidden[order], descending, batch_first=True)
+        padded, _ = pad_packed_sequence(self.rnn(packed)[0], True, total_length=hidden.shape[1])
+        return padded[undo]
+
+
+def _pair(size: Size2d) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])

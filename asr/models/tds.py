@@ -1,0 +1,111 @@
+"""Time-depth separable convolutions (Hannun et al., 2019), over time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
+from asr.models.layers import DropoutNorm, ReLUDropout, convolve
+
+
+class TimeConv(nn.Conv2d):
+    """Mix a few channels over time, alike for every bin of [batch, frames, 1, channels * bins]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        by_bin = input[:, :, 0].unflatten(-1, (self.in_channels, -1)).transpose(2, 3).contiguous()
+        mixed = convolve(by_bin, self.weight.transpose(2, 3), self.bias, (1, 1))
+        return mixed.transpose(2, 3).reshape(input.shape)
+
+
+class Subsample(nn.Conv1d):
+    """A strided convolution over [batch, frames, 1, channels]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return convolve(input, self.weight[..., None], self.bias, (self.stride[0], 1))
+
+
+class TDSBlock(nn.Module):
+    """A convolution, then two linear layers, each part with a residual and a norm."""
+
+    def __init__(self, conv: nn.Module, width: int, dropout: float) -> None:
+        super().__init__()
+        # The numbers in these names are those of gtn_applications' checkpoints.
+        self.conv = nn.Sequential(conv)
+        self.fc = nn.Sequential(
+            nn.Linear(width, width), ReLUDropout(dropout), nn.Identity(), nn.Linear(width, width)
+        )
+        self.instance_norms = nn.ModuleList(
+            [DropoutNorm(width, dropout, relu=True), DropoutNorm(width, dropout, relu=False)]
+        )
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        hidden = self.instance_norms[0](self.conv(hidden), lengths, residual=hidden)
+        return self.instance_norms[1](self.fc(hidden), lengths, residual=hidden)
+
+
+class TDSStack(Model):
+    """Groups of a strided convolution, a norm and blocks, on [batch, frames, height, channels]."""
+
+    def __init__(self, kernel_frames: int) -> None:
+        super().__init__()
+        if kernel_frames % 2 == 0:
+            raise ValueError(f"A TDS kernel must be odd to keep its length, not {kernel_frames}.")
+        self.tds = nn.ModuleDict()
+        self.kernel_frames = kernel_frames
+        self.groups: list[tuple[int, list[str]]] = []  # The time stride, and the layers' names.
+
+    def add_group(self, stride: int, conv: nn.Module, norm: nn.Module, *blocks: TDSBlock) -> None:
+        # gtn_applications numbers a ReLU and a dropout between the convolution and its norm.
+        first = len(self.tds) + 2 * len(self.groups)
+        names = [str(n) for n in [first, *range(first + 3, first + 4 + len(blocks))]]
+        self.tds.update(dict(zip(names, [conv, norm, *blocks])))
+        self.groups.append((stride, names))
+
+    def encode(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        lengths = lengths.to(hidden.device, non_blocking=True)
+        hidden = zero_padding(hidden, lengths, time_axis=1).contiguous()
+        for stride, (conv, *layers) in self.groups:
+            hidden = self.tds[conv](hidden)
+            lengths = convolved_size(lengths, self.kernel_frames, stride)
+            for name in layers:
+                hidden = self.tds[name](hidden, lengths)
+        return hidden
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        for stride, _ in self.groups:
+            lengths = convolved_size(lengths, self.kernel_frames, stride)
+        return lengths
+
+    def blocks(self) -> list[nn.Module]:
+        return [layer for layer in self.tds.values() if isinstance(layer, TDSBlock)]
+
+
+class TDS(TDSStack):
+    """Each of `tds_groups` has `channels`, `num_blocks` and a `stride` (2 if absent)."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        tds_groups: Sequence[Mapping[str, Any]],
+        kernel_size: int,
+        dropout: float,
+    ) -> None:
+        super().__init__(kernel_size)
+        width = input_size
+        for group in tds_groups:
+            channels, stride = group["channels"], group.get("stride", 2)
+            subsample = Subsample(width, channels * input_size, kernel_size, stride)
+            width = channels * input_size
+            blocks = [
+                TDSBlock(TimeConv(channels, channels, (1, kernel_size)), width, dropout)
+                for _ in range(group["num_blocks"])
+            ]
+            self.add_group(stride, subsample, DropoutNorm(width, dropout, relu=True), *blocks)
+        self.linear = nn.Linear(width, output_size)
+
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        lengths = lengths_or_full(features, lengths)
+        hidden = self.encode(features.transpose(1, 2)[:, :, None], lengths)
+        return self.linear(hidden[:, :, 0]), self.output_lengths(lengths)

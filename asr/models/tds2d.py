@@ -1,0 +1,63 @@
+"""Time-depth separable convolutions over time and frequency."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from asr.models.base import convolved_size, lengths_or_full
+from asr.models.layers import DropoutNorm, convolve
+from asr.models.tds import TDSBlock, TDSStack
+
+
+class PlaneConv(nn.Conv3d):
+    """Mix a few channels, alike for every depth of [batch, frames, height, channels * depth]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        by_depth = input.unflatten(-1, (self.in_channels, -1)).permute(0, 4, 1, 2, 3).contiguous()
+        weight = self.weight[:, :, 0].transpose(2, 3)
+        mixed = convolve(by_depth.flatten(0, 1), weight, self.bias, (1, 1))
+        return mixed.reshape(by_depth.shape).permute(0, 2, 3, 4, 1).reshape(input.shape)
+
+
+class Subsample2d(nn.Conv2d):
+    """A strided convolution over [batch, frames, height, channels]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        stride = (self.stride[1], self.stride[0])
+        return convolve(input, self.weight.transpose(2, 3), self.bias, stride)
+
+
+class TDS2d(TDSStack):
+    """Each of `tds_groups` has `channels`, `num_blocks` and `stride`. Pairs are (bins, frames)."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        depth: int,
+        tds_groups: Sequence[Mapping[str, Any]],
+        kernel_size: Sequence[int],
+        dropout: float,
+    ) -> None:
+        kernel_bins, kernel_frames = kernel_size
+        if kernel_bins % 2 == 0:
+            raise ValueError(f"A TDS kernel must be odd to keep its height, not {kernel_bins}.")
+        super().__init__(kernel_frames)
+        kernel = (kernel_bins, kernel_frames)
+        width, height = 1, input_size
+        for group in tds_groups:
+            channels, (bin_stride, stride) = group["channels"], group["stride"]
+            subsample = Subsample2d(width, channels * depth, kernel, (bin_stride, stride))
+            width, height = channels * depth, convolved_size(height, kernel_bins, bin_stride)
+            blocks = [
+                TDSBlock(PlaneConv(channels, channels, (1, *kernel)), width, dropout)
+                for _ in range(group["num_blocks"])
+            ]
+            self.add_group(stride, subsample, DropoutNorm(width, dropout, relu=True), *blocks)
+        self.linear = nn.Linear(width * height, output_size)
+
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        lengths = lengths_or_full(features, lengths)
+        hidden = self.encode(features.transpose(1, 2)[..., None], lengths)
+        return self.linear(hidden.transpose(2, 3).flatten(2)), self.output_lengths(lengths)

@@ -1,0 +1,1 @@
+"""What the numba kernels of the criteria and the models have in common."""

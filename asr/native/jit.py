@@ -1,0 +1,66 @@
+"""Decorators that compile with numba, and keep its threads in step with PyTorch's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+
+Compiled = Callable[..., Any]
+
+# The flags that assume finite numbers stay off: -inf is a score, and NaN must reach the loss.
+_IN_ORDER = {"contract"}
+_ANY_ORDER = {"contract", "reassoc", "nsz"}
+
+
+def inner(function: Compiled) -> Compiled:
+    """Compile a helper of kernels. It cannot allocate, so its array views cost no reference."""
+    return numba.njit(function, fastmath=_IN_ORDER, error_model="numpy", _nrt=False)
+
+
+def scalar(function: Compiled) -> Compiled:
+    """Compile a function of numbers into each loop that calls it, so that the loop vectorises."""
+    return numba.njit(function, fastmath=_IN_ORDER, error_model="numpy", forceinline=True)
+
+
+def reduction(function: Compiled) -> Compiled:
+    """Like `inner`, for a helper whose sums may be reordered into vector lanes."""
+    return numba.njit(function, fastmath=_ANY_ORDER, error_model="numpy", _nrt=False)
+
+
+def kernel(function: Compiled) -> Compiled:
+    """Compile a function with a `prange` loop. It is called with CPU tensors for its arrays."""
+    only_prange = dict.fromkeys(
+        ["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"],
+        False,
+    )
+
+    def compile_it(cache: bool) -> Compiled:
+        parallel = {**only_prange, "prange": True}
+        return numba.njit(function, parallel=parallel, nogil=True, error_model="numpy", cache=cache)
+
+    try:
+        compiled = compile_it(cache=True)
+    except RuntimeError:  # There is no writable folder for the cache.
+        compiled = compile_it(cache=False)
+
+    @functools.wraps(function)
+    def launch(*arguments: Any) -> None:
+        _match_threads()
+        compiled(*[a.detach().numpy() if isinstance(a, torch.Tensor) else a for a in arguments])
+
+    return launch
+
+
+_numba_threads = 0
+
+
+def _match_threads() -> None:
+    global _numba_threads
+    wanted = torch.get_num_threads()
+    if wanted != _numba_threads:
+        numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
+        # Starting numba's pool resets the OpenMP thread count that PyTorch shares with it.
+        torch.set_num_threads(wanted)
+        _numba_threads = wanted

@@ -1,0 +1,83 @@
+"""Time the criteria's forward and backward passes beside PyTorch's log_softmax plus ctc_loss."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from benchmarking import Figure, hardware, median_seconds, report
+from torch import Tensor
+
+from asr.criteria import asg_loss, ctc_loss
+from asr.criteria.inputs import padded_targets
+from asr.criteria.kernels import reference
+
+# (batch, frames, classes, target length): the highest CPU ratios for CTC and for ASG.
+CPU_TARGETS = {
+    (32, 250, 80, 44): (0.5, 0.6),
+    (32, 750, 30, 200): (0.25, 0.15),
+    (8, 200, 1000, 40): (0.8, 15),
+}
+
+
+def measure(shape: tuple[int, int, int, int], device: torch.device, rounds: int) -> list[Figure]:
+    batch, frames, classes, target_length = shape
+    torch.manual_seed(0)
+    emissions = torch.randn(batch, frames, classes, device=device, requires_grad=True)
+    transitions = torch.randn(classes + 1, classes, device=device, requires_grad=True)
+    targets = list(torch.randint(classes - 1, (batch, target_length)))
+    lengths = torch.full((batch,), frames)
+    labels, counts = padded_targets(emissions, targets)
+
+    def pytorch() -> Tensor:
+        log_probs = emissions.log_softmax(-1).transpose(0, 1)
+        sizes = torch.full((batch,), target_length)
+        return F.ctc_loss(log_probs, labels, lengths, sizes, classes - 1, "none")
+
+    def with_backward(losses: Callable[[], Tensor]) -> Callable[[], object]:
+        inputs = [emissions, transitions]
+        return lambda: torch.autograd.grad(losses().sum(), inputs, allow_unused=True)
+
+    contenders: dict[str, Callable[[], Tensor]] = {
+        "PyTorch": pytorch,
+        "CTC": lambda: ctc_loss(emissions, targets, lengths),
+        "ASG": lambda: asg_loss(emissions, transitions, targets, lengths),
+    }
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        contenders["reference"] = lambda: reference.asg(
+            emissions, transitions, labels, counts, lengths.to(device)
+        )
+    seconds = median_seconds({k: with_backward(f) for k, f in contenders.items()}, device, rounds)
+
+    def ratio(ours: str, baseline: str, at_most: float | None) -> Figure:
+        detail = f"{seconds[ours] * 1e3:.2f} ms / {seconds[baseline] * 1e3:.2f} ms"
+        name = f"{ours} / {baseline} at {shape}"
+        return Figure(name, seconds[ours] / seconds[baseline], detail, at_most)
+
+    if on_gpu:
+        return [
+            ratio("CTC", "PyTorch", 1 / 2),
+            ratio("ASG", "PyTorch", None),
+            ratio("ASG", "reference", 1 / 20),
+        ]
+    ctc_target, asg_target = CPU_TARGETS[shape]
+    return [ratio("CTC", "PyTorch", ctc_target), ratio("ASG", "PyTorch", asg_target)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--output", type=Path, help="add the figures to this JSON lines file")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    device = torch.device(args.device)
+    figures = [figure for shape in CPU_TARGETS for figure in measure(shape, device, args.rounds)]
+    report(f"(batch, frames, classes, target length) on {hardware(device)}", figures, args.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""What the benchmarks share: timing beside a baseline, and the table that reports it."""
+
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    detail: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def verdict(self) -> str:
+        if self.at_most is not None:
+            return f"{'met' if self.value <= self.at_most else 'MISSED'} (<= {self.at_most:g})"
+        if self.at_least is not None:
+            return f"{'met' if self.value >= self.at_least else 'MISSED'} (>= {self.at_least:g})"
+        return ""
+
+
+def median_seconds(
+    contenders: dict[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, float]:
+    """Time the contenders in turns, so that a busy spell of the machine slows them alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(2 + rounds):
+        for name, function in contenders.items():
+            started = time.perf_counter()
+            function()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            samples[name].append(time.perf_counter() - started)
+    return {name: statistics.median(seconds[2:]) for name, seconds in samples.items()}
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return (
+        f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), "
+        f"{torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
+
+
+def report(title: str, figures: list[Figure], output: Path | None = None) -> None:
+    """Print the figures, and add them to `output` as JSON lines."""
+    table = Table("figure", "value", "target", "measured", title=title)
+    for figure in figures:
+        table.add_row(figure.name, f"{figure.value:.3g}", figure.verdict, figure.detail)
+    Console(width=130, markup=False).print(table)
+    if output:
+        with output.open("a") as file:
+            file.writelines(json.dumps(asdict(figure)) + "\n" for figure in figures)
