@@ -62,6 +62,10 @@ class ASG(Criterion):
     def min_frames(self, target: Tensor) -> int:
         return len(self._labels(target))
 
+    def fits(self, target: Tensor, num_frames: int) -> bool:
+        # Without garbage, an empty target has no label for any frame to take.
+        return 0 < self.min_frames(target) <= num_frames
+
     def pack(self, target: Tensor) -> Tensor:
         return torch.tensor(self._labels(target), dtype=torch.long)
 

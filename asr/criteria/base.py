@@ -50,6 +50,9 @@ class Criterion(nn.Module):
         """The fewest frames that can spell this target."""
         raise NotImplementedError
 
+    def fits(self, target: Tensor, num_frames: int) -> bool:
+        return self.min_frames(target) <= num_frames
+
     def pack(self, target: Tensor) -> Tensor:
         """Turn tokens into the labels that the loss aligns."""
         return target

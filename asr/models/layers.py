@@ -56,7 +56,9 @@ class DropoutNorm(nn.Module):
         return zero_padding(torch.addcmul(self.bias, centred, scale), lengths, 1)
 
 
-def convolve(hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int]) -> Tensor:
+def convolve(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int]
+) -> Tensor:
     """Convolve [batch, frames, height, channels] with [out, in, kernel frames, kernel height].
 
     Channels-last is the native layout of oneDNN and of tensor cores, and that of the linear layers

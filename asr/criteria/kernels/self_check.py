@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 def check_against_reference(backend: Backend, device: torch.device) -> None:
     """Raise AssertionError if any result of the backend differs from the reference's."""
     # The first use may well be under no_grad or autocast.
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
         expected = _results(reference, torch.device("cpu"))
         torch.testing.assert_close(_results(backend, device), expected, rtol=1e-3, atol=1e-4)
 

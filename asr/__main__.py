@@ -1,0 +1,29 @@
+"""`asr NAME ...` runs `python -m asr.NAME ...`."""
+
+import importlib
+import sys
+
+from asr.cli import run
+from asr.errors import InputError, suggest
+
+COMMANDS = ("train", "evaluate", "check", "wordpieces", "pack")
+
+
+def _dispatch() -> int:
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if name in ("-h", "--help"):
+        print("usage: asr COMMAND [--help]\n")
+        for each in COMMANDS:
+            print(f"  {each:12}{importlib.import_module(f'asr.{each}').__doc__}")
+        return 0
+    if name not in COMMANDS:
+        raise InputError(f"Unknown command {name}. {suggest(name, COMMANDS)}")
+    return importlib.import_module(f"asr.{name}").main(sys.argv[2:])
+
+
+def main() -> None:
+    run(_dispatch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""The typed config, and how it is loaded and overridden."""
+
+from asr.config.data import AugmentConfig, CorpusConfig, DataConfig, TextConfig
+from asr.config.load import differences, load_config, parse_config
+from asr.config.schema import Config, OptimConfig
+
+__all__ = [
+    "AugmentConfig",
+    "Config",
+    "CorpusConfig",
+    "DataConfig",
+    "OptimConfig",
+    "TextConfig",
+    "differences",
+    "load_config",
+    "parse_config",
+]

@@ -1,0 +1,106 @@
+"""The `data` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from asr.config.section import AbsolutePath, Names, Reference, Section, Share
+
+
+class TextConfig(Section):
+    unicode_form: Literal["NFC", "NFKC", "NFD", "NFKD", "none"] = "NFC"
+    """The Unicode normalisation of transcripts, tokens and lexicon."""
+    fold_case: bool = False
+    """Fold the case of transcripts."""
+    remove_punctuation: bool = False
+    """Remove punctuation from transcripts, but for apostrophes inside words."""
+
+
+class AugmentConfig(Section):
+    frequency_masks: NonNegativeInt = 2
+    """SpecAugment's bands of bins."""
+    frequency_width: NonNegativeInt | None = None
+    """The widest band, in bins. By default 27 of every 80."""
+    time_masks: NonNegativeInt = 2
+    """SpecAugment's spans of frames."""
+    time_width: NonNegativeInt = 100
+    """The longest span, in frames."""
+    time_share: Share = 0.2
+    """The longest span, as a share of its utterance."""
+    speeds: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], Field(min_length=1)] = [1.0]
+    """Playback speeds to draw from, to the nearest 0.01, such as [0.9, 1.0, 1.1]."""
+    noise_probability: Share = 0.0
+    """The chance that an utterance gets added noise."""
+    noise_snr_db: Annotated[list[float], Field(min_length=2, max_length=2)] = [10.0, 30.0]
+    """The range of signal-to-noise ratios."""
+    noise_path: AbsolutePath | None = None
+    """A folder of noise recordings. Without one, the noise is white."""
+
+
+class CorpusConfig(Section):
+    dataset: Reference
+    """A dataset module's name, the path of its `.py` file, or `auto` to recognise the layout."""
+    data_path: AbsolutePath
+    """The corpus: a folder, or one list file."""
+    splits: dict[str, Names] = {}
+    """The files or subsets of each split, such as {"train": ["a", "b"], "validation": ["dev"]}."""
+    audio_root: AbsolutePath | None = None
+    """The folder that relative audio paths, and placeholders such as `{root}`, start from."""
+    columns: dict[Literal["audio", "text", "id", "speaker", "duration"], str] = {}
+    """Which column or key holds what, where the usual names do not settle it."""
+    allow_commands: bool = False
+    """Run the shell commands in a `wav.scp` or a Lhotse source."""
+    weight: PositiveFloat = 1.0
+    """How often an epoch sees each training utterance of this corpus; 0.5 is a random half."""
+
+
+class DataConfig(CorpusConfig):
+    num_features: PositiveInt
+    """Mel bins."""
+    sample_rate: Annotated[int, Field(ge=1000, le=192_000)] = 16_000
+    """Audio is mixed to mono and resampled to this rate."""
+    tokens: AbsolutePath | None = None
+    """A tokens file or a sentencepiece model. By default, the characters of the training text."""
+    lexicon: AbsolutePath | None = None
+    """A file that spells words in tokens."""
+    prepend_wordsep: bool = False
+    """Start each target with the word separator."""
+    use_words: bool = False
+    """Passed on to a dataset module's own `Preprocessor`."""
+    subword_sampling: PositiveFloat | None = None
+    """Sample a sentencepiece model's segmentations with this exponent, such as 0.2."""
+    text: TextConfig = TextConfig()
+    augment: AugmentConfig = AugmentConfig()
+    mix: list[CorpusConfig] = []
+    """Further corpora to train on."""
+    num_samples: PositiveInt | None = None
+    """Use a random subset of this size of each split."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share of training audio that is held out if the corpus has no validation split."""
+    min_duration: NonNegativeFloat = 0.0
+    """Leave shorter utterances out of training, in seconds."""
+    max_duration: PositiveFloat | None = None
+    """Leave longer utterances out of training, in seconds."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """What a broken line or unreadable audio does. `skip` counts and lists them."""
+    num_workers: NonNegativeInt | None = None
+    """Loader processes a rank. By default none on a CPU, and up to 8 beside a GPU."""
+    cache_features: bool = False
+    """Compute features once and keep them on disk, rather than in each step on the device."""
+    cache_dir: AbsolutePath | None = None
+    """Where indexes and features are cached. By default `asr` in the user's cache folder."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.cache_features and self.augment.noise_probability:
+            raise ValueError("noise is added to audio, so it needs data.cache_features false")
+        if self.max_duration is not None and self.max_duration < self.min_duration:
+            raise ValueError("max_duration is below min_duration")
+        return self

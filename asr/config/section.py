@@ -1,0 +1,37 @@
+"""The base of every config section, and the kinds of value that they share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+def _absolute_if_file(reference: str) -> str:
+    """Anchor a module's path, so that a saved config means the same from any folder."""
+    return _absolute(reference) if reference.endswith(".py") else reference
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+AbsolutePath = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
+Reference = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_file)]
+Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]

@@ -1,0 +1,205 @@
+"""Decode audio of any supported format into mono samples."""
+
+import contextlib
+import functools
+import io
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+import numpy as np
+import soundfile
+import torch
+from numpy import ndarray
+
+from asr.data.utterance import Audio
+from asr.errors import InputError
+
+SUFFIXES = frozenset(
+    ".wav .flac .mp3 .ogg .oga .opus .sph .wv1 .wv2 .m4a .mp4 .aac .webm .aif .aiff".split()  # noqa: SIM905
+)
+MAX_UTTERANCE_SECONDS = 4 * 3600
+# Segment times are rounded, and MP3 headers overstate by a frame or two.
+TOLERANCE_SECONDS = 0.1
+
+
+class AudioError(InputError):
+    """Audio that cannot be used. `kind` names the defect."""
+
+    def __init__(self, message: str, kind: str = "unreadable audio") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Decoder(Protocol):
+    """The part of soundfile's interface that the other decoders offer too."""
+
+    samplerate: int
+    channels: int
+    frames: int
+
+    def seek(self, frames: int) -> object: ...
+    def read(self, frames: int, dtype: str, always_2d: bool) -> ndarray: ...
+    def close(self) -> None: ...
+
+
+class Extent(NamedTuple):
+    seconds: float
+    rate: int
+
+
+def load(audio: Audio, sample_rate: int) -> ndarray:
+    """Mono float32 samples at this rate."""
+    samples, rate = decode(audio)
+    return resample(samples, rate, sample_rate)
+
+
+def decode(audio: Audio) -> tuple[ndarray, int]:
+    """Mono float32 samples at the recording's own rate. Only the segment is decoded."""
+    with _opened(audio) as decoder:
+        start, count = _span(audio, decoder)
+        if start:
+            decoder.seek(start)
+        samples, rate = decoder.read(count, dtype="float32", always_2d=True), decoder.samplerate
+    if len(samples) < count - TOLERANCE_SECONDS * rate or not len(samples):
+        raise _truncated(audio, f"{len(samples) / rate:.2f} s of {count / rate:.2f} s decode")
+    if audio.channel is not None or samples.shape[1] == 1:
+        samples = np.ascontiguousarray(samples[:, audio.channel or 0])
+    else:
+        samples = samples.mean(1)
+    if not np.isfinite(samples).all():
+        message = f"{audio.source} holds NaN or infinite samples. Export it again."
+        raise AudioError(message, "non-finite audio")
+    return samples, rate
+
+
+def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:
+    """The length and rate, from the header alone."""
+    with _opened(audio) as decoder:
+        count = _span(audio, decoder, limit_seconds)[1]
+        return Extent(count / decoder.samplerate, decoder.samplerate)
+
+
+def resample(samples: ndarray, rate: int, new_rate: int) -> ndarray:
+    if rate == new_rate:
+        return samples
+    return _resampler(rate, new_rate)(torch.from_numpy(samples)).numpy()
+
+
+@functools.lru_cache(maxsize=32)
+def _resampler(rate: int, new_rate: int) -> torch.nn.Module:
+    from torchaudio.transforms import Resample
+
+    # The filter bank has a row for each output phase, so a rate such as 44,101 would take
+    # gigabytes. Rounding it to 25 Hz changes the speed by about 0.1% at most.
+    if rate * new_rate // np.gcd(rate, new_rate) ** 2 > 2**22:
+        rate, new_rate = round(rate / 25), round(new_rate / 25)
+    return Resample(rate, new_rate, lowpass_filter_width=16)
+
+
+def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) -> tuple[int, int]:
+    rate, name = decoder.samplerate, audio.source
+    if decoder.frames <= 0:
+        raise AudioError(f"{name} holds no samples. Replace it or remove its entry.", "empty audio")
+    if (audio.channel or 0) >= decoder.channels:
+        raise AudioError(f"{name} has no channel {audio.channel}, counting from 0. Correct it.")
+    start = round(audio.offset_seconds * rate)
+    available = decoder.frames - start
+    count = available if audio.duration_seconds is None else round(audio.duration_seconds * rate)
+    if start < 0 or min(count, available) <= 0 or count > available + TOLERANCE_SECONDS * rate:
+        raise AudioError(
+            f"the segment {start / rate:.2f}-{(start + count) / rate:.2f} s lies outside {name}, "
+            f"which lasts {decoder.frames / rate:.2f} s. Correct its times.",
+            "bad segment",
+        )
+    if count > limit * rate:
+        raise AudioError(
+            f"{name} lasts {count / rate / 3600:.1f} hours, over the limit of {limit / 3600:g} for "
+            "one utterance. Cut it into segments.",
+            "overlong audio",
+        )
+    return start, min(count, available)
+
+
+@contextlib.contextmanager
+def _opened(audio: Audio) -> Iterator[Decoder]:
+    try:
+        with _raw(audio) as file, contextlib.closing(_decoder(audio, file)) as decoder:
+            yield decoder
+    except FileNotFoundError:
+        raise AudioError(
+            f"{audio.source} does not exist. Correct the path, or set data.audio_root.",
+            "missing audio",
+        ) from None
+    except soundfile.LibsndfileError as error:
+        raise _truncated(audio, error.error_string.rstrip(".")) from None
+    except (OSError, ValueError) as error:
+        raise AudioError(f"{audio.source} cannot be read ({error}). Replace it.") from None
+
+
+def _raw(audio: Audio) -> IO[bytes]:
+    if audio.kind == "command":
+        done = subprocess.run(
+            audio.source, shell=True, cwd=audio.place or None, capture_output=True,
+            stdin=subprocess.DEVNULL, check=False,
+        )  # fmt: skip
+        if done.returncode:
+            complaint = done.stderr.decode(errors="replace").strip()[-300:]
+            raise AudioError(f"the command `{audio.source}` failed: {complaint}. Correct it.")
+        return io.BytesIO(done.stdout)
+    if audio.kind == "parquet":
+        from asr.data.parquet import read_cell
+
+        return io.BytesIO(read_cell(audio.source, audio.place))
+    if audio.kind == "member":
+        start, size = map(int, audio.place.split(":"))
+        with Path(audio.source).open("rb", buffering=0) as archive:
+            return io.BytesIO(os.pread(archive.fileno(), size, start))
+    return Path(audio.source).open("rb", buffering=0)
+
+
+def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
+    header = file.read(4096)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if not header:
+        raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
+    if audio.kind != "command" and (promised := _promised_size(header)) > size + 1:
+        raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
+    if header.startswith(b"NIST_1A") and b"embedded-shorten" in header[:1024]:
+        from asr.data.shorten import ShortenDecoder
+
+        return ShortenDecoder(file.read())
+    try:
+        # Given a path, libsndfile reads without calling back into Python.
+        return soundfile.SoundFile(os.fsencode(audio.source) if audio.kind == "file" else file)
+    except (soundfile.LibsndfileError, TypeError):
+        from asr.data.ffmpeg import FFmpegDecoder
+
+        file.seek(0)
+        return FFmpegDecoder(file, audio.source)
+
+
+def _promised_size(header: bytes) -> int:
+    """The size that a WAV or SPHERE header states. libsndfile reads a shorter file silently."""
+    if header.startswith(b"RIFF") and header[8:12] == b"WAVE":
+        at = 12
+        while at + 8 <= len(header):
+            size = int.from_bytes(header[at + 4 : at + 8], "little")
+            if header[at : at + 4] == b"data":
+                # A program that writes to a pipe cannot go back, and states a huge size instead.
+                return 0 if size >= 0x7FFF0000 else at + 8 + size
+            at += 8 + size + size % 2
+    if header.startswith(b"NIST_1A") and b"embedded" not in header[:1024]:
+        rows = [line.split() for line in header[:1024].splitlines()]
+        values = {row[0]: int(row[2]) for row in rows if len(row) == 3 and row[2].isdigit()}
+        keys = (b"sample_count", b"channel_count", b"sample_n_bytes")
+        return 1024 + int(np.prod([values.get(key, 0) for key in keys]))
+    return 0
+
+
+def _truncated(audio: Audio, detail: str) -> AudioError:
+    message = f"{audio.source} is cut short or damaged: {detail}. Fetch it again."
+    return AudioError(message, "truncated audio")

@@ -1,0 +1,72 @@
+"""Folders of derived data, built once however many processes ask at the same moment."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from asr.errors import InputError
+
+Loaded = TypeVar("Loaded")
+
+
+def cache_root(configured: str | None) -> Path:
+    if configured:
+        return Path(configured)
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "asr"
+    with contextlib.suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    # Containers often have no writable home.
+    return root if os.access(root, os.W_OK) else Path(tempfile.gettempdir()) / f"asr-{os.getuid()}"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def cached(
+    folder: Path,
+    is_current: Callable[[Path], bool],
+    build: Callable[[Path], None],
+    load: Callable[[Path], Loaded],
+) -> Loaded:
+    """Load `folder`, after `build` has filled it anew if it is missing or not current.
+
+    Processes that mapped the files of an outdated folder keep reading them.
+    """
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            if _usable(folder, is_current):
+                return load(folder)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not _usable(folder, is_current):
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    build(partial)
+                    shutil.rmtree(folder, ignore_errors=True)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+            return load(folder)
+    except OSError as error:
+        raise InputError(
+            f"The cache {folder} cannot be built: {error}. Free some space or set data.cache_dir."
+        ) from None
+
+
+def _usable(folder: Path, is_current: Callable[[Path], bool]) -> bool:
+    try:
+        return is_current(folder)
+    except (OSError, ValueError, KeyError, EOFError):  # Missing or damaged.
+        return False

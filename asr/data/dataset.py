@@ -1,0 +1,165 @@
+"""All the data of a job: its dataset module, preprocessor, front end and splits."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from asr.config import DataConfig
+from asr.data.cache import cache_root
+from asr.data.corpus import Corpus
+from asr.data.examples import CorpusExamples, Examples
+from asr.data.feature_cache import open_feature_cache
+from asr.data.features import LogMel
+from asr.data.modules import load_module, reads_utterances
+from asr.data.protocol import ModuleExamples, seed_global_generators
+from asr.data.splits import Splits
+from asr.errors import InputError, shortlist
+from asr.text import Preprocessor
+from asr.text.normalise import as_words
+from asr.text.tokens import TokenTable
+
+log = logging.getLogger("asr")
+
+
+class Data:
+    """`saved` is a finished run's preprocessor; without it, one is made from the training text."""
+
+    def __init__(
+        self,
+        config: DataConfig,
+        seed: int,
+        saved: Preprocessor | None = None,
+    ) -> None:
+        self.config, self.seed = config, seed
+        self.frontend = LogMel(config.num_features, config.sample_rate)
+        self.module = load_module(config.dataset)
+        self.splits = Splits(config, self.module, seed) if reads_utterances(self.module) else None
+        self._saved = saved
+        self._examples: dict[tuple[str, bool], Examples] = {}
+        if not self.splits:
+            self._refuse_audio_settings()
+
+    @functools.cached_property
+    def preprocessor(self) -> Preprocessor:
+        """What the run folder keeps. For a module with its own preprocessor, a copy of its tokens."""
+        if self._saved:
+            return self._saved
+        if self.splits:
+            characters = self.splits.whole("train").characters
+            if not characters:
+                self.splits.usable("train")
+                raise InputError(f"The training texts in {self.config.data_path} are all empty.")
+            return Preprocessor.from_config(self.config, characters)
+        own = self._own_preprocessor
+        graphemes = sorted(own.graphemes_to_index, key=own.graphemes_to_index.get)
+        return Preprocessor(
+            TokenTable(list(own.tokens)), graphemes, getattr(own, "lexicon", None),
+            prepend_wordsep=self.config.prepend_wordsep,
+        )  # fmt: skip
+
+    def hypothesis(self, tokens: list[int]) -> str:
+        """Predicted tokens as words parted by spaces."""
+        preprocessor = self.preprocessor if self.splits else self._own_preprocessor
+        return as_words(preprocessor.tokens_to_text(tokens), preprocessor.wordsep)
+
+    def examples(self, split: str, training: bool = False) -> Examples:
+        if (split, training) not in self._examples:
+            self._examples[split, training] = self._open(split, training)
+        return self._examples[split, training]
+
+    def rejected(self, split: str) -> int:
+        """Entries of a split that `on_error: skip` left out, as they give no text to score."""
+        return (
+            sum(i.meta["rejected"] for i in self.splits.whole(split).indexes) if self.splits else 0
+        )
+
+    def texts(self) -> Iterator[str]:
+        """The normalised training transcripts, one at a time."""
+        if self.splits:
+            return (utterance.text for utterance in self.splits.usable("train", training=True))
+        examples = self.examples("train")
+        return (examples.load(i, 0).reference for i in range(len(examples.seconds)))
+
+    def _open(self, split: str, training: bool) -> Examples:
+        config = self.config
+        if not self.splits:
+            own = self._own_preprocessor
+            return ModuleExamples(self.module, own, config, split, self.seed, training)
+        corpus = self.splits.usable(split, training)
+        self._check_alphabet(corpus, split, training)
+        cache = None
+        if config.cache_features:
+            cache = open_feature_cache(
+                corpus, self.frontend.alone, self.frontend.cache_key, config.sample_rate,
+                config.augment.speeds if training else [1.0], cache_root(config.cache_dir),
+            )  # fmt: skip
+        seed = self.seed if training else None
+        return CorpusExamples(corpus, self.preprocessor, self.frontend, config, seed, cache)
+
+    def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
+        preprocessor = self.preprocessor
+        letters = {
+            *corpus.characters,
+            *" " * bool(preprocessor.prepend_wordsep or preprocessor.lexicon),
+        }
+        known = {*preprocessor.tokens, *preprocessor.aliases}
+        # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
+        if all(each.replace(" ", preprocessor.wordsep) in known for each in letters):
+            return
+        faults = ((each, preprocessor.unknown(each.text)) for each in corpus)
+        utterance, unknown = next((pair for pair in faults if pair[1]), (None, []))
+        if utterance and training:
+            raise InputError(f"{utterance.origin}: {explain_unknown(unknown[0], self.config)}")
+        if utterance:
+            log.info(
+                "The %s split has characters that the tokens lack, such as %s (%s). They count as "
+                "errors.", split, shortlist(map(repr, dict.fromkeys(unknown))), utterance.origin,
+            )  # fmt: skip
+
+    @functools.cached_property
+    def _own_preprocessor(self) -> Any:
+        config = self.config
+        seed_global_generators(self.seed)
+        try:
+            own = self.module.Preprocessor(
+                config.data_path,
+                num_features=config.num_features,
+                tokens_path=config.tokens,
+                lexicon_path=config.lexicon,
+                use_words=config.use_words,
+                prepend_wordsep=config.prepend_wordsep,
+            )
+        except OSError as error:
+            raise InputError(f"{config.dataset} cannot read its data: {error}.") from None
+        if self._saved and list(own.tokens) != self._saved.tokens:
+            raise InputError(
+                f"{config.dataset} now gives other tokens than the run was trained with. "
+                "Set data.tokens to the run's tokens.txt."
+            )
+        return own
+
+    def _refuse_audio_settings(self) -> None:
+        defaults = DataConfig.model_fields
+        names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
+        names += ["min_duration", "max_duration", "augment"]
+        if unused := [
+            name for name in names if getattr(self.config, name) != defaults[name].default
+        ]:
+            log.warning(
+                "%s has a Dataset of its own, so these settings have no effect: %s.",
+                self.config.dataset, ", ".join(f"data.{name}" for name in unused),
+            )  # fmt: skip
+
+
+def explain_unknown(unit: str, config: DataConfig) -> str:
+    name = "the word separator '▁'" if unit == "▁" else repr(unit)
+    if config.lexicon:
+        return (
+            f"{name} is not in {config.tokens}, and is needed to spell a word that "
+            f"{config.lexicon} lacks. Add the word there, or the character to the tokens."
+        )
+    return (
+        f"{name} is not in {config.tokens}. Add it there, set data.text to normalise it away, or "
+        "remove data.tokens to take the alphabet from the training text."
+    )

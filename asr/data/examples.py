@@ -1,0 +1,97 @@
+"""A split as the loader sees it: one example for each (position, epoch)."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy import ndarray
+from torch import Tensor
+
+from asr.config import DataConfig
+from asr.data import audio
+from asr.data.augment import Mask, Noise, change_speed, draw_masks, utterance_rng
+from asr.data.corpus import Corpus
+from asr.data.feature_cache import FeatureCache
+from asr.data.features import LogMel
+from asr.data.utterance import Utterance
+from asr.text import Preprocessor
+
+
+@dataclass
+class Example:
+    position: int
+    id: str
+    reference: str
+    target: Tensor
+    inputs: ndarray = field(default_factory=lambda: np.empty(0))  # [samples] or [frames, bins]
+    num_frames: int = 0
+    seconds: float = 0.0
+    masks: list[Mask] = field(default_factory=list)
+    error: str | None = None  # Why it has no inputs.
+
+
+class Examples(Protocol):
+    seconds: ndarray  # What batches are planned from.
+    shards: ndarray | None
+    weights: ndarray | None
+    fingerprint: str
+
+    def load(self, position: int, epoch: int) -> Example: ...
+
+
+class CorpusExamples:
+    """Examples from utterances. With a seed they are augmented."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        preprocessor: Preprocessor,
+        frontend: LogMel,
+        config: DataConfig,
+        seed: int | None,
+        cache: FeatureCache | None = None,
+    ) -> None:
+        self.corpus, self.preprocessor, self.frontend = corpus, preprocessor, frontend
+        self.config, self.seed, self.cache = config, seed, cache
+        self.seconds = np.nan_to_num(corpus.seconds, nan=1.0)
+        self.shards: ndarray | None = corpus.shards if corpus.shards.any() else None
+        self.weights = None if seed is None else corpus.weights
+        self.fingerprint = corpus.fingerprint
+        self._noise = Noise(config.augment, config.sample_rate)
+
+    def load(self, position: int, epoch: int) -> Example:
+        utterance, config = self.corpus[position], self.config
+        rng = None if self.seed is None else utterance_rng(self.seed, epoch, utterance.id)
+        sampling = (config.subword_sampling, rng) if rng and config.subword_sampling else None
+        target = self.preprocessor.encode(self.preprocessor.spell(utterance.text, sampling))
+        example = Example(
+            position, utterance.id, self.preprocessor.reference(utterance.text), target
+        )
+        try:
+            self._fill_inputs(example, utterance, rng)
+        except audio.AudioError as error:
+            # Raised in a worker, it would reach the user inside a traceback.
+            example.error = f"{utterance.origin}: {error}"
+        if rng:
+            bins = self.frontend.num_features
+            example.masks = draw_masks(config.augment, bins, example.num_frames, rng)
+        return example
+
+    def _fill_inputs(
+        self, example: Example, utterance: Utterance, rng: random.Random | None
+    ) -> None:
+        speeds = self.config.augment.speeds if rng else [1.0]
+        choice = rng.randrange(len(speeds)) if rng else 0
+        add_noise = bool(rng and self.config.augment.noise_probability)
+        example.seconds = float(self.seconds[example.position]) / speeds[choice]
+        if self.cache and (rows := self.cache.get(example.position, choice)) is not None:
+            example.inputs, example.num_frames = rows, len(rows)
+            return
+        samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speeds[choice])
+        if self.cache:
+            raise audio.AudioError("its audio was unreadable when the features were cached.")
+        if rng and add_noise:
+            samples = self._noise.add(samples, rng)
+        example.inputs = self.frontend.prepare(samples)
+        example.num_frames = self.frontend.num_frames(len(samples))

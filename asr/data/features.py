@@ -1,0 +1,64 @@
+"""Log-mel features, for a whole batch on any device."""
+
+import warnings
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+
+class LogMel(nn.Module):
+    """A 25 ms Hann window every 10 ms; one mean and one deviation are removed an utterance."""
+
+    window: Tensor
+    filters: Tensor
+    dummy_frames = 64  # The length of the input that an idle rank runs.
+
+    def __init__(self, num_features: int, sample_rate: int) -> None:
+        from torchaudio.functional import melscale_fbanks
+
+        super().__init__()
+        self.num_features, self.sample_rate = num_features, sample_rate
+        self.fft_size, self.hop = sample_rate * 25 // 1000, sample_rate * 10 // 1000
+        self.cache_key: object = ["log-mel", num_features]
+        with warnings.catch_warnings():  # It warns of the empty lowest filter of 80 bins or more.
+            warnings.simplefilter("ignore")
+            filters = melscale_fbanks(
+                self.fft_size // 2 + 1, 0, sample_rate // 2, num_features, sample_rate
+            )
+        self.register_buffer("window", torch.hann_window(self.fft_size), persistent=False)
+        self.register_buffer("filters", filters, persistent=False)
+
+    def num_frames(self, num_samples: int) -> int:
+        return 1 + (num_samples - self.fft_size % 2) // self.hop
+
+    def padded_size(self, num_frames: int) -> int:
+        """The samples in a row of `forward`'s input that gives this many frames."""
+        return (num_frames - 1) * self.hop + self.fft_size
+
+    def prepare(self, samples: ndarray) -> ndarray:
+        """Reflect the ends of one utterance, which a batch's zeros would otherwise stand in for."""
+        reflected = np.pad(samples, self.fft_size // 2, mode="reflect")
+        return reflected[: self.padded_size(self.num_frames(len(samples)))]
+
+    def forward(self, audio: Tensor, lengths: Tensor) -> Tensor:
+        """Prepared audio [batch, samples] to [batch, bins, frames], with zeros in the padding."""
+        spectrum = torch.fft.rfft(audio.unfold(1, self.fft_size, self.hop) * self.window)
+        power = spectrum.real.square() + spectrum.imag.square()
+        features = (power @ self.filters).add_(1e-6).log_()
+        lengths = lengths.to(audio.device, non_blocking=True)[:, None, None]
+        padding = torch.arange(features.shape[1], device=audio.device)[:, None] >= lengths
+        count = lengths * self.num_features
+        # Relative to one of its own values, silence is exactly zero, not a rounding error that the
+        # division would blow up.
+        features = (features - features[:, :1, :1]).masked_fill_(padding, 0)
+        mean = features.sum((1, 2), keepdim=True) / count
+        centred = features.sub_(mean).masked_fill_(padding, 0)
+        variance = centred.square().sum((1, 2), keepdim=True) / (count - 1).clamp_min(1)
+        return centred.div_(variance.sqrt() + 1e-6).transpose(1, 2)
+
+    def alone(self, samples: ndarray) -> Tensor:
+        """The features [bins, frames] of one utterance."""
+        audio = torch.from_numpy(self.prepare(samples))[None]
+        return self(audio, torch.tensor([self.num_frames(len(samples))]))[0]

@@ -1,0 +1,94 @@
+"""Load a rank's share of each update, ahead of time where there are workers."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from asr.config import OptimConfig
+from asr.data.batch import Batch
+from asr.data.dataset import Data
+from asr.data.examples import Examples
+from asr.data.features import LogMel
+from asr.data.plan import Plan, plan_epoch, share_out
+from asr.processes import STOP_SIGNALS, die_with_parent
+
+
+@dataclass
+class Updates(Dataset[list[Batch]]):
+    """One rank's micro-batches for each update of an epoch."""
+
+    examples: Examples
+    frontend: LogMel
+    plan: Plan
+    epoch: int = 0
+    rank: int = 0
+    num_ranks: int = 1
+    accumulate: int = 1
+    max_seconds: float | None = None
+
+    def __len__(self) -> int:
+        return -(-len(self.plan) // self.accumulate)
+
+    def __getitem__(self, update: int) -> list[Batch]:
+        batches = []
+        for number in range(len(self.plan))[update * self.accumulate :][: self.accumulate]:
+            seconds = self.examples.seconds
+            shares = share_out(self.plan[number], seconds, self.num_ranks, self.max_seconds)
+            for positions in shares[self.rank]:
+                examples = [self.examples.load(position, self.epoch) for position in positions]
+                batches.append(Batch(examples, self.frontend))
+        return batches
+
+
+def plan_updates(
+    data: Data, optim: OptimConfig, split: str, epoch: int | None, rank: int = 0, num_ranks: int = 1
+) -> Updates:
+    """The updates of a training epoch or, with no epoch, the batches of an evaluation."""
+    examples = data.examples(split, training=epoch is not None)
+    plan = plan_epoch(
+        examples.seconds, optim.batch_size, optim.batch_seconds, data.seed, epoch or 0,
+        examples.shards, examples.weights,
+    )  # fmt: skip
+    accumulate = 1 if epoch is None else optim.accumulate
+    return Updates(
+        examples, data.frontend, plan, epoch or 0, rank, num_ranks, accumulate,
+        optim.max_seconds_per_rank,
+    )  # fmt: skip
+
+
+def load_updates(
+    updates: Updates, first: int = 0, num_workers: int = 0, pin_memory: bool = False
+) -> Generator[list[Batch], None, None]:
+    """The updates from `first` on. Closing the generator ends the workers."""
+    numbers = range(first, len(updates))
+    if not num_workers and not pin_memory:
+        yield from map(updates.__getitem__, numbers)
+        return
+    # A forked worker shares the mapped index, and starts in milliseconds.
+    fork = multiprocessing.get_context("fork") if num_workers and sys.platform == "linux" else None
+    yield from DataLoader(
+        updates,
+        batch_size=None,
+        sampler=numbers,
+        collate_fn=list,
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+        prefetch_factor=4 if num_workers else None,
+        worker_init_fn=partial(_start_worker, os.getpid()),
+        multiprocessing_context=fork,
+        generator=torch.Generator(),
+    )
+
+
+def _start_worker(parent: int, _worker: int) -> None:
+    die_with_parent(parent)
+    # Terminals and schedulers signal every process, and the rank needs data to finish its step.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

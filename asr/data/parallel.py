@@ -1,0 +1,48 @@
+"""Run a function over a corpus on all cores."""
+
+import collections
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_CHUNK = 16
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def parallel_map(
+    function: Callable[[Item], Result], items: Iterable[Item], total: int, description: str
+) -> Iterable[Result]:
+    """The results in order, with a progress bar on a terminal.
+
+    Threads are enough, since reading and decoding release the interpreter's lock.
+    """
+    results = _ordered_results(function, iter(items), min(available_cores(), 32))
+    if not sys.stderr.isatty():
+        return results
+    return track(results, description, total, console=Console(stderr=True), transient=True)
+
+
+def _ordered_results(
+    function: Callable[[Item], Result], items: Iterator[Item], threads: int
+) -> Iterator[Result]:
+    pending: collections.deque[Future[list[Result]]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while chunk := list(itertools.islice(items, _CHUNK)):
+            pending.append(pool.submit(list, map(function, chunk)))
+            # A short queue bounds the memory, however large the corpus.
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()

@@ -1,0 +1,95 @@
+"""Which utterances make each batch, and which rank gets which. Only lengths are looked at."""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray
+
+# Lengths are jittered by this share before sorting, so that batches differ between epochs.
+_JITTER = 0.05
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An epoch's global batches: a pure function of the seed, the epoch and the corpus."""
+
+    order: ndarray
+    bounds: ndarray  # [batches, 2]: each batch's start and end in `order`
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def __getitem__(self, batch: int) -> ndarray:
+        start, end = self.bounds[batch]
+        return self.order[start:end]
+
+
+def plan_epoch(
+    seconds: ndarray,
+    batch_size: int | None,
+    batch_seconds: float | None,
+    seed: int,
+    epoch: int,
+    shards: ndarray | None = None,
+    weights: ndarray | None = None,
+) -> Plan:
+    """Batches of similar length in random order. With `shards`, each stays within one shard."""
+    # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
+    rng = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
+    members = np.arange(len(seconds))
+    if weights is not None:
+        copies = np.floor(weights + rng.random_sample(len(weights))).astype(int)
+        members = np.repeat(members, copies) if copies.any() else members[:1]
+    keys = -seconds[members] * rng.uniform(1 - _JITTER, 1 + _JITTER, len(members))
+    if shards is None:
+        order, ends = members[keys.argsort(kind="stable")], [len(members)]
+    else:
+        # A shard is ranked by its first utterance, since its hash depends on where it lies.
+        _, first, group = np.unique(shards[members], return_index=True, return_inverse=True)
+        sorting = np.lexsort([keys, first[group]])
+        order = members[sorting]
+        ends = [*(np.diff(group[sorting]).nonzero()[0] + 1).tolist(), len(members)]
+
+    starts = [0]
+    for end in ends:
+        while (start := starts[-1]) < end:
+            count = min(batch_size or end, end - start)
+            if batch_seconds:
+                count = _affordable(seconds, order[start : start + count], batch_seconds)
+            starts.append(start + count)
+    bounds = np.stack([starts[:-1], starts[1:]], 1)
+    return Plan(order, bounds[rng.permutation(len(bounds))])
+
+
+def share_out(
+    batch: ndarray, seconds: ndarray, num_ranks: int, max_seconds: float | None = None
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches of this batch. All get equally many, some maybe empty."""
+    shares: list[list[int]] = [[] for _ in range(num_ranks)]
+    loads = [(0.0, rank) for rank in range(num_ranks)]
+    longest_first = batch[(-seconds[batch]).argsort(kind="stable")]
+    for position, length in zip(longest_first.tolist(), seconds[longest_first].tolist()):
+        load, rank = loads[0]
+        shares[rank].append(position)
+        heapq.heapreplace(loads, (load + length, rank))
+
+    pieces = []
+    for share in shares:
+        micro_batches = []
+        while share:
+            count = (
+                _affordable(seconds, np.array(share), max_seconds) if max_seconds else len(share)
+            )
+            micro_batches.append(sorted(share[:count]))  # Archives are read front to back.
+            share = share[count:]
+        pieces.append(micro_batches)
+    most = max(map(len, pieces))
+    return [each + [[] for _ in range(most - len(each))] for each in pieces]
+
+
+def _affordable(seconds: ndarray, candidates: ndarray, budget: float) -> int:
+    """How many of the first candidates fit the budget once padded; at least one."""
+    lengths = seconds[candidates[: int(budget / max(seconds[candidates[0]], 1e-3)) + 1]]
+    costs = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
+    return max(int(costs.searchsorted(budget, "right")), 1)

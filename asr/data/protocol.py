@@ -1,0 +1,154 @@
+"""The `Preprocessor` and `Dataset` protocol of gtn_applications, in both directions."""
+
+import random
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asr import text
+from asr.config import DataConfig
+from asr.data import audio
+from asr.data.augment import apply_masks, draw_masks, utterance_rng
+from asr.data.cache import digest
+from asr.data.examples import Example
+from asr.data.features import LogMel
+from asr.data.indexing import Reader
+from asr.data.splits import Splits, random_subset
+from asr.errors import InputError
+from asr.text.normalise import as_words
+
+_SECONDS_PER_FRAME = 0.01
+
+
+class ModuleExamples:
+    """Examples from a module's own `Dataset`, which computes and augments its features itself."""
+
+    shards: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    def __init__(
+        self,
+        module: ModuleType,
+        preprocessor: Any,
+        config: DataConfig,
+        split: str,
+        seed: int,
+        augment: bool,
+    ) -> None:
+        self.preprocessor, self.config, self.split, self.seed = preprocessor, config, split, seed
+        seed_global_generators(seed)  # A constructor that shuffles must do so alike on all ranks.
+        self._items: list[tuple[Any, int]] = []
+        seconds = []
+        for name in config.splits.get(split) or [split]:
+            dataset = module.Dataset(config.data_path, preprocessor, split=name, augment=augment)
+            sizes = [size for size, _ in dataset.sample_sizes()]
+            if len(sizes) != len(dataset) or not sizes:
+                raise InputError(
+                    f"The {name} split of {config.dataset} has {len(dataset)} items and "
+                    f"{len(sizes)} sample sizes. It needs one for each, and at least one."
+                )
+            self._items += [(dataset, index) for index in range(len(dataset))]
+            # A size is (width, height) of features or of an image, or (duration, 1).
+            seconds += [
+                width * _SECONDS_PER_FRAME if height > 1 and isinstance(width, int) else width
+                for width, height in sizes
+            ]
+        self._chosen = random_subset(len(seconds), config.num_samples, seed).nonzero()[0]
+        self.seconds = np.array(seconds, float)[self._chosen]
+        self.fingerprint = digest(self.seconds.round(2).tolist())
+
+    def load(self, position: int, epoch: int) -> Example:
+        number = int(self._chosen[position])
+        identifier = f"{self.split}-{number}"
+        seed_global_generators(utterance_rng(self.seed, epoch, identifier).getrandbits(32))
+        dataset, index = self._items[number]
+        try:
+            features, target = dataset[index]
+        except (InputError, OSError) as error:
+            nothing = torch.zeros(0, dtype=torch.long)
+            return Example(position, identifier, "", nothing, error=f"{identifier}: {error}")
+        reference = self.preprocessor.to_text(target.tolist())
+        example = Example(
+            position, identifier, as_words(reference, self.preprocessor.wordsep), target
+        )
+        if features.shape[:-1] != (1, self.config.num_features) or not features.shape[-1]:
+            example.error = (
+                f"{identifier}: {self.config.dataset} gives features of shape "
+                f"{list(features.shape)}. They must be [1, {self.config.num_features}, frames]."
+            )
+        else:
+            example.inputs, example.num_frames = features[0].T.float().numpy(), features.shape[-1]
+            example.seconds = example.num_frames * _SECONDS_PER_FRAME
+        return example
+
+
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any, Any]:
+    """A `Preprocessor` and a `Dataset` for a reader, so that other code can use or extend it."""
+    path = read_split.__code__.co_filename
+    module: Any = SimpleNamespace(read_split=read_split, __file__=path, MAKES_DATA=makes_data)
+
+    class Preprocessor(text.Preprocessor):
+        def __init__(
+            self,
+            data_path: str,
+            num_features: int,
+            tokens_path: str | None = None,
+            lexicon_path: str | None = None,
+            use_words: bool = False,
+            prepend_wordsep: bool = False,
+        ) -> None:
+            self.num_features = num_features
+            self.config = DataConfig(
+                dataset=path,
+                data_path=str(data_path),
+                num_features=num_features,
+                tokens=tokens_path and str(tokens_path),
+                lexicon=lexicon_path and str(lexicon_path),
+                prepend_wordsep=prepend_wordsep,
+            )
+            characters = Splits(self.config, module, 0).whole("train").characters
+            built = text.Preprocessor.from_config(self.config, characters, lexicon_path is None)
+            vars(self).update(vars(built))
+
+    class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+        reader = read_split  # Tells the trainer that it may read the utterances directly.
+
+        def __init__(
+            self, data_path: str, preprocessor: Any, split: str, augment: bool = False
+        ) -> None:
+            self.config = DataConfig(
+                dataset=path, data_path=str(data_path), num_features=preprocessor.num_features
+            )
+            self.corpus = Splits(self.config, module, 0).usable(split)
+            self.preprocessor, self.augment = preprocessor, augment
+            self.frontend = LogMel(self.config.num_features, self.config.sample_rate)
+
+        def __len__(self) -> int:
+            return len(self.corpus)
+
+        def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+            utterance = self.corpus[range(len(self))[index]]
+            features = self.frontend.alone(audio.load(utterance.audio, self.config.sample_rate))
+            features = features[None]
+            if self.augment:
+                rng = random.Random(random.random())
+                masks = draw_masks(self.config.augment, features.shape[1], features.shape[2], rng)
+                features = apply_masks(features, torch.tensor([masks]))
+            return features, self.preprocessor.to_index(utterance.text)
+
+        def sample_sizes(self) -> list[tuple[tuple[float, int], int]]:
+            return [((each.seconds or 0.0, 1), len(each.text)) for each in self.corpus]
+
+    # Under the names by which the reader's module offers them, they can be pickled.
+    for made in (Preprocessor, Dataset):
+        made.__module__, made.__qualname__ = read_split.__module__, made.__name__
+    return Preprocessor, Dataset

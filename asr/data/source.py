@@ -1,0 +1,131 @@
+"""A dataset module's view of a corpus. It remembers what was read, so that the index can be reused."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from asr.config import CorpusConfig
+from asr.data.utterance import Finding
+from asr.errors import InputError
+from asr.files import read_lines
+
+_PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|<\w+>|\$\w+)[/\\]")
+_OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
+_FOLDERS_ABOVE = 6
+
+
+class MissingSplit(InputError):
+    """The corpus has no subset of this name."""
+
+
+class Source:
+    def __init__(self, config: CorpusConfig) -> None:
+        self.config = config
+        self.root = Path(config.data_path)
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.consulted: dict[str, list[int]] = {}  # Each path's state when it was read.
+        self._bases: dict[Path, list[str]] = {}
+
+    def lines(self, path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
+        """A text file's lines with their numbers, however it was saved."""
+        self.depends_on(path)
+        return read_lines(path, keep_blank)
+
+    def entries(self, folder: Path) -> list[Path]:
+        """A folder's files and folders in sorted order, without the hidden ones."""
+        self.depends_on(folder)
+        if not folder.is_dir():
+            return []
+        return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
+
+    def walk(self, folder: Path) -> Iterator[Path]:
+        """Every file below a folder."""
+        for entry in self.entries(folder):
+            if not entry.is_dir():
+                yield entry
+            elif not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
+                yield from self.walk(entry)
+
+    def depends_on(self, path: Path) -> None:
+        """Have the index rebuilt when this path changes, appears or goes."""
+        self.consulted.setdefault(str(path), file_state(str(path)))
+
+    def find(self, name: str, patterns: Iterable[str], folder: Path | None = None) -> Path:
+        """The first path that exists for a subset, with `{}` in each pattern standing for its name.
+
+        The usual other names of a split (dev, valid, eval) and a `.gz` ending are tried too.
+        """
+        folder, patterns = folder or self.root, list(patterns)
+        for alias in (name, *_OTHER_NAMES.get(name, ())):
+            for pattern in patterns:
+                for ending in ("", ".gz"):
+                    path = folder / (pattern.replace("{}", alias) + ending)
+                    self.depends_on(path)
+                    if path.exists():
+                        return path
+        expected = folder / patterns[0].replace("{}", name)
+        raise MissingSplit(f"{expected} does not exist. Check data.data_path, or set data.splits.")
+
+    def list_file(self, name: str, suffixes: Iterable[str]) -> Path:
+        """The list file of a subset. A `data_path` that is itself a file is the training set."""
+        suffixes = list(suffixes)
+        if self.root.is_file() and name == "train":
+            return self.root
+        folder = self.root.parent if self.root.is_file() else self.root
+        if (folder / name).is_file():
+            return folder / name
+        forms = ["{}", "{}_manifest", "manifest_{}", "{}-manifest"]
+        path = self.find(name, [form + suffix for form in forms for suffix in suffixes], folder)
+        if path == self.root:
+            raise MissingSplit(f"{path} is the training set. Name the {name} set in data.splits.")
+        return path
+
+    def locate(self, written: str, listed_in: Path) -> str:
+        """The absolute path of audio that a list names, or the likeliest if it is nowhere.
+
+        This runs once an utterance, so it works on strings: pathlib would triple its time.
+        """
+        bases = self._bases.get(listed_in) or self._bases.setdefault(
+            listed_in, self._search_order(listed_in)
+        )
+        written = written.strip()
+        if written.startswith("~"):
+            written = str(Path(written).expanduser())
+        if written.startswith("/"):
+            return written
+        written = _PLACEHOLDER.sub("", written) if written[:1] in "{<$" else written
+        for form in dict.fromkeys([written, written.replace("\\", "/")]):
+            for base in bases:
+                if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
+                    return os.path.normpath(path) if "./" in path and "../" not in path else path
+        return f"{bases[0]}/{written}"
+
+    def reject(self, origin: str, message: str, kind: str = "broken line") -> None:
+        """Report an entry that cannot become an utterance. `data.on_error` decides what follows."""
+        self.findings.append(Finding(kind, origin, message))
+
+    def note(self, message: str) -> None:
+        """Tell the user of a choice made in reading."""
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def _search_order(self, listed_in: Path) -> list[str]:
+        if self.config.audio_root:
+            return [self.config.audio_root]
+        folders = [listed_in.parent, *listed_in.parent.parents[:_FOLDERS_ABOVE], Path.cwd()]
+        # Common Voice keeps its audio in clips/, and LJ Speech in wavs/.
+        folders[1:1] = [p for name in ("clips", "wavs") if (p := listed_in.parent / name).is_dir()]
+        if (listed_in.parent / "clips").is_dir() and listed_in.suffix == ".tsv":
+            folders[:2] = folders[1::-1]
+        return [str(folder).rstrip("/") for folder in folders]
+
+
+def file_state(path: str) -> list[int]:
+    """Changes whenever the file does; empty if there is none."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,0 +1,162 @@
+"""Turn the `data` section into splits: subsets, a held-out set, mixing and filters."""
+
+import logging
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+from numpy import ndarray
+
+from asr.config import CorpusConfig, DataConfig
+from asr.data.cache import cache_root, digest
+from asr.data.corpus import Corpus
+from asr.data.index import Index
+from asr.data.indexing import open_index
+from asr.data.modules import is_bundled, load_module, reads_utterances
+from asr.data.source import MissingSplit
+from asr.data.utterance import Finding
+from asr.errors import InputError, shortlist
+
+log = logging.getLogger("asr")
+
+_MAX_HOLDOUT_SECONDS = 10 * 3600
+_LISTED = 20
+
+
+class Splits:
+    def __init__(self, config: DataConfig, module: ModuleType, seed: int) -> None:
+        self.config, self.module, self.seed = config, module, seed
+        self._indexes: dict[tuple[str, str], Index] = {}
+        self._said: set[str] = set()
+
+    def whole(self, split: str) -> Corpus:
+        """Every utterance of a split that has a text, usable or not."""
+        if split not in ("train", "validation"):
+            return self._subsets(self.config, self.module, split)
+        train, validation = self._train_and_validation()
+        if split == "validation":
+            return validation
+        for other in self.config.mix:
+            module = load_module(other.dataset)
+            if not reads_utterances(module):
+                raise InputError(f"data.mix: {other.dataset} has no read_split, so it cannot mix.")
+            train += self._subsets(other, module, "train")
+        return train
+
+    def usable(self, split: str, training: bool = False) -> Corpus:
+        """A split after `on_error` and `num_samples`, and for training the duration limits.
+
+        Evaluation keeps utterances whose audio is unusable, and scores them as all wrong.
+        """
+        corpus = self.whole(split)
+        self._apply_on_error(split, corpus.findings)
+        if training:
+            corpus = self._within_limits(corpus.select(~np.isnan(corpus.seconds)))
+        if not len(corpus):
+            raise InputError(
+                f"The {split} split of {self.config.data_path} has no usable utterance. "
+                "Run asr.check on this config to see why."
+            )
+        return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
+
+    def _train_and_validation(self) -> tuple[Corpus, Corpus]:
+        config = self.config
+        train = self._subsets(config, self.module, "train")
+        try:
+            return train, self._subsets(config, self.module, "validation")
+        except MissingSplit:
+            if "validation" in config.splits:
+                raise
+        held, unit = _hold_out(train, config)
+        self._say(
+            f"There is no validation split, so {held.sum():,} training utterances are held out, "
+            f"by {unit}."
+        )
+        return train.select(~held), Corpus(train.indexes, None, held.nonzero()[0])
+
+    def _subsets(self, corpus: CorpusConfig, module: ModuleType, split: str) -> Corpus:
+        if not Path(corpus.data_path).exists() and not getattr(module, "MAKES_DATA", False):
+            raise InputError(f"data.data_path: {corpus.data_path} does not exist. Correct it.")
+        names = corpus.splits.get(split) or [split]
+        indexes = [self._index(corpus, module, name) for name in names]
+        return Corpus(indexes, [corpus.weight if split == "train" else 1.0] * len(indexes))
+
+    def _index(self, corpus: CorpusConfig, module: ModuleType, subset: str) -> Index:
+        key = (corpus.model_dump_json(), subset)
+        if key not in self._indexes:
+            cache = cache_root(self.config.cache_dir)
+            reader = _reader_key(module)
+            # A user's reader may open files behind the Source's back, so it runs at each start.
+            index = open_index(
+                module.read_split, reader, corpus, subset, self.config.text, cache,
+                reuse=is_bundled(module),
+            )  # fmt: skip
+            for note in index.meta["notes"]:
+                self._say(note)
+            self._indexes[key] = index
+        return self._indexes[key]
+
+    def _apply_on_error(self, split: str, findings: list[Finding]) -> None:
+        faults = [each for each in findings if each.kind != "duplicate id"]
+        if repeats := [each for each in findings if each.kind == "duplicate id"]:
+            self._say(f"{len(repeats):,} ids repeat in the {split} split, such as {repeats[0]}")
+        if faults and self.config.on_error == "stop":
+            more = f"{len(faults) - 1:,} more entries are faulty. " * (len(faults) > 1)
+            raise InputError(
+                f"{faults[0]}\n{more}asr.check lists all faults; data.on_error=skip goes on anyway."
+            )
+        if faults:
+            listed = "".join(f"\n  {each}" for each in faults[:_LISTED])
+            rest = "\n  asr.check lists the rest." * (len(faults) > _LISTED)
+            self._say(
+                f"Skipping {len(faults):,} faulty entries of the {split} split:{listed}{rest}"
+            )
+
+    def _within_limits(self, corpus: Corpus) -> Corpus:
+        seconds = corpus.seconds
+        inside = seconds >= self.config.min_duration
+        inside &= seconds <= (self.config.max_duration or np.inf)
+        if outside := (~inside).nonzero()[0].tolist():
+            self._say(
+                f"data.min_duration and data.max_duration leave out {len(outside):,} training "
+                f"utterances, such as {shortlist(corpus[i].id for i in outside[:5])}."
+            )
+        return corpus.select(inside)
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.info("%s", message)
+
+
+def random_subset(size: int, wanted: int | None, seed: int) -> ndarray:
+    """A mask with `wanted` of its places set, or all of them."""
+    if wanted is None or wanted >= size:
+        return np.ones(size, bool)
+    return np.random.default_rng(seed).permutation(size) < wanted
+
+
+def _hold_out(corpus: Corpus, config: DataConfig) -> tuple[ndarray, str]:
+    """Which utterances to validate on. The seed has no say, so that all runs compare."""
+    speakers = corpus.speakers
+    by_speaker = bool(speakers.all()) and len(np.unique(speakers)) >= 2
+    _, group = np.unique(speakers if by_speaker else corpus.positions, return_inverse=True)
+    seconds = np.bincount(group, np.nan_to_num(corpus.seconds))
+    if len(seconds) < 2:
+        raise InputError(
+            f"{config.data_path} has {len(corpus)} training utterances, too few to hold some out. "
+            "Add more, or name a validation set in data.splits."
+        )
+    order = np.random.RandomState(0).permutation(len(seconds))  # Its stream is frozen for good.
+    wanted = min(config.holdout * seconds.sum(), _MAX_HOLDOUT_SECONDS)
+    chosen = order[: abs(seconds[order].cumsum() - wanted)[:-1].argmin() + 1]
+    return np.isin(group, chosen), "speaker" if by_speaker else "utterance"
+
+
+def _reader_key(module: ModuleType) -> str:
+    """Changes with the code that reads a corpus, so that an upgrade never reuses a stale index."""
+    path = Path(module.__file__ or "")
+    if not is_bundled(module):
+        return str(path)
+    folders = [path.parent, Path(__file__).parent, Path(__file__).parent.parent / "text"]
+    return digest(path.name, [p.read_text() for f in folders for p in sorted(f.glob("*.py"))])

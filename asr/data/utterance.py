@@ -1,0 +1,36 @@
+"""What a corpus reader produces. These hold no samples, and are tuples to be cheap by the million."""
+
+from typing import Literal, NamedTuple
+
+
+class Audio(NamedTuple):
+    """Where an utterance's samples are."""
+
+    source: str  # A file's absolute path, or a shell command that writes audio.
+    offset_seconds: float = 0.0
+    duration_seconds: float | None = None  # None reads to the end.
+    channel: int | None = None  # None mixes all of them.
+    kind: Literal["file", "command", "member", "parquet"] = "file"
+    # A command's working folder, a member's "start:size" in bytes, or a cell's "group:row:column".
+    place: str = ""
+
+
+class Utterance(NamedTuple):
+    id: str  # If empty, the audio file's name stands in.
+    audio: Audio
+    text: str
+    speaker: str = ""
+    # The length that the corpus states. It plans batches, and never cuts audio.
+    seconds: float | None = None
+    origin: str = ""  # The file and line that describe it, for messages.
+
+
+class Finding(NamedTuple):
+    """Something wrong with a corpus."""
+
+    kind: str
+    origin: str
+    message: str  # What was found, and the fix.
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.message}"

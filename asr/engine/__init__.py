@@ -1,0 +1,1 @@
+"""Ranks, the training step and loop, checkpoints and timers."""

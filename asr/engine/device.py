@@ -1,0 +1,100 @@
+"""All that differs between a CPU rank and a GPU rank."""
+
+import ctypes
+import os
+import resource
+import sys
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from asr.data.parallel import available_cores
+
+Mark = float | torch.cuda.Event
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def claim(use_cuda: bool, local_rank: int, local_size: int) -> torch.device:
+    """This rank's device. The ranks of a machine share its cores."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1 if use_cuda else max(available_cores() // local_size, 1))
+    if use_cuda:
+        # A scheduler may show each rank only its own GPU.
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        return device
+    if sys.platform == "linux":
+        # By default glibc hands each large tensor back to the kernel, and the next step pays a
+        # page fault for every 4 kB of it.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    return torch.device("cpu")
+
+
+def default_workers(device: torch.device, local_size: int) -> int:
+    """On a CPU, loader processes would only take cores from the model."""
+    return 0 if device.type == "cpu" else min(max(available_cores() // local_size - 1, 1), 8)
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    if device.type == "cuda":
+        major = torch.cuda.get_device_capability(device)[0]
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+    # Emulated bf16 is several times slower than fp32.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def mark(device: torch.device) -> Mark:
+    """The moment at which the device gets here. Taking it never waits."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True, blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def wait_for(moment: Mark) -> None:
+    if not isinstance(moment, float):
+        moment.synchronize()
+
+
+def milliseconds(start: Mark, end: Mark) -> float:
+    if isinstance(start, float) and isinstance(end, float):
+        return 1e3 * (end - start)
+    assert not isinstance(start, float) and not isinstance(end, float)
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+class HostCopy:
+    """Starts copying tensors to pinned memory, and waits only when they are asked for."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        device = tensors[0].device
+        self._tensors = [
+            t.detach().to("cpu", non_blocking=True) if t.is_cuda else t.detach() for t in tensors
+        ]
+        self._done = mark(device)
+
+    def get(self) -> list[Tensor]:
+        wait_for(self._done)
+        return self._tensors
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """Of tensors on a GPU, and of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or any(text in str(error) for text in ("can't allocate memory", "bad_alloc"))

@@ -1,0 +1,186 @@
+"""Decide which state a run starts from, and refuse a config that cannot continue it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from asr.config import Config, differences
+from asr.data.dataset import Data
+from asr.data.loader import plan_updates
+from asr.engine import checkpoints
+from asr.engine.progress import Progress
+from asr.engine.run_folder import RunFolder
+from asr.engine.system import System
+from asr.engine.weights import load_weights, read_weights, weights_path
+from asr.errors import InputError, shortlist
+from asr.files import writing
+from asr.reporting.log import log
+
+State = dict[str, Any]
+
+# Changing these leaves the shapes alone, or may, and still makes the weights meaningless.
+_FIXED = (
+    "model_type",
+    "criterion_type",
+    "data.num_features",
+    "data.sample_rate",
+    "model.",
+    "criterion.",
+)
+_FREE = ("model.dropout", "criterion.use_pt")
+
+
+class Start:
+    """Reads and checks all that a start needs. Only `commit` changes the folder."""
+
+    def __init__(self, folder: RunFolder, config: Config, data: Data, system: System) -> None:
+        self.folder, self.config, self.data, self.system = folder, config, data, system
+        self.state: State = {
+            "weights": system.state_dict(),
+            "best_weights": None,
+            "optimizer": {"momentum": {}, "loss_scaler": None},
+            "progress": Progress().state_dict(),
+        }
+        self._source: Path | None = None
+        self._aside: dict[str, list[Path]] = {}
+
+    def choose(self, mode: str, last_epoch: int | None) -> None:
+        folder = self.folder
+        if mode == "restore" or (mode == "resume" and folder.holds_a_run()):
+            self._restore(last_epoch)
+        elif last_epoch:
+            raise InputError("--last_epoch needs --restore, and a run to continue.")
+        elif folder.holds_a_run() and mode != "overwrite":
+            raise InputError(
+                f"{folder.path} already holds a run. Continue it with --restore, start afresh with "
+                "--overwrite, or choose another --checkpoint_path."
+            )
+        elif folder.holds_a_run():
+            self._aside["overwritten"] = folder.results()
+
+    def commit(self) -> Path:
+        """Make the start the folder's newest checkpoint, and return that."""
+        folder = self.folder
+        if "overwritten" in self._aside:
+            described = ["config.json", "text.json", "tokens.txt", "tokens.model", "lexicon.txt"]
+            copied = [folder.path / name for name in described if (folder.path / name).exists()]
+            place = folder.set_aside(copied, "overwritten", copy=True)
+            for path in self._aside.pop("overwritten"):
+                path.rename(place / path.name)
+            log.info("The run that was in %s is now in %s.", folder.path, place)
+        for reason, paths in self._aside.items():
+            if paths:
+                place = folder.set_aside(paths, reason, copy=reason == "imported")
+                log.info("%s: kept in %s.", shortlist(path.name for path in paths), place)
+        self.state = describe(self.config, self.data) | self.state
+        with writing(folder.checkpoints):
+            source = self._source or checkpoints.publish(folder.checkpoints, self.state)
+        folder.rewind_to(self.state)
+        return source
+
+    def _restore(self, last_epoch: int | None) -> None:
+        found = checkpoints.newest_first(self.folder.checkpoints)
+        if not found:
+            self._import_weights(last_epoch or 0)
+            return
+        if last_epoch is not None:
+            kept = [path for path in found if checkpoints.place_of(path)[0] == last_epoch]
+            # An epoch's own checkpoint is the first that counts it as complete.
+            if kept and (manifest := self._verified(kept[-1])) and manifest["position"] == 0:
+                self._load(kept[-1])
+                self._aside["rewound"] = found[: found.index(kept[-1])]
+                log.info("Continuing after epoch %d from its checkpoint %s.", last_epoch, kept[-1])
+                return
+        damaged = self._aside.setdefault("damaged", [])
+        newest = next((p for p in found if p not in damaged and self._verified(p)), None)
+        if newest is None:
+            raise InputError(
+                f"Every checkpoint in {self.folder.checkpoints} is damaged. To go on from "
+                "model.checkpoint alone, move that folder away and pass --restore --last_epoch N."
+            )
+        self._load(newest)
+        progress = Progress.from_state_dict(self.state["progress"])
+        if last_epoch is None:
+            log.info(
+                "Continuing from %s: %d epochs and %d updates are done.",
+                newest, progress.epoch, progress.updates,
+            )  # fmt: skip
+            return
+        log.info(
+            "No checkpoint of epoch %d is kept, so the last weights (%s) continue with the "
+            "schedule set to that epoch.", last_epoch, newest,
+        )  # fmt: skip
+        later = [p for p in found if checkpoints.place_of(p)[0] >= last_epoch and p not in damaged]
+        progress.start_epoch(last_epoch)
+        progress.records = [r for r in progress.records if json.loads(r)["epoch"] <= last_epoch]
+        self.state["progress"] = progress.state_dict()
+        self._aside["rewound"], self._source = later, None
+
+    def _verified(self, checkpoint: Path) -> dict[str, Any] | None:
+        try:
+            return checkpoints.verify(checkpoint)
+        except checkpoints.Damaged as damage:
+            log.warning(
+                "The checkpoint %s is damaged (%s), and is passed over.", checkpoint, damage
+            )
+            self._aside.setdefault("damaged", []).append(checkpoint)
+            return None
+
+    def _load(self, checkpoint: Path) -> None:
+        self.state, self._source = checkpoints.load(checkpoint), checkpoint
+        changes = differences(self.state["config"], self.config.model_dump())
+        lines = {k: f"  {k}: {json.dumps(a)} -> {json.dumps(b)}" for k, (a, b) in changes.items()}
+        if fatal := [lines[key] for key in lines if key.startswith(_FIXED) and key not in _FREE]:
+            raise InputError(
+                f"The checkpoint {checkpoint} was trained with a model of another shape:\n"
+                + "\n".join(fatal)
+                + "\nUndo that change, or start a new run in another --checkpoint_path."
+            )
+        old, new = self.state["tokens"], self.data.preprocessor.tokens
+        if old != new:
+            which = shortlist(map(repr, sorted(set(old) ^ set(new)))) or "their order"
+            raise InputError(
+                f"The tokens differ from those of {checkpoint} ({which}), so its weights would "
+                f"mean nothing. Set data.tokens to {self.folder.path / 'tokens.txt'}."
+            )
+        load_weights(self.system, self.state["weights"], checkpoint)
+        if lines:
+            log.info("The config has changed:\n%s", "\n".join(lines.values()))
+
+    def _import_weights(self, last_epoch: int) -> None:
+        """Start from a folder that has only weights, as gtn_applications leaves it."""
+        path = self.folder.path
+        if not weights_path(path).exists():
+            raise InputError(
+                f"{path} has no checkpoint to restore. Check --checkpoint_path, or use --resume to "
+                "start afresh when there is none."
+            )
+        for best, key in [(True, "best_weights"), (False, "weights")]:
+            if weights_path(path, best=best).exists():
+                self.state[key] = read_weights(path, best)
+                load_weights(self.system, self.state[key], weights_path(path, best=best))
+        per_epoch = len(plan_updates(self.data, self.config.optim, "train", last_epoch))
+        self.state["progress"] = Progress(last_epoch, updates=last_epoch * per_epoch).state_dict()
+        self._aside["imported"] = [each for each in self.folder.results() if each.is_file()]
+        log.info(
+            "%s has weights alone, so the last weights continue with the schedule set to epoch %d.",
+            path, last_epoch,
+        )  # fmt: skip
+
+
+def describe(config: Config, data: Data) -> State:
+    """What a checkpoint says of its run, for a later start to compare."""
+    optim = config.optim
+    fingerprint = data.examples("train", training=True).fingerprint
+    return {
+        "config": config.model_dump(),
+        "tokens": data.preprocessor.tokens,
+        # A position in the epoch means the same only while all of these do.
+        "batches": [
+            fingerprint,
+            config.seed,
+            optim.batch_size,
+            optim.batch_seconds,
+            optim.accumulate,
+        ],
+    }

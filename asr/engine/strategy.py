@@ -1,0 +1,149 @@
+"""Spread a system over the ranks: `ddp`, `zero` or `fsdp`. All store the same full state."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from asr.config import Config
+from asr.engine.group import Group
+from asr.engine.system import System
+
+Tensors = dict[str, Tensor]
+
+
+class Strategy:
+    """Plain DDP: every rank holds everything. With one rank nothing is wrapped at all."""
+
+    def __init__(self, system: System, group: Group) -> None:
+        self.system, self.group = system, group
+        self.module: Any = self._wrap() if group.size > 1 else system
+        self.trained = list(system.parameters())  # Where the backward pass leaves gradients.
+
+    def _wrap(self) -> nn.Module:
+        # The front end's buffers are constants, which DDP would broadcast in every step.
+        constants = [name for name, _ in self.system.frontend.named_buffers("frontend")]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.system, constants)
+        # With no device_ids, DDP leaves the batch's lengths and targets on the host.
+        return DistributedDataParallel(
+            self.system, gradient_as_bucket_view=True
+        )
+
+    def local_parameters(self) -> Tensors:
+        """What the optimiser on this rank works on, with the gradients of the last pass."""
+        return self._parameters
+
+    @functools.cached_property
+    def _parameters(self) -> Tensors:
+        return dict(self.system.named_parameters())
+
+    def optimizers(self, groups: list[dict[str, Any]], **settings: Any) -> tuple[Any, Any]:
+        """The optimiser to step, and the one inside it that holds this rank's state."""
+        optimizer = torch.optim.SGD(groups, **settings)
+        return optimizer, optimizer
+
+    def syncing(self, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        """Whether the passes in this block end by averaging the gradients."""
+        return (
+            contextlib.nullcontext() if enabled or self.group.size == 1 else self.module.no_sync()
+        )
+
+    def whole_norm(self, local_norm: Tensor) -> Tensor:
+        return local_norm
+
+    def weights(self) -> Tensors:
+        """A copy of the whole state dict on rank 0's host. All ranks must call this."""
+        return _to_host(self.system.state_dict()) if self.group.rank == 0 else {}
+
+    def gather_state(self, local: Tensors) -> Tensors:
+        """Likewise for the optimiser's tensors, by parameter name."""
+        return _to_host(local) if self.group.rank == 0 else {}
+
+    def local_part(self, whole: Tensor) -> Tensor:
+        return whole
+
+
+class ZeroStrategy(Strategy):
+    """Each parameter's optimiser state lives on one rank."""
+
+    def optimizers(self, groups: list[dict[str, Any]], **settings: Any) -> tuple[Any, Any]:
+        with warnings.catch_warnings():  # That package still uses TorchScript, and says so.
+            warnings.simplefilter("ignore")
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(groups, torch.optim.SGD, **settings)
+        return optimizer, optimizer.optim
+
+    def gather_state(self, local: Tensors) -> Tensors:
+        return {k: v for part in self.group.gather(_to_host(local)) for k, v in part.items()}
+
+
+class ShardedStrategy(Strategy):
+    """FSDP2: parameters, gradients and optimiser state are cut along their first axis."""
+
+    def _wrap(self) -> nn.Module:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.group.device.type, (self.group.size,))
+        for unit in [*self.system.model.blocks(), self.system]:
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        self._sharded: dict[str, Any] = dict(self.system.named_parameters())
+        self._shards = {name: torch.empty(0, device=self.group.device) for name in self._sharded}
+        return self.system
+
+    def local_parameters(self) -> Tensors:
+        # Plain views of the shards let the same fused optimiser serve every strategy.
+        with torch.no_grad():
+            for name, sharded in self._sharded.items():
+                self._shards[name].data = sharded.to_local()
+                self._shards[name].grad = None if sharded.grad is None else sharded.grad.to_local()
+        return self._shards
+
+    @contextlib.contextmanager
+    def syncing(self, enabled: bool) -> Iterator[None]:
+        self.module.set_requires_gradient_sync(enabled)
+        yield
+
+    def whole_norm(self, local_norm: Tensor) -> Tensor:
+        squared = local_norm.square()
+        torch.distributed.all_reduce(squared)
+        return squared.sqrt()
+
+    def weights(self) -> Tensors:
+        return self.gather_state(self.local_parameters())
+
+    def gather_state(self, local: Tensors) -> Tensors:
+        parts = self.group.gather(_to_host(local))
+        return {name: torch.cat([part[name] for part in parts]) for name in local if parts}
+
+    def local_part(self, whole: Tensor) -> Tensor:
+        rows = -(-len(whole) // self.group.size)
+        return whole[self.group.rank * rows :][:rows]
+
+
+def distribute(system: System, config: Config, group: Group) -> Strategy:
+    """Move a system that holds its first weights to this rank's device, and wrap it."""
+    system.to(group.device)
+    if config.distributed.activation_checkpointing:
+        for block in system.model.blocks():
+            # Replacing the method, not the module, keeps the parameters' names.
+            recomputed = functools.partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = recomputed
+    name = config.distributed.strategy if group.size > 1 else "ddp"
+    if config.optim.compile:
+        # Blocks of one width share their compiled code, and the hooks of DDP and FSDP run between
+        # them. The compiler cannot trace a recurrent layer, and skips it.
+        for part in system.model.blocks() or [system.model]:
+            part.compile(dynamic=True)
+    return {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name](system, group)
+
+
+def _to_host(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

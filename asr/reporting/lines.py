@@ -1,0 +1,33 @@
+"""The log lines that users' parsers read. Their wording is part of the public contract."""
+
+import math
+from collections.abc import Mapping
+
+from asr.text.counts import Counts
+
+
+def scores(counts: Counts) -> str:
+    summary = counts.summary()
+    return _three({key: math.nan if summary[key] is None else summary[key] for key in _NAMES})
+
+
+def epoch_complete(epoch: int, updates: int, counts: Counts, seconds: float, rate: float) -> str:
+    return (
+        f"Epoch {epoch} complete. nUpdates {updates}, {scores(counts)}, "
+        f"Time {seconds:.3f} (s), LR {rate:.3f}"
+    )
+
+
+def validation(counts: Counts, best: Mapping[str, float]) -> str:
+    return f"Validation Set: {scores(counts)}, {_three(best, 'Best ')}"
+
+
+def timing(milliseconds: Mapping[str, float]) -> str:
+    return "Timing Info: " + ", ".join(f"{k} : {v:.2f}ms" for k, v in milliseconds.items())
+
+
+_NAMES = {"loss": "Loss", "cer": "CER", "wer": "WER"}
+
+
+def _three(values: Mapping[str, float], prefix: str = "") -> str:
+    return ", ".join(f"{prefix}{name} {values[key]:.3f}" for key, name in _NAMES.items())

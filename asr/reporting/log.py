@@ -1,0 +1,44 @@
+"""Plain log lines, on standard error and in the run's log file."""
+
+import contextlib
+import logging
+import sys
+from pathlib import Path
+
+log = logging.getLogger("asr")
+
+
+class _Lines(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.path: Path | None = None
+        self.early: list[str] = []  # What was said before the run folder was open.
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = record.getMessage() + "\n"
+        # A closed terminal or a full disk must not end a run by way of its log.
+        with contextlib.suppress(OSError):
+            sys.stderr.write(line)  # Looked up each time, since a progress bar replaces it.
+            sys.stderr.flush()
+        self.early.append(line)
+        self.flush()
+
+    def flush(self) -> None:
+        if self.path and self.early:
+            lines, self.early = self.early, []
+            with contextlib.suppress(OSError), self.path.open("ab") as file:
+                file.write("".join(lines).encode(errors="replace"))
+
+
+_lines = _Lines()
+
+
+def log_to_console() -> None:
+    log.addHandler(_lines)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def log_to_file(path: Path | None) -> None:
+    _lines.path = path
+    _lines.flush()

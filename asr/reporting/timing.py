@@ -1,0 +1,105 @@
+"""Where an epoch's time went: the eight timers, the table a rank, and the bottleneck."""
+
+import statistics
+from collections.abc import Sequence
+from typing import TypedDict
+
+
+class PhaseTime(TypedDict):
+    mean_ms: float
+    p95_ms: float
+    share: float  # Of the epoch's training time, in percent.
+
+
+class RankTime(TypedDict):
+    phases: dict[str, PhaseTime]
+    train_ms: float
+    validation_ms: float
+    audio_seconds: float
+    padding_share: float
+    peak_memory_mb: float
+
+
+# The phases of a step, in order, under the timer of the `Timing Info` line that covers each.
+TIMERS = {
+    "ds_fetch": ("ds_fetch", "features"),
+    "model_fwd": ("model_fwd",),
+    "crit_fwd": ("crit_fwd",),
+    "bwd": ("bwd", "wait"),
+    "optim": ("optim",),
+    "metrics": ("metrics", "callbacks"),
+}
+PHASES = tuple(phase for phases in TIMERS.values() for phase in phases)
+
+_ADVICE = {
+    "ds_fetch": ("waits for data", "raise data.num_workers"),
+    "features": ("prepares features", "set data.cache_features, or raise optim.batch_size"),
+    "crit_fwd": ("runs the criterion", "use a larger stride or fewer tokens"),
+    "optim": ("updates the weights", "raise optim.batch_size or optim.accumulate"),
+    "metrics": ("decodes for the meters", "use a larger stride or fewer tokens"),
+    "callbacks": ("saves and logs", "raise checkpoint.every_steps or log.every_steps"),
+}
+_NOTABLE_SHARE = 15
+
+
+def timer_means(ranks: Sequence[RankTime]) -> dict[str, float]:
+    """Milliseconds a step, and an epoch for the two totals, averaged over the ranks."""
+    mean = statistics.fmean
+    means = {
+        timer: mean(sum(rank["phases"][phase]["mean_ms"] for phase in phases) for rank in ranks)
+        for timer, phases in TIMERS.items()
+    }
+    means["train_total"] = mean(rank["train_ms"] for rank in ranks)
+    means["test_total"] = mean(rank["validation_ms"] for rank in ranks)
+    return means
+
+
+def audio_speed(ranks: Sequence[RankTime]) -> float:
+    """Seconds of audio trained on in a second, by all ranks together."""
+    return 1e3 * sum(r["audio_seconds"] for r in ranks) / max(r["train_ms"] for r in ranks)
+
+
+def table(ranks: Sequence[RankTime]) -> str:
+    lines = []
+    for first in range(0, len(ranks), 4):
+        rows = [["phase", *PHASES, "audio s/s", "padding", "peak memory"]]
+        for number, rank in list(enumerate(ranks))[first : first + 4]:
+            times = (rank["phases"][phase] for phase in PHASES)
+            rows.append([
+                f"rank {number}: mean ms, p95, share",
+                *(f"{t['mean_ms']:.2f} {t['p95_ms']:8.2f} {t['share']:5.1f}%" for t in times),
+                f"{audio_speed([rank]):,.0f}",
+                f"{rank['padding_share']:.1f}%",
+                f"{rank['peak_memory_mb']:,.0f} MB",
+            ])  # fmt: skip
+        lines += [
+            f"  {name:12}" + "".join(f"{c:>30}" for c in cells) for name, *cells in zip(*rows)
+        ]
+    return "\n".join(lines)
+
+
+def bottleneck(ranks: Sequence[RankTime]) -> str:
+    """One sentence with the setting that would help most."""
+    shares = [{name: t["share"] for name, t in rank["phases"].items()} for rank in ranks]
+    share, number, phase = max((s[p], -n, p) for n, s in enumerate(shares) for p in _ADVICE)
+    if share >= _NOTABLE_SHARE:
+        doing, advice = _ADVICE[phase]
+        return f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}."
+    # The others wait for the slowest rank, so what it waits for is the exchange itself.
+    waits = [each["wait"] for each in shares]
+    if max(waits) - min(waits) >= _NOTABLE_SHARE:
+        return (
+            f"Bottleneck: the others wait for rank {waits.index(min(waits))} up to "
+            f"{max(waits):.0f}% of the step (wait): check its device, or make optim.batch_size a "
+            "larger multiple of the number of ranks."
+        )
+    if min(waits) >= _NOTABLE_SHARE:
+        return (
+            f"Bottleneck: exchanging gradients takes {min(waits):.0f}% of the step (wait): "
+            "raise optim.batch_size or optim.accumulate."
+        )
+    model = statistics.fmean(each["model_fwd"] + each["bwd"] for each in shares)
+    return (
+        f"Bottleneck: the model takes {model:.0f}% of the step (model_fwd, bwd), as it should: "
+        "optim.precision and optim.compile may shorten it."
+    )

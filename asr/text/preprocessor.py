@@ -1,0 +1,172 @@
+"""Turn transcripts into targets, and predictions into text."""
+
+import json
+import random
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from asr.config import DataConfig, TextConfig
+from asr.errors import InputError
+from asr.files import read_lines, read_text, write_atomically
+from asr.text.normalise import WORDSEP, as_words, normalise
+from asr.text.pieces import PieceModel
+from asr.text.tokens import TokenTable, read_lexicon, read_tokens
+
+FORMAT_VERSION = 1
+
+
+class Preprocessor:
+    """Words are spelled by a sentencepiece model, by a lexicon, or letter by letter.
+
+    Targets index the tokens, or with `grapheme_targets` the graphemes, as gtn_applications'
+    protocol has it when there is no lexicon.
+    """
+
+    wordsep = WORDSEP
+
+    def __init__(
+        self,
+        table: TokenTable,
+        graphemes: Sequence[str],
+        lexicon: dict[str, list[str]] | None = None,
+        pieces: PieceModel | None = None,
+        prepend_wordsep: bool = False,
+        grapheme_targets: bool = False,
+        text_config: TextConfig | None = None,
+    ) -> None:
+        self.tokens, self.aliases = table.tokens, table.aliases
+        self.graphemes = list(graphemes)
+        self.lexicon, self.pieces = lexicon, pieces
+        self.prepend_wordsep = prepend_wordsep
+        self.grapheme_targets = grapheme_targets
+        self.text_config = text_config or TextConfig()
+        self.graphemes_to_index = {each: i for i, each in enumerate(self.graphemes)}
+        self.tokens_to_index = {each: i for i, each in enumerate(self.tokens)}
+        self.target_index = self.graphemes_to_index if grapheme_targets else self.tokens_to_index
+        spellings = list((lexicon or {}).values())
+        # wav2letter's lexicons end each word with the separator, and those of phones have none.
+        self._separator_last = bool(spellings) and all(s[-1] == WORDSEP for s in spellings)
+        self._separator_absent = WORDSEP in self.tokens_to_index and not any(
+            WORDSEP in token for spelling in spellings for token in spelling
+        )
+
+    @classmethod
+    def from_config(
+        cls, config: DataConfig, characters: Iterable[str], grapheme_targets: bool = False
+    ) -> "Preprocessor":
+        """`characters` are those of the training text."""
+        graphemes = {WORDSEP if each == " " else each for each in characters}
+        if config.prepend_wordsep or config.lexicon:
+            graphemes.add(WORDSEP)
+        table, pieces = TokenTable(sorted(graphemes)), None
+        if config.tokens:
+            pieces = PieceModel.read(Path(config.tokens))
+            table = (
+                TokenTable(pieces.pieces)
+                if pieces
+                else read_tokens(Path(config.tokens), config.text)
+            )
+        if config.subword_sampling and (not pieces or config.lexicon):
+            raise InputError(
+                "data.subword_sampling needs a sentencepiece model as data.tokens, and no lexicon."
+            )
+        lexicon = read_lexicon(Path(config.lexicon), table, config.text) if config.lexicon else None
+        return cls(
+            table, sorted(graphemes), lexicon, pieces, config.prepend_wordsep, grapheme_targets,
+            config.text,
+        )  # fmt: skip
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens)
+
+    def spell(self, text: str, sampling: tuple[float, random.Random] | None = None) -> list[str]:
+        """The units of a normalised transcript, also those that the alphabet lacks."""
+        if self.grapheme_targets or not (self.lexicon or self.pieces):
+            units = list(text.replace(" ", WORDSEP))
+        elif self.lexicon:
+            units = [unit for word in text.split() for unit in self._spell_word(word, self.lexicon)]
+        elif self.pieces:
+            units = self.pieces.sample(text, *sampling) if sampling else self.pieces.encode(text)
+        if self.aliases and not self.grapheme_targets:
+            units = [self.aliases.get(unit, unit) for unit in units]
+        return [WORDSEP] * self.prepend_wordsep + units
+
+    def encode(self, units: Sequence[str]) -> Tensor:
+        """The target for these units, without those that the alphabet lacks."""
+        index = self.target_index
+        return torch.tensor([index[unit] for unit in units if unit in index], dtype=torch.long)
+
+    def unknown(self, text: str) -> list[str]:
+        """The units of a normalised transcript that the model cannot produce."""
+        return [unit for unit in self.spell(text) if unit not in self.target_index]
+
+    def reference(self, text: str) -> str:
+        """What a faultless model would write for a normalised transcript."""
+        if self.pieces or not (self.lexicon or self.aliases):
+            return text
+        return as_words("".join(self.spell(text)))
+
+    def to_index(self, text: str) -> Tensor:
+        units = self.spell(normalise(text, self.text_config))
+        if unknown := [unit for unit in units if unit not in self.target_index]:
+            raise InputError(f"{unknown[0]!r} in {text!r} is not among the tokens. Add it there.")
+        return self.encode(units)
+
+    def to_text(self, indices: Iterable[int]) -> str:
+        units = self.graphemes if self.grapheme_targets else self.tokens
+        return "".join(units[i] for i in indices).strip(WORDSEP)
+
+    def tokens_to_text(self, indices: Iterable[int]) -> str:
+        return "".join(self.tokens[i] for i in indices).strip(WORDSEP)
+
+    def save(self, folder: Path) -> None:
+        """Write all that `load` needs, and the tokens as a plain list for other tools."""
+        settings = {
+            "version": FORMAT_VERSION,
+            "tokens": self.tokens,
+            "aliases": self.aliases,
+            "graphemes": self.graphemes,
+            "lexicon": bool(self.lexicon),
+            "sentencepiece": bool(self.pieces),
+            "prepend_wordsep": self.prepend_wordsep,
+            "grapheme_targets": self.grapheme_targets,
+            "normalisation": self.text_config.model_dump(),
+        }
+        write_atomically(folder / "tokens.txt", "".join(f"{token}\n" for token in self.tokens))
+        if self.lexicon:
+            lines = (f"{word} {' '.join(spelling)}\n" for word, spelling in self.lexicon.items())
+            write_atomically(folder / "lexicon.txt", "".join(lines))
+        if self.pieces:
+            write_atomically(folder / "tokens.model", self.pieces.serialised)
+        write_atomically(folder / "text.json", json.dumps(settings, ensure_ascii=False))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Preprocessor":
+        path = folder / "text.json"
+        try:
+            saved = json.loads(read_text(path))
+            if saved["version"] > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
+            rows = read_lines(folder / "lexicon.txt") if saved["lexicon"] else ()
+            return cls(
+                TokenTable(saved["tokens"], saved["aliases"]),
+                saved["graphemes"],
+                {word: spelling for word, *spelling in (line.split() for _, line in rows)} or None,
+                PieceModel((folder / "tokens.model").read_bytes())
+                if saved["sentencepiece"]
+                else None,
+                saved["prepend_wordsep"],
+                saved["grapheme_targets"],
+                TextConfig(**saved["normalisation"]),
+            )
+        except (ValueError, KeyError, TypeError, OSError) as error:
+            raise InputError(f"{path} is damaged ({error}). Copy the run folder again.") from None
+
+    def _spell_word(self, word: str, lexicon: dict[str, list[str]]) -> list[str]:
+        if word not in lexicon:
+            return [*word, WORDSEP] if self._separator_last else [WORDSEP, *word]
+        return [WORDSEP] * self._separator_absent + lexicon[word]

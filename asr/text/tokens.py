@@ -1,0 +1,95 @@
+"""Read tokens files and lexicons, in the forms that other toolkits write."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asr.config import TextConfig
+from asr.errors import InputError, shortlist
+from asr.files import read_lines
+from asr.text.normalise import WORDSEP, unicode_form
+
+_OTHER_SEPARATORS = (" ", "<space>", "|")
+_NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
+
+
+@dataclass
+class TokenTable:
+    tokens: list[str]
+    aliases: dict[str, str] = field(default_factory=dict)  # Other spellings of a token.
+
+
+def read_tokens(path: Path, config: TextConfig) -> TokenTable:
+    """A token a line. Further fields are its index, its score, or tokens that share its index."""
+    rows = []
+    for number, line in read_lines(path, keep_blank=True):
+        # DeepSpeech's alphabets have comments, an escaped hash, and a lone space as a token.
+        if line.startswith("# ") and line[2:].strip() and not _NUMBER.fullmatch(line[2:].strip()):
+            continue
+        fields = unicode_form(line, config).split() or [" "] * (line == " ")
+        if fields:
+            rows.append((number, ["#" if each == "\\#" else each for each in fields]))
+    if not rows:
+        raise InputError(f"{path} holds no tokens. Write one on each line.")
+    if all(len(fields) == 2 and _NUMBER.fullmatch(fields[1]) for _, fields in rows):
+        if all(fields[1].isdigit() for _, fields in rows):
+            rows.sort(key=lambda row: int(row[1][1]))
+        rows = [(number, fields[:1]) for number, fields in rows]
+
+    first_line: dict[str, int] = {}
+    for number, fields in rows:
+        for token in fields:
+            if first_line.setdefault(token, number) != number:
+                raise InputError(
+                    f"{path}, line {number}: {token!r} is also on line {first_line[token]}. "
+                    "Keep one of them."
+                )
+    table = TokenTable(
+        tokens=[fields[0] for _, fields in rows],
+        aliases={alias: fields[0] for _, fields in rows for alias in fields[1:]},
+    )
+    separator = next((each for each in _OTHER_SEPARATORS if each in table.tokens), None)
+    if separator and WORDSEP not in table.tokens:
+        table.tokens[table.tokens.index(separator)] = WORDSEP
+        table.aliases[separator] = WORDSEP
+    return table
+
+
+def read_lexicon(path: Path, table: TokenTable, config: TextConfig) -> dict[str, list[str]]:
+    """Each word's spelling: its likeliest if the file has probabilities, else its first."""
+    known = set(table.tokens)
+    aliases = ({} if "|" in known else {"|": WORDSEP}) | table.aliases
+    lexicon: dict[str, list[str]] = {}
+    probabilities: dict[str, float] = {}
+    for number, line in read_lines(path):
+        where = f"{path}, line {number}"
+        word, probability, spelling = _parse_entry(unicode_form(line, config), where)
+        spelling = [aliases.get(token, token) for token in spelling]
+        if unknown := [token for token in spelling if token not in known]:
+            raise InputError(
+                f"{where}: {word!r} is spelled with {shortlist(map(repr, unknown))}, which the "
+                "tokens lack. Set data.tokens to the file that belongs to this lexicon."
+            )
+        word = word.casefold() if config.fold_case else word
+        if probability > probabilities.get(word, -1):
+            lexicon[word], probabilities[word] = spelling, probability
+    if not lexicon:
+        raise InputError(f"{path} holds no words. Write `word token token ...` on each line.")
+    return lexicon
+
+
+def _parse_entry(line: str, where: str) -> tuple[str, float, list[str]]:
+    word, *spelling = line.split()
+    # The Montreal Forced Aligner puts up to four numbers between a word and its phones.
+    numbers = []
+    while len(spelling) > 1 and "." in spelling[0] and _NUMBER.fullmatch(spelling[0]):
+        numbers.append(float(spelling.pop(0)))
+    columns = [column for column in line.strip().split("\t") if column.strip()]
+    if len(columns) > 2 + len(numbers) and " " in columns[-1].strip():
+        raise InputError(
+            f"{where}: {columns[-2]!r} stands between the word and its spelling, and could belong "
+            "to either. Keep one word, a tab, and its tokens."
+        )
+    if not spelling:
+        raise InputError(f"{where}: {word!r} has no spelling. Write its tokens after it.")
+    return word, numbers[0] if numbers else 0.0, spelling

@@ -1,0 +1,57 @@
+"""Learn word pieces from a config's training text, and write tokens and lexicon files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from asr import cli
+from asr.errors import InputError
+from asr.files import write_atomically, writing
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("wordpieces", __doc__)
+    parser.add_argument("--num_pieces", type=cli.at_least(1), default=1000, help="default: 1000")
+    parser.add_argument(
+        "--output", type=Path,
+        help="a folder for tokens.txt, lexicon.txt and tokens.model; by default the files that "
+        "data.tokens and data.lexicon name",
+    )  # fmt: skip
+    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+    args = parser.parse_args(argv)
+
+    from asr.config import load_config
+    from asr.data.dataset import Data
+    from asr.text.pieces import train_pieces
+
+    config = load_config(args.config, args.override)
+    if args.output:
+        tokens, lexicon = args.output / "tokens.txt", args.output / "lexicon.txt"
+    elif config.data.tokens and config.data.lexicon:
+        tokens, lexicon = Path(config.data.tokens), Path(config.data.lexicon)
+    else:
+        raise InputError("Give --output, or set data.tokens and data.lexicon in the config.")
+    paths = (tokens, lexicon, tokens.with_name(f"{tokens.stem}.model"))
+    if not args.overwrite and (taken := [path for path in paths if path.exists()]):
+        raise InputError(
+            f"{taken[0]} exists, and a run may need it. Pass --overwrite to replace it."
+        )
+
+    data = Data(config.data.model_copy(update={"tokens": None, "lexicon": None}), config.seed)
+    model = train_pieces(data.texts(), args.num_pieces)
+    words = sorted({word for text in data.texts() for word in text.split()})
+    contents: list[str | bytes] = [
+        "".join(f"{piece}\n" for piece in model.pieces),
+        "".join(f"{word} {' '.join(model.encode(word))}\n" for word in words),
+        model.serialised,
+    ]
+    for path, content in zip(paths, contents):
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content)
+    print(f"Wrote {len(model.pieces):,} pieces to {tokens} and {len(words):,} words to {lexicon}.")
+    print(f"The sentencepiece model is {paths[2]}.")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)
