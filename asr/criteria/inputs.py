@@ -56,7 +56,7 @@ def _within(values: Tensor, highest: int, name: str) -> Tensor:
     """Refuse values outside 0..highest. Those on a device are checked there, without a wait."""
     if not values.is_cpu:
         torch._assert_async(((values >= 0) & (values <= highest)).all(), f"{name} out of range")
-        return values.clamp(0, highest)
+        return values.clamp(0, highest).contiguous()
     array = values.numpy()
     if array.size and (array.min() < 0 or array.max() > highest):
         raise ValueError(f"{name} span {array.min()}..{array.max()}, outside 0..{highest}.")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import os
 import subprocess
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ import soundfile
 import torch
 from numpy import ndarray
 
+from asr.data.ffmpeg import open_with_ffmpeg
+from asr.data.parquet import read_cell
 from asr.data.utterance import Audio
 from asr.errors import InputError
 
@@ -136,7 +139,8 @@ def _opened(audio: Audio) -> Iterator[Decoder]:
     except soundfile.LibsndfileError as error:
         raise _truncated(audio, error.error_string.rstrip(".")) from None
     except (OSError, ValueError) as error:
-        raise AudioError(f"{audio.source} cannot be read ({error}). Replace it.") from None
+        reason = getattr(error, "strerror", None) or error
+        raise AudioError(f"{audio.source} cannot be read: {reason}. Replace it.") from None
 
 
 def _raw(audio: Audio) -> IO[bytes]:
@@ -150,8 +154,6 @@ def _raw(audio: Audio) -> IO[bytes]:
             raise AudioError(f"the command `{audio.source}` failed: {complaint}. Correct it.")
         return io.BytesIO(done.stdout)
     if audio.kind == "parquet":
-        from asr.data.parquet import read_cell
-
         return io.BytesIO(read_cell(audio.source, audio.place))
     if audio.kind == "member":
         start, size = map(int, audio.place.split(":"))
@@ -168,18 +170,12 @@ def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
         raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
     if audio.kind != "command" and (promised := _promised_size(header)) > size + 1:
         raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
-    if header.startswith(b"NIST_1A") and b"embedded-shorten" in header[:1024]:
-        from asr.data.shorten import ShortenDecoder
-
-        return ShortenDecoder(file.read())
     try:
         # Given a path, libsndfile reads without calling back into Python.
         return soundfile.SoundFile(os.fsencode(audio.source) if audio.kind == "file" else file)
     except (soundfile.LibsndfileError, TypeError):
-        from asr.data.ffmpeg import FFmpegDecoder
-
         file.seek(0)
-        return FFmpegDecoder(file, audio.source)
+        return open_with_ffmpeg(file, audio.source, sphere_fields(header))
 
 
 def _promised_size(header: bytes) -> int:
@@ -192,12 +188,20 @@ def _promised_size(header: bytes) -> int:
                 # A program that writes to a pipe cannot go back, and states a huge size instead.
                 return 0 if size >= 0x7FFF0000 else at + 8 + size
             at += 8 + size + size % 2
-    if header.startswith(b"NIST_1A") and b"embedded" not in header[:1024]:
-        rows = [line.split() for line in header[:1024].splitlines()]
-        values = {row[0]: int(row[2]) for row in rows if len(row) == 3 and row[2].isdigit()}
-        keys = (b"sample_count", b"channel_count", b"sample_n_bytes")
-        return 1024 + int(np.prod([values.get(key, 0) for key in keys]))
+    fields = sphere_fields(header)
+    if fields and "embedded" not in fields.get("sample_coding", ""):
+        keys = ("sample_count", "channel_count", "sample_n_bytes")
+        return 1024 + math.prod(int(fields.get(key, 0)) for key in keys)
     return 0
+
+
+def sphere_fields(header: bytes) -> dict[str, str]:
+    if not header.startswith(b"NIST_1A"):
+        return {}
+    rows = [
+        line.split() for line in header.partition(b"end_head")[0].decode("latin-1").splitlines()
+    ]
+    return {row[0]: row[2] for row in rows if len(row) == 3}
 
 
 def _truncated(audio: Audio, detail: str) -> AudioError:

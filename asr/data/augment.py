@@ -50,6 +50,17 @@ def apply_masks(features: Tensor, masks: Tensor) -> Tensor:
     return features * bins[:, :, None] * frames[:, None]
 
 
+def draw_speeds(keys: ndarray, num_speeds: int, seed: int, epoch: int) -> ndarray:
+    """Which speed each utterance gets, from the hash of its id.
+
+    A whole corpus is drawn at once, so that batches are planned on the lengths they will have.
+    """
+    bits = keys.astype(np.uint64) + np.uint64(utterance_rng(seed, epoch, "").getrandbits(63))
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:  # SplitMix64
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return ((bits >> np.uint64(33)) % np.uint64(num_speeds)).astype(np.intp)
+
+
 def change_speed(samples: ndarray, speed: float) -> ndarray:
     """Play faster or slower, pitch and all (Ko et al., 2015)."""
     return audio.resample(samples, round(speed * 100), 100)

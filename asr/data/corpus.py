@@ -58,6 +58,10 @@ class Corpus:
         return self._column([index.seconds for index in self.indexes])
 
     @property
+    def keys(self) -> ndarray:
+        return self._column([index.keys for index in self.indexes])
+
+    @property
     def speakers(self) -> ndarray:
         return self._column([index.speakers for index in self.indexes])
 

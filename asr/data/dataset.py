@@ -68,6 +68,14 @@ class Data:
             self._examples[split, training] = self._open(split, training)
         return self._examples[split, training]
 
+    def utterance_splits(self, purpose: str) -> Splits:
+        if not self.splits:
+            raise InputError(
+                f"{purpose} reads audio and text, and {self.config.dataset} offers only a Dataset "
+                "of features. Give the module a read_split (docs/data.md)."
+            )
+        return self.splits
+
     def rejected(self, split: str) -> int:
         """Entries of a split that `on_error: skip` left out, as they give no text to score."""
         return (
@@ -79,7 +87,7 @@ class Data:
         if self.splits:
             return (utterance.text for utterance in self.splits.usable("train", training=True))
         examples = self.examples("train")
-        return (examples.load(i, 0).reference for i in range(len(examples.seconds)))
+        return (examples.load(i, 0).reference for i in range(len(examples)))
 
     def _open(self, split: str, training: bool) -> Examples:
         config = self.config

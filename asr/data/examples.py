@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asr.config import DataConfig
 from asr.data import audio
-from asr.data.augment import Mask, Noise, change_speed, draw_masks, utterance_rng
+from asr.data.augment import Mask, Noise, change_speed, draw_masks, draw_speeds, utterance_rng
 from asr.data.corpus import Corpus
 from asr.data.feature_cache import FeatureCache
 from asr.data.features import LogMel
@@ -32,10 +32,14 @@ class Example:
 
 
 class Examples(Protocol):
-    seconds: ndarray  # What batches are planned from.
     shards: ndarray | None
     weights: ndarray | None
     fingerprint: str
+
+    def __len__(self) -> int: ...
+
+    def seconds(self, epoch: int) -> ndarray:
+        """The lengths that this epoch's batches are planned from."""
 
     def load(self, position: int, epoch: int) -> Example: ...
 
@@ -54,11 +58,24 @@ class CorpusExamples:
     ) -> None:
         self.corpus, self.preprocessor, self.frontend = corpus, preprocessor, frontend
         self.config, self.seed, self.cache = config, seed, cache
-        self.seconds = np.nan_to_num(corpus.seconds, nan=1.0)
+        self._keys = corpus.keys
+        self._speeds = [1.0] if seed is None else config.augment.speeds
         self.shards: ndarray | None = corpus.shards if corpus.shards.any() else None
         self.weights = None if seed is None else corpus.weights
         self.fingerprint = corpus.fingerprint
         self._noise = Noise(config.augment, config.sample_rate)
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def seconds(self, epoch: int) -> ndarray:
+        seconds = np.nan_to_num(self.corpus.seconds, nan=1.0)
+        return seconds / np.array(self._speeds)[self._draw_speeds(self._keys, epoch)]
+
+    def _draw_speeds(self, keys: ndarray, epoch: int) -> ndarray:
+        if len(self._speeds) == 1:
+            return np.zeros(1, np.intp)
+        return draw_speeds(keys, len(self._speeds), self.seed or 0, epoch)
 
     def load(self, position: int, epoch: int) -> Example:
         utterance, config = self.corpus[position], self.config
@@ -69,7 +86,8 @@ class CorpusExamples:
             position, utterance.id, self.preprocessor.reference(utterance.text), target
         )
         try:
-            self._fill_inputs(example, utterance, rng)
+            choice = self._draw_speeds(self._keys[position : position + 1], epoch)[0]
+            self._fill_inputs(example, utterance, choice, rng)
         except audio.AudioError as error:
             # Raised in a worker, it would reach the user inside a traceback.
             example.error = f"{utterance.origin}: {error}"
@@ -79,19 +97,18 @@ class CorpusExamples:
         return example
 
     def _fill_inputs(
-        self, example: Example, utterance: Utterance, rng: random.Random | None
+        self, example: Example, utterance: Utterance, choice: int, rng: random.Random | None
     ) -> None:
-        speeds = self.config.augment.speeds if rng else [1.0]
-        choice = rng.randrange(len(speeds)) if rng else 0
-        add_noise = bool(rng and self.config.augment.noise_probability)
-        example.seconds = float(self.seconds[example.position]) / speeds[choice]
+        speed = self._speeds[choice]
         if self.cache and (rows := self.cache.get(example.position, choice)) is not None:
             example.inputs, example.num_frames = rows, len(rows)
+            example.seconds = (utterance.seconds or 0) / speed
             return
-        samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speeds[choice])
+        samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speed)
         if self.cache:
             raise audio.AudioError("its audio was unreadable when the features were cached.")
-        if rng and add_noise:
+        if rng and self.config.augment.noise_probability:
             samples = self._noise.add(samples, rng)
+        example.seconds = len(samples) / self.config.sample_rate
         example.inputs = self.frontend.prepare(samples)
         example.num_frames = self.frontend.num_frames(len(samples))

@@ -4,6 +4,7 @@ records.bin   the utterances, each as its fields parted by NUL, which no field c
 offsets.npy   where each record starts, and where the last one ends
 seconds.npy   each utterance's length; NaN if its audio is unusable
 flags.npy     whether its id was made from a file name that others share
+keys.npy      a hash of its id
 speakers.npy  a hash of its speaker, or 0
 shards.npy    a hash of the archive that holds its audio, or 0
 index.json    the version, what it was built from, the alphabet and the findings
@@ -76,9 +77,9 @@ class Index(Records):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.folder = folder
-        self.seconds, self._flags, self.speakers, self.shards = (
+        self.seconds, self._flags, self.keys, self.speakers, self.shards = (
             np.load(folder / f"{name}.npy", mmap_mode="r")
-            for name in ("seconds", "flags", "speakers", "shards")
+            for name in ("seconds", "flags", "keys", "speakers", "shards")
         )
         self.meta = json.loads((folder / "index.json").read_text())
         self.characters: dict[str, int] = self.meta["characters"]

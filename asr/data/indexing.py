@@ -68,6 +68,7 @@ def _build(folder: Path, utterances: Iterable[Utterance], source: Source, text: 
     seconds = _measure(records, np.array(columns.seconds, np.float64), source)
     np.save(folder / "seconds.npy", seconds)
     np.save(folder / "flags.npy", _shared_ids(records, columns, source))
+    np.save(folder / "keys.npy", columns.keys)
     np.save(folder / "speakers.npy", columns.speakers)
     np.save(folder / "shards.npy", columns.shards)
     meta = {
@@ -104,6 +105,7 @@ class _Columns:
         self.seconds = array.array("d")
         self.ids = array.array("q")
         self.unnamed = array.array("b")
+        self.keys = array.array("I")
         self.speakers = array.array("I")
         self.shards = array.array("I")
         self.characters: collections.Counter[str] = collections.Counter()
@@ -127,6 +129,7 @@ def _write_records(folder: Path, utterances: Iterable[tuple[Utterance, bool]]) -
             columns.offsets.append(end)
             columns.seconds.append(where.duration_seconds or utterance.seconds or math.nan)
             columns.ids.append(hash(utterance.id))
+            columns.keys.append(zlib.crc32(utterance.id.encode(errors="replace")))
             columns.unnamed.append(unnamed)
             columns.speakers.append(zlib.crc32(utterance.speaker.encode(errors="replace")))
             columns.shards.append(_shard(where) if where.place else 0)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from numpy import ndarray
 from torch.utils.data import DataLoader, Dataset
 
 from asr.config import OptimConfig
@@ -27,6 +28,7 @@ class Updates(Dataset[list[Batch]]):
     examples: Examples
     frontend: LogMel
     plan: Plan
+    seconds: ndarray
     epoch: int = 0
     rank: int = 0
     num_ranks: int = 1
@@ -39,8 +41,7 @@ class Updates(Dataset[list[Batch]]):
     def __getitem__(self, update: int) -> list[Batch]:
         batches = []
         for number in range(len(self.plan))[update * self.accumulate :][: self.accumulate]:
-            seconds = self.examples.seconds
-            shares = share_out(self.plan[number], seconds, self.num_ranks, self.max_seconds)
+            shares = share_out(self.plan[number], self.seconds, self.num_ranks, self.max_seconds)
             for positions in shares[self.rank]:
                 examples = [self.examples.load(position, self.epoch) for position in positions]
                 batches.append(Batch(examples, self.frontend))
@@ -52,13 +53,14 @@ def plan_updates(
 ) -> Updates:
     """The updates of a training epoch or, with no epoch, the batches of an evaluation."""
     examples = data.examples(split, training=epoch is not None)
+    seconds = examples.seconds(epoch or 0)
     plan = plan_epoch(
-        examples.seconds, optim.batch_size, optim.batch_seconds, data.seed, epoch or 0,
+        seconds, optim.batch_size, optim.batch_seconds, data.seed, epoch or 0,
         examples.shards, examples.weights,
     )  # fmt: skip
     accumulate = 1 if epoch is None else optim.accumulate
     return Updates(
-        examples, data.frontend, plan, epoch or 0, rank, num_ranks, accumulate,
+        examples, data.frontend, plan, seconds, epoch or 0, rank, num_ranks, accumulate,
         optim.max_seconds_per_rank,
     )  # fmt: skip
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 # Lengths are jittered by this share before sorting, so that batches differ between epochs.
-_JITTER = 0.05
+_JITTER = 0.025
 
 
 @dataclass(frozen=True)

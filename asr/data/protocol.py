@@ -57,8 +57,14 @@ class ModuleExamples:
                 for width, height in sizes
             ]
         self._chosen = random_subset(len(seconds), config.num_samples, seed).nonzero()[0]
-        self.seconds = np.array(seconds, float)[self._chosen]
-        self.fingerprint = digest(self.seconds.round(2).tolist())
+        self._seconds = np.array(seconds, float)[self._chosen]
+        self.fingerprint = digest(self._seconds.round(2).tolist())
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def seconds(self, epoch: int) -> np.ndarray:
+        return self._seconds
 
     def load(self, position: int, epoch: int) -> Example:
         number = int(self._chosen[position])

@@ -1,5 +1,6 @@
 """A dataset module's view of a corpus. It remembers what was read, so that the index can be reused."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from asr.files import read_lines
 
 _PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|<\w+>|\$\w+)[/\\]")
 _OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
+_OTHER_SPLITS = (*_OTHER_NAMES, *itertools.chain(*_OTHER_NAMES.values()))
 _FOLDERS_ABOVE = 6
 
 
@@ -63,10 +65,54 @@ class Source:
                 for ending in ("", ".gz"):
                     path = folder / (pattern.replace("{}", alias) + ending)
                     self.depends_on(path)
-                    if path.exists():
+                    if path.is_dir() if pattern.endswith("/") else path.is_file():
                         return path
         expected = folder / patterns[0].replace("{}", name)
         raise MissingSplit(f"{expected} does not exist. Check data.data_path, or set data.splits.")
+
+    def folder_of(self, name: str) -> Path:
+        """A subset's folder. A corpus that has no `train` folder is itself the training set."""
+        try:
+            return self.find(name, ["{}/", "data/{}/"])
+        except MissingSplit:
+            if name == "train":
+                return self.root
+            raise
+
+    def files_of(self, name: str) -> list[Path]:
+        """Every file in a subset's folder, and none of another split's."""
+        folder = self.folder_of(name)
+        named = [subset for subsets in self.config.splits.values() for subset in subsets]
+        others = {*_OTHER_SPLITS, *named}
+        files = self.walk(folder)
+        if folder != self.root:
+            return list(files)
+        return [
+            path for path in files if others.isdisjoint(path.relative_to(folder).parts[:-1][:2])
+        ]
+
+    def named_for(self, name: str, paths: Iterable[Path]) -> list[Path]:
+        """The paths that have a subset's name as a word, as `cuts_dev.jsonl` has validation's.
+
+        Where no path names the training set, that is all those that name no other split.
+        """
+        paths = list(paths)
+
+        def having(*words: str) -> list[Path]:
+            pattern = re.compile(f"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])")
+            inside = self.root.parent if self.root.is_file() else self.root
+            return [path for path in paths if pattern.search(str(path.relative_to(inside)))]
+
+        found = having(name, *_OTHER_NAMES.get(name, ()))
+        if name == "train" and not found:
+            others = having(*_OTHER_SPLITS)
+            found = [path for path in paths if path not in others or path == self.root]
+        if not found or (self.root.is_file() and name != "train"):
+            raise MissingSplit(
+                f"{self.root} has no files of a subset {name}. Check data.data_path and "
+                "data.dataset, or set data.splits."
+            )
+        return found
 
     def list_file(self, name: str, suffixes: Iterable[str]) -> Path:
         """The list file of a subset. A `data_path` that is itself a file is the training set."""
@@ -77,7 +123,23 @@ class Source:
         if (folder / name).is_file():
             return folder / name
         forms = ["{}", "{}_manifest", "manifest_{}", "{}-manifest"]
-        path = self.find(name, [form + suffix for form in forms for suffix in suffixes], folder)
+        try:
+            path = self.find(name, [form + end for form in forms for end in suffixes], folder)
+        except MissingSplit:
+            lists = [
+                p
+                for p in self.entries(folder)
+                if p.name.removesuffix(".gz").endswith(tuple(suffixes))
+            ]
+            # One list alone, whatever its name, is the training set, unless it is another split's.
+            if (
+                name != "train"
+                or len(lists) != 1
+                or lists[0].name.partition(".")[0] in _OTHER_SPLITS
+            ):
+                raise
+            path = lists[0]
+            self.note(f"{path} is the only list, so it is the training set.")
         if path == self.root:
             raise MissingSplit(f"{path} is the training set. Name the {name} set in data.splits.")
         return path

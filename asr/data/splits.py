@@ -27,7 +27,22 @@ class Splits:
     def __init__(self, config: DataConfig, module: ModuleType, seed: int) -> None:
         self.config, self.module, self.seed = config, module, seed
         self._indexes: dict[tuple[str, str], Index] = {}
+        self.holds_out = False  # Known once the training or validation split has been read.
         self._said: set[str] = set()
+
+    def names(self) -> list[str]:
+        """The usual splits that this corpus has, and any others that the config names."""
+        names = ["train"]
+        self._subsets(self.config, self.module, "train")
+        for name in dict.fromkeys(["validation", "test", *self.config.splits]):
+            try:
+                self.whole(name)
+            except MissingSplit:
+                if name in self.config.splits:
+                    raise
+            else:
+                names += [name] * (name != "train")
+        return names
 
     def whole(self, split: str) -> Corpus:
         """Every utterance of a split that has a text, usable or not."""
@@ -55,7 +70,7 @@ class Splits:
         if not len(corpus):
             raise InputError(
                 f"The {split} split of {self.config.data_path} has no usable utterance. "
-                "Run asr.check on this config to see why."
+                "Run asr.check on this config to see why, or name its files in data.splits."
             )
         return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
 
@@ -68,9 +83,12 @@ class Splits:
             if "validation" in config.splits:
                 raise
         held, unit = _hold_out(train, config)
+        self.holds_out = True
         self._say(
             f"There is no validation split, so {held.sum():,} training utterances are held out, "
             f"by {unit}."
+            if held.any()
+            else "There is no validation split, and too little audio to hold any out."
         )
         return train.select(~held), Corpus(train.indexes, None, held.nonzero()[0])
 
@@ -142,12 +160,10 @@ def _hold_out(corpus: Corpus, config: DataConfig) -> tuple[ndarray, str]:
     by_speaker = bool(speakers.all()) and len(np.unique(speakers)) >= 2
     _, group = np.unique(speakers if by_speaker else corpus.positions, return_inverse=True)
     seconds = np.bincount(group, np.nan_to_num(corpus.seconds))
-    if len(seconds) < 2:
-        raise InputError(
-            f"{config.data_path} has {len(corpus)} training utterances, too few to hold some out. "
-            "Add more, or name a validation set in data.splits."
-        )
+    if np.count_nonzero(seconds) < 2:
+        return np.zeros(len(corpus), bool), "utterance"
     order = np.random.RandomState(0).permutation(len(seconds))  # Its stream is frozen for good.
+    order = order[seconds[order] > 0]
     wanted = min(config.holdout * seconds.sum(), _MAX_HOLDOUT_SECONDS)
     chosen = order[: abs(seconds[order].cumsum() - wanted)[:-1].argmin() + 1]
     return np.isin(group, chosen), "speaker" if by_speaker else "utterance"

@@ -31,9 +31,7 @@ class Strategy:
         constants = [name for name, _ in self.system.frontend.named_buffers("frontend")]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.system, constants)
         # With no device_ids, DDP leaves the batch's lengths and targets on the host.
-        return DistributedDataParallel(
-            self.system, gradient_as_bucket_view=True
-        )
+        return DistributedDataParallel(self.system, gradient_as_bucket_view=True)
 
     def local_parameters(self) -> Tensors:
         """What the optimiser on this rank works on, with the gradients of the last pass."""

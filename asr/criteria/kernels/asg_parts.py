@@ -40,7 +40,7 @@ class ASGLoss(torch.autograd.Function):
         sum_target: SumTarget,
     ) -> Tensor:
         transitions = transitions.float().contiguous()
-        with torch.autocast(emissions.device.type, enabled=False):
+        with _without_autocast(emissions):
             everything = sum_all(emissions, transitions, lengths)
             target = sum_target(emissions, transitions, labels, counts, lengths)
         losses = (everything.score - target.score).float()
@@ -58,12 +58,16 @@ class ASGLoss(torch.autograd.Function):
         of_emissions = occupancy * weights[:, None, None]
         of_transitions = None
         if ctx.needs_input_grad[1]:
-            with torch.autocast(weights.device.type, enabled=False):
+            with _without_autocast(weights):
                 moves = ctx.count_moves(weights).float()
             _subtract_target_moves(moves, stays, labels, counts, weights)
             # A path's first label is its class in the first frame.
             of_transitions = torch.cat([of_emissions[:, :1].sum(0), moves])
         return of_emissions.to(ctx.dtype), of_transitions, None, None, None, None, None
+
+
+def _without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
 
 
 def _subtract_target_moves(

@@ -1,0 +1,25 @@
+"""Read all of a config's data, and report what is wrong with it before training does."""
+
+from collections.abc import Sequence
+
+from asr import cli
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("check", __doc__)
+    parser.add_argument("--splits", nargs="+", help="by default, all that the corpus has")
+    args = parser.parse_args(argv)
+
+    from asr.config import load_config
+    from asr.engine.survey import survey
+    from asr.reporting.corpus import describe_findings, describe_split
+
+    splits, findings = survey(load_config(args.config, args.override), args.splits)
+    for split in splits:
+        print(describe_split(split))
+    print(describe_findings(findings))
+    return 2 if findings else 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

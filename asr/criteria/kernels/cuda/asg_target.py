@@ -1,0 +1,135 @@
+"""ASG's sum over the paths that spell the target. The recursion is that of `cpu/asg_target.py`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from asr.criteria.kernels.asg_parts import TargetPaths
+from asr.criteria.kernels.cuda.common import (
+    NEVER,
+    block_size,
+    from_next,
+    from_previous,
+    log_add,
+    sum_by_class,
+    warps_for,
+)
+
+
+def sum_target(
+    emissions: Tensor, transitions: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor
+) -> TargetPaths:
+    batch, frames, classes = emissions.shape
+    longest, size, tile = (
+        labels.shape[1],
+        block_size(labels.shape[1]),
+        min(block_size(classes), 128),
+    )
+    paths = TargetPaths(
+        score=transitions.new_empty(batch, dtype=torch.float64),
+        occupancy=transitions.new_empty(emissions.shape),
+        stays=transitions.new_empty(labels.shape),
+    )
+    shares, posteriors = transitions.new_empty(2, batch, frames, longest)
+    _forward[batch,](
+        emissions, transitions, labels, counts, lengths, shares, paths.score,
+        frames, classes, longest, size, num_warps=warps_for(size),
+    )  # fmt: skip
+    _backward[batch,](
+        counts, lengths, shares, posteriors, paths.stays, frames, longest, size,
+        num_warps=warps_for(size),
+    )  # fmt: skip
+    _occupancy[triton.cdiv(frames, 16), triton.cdiv(classes, tile), batch](
+        labels, counts, lengths, posteriors, paths.occupancy, frames, classes, longest, tile
+    )
+    return paths
+
+
+@triton.jit(do_not_specialize=["frames", "longest"])
+def _forward(
+    emissions: tl.tensor,
+    transitions: tl.tensor,
+    labels: tl.tensor,
+    counts: tl.tensor,
+    lengths: tl.tensor,
+    shares: tl.tensor,
+    scores: tl.tensor,
+    frames: tl.tensor,
+    classes: tl.tensor,
+    longest: tl.tensor,
+    size: tl.constexpr,
+) -> None:
+    b, s = tl.program_id(0).to(tl.int64), tl.arange(0, size)
+    count, length = tl.load(counts + b), tl.load(lengths + b)
+    target = tl.load(labels + b * longest + s, s < count, 0)
+    previous = tl.load(labels + b * longest + s - 1, (s > 0) & (s < count), 0)
+    stay = tl.load(transitions + (1 + target) * classes + target).to(tl.float64)
+    entry = tl.where(s == 0, target, (1 + target) * classes + previous)
+    enter = tl.load(transitions + entry).to(tl.float64)
+
+    row = emissions + b * frames * classes
+    alpha = tl.full((size,), NEVER, tl.float64)
+    x = tl.load(row + target, (s < count) & (length > 0), 0.0)
+    for t in range(length):
+        row += classes
+        next_x = tl.load(row + target, (s < count) & (t + 1 < length), 0.0)
+        before = from_previous(alpha, s, tl.where(t == 0, 0.0, NEVER))
+        alpha, share = log_add(alpha + stay, before + enter)
+        alpha += x.to(tl.float32).to(tl.float64)
+        tl.store(shares + (b * frames + t) * longest + s, share, s < count)
+        x = next_x
+    score = tl.sum(tl.where(s == count - 1, alpha, 0.0), 0)
+    tl.store(scores + b, tl.where((count == 0) & (length > 0), NEVER, score))
+
+
+@triton.jit(do_not_specialize=["frames", "longest"])
+def _backward(
+    counts: tl.tensor,
+    lengths: tl.tensor,
+    shares: tl.tensor,
+    posteriors: tl.tensor,
+    stays: tl.tensor,
+    frames: tl.tensor,
+    longest: tl.tensor,
+    size: tl.constexpr,
+) -> None:
+    b, s = tl.program_id(0).to(tl.int64), tl.arange(0, size)
+    count, length = tl.load(counts + b), tl.load(lengths + b)
+    offsets = (b * frames + length - 1) * longest + s
+    posterior = tl.where(s == count - 1, 1.0, 0.0)
+    stayed = tl.zeros((size,), tl.float64)
+    share = tl.load(shares + offsets, (s < count) & (length > 0), 0.0)
+    for step in range(length):
+        next_share = tl.load(shares + offsets - longest, (s < count) & (step + 1 < length), 0.0)
+        tl.store(posteriors + offsets, posterior, s < count)
+        entered = posterior * share
+        posterior -= entered
+        stayed += posterior.to(tl.float64)
+        posterior += from_next(entered, s, size)
+        offsets -= longest
+        share = next_share
+    tl.store(stays + b * longest + s, stayed.to(tl.float32), s < longest)
+
+
+@triton.jit(do_not_specialize=["frames", "longest"])
+def _occupancy(
+    labels: tl.tensor,
+    counts: tl.tensor,
+    lengths: tl.tensor,
+    posteriors: tl.tensor,
+    occupancy: tl.tensor,
+    frames: tl.tensor,
+    classes: tl.tensor,
+    longest: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    b, t = tl.program_id(2).to(tl.int64), tl.program_id(0) * 16 + tl.arange(0, 16)
+    c = tl.program_id(1) * tile + tl.arange(0, tile)
+    posteriors += b * frames * longest
+    active = t < tl.load(lengths + b)
+    total = sum_by_class(
+        posteriors, longest, labels + b * longest, tl.load(counts + b), t, active, c
+    )
+    inside = (t < frames)[:, None] & (c < classes)[None, :]
+    tl.store(occupancy + (b * frames + t[:, None]) * classes + c[None, :], total, inside)

@@ -1,0 +1,72 @@
+"""What the Triton kernels share."""
+
+import contextlib
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+NEVER = tl.constexpr(float("-inf"))
+
+
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device. Under its interpreter, tensors are on the host."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+def block_size(count: int) -> int:
+    return max(triton.next_power_of_2(count), 32)
+
+
+def warps_for(elements: int) -> int:
+    """Recursions wait on latency, so each thread gets few elements; one warp needs no barrier."""
+    return 1 if elements <= 64 else min(elements // 32, 16)
+
+
+@triton.jit
+def log_add(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """log(e**a + e**b) for float64 scores, and b's share. The correction is found in float32."""
+    high = tl.maximum(a, b)
+    gap = (tl.minimum(a, b) - tl.where(high == NEVER, 0.0, high)).to(tl.float32)
+    ratio = tl.exp(gap)
+    # 1 + ratio would round a small ratio away, and with it a confident utterance's whole loss.
+    correction = tl.where(ratio < 1e-3, ratio * (1 - ratio / 2), tl.log(1 + ratio))
+    return high + correction.to(tl.float64), tl.where(b > a, 1.0, ratio) / (1 + ratio)
+
+
+@triton.jit
+def from_previous(values: tl.tensor, places: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """values[i - 1], and `first` at place 0."""
+    return tl.where(places == 0, first, tl.gather(values, tl.maximum(places - 1, 0), 0))
+
+
+@triton.jit
+def from_next(values: tl.tensor, places: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """values[i + 1], and zero at the last place."""
+    return tl.where(places == size - 1, 0.0, tl.gather(values, tl.minimum(places + 1, size - 1), 0))
+
+
+@triton.jit
+def sum_by_class(
+    posteriors: tl.tensor,
+    row_stride: tl.tensor,
+    labels: tl.tensor,
+    count: tl.tensor,
+    frames: tl.tensor,
+    active: tl.tensor,
+    classes: tl.tensor,
+) -> tl.tensor:
+    """Add up a tile's posteriors [frames, labels] into [frames, classes].
+
+    A product with the labels' one-hot rows adds in a fixed order, which a scatter would not.
+    """
+    total = tl.zeros((frames.shape[0], classes.shape[0]), tl.float32)
+    for first in range(0, count, 32):
+        places = first + tl.arange(0, 32)
+        label = tl.load(labels + places, places < count, -1)
+        inside = active[:, None] & (places < count)[None, :]
+        tile = tl.load(posteriors + frames[:, None] * row_stride + places[None, :], inside, 0.0)
+        one_hot = (label[:, None] == classes[None, :]).to(tl.float32)
+        total += tl.dot(tile, one_hot, input_precision="ieee")
+    return total

@@ -1,0 +1,49 @@
+"""Write a config's corpus as WebDataset tar shards, which train with little seeking."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from asr import cli
+from asr.errors import InputError
+from asr.files import writing
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("pack", __doc__)
+    parser.add_argument("--output", type=Path, required=True, help="a new or empty folder")
+    parser.add_argument("--splits", nargs="+", help="by default, all that the corpus has")
+    parser.add_argument(
+        "--shard_size", type=cli.at_least(1), default=5000, help="utterances (default: %(default)s)"
+    )
+    args = parser.parse_args(argv)
+    output = args.output.resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{args.output} is not an empty folder. Choose another --output.")
+
+    from asr.config import load_config
+    from asr.data import shards
+    from asr.data.dataset import Data
+
+    config = load_config(args.config, args.override)
+    splits = Data(config.data, config.seed).utterance_splits("asr.pack")
+    if config.data.mix:
+        raise InputError("Shards hold no weights. Pack each corpus of data.mix by itself.")
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as scratch:
+            folder, written = Path(scratch) / "shards", {}
+            folder.mkdir()
+            for split in args.splits or splits.names():
+                corpus, name = splits.usable(split), Path(split).name
+                skip = config.data.on_error == "skip"
+                written[name] = shards.write_split(corpus, folder, name, args.shard_size, skip)
+                print(f"{split}: {len(corpus):,} utterances in {len(written[name]):,} shards")
+            shards.write_listing(folder, written)
+            folder.replace(output)
+    print(f"Train on them with data.dataset=webdataset data.data_path={args.output}")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,96 @@
+"""Kaldi data directories: `wav.scp` and `text`, with `segments`, `utt2spk` and `utt2dur` if any."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from asr.data import Audio, Source, Utterance, protocol_classes
+from asr.data.audio import TOLERANCE_SECONDS
+from asr.data.columns import as_seconds
+from asr.data.commands import audio_from_command
+from asr.errors import InputError
+
+Table = dict[str, tuple[int, str]]  # For each key, its line's number and the rest of that line.
+
+
+def read_split(source: Source, name: str) -> Iterator[Utterance]:
+    folder = source.folder_of(name)
+    texts, recordings, segments, speakers, durations, lengths = (
+        _read_table(source, folder / file, required=file in ("text", "wav.scp"))
+        for file in ("text", "wav.scp", "segments", "utt2spk", "utt2dur", "reco2dur")
+    )
+    listing, entries = ("segments", segments) if segments else ("wav.scp", recordings)
+    audios: dict[str, Audio | None] = {}
+
+    for identifier, (number, entry) in entries.items():
+        origin = f"{folder / listing}, line {number}"
+        recording, *times = entry.split() or [""] if segments else [identifier]
+        if identifier not in texts:
+            source.reject(origin, f"{identifier} has no line in text. Add one.", "missing text")
+            continue
+        if recording not in recordings:
+            source.reject(origin, f"the recording {recording} is not in wav.scp. Add it.")
+            continue
+        if recording not in audios:
+            audios[recording] = _recording(source, folder / "wav.scp", *recordings[recording])
+        if (audio := audios[recording]) and segments:
+            audio = _segment(source, audio, times, origin)
+        elif len(times) > 1 and recording in lengths:
+            # Without its audio, a segment can still be held to the recording's stated length.
+            end, length = as_seconds(times[1]) or 0, as_seconds(lengths[recording][1]) or math.inf
+            if end > length + TOLERANCE_SECONDS:
+                message = (
+                    f"the segment ends at {end:g} s in a recording of {length:g} s. Correct it."
+                )
+                source.reject(origin, message, "bad segment")
+        if audio:
+            speaker = speakers.get(identifier, (0, ""))[1]
+            seconds = as_seconds(durations.get(identifier, (0, ""))[1])
+            yield Utterance(identifier, audio, texts[identifier][1], speaker, seconds, origin)
+
+    for identifier, (number, _) in texts.items():
+        if identifier not in entries:
+            message = f"{identifier} has no line in {listing}. Add one."
+            source.reject(f"{folder / 'text'}, line {number}", message)
+
+
+def _read_table(source: Source, path: Path, required: bool) -> Table:
+    source.depends_on(path)
+    path = path if path.exists() else path.with_name(f"{path.name}.gz")
+    source.depends_on(path)
+    if not path.exists():
+        if required:
+            raise InputError(f"{path.with_suffix('')} does not exist. Check data.data_path.")
+        return {}
+    table: Table = {}
+    for number, line in source.lines(path):
+        key, *rest = line.split(maxsplit=1)
+        if key in table:
+            message = f"the id {key} is also on line {table[key][0]}. Rename or remove one."
+            source.reject(f"{path}, line {number}", message, "duplicate key")
+        else:
+            table[key] = number, "".join(rest).strip()
+    return table
+
+
+def _recording(source: Source, scp: Path, number: int, entry: str) -> Audio | None:
+    if entry.endswith("|"):
+        return audio_from_command(entry, source, scp, f"{scp}, line {number}")
+    return Audio(source.locate(entry.strip('"'), scp))
+
+
+def _segment(source: Source, audio: Audio, times: list[str], origin: str) -> Audio | None:
+    start, end, *channel = [*map(as_seconds, times), *[None] * (2 - len(times))]
+    if start is None or end is None or len(channel) > 1 or None in channel:
+        message = "a segment needs an id, a recording, and a start and an end time in seconds."
+        source.reject(origin, message, "bad segment")
+        return None
+    rest = audio.duration_seconds and audio.duration_seconds - start
+    return audio._replace(
+        offset_seconds=audio.offset_seconds + start,
+        duration_seconds=rest if end == -1 else end - start,
+        channel=int(channel[0] or 0) if channel else audio.channel,
+    )
+
+
+Preprocessor, Dataset = protocol_classes(read_split)

@@ -1,0 +1,12 @@
+"""`train.json`, `validation.json` and `test.json`: JSON lines with `audio` and `text`."""
+
+from collections.abc import Iterator
+
+from asr.data import Source, Utterance, protocol_classes, read_list
+
+
+def read_split(source: Source, name: str) -> Iterator[Utterance]:
+    return read_list(source, source.list_file(name, [".json", ".jsonl"]))
+
+
+Preprocessor, Dataset = protocol_classes(read_split)

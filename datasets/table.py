@@ -1,0 +1,24 @@
+"""CSV or TSV with a path and a text column: SpeechBrain's, DeepSpeech's, an audio folder's."""
+
+from collections.abc import Iterator
+
+from asr.data import MissingSplit, Source, Utterance, protocol_classes, read_list
+
+_SUFFIXES = [".csv", ".tsv", ".jsonl", ".txt"]
+
+
+def read_split(source: Source, name: str) -> Iterator[Utterance]:
+    try:
+        patterns = [f"{folder}{{}}/metadata{end}" for folder in ("", "data/") for end in _SUFFIXES]
+        path = source.find(name, patterns)
+    except MissingSplit:
+        try:
+            path = source.list_file(name, _SUFFIXES)
+        except MissingSplit:
+            if name != "train" or not any(source.root.glob("metadata.*")):
+                raise
+            path = source.find(name, [f"metadata{end}" for end in _SUFFIXES])
+    return read_list(source, path)
+
+
+Preprocessor, Dataset = protocol_classes(read_split)

@@ -1,0 +1,58 @@
+"""WebDataset tar shards, such as `asr.pack` writes: `KEY.flac` with `KEY.txt` or `KEY.json`."""
+
+import itertools
+import json
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from asr.data import Audio, Source, Utterance, protocol_classes
+from asr.data.audio import SUFFIXES
+from asr.data.columns import as_name, as_seconds
+from asr.data.shards import listed_shards
+from asr.errors import InputError
+
+
+def read_split(source: Source, name: str) -> Iterator[Utterance]:
+    shards = listed_shards(source, name)
+    if shards is None:
+        files = [path for path in source.walk(source.root) if path.suffix == ".tar"]
+        shards = source.named_for(name, [source.root] if source.root.is_file() else files)
+    for path in shards:
+        source.depends_on(path)
+        try:
+            with tarfile.open(path, "r:") as archive:
+                yield from _read_shard(source, path, archive)
+        except (tarfile.TarError, OSError) as error:
+            raise InputError(
+                f"{path} is no whole, uncompressed tar file ({error}). Copy it again."
+            ) from None
+
+
+def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterator[Utterance]:
+    def key_of(member: tarfile.TarInfo) -> str:
+        folder, slash, file = member.name.rpartition("/")
+        return folder + slash + file.partition(".")[0]
+
+    def text_of(member: tarfile.TarInfo | None) -> str | None:
+        file = member and archive.extractfile(member)
+        return file.read().decode("utf-8-sig") if file else None
+
+    for key, members in itertools.groupby(filter(tarfile.TarInfo.isfile, archive), key_of):
+        parts, origin = {Path(each.name).suffix.lower(): each for each in members}, f"{path}, {key}"
+        audio = next((member for suffix, member in parts.items() if suffix in SUFFIXES), None)
+        try:
+            details = dict(json.loads(text_of(parts.get(".json")) or "{}"))
+            text = text_of(parts[".txt"]) if ".txt" in parts else details.get("text")
+        except (ValueError, TypeError) as error:
+            source.reject(origin, f"its text or JSON cannot be read ({error}). Pack it again.")
+            continue
+        if not audio or not isinstance(text, str):
+            source.reject(origin, "it lacks its audio or its text. Pack it again.")
+            continue
+        where = Audio(str(path), kind="member", place=f"{audio.offset_data}:{audio.size}")
+        speaker, seconds = as_name(details.get("speaker")), as_seconds(details.get("duration"))
+        yield Utterance(as_name(details.get("id", key)), where, text, speaker, seconds, origin)
+
+
+Preprocessor, Dataset = protocol_classes(read_split)

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+
+from asr.reporting.log import log_to_console
+from tests import helpers
+
+# Triton reads this when a kernel is defined. Without a GPU, its kernels run in its interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+log_to_console()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not helpers.SHARED.is_dir():
+        pytest.skip("../shared, with the speech and reference values, is not beside this checkout")
+    return helpers.SHARED
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A read-only manifest corpus of tones: 17 utterances to train on, 5 and 4 to score."""
+    return helpers.write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def project(tmp_path, corpus, capfd):
+    return helpers.Project(tmp_path, corpus, capfd)

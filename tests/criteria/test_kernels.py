@@ -1,0 +1,232 @@
+"""Every backend on the same cases: against brute force, PyTorch's CTC and float64."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from asr.criteria.inputs import padded_targets
+from asr.criteria.kernels import cpu, reference
+from asr.criteria.kernels.self_check import check_against_reference
+
+
+class Kernels:
+    """A backend with host tensors in and out."""
+
+    def __init__(self, module, device="cpu", interpreted=False):
+        self.module, self.device, self.interpreted = module, device, interpreted
+
+    def run(self, name, emissions, transitions, targets, lengths):
+        """The losses, and the gradients of a weighted sum of them."""
+        inputs = [emissions] if name == "ctc" else [emissions, transitions]
+        inputs = [each.to(self.device).clone().requires_grad_() for each in inputs]
+        rest = [*padded_targets(inputs[0], targets), torch.tensor(lengths, device=self.device)]
+        blank = [emissions.shape[2] - 1] * (name == "ctc")
+        losses = getattr(self.module, name)(*inputs, *rest, *blank)
+        gradients = torch.autograd.grad(losses, inputs, weights_for(losses))
+        return [each.detach().cpu() for each in (losses, *gradients)]
+
+    def viterbi(self, emissions, transitions, lengths):
+        inputs = (each.to(self.device) for each in (emissions, transitions, torch.tensor(lengths)))
+        return self.module.asg_viterbi(*inputs).cpu()
+
+
+@pytest.fixture(params=["numba", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernels(request):
+    if request.param in ("numba", "reference"):
+        return Kernels(cpu if request.param == "numba" else reference)
+    pytest.importorskip("triton")
+    if request.param == "triton" and torch.cuda.is_available():
+        pytest.skip("with a GPU, the kernels are compiled rather than interpreted")
+    from asr.criteria.kernels import cuda
+
+    return Kernels(cuda, "cuda") if request.param == "gpu" else Kernels(cuda, interpreted=True)
+
+
+def weights_for(losses):
+    return torch.linspace(0.5, 1.5, len(losses)).to(losses)
+
+
+def random_case(seed, lengths, counts, classes, scale=1.0, spread=1.0):
+    generator = torch.Generator().manual_seed(seed)
+    emissions = scale * torch.randn(len(lengths), max(lengths), classes, generator=generator)
+    transitions = spread * torch.randn(classes + 1, classes, generator=generator)
+    targets = [torch.randint(classes - 1, (count,), generator=generator) for count in counts]
+    return emissions, transitions, targets, lengths
+
+
+def in_float64(name, emissions, transitions, targets, lengths):
+    if name == "asg":
+        return Kernels(reference).run(
+            name, emissions.double(), transitions.double(), targets, lengths
+        )
+    logits = emissions.double().requires_grad_()
+    losses = F.ctc_loss(
+        logits.log_softmax(-1).transpose(0, 1), torch.cat(targets), lengths,
+        [len(target) for target in targets], logits.shape[2] - 1, "none",
+    )  # fmt: skip
+    return [losses.detach(), *torch.autograd.grad(losses, logits, weights_for(losses))]
+
+
+def assert_relatively_close(results, expected, tolerance):
+    torch.testing.assert_close(results[0].double(), expected[0], rtol=tolerance, atol=1e-6)
+    for ours, exact in zip(results[1:], expected[1:], strict=True):
+        assert (ours - exact).abs().max() <= tolerance * exact.abs().max()
+
+
+def spellings(path, target):
+    """How many ways the path holds each of the target's labels for a frame or more."""
+    cuts = itertools.combinations(range(1, len(path)), len(target) - 1) if target else []
+    return sum(
+        all(set(path[a:b]) == {label} for label, a, b in zip(target, (0, *cut), (*cut, len(path))))
+        for cut in cuts
+    )
+
+
+def path_scores(emissions, transitions=None):
+    frames, classes = emissions.shape
+    paths = torch.tensor(list(itertools.product(range(classes), repeat=frames)))
+    scores = emissions[torch.arange(frames), paths].sum(1)
+    if transitions is not None:
+        scores = scores + transitions[0, paths[:, 0]]
+        scores = scores + transitions[1 + paths[:, 1:], paths[:, :-1]].sum(1)
+    return paths.tolist(), scores
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["ctc", "asg"])
+def test_losses_and_gradients_are_those_of_enumerating_every_path(kernels, name, seed):
+    case = random_case(seed, [5, 1, 4, 3, 2, 5], [3, 1, 0, 2, 3, 1], classes=3, scale=2)
+    emissions, transitions = (each.double().requires_grad_() for each in case[:2])
+    losses = []
+    for row, target, length in zip(emissions, case[2], case[3]):
+        paths, scores = path_scores(row[:length], transitions if name == "asg" else None)
+        if name == "ctc":
+            collapsed = [[c for c, _ in itertools.groupby(path) if c != 2] for path in paths]
+            ways = torch.tensor([each == target.tolist() for each in collapsed]).double()
+        else:
+            ways = torch.tensor([spellings(path, target.tolist()) for path in paths]).double()
+        loss = scores.logsumexp(0) - (scores + ways.log()).logsumexp(0)
+        losses.append(loss if ways.any() else torch.tensor(math.inf))
+    losses = torch.stack(losses)
+    inputs = [emissions] if name == "ctc" else [emissions, transitions]
+    expected = [losses.detach(), *torch.autograd.grad(losses, inputs, weights_for(losses))]
+
+    results = kernels.run(name, *case)
+    assert_relatively_close(results, expected, 1e-5)
+    assert results[0][4] == math.inf and not results[1][4].any()
+
+
+@pytest.mark.parametrize("classes", [2, 17, 70, 200])
+@pytest.mark.parametrize("name", ["ctc", "asg"])
+def test_ragged_batches_match_float64(kernels, name, classes):
+    case = random_case(classes, [70, 1, 33, 18, 9], [33, 1, 16, 2, 4], classes)
+    assert_relatively_close(kernels.run(name, *case), in_float64(name, *case), 1e-4)
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+@pytest.mark.parametrize("name", ["ctc", "asg"])
+def test_long_and_sharp_utterances_stay_within_a_thousandth(kernels, name, scale):
+    frames = 200 if kernels.interpreted else 6000
+    case = random_case(1, [frames], [frames // 10], 30, scale)
+    assert_relatively_close(kernels.run(name, *case), in_float64(name, *case), 1e-3)
+
+
+@pytest.mark.parametrize(("classes", "spread"), [(12, 3), (12, 20), (12, 200), (130, 20)])
+def test_asg_is_exact_for_sharp_transitions(kernels, classes, spread):
+    case = random_case(2, [40, 25], [7, 12], classes, scale=30, spread=spread)
+    assert_relatively_close(kernels.run("asg", *case), in_float64("asg", *case), 1e-3)
+
+
+def test_the_tiny_loss_of_a_confident_model_keeps_its_digits(kernels):
+    logits = 16 * F.one_hot(torch.tensor([[0, 0, 3, 1, 3, 3, 1, 2] * 4]), 4).float()
+    case = logits, None, [torch.tensor([0, 1, 1, 2] * 4)], [32]
+    exact = in_float64("ctc", *case)[0].item()
+    assert kernels.run("ctc", *case)[0].item() == pytest.approx(exact, rel=1e-3)
+    assert exact < 1e-4
+
+
+@pytest.mark.parametrize("classes", [6, 130])
+@pytest.mark.parametrize("name", ["ctc", "asg"])
+def test_padding_is_never_read_and_nan_in_a_frame_is_never_hidden(kernels, name, classes):
+    case = random_case(3, [9, 4, 0], [3, 2, 0], classes)
+    clean = kernels.run(name, *case)
+    case[0][1, 4:] = case[0][2] = math.nan
+    torch.testing.assert_close(kernels.run(name, *case), clean, rtol=0, atol=0)
+    assert clean[0][2] == 0 and not clean[1][1, 4:].any()
+    case[0][0, 5, 1] = math.nan
+    assert kernels.run(name, *case)[0].isnan().tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("name", ["ctc", "asg"])
+def test_a_class_may_be_ruled_out_with_minus_infinity(kernels, name):
+    emissions, *rest = random_case(4, [12], [], 5)
+    rest[1] = [torch.tensor([0, 1, 2])]
+    emissions[0, 3, 1] = -1e4
+    expected = in_float64(name, emissions, *rest)
+    results = kernels.run(name, emissions.masked_fill(emissions == -1e4, -math.inf), *rest)
+    assert_relatively_close(results, expected, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["ctc", "asg"])
+def test_half_precision_input_gets_full_precision_sums(kernels, name, dtype):
+    emissions, *rest = random_case(5, [50, 31], [9, 4], 8, scale=5)
+    results = kernels.run(name, emissions.to(dtype), *rest)
+    expected = in_float64(name, emissions.to(dtype), *rest)
+    assert (results[0].dtype, results[1].dtype) == (torch.float32, dtype)
+    assert_relatively_close(results[:1], expected[:1], 1e-5)
+    assert_relatively_close(results, expected, 1e-2)
+
+
+@pytest.mark.parametrize("name", ["ctc", "asg"])
+def test_every_run_gives_the_same_bits(kernels, name):
+    batch = 2 if kernels.interpreted else 24
+    case = random_case(6, [40] * batch, [15] * batch, 5)
+    torch.set_num_threads(2)
+    try:
+        torch.testing.assert_close(
+            kernels.run(name, *case), kernels.run(name, *case), rtol=0, atol=0
+        )
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_viterbi_finds_the_best_of_all_paths(kernels, seed):
+    emissions, transitions, _, lengths = random_case(seed, [6, 1, 4], [], 3, spread=2)
+    for row, length, path in zip(
+        emissions, lengths, kernels.viterbi(emissions, transitions, lengths)
+    ):
+        paths, scores = path_scores(row[:length], transitions)
+        assert path.tolist() == paths[scores.argmax()] + [0] * (6 - length)
+
+
+@pytest.mark.parametrize("scale", [0, 1, 100])
+def test_viterbi_over_many_classes_and_ties_equals_the_reference(kernels, scale):
+    emissions, transitions, _, lengths = random_case(7, [20, 0, 11], [], 150, scale, min(scale, 1))
+    expected = Kernels(reference).viterbi(emissions, transitions, lengths)
+    assert kernels.viterbi(emissions, transitions, lengths).equal(expected)
+
+
+@pytest.mark.parametrize("dropped", [-1, 2])
+def test_collapse_keeps_the_first_frame_of_each_run(kernels, dropped):
+    paths = torch.randint(3, (3, 600), generator=torch.Generator().manual_seed(0))
+    lengths = torch.tensor([600, 0, 257])
+    results = kernels.module.collapse(paths.to(kernels.device), lengths.to(kernels.device), dropped)
+    for path, length, labels, count in zip(paths, lengths, *results):
+        runs = itertools.groupby(path[:length].tolist())
+        assert labels[:count].tolist() == [label for label, _ in runs if label != dropped]
+
+
+def test_the_self_check_passes_a_backend_and_catches_a_fault(kernels, monkeypatch):
+    device = torch.device(kernels.device)
+    with torch.inference_mode():
+        check_against_reference(kernels.module, device)
+    if kernels.module is not reference:
+        sound = kernels.module.ctc
+        monkeypatch.setattr(kernels.module, "ctc", lambda *arguments: 1.01 * sound(*arguments))
+        with pytest.raises(AssertionError, match="ctc"):
+            check_against_reference(kernels.module, device)

@@ -1,0 +1,172 @@
+"""A tiny corpus, and a way to run the commands on it."""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from asr import cli
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+def write_corpus(folder, sizes=(17, 5, 4)):
+    rng = np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    for split, size in zip(["train", "validation", "test"], sizes):
+        rows = []
+        for number in range(size):
+            text = " ".join(rng.choice(["ab", "ba", "cab", "abba"], rng.integers(1, 4)))
+            tones = [
+                np.sin(np.arange(rng.integers(1200, 2000)) * (0.2 + 0.5 * " abc".index(letter)))
+                for letter in text
+            ]
+            samples = 0.3 * np.concatenate(tones)
+            name = f"{split}{number}.wav"
+            soundfile.write(folder / name, samples + rng.normal(0, 0.01, len(samples)), 16000)
+            rows.append({"audio": name, "text": text})
+        write_rows(folder / f"{split}.json", rows)
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def tiny_config(corpus):
+    return {
+        "data": {"dataset": "manifest", "data_path": str(corpus), "num_features": 16},
+        "model_type": "tds",
+        "model": {
+            "tds_groups": [{"channels": 2, "num_blocks": 1}],
+            "kernel_size": 3,
+            "dropout": 0.1,
+        },
+        "optim": {
+            "batch_size": 4,
+            "epochs": 2,
+            "learning_rate": 0.02,
+            "momentum": 0.5,
+            "step_size": 1,
+            "max_grad_norm": 5,
+        },
+    }
+
+
+class Project:
+    def __init__(self, folder, corpus, capfd):
+        self.folder, self.capfd = folder, capfd
+        self.config = folder / "tiny.json"
+        self.config.write_text(json.dumps(tiny_config(corpus)))
+
+    def call(self, command, *words, status=0):
+        """Run a command from this process, and return what it printed."""
+        self.capfd.readouterr()
+        main = importlib.import_module(f"asr.{command}").main
+        with pytest.raises(SystemExit) as exit_:
+            cli.run(lambda: main([str(word) for word in words]))
+        output = "".join(self.capfd.readouterr())
+        assert exit_.value.code == status, output
+        assert status != 2 or "Traceback" not in output
+        return output
+
+    def flags(self, *words, run="run", ranks=1):
+        """Words with an equals sign are overrides."""
+        overrides = [word for word in map(str, words) if "=" in word]
+        return [
+            *["--config", str(self.config), "--checkpoint_path", str(self.folder / run)],
+            *["--disable_cuda", *(["--world_size", str(ranks)] if ranks else [])],
+            *[word for word in map(str, words) if "=" not in word],
+            *(["--override", *overrides] if overrides else []),
+        ]
+
+    def train(self, *words, status=0, **where):
+        return self.call("train", *self.flags(*words, **where), status=status)
+
+    @contextlib.contextmanager
+    def started(self, *words, prefix=(sys.executable,), env=None, name="output", **where):
+        """A training job in a session of its own, which is killed whole at the end."""
+        output = self.folder / f"{name}.txt"
+        with output.open("w") as file:
+            process = subprocess.Popen(
+                [*prefix, "-m", "asr.train", *self.flags(*words, **where)],
+                stdout=file, stderr=file, cwd=ROOT, env=os.environ | (env or {}),
+                start_new_session=True,
+            )  # fmt: skip
+        process.output = output.read_text
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def weights(self, run="run", ending=""):
+        parts = ("model", "criterion")
+        return {
+            f"{part}.{name}": tensor
+            for part in parts
+            for name, tensor in torch.load(self.folder / run / f"{part}.checkpoint{ending}").items()
+        }
+
+    def assert_same_weights(self, run, other, tolerance=0):
+        torch.testing.assert_close(self.weights(run), self.weights(other), rtol=0, atol=tolerance)
+
+    def epochs(self, run="run"):
+        return [r for r in read_rows(self.folder / run / "metrics.jsonl") if r["event"] == "epoch"]
+
+    def checkpoints(self, run="run"):
+        return sorted((self.folder / run / "checkpoints").glob("epoch-*"))
+
+    def module(self, body):
+        """A user's dataset module that runs `body` before it returns an item, and its override."""
+        path = self.folder / "mine.py"
+        path.write_text(_MODULE.format(body=body, datasets=str(ROOT / "datasets")))
+        return f"data.dataset={path}"
+
+
+_MODULE = """
+import os, signal, time
+from pathlib import Path
+import torch
+from asr.imports import import_file
+
+manifest = import_file(Path({datasets!r}) / "manifest.py", expose_siblings=False)
+Preprocessor = manifest.Preprocessor
+HERE = Path(__file__).parent
+
+
+class Dataset(manifest.Dataset):
+    calls = 0
+
+    def __getitem__(self, index):
+        features, target = super().__getitem__(index)
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        self.calls += 1
+        if self.augment:
+            {body}
+        return features, target
+"""
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Run ruff, mypy and the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh" dev
+ruff check .
+ruff format --check .
+mypy
+python -m pytest --numprocesses 2 --dist worksteal "$@"
