@@ -1,4 +1,4 @@
-"""Read text files as people save them, and write files so that a crash leaves the old or the new."""
+"""Read text files as people save them, and write so that a crash leaves the old or the new."""
 
 import codecs
 import contextlib

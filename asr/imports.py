@@ -26,7 +26,7 @@ class _FolderFinder:
         return spec
 
 
-sys.meta_path.append(_FolderFinder)  # type: ignore[arg-type]
+sys.meta_path.append(_FolderFinder)
 
 
 def import_file(path: Path, expose_siblings: bool = True) -> ModuleType:

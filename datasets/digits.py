@@ -1,4 +1,4 @@
-"""Synthetic spoken digit strings, written to `data_path` on first use. No voice is in two splits."""
+"""Synthetic spoken digit strings, written to `data_path` on first use. Splits share no voice."""
 
 import json
 from collections.abc import Iterator

@@ -80,7 +80,8 @@ def _recording(source: Source, scp: Path, number: int, entry: str) -> Audio | No
 
 
 def _segment(source: Source, audio: Audio, times: list[str], origin: str) -> Audio | None:
-    start, end, *channel = [*map(as_seconds, times), *[None] * (2 - len(times))]
+    numbers: list[float | None] = [*map(as_seconds, times), *[None] * (2 - len(times))]
+    start, end, *channel = numbers
     if start is None or end is None or len(channel) > 1 or None in channel:
         message = "a segment needs an id, a recording, and a start and an end time in seconds."
         source.reject(origin, message, "bad segment")

@@ -22,8 +22,8 @@ def _read_file(source: Source, path: Path) -> Iterator[Utterance]:
         audio, text, identifier, speaker, duration, *_ = choose_columns(names, source, path)
         if not audio or not text:
             raise InputError(
-                f"{path} has the columns {', '.join(names)}. Say in data.columns which of them hold "
-                "the audio and the text."
+                f"{path} has the columns {', '.join(names)}. Say in data.columns which "
+                "hold the audio and the text."
             )
         wanted = [name for name in (audio, text, identifier, speaker, duration) if name]
         number = 0

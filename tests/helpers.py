@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -132,6 +133,13 @@ class Project:
 
     def checkpoints(self, run="run"):
         return sorted((self.folder / run / "checkpoints").glob("epoch-*"))
+
+    def rewind(self, run, copy, step):
+        """Copy a run as it would be if it had been killed before its save after this step."""
+        shutil.copytree(self.folder / run, self.folder / copy)
+        for path in self.checkpoints(copy):
+            if int(path.name.rpartition("-")[2]) > step:
+                shutil.rmtree(path)
 
     def module(self, body):
         """A user's dataset module that runs `body` before it returns an item, and its override."""

@@ -34,10 +34,9 @@ def compile_instead_of_launching(
         name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
         if compiled.metadata.shared > available:
             raise SystemExit(f"{name} needs {compiled.metadata.shared} bytes of shared memory.")
+        size = len(compiled.asm["cubin"])
         atomics = len(re.findall(r"\b(atom|red)\.", compiled.asm["ptx"]))
-        print(
-            f"sm_{capability} {name} {constants}: {len(compiled.asm['cubin'])} bytes, {atomics} atomics"
-        )
+        print(f"sm_{capability} {name} {constants}: {size} bytes, {atomics} atomics")
 
 
 def main() -> None:

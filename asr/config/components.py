@@ -100,6 +100,8 @@ class ASGConfig(Section):
     """Labels that stand for one, two, ... more of the token before."""
     use_garbage: bool = True
     """Put a garbage label before, between and after the target's labels."""
+    self_loop: float = 0.0
+    """The first score of staying in a class, as wav2letter's `transdiag`."""
 
 
 MODELS: dict[str, type[Section]] = {"tds": TDSConfig, "tds2d": TDS2dConfig, "rnn": RNNConfig}

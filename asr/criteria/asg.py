@@ -38,9 +38,10 @@ class ASG(Criterion):
 
     The emissions' classes are the repeat labels (class r means r + 1 more of the token before),
     then the tokens, then garbage, which stands before, between and after a target's labels.
+    `self_loop` is the first score of staying in a class.
     """
 
-    def __init__(self, num_classes: int, num_replabels: int = 1, use_garbage: bool = True) -> None:
+    def __init__(self, num_classes: int, num_replabels: int = 1, use_garbage: bool = True, self_loop: float = 0.0) -> None:
         super().__init__()
         if num_classes < 1 or num_replabels < 0:
             raise ValueError("ASG needs num_classes of 1 or more and num_replabels of 0 or more.")
@@ -48,7 +49,9 @@ class ASG(Criterion):
         self.num_replabels = num_replabels
         self.garbage = num_replabels + num_classes if use_garbage else None
         self.num_outputs = num_replabels + num_classes + use_garbage
-        self.transitions = nn.Parameter(torch.zeros(self.num_outputs + 1, self.num_outputs))
+        transitions = torch.zeros(self.num_outputs + 1, self.num_outputs)
+        transitions[1:].fill_diagonal_(self_loop)
+        self.transitions = nn.Parameter(transitions)
 
     def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
         return asg_loss(emissions, self.transitions, labels, lengths)

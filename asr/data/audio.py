@@ -165,6 +165,8 @@ def _raw(audio: Audio) -> IO[bytes]:
 def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
     header = file.read(4096)
     size = file.seek(0, os.SEEK_END)
+    if header.startswith(b"OggS") and _ends_inside_a_page(file, size):
+        raise _truncated(audio, "its last Ogg page is incomplete")
     file.seek(0)
     if not header:
         raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
@@ -193,6 +195,14 @@ def _promised_size(header: bytes) -> int:
         keys = ("sample_count", "channel_count", "sample_n_bytes")
         return 1024 + math.prod(int(fields.get(key, 0)) for key in keys)
     return 0
+
+
+def _ends_inside_a_page(file: IO[bytes], size: int) -> bool:
+    """Ogg states no total length, but each page, of 64 kB at most, states its own."""
+    file.seek(max(size - 2**16, 0))
+    tail = file.read()
+    page = tail[tail.rfind(b"OggS\0") :]
+    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
 def sphere_fields(header: bytes) -> dict[str, str]:

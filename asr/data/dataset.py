@@ -42,7 +42,7 @@ class Data:
 
     @functools.cached_property
     def preprocessor(self) -> Preprocessor:
-        """What the run folder keeps. For a module with its own preprocessor, a copy of its tokens."""
+        """What the run folder keeps. Of a module's own preprocessor, a copy of the tokens."""
         if self._saved:
             return self._saved
         if self.splits:

@@ -53,7 +53,7 @@ def open_feature_cache(
     speeds: Sequence[float],
     cache: Path,
 ) -> FeatureCache:
-    """`extract` maps samples to [bins, frames], and `settings` is all that its result depends on."""
+    """`extract` maps samples to [bins, frames], and `settings` is all else that decides them."""
     sources, states = hashlib.sha256(), hashlib.sha256()
     for utterance in corpus:
         sources.update(ascii(utterance.audio).encode())

@@ -78,7 +78,7 @@ def _build(folder: Path, utterances: Iterable[Utterance], source: Source, text: 
         "findings": source.findings,
         "rejected": rejected,
         "notes": source.notes,
-        "fingerprint": digest(columns.content.hexdigest(), zlib.crc32(seconds.round(2))),
+        "fingerprint": digest(columns.content.hexdigest(), zlib.crc32(seconds.round(2).data)),
     }
     (folder / "index.json").write_text(json.dumps(meta))
 
@@ -171,7 +171,7 @@ def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
 
     sample = np.zeros_like(done)
     sample[:: 1 if len(records) <= EXHAUSTIVE_LIMIT else len(records) // _SAMPLE] = True
-    for position in sample.nonzero()[0]:
+    for position in sample.nonzero()[0].tolist():
         source.depends_on(Path(records[position].audio.source))
     if probe_all(sample):
         wrong = probe_all(~done)

@@ -1,4 +1,4 @@
-"""A dataset module's view of a corpus. It remembers what was read, so that the index can be reused."""
+"""A dataset module's view of a corpus. It notes what was read, so the index can be reused."""
 
 import itertools
 import os

@@ -131,7 +131,7 @@ def _split_quoted(lines: Iterable[str], delimiter: str) -> list[str]:
 
 
 def _split_with_literal_quotes(line: str, delimiter: str, columns: int) -> list[str]:
-    """Common Voice and LJ Speech never quote, so quotes are text unless only quoting explains them."""
+    """Common Voice and LJ Speech never quote: quotes are text unless quoting explains them."""
     cells = line.split(delimiter)
     if any(cells[columns:]) or all(_QUOTED.fullmatch(cell) for cell in cells if cell):
         return _split_quoted([line], delimiter)

@@ -1,4 +1,4 @@
-"""What a corpus reader produces. These hold no samples, and are tuples to be cheap by the million."""
+"""What a corpus reader produces. They hold no samples, and are tuples to be cheap in bulk."""
 
 from typing import Literal, NamedTuple
 

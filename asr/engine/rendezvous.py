@@ -59,7 +59,7 @@ def meet(cluster: Cluster) -> dist.Store:
         meeting = dist.rendezvous(
             cluster.url, cluster.rank, cluster.size, timeout=meeting_time(cluster)
         )
-        return _fresh_namespace(next(meeting)[0], cluster.rank, cluster.size)
+        return _fresh_namespace(next(meeting)[0], cluster.rank, cluster.size, meeting_time(cluster))
     except (RuntimeError, ValueError) as error:
         raise RunError(
             f"Rank {cluster.rank} could not meet the other ranks at {cluster.url}: {error}\n"
@@ -67,7 +67,7 @@ def meet(cluster: Cluster) -> dist.Store:
         ) from None
 
 
-def _fresh_namespace(store: dist.Store, rank: int, size: int) -> dist.Store:
+def _fresh_namespace(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """Agree on a prefix that no earlier attempt used.
 
     torchrun keeps its store across restarts, dead workers' addresses and all, and its agents need
@@ -80,7 +80,7 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.set(f"asr/heard/{question}", "yes")
         return dist.PrefixStore(prefix, store)
     prefix, waiting = f"asr/{os.urandom(8).hex()}", set(range(1, size))
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + timeout.total_seconds()
     while waiting:
         for other in sorted(waiting):
             question = store.get(f"asr/asks/{other}").decode()

@@ -99,8 +99,8 @@ def explaining_memory(batch: Batch) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise RunError(
-            f"Out of memory on a batch of {len(batch.ids)} utterances, {batch.padded_seconds:.1f} s "
-            f"of padded audio. Set optim.max_seconds_per_rank below that, say to "
+            f"Out of memory on a batch of {len(batch.ids)} utterances, "
+            f"{batch.padded_seconds:.1f} s of padded audio. Set optim.max_seconds_per_rank to "
             f"{batch.padded_seconds / 2:.0f}, and continue with --restore: the global batch stays "
             "the same. For one very long utterance, lower data.max_duration."
         ) from None

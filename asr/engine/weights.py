@@ -45,7 +45,7 @@ def write_weights(folder: Path, weights: dict[str, Tensor], best: bool) -> None:
 
 
 def read_weights(folder: Path, best: bool) -> dict[str, Tensor]:
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for part in _PARTS:
         path = weights_path(folder, part, best)
         if part == "criterion" and not path.exists():  # CTC has no weights to miss.

@@ -45,7 +45,7 @@ class ASGLoss(torch.autograd.Function):
             target = sum_target(emissions, transitions, labels, counts, lengths)
         losses = (everything.score - target.score).float()
         occupancy = everything.occupancy.sub_(target.occupancy)
-        ctx.save_for_backward(losses, occupancy, target.stays, labels, counts, lengths)
+        ctx.save_for_backward(losses, occupancy, target.stays, labels, counts)
         ctx.count_moves = everything.count_moves
         ctx.dtype = emissions.dtype
         return losses
@@ -53,7 +53,7 @@ class ASGLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        losses, occupancy, stays, labels, counts, lengths = ctx.saved_tensors
+        losses, occupancy, stays, labels, counts = ctx.saved_tensors
         weights = weights.masked_fill(losses == torch.inf, 0)
         of_emissions = occupancy * weights[:, None, None]
         of_transitions = None

@@ -35,7 +35,8 @@ def asg(
     """The score of all paths minus that of the target's.
 
     full[t, i]    = x[t, i] + logsumexp over j of (full[t - 1, j] + move[i, j])
-    aligned[t, s] = x[t, label s] + logaddexp(aligned[t - 1, s] + stay, aligned[t - 1, s - 1] + enter)
+    aligned[t, s] = x[t, label s] + logaddexp(aligned[t - 1, s] + stay,
+                                              aligned[t - 1, s - 1] + enter)
     """
     scores = _scores(emissions, lengths)
     start, moves = transitions.double().clamp_min(_IMPOSSIBLE).split([1, emissions.shape[2]])
@@ -58,7 +59,7 @@ def asg(
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
-    """best[t, i] = x[t, i] + max over j of (best[t - 1, j] + move[i, j]); ties go to the lowest j."""
+    """best[t, i] = x[t, i] + max over j of (best[t - 1, j] + move[i, j]); low j wins a tie."""
     batch, frames, _ = emissions.shape
     scores, transitions = _scores(emissions, lengths), transitions.double()
     best = transitions[0].expand(batch, -1)

@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+from config_reference import render
+
+from asr.config import load_config, parse_config
+from asr.engine.system import System
+from asr.errors import InputError
+from tests.helpers import ROOT, tiny_config
+
+RAW = tiny_config("/corpus")
+
+
+def test_json_and_yaml_as_people_save_them_give_one_config(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(RAW, indent=1), "utf-16", newline="\r\n")
+    (tmp_path / "a.yaml").write_text(yaml.dump(RAW).replace("0.02", "2e-2"), "utf-8-sig")
+    assert load_config(tmp_path / "a.json") == load_config(tmp_path / "a.yaml") == parse_config(RAW)
+
+
+def test_overrides_reach_lists_and_new_sections_and_fall_back_to_text():
+    overrides = ["model.tds_groups.0.channels=7", "checkpoint.keep=1", "optim.precision=bf16"]
+    config = parse_config(RAW, overrides)
+    assert config.model["tds_groups"] == [{"channels": 7, "num_blocks": 1, "stride": 2}]
+    assert (config.checkpoint.keep, config.optim.precision) == (1, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optim.learning_rat=1", "optim.learning_rat: unknown key. Did you mean learning_rate?"),
+        (
+            "model.tds_groups.0.strid=1",
+            "model.tds_groups.0.strid: unknown key. Did you mean stride?",
+        ),
+        ("criterion.use_garbage=true", "criterion.use_garbage: unknown key"),
+        ("model_type=tsd", "Did you mean tds?"),
+        ("optim.epochs=many", 'optim.epochs: Input should be a valid integer, not "many"'),
+        ("optim.epochs=true", "optim.epochs: Input should be a valid integer"),
+        ("optim.learning_rate=NaN", "optim.learning_rate: Input should be a finite number"),
+        ("optim.batch_size=null", "set optim.batch_size or optim.batch_seconds"),
+        ("model.kernel_size=4", "model.kernel_size: it must be odd"),
+        ("model.tds_groups.5.channels=1", "no such place"),
+        ("seed", "key.path=value"),
+    ],
+)
+def test_a_wrong_setting_is_named(override, message):
+    with pytest.raises(InputError) as error:
+        parse_config(RAW, [override])
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", '{\n"seed": 1,\n}', "line [23]: not valid JSON"),
+        ("a.json", '{"seed": 1, "seed": 2}', "seed is set twice"),
+        ("a.yaml", "seed: 1\nseed: 2", "seed is set twice"),
+        ("a.yaml", "seed: 1\n  data: 2", "line 2: not valid YAML"),
+        ("a.yaml", "seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("a.json", "", "must be a mapping"),
+    ],
+)
+def test_a_broken_file_is_explained(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").rglob("*.json")), ids=lambda p: p.parent.name + p.stem
+)
+def test_every_recipe_builds_its_model_and_survives_being_saved(path):
+    config = load_config(path)
+    assert parse_config(json.loads(config.model_dump_json())) == config
+    assert System(config, 30).model.linear.out_features in (31, 32)
+
+
+def test_the_reference_page_is_the_schemas():
+    assert (ROOT / "docs/config.md").read_text() == render(), "run tools/config_reference.py"
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, asr.__main__ as m; m._dispatch(); sys.exit('torch' in sys.modules)"
+    assert "wordpieces" in subprocess.check_output(
+        [sys.executable, "-c", script], cwd=ROOT, text=True
+    )

@@ -1,0 +1,91 @@
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from asr.data import Audio, audio
+from asr.errors import InputError
+
+SHAPES = {
+    "sphere/123_1pcle_shn.sph": (37120, 20000),
+    "sphere/example3.sph": (46242, 16000),
+    "wav/p286_011.wav": (324960, 48000),
+    "wav/stereo_24bit.WAV": (17833, 16000),
+    "wav/mono_float64.wav": (22, 44100),
+    "wav/test-8000Hz-le-1ch-1byte-ulaw.wav": (9, 8000),
+    "wav/test-8000Hz-le-2ch-1byteu.wav": (800, 8000),
+    "wav/test-44100Hz-2ch-32bit-float-be.wav": (441, 44100),
+    "wav/test-44100Hz-le-1ch-4bytes-rf64.wav": (4410, 44100),
+    "compressed/common_voice_en_651325.mp3": (114048, 48000),
+    "compressed/stereo.mp3": (8000, 8000),
+    "compressed/stereo.opus": (8043, 8000),
+    "compressed/test_stereo.ogg": (24576, 48000),
+    "compressed/testing.m4a": (141312, 44100),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_public_samples_decode_whole_and_in_segments(shared, open_data, name):
+    path = str(shared / "formats/audio" / name)
+    samples, rate = audio.decode(Audio(path))
+    assert (len(samples), rate) == SHAPES[name]
+    assert open_data(shared / "an4").frontend.alone(audio.load(Audio(path), 16000)).isfinite().all()
+    start, count = len(samples) // 2, len(samples) // 4
+    segment, _ = audio.decode(Audio(path, start / rate, count / rate))
+    np.testing.assert_allclose(
+        segment, samples[start : start + count], atol=0.02 * ("compr" in name)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "twin"),
+    [
+        ("sphere/123_1pcle_shn.sph", "sphere/123_1pcle.wav"),
+        ("sphere/123_2ulaw_shn.sph", "sphere/123_2ulaw.wav"),
+        ("sphere/123_2alaw.sph", "sphere/123_2alaw.wav"),
+        ("wav/cold_corpus_24bit.wav", "wav/cold_corpus.wav"),
+        ("wav/cold_corpus_32bit_float.wav", "wav/cold_corpus.wav"),
+    ],
+)
+def test_lossless_twins_are_equal_channel_for_channel(shared, name, twin):
+    folder = shared / "formats/audio"
+    for channel, expected in enumerate(soundfile.read(folder / twin, always_2d=True)[0].T):
+        np.testing.assert_array_equal(
+            audio.decode(Audio(str(folder / name), channel=channel))[0], expected
+        )
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44101, 48000])
+def test_channels_are_mixed_and_a_tone_keeps_its_pitch(tmp_path, rate):
+    tone = np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+    soundfile.write(tmp_path / "a.wav", np.stack([0.8 * tone, 0.2 * tone], 1), rate)
+    samples = audio.load(Audio(str(tmp_path / "a.wav")), 16000)
+    assert len(samples) == pytest.approx(16000, abs=2)
+    assert abs(np.fft.rfft(samples)).argmax() == 440
+    assert samples.std() == pytest.approx(0.5 / 2**0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "NIST", "MP3", "OGG"])
+def test_a_file_that_is_cut_short_is_never_read_as_a_shorter_one(tmp_path, kind):
+    path = tmp_path / "a"
+    soundfile.write(path, np.random.default_rng(0).normal(0, 0.1, 80000), 16000, format=kind)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
+    with pytest.raises(audio.AudioError, match="cut short"):
+        audio.decode(Audio(str(path)))
+
+
+def test_a_segment_is_read_without_the_rest_and_may_end_a_millisecond_late(tmp_path):
+    path = tmp_path / "long.wav"
+    with soundfile.SoundFile(path, "w", 100, 1, "FLOAT") as file:
+        file.write(np.full(100 * 3600 * 5, np.nan))
+        file.write(np.full(100, 0.5))
+    assert audio.decode(Audio(str(path), 3600 * 5, 1.011))[0].tolist() == [0.5] * 100
+    with pytest.raises(audio.AudioError, match="over the limit of 4"):
+        audio.decode(Audio(str(path)))
+
+
+def test_without_the_extra_the_message_says_how_to_get_it(shared, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match=r"\.\[ffmpeg\]"):
+        audio.decode(Audio(str(shared / "formats/audio/compressed/testing.m4a")))

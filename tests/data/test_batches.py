@@ -1,0 +1,133 @@
+import collections
+import random
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from asr.config import AugmentConfig, OptimConfig
+from asr.data import Audio, audio, augment
+from asr.data.batch import Batch
+from asr.data.features import LogMel
+from asr.data.loader import load_updates, plan_updates
+from asr.data.plan import plan_epoch, share_out
+
+CPU = torch.device("cpu")
+OPTIM = OptimConfig(batch_size=5, epochs=1, learning_rate=1)
+
+
+@pytest.mark.parametrize("bins", [16, 80])
+def test_features_match_gtn_applications(shared, bins):
+    samples = audio.load(Audio(str(shared / "an4/wav/an4test_clstk/fcaw/an406-fcaw-b.wav")), 16000)
+    expected = np.load(shared / f"reference/features_{bins}.npy")
+    np.testing.assert_allclose(LogMel(bins, 16000).alone(samples), expected, atol=2e-5)
+
+
+def test_silence_has_features_of_zero():
+    assert not LogMel(40, 16000).alone(np.zeros(9000, np.float32)).any()
+
+
+@pytest.mark.parametrize("rate", [16000, 22050])
+def test_features_are_the_same_alone_in_a_batch_and_from_the_cache(corpus, open_data, rate):
+    settings = {"augment": {"speeds": [0.9, 1.1]}, "sample_rate": rate}
+    plain, cached = (open_data(corpus, cache_features=each, **settings) for each in (False, True))
+
+    def features(data, positions):
+        batch = Batch([data.examples("train", True).load(i, 3) for i in positions], data.frontend)
+        return [f[:, :n] for f, n in zip(batch.features(data.frontend, CPU), batch.lengths)]
+
+    alone = [features(plain, [position])[0] for position in range(6)]
+    torch.testing.assert_close(features(plain, range(6)), alone, rtol=0, atol=1e-4)
+    torch.testing.assert_close(features(cached, range(6)), alone, rtol=0, atol=1e-4)
+
+
+def test_cached_features_follow_their_audio(tmp_path, corpus, open_data):
+    root = shutil.copytree(corpus, tmp_path / "corpus")
+    before = open_data(root, cache_features=True).examples("test").load(0, 0).inputs.copy()
+    soundfile.write(root / "test0.wav", soundfile.read(root / "test0.wav")[0][::-1], 16000)
+    after = open_data(root, cache_features=True).examples("test").load(0, 0).inputs
+    assert before.shape == after.shape and not np.allclose(before, after)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_utterance_is_in_one_batch_on_one_rank_within_the_limits(seed):
+    rng = np.random.default_rng(seed)
+    seconds, ranks = rng.uniform(0.5, 20, rng.integers(1, 200)), rng.integers(1, 9)
+    size, budget = [(7, None), (None, 60), (5, 15)][seed % 3]
+    shards = rng.integers(1, 4, len(seconds)) if seed % 2 else None
+    plan, seen = plan_epoch(seconds, size, budget, seed, 1, shards), []
+    for batch in map(plan.__getitem__, range(len(plan))):
+        assert len(batch) <= (size or np.inf)
+        assert len(batch) == 1 or len(batch) * seconds[batch].max() <= (budget or np.inf)
+        assert shards is None or len(set(shards[batch])) == 1
+        shares = share_out(batch, seconds, ranks, 25)
+        assert len(shares) == ranks and len({len(share) for share in shares}) == 1
+        loads = [sum(seconds[piece].sum() for piece in share) for share in shares]
+        assert max(loads) - min(loads) <= seconds[batch].max() + 1e-9
+        for piece in (piece for share in shares for piece in share):
+            assert len(piece) <= 1 or len(piece) * seconds[piece].max() <= 25
+            seen += piece
+    assert sorted(seen) == list(range(len(seconds)))
+
+
+def test_batches_have_similar_lengths_and_change_with_seed_and_epoch():
+    seconds = np.random.default_rng(0).uniform(2, 16, 4000)
+    plans = [plan_epoch(seconds, 16, None, *each) for each in [(0, 0), (0, 0), (0, 1), (1, 0)]]
+    batches = [{frozenset(plan[n]) for n in range(len(plan))} for plan in plans]
+    assert batches[0] == batches[1] and not batches[0] & (batches[2] | batches[3])
+    assert sum(16 * seconds[list(batch)].max() for batch in batches[0]) < 1.05 * seconds.sum()
+
+
+def test_corpora_are_mixed_by_weight(tmp_path, corpus, open_data):
+    other = {"dataset": "manifest", "data_path": str(corpus), "splits": {"train": "test"}}
+    data = open_data(corpus, weight=0.5, mix=[{**other, "weight": 3}])
+    seen = collections.Counter(
+        data.splits.usable("train")[position].id.rstrip("0123456789")
+        for epoch in range(40)
+        for position in plan_updates(data, OPTIM, "train", epoch).plan.order
+    )
+    assert seen["test"] == 40 * 4 * 3 and seen["train"] == pytest.approx(40 * 17 / 2, rel=0.12)
+
+
+def test_augmentation_depends_on_the_utterance_and_epoch_and_on_no_rank_or_worker(
+    corpus, open_data
+):
+    data = open_data(corpus, augment={"speeds": [0.9, 1.0, 1.1], "noise_probability": 0.5})
+
+    def features(epoch, ranks=1, workers=0):
+        shares = [plan_updates(data, OPTIM, "train", epoch, rank, ranks) for rank in range(ranks)]
+        return {
+            name: rows[:, :length]
+            for share in shares
+            for (batch,) in load_updates(share, num_workers=workers)
+            for name, rows, length in zip(
+                batch.ids, batch.features(data.frontend, CPU), batch.lengths
+            )
+        }
+
+    first, second = features(0), features(1)
+    torch.testing.assert_close(features(0, ranks=3, workers=2), first, rtol=0, atol=1e-4)
+    assert len(first) == 17 and not any(first[name].equal(second[name]) for name in first)
+    examples = data.examples("train", training=True)
+    loaded = [examples.load(position, 1).seconds for position in range(17)]
+    assert loaded == pytest.approx(examples.seconds(1), abs=1e-3)
+    assert set((examples.corpus.seconds / loaded).round(2)) == {0.9, 1.0, 1.1}
+
+
+def test_masks_stay_within_their_share_of_a_short_utterance():
+    drawn = [augment.draw_masks(AugmentConfig(), 80, 50, random.Random(s)) for s in range(200)]
+    masked = augment.apply_masks(torch.ones(200, 80, 64), torch.tensor(drawn))
+    frames, bins = (masked == 0).all(1), (masked == 0).all(2)
+    assert 10 < frames.sum(1).max() <= 20 and not frames[:, 50:].any()
+    assert 27 < bins.sum(1).max() <= 54
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_noise_is_added_at_the_ratio_asked_for(corpus, recorded):
+    path = str(corpus) if recorded else None
+    config = AugmentConfig(noise_probability=1, noise_snr_db=[20, 20], noise_path=path)
+    speech = np.sin(np.arange(40000, dtype=np.float32))
+    noise = augment.Noise(config, 16000).add(speech, random.Random(0)) - speech
+    assert np.mean(speech**2) / np.mean(noise**2) == pytest.approx(100, rel=0.01)

@@ -1,0 +1,123 @@
+"""The number of ranks, and the strategy, change speed and nothing else."""
+
+import argparse
+import json
+import socket
+
+import pytest
+import torch
+
+from asr.engine.cluster import Cluster, first_host
+from asr.errors import InputError
+from tests.helpers import read_rows
+
+COUNTS = ("utterances", "words", "word_errors", "characters", "character_errors")
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("criterion", ["ctc", "asg"])
+def test_more_ranks_train_the_same_weights(project, criterion, ranks):
+    """17 utterances in batches of 4 leave a last batch of 1, so some ranks have no share."""
+    settings = [f"criterion_type={criterion}", "model.dropout=0", "data.augment.speeds=[0.9,1.1]"]
+    project.train(*settings, run="one")
+    project.train(*settings, *["optim.max_seconds_per_rank=1"] * (ranks == 2), ranks=ranks)
+    project.assert_same_weights("run", "one", 1e-4)
+    assert all(tensor.any() for tensor in project.weights().values())
+    for ours, single in zip(project.epochs(), project.epochs("one"), strict=True):
+        for split in ("train", "validation"):
+            assert ours[split] == pytest.approx(single[split], rel=1e-4)
+
+
+def test_any_number_of_ranks_gives_one_checkpoint_the_same_an4_counts(project, shared):
+    folder, results = project.folder / "run", []
+    folder.mkdir()
+    for name in ("config.json", "model.checkpoint.best", "criterion.checkpoint.best"):
+        (folder / name).write_bytes((shared / "reference/tds" / name).read_bytes())
+    for ranks in (1, 2, 3):
+        flags = ["--world_size", ranks, "--override", f"data.data_path={shared / 'an4'}"]
+        project.call("evaluate", "--checkpoint_path", folder, "--disable_cuda", *flags)
+        summary = json.loads((folder / "eval/validation/summary.json").read_text())
+        results.append(
+            (
+                {key: summary[key] for key in COUNTS},
+                read_rows(folder / "eval/validation/hypotheses.jsonl"),
+            )
+        )
+    assert results[0] == results[1] == results[2]
+    assert [results[0][0][key] for key in ("utterances", "words", "characters")] == [91, 513, 1668]
+
+
+def test_a_run_passes_from_strategy_to_strategy_and_matches_ddp(project):
+    settings = ["criterion_type=asg", "model.dropout=0", "optim.max_grad_norm=0.5"]
+    project.train(*settings, "optim.epochs=3", run="plain")
+    extras = ["optim.max_seconds_per_rank=1", "distributed.activation_checkpointing=true"]
+    for epochs, (strategy, ranks) in enumerate([("zero", 2), ("fsdp", 3), ("zero", 2)], 1):
+        leg = [f"optim.epochs={epochs}", f"distributed.strategy={strategy}", "--resume"]
+        project.train(*settings, *extras, *leg, ranks=ranks)
+    project.assert_same_weights("run", "plain", 1e-4)
+    momenta = [
+        torch.load(project.checkpoints(run)[-1] / "state.pt")["optimizer"]["momentum"]
+        for run in ("run", "plain")
+    ]
+    torch.testing.assert_close(*momenta, rtol=0, atol=1e-4)
+    assert project.epochs()[1]["validation"] == pytest.approx(
+        project.epochs("plain")[1]["validation"], rel=1e-4
+    )
+
+
+def test_a_slow_dataset_on_one_rank_is_named_and_the_phases_add_up(project):
+    output = project.train(project.module("time.sleep(0.1 * (rank == 1))"), ranks=2)
+    assert "Bottleneck: rank 1 waits for data" in output and "raise data.num_workers" in output
+    ranks = project.epochs()[-1]["ranks"]
+    assert ranks[0]["phases"]["wait"]["share"] > 50 < ranks[1]["phases"]["ds_fetch"]["share"]
+    for rank in ranks:
+        assert sum(phase["share"] for phase in rank["phases"].values()) == pytest.approx(100, abs=5)
+
+
+def test_a_port_that_is_taken_is_a_clear_error(project):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        assert "cannot be opened" in project.train("--dist_url", url, ranks=2, status=2)
+
+
+def flags(**changes):
+    usual = {"world_size": 2, "disable_cuda": False, "dist_url": None, "dist_backend": None}
+    return argparse.Namespace(**usual | changes, timeout=60)
+
+
+def test_more_ranks_than_gpus_is_an_error_and_no_gpu_is_said(monkeypatch, capfd):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert Cluster.from_flags(flags(dist_backend="nccl")).backend == "gloo"
+    assert "No GPU was found" in capfd.readouterr().err
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert Cluster.from_flags(flags()).backend == "nccl"
+    with pytest.raises(InputError, match="3 ranks need as many GPUs, and this machine has 2"):
+        Cluster.from_flags(flags(world_size=3))
+
+
+def test_a_slurm_batch_script_is_not_mistaken_for_a_task(monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert Cluster.from_flags(flags(disable_cuda=True)).rank is None
+    assert [first_host(x) for x in ("gpu[03-05,9],cpu1", "a,b", "r[1-2]n[7,9]")] == [
+        "gpu03",
+        "a",
+        "r1n7",
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+def test_gpu_ranks_train_the_weights_of_a_cpu(project, strategy, monkeypatch):
+    ranks = min(torch.cuda.device_count(), 2)
+    if ranks == 1 and strategy != "ddp":
+        pytest.skip("needs two GPUs")
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    settings = ["criterion_type=asg", "model.dropout=0", f"distributed.strategy={strategy}"]
+    project.train(*settings, run="cpu")
+    project.call(
+        "train", *[f for f in project.flags(*settings, ranks=ranks) if f != "--disable_cuda"]
+    )
+    project.assert_same_weights("run", "cpu", 1e-3)

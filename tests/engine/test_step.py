@@ -1,0 +1,207 @@
+import contextlib
+import copy
+import json
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from asr.config import load_config
+from asr.criteria import CTC, asg, ctc
+from asr.data.loader import plan_updates
+from asr.engine import device
+from asr.engine.cluster import Cluster
+from asr.engine.group import Group
+from asr.engine.signals import StopRequest
+from asr.engine.training import TrainingJob
+
+
+@pytest.fixture
+def assemble(project):
+    """A trainer, and the micro-batches of each of its first epoch's updates."""
+
+    def assemble(*overrides, use_cuda=False):
+        job = TrainingJob(
+            load_config(project.config, overrides), project.folder / "run", "overwrite"
+        )
+        with job.prepared():
+            trainer = job.assemble(Group(Cluster(use_cuda=use_cuda)), StopRequest())
+        trainer.optimizer.set_epoch(0)
+        updates = plan_updates(job.data, job.config.optim, "train", 0)
+        return trainer, [updates[number] for number in range(len(updates))]
+
+    return assemble
+
+
+class HostRead(Exception):
+    pass
+
+
+class NoHostReads(TorchDispatchMode):
+    """Refuses what would make the host wait for a GPU, in the thread that runs the step."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        masks = name.startswith("index") and isinstance(args[1], list | tuple)
+        masks = masks and any(i is not None and i.dtype == torch.bool for i in args[1])
+        if masks or name in (
+            "_local_scalar_dense",
+            "nonzero",
+            "masked_select",
+            "equal",
+            "_unique2",
+        ):
+            raise HostRead(name)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("criterion", ["ctc", "asg"])
+def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(
+    assemble, monkeypatch, criterion
+):
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, the kernels are compiled rather than interpreted")
+    cuda = pytest.importorskip("asr.criteria.kernels.cuda")
+    for module in (ctc, asg):
+        monkeypatch.setattr(module, "backend_for", lambda *_: cuda)
+    trainer, updates = assemble(
+        f"criterion_type={criterion}",
+        "optim.precision=fp16",
+        "optim.batch_size=1",
+        "optim.accumulate=2",
+    )
+    with NoHostReads():
+        trainer.step(updates[0], 1, [])
+    assert trainer.meter.take().counts.utterances == 2
+
+    trainer.strategy.system.criterion.register_forward_hook(
+        lambda _m, _i, losses: losses + 0 * losses.sum().item()
+    )
+    with pytest.raises(HostRead), NoHostReads():
+        trainer.step(updates[1], 2, [])
+
+
+@pytest.mark.parametrize("criterion", ["ctc", "asg"])
+@pytest.mark.parametrize(
+    "model", [[], ["model_type=rnn", 'model={"cell_type":"GRU","hidden_size":4,"num_layers":1}']]
+)
+def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
+    """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""
+    trainer, updates = assemble(f"criterion_type={criterion}", *model)
+    system = trainer.strategy.system.to("meta")
+    losses = system(updates[0][0], trainer.timers).losses
+    losses.backward(torch.ones_like(losses))
+    assert all(parameter.grad.is_meta for parameter in system.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("criterion", ["ctc", "asg"])
+def test_the_step_never_synchronises_a_gpu(assemble, criterion, precision):
+    trainer, updates = assemble(
+        f"criterion_type={criterion}", f"optim.precision={precision}", use_cuda=True
+    )
+    trainer.step(updates[0], 1, [])
+    trainer.meter.take()
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("error")
+        trainer.step([batch.pin_memory() for batch in updates[1]], 2, [])
+    assert math.isfinite(trainer.meter.take().counts.summary()["loss"])
+
+
+@pytest.mark.parametrize("clip", [0.5, 1000])
+def test_updates_are_those_of_a_plain_loop(assemble, clip):
+    settings = ["criterion_type=asg", "model.dropout=0", "optim.crit_learning_rate=0.3"]
+    trainer, updates = assemble(*settings, f"optim.max_grad_norm={clip}", "optim.weight_decay=0.1")
+    ours = trainer.strategy.system
+    plain = copy.deepcopy(ours)
+    groups = [
+        {"params": [p for p in plain.model.parameters() if p.dim() > 1], "weight_decay": 0.1},
+        {"params": [p for p in plain.model.parameters() if p.dim() == 1]},
+        {"params": plain.criterion.parameters(), "lr": 0.3},
+    ]
+    optimizer = torch.optim.SGD(groups, lr=0.02, momentum=0.5)
+    for number, (batch,) in enumerate(updates):
+        trainer.step([batch], number, [])
+        emissions, lengths = plain.model(
+            batch.features(plain.frontend, torch.device("cpu")), batch.lengths
+        )
+        optimizer.zero_grad()
+        plain.criterion(emissions, batch.targets, lengths).backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), clip)
+        optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_micro_batches_and_recomputation_change_no_weight(project):
+    project.train("model.dropout=0", "optim.batch_size=17", run="whole")
+    project.train(
+        "model.dropout=0", "optim.batch_size=17", "optim.max_seconds_per_rank=2", run="cut"
+    )
+    project.train("model.dropout=0", "optim.batch_size=3", "optim.accumulate=6", run="accumulated")
+    project.assert_same_weights("whole", "cut", 1e-5)
+    project.assert_same_weights("whole", "accumulated", 1e-5)
+    project.train(run="kept")
+    project.train("distributed.activation_checkpointing=true", run="recomputed")
+    project.assert_same_weights("kept", "recomputed")
+
+
+def test_an_infinite_loss_with_a_finite_gradient_still_skips_the_update(assemble, monkeypatch):
+    trainer, updates = assemble()
+    before, loss = copy.deepcopy(trainer.strategy.system.state_dict()), CTC.loss
+    monkeypatch.setattr(CTC, "loss", lambda *arguments: loss(*arguments) + math.inf)
+    trainer.step(updates[0], 1, [])
+    assert list(trainer.meter.take().skipped) == [1]
+    torch.testing.assert_close(trainer.strategy.system.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_trains_close_to_single(project, precision):
+    project.train("model.dropout=0", run="single")
+    project.train("model.dropout=0", f"optim.precision={precision}")
+    ours, single = (project.epochs(run)[-1]["validation"]["loss"] for run in ("run", "single"))
+    assert ours != single and ours == pytest.approx(single, rel=0.15)
+
+
+def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(assemble):
+    trainer, updates = assemble("optim.precision=fp16")
+    trainer.optimizer.loss_scale.fill_(2**22)
+    for number in range(14):
+        trainer.step(updates[0], number, [])
+    skipped = trainer.meter.take().skipped
+    assert 0 in skipped and 13 not in skipped
+    assert trainer.optimizer.state_dict()["loss_scaler"][0] == 2 ** (22 - len(skipped))
+    assert all(each.isfinite().all() for each in trainer.strategy.system.parameters())
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_auto_precision_looks_at_the_cpu(monkeypatch, native, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert device.compute_dtype("auto", torch.device("cpu")) == dtype
+
+
+@pytest.mark.parametrize("use_cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_compiled_model_trains_alike_and_compiles_once_for_all_lengths(assemble, use_cuda):
+    settings = ["model.dropout=0", "optim.batch_size=3"]
+    losses = []
+    for compiled in ("false", "true"):
+        trainer, updates = assemble(*settings, f"optim.compile={compiled}", use_cuda=use_cuda)
+        trainer.step(updates[0], 0, [])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for number, batches in enumerate(updates):
+                trainer.step(batches, number + 1, [])
+        losses.append(trainer.meter.take().counts.loss_total)
+    assert len({batches[0].inputs.shape for batches in updates}) > 3
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_a_profile_holds_the_phases_of_just_those_steps(project):
+    project.train("--profile", "2:4")
+    events = json.loads((project.folder / "run/profile/rank0.trace.json").read_text())[
+        "traceEvents"
+    ]
+    names = [event["name"] for event in events if event.get("cat") == "user_annotation"]
+    assert [names.count(name) for name in ("ds_fetch", "model_fwd", "bwd", "optim")] == [3] * 4
