@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from asr.errors import InputError
 
 _LIST_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".lst", ".manifest")
 _FILES_LOOKED_AT = 200
+_WAV2LETTER = re.compile(r"[^\s{\[,;|]+ \S+\.(wav|flac) \d+\.?\d* ")
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
@@ -75,19 +77,20 @@ def recognise(source: Source) -> str:
 
 
 def _layout_of_file(source: Source, path: Path) -> str:
-    if path.suffix in (".parquet", ".tar"):
-        return "parquet" if path.suffix == ".parquet" else "webdataset"
+    name = path.name.lower()
+    if name.endswith((".parquet", ".tar")):
+        return "parquet" if name.endswith(".parquet") else "webdataset"
     lines = [line for _, line in itertools.islice(source.lines(path), 50)]
     start = "\n".join(lines)
     if '"recording_id"' in start or '"supervisions"' in start or '"MonoCut"' in start:
         return "lhotse"
     if '"audio_filepath"' in start:
         return "nemo"
-    if ".lst" in path.suffixes and not start.lstrip().startswith(("{", "[")):
+    if (".lst" in name and not start.lstrip().startswith(("{", "["))) or _WAV2LETTER.match(start):
         return "wav2letter"
-    if "client_id" in start and ".tsv" in path.suffixes:
+    if "client_id" in start and ".tsv" in name:
         return "common_voice"
-    return "manifest" if ".json" in path.name else "table"
+    return "manifest" if ".json" in name else "table"
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from asr.data import Audio, Source, Utterance, protocol_classes
 
 # A path may hold spaces, so it ends at the first field that is a number.
-LINE = re.compile(r"\s*(\S+)\s+(.+?)\s+(\d+[.,]?\d*(?:[eE][-+]?\d+)?)(?:\s+(.*))?")
+_LINE = re.compile(r"\s*(\S+)\s+(.+?)\s+(\d+[.,]?\d*(?:[eE][-+]?\d+)?)(?:\s+(.*))?")
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
     path = source.list_file(name, [".lst"])
     for number, line in source.lines(path):
         origin = f"{path}, line {number}"
-        if not (match := LINE.fullmatch(line)):
+        if not (match := _LINE.fullmatch(line)):
             source.reject(origin, "write it as: id, audio path, size, text.")
             continue
         # The size is usually milliseconds. Where it is not, indexing finds out and measures.

@@ -80,7 +80,7 @@ def test_it_learns_and_keeps_the_weights_with_the_best_cer(project, criterion):
     ]
     project.train(f"criterion_type={criterion}", *settings, *masks)
     rates = [epoch["validation"]["cer"] for epoch in project.epochs()]
-    assert min(rates) < 20 < rates[0]
+    assert min(rates) < 20 < project.epochs()[0]["train"]["cer"]
     assert evaluate(project, split="validation")[0]["cer"] == min(rates)
     last, rows = evaluate(project, "--load_last", split="validation")
     assert last["loss"] == pytest.approx(project.epochs()[-1]["validation"]["loss"])

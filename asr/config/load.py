@@ -28,7 +28,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 def parse_config(raw: Any, overrides: Sequence[str] = (), source: str = "The config") -> Config:
     if not isinstance(raw, dict):
         raise InputError(f"{source} must be a mapping with the keys data, model and optim.")
-    raw = json.loads(json.dumps(raw, default=str))  # A copy, without YAML's shared anchors.
+    # A copy, without YAML's shared anchors.
+    raw = json.loads(json.dumps(raw, default=str), parse_float=_number)
     for override in overrides:
         _apply(raw, override)
     config = _validate(Config, raw, source, ())
@@ -106,12 +107,18 @@ def _parse_file(path: Path) -> Any:
         raise InputError(f"{path}: {error}.") from None
 
 
+def _number(text: str) -> float:
+    """4.0 and 1e3 may stand for whole numbers."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
 def _apply(raw: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise InputError(f"--override {override}: write it as key.path=value.")
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=_number)
     except json.JSONDecodeError:
         value = text
     *parents, last = dotted.split(".")

@@ -41,7 +41,13 @@ class ASG(Criterion):
     `self_loop` is the first score of staying in a class.
     """
 
-    def __init__(self, num_classes: int, num_replabels: int = 1, use_garbage: bool = True, self_loop: float = 0.0) -> None:
+    def __init__(
+        self,
+        num_classes: int,
+        num_replabels: int = 1,
+        use_garbage: bool = True,
+        self_loop: float = 0.0,
+    ) -> None:
         super().__init__()
         if num_classes < 1 or num_replabels < 0:
             raise ValueError("ASG needs num_classes of 1 or more and num_replabels of 0 or more.")

@@ -46,7 +46,7 @@ def open_index(
 
     def build(folder: Path) -> None:
         source = Source(corpus)
-        _build(folder, reader(source, subset), source, text)
+        _build(folder, reader(source, subset), source, subset, text)
 
     is_current = _is_current if reuse else lambda _: False
     return cached(cache / "index" / name, is_current, build, Index)
@@ -60,9 +60,16 @@ def _is_current(folder: Path) -> bool:
     return unchanged and settled
 
 
-def _build(folder: Path, utterances: Iterable[Utterance], source: Source, text: TextConfig) -> None:
+def _build(
+    folder: Path, utterances: Iterable[Utterance], source: Source, subset: str, text: TextConfig
+) -> None:
     columns = _write_records(folder, _named(utterances, text, source))
     rejected = len(source.findings)
+    if not rejected and not columns.seconds:
+        message = f"the subset {subset} has no utterances. Check its files, or data.splits."
+        source.reject(str(source.root), message, "empty subset")
+    if columns.empty_texts:
+        source.note(f"{columns.empty_texts:,} texts of {subset} are empty, and so mean silence.")
     np.save(folder / "offsets.npy", columns.offsets)
     records = Records(folder)
     seconds = _measure(records, np.array(columns.seconds, np.float64), source)
@@ -110,12 +117,14 @@ class _Columns:
         self.shards = array.array("I")
         self.characters: collections.Counter[str] = collections.Counter()
         self.content = hashlib.sha256()
+        self.empty_texts = 0
 
     def count_characters(self, texts: list[str]) -> None:
         encoded = "".join(texts).encode("utf-32-le", "surrogatepass")
         counts = np.bincount(np.frombuffer(encoded, np.uint32))
         self.characters.update({chr(code): int(counts[code]) for code in counts.nonzero()[0]})
         self.content.update("\n".join(texts).encode(errors="surrogatepass"))
+        self.empty_texts += texts.count("")
         texts.clear()
 
 

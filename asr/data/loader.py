@@ -7,6 +7,7 @@ import sys
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from numpy import ndarray
@@ -75,7 +76,7 @@ def load_updates(
         return
     # A forked worker shares the mapped index, and starts in milliseconds.
     fork = multiprocessing.get_context("fork") if num_workers and sys.platform == "linux" else None
-    yield from DataLoader(
+    loader = DataLoader(
         updates,
         batch_size=None,
         sampler=numbers,
@@ -87,6 +88,16 @@ def load_updates(
         multiprocessing_context=fork,
         generator=torch.Generator(),
     )
+    batches: Any = iter(loader)
+    try:
+        yield from batches
+    finally:
+        # A traceback would keep the iterator alive, and Python ends leftover workers with SIGTERM,
+        # which ours ignore: it would wait for them for ever.
+        if num_workers:
+            batches._shutdown_workers()
+            for worker in batches._workers:
+                worker.kill()
 
 
 def _start_worker(parent: int, _worker: int) -> None:

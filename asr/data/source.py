@@ -122,6 +122,7 @@ class Source:
         folder = self.root.parent if self.root.is_file() else self.root
         if (folder / name).is_file():
             return folder / name
+        suffixes += [suffix.upper() for suffix in suffixes]
         forms = ["{}", "{}_manifest", "manifest_{}", "{}-manifest"]
         try:
             path = self.find(name, [form + end for form in forms for end in suffixes], folder)

@@ -26,6 +26,9 @@ def claim(use_cuda: bool, local_rank: int, local_size: int) -> torch.device:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device
+    # oneDNN generates code for each layer and shape, and by default keeps too few for an epoch.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "8192")
     if sys.platform == "linux":
         # By default glibc hands each large tensor back to the kernel, and the next step pays a
         # page fault for every 4 kB of it.

@@ -8,7 +8,8 @@ from torch import Tensor
 from asr.config import OptimConfig
 from asr.engine.strategy import Strategy
 
-_FIRST_LOSS_SCALE = 2.0**12
+# The loss is a sum over the batch, not a mean, so the scale is lower than is usual.
+_FIRST_LOSS_SCALE = 2.0**8
 _STEPS_BEFORE_DOUBLING = 2000
 
 
@@ -63,7 +64,7 @@ class Optimizer:
         if self.scales_loss:
             self._good_steps.add_(1).mul_(1 - skipped)
             grown = (self._good_steps >= _STEPS_BEFORE_DOUBLING).float()
-            self.loss_scale.mul_(1 + grown - skipped / 2).clamp_(1, 2.0**24)
+            self.loss_scale.mul_(1 + grown - skipped / 2).clamp_(2.0**-8, 2.0**24)
             self._good_steps.mul_(1 - grown)
         return skipped
 

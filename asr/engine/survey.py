@@ -37,13 +37,6 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
     for name in names or splits.names():
         corpus, result = splits.whole(name), SplitSurvey(name)
         surveyor.findings += corpus.findings
-        if (
-            not len(corpus)
-            and not corpus.findings
-            and not (name == "validation" and splits.holds_out)
-        ):
-            message = f"the {name} split has no utterances. Check data.dataset and data.splits."
-            surveyor.findings.append(Finding("empty split", config.data.data_path, message))
         for heard in parallel_map(_listen, corpus, len(corpus), f"Reading {name}"):
             surveyor.inspect(heard, result)
         result.speakers.discard("")

@@ -21,7 +21,7 @@ def test_json_and_yaml_as_people_save_them_give_one_config(tmp_path):
 
 
 def test_overrides_reach_lists_and_new_sections_and_fall_back_to_text():
-    overrides = ["model.tds_groups.0.channels=7", "checkpoint.keep=1", "optim.precision=bf16"]
+    overrides = ["model.tds_groups.0.channels=7", "checkpoint.keep=1.0", "optim.precision=bf16"]
     config = parse_config(RAW, overrides)
     assert config.model["tds_groups"] == [{"channels": 7, "num_blocks": 1, "stride": 2}]
     assert (config.checkpoint.keep, config.optim.precision) == (1, "bf16")

@@ -64,7 +64,8 @@ def wsj(root, original):
 
 def nemo_segments(root, original):
     write_rows(root / "test_manifest.json", [
-        {"audio_filepath": "all.flac", "offset": start, "duration": length, "text": u.text, "id": u.id}
+        {"audio_filepath": "all.flac", "offset": start, "duration": length, "text": u.text,
+         "id": u.id}
         for u, start, length in joined(root / "all.flac", original)
     ])  # fmt: skip
     return "nemo"

@@ -9,7 +9,7 @@ import pytest
 
 from asr.data import audio, indexing
 from asr.errors import InputError
-from tests.helpers import read_rows, write_rows
+from tests.helpers import ROOT, read_rows, write_rows
 
 TEXT = '"No," she said; ok'
 
@@ -23,7 +23,8 @@ def root(tmp_path, corpus):
     "content",
     [
         'audio,text\ntrain0.wav,"""No,"" she said; ok"\n',
-        'My recordings;;\n\nFile Name; TRANSCRIPT ;Duration\ntrain0.wav;"""No,"" she said; ok";"9,5 s"\n;;\n',
+        "My recordings;;\n\nFile Name; TRANSCRIPT ;Duration\n"
+        'train0.wav;"""No,"" she said; ok";"9,5 s"\n;;\n',
         'sep=,\n"audio","text",\n"train0.wav","""No,"" she\nsaid; ok",',
         f"path\tsentence\ntrain0.wav\t{TEXT}\npath\tsentence\n",
         'path\tsentence\ntrain0.wav\t"""No,"" she said; ok"\n',
@@ -49,6 +50,7 @@ def test_an_untidy_list_reads_like_a_clean_one(root, open_data, content):
         ("audio,text\ntrain0.wav,one, two\n", "line 2: it has 3 cells"),
         ('audio,text\ntrain0.wav,"one\ntrain1.wav,two\n', "line 2: its quotes do not pair up"),
         ("audio,text\n\ntrain0.wav\n", 'line 3: it has no "text"'),
+        ("audio,text\n", "the subset test has no utterances"),
         ("train0.wav,one\n", "line 1: neither JSON nor a header"),
         ('{"audio": "train0.wav", "text": null}', 'line 1: it has no "text"'),
         ('{"audio": "train0.wav", "text": "a"}\n{"audio": "tr', "line 2: not valid JSON"),
@@ -71,6 +73,21 @@ def test_audio_root_columns_and_splits_settle_what_cannot_be_guessed(tmp_path, c
     settings = {"columns": {"audio": "clip", "text": "said"}, "splits": {"test": ["a", "b.csv"]}}
     data = open_data(tmp_path, "table", audio_root=str(corpus), **settings)
     assert [each.text for each in data.splits.usable("test")] == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["a.LST", "a.txt"])
+def test_a_wav2letter_list_is_known_under_another_suffix(root, open_data, name):
+    (root / name).write_text("first train0.wav 900 some words\n")
+    assert [each.text for each in open_data(root / name).splits.whole("train")] == ["some words"]
+
+
+def test_a_users_reader_runs_at_each_start(root, open_data):
+    page = (ROOT / "docs/data.md").read_text()
+    (root / "reader.py").write_text(page.split("```python")[1].split("```")[0])
+    for text in ("one", "two"):
+        (root / "test.txt").write_text(f"train0.wav {text}\n")
+        (utterance,) = open_data(root, root / "reader.py").splits.usable("test")
+        assert (utterance.id, utterance.text) == ("train0", text)
 
 
 def test_a_command_runs_only_when_the_config_allows_it(root, open_data):

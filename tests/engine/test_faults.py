@@ -97,6 +97,12 @@ def test_a_rank_that_crashes_is_named_and_its_error_shown_once(project):
     assert "rank 1 failed" in output and output.count("Traceback") == output.count("odd item") == 1
 
 
+def test_a_crash_in_a_loader_worker_ends_a_single_rank(project):
+    with project.started(project.module("assert self.calls < 3"), "data.num_workers=2") as job:
+        assert job.wait(60) == 1 and "AssertionError" in job.output()
+        wait_until(lambda: not processes_in(job.pid), 5)
+
+
 def test_a_rank_that_hangs_is_named(project):
     hang = project.module("time.sleep(999 * (rank == 1 and self.calls > 2))")
     assert "error: rank 1 made no progress for 2 s" in project.train(

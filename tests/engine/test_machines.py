@@ -25,7 +25,8 @@ def test_tasks_with_sruns_environment_train_one_model(project):
         tasks = [
             stack.enter_context(project.started(
                 "model.dropout=0", ranks=None, name=f"task{rank}",
-                env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "GLOO_SOCKET_IFNAME": "lo"},
+                env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank,
+                           "GLOO_SOCKET_IFNAME": "lo"},
             ))
             for rank in "01"
         ]  # fmt: skip

@@ -168,10 +168,10 @@ def test_half_precision_trains_close_to_single(project, precision):
 def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(assemble):
     trainer, updates = assemble("optim.precision=fp16")
     trainer.optimizer.loss_scale.fill_(2**22)
-    for number in range(14):
+    for number in range(24):
         trainer.step(updates[0], number, [])
     skipped = trainer.meter.take().skipped
-    assert 0 in skipped and 13 not in skipped
+    assert 0 in skipped and 23 not in skipped
     assert trainer.optimizer.state_dict()["loss_scaler"][0] == 2 ** (22 - len(skipped))
     assert all(each.isfinite().all() for each in trainer.strategy.system.parameters())
 
