@@ -40,7 +40,7 @@ def dropout_norm(
     rows = _rows(hidden)
     residual = None if residual is None else _rows(residual)
     counts = counts.long().clamp(0, rows.shape[1])
-    mask = _draw_mask(dropout, relu)
+    mask, weight, bias = _draw_mask(dropout, relu), weight.clone(), bias.clone()
     return _DropoutNorm.apply(rows, residual, counts, weight, bias, mask).view(hidden.shape)
 
 

@@ -30,7 +30,10 @@ def reduction(function: Compiled) -> Compiled:
 
 
 def kernel(function: Compiled) -> Compiled:
-    """Compile a function with a `prange` loop. It is called with CPU tensors for its arrays."""
+    """Compile a function with a `prange` loop. It is called with CPU tensors for its arrays.
+
+    Pass copies of parameters: a NumPy view pins its storage, which FSDP must be able to free.
+    """
     only_prange = dict.fromkeys(
         ["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"],
         False,

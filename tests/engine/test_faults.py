@@ -112,9 +112,9 @@ def test_a_rank_that_hangs_is_named(project):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_non_finite_loss_on_one_rank_skips_that_update_on_all(project, strategy):
-    settings = [project.module("features = features / (index != 7)"), "model.dropout=0"]
+    settings = [project.module("features = features / (index != 3)"), "model.dropout=0"]
     output = project.train(*settings, f"distributed.strategy={strategy}", ranks=2)
-    assert len(re.findall(r"Update \d+ was skipped .* train-7 \(loss nan\), train-", output)) == 2
+    assert len(re.findall(r"Update \d+ was skipped .* train-3 \(loss nan\), train-", output)) == 2
     project.train(*settings, run="one")
     project.assert_same_weights("run", "one", 1e-4)
     assert [epoch["skipped_updates"] for epoch in project.epochs()] == [1, 1]

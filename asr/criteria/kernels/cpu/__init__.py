@@ -20,7 +20,8 @@ def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: 
 def asg(
     emissions: Tensor, transitions: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor
 ) -> Tensor:
-    moves = transitions.detach().float().numpy()[1:]
+    transitions = transitions.to(torch.float32, copy=True)
+    moves = transitions.detach().numpy()[1:]
     spread = float(moves.max()) - float(moves.min())
     if spread <= asg_all.MAX_SPREAD:
         sum_all: asg_parts.SumAll = asg_all.sum_all

@@ -17,7 +17,7 @@ from asr.native.jit import inner, kernel
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
     paths = lengths.new_zeros(emissions.shape[:2])
-    transitions = transitions.float()
+    transitions = transitions.to(torch.float32, copy=True)
     leaving = transitions[1:].T.contiguous()
     start, gain = transitions[0].contiguous(), leaving.amax(1)
     _viterbi(emissions.float().contiguous(), start, leaving, gain, lengths, paths)
