@@ -211,6 +211,20 @@ def test_a_users_module_imports_its_siblings_and_survives_ranks_and_workers(proj
     assert "the bundled manifest module is used" in project.train(run="bundled")
 
 
+def test_a_module_whose_targets_would_not_mean_its_tokens_is_refused(project):
+    (project.folder / "tokens").write_text("▁\na\nb\nc\n")
+    settings = [project.module("pass"), f"data.tokens={project.folder}/tokens"]
+    assert "Add data.lexicon" in project.train(*settings, status=2)
+    (project.folder / "tokens").write_text("a\nb\nc\n▁\nd\n")
+    project.train(*settings)
+
+
+def test_the_librarys_documented_example_runs():
+    example = {}
+    exec((ROOT / "docs/library.md").read_text().split("```python")[1].split("```")[0], example)
+    assert len(example["tokens"]) == 2 and example["criterion"].transitions.grad.any()
+
+
 def test_a_terminal_gets_a_progress_bar_and_the_log_file_does_not(project):
     ours, theirs = pty.openpty()
     command = [

@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--an4", type=Path, default=Path("../shared/an4"))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=4, choices=range(2, 100), metavar="N")
+    parser.add_argument("--epochs", type=int, default=6, choices=range(2, 100), metavar="N")
     parser.add_argument("--override", nargs="*", default=[], help="such as optim.precision=bf16")
     parser.add_argument("--output", type=Path, help="add the figures to this JSON lines file")
     args = parser.parse_args()

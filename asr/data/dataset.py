@@ -140,6 +140,14 @@ class Data:
             )
         except OSError as error:
             raise InputError(f"{config.dataset} cannot read its data: {error}.") from None
+        targets = range(0 if config.lexicon else len(own.graphemes_to_index))
+        if config.tokens and any(
+            i >= own.num_tokens or own.to_text([i]) != own.tokens_to_text([i]) for i in targets
+        ):
+            raise InputError(
+                f"Without a lexicon, the targets of {config.dataset} index its graphemes, and "
+                f"{config.tokens} lists others. Add data.lexicon, or remove data.tokens."
+            )
         if self._saved and list(own.tokens) != self._saved.tokens:
             raise InputError(
                 f"{config.dataset} now gives other tokens than the run was trained with. "

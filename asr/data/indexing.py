@@ -55,9 +55,7 @@ def open_index(
 def _is_current(folder: Path) -> bool:
     index = Index(folder)
     unchanged = all(file_state(path) == state for path, state in index.meta["consulted"].items())
-    # Audio that was missing may be found elsewhere now, and a command may work.
-    settled = not any(each.kind in ("missing audio", "unreadable audio") for each in index.findings)
-    return unchanged and settled
+    return unchanged and index.meta["reusable"]
 
 
 def _build(
@@ -80,6 +78,7 @@ def _build(
     np.save(folder / "shards.npy", columns.shards)
     meta = {
         "version": VERSION,
+        "reusable": source.reusable,
         "consulted": source.consulted,
         "characters": columns.characters,
         "findings": source.findings,
@@ -173,7 +172,10 @@ def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
         results = parallel_map(probe, positions, len(positions), "Reading audio headers")
         for position, result in zip(positions, results):
             if isinstance(result, audio.AudioError):
-                source.reject(records[position].origin, str(result), result.kind)
+                utterance = records[position]
+                source.reject(utterance.origin, str(result), result.kind)
+                source.watch_faulty(utterance.audio.source)
+                source.reusable &= utterance.audio.kind != "command"  # It may work next time.
             seconds[position] = math.nan if isinstance(result, audio.AudioError) else result
         done[positions] = True
         return int((abs(seconds - stated) > audio.TOLERANCE_SECONDS + 0.01 * stated).sum())

@@ -15,6 +15,7 @@ _PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|<\w+>|\$\w+)[/\\]")
 _OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
 _OTHER_SPLITS = (*_OTHER_NAMES, *itertools.chain(*_OTHER_NAMES.values()))
 _FOLDERS_ABOVE = 6
+_MAX_WATCHED = 100_000
 
 
 class MissingSplit(InputError):
@@ -28,6 +29,8 @@ class Source:
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.consulted: dict[str, list[int]] = {}  # Each path's state when it was read.
+        self.reusable = True
+        self._faulty = 0
         self._bases: dict[Path, list[str]] = {}
 
     def lines(self, path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
@@ -163,7 +166,16 @@ class Source:
             for base in bases:
                 if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
                     return os.path.normpath(path) if "./" in path and "../" not in path else path
+        for base in bases:
+            self.watch_faulty(f"{base}/{written}")
         return f"{bases[0]}/{written}"
+
+    def watch_faulty(self, path: str) -> None:
+        """Have the index rebuilt when faulty audio is mended, or always if there is too much."""
+        self._faulty += 1
+        self.reusable &= self._faulty <= _MAX_WATCHED
+        if self.reusable:
+            self.depends_on(Path(path))
 
     def reject(self, origin: str, message: str, kind: str = "broken line") -> None:
         """Report an entry that cannot become an utterance. `data.on_error` decides what follows."""

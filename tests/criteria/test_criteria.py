@@ -54,6 +54,12 @@ def test_a_target_fits_exactly_when_its_loss_is_finite(criterion):
     assert (losses[~fits] == math.inf).all() and not emissions.grad[~fits].any()
 
 
+def test_a_self_loop_score_holds_a_label_through_a_doubtful_frame():
+    emissions = torch.tensor([[[2.0, 0], [0, 1], [2, 0]]])
+    decoded = [ASG(2, 0, False, score).viterbi(emissions)[0].tolist() for score in (0, 1)]
+    assert decoded == [[0, 1, 0], [0]]
+
+
 def test_float64_and_strided_emissions_have_true_gradients():
     torch.manual_seed(0)
     emissions = torch.randn(5, 2, 4, dtype=torch.float64, requires_grad=True)

@@ -152,6 +152,8 @@ def test_a_large_list_is_trusted_only_while_a_sample_agrees(root, open_data, mon
     (root / "train3.wav").unlink()
     with pytest.raises(InputError, match=r"line 4: .*train3.wav does not exist"):
         open_data(root).splits.usable("train")
+    shutil.copy(root / "train4.wav", root.parent / "train3.wav")
+    assert len(open_data(root).splits.usable("train")) == 17
 
 
 def test_files_of_one_name_in_two_folders_get_two_ids(root, open_data):
