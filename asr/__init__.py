@@ -1,1 +1,26 @@
-"""Train speech recognisers. docs/library.md lists the public names."""
+"""Train speech recognisers, and put them to use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from asr.errors import InputError
+
+if TYPE_CHECKING:
+    from asr.engine.events import Callback, EpochResult, Validation
+    from asr.engine.loop import Trainer
+    from asr.engine.recognizer import Recognizer
+
+__all__ = ["Callback", "EpochResult", "InputError", "Recognizer", "Trainer", "Validation"]
+
+_HOMES = {
+    **dict.fromkeys(["Callback", "EpochResult", "Validation"], "asr.engine.events"),
+    "Recognizer": "asr.engine.recognizer",
+    "Trainer": "asr.engine.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `--help` does not wait for PyTorch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'asr' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

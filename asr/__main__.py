@@ -6,7 +6,10 @@ import sys
 from asr.cli import run
 from asr.errors import InputError, suggest
 
-COMMANDS = ("train", "evaluate", "check", "wordpieces", "pack")
+COMMANDS = (
+    *("check", "wordpieces", "pack", "train", "sweep", "report", "average", "lm"),
+    *("evaluate", "transcribe", "align", "export"),
+)
 
 
 def _dispatch() -> int:

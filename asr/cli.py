@@ -4,13 +4,18 @@ Nothing heavy is imported here, so that `--help` answers at once.
 """
 
 import argparse
+import json
+import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from asr.errors import InputError, RunError
 from asr.reporting.log import log_to_console
+
+_BEAM_KEYS = ("beam_size", "lm", "lm_weight", "word_score", "nbest")
 
 
 def run(main: Callable[[], int]) -> NoReturn:
@@ -21,6 +26,9 @@ def run(main: Callable[[], int]) -> NoReturn:
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         status = 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     sys.exit(status)
@@ -37,6 +45,64 @@ def make_parser(name: str, description: str | None, config: bool = True) -> argp
         help="change settings; each value is read as JSON, else as text",
     )  # fmt: skip
     return parser
+
+
+def run_folder(args: argparse.Namespace) -> Path:
+    return Path(args.checkpoint_path or Path("runs") / Path(args.config).stem)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that uses a trained run. It takes the run's config unless given one."""
+    parser.add_argument("--checkpoint_path", help="the run folder (default: runs/<config name>)")
+    parser.add_argument("--load_last", action="store_true", help="the last weights, not the best")
+    parser.add_argument(
+        "--trust_code", action="store_true", help="run the code that the run's config names"
+    )
+
+
+def used_run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Path:
+    if not (args.checkpoint_path or args.config):
+        parser.error("give --checkpoint_path, --config or both")
+    return run_folder(args)
+
+
+def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="audio, or a folder of it")
+    parser.add_argument(
+        "--format", type=str.lower, choices=formats, default=formats[0], help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--output", type=Path, help="a folder that gets a file a recording; by default, print"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+    parser.add_argument(
+        "--window_seconds", type=at_least(4, float), metavar="SECONDS",
+        help="longer recordings are cut; by default 1.5 times the longest training utterance",
+    )  # fmt: skip
+    parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
+
+
+def recognizer_options(args: argparse.Namespace) -> dict[str, Any]:
+    same = {
+        key: getattr(args, key) for key in ("config", "load_last", "trust_code", "window_seconds")
+    }
+    return same | {"overrides": args.override, "device": "cpu" if args.disable_cuda else None}
+
+
+def add_beam_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("beam search", "Each flag implies --beam.")
+    group.add_argument("--beam", action="store_true", help="search as the decode section says")
+    group.add_argument("--beam_size", type=at_least(1))
+    group.add_argument("--lm", help="a word-level ARPA or KenLM model")
+    group.add_argument("--lm_weight", type=at_least(0, float))
+    group.add_argument("--word_score", type=float)
+    group.add_argument("--nbest", type=at_least(1), help="transcripts to report of each utterance")
+    return group
+
+
+def beam_overrides(args: argparse.Namespace) -> list[str]:
+    values = {key: getattr(args, key) for key in _BEAM_KEYS}
+    return [f"decode.{k}={json.dumps(v)}" for k, v in values.items() if v is not None]
 
 
 def add_rank_flags(parser: argparse.ArgumentParser) -> None:

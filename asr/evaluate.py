@@ -1,34 +1,30 @@
-"""Score a run's checkpoint on a split, and write its transcripts."""
+"""Score a run's checkpoint on a split, and analyse its errors."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from asr import cli
-from asr.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("evaluate", __doc__, config=False)
-    parser.add_argument("--checkpoint_path", help="the run folder (default: runs/<config name>)")
+    cli.add_run_flags(parser)
     parser.add_argument("--split", default="validation", help="default: %(default)s")
-    parser.add_argument("--load_last", action="store_true", help="the last weights, not the best")
+    cli.add_beam_flags(parser).add_argument(
+        "--tune", action="store_true", help="first find the two weights on the validation split"
+    )
     cli.add_rank_flags(parser)
     args = parser.parse_args(argv)
-    if not (args.checkpoint_path or args.config):
-        parser.error("give --checkpoint_path, --config or both")
-    folder = Path(args.checkpoint_path or Path("runs") / Path(args.config).stem)
-    if not folder.is_dir():
-        raise InputError(f"The run folder {folder} does not exist. Check --checkpoint_path.")
-    if not (args.config or (folder / "config.json").exists()):
-        raise InputError(f"{folder} has no config.json. Give the run's config with --config.")
+    folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
 
-    from asr.config import load_config
     from asr.engine.cluster import Cluster
-    from asr.engine.evaluation import EvaluationJob
+    from asr.engine.evaluation import EvaluationJob, Options
     from asr.engine.launcher import launch
+    from asr.engine.trust import open_config
 
-    config = load_config(args.config or folder / "config.json", args.override)
-    job = EvaluationJob(config, folder, args.split, best=not args.load_last)
+    overrides = args.override + searching
+    config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
+    beam = bool(args.beam or args.tune or searching)
+    job = EvaluationJob(config, folder, Options(args.split, not args.load_last, beam, args.tune))
     return launch(job, Cluster.from_flags(args))
 
 

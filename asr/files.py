@@ -5,12 +5,13 @@ import contextlib
 import errno
 import gzip
 import io
+import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from asr.errors import InputError, RunError
 
@@ -96,6 +97,19 @@ def _check_decoded(chunk: str, path: Path, first_line: int) -> None:
     )
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON. Copy it again.") from None
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON and a newline, with null for a number that is not finite."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, ensure_ascii=False, indent=indent) + "\n"
+
+
 def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -105,6 +119,21 @@ def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_output(path: Path, content: str | bytes) -> None:
+    """Write a file that the user asked for, and any folder that it needs."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # Such as /dev/stdout, which must stay.
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        else:
+            write_atomically(path, content)
+
+
+def refuse_to_replace(paths: Iterable[Path], overwrite: bool) -> None:
+    if not overwrite and (taken := [path for path in paths if path.is_file()]):
+        raise InputError(f"{taken[0]} exists. Pass --overwrite to replace it.")
 
 
 @contextlib.contextmanager

@@ -1,37 +1,63 @@
 """Train a speech recogniser on one or more ranks."""
 
 import argparse
+import json
 import shlex
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from asr import cli
 
+_DRY_RUN = [
+    "optim.max_steps=3",
+    "evaluation.max_batches=2",
+    "evaluation.test_sets=[]",
+    "log.wandb=null",
+]
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_args(argv)
+    if not args.dry_run:
+        return _train(args, argv, cli.run_folder(args))
+    args.mode, args.last_epoch, args.override = "new", None, args.override + _DRY_RUN
+    with tempfile.TemporaryDirectory(prefix="asr-dry-run-") as scratch:
+        if (status := _train(args, argv, Path(scratch))) == 0:
+            print("The dry run trained, validated and saved. Its folder is removed.")
+    return status
 
+
+def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
     from asr.config import load_config
 
-    config = load_config(args.config, args.override)
+    flags = {
+        "seed": args.seed,
+        "debug.overfit": args.overfit,
+        "debug.detect_anomaly": args.detect_anomaly,
+        "debug.deterministic": args.deterministic,
+    }
+    overrides = [f"{key}={json.dumps(value)}" for key, value in flags.items() if value is not None]
+    config = load_config(args.config, args.override + overrides)
 
     from asr.engine.cluster import Cluster
     from asr.engine.launcher import launch
-    from asr.engine.training import TrainingJob
+    from asr.engine.training import Options, TrainingJob
 
     cluster = Cluster.from_flags(args)
-    job = TrainingJob(
-        config,
-        Path(args.checkpoint_path or Path("runs") / Path(args.config).stem),
+    options = Options(
         # A launcher that restarts its ranks passes them the flags of the first attempt.
         mode="resume" if cluster.restarts else args.mode,
         last_epoch=None if cluster.restarts else args.last_epoch,
+        init_from=args.init_from,
         profile=args.profile,
+        use_cuda=cluster.use_cuda,
+        command=shlex.join([sys.executable, "-m", "asr.train", *argv]),
         continue_command=_continue_command(argv),
     )
-    return launch(job, cluster)
+    return launch(TrainingJob(config, folder, options), cluster)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,10 +76,26 @@ def _parser() -> argparse.ArgumentParser:
         help="with --restore, continue after epoch N",
     )  # fmt: skip
     parser.add_argument(
+        "--init_from", type=Path, metavar="RUN", help="start from what fits of this run's weights"
+    )
+    parser.add_argument("--seed", type=cli.at_least(0), help="in place of the config's")
+    cli.add_rank_flags(parser)
+    debugging = parser.add_argument_group("debugging")
+    debugging.add_argument(
+        "--dry_run", action="store_true", help="a few steps, a validation and a save, kept nowhere"
+    )
+    debugging.add_argument(
+        "--overfit", type=cli.at_least(1), metavar="N", help="train and validate on N batches"
+    )
+    for flag, meaning in [
+        ("--detect_anomaly", "stop at the first NaN in a backward pass, and show where it arose"),
+        ("--deterministic", "allow only PyTorch's deterministic algorithms"),
+    ]:
+        debugging.add_argument(flag, action="store_true", default=None, help=meaning)
+    debugging.add_argument(
         "--profile", type=_step_range, metavar="FIRST:LAST",
         help="write a Chrome trace of these updates, counted from 1, for each rank",
     )  # fmt: skip
-    cli.add_rank_flags(parser)
     return parser
 
 

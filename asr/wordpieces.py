@@ -5,7 +5,7 @@ from pathlib import Path
 
 from asr import cli
 from asr.errors import InputError
-from asr.files import write_atomically, writing
+from asr.files import refuse_to_replace, write_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,10 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         raise InputError("Give --output, or set data.tokens and data.lexicon in the config.")
     paths = (tokens, lexicon, tokens.with_name(f"{tokens.stem}.model"))
-    if not args.overwrite and (taken := [path for path in paths if path.exists()]):
-        raise InputError(
-            f"{taken[0]} exists, and a run may need it. Pass --overwrite to replace it."
-        )
+    refuse_to_replace(paths, args.overwrite)
 
     data = Data(config.data.model_copy(update={"tokens": None, "lexicon": None}), config.seed)
     model = train_pieces(data.texts(), args.num_pieces)
@@ -45,9 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         model.serialised,
     ]
     for path, content in zip(paths, contents):
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, content)
+        write_output(path, content)
     print(f"Wrote {len(model.pieces):,} pieces to {tokens} and {len(words):,} words to {lexicon}.")
     print(f"The sentencepiece model is {paths[2]}.")
     return 0

@@ -20,6 +20,13 @@ from asr import cli
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+EXAMPLES = ROOT / "examples/plugins.py"
+RNN = ["model_type=rnn", 'model={"cell_type":"GRU","hidden_size":4,"num_layers":1}']
+CONFORMER = [
+    "model_type=conformer",
+    'model={"width":16,"num_layers":2,"num_heads":2,"kernel_size":3,"subsampling":2,'
+    '"subsampling_channels":4,"intermediate_layers":[1]}',
+]
 
 
 def write_corpus(folder, sizes=(17, 5, 4)):

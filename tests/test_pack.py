@@ -33,7 +33,7 @@ def test_shards_hold_the_corpus_exactly_and_a_batch_is_one_stretch(project, shar
             )
         assert not found
     plan, corpus = (
-        plan_updates(packed, config.optim, "train", 0).plan,
+        plan_updates(packed, config, 0).plan,
         packed.splits.usable("train"),
     )
     for batch in map(plan.__getitem__, range(len(plan))):

@@ -100,7 +100,7 @@ def train(config: Config, device: torch.device) -> None:
         list(range(len(speech.items))[i : i + size]) for i in range(0, len(speech.items), size)
     ]
     workers = 0 if device.type == "cpu" else 4
-    for _ in range(optim.epochs):
+    for _ in range(config.optim.epochs or 1):
         started, total, errors = time.perf_counter(), 0.0, 0
         random.shuffle(batches)
         loader = DataLoader(speech, batch_sampler=batches, collate_fn=collate, num_workers=workers)

@@ -66,7 +66,7 @@ def open_split(config: Config) -> tuple[float, float, float]:
     before, started = private_mb(), time.perf_counter()
     data.examples("train", training=True)
     seconds = time.perf_counter() - started
-    updates = plan_updates(data, config.optim, "train", 0)
+    updates = plan_updates(data, config, 0)
     corpus = data.utterance_splits("The benchmark").usable("train")
     assert all(corpus[position].text for position in updates.plan.order[::10])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -120,8 +120,11 @@ def loader_figure(folder: Path, seconds: list[float]) -> Figure:
     )
 
     def ours() -> None:
-        updates = load_updates(plan_updates(data, config.optim, "train", 0))
-        assert sum(len(batch.features(data.frontend, cpu)) for (batch,) in updates) == _FILES
+        updates = load_updates(plan_updates(data, config, 0))
+        assert (
+            sum(len(batch.augment(batch.features(data.frontend, cpu))) for (batch,) in updates)
+            == _FILES
+        )
 
     def theirs() -> None:
         assert sum(len(dataset[batch]["inputs"]) for batch in sampler) == _FILES

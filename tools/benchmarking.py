@@ -1,7 +1,6 @@
 """What the benchmarks share: timing beside a baseline, and the table that reports it."""
 
 import json
-import platform
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +10,8 @@ from pathlib import Path
 import torch
 from rich.console import Console
 from rich.table import Table
+
+from asr.engine.device import processor_name
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,7 @@ def median_seconds(
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return (
-        f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), "
-        f"{torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
+    return f"{processor_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def report(title: str, figures: list[Figure], output: Path | None = None) -> None:

@@ -17,6 +17,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from asr.criteria.kernels import MAX_GPU_LABELS, cuda
+from asr.criteria.lattice import Lattice, chain
 
 _SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 _CASES = [(30, 20, torch.float32), (80, 200, torch.bfloat16), (1000, MAX_GPU_LABELS, torch.float16)]
@@ -48,6 +49,9 @@ def main() -> None:
             labels, lengths = torch.empty(2, longest).long(), torch.empty(2).long()
         cuda.ctc(emissions, labels, lengths, lengths, classes - 1).sum().backward()
         cuda.asg(emissions, transitions, labels, lengths, lengths).sum().backward()
+        lattice = Lattice.stack([chain([0] * longest, blank=None)] * 2)
+        arcs = transitions.new_empty(lattice.sources.shape)
+        cuda.sum_lattice(emissions.float(), arcs, lattice, lengths)
         cuda.collapse(cuda.asg_viterbi(emissions, transitions, lengths), lengths, -1)
 
 

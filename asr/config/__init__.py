@@ -2,13 +2,15 @@
 
 from asr.config.data import AugmentConfig, CorpusConfig, DataConfig, TextConfig
 from asr.config.load import differences, load_config, parse_config
-from asr.config.schema import Config, OptimConfig
+from asr.config.optim import OptimConfig
+from asr.config.schema import Config, DecodeConfig
 
 __all__ = [
     "AugmentConfig",
     "Config",
     "CorpusConfig",
     "DataConfig",
+    "DecodeConfig",
     "OptimConfig",
     "TextConfig",
     "differences",

@@ -6,6 +6,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     model_validator,
@@ -90,6 +91,60 @@ class RNNConfig(Section):
         return self
 
 
+class ConformerConfig(Section):
+    width: PositiveInt = 256
+    """Channels of each block."""
+    num_layers: PositiveInt = 12
+    """Blocks."""
+    num_heads: PositiveInt = 4
+    """Attention heads, each of an even number of channels."""
+    expansion: PositiveInt = 4
+    """The feed-forward layers are this many times as wide."""
+    kernel_size: Odd = 31
+    """Of the depthwise convolution, in subsampled frames."""
+    subsampling: Literal[1, 2, 3, 4, 6, 8] = 4
+    """Feature frames to one frame of emissions: 1, 2, 3, 4, 6 or 8."""
+    subsampling_channels: PositiveInt = 64
+    """Of the convolutions that subsample."""
+    dropout: Probability = 0.1
+    """After each module, and inside the feed-forward ones."""
+    intermediate_layers: list[PositiveInt] = []
+    """Blocks, counted from 1, whose outputs also get the criterion (intermediate CTC)."""
+    intermediate_weight: Probability = 0.3
+    """Their joint share of the training loss."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.width % (2 * self.num_heads):
+            raise ValueError(f"width must be a multiple of {2 * self.num_heads}, twice num_heads")
+        if any(layer >= self.num_layers for layer in self.intermediate_layers):
+            raise ValueError(f"intermediate_layers must be below num_layers, {self.num_layers}")
+        return self
+
+
+class PretrainedConfig(Section):
+    name: Annotated[str, Field(min_length=1)]
+    """A wav2vec 2.0, HuBERT or WavLM model: its Hugging Face name, or a folder."""
+    layer: NonNegativeInt | Literal["last", "weighted"] = "last"
+    """What the head reads: `last`, a layer's number (0 is the first one's input) or `weighted`."""
+    head: Literal["linear", "blstm"] = "linear"
+    """`linear` or `blstm`."""
+    hidden_size: PositiveInt = 256
+    """The BLSTM's units a direction."""
+    num_layers: PositiveInt = 2
+    """The BLSTM's layers."""
+    dropout: Probability = 0.1
+    """In the head. An encoder that is trained has it too."""
+    frozen: bool = True
+    """Keep the encoder as it is. Its convolutions stay frozen in any case."""
+    unfreeze_after: PositiveInt | None = None
+    """Keep the encoder frozen for this many updates, and then train it."""
+    rate_ratio: NonNegativeFloat = 1.0
+    """The encoder's rate over the head's."""
+    architecture: str | None = None
+    """Filled in when a run starts, so that its folder needs no download."""
+
+
 class CTCConfig(Section):
     use_pt: bool = False
     """Take the loss from PyTorch's own kernel."""
@@ -104,5 +159,40 @@ class ASGConfig(Section):
     """The first score of staying in a class, as wav2letter's `transdiag`."""
 
 
-MODELS: dict[str, type[Section]] = {"tds": TDSConfig, "tds2d": TDS2dConfig, "rnn": RNNConfig}
-CRITERIA: dict[str, type[Section]] = {"ctc": CTCConfig, "asg": ASGConfig}
+class TransducerConfig(Section):
+    blank: Literal["none", "optional", "forced"] = "none"
+    """Whether a blank may (`optional`) or must (`forced`) stand around the pieces."""
+    allow_repeats: bool = True
+    """With false, which needs an optional blank, a blank must part equal pieces."""
+    ngram: Literal[0, 1, 2] = 0
+    """The order of the learned scores over frame labels: 0, 1 or 2."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_graphs(cls, keys: dict[str, object]) -> dict[str, object]:
+        if keys.get("transitions") is not None:
+            raise ValueError(
+                "a transitions graph file is not supported. Remove criterion.transitions; "
+                "criterion.ngram 1 or 2 learns dense scores instead"
+            )
+        return {key: value for key, value in keys.items() if key != "transitions"}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.allow_repeats and self.blank != "optional":
+            raise ValueError('allow_repeats false needs blank "optional"')
+        return self
+
+
+MODELS: dict[str, type[Section]] = {
+    "tds": TDSConfig,
+    "tds2d": TDS2dConfig,
+    "rnn": RNNConfig,
+    "conformer": ConformerConfig,
+    "pretrained": PretrainedConfig,
+}
+CRITERIA: dict[str, type[Section]] = {
+    "ctc": CTCConfig,
+    "asg": ASGConfig,
+    "transducer": TransducerConfig,
+}

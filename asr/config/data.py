@@ -62,12 +62,16 @@ class CorpusConfig(Section):
 
 
 class DataConfig(CorpusConfig):
-    num_features: PositiveInt
+    num_features: PositiveInt = 80
     """Mel bins."""
+    centre_bins: bool = False
+    """Remove each bin's own mean over the utterance, rather than one mean for all bins."""
     sample_rate: Annotated[int, Field(ge=1000, le=192_000)] = 16_000
     """Audio is mixed to mono and resampled to this rate."""
     tokens: AbsolutePath | None = None
     """A tokens file or a sentencepiece model. By default, the characters of the training text."""
+    num_pieces: PositiveInt | None = None
+    """Without `tokens`, learn this many word pieces from the training text when a run starts."""
     lexicon: AbsolutePath | None = None
     """A file that spells words in tokens."""
     prepend_wordsep: bool = False
@@ -84,6 +88,12 @@ class DataConfig(CorpusConfig):
     """Use a random subset of this size of each split."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of training audio that is held out if the corpus has no validation split."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """Pool the training and validation splits, and cut them into this many folds by speaker."""
+    fold: NonNegativeInt = 0
+    """The fold to validate on, counted from 0."""
+    train_on_validation: bool = False
+    """Train on the validation split too. The last weights then count as the best."""
     min_duration: NonNegativeFloat = 0.0
     """Leave shorter utterances out of training, in seconds."""
     max_duration: PositiveFloat | None = None
@@ -93,7 +103,7 @@ class DataConfig(CorpusConfig):
     num_workers: NonNegativeInt | None = None
     """Loader processes a rank. By default none on a CPU, and up to 8 beside a GPU."""
     cache_features: bool = False
-    """Compute features once and keep them on disk, rather than in each step on the device."""
+    """Compute features, or a frozen encoder's outputs, once and keep them on disk."""
     cache_dir: AbsolutePath | None = None
     """Where indexes and features are cached. By default `asr` in the user's cache folder."""
 
@@ -103,4 +113,6 @@ class DataConfig(CorpusConfig):
             raise ValueError("noise is added to audio, so it needs data.cache_features false")
         if self.max_duration is not None and self.max_duration < self.min_duration:
             raise ValueError("max_duration is below min_duration")
+        if self.fold >= (self.folds or 1):
+            raise ValueError(f"fold {self.fold} needs data.folds of {self.fold + 1} or more")
         return self

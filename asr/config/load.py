@@ -40,7 +40,12 @@ def parse_config(raw: Any, overrides: Sequence[str] = (), source: str = "The con
             resolved[key] = _validate(
                 kinds[kind], getattr(config, key), source, (key,)
             ).model_dump()
-        else:
+        elif kind == "tds2d_transducer":
+            raise InputError(
+                f"{source}: the tds2d_transducer model is not supported. Set model_type to tds2d, "
+                "which trains with the transducer criterion."
+            )
+        elif ":" not in kind:  # A plug-in's keys are checked against its constructor.
             raise InputError(f"{source}: {key}_type: unknown {key} {kind}. {suggest(kind, kinds)}")
     return config.model_copy(update=resolved)
 

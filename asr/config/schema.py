@@ -3,54 +3,82 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
 from asr.config.data import DataConfig
-from asr.config.section import Probability, Section
+from asr.config.optim import OptimConfig
+from asr.config.section import AbsolutePath, Names, Reference, Section, Words
+from asr.errors import suggest
+
+SCORES = ("cer", "wer", "loss")
 
 
-class OptimConfig(Section):
+class EvaluationConfig(Section):
+    every_epochs: PositiveInt | None = 1
+    """Validate after this many epochs. A run also validates at its end."""
+    every_steps: PositiveInt | None = None
+    """Validate after this many updates."""
     batch_size: PositiveInt | None = None
-    """Utterances a batch, over all ranks."""
-    batch_seconds: PositiveFloat | None = None
-    """Seconds of padded audio a batch, over all ranks. With `batch_size`, both limits hold."""
-    accumulate: PositiveInt = 1
-    """Batches whose gradients make one update."""
-    max_seconds_per_rank: PositiveFloat | None = None
-    """The most padded audio in one forward pass. Larger shares are split into micro-batches."""
-    epochs: PositiveInt
-    """Passes over the training set."""
-    learning_rate: NonNegativeFloat
-    """The model's first rate."""
-    crit_learning_rate: NonNegativeFloat | None = None
-    """The criterion's first rate; by default the model's."""
-    momentum: Probability = 0.0
-    """SGD's momentum."""
-    weight_decay: NonNegativeFloat = 0.0
-    """For the model's matrices and kernels; biases, norms and the criterion get none."""
-    max_grad_norm: PositiveFloat | None = None
-    """Clip the joint gradient of model and criterion to this norm."""
-    step_size: PositiveInt | None = None
-    """Epochs between cuts of the rate. Without it, the rate is constant."""
-    gamma: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """What a cut multiplies the rate by."""
-    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
-    """Of the model's products. `fp16` scales the loss; `auto` looks at the hardware."""
-    compile: bool = False
-    """Run the model through `torch.compile`."""
-    max_skipped_in_a_row: PositiveInt = 20
-    """Stop after this many updates in a row with a non-finite loss or gradient."""
+    """Utterances a batch, over all ranks. By default the limits of `optim` hold."""
+    max_batches: PositiveInt | None = None
+    """Validate on this many batches, the same each time. Tests and `asr.evaluate` read all."""
+    validation_sets: Names = ["validation"]
+    """The splits to validate on. The first one decides which checkpoint is best."""
+    test_sets: Words = []
+    """The splits on which the best checkpoint is scored when training ends."""
+    metrics: dict[str, Reference] = {}
+    """Your own metrics by name, such as {"ser": "metrics.py:SentenceErrorRate"}."""
+    monitor: str = "cer"
+    """What decides the best checkpoint: `cer`, `wer`, `loss` or one of `metrics`."""
+    direction: Literal["min", "max"] = "min"
+    """Whether a lower or a higher `monitor` is better."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.batch_size is None and self.batch_seconds is None:
-            raise ValueError("set optim.batch_size or optim.batch_seconds")
+        known = [*SCORES, *self.metrics]
+        if taken := [name for name in self.metrics if name in SCORES]:
+            raise ValueError(f"metrics.{taken[0]} has the name of a built-in score; rename it")
+        if self.monitor not in known:
+            hint = suggest(self.monitor, known).rstrip(".")
+            raise ValueError(f"monitor {self.monitor} is no score and not in metrics. {hint}")
+        if self.monitor in SCORES and self.direction == "max":
+            raise ValueError(f"a lower {self.monitor} is better, so direction must be min")
         return self
+
+
+class EarlyStoppingConfig(Section):
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a new best."""
+    min_epochs: NonNegativeInt = 0
+    """Never stop before this many epochs are complete."""
+
+
+class DecodeConfig(Section):
+    beam_size: PositiveInt = 32
+    """Hypotheses kept at each frame."""
+    beam_threshold: PositiveFloat = 25.0
+    """Drop hypotheses whose log score is this far below the best."""
+    lexicon: bool = False
+    """Allow only the words of the language model, else of `data.lexicon`, else of training."""
+    lm: AbsolutePath | None = None
+    """A word-level language model, as ARPA text or a KenLM binary."""
+    lm_order: Annotated[int, Field(ge=1, le=6)] | None = None
+    """Without `lm`, estimate an n-gram of this order from the training text."""
+    lm_weight: NonNegativeFloat = 0.5
+    """The factor on the language model's natural log probability."""
+    word_score: float = 0.0
+    """Added for each word."""
+    unknown_score: float = -10.0
+    """Added to the language model's log probability of a word that it lacks."""
+    nbest: PositiveInt = 1
+    """How many transcripts of each utterance to report."""
 
 
 class CheckpointConfig(Section):
@@ -74,23 +102,55 @@ class DistributedConfig(Section):
 class LogConfig(Section):
     every_steps: PositiveInt | None = 200
     """Log the training loss and error rates after this many updates."""
+    every_epochs: PositiveInt = 1
+    """Print an epoch's lines after this many. `metrics.jsonl` gets every epoch."""
     timing_table: bool = True
     """Print each rank's phases beside the `Timing Info` line."""
+    tensorboard: bool = False
+    """Write TensorBoard's files into the run folder."""
+    wandb: str | None = None
+    """The Weights & Biases project to log to."""
+
+
+class DebugConfig(Section):
+    overfit: PositiveInt | None = None
+    """Train and validate on this many training batches, without augmentation."""
+    detect_anomaly: bool = False
+    """Stop at the first NaN in a backward pass, and show the operation that made it."""
+    deterministic: bool = False
+    """Allow only PyTorch's deterministic algorithms."""
+
+
+class CallbackConfig(Section):
+    type: Reference
+    """A subclass of `asr.Callback`, as `module:Name` or `file.py:Name`."""
+    options: dict[str, Any] = {}
+    """Its constructor's arguments."""
+
+
+def _named(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
 
 
 class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the batches, augmentation and dropout."""
     data: DataConfig
-    model_type: str
-    """`tds`, `tds2d` or `rnn`."""
-    model: dict[str, Any]
+    model_type: Reference
+    """`tds`, `tds2d`, `rnn`, `conformer`, `pretrained`, or your own as `file.py:Name`."""
+    model: dict[str, Any] = {}
     """The keys of that model."""
-    criterion_type: str = "ctc"
-    """`ctc` or `asg`."""
+    criterion_type: Reference = "ctc"
+    """`ctc`, `asg`, `transducer`, or your own as `file.py:Name`."""
     criterion: dict[str, Any] = {}
     """The keys of that criterion."""
     optim: OptimConfig
+    evaluation: EvaluationConfig = EvaluationConfig()
+    early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
+    decode: DecodeConfig = DecodeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     distributed: DistributedConfig = DistributedConfig()
     log: LogConfig = LogConfig()
+    debug: DebugConfig = DebugConfig()
+    callbacks: list[Annotated[CallbackConfig, BeforeValidator(_named)]] = []
+    """Your own callbacks. One without options may be given by its `type` alone."""

@@ -23,7 +23,10 @@ def _absolute(path: str) -> str:
 
 def _absolute_if_file(reference: str) -> str:
     """Anchor a module's path, so that a saved config means the same from any folder."""
-    return _absolute(reference) if reference.endswith(".py") else reference
+    if reference.endswith(".py"):
+        return _absolute(reference)
+    file, colon, name = reference.rpartition(":")
+    return _absolute(file) + colon + name if file.endswith(".py") else reference
 
 
 def _as_list(value: Any) -> Any:
@@ -32,6 +35,7 @@ def _as_list(value: Any) -> Any:
 
 AbsolutePath = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
 Reference = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_file)]
-Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+Words = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[Words, Field(min_length=1)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]

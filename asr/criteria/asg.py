@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from asr.criteria.base import Criterion
+from asr.criteria.base import Criterion, PathScores
 from asr.criteria.inputs import checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
+from asr.criteria.lattice import Lattice, chain
 
 
 def asg_loss(
@@ -53,7 +54,7 @@ class ASG(Criterion):
             raise ValueError("ASG needs num_classes of 1 or more and num_replabels of 0 or more.")
         self.num_tokens = num_classes
         self.num_replabels = num_replabels
-        self.garbage = num_replabels + num_classes if use_garbage else None
+        self.silent = self.garbage = num_replabels + num_classes if use_garbage else None
         self.num_outputs = num_replabels + num_classes + use_garbage
         transitions = torch.zeros(self.num_outputs + 1, self.num_outputs)
         transitions[1:].fill_diagonal_(self_loop)
@@ -67,6 +68,13 @@ class ASG(Criterion):
         paths = asg_viterbi(emissions, self.transitions, lengths)
         dropped = -1 if self.garbage is None else self.garbage
         return backend_for(emissions).collapse(paths, lengths, dropped)
+
+    def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
+        # A constant for each frame changes no path's rank, and keeps the scores small.
+        return PathScores(emissions.float().log_softmax(-1), self.transitions)
+
+    def lattice(self, target: Tensor) -> Lattice:
+        return chain(self._labels(target), blank=None)
 
     def min_frames(self, target: Tensor) -> int:
         return len(self._labels(target))

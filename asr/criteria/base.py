@@ -1,11 +1,21 @@
 """What the trainer asks of a criterion."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from asr.criteria.inputs import to_device
+from asr.criteria.kernels import backend_for
+from asr.criteria.lattice import Lattice, chain
+
+
+class PathScores(NamedTuple):
+    """A path's score is the sum of its frames' scores and of its transitions."""
+
+    frames: Tensor  # [batch, frames, classes]
+    transitions: Tensor | None  # [classes + 1, classes], as ASG's
 
 
 class Criterion(nn.Module):
@@ -14,6 +24,10 @@ class Criterion(nn.Module):
     Targets are one 1-D tensor of token indices an utterance, and lengths count frames. When both
     are on the host, nothing here but `viterbi` waits for the device.
     """
+
+    num_outputs: int  # The classes that the model must emit.
+    silent: int | None = None  # The class that stands for no token: the blank, or garbage.
+    num_replabels = 0  # The first classes, which repeat the token before.
 
     def forward(
         self,
@@ -45,6 +59,22 @@ class Criterion(nn.Module):
     def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Collapsed best paths, padded to [batch, frames], and their lengths, on the device."""
         raise NotImplementedError
+
+    def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
+        """What beam search and alignment score paths by."""
+        return PathScores(emissions.float().log_softmax(-1), None)
+
+    def best_paths(self, emissions: Tensor, lengths: Tensor) -> Tensor:
+        """The class of each frame on the best path, [batch, frames]."""
+        with torch.no_grad():
+            scores, transitions = self.path_scores(emissions, lengths)
+        if transitions is None:
+            return scores.argmax(-1)
+        return backend_for(scores).asg_viterbi(scores, transitions.detach(), lengths)
+
+    def lattice(self, target: Tensor) -> Lattice:
+        """The paths that spell a target."""
+        return chain(self.pack(target).tolist(), self.silent)
 
     def min_frames(self, target: Tensor) -> int:
         """The fewest frames that can spell this target."""

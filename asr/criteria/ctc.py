@@ -32,6 +32,7 @@ class CTC(Criterion):
         super().__init__()
         self.blank = blank
         self.use_pt = use_pt
+        self.silent = blank
 
     def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
         if self.use_pt:

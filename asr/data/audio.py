@@ -68,6 +68,27 @@ def decode(audio: Audio) -> tuple[ndarray, int]:
         samples, rate = decoder.read(count, dtype="float32", always_2d=True), decoder.samplerate
     if len(samples) < count - TOLERANCE_SECONDS * rate or not len(samples):
         raise _truncated(audio, f"{len(samples) / rate:.2f} s of {count / rate:.2f} s decode")
+    return _mono(audio, samples), rate
+
+
+@contextlib.contextmanager
+def stream(audio: Audio, block_seconds: float = 10) -> Iterator[tuple[Iterator[ndarray], int]]:
+    """A whole recording of any length as blocks of mono samples, and its rate."""
+    with _opened(audio) as decoder:
+        total, rate = _span(audio, decoder, math.inf)[1], decoder.samplerate
+
+        def blocks() -> Iterator[ndarray]:
+            size, count = round(block_seconds * rate), 0
+            while len(block := decoder.read(size, dtype="float32", always_2d=True)):
+                count += len(block)
+                yield _mono(audio, block)
+            if count < total - TOLERANCE_SECONDS * rate or not count:
+                raise _truncated(audio, f"{count / rate:.2f} s of {total / rate:.2f} s decode")
+
+        yield blocks(), rate
+
+
+def _mono(audio: Audio, samples: ndarray) -> ndarray:
     if audio.channel is not None or samples.shape[1] == 1:
         samples = np.ascontiguousarray(samples[:, audio.channel or 0])
     else:
@@ -75,7 +96,7 @@ def decode(audio: Audio) -> tuple[ndarray, int]:
     if not np.isfinite(samples).all():
         message = f"{audio.source} holds NaN or infinite samples. Export it again."
         raise AudioError(message, "non-finite audio")
-    return samples, rate
+    return samples
 
 
 def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:

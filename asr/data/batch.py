@@ -7,10 +7,7 @@ from torch import Tensor
 
 from asr.data.augment import apply_masks
 from asr.data.examples import Example
-from asr.data.features import LogMel
-
-# Convolution libraries prepare a plan for each new shape, so shapes should be few.
-_FRAME_MULTIPLE = 8
+from asr.data.features import Frontend
 
 
 class Batch:
@@ -21,7 +18,7 @@ class Batch:
     tensors of any container that it knows to the device.
     """
 
-    def __init__(self, examples: Sequence[Example], frontend: LogMel) -> None:
+    def __init__(self, examples: Sequence[Example], frontend: Frontend) -> None:
         self.failed = [each for each in examples if each.error]
         rows = [each for each in examples if not each.error]
         self.ids = [each.id for each in rows]
@@ -32,13 +29,15 @@ class Batch:
         self.lengths = torch.tensor([each.num_frames for each in rows] or [frontend.dummy_frames])
         self.masks = torch.tensor([each.masks for each in rows] or [[]], dtype=torch.long)
 
+        is_audio = bool(rows) and rows[0].inputs.ndim == 1
         frames = max(self.lengths.tolist())
-        frames += -frames % _FRAME_MULTIPLE
+        frames += -frames % (frontend if is_audio else Frontend).frame_multiple
         self.padded_seconds = self.seconds * len(rows) * frames / sum(self.lengths.tolist())
-        if rows and rows[0].inputs.ndim == 1:
+        if is_audio:
             self.inputs = torch.zeros(len(rows), frontend.padded_size(frames))
         else:
-            self.inputs = torch.zeros(len(self.lengths), frames, frontend.num_features)
+            bins = rows[0].inputs.shape[1] if rows else frontend.num_features
+            self.inputs = torch.zeros(len(self.lengths), frames, bins)
         for padded, example in zip(self.inputs.numpy(), rows):
             padded[: len(example.inputs)] = example.inputs
 
@@ -47,10 +46,12 @@ class Batch:
         # They travel as arrays: a worker would give each tensor a shared memory file of its own.
         return [torch.from_numpy(target) for target in self._targets]
 
-    def features(self, frontend: LogMel, device: torch.device) -> Tensor:
-        """[batch, bins, frames], augmented."""
+    def features(self, frontend: Frontend, device: torch.device) -> Tensor:
+        """[batch, bins, frames], without their masks."""
         inputs = self.inputs.to(device, non_blocking=True)
-        features = frontend(inputs, self.lengths) if inputs.dim() == 2 else inputs.transpose(1, 2)
+        return frontend(inputs, self.lengths) if inputs.dim() == 2 else inputs.transpose(1, 2)
+
+    def augment(self, features: Tensor) -> Tensor:
         return apply_masks(features, self.masks)
 
     def pin_memory(self) -> "Batch":

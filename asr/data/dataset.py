@@ -10,29 +10,38 @@ from asr.data.cache import cache_root
 from asr.data.corpus import Corpus
 from asr.data.examples import CorpusExamples, Examples
 from asr.data.feature_cache import open_feature_cache
-from asr.data.features import LogMel
+from asr.data.features import Frontend, LogMel
 from asr.data.modules import load_module, reads_utterances
 from asr.data.protocol import ModuleExamples, seed_global_generators
 from asr.data.splits import Splits
 from asr.errors import InputError, shortlist
 from asr.text import Preprocessor
 from asr.text.normalise import as_words
+from asr.text.pieces import train_pieces
 from asr.text.tokens import TokenTable
 
 log = logging.getLogger("asr")
 
 
 class Data:
-    """`saved` is a finished run's preprocessor; without it, one is made from the training text."""
+    """`saved` is a run's own preprocessor; without it, one is made from the training text.
+
+    The front end is log-mel unless one is given. With `grapheme_targets`, as the transducer needs,
+    targets index the graphemes rather than the tokens.
+    """
 
     def __init__(
         self,
         config: DataConfig,
         seed: int,
         saved: Preprocessor | None = None,
+        frontend: Frontend | None = None,
+        grapheme_targets: bool = False,
     ) -> None:
-        self.config, self.seed = config, seed
-        self.frontend = LogMel(config.num_features, config.sample_rate)
+        self.config, self.seed, self.grapheme_targets = config, seed, grapheme_targets
+        self.frontend = frontend or LogMel(
+            config.num_features, config.sample_rate, config.centre_bins
+        )
         self.module = load_module(config.dataset)
         self.splits = Splits(config, self.module, seed) if reads_utterances(self.module) else None
         self._saved = saved
@@ -50,12 +59,15 @@ class Data:
             if not characters:
                 self.splits.usable("train")
                 raise InputError(f"The training texts in {self.config.data_path} are all empty.")
-            return Preprocessor.from_config(self.config, characters)
+            pieces = None
+            if self.config.num_pieces and not self.config.tokens:
+                pieces = train_pieces(self.texts(), self.config.num_pieces, "data.num_pieces")
+            return Preprocessor.from_config(self.config, characters, self.grapheme_targets, pieces)
         own = self._own_preprocessor
         graphemes = sorted(own.graphemes_to_index, key=own.graphemes_to_index.get)
         return Preprocessor(
             TokenTable(list(own.tokens)), graphemes, getattr(own, "lexicon", None),
-            prepend_wordsep=self.config.prepend_wordsep,
+            prepend_wordsep=self.config.prepend_wordsep, grapheme_targets=self.grapheme_targets,
         )  # fmt: skip
 
     def hypothesis(self, tokens: list[int]) -> str:
@@ -99,7 +111,7 @@ class Data:
         cache = None
         if config.cache_features:
             cache = open_feature_cache(
-                corpus, self.frontend.alone, self.frontend.cache_key, config.sample_rate,
+                corpus, self.frontend.to_cache, self.frontend.cache_key, config.sample_rate,
                 config.augment.speeds if training else [1.0], cache_root(config.cache_dir),
             )  # fmt: skip
         seed = self.seed if training else None
@@ -112,6 +124,8 @@ class Data:
             *" " * bool(preprocessor.prepend_wordsep or preprocessor.lexicon),
         }
         known = {*preprocessor.tokens, *preprocessor.aliases}
+        if preprocessor.grapheme_targets:
+            known = set(preprocessor.target_index) & set("".join(preprocessor.tokens))
         # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
         if all(each.replace(" ", preprocessor.wordsep) in known for each in letters):
             return
@@ -140,7 +154,9 @@ class Data:
             )
         except OSError as error:
             raise InputError(f"{config.dataset} cannot read its data: {error}.") from None
-        targets = range(0 if config.lexicon else len(own.graphemes_to_index))
+        targets = range(
+            0 if config.lexicon or self.grapheme_targets else len(own.graphemes_to_index)
+        )
         if config.tokens and any(
             i >= own.num_tokens or own.to_text([i]) != own.tokens_to_text([i]) for i in targets
         ):
@@ -158,7 +174,8 @@ class Data:
     def _refuse_audio_settings(self) -> None:
         defaults = DataConfig.model_fields
         names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
-        names += ["min_duration", "max_duration", "augment"]
+        names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
+        names += ["train_on_validation", "centre_bins"]
         if unused := [
             name for name in names if getattr(self.config, name) != defaults[name].default
         ]:

@@ -13,7 +13,7 @@ from asr.data import audio
 from asr.data.augment import Mask, Noise, change_speed, draw_masks, draw_speeds, utterance_rng
 from asr.data.corpus import Corpus
 from asr.data.feature_cache import FeatureCache
-from asr.data.features import LogMel
+from asr.data.features import Frontend
 from asr.data.utterance import Utterance
 from asr.text import Preprocessor
 
@@ -51,7 +51,7 @@ class CorpusExamples:
         self,
         corpus: Corpus,
         preprocessor: Preprocessor,
-        frontend: LogMel,
+        frontend: Frontend,
         config: DataConfig,
         seed: int | None,
         cache: FeatureCache | None = None,
@@ -91,9 +91,9 @@ class CorpusExamples:
         except audio.AudioError as error:
             # Raised in a worker, it would reach the user inside a traceback.
             example.error = f"{utterance.origin}: {error}"
-        if rng:
-            bins = self.frontend.num_features
-            example.masks = draw_masks(config.augment, bins, example.num_frames, rng)
+        if rng and not example.error:
+            shape = self.frontend.mask_shape(example.inputs, example.num_frames)
+            example.masks = draw_masks(config.augment, *shape, rng)
         return example
 
     def _fill_inputs(

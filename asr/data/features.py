@@ -1,4 +1,4 @@
-"""Log-mel features, for a whole batch on any device."""
+"""Front ends, and log-mel features for a whole batch on any device."""
 
 import warnings
 
@@ -8,20 +8,56 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 
-class LogMel(nn.Module):
-    """A 25 ms Hann window every 10 ms; one mean and one deviation are removed an utterance."""
+class Frontend(nn.Module):
+    """Turns audio into a model's input: `prepare` on the host, then `forward` on the device."""
+
+    dummy_frames = 64  # The length of the input that an idle rank runs.
+    frame_multiple = 8  # Convolution libraries plan for each new shape, so shapes should be few.
+    cache_key: object = None  # All that decides what `to_cache` gives, but for the audio.
+
+    def __init__(self, num_features: int, sample_rate: int) -> None:
+        super().__init__()
+        self.num_features, self.sample_rate = num_features, sample_rate
+
+    def num_frames(self, num_samples: int) -> int:
+        raise NotImplementedError
+
+    def padded_size(self, num_frames: int) -> int:
+        """The samples in a row of `forward`'s input that gives this many frames."""
+        raise NotImplementedError
+
+    def prepare(self, samples: ndarray) -> ndarray:
+        raise NotImplementedError
+
+    def mask_shape(self, inputs: ndarray, num_frames: int) -> tuple[int, int]:
+        """The bins and frames over which SpecAugment draws, for prepared or cached inputs."""
+        return self.num_features, num_frames
+
+    def alone(self, samples: ndarray) -> Tensor:
+        """The features [bins, frames] of one utterance."""
+        audio = torch.from_numpy(self.prepare(samples))[None]
+        return self(audio, torch.tensor([self.num_frames(len(samples))]))[0]
+
+    def to_cache(self, samples: ndarray) -> Tensor:
+        return self.alone(samples)
+
+
+class LogMel(Frontend):
+    """A 25 ms Hann window every 10 ms; one mean and one deviation are removed an utterance.
+
+    With `centre_bins`, each bin loses its own mean, and with it the channel's colour.
+    """
 
     window: Tensor
     filters: Tensor
-    dummy_frames = 64  # The length of the input that an idle rank runs.
 
-    def __init__(self, num_features: int, sample_rate: int) -> None:
+    def __init__(self, num_features: int, sample_rate: int, centre_bins: bool = False) -> None:
         from torchaudio.functional import melscale_fbanks
 
-        super().__init__()
-        self.num_features, self.sample_rate = num_features, sample_rate
+        super().__init__(num_features, sample_rate)
         self.fft_size, self.hop = sample_rate * 25 // 1000, sample_rate * 10 // 1000
-        self.cache_key: object = ["log-mel", num_features]
+        self.cache_key = ["log-mel", num_features, centre_bins]
+        self.centre_bins = centre_bins
         with warnings.catch_warnings():  # It warns of the empty lowest filter of 80 bins or more.
             warnings.simplefilter("ignore")
             filters = melscale_fbanks(
@@ -34,7 +70,6 @@ class LogMel(nn.Module):
         return 1 + (num_samples - self.fft_size % 2) // self.hop
 
     def padded_size(self, num_frames: int) -> int:
-        """The samples in a row of `forward`'s input that gives this many frames."""
         return (num_frames - 1) * self.hop + self.fft_size
 
     def prepare(self, samples: ndarray) -> ndarray:
@@ -45,20 +80,20 @@ class LogMel(nn.Module):
     def forward(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """Prepared audio [batch, samples] to [batch, bins, frames], with zeros in the padding."""
         spectrum = torch.fft.rfft(audio.unfold(1, self.fft_size, self.hop) * self.window)
-        power = spectrum.real.square() + spectrum.imag.square()
+        return self.from_power(spectrum.real.square() + spectrum.imag.square(), lengths)
+
+    def from_power(self, power: Tensor, lengths: Tensor) -> Tensor:
+        """The same from the power spectra, [batch, frames, frequencies]."""
         features = (power @ self.filters).add_(1e-6).log_()
-        lengths = lengths.to(audio.device, non_blocking=True)[:, None, None]
-        padding = torch.arange(features.shape[1], device=audio.device)[:, None] >= lengths
+        lengths = lengths.to(power.device, non_blocking=True)[:, None, None]
+        padding = torch.arange(features.shape[1], device=power.device)[:, None] >= lengths
         count = lengths * self.num_features
         # Relative to one of its own values, silence is exactly zero, not a rounding error that the
         # division would blow up.
         features = (features - features[:, :1, :1]).masked_fill_(padding, 0)
-        mean = features.sum((1, 2), keepdim=True) / count
+        mean = features.sum(1, keepdim=True) / lengths
+        if not self.centre_bins:
+            mean = mean.mean(2, keepdim=True)
         centred = features.sub_(mean).masked_fill_(padding, 0)
         variance = centred.square().sum((1, 2), keepdim=True) / (count - 1).clamp_min(1)
         return centred.div_(variance.sqrt() + 1e-6).transpose(1, 2)
-
-    def alone(self, samples: ndarray) -> Tensor:
-        """The features [bins, frames] of one utterance."""
-        audio = torch.from_numpy(self.prepare(samples))[None]
-        return self(audio, torch.tensor([self.num_frames(len(samples))]))[0]

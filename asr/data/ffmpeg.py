@@ -63,9 +63,14 @@ class FFmpegDecoder:
         self._start = frames
 
     def read(self, frames: int, dtype: str, always_2d: bool) -> ndarray:
-        if self._whole is not None:
-            return self._whole[self._start :][:frames]
-        return self._decode(self._start, frames)
+        start, frames = self._start, min(frames, self.frames - self._start)
+        if frames <= 0:
+            return np.empty((0, self.channels), np.float32)
+        samples = (
+            self._decode(start, frames) if self._whole is None else self._whole[start:][:frames]
+        )
+        self._start += len(samples)
+        return samples
 
     def close(self) -> None:
         self._container.close()

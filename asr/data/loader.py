@@ -13,11 +13,11 @@ import torch
 from numpy import ndarray
 from torch.utils.data import DataLoader, Dataset
 
-from asr.config import OptimConfig
+from asr.config import Config
 from asr.data.batch import Batch
 from asr.data.dataset import Data
 from asr.data.examples import Examples
-from asr.data.features import LogMel
+from asr.data.features import Frontend
 from asr.data.plan import Plan, plan_epoch, share_out
 from asr.processes import STOP_SIGNALS, die_with_parent
 
@@ -27,7 +27,7 @@ class Updates(Dataset[list[Batch]]):
     """One rank's micro-batches for each update of an epoch."""
 
     examples: Examples
-    frontend: LogMel
+    frontend: Frontend
     plan: Plan
     seconds: ndarray
     epoch: int = 0
@@ -50,19 +50,33 @@ class Updates(Dataset[list[Batch]]):
 
 
 def plan_updates(
-    data: Data, optim: OptimConfig, split: str, epoch: int | None, rank: int = 0, num_ranks: int = 1
+    data: Data, config: Config, epoch: int, rank: int = 0, num_ranks: int = 1
 ) -> Updates:
-    """The updates of a training epoch or, with no epoch, the batches of an evaluation."""
-    examples = data.examples(split, training=epoch is not None)
-    seconds = examples.seconds(epoch or 0)
+    """The updates of a training epoch."""
+    optim, overfit = config.optim, config.debug.overfit
+    examples, epoch = data.examples("train", training=not overfit), 0 if overfit else epoch
+    seconds = examples.seconds(epoch)
     plan = plan_epoch(
-        seconds, optim.batch_size, optim.batch_seconds, data.seed, epoch or 0,
-        examples.shards, examples.weights,
+        seconds, optim.batch_size, optim.batch_seconds, data.seed, epoch, examples.shards,
+        examples.weights,
     )  # fmt: skip
-    accumulate = 1 if epoch is None else optim.accumulate
     return Updates(
-        examples, data.frontend, plan, seconds, epoch or 0, rank, num_ranks, accumulate,
-        optim.max_seconds_per_rank,
+        examples, data.frontend, plan.first(overfit), seconds, epoch, rank, num_ranks,
+        optim.accumulate, optim.max_seconds_per_rank,
+    )  # fmt: skip
+
+
+def plan_evaluation(
+    data: Data, config: Config, split: str, limit: int | None, rank: int = 0, num_ranks: int = 1
+) -> Updates:
+    """A split's batches, or `limit` of them. The seed has no say, so that all runs compare."""
+    optim, size, examples = config.optim, config.evaluation.batch_size, data.examples(split)
+    seconds = examples.seconds(0)
+    limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
+    plan = plan_epoch(seconds, *limits, seed=0, epoch=0, shards=examples.shards).first(limit)
+    return Updates(
+        examples, data.frontend, plan, seconds, rank=rank, num_ranks=num_ranks,
+        max_seconds=optim.max_seconds_per_rank,
     )  # fmt: skip
 
 

@@ -20,6 +20,9 @@ class Plan:
     def __len__(self) -> int:
         return len(self.bounds)
 
+    def first(self, count: int | None) -> "Plan":
+        return Plan(self.order, self.bounds[:count])
+
     def __getitem__(self, batch: int) -> ndarray:
         start, end = self.bounds[batch]
         return self.order[start:end]

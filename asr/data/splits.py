@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from asr.config import CorpusConfig, DataConfig
+from asr.data import holdout
 from asr.data.cache import cache_root, digest
 from asr.data.corpus import Corpus
 from asr.data.index import Index
@@ -19,7 +20,6 @@ from asr.errors import InputError, shortlist
 
 log = logging.getLogger("asr")
 
-_MAX_HOLDOUT_SECONDS = 10 * 3600
 _LISTED = 20
 
 
@@ -76,13 +76,26 @@ class Splits:
 
     def _train_and_validation(self) -> tuple[Corpus, Corpus]:
         config = self.config
-        train = self._subsets(config, self.module, "train")
+        train, validation = self._subsets(config, self.module, "train"), None
         try:
-            return train, self._subsets(config, self.module, "validation")
+            validation = self._subsets(config, self.module, "validation")
         except MissingSplit:
             if "validation" in config.splits:
                 raise
-        held, unit = _hold_out(train, config)
+        if validation is not None and not config.folds:
+            return train + validation if config.train_on_validation else train, validation
+        pool = train if validation is None else train + validation
+        held = self._fold(pool) if config.folds else self._held_out(pool)
+        validation = Corpus(pool.indexes, None, held.nonzero()[0])
+        return pool if config.train_on_validation else pool.select(~held), validation
+
+    def _fold(self, pool: Corpus) -> ndarray:
+        held, unit = holdout.fold(pool, self.config.fold, self.config.folds or 1)
+        self._say(f"Fold {self.config.fold} holds out {held.sum():,} utterances, by {unit}.")
+        return held
+
+    def _held_out(self, train: Corpus) -> ndarray:
+        held, unit = holdout.share(train, self.config.holdout)
         self.holds_out = True
         self._say(
             f"There is no validation split, so {held.sum():,} training utterances are held out, "
@@ -90,7 +103,7 @@ class Splits:
             if held.any()
             else "There is no validation split, and too little audio to hold any out."
         )
-        return train.select(~held), Corpus(train.indexes, None, held.nonzero()[0])
+        return held
 
     def _subsets(self, corpus: CorpusConfig, module: ModuleType, split: str) -> Corpus:
         if not Path(corpus.data_path).exists() and not getattr(module, "MAKES_DATA", False):
@@ -152,21 +165,6 @@ def random_subset(size: int, wanted: int | None, seed: int) -> ndarray:
     if wanted is None or wanted >= size:
         return np.ones(size, bool)
     return np.random.default_rng(seed).permutation(size) < wanted
-
-
-def _hold_out(corpus: Corpus, config: DataConfig) -> tuple[ndarray, str]:
-    """Which utterances to validate on. The seed has no say, so that all runs compare."""
-    speakers = corpus.speakers
-    by_speaker = bool(speakers.all()) and len(np.unique(speakers)) >= 2
-    _, group = np.unique(speakers if by_speaker else corpus.positions, return_inverse=True)
-    seconds = np.bincount(group, np.nan_to_num(corpus.seconds))
-    if np.count_nonzero(seconds) < 2:
-        return np.zeros(len(corpus), bool), "utterance"
-    order = np.random.RandomState(0).permutation(len(seconds))  # Its stream is frozen for good.
-    order = order[seconds[order] > 0]
-    wanted = min(config.holdout * seconds.sum(), _MAX_HOLDOUT_SECONDS)
-    chosen = order[: abs(seconds[order].cumsum() - wanted)[:-1].argmin() + 1]
-    return np.isin(group, chosen), "speaker" if by_speaker else "utterance"
 
 
 def _reader_key(module: ModuleType) -> str:

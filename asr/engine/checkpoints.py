@@ -13,11 +13,18 @@ from asr.files import flush_folder, write_atomically
 
 FORMAT_VERSION = 1
 
-_NAME = re.compile(r"epoch-(\d+)-step-(\d+)")
+_NAME = re.compile(r"epoch-(\d+)-step-(\d+)(-validated)?")
 
 
 class Damaged(Exception):
     """A checkpoint's files are not as they were written."""
+
+
+def name_for(progress: dict[str, Any]) -> str:
+    """In mid-epoch, a run may save both before and after the validation that follows an update."""
+    validated = progress["position"] and progress.get("validated_at") == progress["updates"]
+    name = f"epoch-{progress['epoch']:04}-step-{progress['updates']:09}"
+    return f"{name}-validated" if validated else name
 
 
 def place_of(checkpoint: Path) -> tuple[int, int]:
@@ -29,12 +36,12 @@ def place_of(checkpoint: Path) -> tuple[int, int]:
 
 def newest_first(folder: Path) -> list[Path]:
     found = [path for path in folder.glob("epoch-*") if _NAME.fullmatch(path.name)]
-    return sorted(found, key=place_of, reverse=True)
+    return sorted(found, key=lambda path: (place_of(path), path.name), reverse=True)
 
 
 def publish(folder: Path, state: dict[str, Any]) -> Path:
     progress = state["progress"]
-    final = folder / f"epoch-{progress['epoch']:04}-step-{progress['updates']:09}"
+    final = folder / name_for(progress)
     partial = folder / ".partial"
     content = serialise(state)
     manifest = {

@@ -1,11 +1,14 @@
 """All that differs between a CPU rank and a GPU rank."""
 
+import contextlib
 import ctypes
 import os
+import platform
 import resource
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -36,6 +39,20 @@ def claim(use_cuda: bool, local_rank: int, local_size: int) -> torch.device:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
     return torch.device("cpu")
+
+
+@contextlib.contextmanager
+def debugging(deterministic: bool, detect_anomaly: bool) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at first use.
+        torch.use_deterministic_algorithms(True)
+    try:
+        with torch.autograd.set_detect_anomaly(detect_anomaly):
+            yield
+    finally:
+        if deterministic:
+            torch.use_deterministic_algorithms(before)
 
 
 def default_workers(device: torch.device, local_size: int) -> int:
@@ -88,6 +105,15 @@ class HostCopy:
     def get(self) -> list[Tensor]:
         wait_for(self._done)
         return self._tensors
+
+
+def processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return (
+        f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    )
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -1,5 +1,7 @@
 """Whether targets fit the frames that a model makes of their audio, judged from lengths alone."""
 
+import sys
+
 import torch
 
 from asr.data.dataset import Data
@@ -18,7 +20,9 @@ def misfit(utterance: Utterance, data: Data, system: System) -> str | None:
     if system.criterion.fits(target, frames):
         return None
     if not (needed := system.criterion.min_frames(target)):
-        return f"{utterance.id} has an empty target, which ASG can spell only with garbage"
+        return f"{utterance.id} has an empty target, which only a blank or garbage can spell"
+    if needed == sys.maxsize:
+        return f"the text of {utterance.id} cannot be cut into the tokens"
     return f"the target of {utterance.id} is too long: it needs {needed} frames and has {frames}"
 
 

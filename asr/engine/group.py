@@ -66,6 +66,14 @@ class Group:
             dist.gather_object(value, values or None, dst=0, group=self._hosts)
         return values
 
+    def broadcast(self, value: Value) -> Value:
+        """Rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            self.pulse.arrive()
+            dist.broadcast_object_list(box, src=0, group=self._hosts)
+        return box[0]
+
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Stop the job if it hangs in here. One rank alone is left in peace, for debuggers."""

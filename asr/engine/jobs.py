@@ -11,20 +11,26 @@ class DataJob:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._data: Data | None = None
-        self._announced = False
+        self._is_copy = False
 
     def open_data(self) -> Data:
+        raise NotImplementedError
+
+    def open_splits(self, data: Data) -> None:
+        """Read all that the job will need, so that a fault shows before the first step."""
         raise NotImplementedError
 
     @property
     def data(self) -> Data:
         if self._data is None:
-            log.disabled = self._announced  # The process that prepared the job has said it all.
+            log.disabled = self._is_copy  # The process that prepared the job has said it all.
             try:
-                self._data, self._announced = self.open_data(), True
+                self._data = self.open_data()
+                if self._is_copy:
+                    self.open_splits(self._data)
             finally:
                 log.disabled = False
         return self._data
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_data": None}
+        return {**vars(self), "_data": None, "_is_copy": True}

@@ -1,46 +1,31 @@
-"""The epoch loop. Logging, saving and profiling hang on it as callbacks."""
-
-from __future__ import annotations
+"""The epoch loop. Logging, saving, early stopping and the final test hang on it as callbacks."""
 
 import contextlib
 import copy
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
 from asr.config import Config
 from asr.data.batch import Batch
 from asr.data.dataset import Data
 from asr.data.loader import plan_updates
 from asr.engine import fit
-from asr.engine.evaluation import score_split
+from asr.engine.events import Callback, EpochResult, Validation
 from asr.engine.feeding import feed
 from asr.engine.meters import Meter, Tally
 from asr.engine.optimizer import Optimizer
 from asr.engine.progress import Progress
+from asr.engine.schedule import rate_factor
+from asr.engine.scoring import Scorer
 from asr.engine.signals import Stopped, StopRequest
 from asr.engine.step import Step
 from asr.engine.strategy import Strategy
 from asr.engine.timers import Timers
 from asr.errors import InputError, RunError, shortlist
-from asr.reporting.log import log
-from asr.reporting.timing import RankTime
-
-if TYPE_CHECKING:
-    from asr.engine.callbacks import Callback
 
 # Meters and timers are read, and summed over the ranks, at least this often.
 _SYNC_STEPS = 100
-
-
-@dataclass(frozen=True)
-class EpochResult:
-    epoch: int  # Counted from 1.
-    progress: Progress  # As it stood after the epoch's last update.
-    validation: Tally
-    improved: bool
-    timing: list[RankTime]
 
 
 class Trainer:
@@ -55,78 +40,120 @@ class Trainer:
     ) -> None:
         self.config, self.data, self.strategy, self.progress = config, data, strategy, progress
         self.group, self.stop, self.callbacks = strategy.group, stop, callbacks
+        self.rank, self.system = self.group.rank, strategy.system
         self.optimizer = Optimizer(strategy, config.optim)
-        self.meter = Meter(strategy.system.criterion, data.hypothesis, training=True)
+        self.meter = Meter(self.system.criterion, data.hypothesis, training=True)
         self.timers = Timers(self.group.device)
         self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed)
+        self.scorer = Scorer(config, data, self.group, stop)
         self.updates_per_epoch = 0
+        # Clocks and callbacks differ between ranks, so a wish counts once all have heard of it.
+        self._wants_save = self._wants_finish = False
+        self.save_agreed = self._finish_agreed = False
 
     def fit(self) -> None:
-        if self.progress.epoch >= self.config.optim.epochs:
-            log.info("All %d epochs are done. Raise optim.epochs to go on.", self.progress.epoch)
         with contextlib.ExitStack() as closing:
             for callback in self.callbacks:
                 closing.callback(callback.close, self)
             try:
-                while self.progress.epoch < self.config.optim.epochs:
-                    self._train_epoch()
+                self._notify_and_agree("on_start")
+                while not self._finished() or self.progress.position:
+                    if not self._train_epoch():
+                        break
                     self._end_epoch()
+                self._notify("on_finish")
             except Stopped:
                 self._notify("on_stop")
                 raise
 
-    def _train_epoch(self) -> None:
-        config, progress, timers, group = self.config, self.progress, self.timers, self.group
+    def request_save(self) -> None:
+        """Have all ranks save after the next step. Any one rank may ask."""
+        self._wants_save = True
+
+    def request_finish(self) -> None:
+        """Have all ranks end the run as if its budget were spent. Any one rank may ask."""
+        self._wants_finish = True
+
+    def _train_epoch(self) -> bool:
+        """Whether the epoch came to its end."""
+        progress, timers, group = self.progress, self.timers, self.group
         timers.reset()
         with timers.phase("train_total"):
-            updates = plan_updates(
-                self.data, config.optim, "train", progress.epoch, group.rank, group.size
-            )
+            updates = plan_updates(self.data, self.config, progress.epoch, group.rank, group.size)
             self.updates_per_epoch = len(updates)
-            self.optimizer.set_epoch(progress.epoch)
             self._notify("on_epoch_start")
-            with feed(updates, config.data, group, progress.position) as loader:
+            with feed(updates, self.config.data, group, progress.position) as loader:
                 while progress.position < len(updates):
-                    started = time.perf_counter()
-                    self._notify("before_step")
-                    with timers.phase("ds_fetch"):
-                        batches = next(loader)
-                    # Clocks and signals differ between ranks, so they vote.
-                    save_wanted = any(callback.wants_save(self) for callback in self.callbacks)
-                    votes = [save_wanted, self._diverged(), *self.stop.votes()]
-                    save, diverged, *stop_votes = self.step(batches, progress.updates + 1, votes)
-                    self._advance(batches, time.perf_counter() - started, sync=bool(diverged))
-                    with timers.phase("callbacks"):
-                        self._notify("after_step", bool(save))
-                    timers.steps += 1
-                    if number := self.stop.agreed(stop_votes):
-                        raise Stopped(number)
+                    if progress.position and self._validation_is_due():
+                        timers.switch("test_total")
+                        self._notify_and_agree("on_validation", self._validate())
+                        timers.switch("train_total")
+                    if self._finished():
+                        return False
+                    self._update(loader)
             with timers.phase("metrics"):
                 self.sync_meters()
+        return True
 
-    def _advance(self, batches: Sequence[Batch], seconds: float, sync: bool) -> None:
-        self.progress.position += 1
-        self.progress.updates += 1
-        self.progress.seconds += seconds
-        self.timers.audio_seconds += sum(batch.seconds for batch in batches)
-        self.timers.padded_seconds += sum(batch.padded_seconds for batch in batches)
-        if sync or self.progress.updates % _SYNC_STEPS == 0:
-            with self.timers.phase("metrics"):
+    def _update(self, loader: Iterator[list[Batch]]) -> None:
+        progress, timers, started = self.progress, self.timers, time.perf_counter()
+        self.optimizer.set_rate(rate_factor(self.config.optim, progress, self.updates_per_epoch))
+        self._notify("before_step")
+        with timers.phase("ds_fetch"):
+            batches = next(loader)
+        votes = [self._wants_save, self._wants_finish, self._diverged(), *self.stop.votes()]
+        save, finish, diverged, *stop_votes = self.step(batches, progress.updates + 1, votes)
+        self.save_agreed, self._finish_agreed, self._wants_save = bool(save), bool(finish), False
+
+        progress.advance(time.perf_counter() - started)
+        timers.audio_seconds += sum(batch.seconds for batch in batches)
+        timers.padded_seconds += sum(batch.padded_seconds for batch in batches)
+        if diverged or progress.updates % _SYNC_STEPS == 0:
+            with timers.phase("metrics"):
                 self.sync_meters()
+        with timers.phase("callbacks"):
+            self._notify("after_step")
+        timers.steps += 1
+        if number := self.stop.agreed(stop_votes):
+            raise Stopped(number)
 
     def _end_epoch(self) -> None:
-        progress = self.progress
+        progress, validation = self.progress, None
         if progress.train.too_long == progress.train.utterances:
             names = shortlist(progress.too_long) or "none could be read"
             raise InputError(f"No training target fits its frames ({names}). {fit.ADVICE}")
-        with self.timers.phase("test_total"):
-            system = self.strategy.system
-            tally = score_split(system, self.data, self.config, "validation", self.group, self.stop)
-        improved = progress.note_validation(tally.counts)
+        if self._validation_is_due(ending_epoch=progress.epoch + 1):
+            with self.timers.phase("test_total"):
+                validation = self._validate()
+            self._notify("on_validation", validation)
         timing = self.group.all_gather(self.timers.summary())
-        result = EpochResult(progress.epoch + 1, copy.copy(progress), tally, improved, timing)
+        result = EpochResult(progress.epoch + 1, copy.copy(progress), validation, timing)
         progress.start_epoch(progress.epoch + 1)
-        self._notify("on_epoch_end", result)
+        self._notify_and_agree("on_epoch_end", result)
+
+    def _validate(self) -> Validation:
+        with self.optimizer.averaged():
+            tallies, scores = self.scorer.validate(self.system)
+        improved = self.progress.note_validation(next(iter(scores.values())), self.config)
+        return Validation(scores, improved, tallies)
+
+    def _validation_is_due(self, ending_epoch: int = 0) -> bool:
+        every, updates = self.config.evaluation, self.progress.updates
+        by_steps = every.every_steps and updates % every.every_steps == 0
+        by_epochs = ending_epoch and (
+            ending_epoch % (every.every_epochs or math.inf) == 0
+            or ending_epoch == self.config.optim.epochs
+        )
+        is_new = self.progress.validated_at != updates
+        return bool(by_epochs or (is_new and (by_steps or self._finished())))
+
+    def _finished(self) -> bool:
+        optim, progress = self.config.optim, self.progress
+        return (
+            self._finish_agreed
+            or progress.epoch >= (optim.epochs or math.inf)
+            or progress.updates >= (optim.max_steps or math.inf)
+        )
 
     def sync_meters(self) -> None:
         """Add what all ranks have counted to the progress. This waits for the device."""
@@ -150,3 +177,7 @@ class Trainer:
     def _notify(self, event: str, *arguments: object) -> None:
         for callback in self.callbacks:
             getattr(callback, event)(self, *arguments)
+
+    def _notify_and_agree(self, event: str, *arguments: object) -> None:
+        self._notify(event, *arguments)
+        self._finish_agreed = any(self.group.all_gather(self._wants_finish))

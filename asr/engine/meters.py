@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,6 +19,16 @@ from asr.text.counts import Counts
 _MAX_BACKLOG = 256
 
 
+class Transcript(NamedTuple):
+    position: int  # In its split.
+    id: str
+    reference: str
+    hypothesis: str
+
+    def as_row(self) -> dict[str, str]:
+        return {"id": self.id, "reference": self.reference, "hypothesis": self.hypothesis}
+
+
 @dataclass
 class Tally:
     """What one rank, or all of them, found in some batches."""
@@ -26,7 +37,7 @@ class Tally:
     too_long: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     skipped: dict[int, list[str]] = field(default_factory=dict)  # Updates and their utterances.
-    transcripts: list[tuple[int, str, str, str]] = field(default_factory=list)
+    transcripts: list[Transcript] = field(default_factory=list)
 
     def __add__(self, other: "Tally") -> "Tally":
         updates = sorted({*self.skipped, *other.skipped})
@@ -52,7 +63,7 @@ class Meter:
         self._skipped_in_a_row = self.most_skipped_in_a_row = 0
 
     def add(self, batch: Batch, output: Output, fits: list[bool]) -> None:
-        self._submit(self._score, batch, HostCopy(output), fits)
+        self._submit(self._score, batch, HostCopy(output[:3]), fits)
 
     def end_update(self, update: int, skipped: Tensor) -> None:
         self._submit(self._note_update, update, HostCopy([skipped]))
@@ -98,7 +109,7 @@ class Meter:
     def _add_transcript(self, position: int, name: str, reference: str, hypothesis: str) -> None:
         self._tally.counts.add_transcript(reference, hypothesis)
         if not self._training:
-            self._tally.transcripts.append((position, name, reference, hypothesis))
+            self._tally.transcripts.append(Transcript(position, name, reference, hypothesis))
 
     def _note_update(self, update: int, skipped: HostCopy) -> None:
         was_skipped = bool(skipped.get()[0].numpy())

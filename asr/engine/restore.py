@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from asr.config import Config, differences
+from asr.config import Config, differences, parse_config
 from asr.data.dataset import Data
 from asr.data.loader import plan_updates
 from asr.engine import checkpoints
@@ -23,11 +23,16 @@ _FIXED = (
     "model_type",
     "criterion_type",
     "data.num_features",
+    "data.centre_bins",
     "data.sample_rate",
     "model.",
     "criterion.",
 )
-_FREE = ("model.dropout", "criterion.use_pt")
+_FREE = (
+    *(f"model.{key}" for key in ("dropout", "intermediate_layers", "intermediate_weight")),
+    *(f"model.{key}" for key in ("name", "frozen", "unfreeze_after", "rate_ratio")),
+    "criterion.use_pt",
+)
 
 
 class Start:
@@ -38,7 +43,7 @@ class Start:
         self.state: State = {
             "weights": system.state_dict(),
             "best_weights": None,
-            "optimizer": {"momentum": {}, "loss_scaler": None},
+            "optimizer": {},
             "progress": Progress().state_dict(),
         }
         self._source: Path | None = None
@@ -62,9 +67,7 @@ class Start:
         """Make the start the folder's newest checkpoint, and return that."""
         folder = self.folder
         if "overwritten" in self._aside:
-            described = ["config.json", "text.json", "tokens.txt", "tokens.model", "lexicon.txt"]
-            copied = [folder.path / name for name in described if (folder.path / name).exists()]
-            place = folder.set_aside(copied, "overwritten", copy=True)
+            place = folder.set_aside(folder.description(), "overwritten", copy=True)
             for path in self._aside.pop("overwritten"):
                 path.rename(place / path.name)
             log.info("The run that was in %s is now in %s.", folder.path, place)
@@ -128,7 +131,9 @@ class Start:
 
     def _load(self, checkpoint: Path) -> None:
         self.state, self._source = checkpoints.load(checkpoint), checkpoint
-        changes = differences(self.state["config"], self.config.model_dump())
+        # Parsed again, a config from an earlier release gains the defaults of later keys.
+        saved = parse_config(self.state["config"], source=str(checkpoint))
+        changes = differences(saved.model_dump(), self.config.model_dump())
         lines = {k: f"  {k}: {json.dumps(a)} -> {json.dumps(b)}" for k, (a, b) in changes.items()}
         if fatal := [lines[key] for key in lines if key.startswith(_FIXED) and key not in _FREE]:
             raise InputError(
@@ -159,7 +164,7 @@ class Start:
             if weights_path(path, best=best).exists():
                 self.state[key] = read_weights(path, best)
                 load_weights(self.system, self.state[key], weights_path(path, best=best))
-        per_epoch = len(plan_updates(self.data, self.config.optim, "train", last_epoch))
+        per_epoch = len(plan_updates(self.data, self.config, last_epoch))
         self.state["progress"] = Progress(last_epoch, updates=last_epoch * per_epoch).state_dict()
         self._aside["imported"] = [each for each in self.folder.results() if each.is_file()]
         log.info(
@@ -171,7 +176,7 @@ class Start:
 def describe(config: Config, data: Data) -> State:
     """What a checkpoint says of its run, for a later start to compare."""
     optim = config.optim
-    fingerprint = data.examples("train", training=True).fingerprint
+    fingerprint = data.examples("train", training=not config.debug.overfit).fingerprint
     return {
         "config": config.model_dump(),
         "tokens": data.preprocessor.tokens,
@@ -182,5 +187,6 @@ def describe(config: Config, data: Data) -> State:
             optim.batch_size,
             optim.batch_seconds,
             optim.accumulate,
+            *[config.debug.overfit] * bool(config.debug.overfit),
         ],
     }

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.engine import checkpoints
-from asr.engine.weights import weights_path, write_weights
+from asr.engine.weights import usable_weights, weights_path, write_weights
 from asr.errors import InputError
 from asr.files import write_atomically, writing
 from asr.reporting.log import log
@@ -35,9 +35,16 @@ class RunFolder:
         weights = [weights_path(self.path, best=best) for best in (False, True)]
         return bool(checkpoints.newest_first(self.checkpoints)) or any(map(Path.exists, weights))
 
+    def description(self) -> list[Path]:
+        """What the weights need beside them, to be used."""
+        names = ["config.json", "text.json", "tokens.txt", "tokens.model", "lexicon.txt"]
+        paths = [self.path / name for name in (*names, "vocabulary.json", "lm.arpa")]
+        return [path for path in paths if path.exists()]
+
     def results(self) -> list[Path]:
         """What training and evaluation have written here."""
         names = ["checkpoints", "*.checkpoint", "*.checkpoint.best", "metrics.jsonl", "eval"]
+        names += ["provenance.json", "worst.json", "tensorboard", "wandb"]
         return [path for name in names for path in self.path.glob(name)]
 
     @contextlib.contextmanager
@@ -75,6 +82,9 @@ class RunFolder:
 
     def save(self, state: dict[str, Any], keep: int, with_best: bool) -> None:
         with writing(self.checkpoints, _REASSURANCE):
+            for name, best in (state["best_weights"] or {}).items():
+                if best.equal(state["weights"][name]):  # A frozen encoder is then stored once.
+                    state["weights"][name] = best
             checkpoints.publish(self.checkpoints, state)
             self._write_weights(state, with_best)
             checkpoints.prune(self.checkpoints, keep)
@@ -90,7 +100,7 @@ class RunFolder:
             file.write(line)
 
     def _write_weights(self, state: dict[str, Any], with_best: bool) -> None:
-        write_weights(self.path, state["weights"], best=False)
+        write_weights(self.path, usable_weights(state), best=False)
         if with_best and state["best_weights"]:
             write_weights(self.path, state["best_weights"], best=True)
 

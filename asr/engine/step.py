@@ -48,7 +48,8 @@ class Step:
             count, *votes = sums()
         with timers.phase("optim"):
             # The ranks' gradients were averaged, where their sum is wanted.
-            skipped = self.optimizer.step(count / self.group.size) if count else torch.zeros(())
+            divisor = count / self.group.size
+            skipped = self.optimizer.step(divisor, update) if count else torch.zeros(())
             self.optimizer.zero_grad()
         with timers.phase("metrics"):
             self.meter.end_update(update, skipped)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from asr.config import Config
 from asr.engine.group import Group
+from asr.engine.parameters import Rule, apply_freezing, rules_for
 from asr.engine.system import System
 
 Tensors = dict[str, Tensor]
@@ -21,8 +22,8 @@ Tensors = dict[str, Tensor]
 class Strategy:
     """Plain DDP: every rank holds everything. With one rank nothing is wrapped at all."""
 
-    def __init__(self, system: System, group: Group) -> None:
-        self.system, self.group = system, group
+    def __init__(self, system: System, group: Group, rules: dict[str, Rule]) -> None:
+        self.system, self.group, self.rules = system, group, rules
         self.module: Any = self._wrap() if group.size > 1 else system
         self.trained = list(system.parameters())  # Where the backward pass leaves gradients.
 
@@ -33,6 +34,13 @@ class Strategy:
         # With no device_ids, DDP leaves the batch's lengths and targets on the host.
         return DistributedDataParallel(self.system, gradient_as_bucket_view=True)
 
+    def unfreeze(self, updates: int) -> None:
+        """DDP never syncs a parameter that was frozen when it wrapped the system."""
+        apply_freezing(self.system, self.rules, updates)
+        if isinstance(self.module, DistributedDataParallel):
+            self.module._remove_autograd_hooks()
+            self.module = self._wrap()
+
     def local_parameters(self) -> Tensors:
         """What the optimiser on this rank works on, with the gradients of the last pass."""
         return self._parameters
@@ -41,9 +49,9 @@ class Strategy:
     def _parameters(self) -> Tensors:
         return dict(self.system.named_parameters())
 
-    def optimizers(self, groups: list[dict[str, Any]], **settings: Any) -> tuple[Any, Any]:
+    def optimizers(self, kind: Any, groups: list[Any], **settings: Any) -> tuple[Any, Any]:
         """The optimiser to step, and the one inside it that holds this rank's state."""
-        optimizer = torch.optim.SGD(groups, **settings)
+        optimizer = kind(groups, **settings)
         return optimizer, optimizer
 
     def syncing(self, enabled: bool) -> contextlib.AbstractContextManager[None]:
@@ -57,11 +65,15 @@ class Strategy:
 
     def weights(self) -> Tensors:
         """A copy of the whole state dict on rank 0's host. All ranks must call this."""
-        return _to_host(self.system.state_dict()) if self.group.rank == 0 else {}
+        return self.gather_parameters(self.system.state_dict())
+
+    def gather_parameters(self, local: Tensors) -> Tensors:
+        """Likewise for tensors that are spread over the ranks as the parameters are."""
+        return _to_host(local) if self.group.rank == 0 else {}
 
     def gather_state(self, local: Tensors) -> Tensors:
         """Likewise for the optimiser's tensors, by parameter name."""
-        return _to_host(local) if self.group.rank == 0 else {}
+        return self.gather_parameters(local)
 
     def local_part(self, whole: Tensor) -> Tensor:
         return whole
@@ -70,12 +82,12 @@ class Strategy:
 class ZeroStrategy(Strategy):
     """Each parameter's optimiser state lives on one rank."""
 
-    def optimizers(self, groups: list[dict[str, Any]], **settings: Any) -> tuple[Any, Any]:
+    def optimizers(self, kind: Any, groups: list[Any], **settings: Any) -> tuple[Any, Any]:
         with warnings.catch_warnings():  # That package still uses TorchScript, and says so.
             warnings.simplefilter("ignore")
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        optimizer = ZeroRedundancyOptimizer(groups, torch.optim.SGD, **settings)
+        optimizer = ZeroRedundancyOptimizer(groups, kind, **settings)
         return optimizer, optimizer.optim
 
     def gather_state(self, local: Tensors) -> Tensors:
@@ -115,9 +127,10 @@ class ShardedStrategy(Strategy):
         return squared.sqrt()
 
     def weights(self) -> Tensors:
-        return self.gather_state(self.local_parameters())
+        buffers = {k: v for k, v in self.system.state_dict().items() if k not in self._sharded}
+        return super().gather_parameters(buffers) | self.gather_parameters(self.local_parameters())
 
-    def gather_state(self, local: Tensors) -> Tensors:
+    def gather_parameters(self, local: Tensors) -> Tensors:
         parts = self.group.gather(_to_host(local))
         return {name: torch.cat([part[name] for part in parts]) for name in local if parts}
 
@@ -126,9 +139,11 @@ class ShardedStrategy(Strategy):
         return whole[self.group.rank * rows :][:rows]
 
 
-def distribute(system: System, config: Config, group: Group) -> Strategy:
+def distribute(system: System, config: Config, group: Group, updates: int) -> Strategy:
     """Move a system that holds its first weights to this rank's device, and wrap it."""
     system.to(group.device)
+    rules = rules_for(system, config)
+    apply_freezing(system, rules, updates)
     if config.distributed.activation_checkpointing:
         for block in system.model.blocks():
             # Replacing the method, not the module, keeps the parameters' names.
@@ -140,7 +155,8 @@ def distribute(system: System, config: Config, group: Group) -> Strategy:
         # them. The compiler cannot trace a recurrent layer, and skips it.
         for part in system.model.blocks() or [system.model]:
             part.compile(dynamic=True)
-    return {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name](system, group)
+    kind = {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name]
+    return kind(system, group, rules)
 
 
 def _to_host(tensors: Tensors) -> Tensors:

@@ -11,7 +11,7 @@ from asr.data import audio
 from asr.data.dataset import Data, explain_unknown
 from asr.data.parallel import parallel_map
 from asr.data.utterance import Finding, Utterance
-from asr.engine import fit
+from asr.engine import components, fit
 from asr.engine.system import System
 from asr.errors import InputError, shortlist
 from asr.reporting.corpus import SplitSurvey
@@ -30,7 +30,8 @@ class _Heard(NamedTuple):
 
 
 def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurvey], list[Finding]]:
-    data = Data(config.data, config.seed)
+    config = components.resolve(config)
+    data = components.open_data(config)
     splits = data.utterance_splits("asr.check")
     surveyor = _Surveyor(config, data)
     results = []
@@ -67,7 +68,7 @@ class _Surveyor:
         self._reported: set[tuple[str, object]] = set()
         self.system: System | None = None
         try:
-            self.system = System(config, data.preprocessor.num_tokens)
+            self.system = System(config, data.preprocessor)
         except InputError as error:  # The audio is still worth checking.
             self.findings.append(Finding("no alphabet", "the config", str(error)))
 

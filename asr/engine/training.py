@@ -2,88 +2,148 @@
 
 import contextlib
 import gc
-import math
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from asr.config import Config
 from asr.data.batch import Batch
 from asr.data.dataset import Data
-from asr.engine import checkpoints, device
-from asr.engine.callbacks import Callback, Profiler, ProgressBar, Reporter
-from asr.engine.evaluation import score_split
+from asr.engine import checkpoints, components, device, provenance, trust, vocabulary
+from asr.engine.callbacks.control import EarlyStopping, Unfreezing
+from asr.engine.callbacks.final_test import FinalTest
+from asr.engine.callbacks.profiler import Profiler
+from asr.engine.callbacks.progress_bar import ProgressBar
+from asr.engine.callbacks.recorder import Recorder
+from asr.engine.callbacks.reporter import Reporter
+from asr.engine.callbacks.saver import Saver
+from asr.engine.events import Callback
 from asr.engine.fit import check_some_target_fits
 from asr.engine.group import Group
 from asr.engine.jobs import DataJob
 from asr.engine.loop import Trainer
+from asr.engine.parameters import rules_for
 from asr.engine.progress import Progress
-from asr.engine.restore import Start, describe
+from asr.engine.restore import Start, State, describe
 from asr.engine.run_folder import RunFolder
-from asr.engine.saver import Saver
+from asr.engine.scoring import Scorer, load_metrics
 from asr.engine.signals import Stopped, StopRequest
 from asr.engine.strategy import distribute
 from asr.engine.system import System
+from asr.engine.transfer import take_what_fits
 from asr.files import write_atomically, writing
+from asr.imports import make_plugin
 from asr.reporting.log import log, log_to_file
+from asr.reporting.trackers import open_trackers
+from asr.text import Preprocessor
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command line adds to the config."""
+
+    mode: str = "new"
+    last_epoch: int | None = None
+    init_from: Path | None = None
+    profile: tuple[int, int] | None = None
+    use_cuda: bool = False
+    command: str = ""
+    continue_command: str = ""
 
 
 class TrainingJob(DataJob):
-    def __init__(
-        self,
-        config: Config,
-        folder: Path,
-        mode: str = "new",
-        last_epoch: int | None = None,
-        profile: tuple[int, int] | None = None,
-        continue_command: str = "",
-    ) -> None:
+    def __init__(self, config: Config, folder: Path, options: Options) -> None:
         super().__init__(config)
-        self.folder, self.mode, self.last_epoch = RunFolder(folder), mode, last_epoch
-        self.profile, self.continue_command = profile, continue_command
+        self.folder, self.options = RunFolder(folder), options
+        self._pieces: Preprocessor | None = None  # Pieces are learned once in a run's life.
+        self._cache_key: object = None
 
     def open_data(self) -> Data:
-        data = Data(self.config.data, self.config.seed)
-        data.examples("train", training=True)
-        data.examples("validation")
+        data = components.open_data(self.config, self._pieces)
+        data.frontend.cache_key = self._cache_key or data.frontend.cache_key
         return data
+
+    def open_splits(self, data: Data) -> None:
+        data.examples("train", training=not self.config.debug.overfit)
+        for name in self.config.evaluation.validation_sets + self.config.evaluation.test_sets:
+            data.examples(name)
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
-        system = System(self.config, self.data.preprocessor.num_tokens)
-        check_some_target_fits(self.data, system)
-        with self.folder.locked():
-            start = Start(self.folder, self.config, self.data, system)
-            start.choose(self.mode, self.last_epoch)
-            self.checkpoint = start.commit()
-            with writing(self.folder.path):
-                self.data.preprocessor.save(self.folder.path)
-                write_atomically(self.folder.config, self.config.model_dump_json(indent=2) + "\n")
-            del start, system
-            log_to_file(self.folder.log)
+        folder = self.folder
+        continues = self.options.mode in ("restore", "resume") and folder.holds_a_run()
+        system = self._check_input(continues)
+        with folder.locked():
+            self._start(system)
+            del system
+            log_to_file(folder.log)
             try:
                 yield
             finally:
                 log_to_file(None)
 
+    def _check_input(self, continues: bool) -> System:
+        """Return the system that a new run would start from."""
+        path = self.folder.path
+        self.config = config = components.resolve(self.config, path if continues else None)
+        if continues and config.data.num_pieces and (path / "tokens.model").exists():
+            self._pieces = Preprocessor.load(path)
+        load_metrics(config)
+        self._own_callbacks()
+        data = self.data
+        system = System(config, data.preprocessor, download=not continues)
+        if self.options.init_from and not continues:
+            take_what_fits(system, data.preprocessor.tokens, self.options.init_from)
+        rules_for(system, config)
+        if not (config.model_type == "pretrained" and config.data.cache_features):
+            self.open_splits(data)  # That cache must wait for the weights that the run starts from.
+        check_some_target_fits(data, system)
+        return system
+
+    def _start(self, system: System) -> None:
+        """Make the starting state the newest checkpoint, and describe the run beside it."""
+        config, data, path = self.config, self.data, self.folder.path
+        start = Start(self.folder, config, data, system)
+        start.choose(self.options.mode, self.options.last_epoch)
+        if config.data.cache_features:
+            where = torch.device("cuda" if self.options.use_cuda else "cpu")
+            with components.encoding_for_cache(data.frontend, system.model, where):
+                self.open_splits(data)
+        self._cache_key = data.frontend.cache_key
+        self._pieces = data.preprocessor if config.data.num_pieces else None
+        self.checkpoint = start.commit()
+        with writing(path):
+            data.preprocessor.save(path)
+            write_atomically(self.folder.config, config.model_dump_json(indent=2) + "\n")
+            vocabulary.save(path, config, data)
+            provenance.record(path, config, data, self.options.command)
+        trust.remember(path, config)
+
     def run(self, group: Group, stop: StopRequest) -> None:
         if group.rank == 0:
             log_to_file(self.folder.log)
         try:
-            trainer = self.assemble(group, stop)
-            trainer.step.warm_up(Batch([], self.data.frontend))
-            gc.freeze()  # Or each full collection would walk all of PyTorch's objects, mid-step.
-            with group.watched():
-                trainer.fit()
+            with device.debugging(
+                self.config.debug.deterministic, self.config.debug.detect_anomaly
+            ):
+                trainer = self.assemble(group, stop)
+                trainer.step.warm_up(Batch([], self.data.frontend))
+                gc.freeze()  # Or each full collection would walk all of PyTorch's objects.
+                with group.watched():
+                    trainer.fit()
         except Stopped as stopped:
-            log.info("Stopped by %s, and saved. Continue with:\n%s", stopped, self.continue_command)
+            command = self.options.continue_command
+            log.info("Stopped by %s, and saved. Continue with:\n%s", stopped, command)
             raise
         finally:
             gc.unfreeze()
 
     def assemble(self, group: Group, stop: StopRequest) -> Trainer:
         config, data, state = self.config, self.data, checkpoints.load(self.checkpoint)
-        system = System(config, data.preprocessor.num_tokens).to(group.device)
+        system = System(config, data.preprocessor).to(group.device)
         system.dtype = device.compute_dtype(config.optim.precision, group.device)
         size = sum(parameter.numel() for parameter in system.model.parameters())
         log.info("Training %s model with %s parameters.", config.model_type, f"{size:,}")
@@ -92,21 +152,34 @@ class TrainingJob(DataJob):
         if progress.position and state["batches"] != description["batches"]:
             log.info("The data or its batches have changed, so the unfinished epoch starts again.")
             progress.start_epoch(progress.epoch)
-        if state["best_weights"] and progress.best["cer"] == math.inf:
-            # Imported weights come without scores, and a worse epoch must not replace them.
+        if state["best_weights"] and progress.criteria != Progress.criteria_of(config):
+            # Imported weights have no score, and one from other criteria does not compare.
             system.load_state_dict(state["best_weights"])
-            tally = score_split(system, data, config, "validation", group, stop)
-            progress.note_validation(tally.counts)
+            scores = Scorer(config, data, group, stop).validate(system)[1]
+            progress.rescore_best(next(iter(scores.values())), config)
         system.load_state_dict(state["weights"])
 
-        saver = Saver(self.folder, config.checkpoint, description, state["best_weights"], progress)
-        callbacks: list[Callback] = [Reporter(self.folder), saver]
-        if group.rank == 0 and sys.stderr.isatty():
-            callbacks.insert(0, ProgressBar())
-        if self.profile:
-            callbacks.append(Profiler(self.folder.path / "profile", *self.profile))
-        trainer = Trainer(
-            config, data, distribute(system, config, group), progress, stop, callbacks
-        )
+        callbacks = self._callbacks(group, description, state, progress)
+        strategy = distribute(system, config, group, progress.updates)
+        trainer = Trainer(config, data, strategy, progress, stop, callbacks)
         trainer.optimizer.load_state_dict(state["optimizer"])
         return trainer
+
+    def _callbacks(
+        self, group: Group, description: State, state: State, progress: Progress
+    ) -> list[Callback]:
+        config, folder, is_first = self.config, self.folder, group.rank == 0
+        saver = Saver(folder, config.checkpoint, description, state["best_weights"], progress)
+        recorder = Recorder(folder, open_trackers(config, folder.path) if is_first else [])
+        callbacks: list[Callback] = [ProgressBar()] if is_first and sys.stderr.isatty() else []
+        callbacks += [Reporter(), recorder, EarlyStopping(), *self._own_callbacks(), saver]
+        callbacks += [Unfreezing(), FinalTest(saver, recorder)]
+        if self.options.profile:
+            callbacks.append(Profiler(folder.path / "profile", *self.options.profile))
+        return callbacks
+
+    def _own_callbacks(self) -> list[Callback]:
+        return [
+            make_plugin(each.type, f"callbacks.{number}", Callback, **each.options)
+            for number, each in enumerate(self.config.callbacks)
+        ]

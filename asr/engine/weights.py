@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from asr.errors import InputError, shortlist
 from asr.files import write_atomically
+from asr.reporting.log import log
 
 _PARTS = ("model", "criterion")
 
@@ -37,6 +38,11 @@ def weights_path(folder: Path, part: str = "model", best: bool = False) -> Path:
     return folder / f"{part}.checkpoint{'.best' * best}"
 
 
+def usable_weights(state: dict[str, Any]) -> dict[str, Tensor]:
+    """A checkpoint's weights, with the moving average in their place if the run keeps one."""
+    return state["weights"] | state["optimizer"].get("average", {})
+
+
 def write_weights(folder: Path, weights: dict[str, Tensor], best: bool) -> None:
     for part in _PARTS:
         prefix = f"{part}."
@@ -55,6 +61,14 @@ def read_weights(folder: Path, best: bool) -> dict[str, Tensor]:
             raise InputError(f"{path} is not a state dict. Save the {part}'s state_dict() there.")
         weights |= {f"{part}.{str(k).removeprefix('module.')}": v for k, v in state.items()}
     return weights
+
+
+def read_preferred(folder: Path, best: bool) -> tuple[dict[str, Tensor], Path]:
+    """The best weights if they are wanted and exist, else the last, and the model's file."""
+    if best and not weights_path(folder, best=True).exists() and weights_path(folder).exists():
+        log.info("%s has no best weights yet, so the last ones are used.", folder)
+        best = False
+    return read_weights(folder, best), weights_path(folder, best=best)
 
 
 def load_weights(system: nn.Module, weights: dict[str, Tensor], origin: Path) -> None:

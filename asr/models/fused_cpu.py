@@ -23,8 +23,8 @@ u32 = np.uint32
 Mask = tuple[np.uint32, np.uint32, np.float32, bool]  # seed, threshold, scale, with ReLU
 
 
-def relu_dropout(hidden: Tensor, dropout: float) -> Tensor:
-    return _ReLUDropout.apply(_rows(hidden), _draw_mask(dropout, relu=True)).view(hidden.shape)
+def drop(hidden: Tensor, dropout: float, relu: bool) -> Tensor:
+    return _Dropout.apply(_rows(hidden), _draw_mask(dropout, relu)).view(hidden.shape)
 
 
 def dropout_norm(
@@ -53,7 +53,7 @@ def _draw_mask(dropout: float, relu: bool) -> Mask:
     return u32(seed), u32(dropout * (2**32 - 1)), f32(1 / (1 - dropout)), relu
 
 
-class _ReLUDropout(torch.autograd.Function):
+class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, mask: Mask) -> Tensor:
         out = torch.empty_like(hidden)

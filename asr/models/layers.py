@@ -10,16 +10,18 @@ from asr.models import fused_cpu
 from asr.models.base import zero_padding
 
 
-class ReLUDropout(nn.Module):
-    def __init__(self, dropout: float) -> None:
+class Dropout(nn.Module):
+    """Optional ReLU, then dropout."""
+
+    def __init__(self, dropout: float, relu: bool = False) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.dropout, self.relu = dropout, relu
 
     def forward(self, hidden: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         if dropout and _use_numba(hidden):
-            return fused_cpu.relu_dropout(hidden, dropout)
-        return F.dropout(hidden.relu(), dropout)
+            return fused_cpu.drop(hidden, dropout, self.relu)
+        return F.dropout(hidden.relu() if self.relu else hidden, dropout)
 
 
 class DropoutNorm(nn.Module):
@@ -57,7 +59,7 @@ class DropoutNorm(nn.Module):
 
 
 def convolve(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int]
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int], groups: int = 1
 ) -> Tensor:
     """Convolve [batch, frames, height, channels] with [out, in, kernel frames, kernel height].
 
@@ -65,7 +67,8 @@ def convolve(
     in between, so the permutations here move no data.
     """
     padding = (weight.shape[2] // 2, weight.shape[3] // 2)
-    return F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1)
+    mixed = F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, stride, padding, groups=groups)
+    return mixed.permute(0, 2, 3, 1)
 
 
 def _use_numba(hidden: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
-from asr.models.layers import DropoutNorm, ReLUDropout, convolve
+from asr.models.layers import Dropout, DropoutNorm, convolve
 
 
 class TimeConv(nn.Conv2d):
@@ -33,7 +33,10 @@ class TDSBlock(nn.Module):
         # The numbers in these names are those of gtn_applications' checkpoints.
         self.conv = nn.Sequential(conv)
         self.fc = nn.Sequential(
-            nn.Linear(width, width), ReLUDropout(dropout), nn.Identity(), nn.Linear(width, width)
+            nn.Linear(width, width),
+            Dropout(dropout, relu=True),
+            nn.Identity(),
+            nn.Linear(width, width),
         )
         self.instance_norms = nn.ModuleList(
             [DropoutNorm(width, dropout, relu=True), DropoutNorm(width, dropout, relu=False)]

@@ -63,7 +63,9 @@ class PieceModel:
         return pieces
 
 
-def train_pieces(texts: Iterable[str], num_pieces: int) -> PieceModel:
+def train_pieces(
+    texts: Iterable[str], num_pieces: int, setting: str = "--num_pieces"
+) -> PieceModel:
     """A unigram model of `num_pieces` pieces that covers every character and rewrites none."""
     model = io.BytesIO()
     try:
@@ -83,7 +85,7 @@ def train_pieces(texts: Iterable[str], num_pieces: int) -> PieceModel:
         advice = "Lower" if "too high" in str(error) else "Raise"
         reason = str(error).rpartition("] ")[2].split(". Increase")[0].rstrip(". ")
         raise InputError(
-            f"This text cannot give {num_pieces} word pieces. {advice} --num_pieces. "
+            f"This text cannot give {num_pieces} word pieces. {advice} {setting}. "
             f"sentencepiece, which counts one more, says: {reason}."
         ) from None
     return PieceModel(model.getvalue())

@@ -46,6 +46,9 @@ class Preprocessor:
         self.graphemes_to_index = {each: i for i, each in enumerate(self.graphemes)}
         self.tokens_to_index = {each: i for i, each in enumerate(self.tokens)}
         self.target_index = self.graphemes_to_index if grapheme_targets else self.tokens_to_index
+        self._producible = set(self.target_index)
+        if grapheme_targets:
+            self._producible &= set("".join(self.tokens))
         spellings = list((lexicon or {}).values())
         # wav2letter's lexicons end each word with the separator, and those of phones have none.
         self._separator_last = bool(spellings) and all(s[-1] == WORDSEP for s in spellings)
@@ -55,13 +58,17 @@ class Preprocessor:
 
     @classmethod
     def from_config(
-        cls, config: DataConfig, characters: Iterable[str], grapheme_targets: bool = False
+        cls,
+        config: DataConfig,
+        characters: Iterable[str],
+        grapheme_targets: bool = False,
+        pieces: PieceModel | None = None,
     ) -> "Preprocessor":
-        """`characters` are those of the training text."""
+        """`characters` are those of the training text, and `pieces` were learned from it."""
         graphemes = {WORDSEP if each == " " else each for each in characters}
         if config.prepend_wordsep or config.lexicon:
             graphemes.add(WORDSEP)
-        table, pieces = TokenTable(sorted(graphemes)), None
+        table = TokenTable(pieces.pieces if pieces else sorted(graphemes))
         if config.tokens:
             pieces = PieceModel.read(Path(config.tokens))
             table = (
@@ -71,7 +78,8 @@ class Preprocessor:
             )
         if config.subword_sampling and (not pieces or config.lexicon):
             raise InputError(
-                "data.subword_sampling needs a sentencepiece model as data.tokens, and no lexicon."
+                "data.subword_sampling needs a sentencepiece model as data.tokens, or "
+                "data.num_pieces, and no lexicon."
             )
         lexicon = read_lexicon(Path(config.lexicon), table, config.text) if config.lexicon else None
         return cls(
@@ -102,7 +110,7 @@ class Preprocessor:
 
     def unknown(self, text: str) -> list[str]:
         """The units of a normalised transcript that the model cannot produce."""
-        return [unit for unit in self.spell(text) if unit not in self.target_index]
+        return [unit for unit in self.spell(text) if unit not in self._producible]
 
     def reference(self, text: str) -> str:
         """What a faultless model would write for a normalised transcript."""

@@ -9,6 +9,8 @@ from config_reference import render
 from asr.config import load_config, parse_config
 from asr.engine.system import System
 from asr.errors import InputError
+from asr.text import Preprocessor
+from asr.text.tokens import TokenTable
 from tests.helpers import ROOT, tiny_config
 
 RAW = tiny_config("/corpus")
@@ -75,7 +77,10 @@ def test_a_broken_file_is_explained(tmp_path, name, text, message):
 def test_every_recipe_builds_its_model_and_survives_being_saved(path):
     config = load_config(path)
     assert parse_config(json.loads(config.model_dump_json())) == config
-    assert System(config, 30).model.linear.out_features in (31, 32)
+    if config.model_type != "pretrained":  # That one needs a download, and has its own tests.
+        letters = list("abc")
+        system = System(config, Preprocessor(TokenTable(letters), letters))
+        assert system.model.linear.out_features in (4, 5)
 
 
 def test_the_reference_page_is_the_schemas():

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 import torch
 
-from asr.config import AugmentConfig, OptimConfig
+from asr.config import AugmentConfig, load_config
 from asr.data import Audio, audio, augment
 from asr.data.batch import Batch
 from asr.data.features import LogMel
@@ -15,7 +15,7 @@ from asr.data.loader import load_updates, plan_updates
 from asr.data.plan import plan_epoch, share_out
 
 CPU = torch.device("cpu")
-OPTIM = OptimConfig(batch_size=5, epochs=1, learning_rate=1)
+CONFIG = load_config("digits", ["optim.batch_size=5"])
 
 
 @pytest.mark.parametrize("bins", [16, 80])
@@ -36,7 +36,10 @@ def test_features_are_the_same_alone_in_a_batch_and_from_the_cache(corpus, open_
 
     def features(data, positions):
         batch = Batch([data.examples("train", True).load(i, 3) for i in positions], data.frontend)
-        return [f[:, :n] for f, n in zip(batch.features(data.frontend, CPU), batch.lengths)]
+        return [
+            f[:, :n]
+            for f, n in zip(batch.augment(batch.features(data.frontend, CPU)), batch.lengths)
+        ]
 
     alone = [features(plain, [position])[0] for position in range(6)]
     torch.testing.assert_close(features(plain, range(6)), alone, rtol=0, atol=1e-4)
@@ -86,7 +89,7 @@ def test_corpora_are_mixed_by_weight(tmp_path, corpus, open_data):
     seen = collections.Counter(
         data.splits.usable("train")[position].id.rstrip("0123456789")
         for epoch in range(40)
-        for position in plan_updates(data, OPTIM, "train", epoch).plan.order
+        for position in plan_updates(data, CONFIG, epoch).plan.order
     )
     assert seen["test"] == 40 * 4 * 3 and seen["train"] == pytest.approx(40 * 17 / 2, rel=0.12)
 
@@ -97,13 +100,13 @@ def test_augmentation_depends_on_the_utterance_and_epoch_and_on_no_rank_or_worke
     data = open_data(corpus, augment={"speeds": [0.9, 1.0, 1.1], "noise_probability": 0.5})
 
     def features(epoch, ranks=1, workers=0):
-        shares = [plan_updates(data, OPTIM, "train", epoch, rank, ranks) for rank in range(ranks)]
+        shares = [plan_updates(data, CONFIG, epoch, rank, ranks) for rank in range(ranks)]
         return {
             name: rows[:, :length]
             for share in shares
             for (batch,) in load_updates(share, num_workers=workers)
             for name, rows, length in zip(
-                batch.ids, batch.features(data.frontend, CPU), batch.lengths
+                batch.ids, batch.augment(batch.features(data.frontend, CPU)), batch.lengths
             )
         }
 

@@ -8,13 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr.config import load_config
-from asr.criteria import CTC, asg, ctc
+from asr.criteria import CTC, asg, base, ctc, transducer
 from asr.data.loader import plan_updates
 from asr.engine import device
 from asr.engine.cluster import Cluster
 from asr.engine.group import Group
 from asr.engine.signals import StopRequest
-from asr.engine.training import TrainingJob
+from asr.engine.training import Options, TrainingJob
+from tests.helpers import CONFORMER, RNN
 
 
 @pytest.fixture
@@ -23,12 +24,12 @@ def assemble(project):
 
     def assemble(*overrides, use_cuda=False):
         job = TrainingJob(
-            load_config(project.config, overrides), project.folder / "run", "overwrite"
+            load_config(project.config, overrides), project.folder / "run", Options("overwrite")
         )
         with job.prepared():
             trainer = job.assemble(Group(Cluster(use_cuda=use_cuda)), StopRequest())
-        trainer.optimizer.set_epoch(0)
-        updates = plan_updates(job.data, job.config.optim, "train", 0)
+        trainer.optimizer.set_rate(1)
+        updates = plan_updates(job.data, job.config, 0)
         return trainer, [updates[number] for number in range(len(updates))]
 
     return assemble
@@ -56,17 +57,19 @@ class NoHostReads(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("criterion", ["ctc", "asg"])
+@pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
 def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(
     assemble, monkeypatch, criterion
 ):
     if torch.cuda.is_available():
         pytest.skip("with a GPU, the kernels are compiled rather than interpreted")
     cuda = pytest.importorskip("asr.criteria.kernels.cuda")
-    for module in (ctc, asg):
+    for module in (ctc, asg, transducer, base):
         monkeypatch.setattr(module, "backend_for", lambda *_: cuda)
     trainer, updates = assemble(
         f"criterion_type={criterion}",
+        *['criterion={"ngram":2}', "optim.optimizer=adamw", "optim.ema_decay=0.9"]
+        * (criterion == "transducer"),
         "optim.precision=fp16",
         "optim.batch_size=1",
         "optim.accumulate=2",
@@ -82,10 +85,8 @@ def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(
         trainer.step(updates[1], 2, [])
 
 
-@pytest.mark.parametrize("criterion", ["ctc", "asg"])
-@pytest.mark.parametrize(
-    "model", [[], ["model_type=rnn", 'model={"cell_type":"GRU","hidden_size":4,"num_layers":1}']]
-)
+@pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
+@pytest.mark.parametrize("model", [[], RNN, CONFORMER])
 def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
     """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""
     trainer, updates = assemble(f"criterion_type={criterion}", *model)
@@ -97,7 +98,7 @@ def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("criterion", ["ctc", "asg"])
+@pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
 def test_the_step_never_synchronises_a_gpu(assemble, criterion, precision):
     trainer, updates = assemble(
         f"criterion_type={criterion}", f"optim.precision={precision}", use_cuda=True
@@ -126,7 +127,7 @@ def test_updates_are_those_of_a_plain_loop(assemble, clip):
     for number, (batch,) in enumerate(updates):
         trainer.step([batch], number, [])
         emissions, lengths = plain.model(
-            batch.features(plain.frontend, torch.device("cpu")), batch.lengths
+            batch.augment(batch.features(plain.frontend, torch.device("cpu"))), batch.lengths
         )
         optimizer.zero_grad()
         plain.criterion(emissions, batch.targets, lengths).backward()

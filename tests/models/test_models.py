@@ -64,7 +64,7 @@ def test_the_benchmarks_baseline_is_the_same_network():
 
 @pytest.mark.parametrize("dropout", [0.1, 0.5])
 def test_dropout_is_unbiased_independent_and_seeded(dropout):
-    layer, ones = layers.ReLUDropout(dropout), torch.ones(8, 500, 1, 100, requires_grad=True)
+    layer, ones = layers.Dropout(dropout, relu=True), torch.ones(8, 500, 1, 100, requires_grad=True)
     torch.manual_seed(0)
     first, second = layer(ones), layer(ones)
     torch.manual_seed(0)
@@ -82,7 +82,7 @@ def test_the_norms_backward_pass_uses_the_mask_of_its_forward_pass(relu):
     hidden, residual, weights = torch.randn(3, 2, 9, 1, 6)
     inputs, lengths = [hidden.requires_grad_(), residual.requires_grad_()], torch.tensor([9, 5])
     torch.manual_seed(1)
-    mask = layers.ReLUDropout(0.3)(torch.ones_like(hidden))
+    mask = layers.Dropout(0.3)(torch.ones_like(hidden))
     torch.manual_seed(1)
     fused = layers.DropoutNorm(6, 0.3, relu)(hidden, lengths, residual)
     plain = layers.DropoutNorm(6, 0.0, relu).double()((hidden * mask).double(), lengths, residual)

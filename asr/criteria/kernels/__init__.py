@@ -9,6 +9,7 @@ from torch import Tensor
 
 from asr.criteria.kernels import cpu, reference
 from asr.criteria.kernels.self_check import check_against_reference
+from asr.criteria.lattice import Lattice
 
 # A Triton program keeps a whole target's states in its registers.
 MAX_GPU_LABELS = 4095
@@ -32,6 +33,14 @@ class Backend(Protocol):
         counts: Tensor,
         lengths: Tensor,
     ) -> Tensor: ...
+
+    def sum_paths(self, emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+        """The log-sum-exp score of all paths, [batch] in float64."""
+
+    def sum_lattice(
+        self, scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor
+    ) -> Tensor:
+        """Likewise of a lattice's paths, or -inf. `arcs` scores each of its `sources`."""
 
     def asg_viterbi(self, emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor: ...
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from asr.criteria.kernels.picking import add_at
+
 
 class AllPaths(NamedTuple):
     score: Tensor  # [batch], float64
@@ -66,6 +68,28 @@ class ASGLoss(torch.autograd.Function):
         return of_emissions.to(ctx.dtype), of_transitions, None, None, None, None, None
 
 
+class PathSum(torch.autograd.Function):
+    """The first of those two sums by itself."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, emissions: Tensor, transitions: Tensor, lengths: Tensor, sum_all: SumAll
+    ) -> Tensor:
+        with _without_autocast(emissions):
+            paths = sum_all(emissions.contiguous(), transitions.float().contiguous(), lengths)
+        ctx.save_for_backward(paths.occupancy)
+        ctx.count_moves = paths.count_moves
+        return paths.score
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        of_emissions = ctx.saved_tensors[0] * weights.float()[:, None, None]
+        with _without_autocast(weights):
+            moves = ctx.count_moves(weights.float()).float()
+        return of_emissions, torch.cat([of_emissions[:, :1].sum(0), moves]), None, None
+
+
 def _without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
 
@@ -78,11 +102,7 @@ def _subtract_target_moves(
     amounts = torch.cat([stays, entries.float()], 1) * -weights[:, None]
     classes = len(moves)
     places = torch.cat([labels * (classes + 1), labels[:, 1:] * classes + labels[:, :-1]], 1)
-    # Each of these adds in a fixed order on its own kind of device, and not on the other.
-    if moves.is_cpu:
-        moves.view(-1).index_add_(0, places.flatten(), amounts.flatten())
-    else:
-        moves.view(-1).index_put_((places.flatten(),), amounts.flatten(), accumulate=True)
+    add_at(moves.view(-1), places.flatten(), amounts.flatten())
 
 
 # The widest spread of transition scores that `sum_all_by_products` computes exactly: a path's

@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from asr.criteria.inputs import to_device
+from asr.criteria.lattice import NONE, Lattice
+
 # Stands in for -inf, whose log-sum-exp has a NaN gradient.
 _IMPOSSIBLE = -1e100
 
@@ -34,7 +37,6 @@ def asg(
 ) -> Tensor:
     """The score of all paths minus that of the target's.
 
-    full[t, i]    = x[t, i] + logsumexp over j of (full[t - 1, j] + move[i, j])
     aligned[t, s] = x[t, label s] + logaddexp(aligned[t - 1, s] + stay,
                                               aligned[t - 1, s - 1] + enter)
     """
@@ -46,16 +48,38 @@ def asg(
     enter = F.pad(enter, (1, 0))
     emitted = F.pad(scores.gather(2, labels[:, None].expand(-1, scores.shape[1], -1)), (1, 0))
 
-    full = start.expand(len(labels), -1)
     aligned = _before_first_frame(stay)
-    for frame, (of_classes, of_states) in enumerate(zip(scores.unbind(1), emitted.unbind(1))):
-        active = frame < lengths[:, None]
-        arriving = (full[:, None] + moves).logsumexp(-1) if frame else full
-        full = torch.where(active, of_classes + arriving, full)
+    for frame, of_states in enumerate(emitted.unbind(1)):
         arriving = torch.stack([aligned + stay, _shift(aligned, 1) + enter]).logsumexp(0)
-        aligned = torch.where(active, of_states + arriving, aligned)
-    total = torch.where(lengths > 0, full.logsumexp(-1), 0)
+        aligned = torch.where(frame < lengths[:, None], of_states + arriving, aligned)
+    total = sum_paths(emissions, transitions, lengths)
     return _finish(total - aligned.gather(1, counts[:, None])[:, 0], emissions)
+
+
+def sum_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+    """full[t, i] = x[t, i] + logsumexp over j of (full[t - 1, j] + move[i, j])."""
+    start, moves = transitions.double().clamp_min(_IMPOSSIBLE).split([1, emissions.shape[2]])
+    full = start.expand(len(emissions), -1)
+    for frame, scores in enumerate(_scores(emissions, lengths).unbind(1)):
+        arriving = (full[:, None] + moves).logsumexp(-1) if frame else full
+        full = torch.where(frame < lengths[:, None], scores + arriving, full)
+    return torch.where(lengths > 0, full.logsumexp(-1), 0)
+
+
+def sum_lattice(scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor) -> Tensor:
+    """alpha[t, s] = x[t, label s] + logsumexp over k of (alpha[t - 1, source k] + arc[k, s])."""
+    labels, sources, starts, ends = (
+        to_device(torch.from_numpy(each), scores.device) for each in lattice[:4]
+    )
+    emitted = _scores(scores, lengths).gather(2, labels[:, None].expand(-1, scores.shape[1], -1))
+    arcs = arcs.double().masked_fill(sources == NONE, _IMPOSSIBLE)
+    places = sources.long().clamp_min(0).flatten(1)
+    alpha = arcs.new_zeros(labels.shape).masked_fill(~starts, _IMPOSSIBLE)
+    for frame, of_states in enumerate(emitted.unbind(1)):
+        arriving = (alpha.gather(1, places).view_as(arcs) + arcs).logsumexp(1) if frame else alpha
+        alpha = torch.where(frame < lengths[:, None], of_states + arriving, alpha)
+    total = alpha.masked_fill(~ends, _IMPOSSIBLE).logsumexp(1) + emitted[:, :0].sum((1, 2))
+    return total.masked_fill((total < _IMPOSSIBLE / 2) | (lengths == 0), -torch.inf)
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:

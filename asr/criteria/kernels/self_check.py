@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from asr.criteria.kernels import reference
+from asr.criteria.lattice import Lattice, chain
 
 if TYPE_CHECKING:
     from asr.criteria.kernels import Backend
@@ -39,7 +40,14 @@ def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
     asg_gradients = torch.autograd.grad(asg, [emissions, transitions], weights)
     paths = backend.asg_viterbi(emissions.detach(), transitions.detach(), lengths)
     collapsed, num_collapsed = backend.collapse(paths, lengths, 4)
+    lattice = Lattice.stack([chain(each, blank=4) for each in ([0, 1, 1], [2], [3])])
+    arcs = torch.randn(lattice.sources.shape, generator=generator).to(device).requires_grad_()
+    spelled = backend.sum_lattice(emissions, arcs, lattice, lengths)
+    lattice_gradients = torch.autograd.grad(spelled, [emissions, arcs], weights.double())
     results = {
+        "lattice": spelled,
+        "lattice scores gradient": lattice_gradients[0],
+        "lattice arcs gradient": lattice_gradients[1],
         "ctc": ctc,
         "ctc gradient": torch.autograd.grad(ctc, emissions, weights)[0],
         "asg": asg,

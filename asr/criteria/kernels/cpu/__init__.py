@@ -7,9 +7,11 @@ from asr.criteria.kernels import asg_parts, reference
 from asr.criteria.kernels.cpu import asg_all
 from asr.criteria.kernels.cpu.asg_target import sum_target
 from asr.criteria.kernels.cpu.ctc_paths import CTCLoss
+from asr.criteria.kernels.cpu.lattice_paths import LatticeSum
 from asr.criteria.kernels.cpu.viterbi import asg_viterbi, collapse
+from asr.criteria.lattice import Lattice
 
-__all__ = ["asg", "asg_viterbi", "collapse", "ctc"]
+__all__ = ["asg", "asg_viterbi", "collapse", "ctc", "sum_lattice", "sum_paths"]
 
 
 def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int) -> Tensor:
@@ -21,15 +23,28 @@ def asg(
     emissions: Tensor, transitions: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor
 ) -> Tensor:
     transitions = transitions.to(torch.float32, copy=True)
-    moves = transitions.detach().numpy()[1:]
-    spread = float(moves.max()) - float(moves.min())
-    if spread <= asg_all.MAX_SPREAD:
-        sum_all: asg_parts.SumAll = asg_all.sum_all
-    elif spread <= asg_parts.MAX_SPREAD:
-        sum_all = asg_parts.sum_all_by_products
-    else:
+    if not (sum_all := _exact_sum(transitions)):
         return reference.asg(emissions, transitions, labels, counts, lengths)
     emissions = emissions.float().contiguous()
     return asg_parts.ASGLoss.apply(
         emissions, transitions, labels, counts, lengths, sum_all, sum_target
     )
+
+
+def sum_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+    if not (sum_all := _exact_sum(transitions)):
+        return reference.sum_paths(emissions, transitions, lengths)
+    return asg_parts.PathSum.apply(emissions, transitions, lengths, sum_all)
+
+
+def sum_lattice(scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor) -> Tensor:
+    return LatticeSum.apply(scores.contiguous(), arcs.float().contiguous(), lattice, lengths)
+
+
+def _exact_sum(transitions: Tensor) -> asg_parts.SumAll | None:
+    """The fastest sum over all paths that is exact for these transitions."""
+    moves = transitions.detach().numpy()[1:]
+    spread = float(moves.max()) - float(moves.min())
+    if spread <= asg_all.MAX_SPREAD:
+        return asg_all.sum_all
+    return asg_parts.sum_all_by_products if spread <= asg_parts.MAX_SPREAD else None

@@ -7,10 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from asr.config.schema import CheckpointConfig
-from asr.engine.callbacks import Callback
-from asr.engine.loop import EpochResult, Trainer
+from asr.engine import checkpoints
+from asr.engine.events import Callback, EpochResult, Validation
+from asr.engine.loop import Trainer
 from asr.engine.progress import Progress
 from asr.engine.run_folder import RunFolder
+from asr.engine.weights import usable_weights
 
 
 class Saver(Callback):
@@ -23,28 +25,37 @@ class Saver(Callback):
         progress: Progress,
     ) -> None:
         self.folder, self.config, self.description = folder, config, description
-        self.best_weights = best_weights
-        self._saved = progress.epoch, progress.updates
+        self.best_weights = best_weights  # Whole on rank 0.
+        self._saved = checkpoints.name_for(vars(progress))
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1, "saver")
         self._writing: Future[None] | None = None
 
-    def wants_save(self, trainer: Trainer) -> bool:
+    def before_step(self, trainer: Trainer) -> None:
         minutes = self.config.every_minutes
-        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        if minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes:
+            trainer.request_save()
 
-    def after_step(self, trainer: Trainer, save_wanted: bool) -> None:
+    def after_step(self, trainer: Trainer) -> None:
         if self._writing and self._writing.done():
             self._finish_writing()
         interval = self.config.every_steps
-        if save_wanted or (interval and trainer.progress.updates % interval == 0):
+        if trainer.save_agreed or (interval and trainer.progress.updates % interval == 0):
             self._save(trainer)
+
+    def on_validation(self, trainer: Trainer, validation: Validation) -> None:
+        if validation.improved and trainer.progress.position < trainer.updates_per_epoch:
+            self._save(trainer, is_best=True)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
         interval = self.config.every_epochs
-        is_last = result.epoch == trainer.config.optim.epochs
-        if result.improved or is_last or (interval and result.epoch % interval == 0):
-            self._save(trainer, result.improved)
+        improved = bool(result.validation and result.validation.improved)
+        if improved or (interval and result.epoch % interval == 0):
+            self._save(trainer, improved)
+
+    def on_finish(self, trainer: Trainer) -> None:
+        self._save(trainer)
+        self._finish_writing()
 
     def on_stop(self, trainer: Trainer) -> None:
         self._save(trainer)
@@ -54,20 +65,20 @@ class Saver(Callback):
 
     def _save(self, trainer: Trainer, is_best: bool = False) -> None:
         progress = trainer.progress
-        if self._saved == (progress.epoch, progress.updates):
+        if self._saved == (name := checkpoints.name_for(vars(progress))):
             return
         self._finish_writing()  # One copy at a time bounds the memory.
         trainer.sync_meters()
-        weights, optimizer = trainer.strategy.weights(), trainer.optimizer.state_dict()
-        self.best_weights = weights if is_best else self.best_weights
-        self._saved, self._saved_at = (progress.epoch, progress.updates), time.monotonic()
-        if trainer.group.rank == 0:
-            state = self.description | {
-                "weights": weights,
-                "best_weights": self.best_weights,
-                "optimizer": optimizer,
-                "progress": progress.state_dict(),
-            }
+        state = self.description | {
+            "weights": trainer.strategy.weights(),
+            "optimizer": trainer.optimizer.state_dict(),
+            "progress": progress.state_dict(),
+        }
+        if is_best:
+            self.best_weights = usable_weights(state)
+        self._saved, self._saved_at = name, time.monotonic()
+        if trainer.rank == 0:
+            state["best_weights"] = self.best_weights
             self._writing = self._writer.submit(self.folder.save, state, self.config.keep, is_best)
 
     def _finish_writing(self) -> None:

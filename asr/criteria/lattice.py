@@ -1,0 +1,85 @@
+"""The paths that spell a batch of targets, as graphs with one label a state.
+
+A path takes one state a frame. It enters a state from one of that state's sources, among which is
+the state itself. States are numbered so that no source comes after its state.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+NONE = -1
+
+
+class Lattice(NamedTuple):
+    """Arrays on the host. A state beyond an utterance's count has no source and never starts."""
+
+    labels: ndarray  # [batch, states]
+    sources: ndarray  # [batch, arcs, states], padded with NONE
+    starts: ndarray  # [batch, states]: whether a path may start here
+    ends: ndarray  # [batch, states]
+    counts: ndarray  # [batch]
+
+    @classmethod
+    def stack(cls, lattices: Sequence["Lattice"]) -> "Lattice":
+        arcs = max((each.sources.shape[1] for each in lattices), default=1)
+        size = (len(lattices), max([1, *(each.labels.shape[1] for each in lattices)]))
+        joined = cls(
+            np.zeros(size, np.int64), np.full((size[0], arcs, size[1]), NONE, np.int32),
+            np.zeros(size, bool), np.zeros(size, bool), np.zeros(size[0], np.int64),
+        )  # fmt: skip
+        for row, lattice in enumerate(lattices):
+            for whole, part in zip(joined, lattice):
+                whole[row : row + 1][tuple(slice(size) for size in part.shape)] = part
+        return joined
+
+    def exits(self) -> ndarray:
+        """[batch, arcs, states]: the arcs that leave each state, as flat places in `sources`."""
+        batch, _, states = self.sources.shape
+        rows, places = (self.sources.reshape(batch, -1) != NONE).nonzero()
+        owners = rows * states + self.sources.reshape(batch, -1)[rows, places]
+        order = owners.argsort(kind="stable")
+        owners, places = owners[order], places[order]
+        ranks = np.arange(len(owners)) - owners.searchsorted(owners)
+        exits = np.full((batch, ranks.max(initial=0) + 1, states), NONE, np.int32)
+        exits[owners // states, ranks, owners % states] = places
+        return exits
+
+
+def spelling(pieces: ndarray, blank: int | None, forced: bool, allow_repeats: bool) -> Lattice:
+    """One target's lattice. `pieces[end, size - 1]` is the class that spells the `size` units
+    before place `end`, or NONE.
+
+    Each such match is a state, as is a blank at each place. They are ordered by place, so all that
+    may come before a piece are neighbours.
+    """
+    places = len(pieces)
+    slots = np.column_stack([pieces, np.full(places, NONE if blank is None else blank)])
+    end, column = (slots != NONE).nonzero()
+    labels, is_blank = slots[end, column], column == pieces.shape[1]
+    start = np.where(is_blank, end, end - column - 1)
+    bounds = end.searchsorted(np.arange(places + 1))
+
+    # Counted back from the last state that ends where this one starts: the blank, if there is one.
+    back = np.arange(np.diff(bounds).max())[:, None]
+    before = bounds[start + 1] - 1 - back
+    allowed = before >= bounds[start]
+    if forced:
+        allowed &= is_blank | (back == 0)
+    if not allow_repeats:
+        allowed &= is_blank | (labels[before.clip(0)] != labels)
+    itself = np.where(is_blank, NONE, np.arange(len(labels)))  # A blank is among its `before`.
+    sources = np.vstack([itself, np.where(allowed, before, NONE)])
+    may_be_outer = is_blank | (not forced)
+    return Lattice(
+        labels[None], sources[None], ((start == 0) & may_be_outer)[None],
+        ((end == places - 1) & may_be_outer)[None], np.array([len(labels)]),
+    )  # fmt: skip
+
+
+def chain(labels: Sequence[int], blank: int | None) -> Lattice:
+    """The lattice of labels in a row: CTC's with a blank, and ASG's without."""
+    pieces = np.array([NONE, *labels])[:, None]
+    return spelling(pieces, blank, forced=False, allow_repeats=blank is None)

@@ -1,0 +1,141 @@
+"""A loss over every way to cut a target into word pieces (Hannun et al., 2020). It is not RNN-T."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy import ndarray
+from torch import Tensor, nn
+
+from asr.criteria.base import Criterion, PathScores
+from asr.criteria.inputs import checked_lengths, to_device
+from asr.criteria.kernels import backend_for
+from asr.criteria.kernels.picking import pick
+from asr.criteria.lattice import NONE, Lattice, spelling
+
+
+class Transducer(Criterion):
+    """Targets index the graphemes. The classes are `tokens`, then the blank unless it is "none".
+
+    `transition_params` holds, for `ngram` 1, a score a class; for 2, the N start scores, the
+    N x N moves as [from, to], one unused score and the N end scores.
+    """
+
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        graphemes_to_index: Mapping[str, int],
+        blank: str = "none",
+        allow_repeats: bool = True,
+        ngram: int = 0,
+    ) -> None:
+        super().__init__()
+        if blank not in ("none", "optional", "forced") or ngram not in (0, 1, 2):
+            raise ValueError("blank must be 'none', 'optional' or 'forced', and ngram 0, 1 or 2.")
+        if not allow_repeats and blank != "optional":
+            raise ValueError("allow_repeats=False needs blank='optional'.")
+        self.forced, self.allow_repeats, self.ngram = blank == "forced", allow_repeats, ngram
+        self.silent = None if blank == "none" else len(tokens)
+        self.num_outputs = classes = len(tokens) + (blank != "none")
+        self._pieces = _PieceTrie(tokens, graphemes_to_index)
+        if ngram:
+            size = classes if ngram == 1 else (classes + 1) ** 2
+            self.transition_params = nn.Parameter(torch.zeros(size))
+
+    def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
+        lengths = checked_lengths(emissions, lengths)
+        if len(labels) != len(emissions):
+            raise ValueError(f"There are {len(labels)} targets for a batch of {len(emissions)}.")
+        scores, transitions = self.path_scores(emissions, lengths)
+        lattice = Lattice.stack([self.lattice(target) for target in labels])
+        classes, sources = (
+            to_device(torch.from_numpy(each), scores.device).long() for each in lattice[:2]
+        )
+        backend = backend_for(scores, classes)
+        if transitions is None:
+            losses = -backend.sum_lattice(scores, scores.new_zeros(sources.shape), lattice, lengths)
+        else:
+            before = classes.gather(1, sources.clamp_min(0).flatten(1)).view_as(sources)
+            places = (1 + classes[:, None]) * self.num_outputs + before
+            arcs = pick(transitions.flatten(), places.flatten()).view_as(sources)
+            spelled = backend.sum_lattice(scores, arcs, lattice, lengths)
+            losses = backend.sum_paths(scores, transitions, lengths) - spelled
+        return losses.masked_fill(losses == torch.inf, torch.inf).to(scores.dtype)
+
+    def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        lengths = checked_lengths(emissions, lengths)
+        paths = self.best_paths(emissions, lengths)
+        dropped = -1 if self.silent is None else self.silent
+        return backend_for(emissions).collapse(paths, lengths, dropped)
+
+    def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
+        classes = self.num_outputs
+        if emissions.shape[2] != classes:
+            raise ValueError(f"The emissions need {classes} classes, not {emissions.shape[2]}.")
+        scores = emissions.to(torch.promote_types(emissions.dtype, torch.float32))
+        frames = torch.arange(scores.shape[1], device=scores.device)[:, None]
+        scores = scores.masked_fill(frames >= lengths[:, None, None], 0)
+        if self.ngram < 2:  # The score of all paths is then a product over the frames.
+            scores = scores + self.transition_params if self.ngram else scores
+            return PathScores(scores.log_softmax(-1), None)
+        start, moves, _, end = self.transition_params.split([classes, classes**2, 1, classes])
+        scores = scores + (frames == 0) * start + (frames == lengths[:, None, None] - 1) * end
+        return PathScores(scores, F.pad(moves.view(classes, classes).T, (0, 0, 1, 0)))
+
+    def lattice(self, target: Tensor) -> Lattice:
+        return spelling(self._pieces.match(target), self.silent, self.forced, self.allow_repeats)
+
+    def fits(self, target: Tensor, num_frames: int) -> bool:
+        # Letter by letter is the longest way, and usually there is room even for that.
+        if 2 * len(target) < num_frames and len(target) and self._pieces.spells_letters(target):
+            return True
+        return 0 < self.min_frames(target) <= num_frames
+
+    def min_frames(self, target: Tensor) -> int:
+        """`sys.maxsize` if the tokens cannot spell the target at all."""
+        _, (sources,), (starts,), (ends,), _ = (each.tolist() for each in self.lattice(target))
+        fewest: list[int] = []
+        for state, before in enumerate(zip(*sources)):
+            arrivals = [fewest[each] + 1 for each in before if NONE != each != state]
+            fewest.append(1 if starts[state] else min([sys.maxsize, *arrivals]))
+        ending = [count for count, is_end in zip(fewest, ends) if is_end]
+        return min(ending, default=sys.maxsize if len(target) else 0)
+
+
+class _PieceTrie:
+    """The tokens as a trie over grapheme indices, with its edges as sorted keys."""
+
+    def __init__(self, tokens: Sequence[str], graphemes_to_index: Mapping[str, int]) -> None:
+        self.base = max(graphemes_to_index.values(), default=0) + 1
+        edges: dict[int, int] = {}
+        classes = {}
+        for index, token in enumerate(tokens):
+            if token and all(each in graphemes_to_index for each in token):
+                node = 0
+                for grapheme in token:
+                    key = node * self.base + graphemes_to_index[grapheme]
+                    node = edges.setdefault(key, len(edges) + 1)
+                classes[node] = index
+        dead = len(edges) + 1  # Where a failed match stays.
+        self.keys = np.array([*sorted(edges), sys.maxsize])
+        self.nodes = np.array([*(edges[key] for key in sorted(edges)), dead])
+        self.classes = np.array([classes.get(node, NONE) for node in range(dead + 1)])
+
+    def match(self, target: Tensor, longest: int = sys.maxsize) -> ndarray:
+        """[len(target) + 1, sizes]: the token that ends at each place, for each size."""
+        units = np.asarray(torch.as_tensor(target).tolist(), np.int64)
+        if len(units) and not 0 <= units.min() <= units.max() < self.base:
+            raise ValueError(f"A target holds a grapheme outside 0..{self.base - 1}.")
+        columns: list[ndarray] = []
+        nodes, dead = np.zeros(len(units) + 1, np.int64), self.nodes[-1]
+        while len(columns) < longest and (nodes != dead).any():
+            keys = nodes[:-1] * self.base + units
+            found = self.keys.searchsorted(keys)
+            nodes[0], nodes[1:] = dead, np.where(self.keys[found] == keys, self.nodes[found], dead)
+            columns.append(self.classes[nodes])
+        return np.column_stack(columns)
+
+    def spells_letters(self, target: Tensor) -> bool:
+        return bool((self.match(target, longest=1)[1:] != NONE).all())

@@ -1,0 +1,86 @@
+"""Cut a recording of any length into windows like the utterances that a model was trained on.
+
+It is cut at its pauses, and long silences are left out: features are normalised over a window, so
+silence would shift them. Speech that goes on for longer than a window is cut where it is quietest,
+and the windows then overlap. Only about two windows of audio are held at a time.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+# All in frames of 10 ms.
+_PAUSE = 60
+_MARGIN = 25  # Of quiet, kept around speech.
+_DROPOUT = 10  # This much digital silence parts two recordings.
+_CONTEXT = 100
+_SMOOTHING = 15
+
+_DIGITAL_SILENCE_DB = -100  # Below one step of 16-bit audio.
+_QUIET_DB = 25  # Below the loudest speech nearby.
+_ABOVE_FLOOR_DB = 8
+
+
+class Window(NamedTuple):
+    samples: ndarray
+    start: float  # Seconds from the start of the recording.
+    keep: tuple[float, float]  # The times for which this window speaks, where windows overlap.
+
+
+def cut_windows(blocks: Iterable[ndarray], rate: int, longest_seconds: float) -> Iterator[Window]:
+    """A recording that is no longer than a window stays whole."""
+    hop, longest = rate // 100, max(round(longest_seconds * 100), 4 * _CONTEXT)
+    source, held = iter(blocks), np.empty(0, np.float32)
+    passed, kept_from = 0, -np.inf  # The frames before `held`; the last cut, in seconds.
+    while True:
+        while len(held) < 2 * longest * hop and (block := next(source, None)) is not None:
+            held = np.concatenate([held, block])
+        if not passed and len(held) <= longest_seconds * rate:
+            yield Window(held, 0.0, (-np.inf, np.inf))
+            return
+        if len(held) < hop:
+            return
+        frames = held[: len(held) // hop * hop].reshape(-1, hop)[: 2 * longest]
+        levels = 10 * np.log10(frames.var(1) + 1e-12)
+        start, end = _first_stretch(levels, longest)
+        keep_to, advance = np.inf, end
+        if end - start > longest:
+            cut = start + _quietest(levels[start : start + longest - _CONTEXT], longest // 2)
+            end, advance, keep_to = cut + _CONTEXT, cut - _CONTEXT, (passed + cut) * hop / rate
+        if start < end:
+            yield Window(
+                held[start * hop : end * hop], (passed + start) * hop / rate, (kept_from, keep_to)
+            )
+        kept_from = keep_to if keep_to < np.inf else -np.inf
+        held, passed = held[advance * hop :], passed + advance
+
+
+def _first_stretch(levels: ndarray, longest: int) -> tuple[int, int]:
+    """The first speech with its margins. If the first `longest` frames have none, an empty span."""
+    is_dead = levels < _DIGITAL_SILENCE_DB
+    if is_dead[0]:
+        skipped = len(levels) if is_dead.all() else int(is_dead.argmin())
+        return skipped, skipped
+    dropouts = np.flatnonzero(
+        np.convolve(is_dead, np.ones(_DROPOUT, int))[_DROPOUT - 1 :] == _DROPOUT
+    )
+    levels = levels[: dropouts[0]] if len(dropouts) else levels
+
+    padded = np.pad(levels, _CONTEXT, mode="edge")
+    peaks = np.lib.stride_tricks.sliding_window_view(padded, 2 * _CONTEXT + 1).max(1)
+    floor = np.percentile(levels, 5)
+    # Where nothing stands out, as in steady noise or music, the model has to judge.
+    above = floor + _ABOVE_FLOOR_DB if levels.max() > floor + 2 * _ABOVE_FLOOR_DB else -np.inf
+    speech = np.flatnonzero((levels > peaks - _QUIET_DB) & (levels > above))
+    start = max(int(speech[0]) - _MARGIN, 0)
+    if start > longest // 2:  # Look again, with what follows in view.
+        return start, start
+    pauses = np.flatnonzero(np.diff(speech) > _PAUSE)
+    return start, min(int(speech[pauses[0] if len(pauses) else -1]) + 1 + _MARGIN, len(levels))
+
+
+def _quietest(levels: ndarray, earliest: int) -> int:
+    smooth = np.convolve(levels, np.ones(_SMOOTHING), "valid")
+    return earliest + int(smooth[earliest:].argmin()) + _SMOOTHING // 2

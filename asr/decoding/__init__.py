@@ -1,0 +1,1 @@
+"""Beam search, language models, alignment, and words with their times."""

@@ -1,0 +1,189 @@
+"""Prefix beam search for every criterion, with or without a lexicon and a language model.
+
+A hypothesis is a text with the label of its last frame, and its score sums all paths that give
+both. Texts are compared by their letters, so all ways to cut a word into pieces count together.
+"""
+
+import heapq
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy import ndarray
+
+from asr.config import DecodeConfig
+from asr.decoding.words import Vocabulary
+from asr.text import WORDSEP
+
+# A path this far below a full beam's worst hypothesis is not worth adding to any.
+_SLACK = 2.0
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a criterion's classes mean."""
+
+    tokens: Sequence[str]
+    silent: int | None  # The blank or garbage.
+    num_replabels: int = 0
+
+    def write(self, label: int, repeatable: str) -> tuple[str, str]:
+        """What entering a class writes, and what a repeat label could repeat afterwards."""
+        if label == self.silent:
+            return "", repeatable
+        if label < self.num_replabels:
+            return repeatable * (label + 1), ""
+        token = self.tokens[label - self.num_replabels]
+        return token, token if self.num_replabels else ""
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    score: float
+    path: list[int]  # The class of each frame, on a likely path that spells the text.
+
+
+@dataclass(eq=False, slots=True)
+class _Text:
+    words: tuple[str, ...]
+    partial: str
+    lm_state: Hashable
+    paid: float  # The weighted scores of the complete words.
+    expected: float  # The same, with the outlook of the partial one.
+    after: dict[str, "_Text | None"] = field(default_factory=dict)
+
+
+_Key = tuple[_Text, int, str]  # With the last class, and the token that could be repeated.
+# The summed score, the best single contribution to it, and that one's path as nested pairs.
+_Beam = dict[_Key, list[Any]]
+
+
+class BeamSearch:
+    def __init__(self, labels: Labels, vocabulary: Vocabulary, config: DecodeConfig) -> None:
+        self.labels, self.vocabulary, self.config = labels, vocabulary, config
+
+    def __call__(self, scores: ndarray, transitions: ndarray | None = None) -> list[Hypothesis]:
+        """The best transcripts of `scores` [frames, classes], under ASG's `transitions` if any."""
+        texts = _Texts(self.vocabulary, self.config)
+        classes = scores.shape[1]
+        # Row j scores the moves from class j, and the last row, -1, the first label.
+        moves = [[0.0] * classes] * (classes + 1)
+        if transitions is not None:
+            moves = [*transitions[1:].T.tolist(), transitions[0].tolist()]
+        tops = [0.0] * (classes + 1) if transitions is None else list(map(max, moves))
+        beam: _Beam = {(texts.empty, -1, ""): [0.0, 0.0, None]}
+        for frame in scores:
+            order = (-frame).argsort(kind="stable")
+            beam = self._advance(beam, order.tolist(), frame[order].tolist(), moves, tops, texts)
+        return self._rank(beam, texts)
+
+    def _advance(
+        self,
+        beam: _Beam,
+        labels: list[int],
+        scores: list[float],
+        moves: list[list[float]],
+        tops: list[float],
+        texts: "_Texts",
+    ) -> _Beam:
+        """`labels` and `scores` are one frame's, from the best down."""
+        config, write = self.config, self.labels.write
+        following: _Beam = {}
+        kept: list[float] = []  # A heap of the best ranks so far.
+        floor = best = -math.inf
+        for (text, last, repeatable), (score, _, path) in beam.items():
+            hope = score + text.paid + max(config.word_score, 0) + tops[last]
+            for label, emitted in zip(labels, scores):
+                if hope + emitted < floor:
+                    break
+                written, next_repeatable = (
+                    ("", repeatable) if label == last else write(label, repeatable)
+                )
+                if not (longer := texts.extend(text, written) if written else text):
+                    continue
+                total, key = score + emitted + moves[last][label], (longer, label, next_repeatable)
+                if entry := following.get(key):
+                    entry[0] = _log_add(entry[0], total)
+                    if total > entry[1]:
+                        entry[1:] = total, (label, path)
+                    continue
+                following[key] = [total, total, (label, path)]
+                best = max(best, rank := total + longer.expected)
+                floor = max(floor, best - config.beam_threshold)
+                if len(kept) < config.beam_size:
+                    heapq.heappush(kept, rank)
+                else:
+                    heapq.heappushpop(kept, rank)
+                    floor = max(floor, kept[0] - _SLACK)
+        ranked = sorted(following.items(), key=lambda item: -item[1][0] - item[0][0].expected)
+        return dict(ranked[: config.beam_size])
+
+    def _rank(self, beam: _Beam, texts: "_Texts") -> list[Hypothesis]:
+        ended = [(texts.extend(text, WORDSEP), entry) for (text, _, _), entry in beam.items()]
+        whole = [(text, entry) for text, entry in ended if text]
+        # If all are in the middle of a word, that is better written than lost.
+        whole = whole or [(texts.close(text), entry) for (text, _, _), entry in beam.items()]
+        found: dict[str, Hypothesis] = {}
+        for text, (score, _, path) in whole:
+            score += text.paid + self.config.lm_weight * self.vocabulary.finish(text.lm_state)
+            name = " ".join(text.words)
+            known = found.get(name) or Hypothesis(name, -math.inf, _unwind(path))
+            found[name] = known._replace(score=_log_add(known.score, score))
+        return sorted(found.values(), key=lambda each: -each.score)[: self.config.nbest]
+
+
+class _Texts:
+    """One object for each text that a search has met."""
+
+    def __init__(self, vocabulary: Vocabulary, config: DecodeConfig) -> None:
+        self.vocabulary, self.config = vocabulary, config
+        self.empty = _Text((), "", vocabulary.start(), 0.0, 0.0)
+        self._known: dict[tuple[tuple[str, ...], str], _Text] = {((), ""): self.empty}
+
+    def extend(self, text: _Text, written: str) -> _Text | None:
+        """None if the lexicon forbids it."""
+        if written not in text.after:
+            text.after[written] = self._extend(text, written)
+        return text.after[written]
+
+    def close(self, text: _Text) -> _Text:
+        config, vocabulary, words = self.config, self.vocabulary, (*text.words, text.partial)
+        if (words, "") not in self._known:
+            state, score = vocabulary.score(text.lm_state, text.partial)
+            if vocabulary.lm and text.partial not in vocabulary.words:
+                score += config.unknown_score
+            paid = text.paid + config.lm_weight * score + config.word_score
+            self._known[words, ""] = _Text(words, "", state, paid, paid)
+        return self._known[words, ""]
+
+    def _extend(self, text: _Text, written: str) -> _Text | None:
+        vocabulary, config = self.vocabulary, self.config
+        for number, letters in enumerate(written.split(WORDSEP)):
+            if number and text.partial:
+                if vocabulary.closed and text.partial not in vocabulary.words:
+                    return None
+                text = self.close(text)
+            key = text.words, text.partial + letters
+            if key not in self._known:
+                if (outlook := vocabulary.outlook.get(key[1])) is None:
+                    if vocabulary.closed:
+                        return None
+                    outlook = vocabulary.unknown + config.unknown_score if vocabulary.lm else 0.0
+                expected = text.paid + config.lm_weight * outlook
+                self._known[key] = _Text(*key, text.lm_state, text.paid, expected)
+            text = self._known[key]
+        return text
+
+
+def _log_add(a: float, b: float) -> float:
+    high, low = (a, b) if a > b else (b, a)
+    return high if low == -math.inf else high + math.log1p(math.exp(low - high))
+
+
+def _unwind(path: Any) -> list[int]:
+    labels = []
+    while path:
+        label, path = path
+        labels.append(label)
+    return labels[::-1]

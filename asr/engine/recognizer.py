@@ -1,0 +1,138 @@
+"""A trained run, put to use. It needs the run folder and nothing else."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from asr.data.recordings import Recording
+from asr.decoding.alignment import best_states
+from asr.decoding.beam import BeamSearch
+from asr.decoding.timing import FramedWord, words_on
+from asr.engine import search, vocabulary
+from asr.engine.listener import Heard, Listener
+from asr.engine.system import System
+from asr.engine.trained import load_system
+from asr.engine.trust import open_config
+from asr.errors import InputError, shortlist
+from asr.text import Preprocessor, normalise
+from asr.text.transcripts import Transcript, Word
+
+
+class Recognizer:
+    def __init__(
+        self,
+        system: System,
+        preprocessor: Preprocessor,
+        window_seconds: float,
+        beam: BeamSearch | None = None,
+    ) -> None:
+        self._system, self._preprocessor, self._beam = system, preprocessor, beam
+        self._labels = search.labels_of(system.criterion, preprocessor)
+        self._listen = Listener(system, window_seconds).listen
+
+    @classmethod
+    def load(
+        cls,
+        run: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        beam: bool = False,
+        overrides: Sequence[str] = (),
+        load_last: bool = False,
+        window_seconds: float | None = None,
+        config: str | None = None,
+        trust_code: bool = False,
+    ) -> "Recognizer":
+        """`beam` searches as the config's `decode` section says, after any `overrides`."""
+        folder = Path(run)
+        settings = open_config(folder, config, overrides, trust_code)
+        system, preprocessor = load_system(folder, settings, best=not load_last)
+        system.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        searcher = None
+        if beam:
+            words = search.open_vocabulary(settings.decode, folder, preprocessor)
+            labels = search.labels_of(system.criterion, preprocessor)
+            searcher = BeamSearch(labels, words, settings.decode)
+        longest = vocabulary.load(folder).longest_seconds or 16
+        return cls(system, preprocessor, window_seconds or min(max(1.5 * longest, 6), 40), searcher)
+
+    def transcribe(self, recording: Recording, sample_rate: int | None = None) -> Transcript:
+        """A file, or samples at `sample_rate`, by default the model's. The result is a `str`."""
+        (result,) = self.transcribe_many([recording], sample_rate)
+        if isinstance(result, InputError):
+            raise result
+        return result
+
+    def transcribe_many(
+        self, recordings: Iterable[Recording], sample_rate: int | None = None
+    ) -> Iterator[Transcript | InputError]:
+        """In batches, and in order. An unreadable recording gives its error in its place."""
+        words: list[Word] = []
+        lists: list[list[tuple[str, float]]] = []
+        for heard in self._listen(recordings, sample_rate):
+            if not isinstance(heard, Heard):
+                yield heard or Transcript(words, lists[0] if len(lists) == 1 else ())
+                words, lists = [], []
+                continue
+            found = self._beam(*heard.scored) if self._beam else []
+            lists.append([(each.text, each.score) for each in found])
+            frames = _log_probabilities(heard.scored.frames)
+            for each in words_on(found[0].path if found else heard.path, frames, self._labels):
+                word = _timed(each, heard.times)
+                if heard.keep[0] <= (word.start + word.end) / 2 < heard.keep[1]:
+                    words.append(word.after(words[-1]) if words else word)
+
+    def align(self, recording: Recording, text: str, sample_rate: int | None = None) -> Transcript:
+        """The words of a known text, normalised as in training, with their times."""
+        preprocessor = self._preprocessor
+        text = normalise(text, preprocessor.text_config)
+        text = next(
+            (t for t in (text, text.lower(), text.upper()) if not preprocessor.unknown(t)), text
+        )
+        if unknown := dict.fromkeys(preprocessor.unknown(text)):
+            raise InputError(
+                f"The text has {shortlist(map(repr, unknown))}, which the run's tokens lack. "
+                "Write it as the training texts are, with numbers in words."
+            )
+        times, scored = self._join(self._listen([recording], sample_rate))
+        if not text:
+            return Transcript([])
+        lattice = self._system.criterion.lattice(preprocessor.encode(preprocessor.spell(text)))
+        if not len(times) or (states := best_states(*scored, lattice)) is None:
+            raise InputError(
+                "The text is too long for the audio, or is not what it says. Check it."
+            )
+        path = lattice.labels[0, states].tolist()
+        found = words_on(path, _log_probabilities(scored.frames), self._labels, states)
+        words = [_timed(each, times) for each in found]
+        if len(words) == len(text.split()):  # A lexicon of phones writes them otherwise.
+            words = [word._replace(word=name) for word, name in zip(words, text.split())]
+        return Transcript(words[:1] + [b.after(a) for a, b in itertools.pairwise(words)])
+
+    def _join(self, stream: Iterable[Heard | InputError | None]) -> tuple[ndarray, search.Scored]:
+        """One recording's frames, each from the window that speaks for it."""
+        times, frames, transitions = [np.empty((0, 2))], [], None
+        for heard in stream:
+            if isinstance(heard, InputError):
+                raise heard
+            if heard:
+                kept = (heard.keep[0] <= heard.times[:, 0]) & (heard.times[:, 0] < heard.keep[1])
+                times.append(heard.times[kept])
+                frames.append(heard.scored.frames[kept])
+                transitions = heard.scored.transitions
+        joined = np.concatenate(frames) if frames else np.empty((0, 0))
+        return np.concatenate(times), search.Scored(joined, transitions)
+
+
+def _log_probabilities(scores: ndarray) -> ndarray:
+    return torch.from_numpy(scores).log_softmax(-1).numpy()
+
+
+def _timed(word: FramedWord, times: ndarray) -> Word:
+    start, end = float(times[word.first, 0]), float(times[word.last, 1])
+    return Word(word.text, round(start, 3), round(end, 3), round(word.confidence, 4))

@@ -1,0 +1,114 @@
+"""Score a system on a split, over all ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from asr.config import Config
+from asr.data.batch import Batch
+from asr.data.dataset import Data
+from asr.data.loader import Updates, plan_evaluation, plan_updates
+from asr.engine.feeding import feed
+from asr.engine.group import Group
+from asr.engine.meters import Meter, Tally
+from asr.engine.signals import Stopped, StopRequest
+from asr.engine.step import explaining_memory
+from asr.engine.system import Output, System
+from asr.engine.timers import Timers
+from asr.errors import InputError, shortlist
+from asr.imports import import_plugin
+from asr.reporting.log import log
+from asr.text.counts import Counts
+
+Scores = dict[str, Any]
+Metric = Callable[[list[str], list[str]], float]
+
+
+def load_metrics(config: Config) -> dict[str, Metric]:
+    metrics = {}
+    for name, reference in config.evaluation.metrics.items():
+        key = f"evaluation.metrics.{name}"
+        found = import_plugin(reference, key)
+        metrics[name] = found() if isinstance(found, type) else found
+        if not callable(metrics[name]):
+            raise InputError(f"{key}: {reference} must be callable with references and hypotheses.")
+        if name in Counts().summary():
+            raise InputError(f"{key} has the name of a built-in count. Rename it.")
+    return metrics
+
+
+class Scorer:
+    def __init__(self, config: Config, data: Data, group: Group, stop: StopRequest) -> None:
+        self.config, self.data, self.group, self.stop = config, data, group, stop
+        self.metrics = load_metrics(config)
+
+    def validate(self, system: System) -> tuple[dict[str, Tally], dict[str, Scores]]:
+        config, group = self.config, self.group
+        if config.debug.overfit:
+            updates = plan_updates(self.data, config, 0, group.rank, group.size)
+            tallies = {"train": self._tally(system, updates)}
+        else:
+            names, limit = config.evaluation.validation_sets, config.evaluation.max_batches
+            tallies = {name: self.score(system, name, limit) for name in names}
+        return tallies, {name: self.summary(tally) for name, tally in tallies.items()}
+
+    def score(
+        self,
+        system: System,
+        split: str,
+        limit: int | None = None,
+        on_batch: Callable[[Batch, Output], None] | None = None,
+    ) -> Tally:
+        """Every utterance is scored once, on one rank. All ranks get the counts."""
+        group = self.group
+        updates = plan_evaluation(self.data, self.config, split, limit, group.rank, group.size)
+        return self._tally(system, updates, on_batch)
+
+    def summary(self, tally: Tally) -> Scores:
+        """The counts and rates, with the user's metrics as rank 0 finds them."""
+        own: Scores = {}
+        if self.group.rank == 0:
+            texts = (
+                [t.reference for t in tally.transcripts],
+                [t.hypothesis for t in tally.transcripts],
+            )
+            own = {name: float(metric(*map(list, texts))) for name, metric in self.metrics.items()}
+        return tally.counts.summary() | self.group.broadcast(own)
+
+    @torch.no_grad()
+    def _tally(
+        self,
+        system: System,
+        updates: Updates,
+        on_batch: Callable[[Batch, Output], None] | None = None,
+    ) -> Tally:
+        group, stop = self.group, self.stop
+        meter = Meter(system.criterion, self.data.hypothesis, training=False)
+        system.eval()
+        with feed(updates, self.config.data, group) as loader:
+            for batches in loader:
+                votes = group.start_sum(stop.votes())
+                for batch in batches:
+                    group.pulse.arrive()
+                    with explaining_memory(batch):
+                        output = system(batch, Timers(group.device))
+                    meter.add(batch, output, system.fits(batch))
+                    if on_batch:
+                        on_batch(batch, output)
+                if number := stop.agreed(votes()):
+                    raise Stopped(number)
+        system.train()
+        tally = sum(group.all_gather(meter.take()), Tally())
+        tally.transcripts.sort()
+        return tally
+
+
+def log_omissions(tally: Tally, split: str) -> None:
+    if tally.too_long:
+        log.warning(
+            "%d %s targets are too long for their frames, so they count in CER and WER but not in "
+            "the loss: %s.", len(tally.too_long), split, shortlist(sorted(tally.too_long), 20),
+        )  # fmt: skip
+    for error in sorted(tally.unreadable):
+        log.warning("Scored as all wrong in the %s split: %s", split, error)

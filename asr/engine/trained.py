@@ -1,0 +1,21 @@
+"""Load a finished system from its run folder."""
+
+from pathlib import Path
+
+from asr.config import Config
+from asr.engine import components
+from asr.engine.system import System
+from asr.engine.weights import load_weights, read_preferred
+from asr.text import Preprocessor
+
+
+def load_system(folder: Path, config: Config, best: bool) -> tuple[System, Preprocessor]:
+    """On the host, in evaluation mode. Only a folder from gtn_applications needs its corpus."""
+    weights, origin = read_preferred(folder, best)
+    if (folder / "text.json").exists():
+        preprocessor = Preprocessor.load(folder)
+    else:
+        preprocessor = components.open_data(config).preprocessor
+    system = System(config, preprocessor)
+    load_weights(system, weights, origin)
+    return system.eval(), preprocessor

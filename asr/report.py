@@ -1,0 +1,36 @@
+"""Write one HTML page that compares finished and running jobs."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from asr import cli
+from asr.errors import InputError
+from asr.files import write_output
+from asr.imports import import_extra
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("asr report", description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder of runs"
+    )
+    parser.add_argument("--output", type=Path, default="report.html", help="default: %(default)s")
+    parser.add_argument("--no_audio", action="store_true", help="leave the recordings out")
+    args = parser.parse_args(argv)
+    if args.output.is_file() and args.output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{args.output} exists, and is no HTML file. Choose another --output.")
+    for module in ("matplotlib", "jinja2"):
+        import_extra(module, "report", "asr.report")
+
+    from asr.engine.run_summary import summarise_runs
+    from asr.reporting.page.render import render
+
+    runs = summarise_runs(args.runs, with_audio=not args.no_audio)
+    write_output(args.output, render(runs))
+    print(f"Wrote {args.output}.")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,43 @@
+"""An error analysis as text for a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+_SHOWN = 5
+
+
+def describe(analysis: dict[str, Any]) -> str:
+    low, high = analysis["wer_interval"]
+    lines = [
+        f"WER {analysis['wer']:.2f}% (95% interval {low:.2f}-{high:.2f}) on "
+        f"{analysis['words']:,} words: {analysis['substitutions']:,} substitutions, "
+        f"{analysis['deletions']:,} deletions, {analysis['insertions']:,} insertions."
+    ]
+    speakers = sorted(analysis["by_speaker"].items(), key=lambda item: -item[1]["wer"])
+    for title, groups in [
+        ("Worst speakers", speakers[:_SHOWN]),
+        ("By duration", analysis["by_duration"].items()),
+    ]:
+        if groups:
+            lines.append(f"{title}: " + ", ".join(f"{k} {v['wer']:.1f}%" for k, v in groups))
+    if confusions := analysis["confusions"][:_SHOWN]:
+        shown = (
+            f"{each['reference'] or '*'} -> {each['hypothesis'] or '*'} ({each['count']})"
+            for each in confusions
+        )
+        lines.append(f"Commonest confusions: {', '.join(shown)}")
+    for row in analysis["worst"][:3]:
+        lines += [f"{row['id']}, {row['errors']} wrong:", *_aligned(row["alignment"])]
+    return "\n".join(lines)
+
+
+def _aligned(pairs: Sequence[Sequence[str | None]]) -> list[str]:
+    said, heard, marks = ["  said: "], ["  heard:"], ["        "]
+    for old, new in pairs:
+        width = max(cell_len(old or ""), cell_len(new or ""))
+        mark = "" if old == new else "I" if old is None else "D" if new is None else "S"
+        for line, word in [(said, old or "*" * width), (heard, new or "*" * width), (marks, mark)]:
+            line.append(word + " " * (width - cell_len(word)))
+    return [" ".join(line).rstrip() for line in (said, heard, marks)]

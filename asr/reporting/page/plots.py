@@ -1,0 +1,126 @@
+"""The page's plots, as SVG. Their text stays text, so that the browser's fonts draw any script."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from asr.reporting.page.model import Run, Transitions
+from asr.reporting.records import Record
+from asr.reporting.timing import PHASES
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+}
+_MAX_TICKS = 64
+_MAX_RANKS = 16
+
+
+def colour(number: int) -> str:
+    # The strong shades of the palette first, then the pale ones.
+    shade = 2 * (number % 10) + number // 10 % 2
+    return matplotlib.colors.to_hex(matplotlib.colormaps["tab20"](shade))
+
+
+def curves(runs: Sequence[Run]) -> list[tuple[str, str]]:
+    """Each plot's title and SVG."""
+    titles = {"loss": "Loss", "cer": "CER (%)", "wer": "WER (%)", "learning_rate": "Learning rate"}
+    titles |= {name: name for run in runs for name in run.config["evaluation"]["metrics"]}
+    plots = []
+    for key, title in titles.items():
+        with _drawing((5.2, 3.0), svg := io.StringIO()) as axes:
+            for number, run in enumerate(runs):
+                for part, style in [("train", ":"), ("validation", "-")]:
+                    if points := _points(run.records, part, key):
+                        axes.plot(
+                            *zip(*points), "-" if key == "learning_rate" else style,
+                            color=colour(number), marker="." if len(points) < 15 else "",
+                        )  # fmt: skip
+            axes.set(title=title, xlabel="updates")
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+            axes.grid(alpha=0.25)
+            if key in ("loss", "cer", "wer"):
+                _use_log_scale_if_wide(axes)
+        plots.append((title, svg.getvalue()))
+    return plots
+
+
+def timing(runs: Sequence[Run]) -> str | None:
+    """A bar for each rank, of the mean step in each run's last epoch."""
+    bars = []
+    for run in runs:
+        epochs = [each["ranks"] for each in run.records if each.get("ranks")]
+        ranks = list(enumerate(epochs[-1] if epochs else []))
+        # Of many ranks, those that wait least are the ones that hold the others up.
+        ranks.sort(key=lambda pair: pair[1]["phases"]["wait"]["mean_ms"])
+        name = run.name if len(run.name) < 40 else f"…{run.name[-38:]}"
+        bars += [(f"{name}, rank {n}", rank["phases"]) for n, rank in sorted(ranks[:_MAX_RANKS])]
+    if not bars:
+        return None
+    with _drawing((10.4, 0.9 + 0.28 * len(bars)), svg := io.StringIO()) as axes:
+        left = np.zeros(len(bars))
+        for number, phase in enumerate(PHASES):
+            widths = np.array([phases[phase]["mean_ms"] for _, phases in bars])
+            shade = matplotlib.colormaps["Set3"](number)
+            axes.barh(range(len(bars)), widths, left=left, label=phase, color=shade)
+            left += widths
+        axes.set_yticks(range(len(bars)), [name for name, _ in bars])
+        axes.set(xlabel="milliseconds a step", ylim=(len(bars) - 0.4, -0.6))
+        axes.figure.legend(loc="outside upper center", ncols=len(PHASES), frameon=False)
+    return svg.getvalue()
+
+
+def heat_map(transitions: Transitions) -> str:
+    names, scores = transitions
+    limit = float(np.abs(np.nan_to_num(scores)).max()) or 1.0
+    with _drawing((6.4, 5.4), svg := io.StringIO()) as axes:
+        image = axes.imshow(scores.T, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="none")
+        axes.figure.colorbar(image, label="score")
+        axes.set(xlabel="to", ylabel="from")
+        if len(names) <= _MAX_TICKS:
+            axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2))
+            axes.set_yticks(range(len(names)), names)
+    return svg.getvalue()
+
+
+def _points(records: Sequence[Record], part: str, key: str) -> list[tuple[int, float]]:
+    records = [each for each in records if each.get(part)]
+    if key == "learning_rate":
+        return [(each["updates"], each[key]) for each in records if part == "train"]
+    if part == "train":  # Epochs and intervals of steps average differently, so one kind is drawn.
+        kinds = ([each for each in records if each["event"] == kind] for kind in ("epoch", "step"))
+        records = max(kinds, key=len)
+    return [(r["updates"], r[part][key]) for r in records if r[part].get(key) is not None]
+
+
+def _use_log_scale_if_wide(axes: Axes) -> None:
+    values = [value for line in axes.lines for value in np.asarray(line.get_ydata()) if value > 0]
+    if values and max(values) > 8 * min(values):
+        axes.set_yscale("log")
+        decades = np.log10(max(values) / min(values))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 3.5 else (1,)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+@contextlib.contextmanager
+def _drawing(size: tuple[float, float], svg: io.StringIO) -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(size, layout="constrained")
+        yield figure.add_subplot()
+        figure.savefig(svg, format="svg", metadata={"Date": None})

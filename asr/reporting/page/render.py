@@ -1,0 +1,52 @@
+"""Fill the page's template. Jinja escapes every value, and the page holds no script."""
+
+import base64
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from asr.config.load import flatten
+from asr.reporting.page import plots
+from asr.reporting.page.model import Run
+from asr.reporting.records import best_validation
+
+
+def render(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"data_url": _data_url, "number": _number}
+    return environment.get_template("page.html").render(
+        runs=runs,
+        differences=_differences(runs),
+        curves=plots.curves(runs),
+        timing=plots.timing(runs),
+        heat_map=plots.heat_map,
+        colour=plots.colour,
+        best_validation=best_validation,
+    )
+
+
+def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+    configs = [dict(flatten(run.config)) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config if key != "model.architecture")
+    rows = {
+        key: [json.dumps(each[key], ensure_ascii=False) if key in each else "" for each in configs]
+        for key in keys
+    }
+    return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def _data_url(content: str | bytes, kind: str = "image/svg+xml") -> str:
+    encoded = base64.b64encode(content.encode() if isinstance(content, str) else content)
+    return f"data:{kind};base64,{encoded.decode()}"
+
+
+def _number(value: Any, places: int = 2) -> str:
+    return f"{value:,.{places}f}" if isinstance(value, int | float) else "–"

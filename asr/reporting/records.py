@@ -1,0 +1,37 @@
+"""Read `metrics.jsonl`, also while a run writes to it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from asr.errors import InputError
+from asr.files import read_lines
+
+Record = dict[str, Any]
+
+
+def read_records(run: Path) -> list[Record]:
+    path, records = run / "metrics.jsonl", []
+    lines = list(read_lines(path)) if path.exists() else []
+    for number, line in lines:
+        try:
+            record = json.loads(line)
+            records.append(record | {key: record[key] for key in ("event", "epoch", "updates")})
+        except (ValueError, TypeError, KeyError):
+            is_being_written = number == lines[-1][0] and line.lstrip().startswith("{")
+            if not is_being_written:
+                raise InputError(
+                    f"{path}, line {number}: not a record. --restore writes the file anew."
+                ) from None
+    return records
+
+
+def best_validation(records: list[Record]) -> Record | None:
+    """The record of the validation that the best weights come from."""
+    validations = [each for each in records if each.get("validation")]
+    marked = [each for each in validations if each.get("is_best")]
+    return marked[-1] if marked else min(validations, key=_cer, default=None)
+
+
+def _cer(record: Record) -> float:
+    return record["validation"]["cer"]

@@ -1,0 +1,142 @@
+"""Mirror `metrics.jsonl` in TensorBoard and in Weights & Biases."""
+
+import os
+import queue
+import secrets
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from asr.config import Config
+from asr.config.schema import SCORES
+from asr.files import as_json, read_json, write_atomically
+from asr.imports import import_extra
+from asr.reporting.log import log
+from asr.reporting.records import Record
+from asr.text.counts import Counts
+
+_CLOSING_SECONDS = 60
+_COUNTS = Counts().summary().keys() - set(SCORES)
+# The order of the records that share an update.
+_EVENTS = ("step", "validation", "epoch", "test")
+
+
+def open_trackers(config: Config, folder: Path) -> list["Tracker"]:
+    trackers: list[Tracker] = []
+    if config.log.tensorboard:
+        trackers.append(TensorBoard(folder / "tensorboard"))
+    if config.log.wandb:
+        trackers.append(WeightsAndBiases(folder / "wandb", config))
+    return trackers
+
+
+def scalars(record: Record) -> Iterator[tuple[str, float]]:
+    """A record's numbers, under names such as `validation/wer`."""
+    event = record["event"]
+    groups = {
+        "step" if event == "step" else "train": record.get("train"),
+        "validation": record.get("validation"),
+        **{f"validation_{k}": v for k, v in record.get("other_validation", {}).items()},
+        **{f"test_{k}": v for k, v in record.get("test", {}).items()},
+        "timing_ms": record.get("timing_ms"),
+    }
+    for group, values in groups.items():
+        for name, value in (values or {}).items():
+            if value is not None and name not in _COUNTS:
+                yield f"{group}/{name}", value
+    if event in ("step", "epoch"):
+        yield f"{'step' if event == 'step' else 'train'}/learning_rate", record["learning_rate"]
+    if event == "epoch":
+        yield "train/audio_seconds_per_second", record["audio_seconds_per_second"]
+
+
+class Tracker:
+    """Works on a thread of its own, so that neither an error nor a hang reaches the training."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
+
+    def start(self, history: list[Record]) -> None:
+        """`history` is all that the run recorded up to the checkpoint that it continues from."""
+        for record in history:
+            self.add(record)
+        self._thread.start()
+
+    def add(self, record: Record) -> None:
+        self._records.put(record)
+
+    def close(self) -> None:
+        self._records.put(None)
+        if self._thread.is_alive():
+            self._thread.join(_CLOSING_SECONDS)
+        if self._thread.is_alive():
+            log.warning("%s did not finish in time. metrics.jsonl is whole.", type(self).__name__)
+
+    def mirror(self, records: Iterator[Record]) -> None:
+        raise NotImplementedError
+
+    def _work(self) -> None:
+        try:
+            self.folder.mkdir(exist_ok=True)
+            self.mirror(iter(self._records.get, None))
+        except Exception as error:
+            name = type(self).__name__
+            log.warning("%s failed, and training goes on without it: %s", name, error)
+
+
+class TensorBoard(Tracker):
+    """Each start writes the whole history anew, so its curves have no gap and no duplicate."""
+
+    def mirror(self, records: Iterator[Record]) -> None:
+        library = import_extra("torch.utils.tensorboard", "tensorboard", "log.tensorboard")
+        for earlier in self.folder.glob("events.out.tfevents.*"):
+            earlier.unlink()
+        with library.SummaryWriter(str(self.folder), purge_step=0) as writer:
+            for record in records:
+                where = record["updates"], record.get("time")
+                for name, value in scalars(record):
+                    writer.add_scalar(name, value, *where)
+                if samples := record.get("samples"):
+                    # Indented, Markdown shows a transcript as it is.
+                    text = "\n\n".join(
+                        "\n".join(
+                            f"    {key}: {' '.join(value.split())}" for key, value in each.items()
+                        )
+                        for each in samples
+                    )
+                    writer.add_text("samples", text, *where)
+                writer.flush()
+
+
+class WeightsAndBiases(Tracker):
+    """The service cannot take records back, so a run that continues sends only later ones."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        super().__init__(folder)
+        self.config = config
+
+    def mirror(self, records: Iterator[Record]) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        wandb, path = import_extra("wandb", "wandb", "log.wandb"), self.folder / "run.json"
+        state: Record = {"version": 1, "id": secrets.token_hex(6), "sent": [-1, 0]}
+        state = read_json(path) if path.exists() else state
+        write_atomically(path, as_json(state))
+        run = wandb.init(
+            project=self.config.log.wandb, id=state["id"], name=self.folder.resolve().parent.name,
+            resume="allow", dir=str(self.folder), config=self.config.model_dump(),
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=1),
+        )  # fmt: skip
+        with run:
+            run.define_metric("*", step_metric="updates")
+            for record in records:
+                if (place := [record["updates"], _EVENTS.index(record["event"])]) <= state["sent"]:
+                    continue
+                values: Record = {"updates": record["updates"], **dict(scalars(record))}
+                if samples := record.get("samples"):
+                    rows = [list(each.values()) for each in samples]
+                    values["samples"] = wandb.Table(list(samples[0]), rows)
+                run.log(values)
+                state["sent"] = place
+                write_atomically(path, as_json(state))

@@ -1,0 +1,110 @@
+"""A transcript in each of the formats that other programs read."""
+
+import html
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from asr.files import as_json
+from asr.text.transcripts import Transcript, Word
+
+_CUE_CHARACTERS, _CUE_SECONDS, _CUE_GAP_SECONDS = 42, 7.0, 0.8
+
+
+class Result(NamedTuple):
+    path: str
+    transcript: Transcript
+    seconds: float = 0.0  # The recording's length, which only TextGrid needs.
+
+
+def as_text(result: Result) -> str:
+    return f"{result.path}\t{result.transcript}\n"
+
+
+def as_json_line(result: Result) -> str:
+    path, transcript, _ = result
+    row = {"path": path, "text": transcript, "words": [w._asdict() for w in transcript.words]}
+    if len(transcript.nbest) > 1:
+        row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
+    return as_json(row)
+
+
+def as_srt(result: Result) -> str:
+    return "".join(
+        f"{number}\n{_span(cue, ',')}\n{' '.join(each.word for each in cue)}\n\n"
+        for number, cue in enumerate(_cues(result.transcript), 1)
+    )
+
+
+def as_vtt(result: Result) -> str:
+    return "WEBVTT\n\n" + "".join(
+        f"{_span(cue, '.')}\n{html.escape(' '.join(each.word for each in cue), quote=False)}\n\n"
+        for cue in _cues(result.transcript)
+    )
+
+
+def as_ctm(result: Result) -> str:
+    name = re.sub(r"\s", "_", Path(result.path).stem)
+    return "".join(
+        f"{name} 1 {start:.3f} {end - start:.3f} {word} {confidence:.4f}\n"
+        for word, start, end, confidence in result.transcript.words
+    )
+
+
+def as_textgrid(result: Result) -> str:
+    """Praat's long form. Its intervals must cover the recording, so pauses get empty ones."""
+    intervals, reached = [], 0.0
+    for word, start, end, _ in result.transcript.words:
+        intervals += [(reached, start, "")] * (start > reached) + [(start, end, word)]
+        reached = end
+    total = max(result.seconds, reached)
+    intervals += [(reached, total, "")] * (total > reached)
+    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', ""]
+    lines += ["xmin = 0", f"xmax = {total}", "tiers? <exists>", "size = 1", "item []:"]
+    tier = ['class = "IntervalTier"', 'name = "words"', "xmin = 0", f"xmax = {total}"]
+    tier.append(f"intervals: size = {len(intervals)}")
+    for number, (start, end, word) in enumerate(intervals, 1):
+        quoted = word.replace('"', '""')
+        tier.append(f"intervals [{number}]:")
+        tier += [f"    xmin = {start}", f"    xmax = {end}", f'    text = "{quoted}"']
+    return "\n".join([*lines, "    item [1]:", *(f"        {line}" for line in tier), ""])
+
+
+class Format(NamedTuple):
+    render: Callable[[Result], str]
+    suffix: str
+    joins: bool  # Whether several recordings can share one file.
+
+
+FORMATS = {
+    "text": Format(as_text, ".tsv", True),
+    "json": Format(as_json_line, ".json", True),
+    "srt": Format(as_srt, ".srt", False),
+    "vtt": Format(as_vtt, ".vtt", False),
+    "ctm": Format(as_ctm, ".ctm", True),
+    "textgrid": Format(as_textgrid, ".TextGrid", False),
+}
+
+
+def _cues(transcript: Transcript) -> Iterator[list[Word]]:
+    cue: list[Word] = []
+    for word in transcript.words:
+        if cue and (
+            sum(len(each.word) + 1 for each in cue) + len(word.word) > _CUE_CHARACTERS
+            or word.end - cue[0].start > _CUE_SECONDS
+            or word.start - cue[-1].end > _CUE_GAP_SECONDS
+        ):
+            yield cue
+            cue = []
+        cue.append(word)
+    if cue:
+        yield cue
+
+
+def _span(cue: list[Word], mark: str) -> str:
+    def clock(seconds: float) -> str:
+        whole, thousandths = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{thousandths:03}"
+
+    return f"{clock(cue[0].start)} --> {clock(cue[-1].end)}"

@@ -1,0 +1,109 @@
+"""Run a sweep's trials one after another, each in a process of its own."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from asr.config import Config, differences, load_config
+from asr.errors import InputError, shortlist
+from asr.files import write_output, writing
+from asr.processes import STOP_SIGNALS, die_with_parent
+from asr.reporting.log import log
+from asr.sweeps import results
+from asr.sweeps.grid import Trial
+
+# A finished run is passed over. Any other continues from its newest checkpoint.
+_DONE = "sweep.done"
+# A run may go on under other values of these.
+_HARMLESS = ("log.", "checkpoint.", "distributed.", "data.num_workers", "model.architecture")
+
+
+class Sweep:
+    def __init__(self, folder: Path, config: str, overrides: list[str], flags: list[str]) -> None:
+        self.folder, self.config, self.overrides, self.flags = folder, config, overrides, flags
+        self._signal = 0
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def run(self, trials: Sequence[Trial], final: bool) -> int:
+        """Return the exit status."""
+        # A mistake in the last trial's config should not wait for the others to train.
+        configs = [self._checked_config(each.name, each.overrides) for each in trials]
+        if len({(c.evaluation.monitor, c.evaluation.direction) for c in configs}) > 1:
+            raise InputError("Runs with different monitors cannot be ranked. Sweep each by itself.")
+        before = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        try:
+            outcomes = [results.Outcome(each, self.folder / each.name) for each in trials]
+            for outcome in outcomes:
+                outcome.status = self._train(outcome.folder, outcome.trial.overrides)
+                ranking = results.write(self.folder, outcomes, configs[0].evaluation)
+            print(results.table(ranking))
+            statuses = [each.status for each in outcomes]
+            if final and ranking[0]["runs"] and not self._signal:
+                statuses.append(self._train_final(ranking[0], trials[0]))
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        print(f"The results are in {self.folder / 'results.csv'} and summary.csv beside it.")
+        if self._signal or "failed" in statuses:
+            print("Run the same command again to continue the runs that are not done.")
+        return 128 + self._signal if self._signal else int("failed" in statuses)
+
+    def _train_final(self, winner: dict[str, object], any_trial: Trial) -> str:
+        trial = Trial({key: str(winner[key]) for key in any_trial.settings})
+        name = f"final,{trial.name}" if trial.settings else "final"
+        overrides = [*trial.overrides, "data.train_on_validation=true"]
+        self._checked_config(name, overrides)
+        status = self._train(self.folder / name, overrides)
+        print(f"The run on train and validation together is {status}: {self.folder / name}")
+        return status
+
+    def _checked_config(self, name: str, overrides: list[str]) -> Config:
+        config, saved = load_config(self.config, self.overrides + overrides), self.folder / name
+        if (saved / "config.json").exists():
+            changes = differences(
+                load_config(saved / "config.json").model_dump(), config.model_dump()
+            )
+            if changed := [key for key in changes if not key.startswith(_HARMLESS)]:
+                raise InputError(
+                    f"{saved} was trained with other settings ({shortlist(changed)}), so its "
+                    "results would not compare. Choose another --output, or remove that run."
+                )
+        return config
+
+    def _train(self, run: Path, overrides: list[str]) -> str:
+        if (run / _DONE).exists():
+            return "done"
+        if self._signal:
+            return "waiting"
+        log.info("Training %s", run)
+        command = [sys.executable, "-m", "asr.train", f"--config={self.config}", *self.flags]
+        command += [f"--checkpoint_path={run}", "--resume"]
+        command += [f"--override={each}" for each in self.overrides + overrides]
+        with writing(run):
+            run.mkdir(parents=True, exist_ok=True)
+            output = (run / "sweep.log").open("ab")
+        with output:
+            # In a session of its own, it gets a Ctrl-C once, from us.
+            self._child = subprocess.Popen(
+                command, stdout=output, stderr=output, start_new_session=True,
+                preexec_fn=functools.partial(die_with_parent, os.getpid()),
+            )  # fmt: skip
+            status = self._child.wait()
+        if status == 0:
+            write_output(run / _DONE, "")
+            return "done"
+        if self._signal:
+            return "stopped"
+        last_lines = (run / "sweep.log").read_text(errors="replace").splitlines()[-2:]
+        log.warning("It failed, and the sweep goes on. %s ends with:", run / "sweep.log")
+        log.warning("%s", "\n".join(f"  {line}" for line in last_lines))
+        return "failed"
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self._signal = number
+        if self._child:
+            self._child.send_signal(number)

@@ -1,0 +1,33 @@
+"""Transcribe recordings of any length with a trained run."""
+
+from collections.abc import Sequence
+
+from asr import cli
+from asr.errors import InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("transcribe", __doc__, config=False)
+    cli.add_run_flags(parser)
+    cli.add_recording_flags(parser, ["text", "json", "srt", "vtt", "ctm"])
+    cli.add_beam_flags(parser)
+    args = parser.parse_args(argv)
+    folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
+
+    from asr.data.recordings import find_files
+    from asr.engine.recognizer import Recognizer
+    from asr.reporting.delivery import Delivery
+    from asr.reporting.transcripts import Result
+
+    delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
+    args.override += searching
+    beam = bool(args.beam or searching)
+    recognizer = Recognizer.load(folder, beam=beam, **cli.recognizer_options(args))
+    return delivery.send(
+        each if isinstance(each, InputError) else Result(path, each)
+        for path, each in zip(delivery.paths, recognizer.transcribe_many(delivery.paths))
+    )
+
+
+if __name__ == "__main__":
+    cli.run(main)
