@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -41,3 +42,11 @@ def corpus(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, corpus, capfd):
     return helpers.Project(tmp_path, corpus, capfd)
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    """The folder of a tiny wav2vec 2.0, and the overrides that train on it."""
+    helpers.save_encoder(tmp_path / "encoder")
+    keys = {"name": str(tmp_path / "encoder"), "dropout": 0}
+    return tmp_path / "encoder", ["model_type=pretrained", f"model={json.dumps(keys)}"]

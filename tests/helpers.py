@@ -48,6 +48,19 @@ def write_corpus(folder, sizes=(17, 5, 4)):
     return folder
 
 
+def save_encoder(folder, family="Wav2Vec2", **settings):
+    library = pytest.importorskip("transformers")
+    config = getattr(library, f"{family}Config")(
+        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24,
+        conv_dim=[8] * 3, conv_kernel=[20, 8, 8], conv_stride=[10, 4, 8],
+        num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2, **settings,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = getattr(library, f"{family}Model")(config)
+    model.save_pretrained(folder)
+    return model
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
@@ -143,9 +156,9 @@ class Project:
 
     def rewind(self, run, copy, step):
         """Copy a run as it would be if it had been killed before its save after this step."""
-        shutil.copytree(self.folder / run, self.folder / copy)
+        shutil.copytree(self.folder / run, self.folder / copy, symlinks=True)
         for path in self.checkpoints(copy):
-            if int(path.name.rpartition("-")[2]) > step:
+            if int(path.name.split("-")[3]) > step:
                 shutil.rmtree(path)
 
     def module(self, body):

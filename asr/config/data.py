@@ -72,6 +72,8 @@ class DataConfig(CorpusConfig):
     """A tokens file or a sentencepiece model. By default, the characters of the training text."""
     num_pieces: PositiveInt | None = None
     """Without `tokens`, learn this many word pieces from the training text when a run starts."""
+    piece_algorithm: Literal["unigram", "bpe"] = "unigram"
+    """How pieces are learned, here and by `asr.wordpieces`: `unigram` or `bpe`."""
     lexicon: AbsolutePath | None = None
     """A file that spells words in tokens."""
     prepend_wordsep: bool = False

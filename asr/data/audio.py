@@ -26,6 +26,7 @@ SUFFIXES = frozenset(
 MAX_UTTERANCE_SECONDS = 4 * 3600
 # Segment times are rounded, and MP3 headers overstate by a frame or two.
 TOLERANCE_SECONDS = 0.1
+_MP3_LEAD_SECONDS = 1
 
 
 class AudioError(InputError):
@@ -46,6 +47,18 @@ class Decoder(Protocol):
     def seek(self, frames: int) -> object: ...
     def read(self, frames: int, dtype: str, always_2d: bool) -> ndarray: ...
     def close(self) -> None: ...
+
+
+class _SoundFile(soundfile.SoundFile):
+    """An MP3 frame borrows bits from those before it, so it decodes wrongly right after a seek."""
+
+    def seekable(self) -> bool:
+        return False  # Or each read would end with a seek.
+
+    def seek(self, frames: int) -> None:
+        lead = min(frames, _MP3_LEAD_SECONDS * self.samplerate) if self.format == "MP3" else 0
+        super().seek(frames - lead)
+        self.read(lead, dtype="float32")
 
 
 class Extent(NamedTuple):
@@ -195,7 +208,7 @@ def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
         raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
     try:
         # Given a path, libsndfile reads without calling back into Python.
-        return soundfile.SoundFile(os.fsencode(audio.source) if audio.kind == "file" else file)
+        return _SoundFile(os.fsencode(audio.source) if audio.kind == "file" else file)
     except (soundfile.LibsndfileError, TypeError):
         file.seek(0)
         return open_with_ffmpeg(file, audio.source, sphere_fields(header))

@@ -61,7 +61,8 @@ class Data:
                 raise InputError(f"The training texts in {self.config.data_path} are all empty.")
             pieces = None
             if self.config.num_pieces and not self.config.tokens:
-                pieces = train_pieces(self.texts(), self.config.num_pieces, "data.num_pieces")
+                keys = self.config.num_pieces, self.config.piece_algorithm
+                pieces = train_pieces(self.texts(), *keys, setting="data.num_pieces")
             return Preprocessor.from_config(self.config, characters, self.grapheme_targets, pieces)
         own = self._own_preprocessor
         graphemes = sorted(own.graphemes_to_index, key=own.graphemes_to_index.get)

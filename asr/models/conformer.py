@@ -13,7 +13,7 @@ _TIME_STRIDES = {1: (1, 1), 2: (2, 1), 3: (3, 1), 4: (2, 2), 6: (2, 3), 8: (2, 2
 
 
 class Subsampling(nn.Module):
-    """3 x 3 convolutions that each halve the bins, then a projection."""
+    """3 x 3 convolutions that each halve the bins, then a projection and a norm."""
 
     def __init__(self, bins: int, channels: int, width: int, factor: int) -> None:
         super().__init__()
@@ -25,6 +25,10 @@ class Subsampling(nn.Module):
         for _ in self.strides:
             bins = convolved_size(bins, 3, 2)
         self.projection = nn.Linear(bins * channels, width)
+        self.norm = nn.LayerNorm(width)
+        for conv in self.convs.modules():
+            if isinstance(conv, nn.Conv2d):
+                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         """[batch, bins, frames] to [batch, frames', width]."""
@@ -34,7 +38,7 @@ class Subsampling(nn.Module):
             hidden = zero_padding(hidden, lengths, time_axis=1)
             hidden = convolve(hidden, conv.weight, conv.bias, (stride, 2)).relu()
             lengths = convolved_size(lengths, 3, stride)
-        return self.projection(hidden.flatten(2))
+        return self.norm(self.projection(hidden.flatten(2)))
 
 
 class FeedForward(nn.Sequential):
@@ -101,6 +105,15 @@ class ConformerBlock(nn.Module):
         self.second = FeedForward(width, expansion, dropout)
         self.dropout = Dropout(dropout)
         self.norm = nn.LayerNorm(width)
+        # Each module starts small, or together they drown the audio and training stalls on blanks.
+        for last in (
+            self.first[-1],
+            self.attention.output,
+            self.convolution.output[-1],
+            self.second[-1],
+        ):
+            for parameter in last.parameters():
+                parameter.detach().mul_(0.1)
 
     def forward(self, hidden: Tensor, is_audio: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         hidden = hidden.add(self.dropout(self.first(hidden)), alpha=0.5)

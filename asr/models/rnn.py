@@ -70,7 +70,7 @@ class RNN(Model):
 
     def _recur(self, hidden: Tensor, lengths: Tensor) -> Tensor:
         # Left to sort by itself, the packing copies its order from the device and waits.
-        descending, order = lengths.cpu().clamp_min(1).sort(descending=True, stable=True)
+        descending, order = lengths.cpu().clamp_min(1).sort(descending=True)
         order, undo = torch.stack([order, order.argsort()]).to(hidden.device, non_blocking=True)
         packed = pack_padded_sequence(hidden[order], descending, batch_first=True)
         padded, _ = pad_packed_sequence(self.rnn(packed)[0], True, total_length=hidden.shape[1])

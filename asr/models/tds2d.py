@@ -14,7 +14,9 @@ class PlaneConv(nn.Conv3d):
     """Mix a few channels, alike for every depth of [batch, frames, height, channels * depth]."""
 
     def forward(self, input: Tensor) -> Tensor:
-        by_depth = input.unflatten(-1, (self.in_channels, -1)).permute(0, 4, 1, 2, 3).contiguous()
+        batch, frames, height, _ = input.shape
+        by_depth = input.reshape(batch, frames, height, self.in_channels, -1)
+        by_depth = by_depth.permute(0, 4, 1, 2, 3).contiguous()
         weight = self.weight[:, :, 0].transpose(2, 3)
         mixed = convolve(by_depth.flatten(0, 1), weight, self.bias, (1, 1))
         return mixed.reshape(by_depth.shape).permute(0, 2, 3, 4, 1).reshape(input.shape)

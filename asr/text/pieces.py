@@ -64,14 +64,15 @@ class PieceModel:
 
 
 def train_pieces(
-    texts: Iterable[str], num_pieces: int, setting: str = "--num_pieces"
+    texts: Iterable[str], num_pieces: int, algorithm: str = "unigram", setting: str = "--num_pieces"
 ) -> PieceModel:
-    """A unigram model of `num_pieces` pieces that covers every character and rewrites none."""
+    """A model that covers every character and rewrites none. `setting` gave `num_pieces`."""
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(texts),
             model_writer=model,
+            model_type=algorithm,
             vocab_size=num_pieces + 1,  # <unk> takes a place, and never becomes a token.
             character_coverage=1.0,
             normalization_rule_name="identity",

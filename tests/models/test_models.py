@@ -6,7 +6,7 @@ import pytest
 import torch
 from baseline_loop import StockTDS
 
-from asr.models import RNN, TDS, TDS2d, layers
+from asr.models import RNN, TDS, Conformer, TDS2d, layers
 
 GROUPS = [
     {"channels": 2, "num_blocks": 1, "stride": 2},
@@ -15,6 +15,8 @@ GROUPS = [
 MODELS = {
     "tds": lambda: TDS(8, 5, GROUPS, 5, 0.0),
     "tds2d": lambda: TDS2d(8, 5, 2, [{**each, "stride": [2, 2]} for each in GROUPS], [3, 5], 0.0),
+    "conformer": lambda: Conformer(8, 5, 8, 2, 2, 2, 5, 4, 3, 0.0),
+    "conformer by 6": lambda: Conformer(8, 5, 8, 1, 1, 2, 3, 6, 3, 0.0),
     "lstm": lambda: RNN(8, 5, "LSTM", 6, 2, bidirectional=True),
     "gru": lambda: RNN(8, 5, "gru", 6, 1, channels=[2], kernel_sizes=[[3, 4]], strides=[[3, 1]]),
 }
@@ -90,3 +92,30 @@ def test_the_norms_backward_pass_uses_the_mask_of_its_forward_pass(relu):
         torch.autograd.grad(fused, inputs, weights),
         torch.autograd.grad(plain.float(), inputs, weights),
     )
+
+
+def test_attention_sees_distances_and_not_positions():
+    torch.manual_seed(0)
+    model, seen = Conformer(8, 5, 8, 1, 2, subsampling=1, dropout=0.0), []
+    attention = model.layers[0].attention
+    attention.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    model(torch.randn(1, 8, 30))
+    hidden, is_audio, cos, sin = seen[:4]
+    first, later = (
+        attention(hidden[:, :10], is_audio[:, :10], cos[n:][:10], sin[n:][:10]) for n in (0, 17)
+    )
+    torch.testing.assert_close(first, later)
+    backwards = attention(hidden[:, :10].flip(1), is_audio[:, :10], cos[:10], sin[:10])
+    assert not torch.allclose(backwards.flip(1), first, atol=1e-3)
+
+
+def test_intermediate_emissions_are_those_of_the_lower_layers_alone():
+    torch.manual_seed(0)
+    model, features = (
+        Conformer(8, 5, 8, 3, dropout=0.0, intermediate_layers=[2]),
+        torch.randn(1, 8, 30),
+    )
+    (share, last), (rest, inner) = model.weighted_emissions(features, torch.tensor([30]))
+    assert (share, rest) == (0.7, 0.3) and last.equal(model(features)[0])
+    del model.layers[2]
+    assert inner.equal(model(features)[0])

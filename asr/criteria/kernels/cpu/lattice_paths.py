@@ -104,6 +104,52 @@ def _arrive(
 
 
 @inner
+def _forward(
+    scores: ndarray,
+    labels: ndarray,
+    arcs: tuple[ndarray, ndarray, ndarray],
+    since: ndarray,
+    left: ndarray,
+    gaps: ndarray,
+    alpha: ndarray,
+) -> None:
+    (frames, states), (bounds, origins, weights) = alpha.shape, arcs
+    alpha[:] = _NEVER
+    for t in range(frames):
+        low, high = 0, states  # The states that a whole path can visit in this frame.
+        while low < high and left[low] >= frames - t:
+            low += 1
+        while low < high and since[high - 1] > t:
+            high -= 1
+        if t:
+            _arrive(alpha[t - 1], bounds[low:], origins, weights, gaps, alpha[t, low:high])
+        for s in range(low, high):
+            arriving = alpha[t, s] if t else _NEVER if since[s] else 0.0
+            alpha[t, s] = arriving + scores[t, labels[s]]
+
+
+@inner
+def _end(alpha: ndarray, ends: ndarray, posterior: ndarray) -> float:
+    """The score of all paths, and each state's share of it in the last frame."""
+    peak, total = -1e300, 0.0
+    for s in range(len(alpha)):
+        peak = max(peak, alpha[s] if ends[s] else _NEVER)
+    for s in range(len(alpha)):
+        posterior[s] = math.exp(alpha[s] - peak) if ends[s] else 0.0
+        total += posterior[s]
+    for s in range(len(alpha)):
+        posterior[s] /= total
+    return peak + math.log(total)
+
+
+@inner
+def _credit(posterior: ndarray, labels: ndarray, of_scores: ndarray) -> None:
+    for s in range(len(posterior)):
+        if not posterior[s] <= _NEGLIGIBLE:  # NaN must reach the gradient.
+            of_scores[labels[s]] += posterior[s]
+
+
+@inner
 def _split(
     posterior: ndarray,
     before: ndarray,
@@ -113,7 +159,7 @@ def _split(
     earlier: ndarray,
     of_arcs: ndarray,
 ) -> None:
-    """Pass a frame's posteriors back along the arcs."""
+    """Pass a frame's posteriors back along the arcs, making them those of the frame before."""
     earlier[:] = 0
     for s in range(len(posterior)):
         if posterior[s] > _NEGLIGIBLE:
@@ -128,6 +174,8 @@ def _split(
                 if shares[k]:
                     earlier[sources[k, s]] += posterior[s] * shares[k] / total
                     of_arcs[k, s] += posterior[s] * shares[k] / total
+    for s in range(len(posterior)):
+        posterior[s] = earlier[s]
 
 
 @kernel
@@ -152,33 +200,15 @@ def _sum(
         bounds, origins = np.zeros(states + 1, np.uint32), np.empty(size, np.uint32)
         weights, gaps = np.empty(size), np.empty(size, np.float32)
         since, left = np.empty(states, np.int64), np.empty(states, np.int64)
+        alpha, posterior = np.empty((frames, states)), np.empty(states)
         _list_arcs(sources[b], arcs[b], bounds, origins, weights)
         _reach(bounds, origins, starts[b], ends[b], since, left)
-
-        alpha = np.full((frames, states), _NEVER)
-        for t in range(frames):
-            low, high = 0, states  # The states that a whole path can visit in this frame.
-            while low < high and left[low] >= frames - t:
-                low += 1
-            while low < high and since[high - 1] > t:
-                high -= 1
-            if t:
-                _arrive(alpha[t - 1], bounds[low:], origins, weights, gaps, alpha[t, low:high])
-            for s in range(low, high):
-                arriving = alpha[t, s] if t else 0.0 if starts[b, s] else _NEVER
-                alpha[t, s] = arriving + scores[b, t, labels[b, s]]
-
-        final = np.where(ends[b, :states], alpha[frames - 1], _NEVER)
-        if (peak := final.max()) == _NEVER:
+        _forward(scores[b], labels[b], (bounds, origins, weights), since, left, gaps, alpha)
+        totals[b] = _end(alpha[frames - 1], ends[b], posterior)
+        if totals[b] == _NEVER:
             continue
-        posterior, earlier = np.exp(final - peak), np.empty(states)
-        totals[b] = peak + math.log(posterior.sum())
-        posterior /= posterior.sum()
-        shares = np.empty(sources.shape[1])
+        earlier, shares = np.empty(states), np.empty(sources.shape[1])
         for t in range(frames - 1, -1, -1):
-            for s in range(states):
-                if not posterior[s] <= _NEGLIGIBLE:
-                    of_scores[b, t, labels[b, s]] += posterior[s]
+            _credit(posterior, labels[b], of_scores[b, t])
             if t:
                 _split(posterior, alpha[t - 1], sources[b], arcs[b], shares, earlier, of_arcs[b])
-                posterior[:] = earlier

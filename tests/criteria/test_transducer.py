@@ -1,0 +1,138 @@
+import itertools
+import json
+import math
+
+import pytest
+import torch
+
+from asr.criteria import Transducer, base, ctc_loss, transducer
+from asr.criteria.kernels import cpu, reference
+
+TOKENS, GRAPHEMES = ["a", "b", "ab", "aa", "bab"], {"a": 0, "b": 1}
+KINDS = [("none", True), ("optional", True), ("optional", False), ("forced", True)]
+
+
+@pytest.fixture(params=["numba", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "gpu":
+        return "cuda"
+    if request.param == "triton" and torch.cuda.is_available():
+        pytest.skip("with a GPU, the kernels are compiled rather than interpreted")
+    backend = {"numba": cpu, "reference": reference}.get(request.param)
+    backend = backend or pytest.importorskip("asr.criteria.kernels.cuda")
+    for module in (transducer, base):
+        monkeypatch.setattr(module, "backend_for", lambda *_: backend)
+    return "cpu"
+
+
+def make(blank, allow_repeats, ngram):
+    torch.manual_seed(0)
+    criterion = Transducer(TOKENS, GRAPHEMES, blank, allow_repeats, ngram)
+    for parameter in criterion.parameters():
+        torch.nn.init.normal_(parameter)
+    return criterion
+
+
+def results(criterion, emissions, targets, lengths):
+    emissions = emissions.clone().requires_grad_()
+    losses = criterion.loss(emissions, targets, lengths)
+    weights = torch.linspace(0.5, 1.5, len(losses)).to(losses)
+    gradients = torch.autograd.grad(losses, [emissions, *criterion.parameters()], weights)
+    return [each.detach().float().cpu() for each in (losses, *gradients)]
+
+
+def test_losses_gradients_and_decodes_match_gtn_applications(shared, device):
+    cases = map(json.loads, (shared / "reference/criteria.jsonl").read_text().splitlines())
+    cases = [each for each in cases if each["criterion_type"] == "transducer"]
+    assert len(cases) == 24
+    for case in cases:
+        index = {each: i for i, each in enumerate(case["graphemes"])}
+        criterion = Transducer(case["tokens"], index, **case["criterion"]).to(device)
+        criterion.load_state_dict({k: torch.tensor(v) for k, v in case["parameters"].items()})
+        emissions = torch.tensor([case["emissions"]], device=device, requires_grad=True)
+        loss = criterion(emissions, [torch.tensor(case["target"])])
+        loss.backward()
+        assert loss.item() == pytest.approx(case["loss"], abs=1e-4)
+        found = {name: each.grad.cpu() for name, each in criterion.named_parameters()}
+        wanted = {name: torch.tensor(each) for name, each in case["parameter_grads"].items()}
+        found["x"], wanted["x"] = emissions.grad[0].cpu(), torch.tensor(case["emissions_grad"])
+        torch.testing.assert_close(found, wanted, rtol=0, atol=2e-5)
+        assert case["viterbi"] in (None, criterion.viterbi(emissions)[0].tolist())
+
+
+def readings(path, blank, allow_repeats):
+    """Every sequence of pieces that a path stands for, once for each way."""
+    runs = [(label, len(list(run))) for label, run in itertools.groupby(path)]
+    is_piece = [label < len(TOKENS) for label, _ in runs]
+    if blank == "forced" and (
+        is_piece[0] or is_piece[-1] or any(map(all, itertools.pairwise(is_piece)))
+    ):
+        return []
+    cuts = allow_repeats and blank != "forced"
+    ways = [
+        [
+            TOKENS[label] * (1 + sum(cut))
+            for cut in itertools.product([0, 1], repeat=(size - 1) * cuts)
+        ]
+        for label, size in runs
+        if label < len(TOKENS)
+    ]
+    return ["".join(each) for each in itertools.product(*ways)]
+
+
+@pytest.mark.parametrize(("blank", "allow_repeats"), KINDS)
+def test_the_loss_sums_every_path_and_fits_says_when_there_is_none(blank, allow_repeats):
+    criterion = make(blank, allow_repeats, 0)
+    for frames in (1, 2, 4):
+        emissions = torch.randn(1, frames, criterion.num_outputs)
+        chances, totals = emissions[0].softmax(-1).tolist(), {}
+        for path in itertools.product(range(criterion.num_outputs), repeat=frames):
+            chance = math.prod(row[label] for row, label in zip(chances, path))
+            for text in readings(path, blank, allow_repeats):
+                totals[text] = totals.get(text, 0) + chance
+        for text in ["", "a", "aa", "bb", "aab", "abab", "aaaaa"]:
+            target = torch.tensor([GRAPHEMES[each] for each in text], dtype=torch.long)
+            loss = criterion.loss(emissions, [target], None).item()
+            assert math.exp(-loss) == pytest.approx(totals.get(text, 0), rel=1e-4)
+            assert criterion.fits(target, frames) == (text in totals)
+
+
+@pytest.mark.parametrize("ngram", [0, 1, 2])
+@pytest.mark.parametrize(("blank", "allow_repeats"), KINDS[::3])
+def test_a_ragged_batch_equals_its_utterances_alone(device, blank, allow_repeats, ngram):
+    criterion, lengths = make(blank, allow_repeats, ngram), [9, 1, 6]
+    targets = [torch.tensor(each) for each in ([0, 1, 0, 1], [1, 1, 1], [0, 0])]
+    emissions = torch.randn(3, 9, criterion.num_outputs)
+    for row, length in zip(emissions, lengths):
+        row[length:] = math.nan
+    losses, gradient, *rest = results(
+        criterion.to(device), emissions.to(device), targets, torch.tensor(lengths)
+    )
+    assert losses[1] == math.inf and not gradient[1].any()
+    assert all(each.isfinite().all() for each in (gradient, *rest))
+    for row in (0, 2):
+        alone = emissions[row, None, : lengths[row]].to(device)
+        assert criterion.loss(alone, [targets[row]], None).item() == pytest.approx(
+            losses[row].item(), 1e-4
+        )
+
+
+@pytest.mark.parametrize("ngram", [0, 2])
+@pytest.mark.parametrize("scale", [1, 100])
+def test_long_and_sharp_emissions_stay_near_float64(ngram, scale):
+    criterion = make("optional", True, ngram)
+    emissions, lengths = scale * torch.randn(2, 1500, 6), torch.tensor([1500, 700])
+    targets = [torch.randint(2, (size,)) for size in (60, 150)]
+    ours = results(criterion, emissions, targets, lengths)
+    wanted = results(criterion.double(), emissions.double(), targets, lengths)
+    for found, exact in zip(ours, wanted):
+        torch.testing.assert_close(found, exact, rtol=1e-3, atol=1e-3 * exact.abs().max().item())
+
+
+def test_with_letters_for_pieces_it_is_ctc():
+    torch.manual_seed(0)
+    emissions, targets = torch.randn(2, 30, 3), [torch.randint(2, (9,)), torch.randint(2, (4,))]
+    criterion = Transducer(["a", "b"], GRAPHEMES, "optional", allow_repeats=False)
+    torch.testing.assert_close(
+        criterion.loss(emissions, targets, None), ctc_loss(emissions, targets)
+    )

@@ -1,0 +1,25 @@
+import pytest
+
+from asr.config import load_config
+from asr.data.loader import plan_updates
+from asr.engine.cluster import Cluster
+from asr.engine.group import Group
+from asr.engine.signals import StopRequest
+from asr.engine.training import Options, TrainingJob
+
+
+@pytest.fixture
+def assemble(project):
+    """A trainer, and the micro-batches of each of its first epoch's updates."""
+
+    def assemble(*overrides, use_cuda=False):
+        job = TrainingJob(
+            load_config(project.config, overrides), project.folder / "run", Options("overwrite")
+        )
+        with job.prepared():
+            trainer = job.assemble(Group(Cluster(use_cuda=use_cuda)), StopRequest())
+        trainer.optimizer.set_rate(1)
+        updates = plan_updates(job.data, job.config, 0)
+        return trainer, [updates[number] for number in range(len(updates))]
+
+    return assemble

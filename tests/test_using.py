@@ -1,0 +1,267 @@
+"""Transcribing, aligning, beam search and export, with a model that has learned the tones."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import asr
+from asr import train
+from asr.data import audio
+from asr.data.windows import cut_windows
+from tests.helpers import CONFORMER, RNN, read_rows, tiny_config, write_corpus
+
+
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory):
+    """A run folder that has been moved, and the corpus's new place."""
+    home = tmp_path_factory.mktemp("learned")
+    config = tiny_config(write_corpus(home / "gone", (48, 6, 12)))
+    config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
+    config["decode"] = {"lexicon": True, "lm_order": 2}
+    (home / "config.json").write_text(json.dumps(config))
+    settings = [*CONFORMER, "model.dropout=0", "optim.optimizer=adamw", "optim.learning_rate=0.01"]
+    settings += ["optim.epochs=25", "optim.schedule=cosine", "evaluation.monitor=loss"]
+    flags = ["--config", str(home / "config.json"), "--checkpoint_path", str(home / "first")]
+    assert train.main([*flags, "--disable_cuda", "--override", *settings]) == 0
+    return (home / "first").rename(home / "run"), (home / "gone").rename(home / "corpus")
+
+
+def texts_and_samples(corpus):
+    rows = read_rows(corpus / "test.json")
+    return [r["text"] for r in rows], [
+        soundfile.read(corpus / r["audio"], dtype="float32")[0] for r in rows
+    ]
+
+
+@pytest.mark.parametrize("beam", [[], ["--beam"]])
+def test_a_moved_run_without_its_corpus_transcribes(project, learned, beam):
+    run, corpus = learned
+    rows = read_rows(corpus / "test.json")
+    output = project.call(
+        "transcribe", "--checkpoint_path", run, *beam, *(corpus / r["audio"] for r in rows)
+    )
+    assert output == "".join(f"{corpus / row['audio']}\t{row['text']}\n" for row in rows)
+
+
+def test_arrays_in_any_form_transcribe_like_their_file(learned):
+    recognizer, ((text, *_), (samples, *_)) = (
+        asr.Recognizer.load(learned[0]),
+        texts_and_samples(learned[1]),
+    )
+    stereo = np.stack([samples, samples])
+    for form in (
+        samples.astype(float),
+        (samples * 2**15).astype(np.int16),
+        stereo,
+        stereo.T,
+        torch.tensor(samples),
+    ):
+        assert recognizer.transcribe(form) == text
+    result = recognizer.transcribe(audio.resample(samples, 16000, 44100), sample_rate=44100)
+    assert result == text and pickle.loads(pickle.dumps(result)).words == result.words
+    assert isinstance(recognizer.transcribe(samples[:3]), str)
+    for wrong in (samples[:0], samples * np.nan, np.zeros((2, 2, 2)), "nowhere.wav"):
+        with pytest.raises(asr.InputError):
+            recognizer.transcribe(wrong)
+
+
+def with_pauses(clips, noise):
+    """One recording, and the seconds at which each clip starts and ends in it."""
+    rng = np.random.default_rng(0)
+    parts = [part for clip in clips for part in (rng.normal(0, noise, 24000), clip)]
+    return np.concatenate(parts), np.cumsum([len(part) for part in parts]).reshape(-1, 2) / 16000
+
+
+def test_a_long_recording_is_transcribed_and_aligned_with_the_right_times(learned):
+    recognizer, (texts, clips) = asr.Recognizer.load(learned[0]), texts_and_samples(learned[1])
+    recording, bounds = with_pauses(clips, 0)
+    spans = [span for span, text in zip(bounds, texts) for _ in text.split()]
+    for result in (
+        recognizer.transcribe(recording),
+        recognizer.align(recording, " ".join(texts).upper()),
+    ):
+        assert result == " ".join(texts)
+        for word, (start, end) in zip(result.words, spans):
+            assert start - 0.02 <= word.start < word.end <= end + 0.02 and 0 < word.confidence <= 1
+
+
+def test_windows_end_in_pauses_and_lose_no_quiet_speaker(corpus):
+    clips = [
+        clip * gain for clip, gain in zip(texts_and_samples(corpus)[1] * 3, [1, 0.02, 0.3] * 4)
+    ]
+    recording, bounds = with_pauses(clips, 0.0003)
+    found = [
+        (w.start, w.start + len(w.samples) / 16000) for w in cut_windows([recording], 16000, 6)
+    ]
+    wanted = np.add(bounds, [-0.25, 0.25]).clip(max=bounds.max())
+    np.testing.assert_allclose(found, wanted, atol=0.03)
+
+
+def test_windows_cover_unbroken_sound_once_and_hold_little_of_it():
+    rng, taken = np.random.default_rng(0), []
+
+    def blocks():
+        for second in range(300):
+            taken.append(second)
+            yield rng.normal(0, 0.1, 8000).astype(np.float32)
+
+    reached = -np.inf
+    for window in cut_windows(blocks(), 8000, 10):
+        end = window.start + len(window.samples) / 8000
+        assert window.keep[0] == reached and end - window.start <= 10
+        assert len(taken) - window.start <= 22
+        assert window.start <= max(reached - 0.9, 0) and (window.keep[1] + 0.9 <= end or end == 300)
+        reached = window.keep[1]
+    assert reached == np.inf and end == 300
+
+
+@pytest.mark.parametrize("suffix", ["flac", "mp3", "m4a"])
+def test_a_stream_is_the_whole_file(tmp_path, suffix):
+    path, samples = tmp_path / f"a.{suffix}", 0.3 * np.sin(np.arange(80000, dtype=np.float32) / 9)
+    if suffix == "m4a":
+        av = pytest.importorskip("av")
+        with av.open(str(path), "w") as container:
+            stream = container.add_stream("aac", 16000, layout="mono")
+            frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
+            frame.rate = 16000
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+    else:
+        soundfile.write(path, samples, 16000)
+    with audio.stream(audio.Audio(str(path)), 1.3) as (blocks, _):
+        streamed = np.concatenate(list(blocks))
+    np.testing.assert_allclose(streamed, audio.decode(audio.Audio(str(path)))[0], atol=0.02)
+    segment = audio.decode(audio.Audio(str(path), 2.0, 1.0))[0]
+    np.testing.assert_allclose(segment, streamed[32000:48000], atol=0.02)
+
+
+def test_every_format_and_a_broken_file_among_good_ones(project, learned):
+    run, corpus = learned
+    folder, out = project.folder / "in/deep", project.folder / "out"
+    folder.mkdir(parents=True)
+    text = read_rows(corpus / "test.json")[0]["text"]
+    shutil.copy(corpus / "test0.wav", folder / "b c.WAV")
+    (folder / "b c.txt").write_text(f"{text}\r\n", encoding="utf-16")
+    flags = ["--checkpoint_path", run, folder.parent]
+    row = json.loads(project.call("transcribe", *flags, "--format", "json", "--nbest", 3))
+    assert [each["word"] for each in row["words"]] == text.split() and row["nbest"][0][
+        "text"
+    ] == text
+    start, end = (f"00:00:{row['words'][n][key]:06.3f}" for n, key in [(0, "start"), (-1, "end")])
+    cue = f"{start} --> {end}\n{text}\n\n"
+    assert project.call("transcribe", *flags, "--format", "vtt") == f"WEBVTT\n\n{cue}"
+    assert project.call("transcribe", *flags, "--format", "srt") == f"1\n{cue.replace('.', ',')}"
+    ctm = [line.split() for line in project.call("align", *flags).splitlines()]
+    assert [(line[0], line[4]) for line in ctm] == [("b_c", word) for word in text.split()]
+
+    (folder / "a.wav").write_text("no audio")
+    assert "a.wav cannot be read" in project.call("transcribe", *flags, status=2)
+    assert "--output" in project.call("transcribe", *flags, "--format", "srt", status=2)
+    flags += ["--format", "TextGrid", "--output", out]
+    assert "a.wav has no text" in project.call("align", *flags, status=2)
+    assert "--overwrite" in project.call("align", *flags, status=2)
+    grid = pytest.importorskip("praatio.textgrid").openTextgrid(
+        str(out / "deep/b c.TextGrid"), False
+    )
+    assert [(f"{e.start:.3f}", e.label) for e in grid.getTier("words").entries] == [
+        (c[2], c[4]) for c in ctm
+    ]
+
+
+@pytest.mark.parametrize(("text", "message"), [("ab 7", "'7', which"), ("ab " * 200, "too long")])
+def test_a_text_that_cannot_be_aligned_is_explained(project, learned, text, message):
+    flags = ["--checkpoint_path", learned[0], learned[1] / "test0.wav", "--text", text]
+    assert message in project.call("align", *flags, status=2)
+
+
+def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corpus):
+    run, lm = project.folder / "run", project.folder / "lm.arpa"
+    project.train("criterion_type=asg")
+    project.call("lm", "--config", project.config, "--output", lm, "--order", 2)
+    flags = ["--checkpoint_path", run, "--split", "test", "--disable_cuda", "--beam_size", 4]
+    flags += ["--lm", lm, "--nbest", 2, "--tune", "--override", "decode.lexicon=true"]
+    results = []
+    for ranks in (1, 2):
+        output = project.call("evaluate", *flags, "--world_size", ranks)
+        names = ("summary", "analysis", "tuning")
+        summary, analysis, tuning = (
+            json.loads((run / f"eval/test/{n}.json").read_text()) for n in names
+        )
+        rows = read_rows(run / "eval/test/hypotheses.jsonl")
+        results.append([summary["word_errors"], tuning, [row["hypothesis"] for row in rows]])
+    assert results[0] == results[1] and "95% interval" in output
+    assert tuning["split"] == "validation" and len(tuning["trials"]) > 10
+    assert tuning["trials"][0]["wer"] == min(each["wer"] for each in tuning["trials"])
+    assert summary["decode"]["lm_weight"] == tuning["trials"][0]["lm_weight"]
+    assert summary["word_errors"] == sum(
+        analysis[k] for k in ("substitutions", "deletions", "insertions")
+    )
+    assert all(row["nbest"][0]["text"] == row["hypothesis"] for row in rows)
+    assert (
+        (run / "eval/test/reference.trn")
+        .read_text()
+        .startswith(f"{rows[0]['reference']} (all-test0)\n")
+    )
+
+    lm.write_text(lm.read_text().replace("ab", "bbb").replace("\tba", "\tcc"))
+    assert "do not match the run's" in project.call("evaluate", *flags, status=2)
+    assert "95%" in project.call(
+        "evaluate", "--checkpoint_path", run, "--beam", "--override", "decode.lm_order=2"
+    )
+
+
+TDS2D = (
+    '{"depth":2,"tds_groups":[{"channels":2,"num_blocks":1,"stride":[2,2]}],'
+    '"kernel_size":[3,3],"dropout":0.1}'
+)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["criterion_type=asg"],
+        ["model_type=tds2d", f"model={TDS2D}", "data.sample_rate=8000"],
+        [*RNN, "model.bidirectional=true", "model.cell_type=LSTM"],
+        [*CONFORMER, "criterion_type=transducer", "criterion.ngram=2", "data.centre_bins=true"],
+    ],
+    ids=["tds", "tds2d", "rnn", "conformer"],
+)
+def test_every_model_exports_and_passes_its_check(project, settings):
+    pytest.importorskip("onnxruntime")
+    project.train(*settings, "optim.max_steps=2")
+    assert "within" in project.call("export", "--checkpoint_path", project.folder / "run")
+
+
+def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learned, monkeypatch):
+    runtime, out = pytest.importorskip("onnxruntime"), project.folder / "export"
+    project.call("export", "--checkpoint_path", learned[0], "--output", out)
+    described, (texts, clips) = (
+        json.loads((out / "model.json").read_text()),
+        texts_and_samples(learned[1]),
+    )
+    lengths = np.array([len(each) for each in clips])
+    batch = np.stack([np.pad(each, (0, lengths.max() - len(each))) for each in clips])
+    scores, counts = runtime.InferenceSession(out / "model.onnx").run(
+        None, {"audio": batch, "lengths": lengths}
+    )
+    for path, count, text in zip(scores.argmax(-1), counts, texts):
+        kept = [
+            c
+            for n, c in enumerate(path[:count])
+            if c != described["silent_class"] and (not n or c != path[n - 1])
+        ]
+        assert (
+            "".join(described["tokens"][c] for c in kept).replace("▁", " ").split() == text.split()
+        )
+
+    # Now PyTorch pads with zeros where the graph reflects.
+    monkeypatch.setattr(
+        "asr.data.features.LogMel.prepare", lambda self, samples: np.pad(samples, 200)
+    )
+    flags = ["--checkpoint_path", learned[0], "--output", project.folder / "wrong"]
+    assert "not kept" in project.call("export", *flags, status=1)
+    assert not list((project.folder / "wrong").iterdir())
