@@ -90,6 +90,13 @@ def test_a_long_recording_is_transcribed_and_aligned_with_the_right_times(learne
             assert start - 0.02 <= word.start < word.end <= end + 0.02 and 0 < word.confidence <= 1
 
 
+def test_minutes_of_hiss_or_silence_give_the_model_nothing_to_imagine(corpus):
+    clip, rng = texts_and_samples(corpus)[1][0], np.random.default_rng(0)
+    parts = [rng.normal(0, 0.001, 16000 * 60), clip, np.zeros(16000 * 60)]
+    (window,) = cut_windows(parts, 16000, 6)
+    assert window.start == pytest.approx(59.75, abs=0.02) and len(window.samples) < len(clip) + 4400
+
+
 def test_windows_end_in_pauses_and_lose_no_quiet_speaker(corpus):
     clips = [
         clip * gain for clip, gain in zip(texts_and_samples(corpus)[1] * 3, [1, 0.02, 0.3] * 4)
@@ -108,7 +115,7 @@ def test_windows_cover_unbroken_sound_once_and_hold_little_of_it():
     def blocks():
         for second in range(300):
             taken.append(second)
-            yield rng.normal(0, 0.1, 8000).astype(np.float32)
+            yield rng.normal(0, 0.1, 8000) * (1.2 + np.sin(np.arange(8000) * np.pi / 1000))
 
     reached = -np.inf
     for window in cut_windows(blocks(), 8000, 10):

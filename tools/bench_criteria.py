@@ -1,15 +1,17 @@
 """Time the criteria's forward and backward passes beside PyTorch's log_softmax plus ctc_loss."""
 
 import argparse
+import random
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from benchmarking import Figure, hardware, median_seconds, report
 from torch import Tensor
 
-from asr.criteria import asg_loss, ctc_loss
+from asr.criteria import Transducer, asg_loss, ctc_loss, transducer
 from asr.criteria.inputs import padded_targets
 from asr.criteria.kernels import reference
 
@@ -66,6 +68,32 @@ def measure(shape: tuple[int, int, int, int], device: torch.device, rounds: int)
     return [ratio("CTC", "PyTorch", ctc_target), ratio("ASG", "PyTorch", asg_target)]
 
 
+def measure_transducer(ngram: int, device: torch.device, rounds: int) -> Figure:
+    """Beside the reference, which is the same recursion in plain PyTorch."""
+    batch, frames, num_pieces, num_words = 8, 200, 200, 25
+    rng, letters = random.Random(0), "abcdefghijklmnopqrstuvwxyz▁"
+    words = ["▁" + "".join(rng.choices(letters[:-1], k=rng.randint(2, 7))) for _ in range(60)]
+    parts = [word[start : start + rng.randint(2, 5)] for word in words for start in range(3)]
+    tokens = list(dict.fromkeys([*letters, *words, *parts]))[:num_pieces]
+    index = {letter: number for number, letter in enumerate(letters)}
+    texts = ["".join(rng.choices(words, k=num_words)) for _ in range(batch)]
+    targets = [torch.tensor([index[letter] for letter in text]) for text in texts]
+    criterion = Transducer(tokens, index, "optional", allow_repeats=False, ngram=ngram).to(device)
+    emissions = torch.randn(batch, frames, criterion.num_outputs, device=device, requires_grad=True)
+
+    def native() -> None:
+        criterion(emissions, targets).backward()
+
+    def plain() -> None:
+        with mock.patch.object(transducer, "backend_for", return_value=reference):
+            native()
+
+    seconds = median_seconds({"native": native, "plain": plain}, device, min(rounds, 5))
+    name = f"reference / transducer, ngram {ngram}, at {(*emissions.shape, len(texts[0]))}"
+    detail = f"{seconds['plain'] * 1e3:.1f} ms / {seconds['native'] * 1e3:.1f} ms"
+    return Figure(name, seconds["plain"] / seconds["native"], detail, at_least=10)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -76,6 +104,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     device = torch.device(args.device)
     figures = [figure for shape in CPU_TARGETS for figure in measure(shape, device, args.rounds)]
+    figures += [measure_transducer(ngram, device, args.rounds) for ngram in (0, 1, 2)]
     report(f"(batch, frames, classes, target length) on {hardware(device)}", figures, args.output)
 
 

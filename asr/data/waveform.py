@@ -8,6 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.data.features import Frontend
+from asr.errors import InputError
 
 
 class Waveform(Frontend):
@@ -47,5 +48,8 @@ class Waveform(Frontend):
         return audio[:, None]
 
     def to_cache(self, samples: ndarray) -> Tensor:
-        assert self.encode
+        if not self.encode:  # Only the process that prepares a job fills the cache.
+            raise InputError(
+                "The encoder's cache is not here. Set data.cache_dir to a shared folder."
+            )
         return self.encode(torch.from_numpy(self.prepare(samples))[None, None])[0]

@@ -21,6 +21,7 @@ _SMOOTHING = 15
 _DIGITAL_SILENCE_DB = -100  # Below one step of 16-bit audio.
 _QUIET_DB = 25  # Below the loudest speech nearby.
 _ABOVE_FLOOR_DB = 8
+_STEADY_DB, _FAINT_DB = 5, -35  # Sound that varies less and is fainter is hiss or hum.
 
 
 class Window(NamedTuple):
@@ -34,6 +35,7 @@ def cut_windows(blocks: Iterable[ndarray], rate: int, longest_seconds: float) ->
     hop, longest = rate // 100, max(round(longest_seconds * 100), 4 * _CONTEXT)
     source, held = iter(blocks), np.empty(0, np.float32)
     passed, kept_from = 0, -np.inf  # The frames before `held`; the last cut, in seconds.
+    voice = -np.inf  # The level of the last window.
     while True:
         while len(held) < 2 * longest * hop and (block := next(source, None)) is not None:
             held = np.concatenate([held, block])
@@ -44,7 +46,7 @@ def cut_windows(blocks: Iterable[ndarray], rate: int, longest_seconds: float) ->
             return
         frames = held[: len(held) // hop * hop].reshape(-1, hop)[: 2 * longest]
         levels = 10 * np.log10(frames.var(1) + 1e-12)
-        start, end = _first_stretch(levels, longest)
+        start, end = _first_stretch(levels, longest, voice)
         keep_to, advance = np.inf, end
         if end - start > longest:
             cut = start + _quietest(levels[start : start + longest - _CONTEXT], longest // 2)
@@ -53,12 +55,12 @@ def cut_windows(blocks: Iterable[ndarray], rate: int, longest_seconds: float) ->
             yield Window(
                 held[start * hop : end * hop], (passed + start) * hop / rate, (kept_from, keep_to)
             )
-        kept_from = keep_to if keep_to < np.inf else -np.inf
+            kept_from, voice = keep_to if keep_to < np.inf else kept_from, levels[start:end].max()
         held, passed = held[advance * hop :], passed + advance
 
 
-def _first_stretch(levels: ndarray, longest: int) -> tuple[int, int]:
-    """The first speech with its margins. If the first `longest` frames have none, an empty span."""
+def _first_stretch(levels: ndarray, longest: int, voice: float) -> tuple[int, int]:
+    """The first speech with its margins, or an empty span at the end of what can be passed over."""
     is_dead = levels < _DIGITAL_SILENCE_DB
     if is_dead[0]:
         skipped = len(levels) if is_dead.all() else int(is_dead.argmin())
@@ -68,11 +70,16 @@ def _first_stretch(levels: ndarray, longest: int) -> tuple[int, int]:
     )
     levels = levels[: dropouts[0]] if len(dropouts) else levels
 
+    floor, top = np.percentile(levels, 5), levels.max()
+    stands_out = top > floor + 2 * _ABOVE_FLOOR_DB
+    is_hiss = top < min(floor + _STEADY_DB, _FAINT_DB)
+    if is_hiss or (not stands_out and top < voice - 2 * _ABOVE_FLOOR_DB):
+        skipped = max(len(levels) - _MARGIN, 1) if len(levels) == 2 * longest else len(levels)
+        return skipped, skipped
+    # Speech in loud noise hardly stands out, and the model has to judge.
+    above = floor + _ABOVE_FLOOR_DB if stands_out else -np.inf
     padded = np.pad(levels, _CONTEXT, mode="edge")
     peaks = np.lib.stride_tricks.sliding_window_view(padded, 2 * _CONTEXT + 1).max(1)
-    floor = np.percentile(levels, 5)
-    # Where nothing stands out, as in steady noise or music, the model has to judge.
-    above = floor + _ABOVE_FLOOR_DB if levels.max() > floor + 2 * _ABOVE_FLOOR_DB else -np.inf
     speech = np.flatnonzero((levels > peaks - _QUIET_DB) & (levels > above))
     start = max(int(speech[0]) - _MARGIN, 0)
     if start > longest // 2:  # Look again, with what follows in view.

@@ -25,6 +25,8 @@ _FIXED = (
     "data.num_features",
     "data.centre_bins",
     "data.sample_rate",
+    "data.num_pieces",
+    "data.piece_algorithm",
     "model.",
     "criterion.",
 )

@@ -25,13 +25,14 @@ def open_config(
         raise InputError(f"{folder} has no config.json. Give the run's config with --config.")
     config = load_config(given or folder / "config.json", overrides)
     if not (given or trust_code):
+        reads_data |= not (folder / "text.json").exists()  # The tokens then come from the corpus.
         config = _without_code(folder, config, load_config(folder / "config.json"), reads_data)
     return resolve(config, folder)
 
 
 def remember(folder: Path, config: Config) -> None:
     """Note that this user has read the data in this way, for this folder."""
-    if _data_code(config):
+    if _data_code(config) or config.data.cache_dir:
         with contextlib.suppress(OSError):
             _note(folder, config).parent.mkdir(parents=True, exist_ok=True)
             _note(folder, config).touch()
@@ -39,9 +40,8 @@ def remember(folder: Path, config: Config) -> None:
 
 def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool) -> Config:
     """What an override brings in is the user's own wish."""
-    named = _plugins(saved) + (_data_code(saved) if reads_data else [])
-    if _note(folder, saved).exists():
-        named = _plugins(saved)
+    is_foreign = reads_data and not _note(folder, saved).exists()
+    named = _plugins(saved) + (_data_code(saved) if is_foreign else [])
     if needed := [each for each in _plugins(config) + _data_code(config) if each in named]:
         raise InputError(
             f"{folder / 'config.json'} asks to run code: {', '.join(needed)}. If you trust it, "
@@ -51,9 +51,12 @@ def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool)
     own = {k: v for k, v in metrics.items() if v not in saved.evaluation.metrics.values()}
     if reads_data and own != metrics:
         log.info("The run's own metrics are code, so they are left out without --trust_code.")
-    return config.model_copy(
-        update={"evaluation": config.evaluation.model_copy(update={"metrics": own})}
-    )
+    changed: dict[str, object] = {
+        "evaluation": config.evaluation.model_copy(update={"metrics": own})
+    }
+    if is_foreign and config.data.cache_dir == saved.data.cache_dir:  # An index can hold commands.
+        changed["data"] = config.data.model_copy(update={"cache_dir": None})
+    return config.model_copy(update=changed)
 
 
 def _plugins(config: Config) -> list[str]:
@@ -71,4 +74,8 @@ def _data_code(config: Config) -> list[str]:
 
 def _note(folder: Path, config: Config) -> Path:
     # Not under data.cache_dir, which a stranger's config could point into its own folder.
-    return cache_root(None) / "trusted" / digest(str(folder.resolve()), _data_code(config))
+    return (
+        cache_root(None)
+        / "trusted"
+        / digest(str(folder.resolve()), _data_code(config), config.data.cache_dir)
+    )

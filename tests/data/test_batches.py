@@ -134,3 +134,13 @@ def test_noise_is_added_at_the_ratio_asked_for(corpus, recorded):
     speech = np.sin(np.arange(40000, dtype=np.float32))
     noise = augment.Noise(config, 16000).add(speech, random.Random(0)) - speech
     assert np.mean(speech**2) / np.mean(noise**2) == pytest.approx(100, rel=0.01)
+
+
+def test_centred_bins_lose_a_channels_colour():
+    noise = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
+    coloured = np.convolve(noise, [1, 0.8], "same").astype(np.float32)
+    gaps = [
+        (frontend.alone(noise) - frontend.alone(coloured)).abs().mean()
+        for frontend in (LogMel(16, 16000, centre_bins=True), LogMel(16, 16000))
+    ]
+    assert gaps[0] < 0.1 < gaps[1]
