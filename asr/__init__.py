@@ -8,13 +8,13 @@ from asr.errors import InputError
 if TYPE_CHECKING:
     from asr.engine.events import Callback, EpochResult, Validation
     from asr.engine.loop import Trainer
-    from asr.engine.recognizer import Recognizer
+    from asr.inference.recognizer import Recognizer
 
 __all__ = ["Callback", "EpochResult", "InputError", "Recognizer", "Trainer", "Validation"]
 
 _HOMES = {
     **dict.fromkeys(["Callback", "EpochResult", "Validation"], "asr.engine.events"),
-    "Recognizer": "asr.engine.recognizer",
+    "Recognizer": "asr.inference.recognizer",
     "Trainer": "asr.engine.loop",
 }
 

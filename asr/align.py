@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.data import audio
     from asr.data.recordings import find_files
     from asr.data.utterance import Audio
-    from asr.engine.recognizer import Recognizer
+    from asr.inference.recognizer import Recognizer
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import Result
 

@@ -17,9 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     output = args.output or folder / "export"
     refuse_to_replace([output / "model.onnx"], args.overwrite)
 
-    from asr.engine.exporting import export
-    from asr.engine.trained import load_system
     from asr.engine.trust import open_config
+    from asr.inference.exporting import export
+    from asr.inference.trained import load_system
 
     config = open_config(folder, args.config, args.override, args.trust_code)
     error = export(*load_system(folder, config, best=not args.load_last), config, folder, output)

@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
 
     from asr.data.recordings import find_files
-    from asr.engine.recognizer import Recognizer
+    from asr.inference.recognizer import Recognizer
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import Result
 

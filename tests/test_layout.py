@@ -5,7 +5,7 @@ from tests.helpers import ROOT
 
 LAYERS = [
     {"config"}, {"text", "native"}, {"models", "criteria", "data"}, {"decoding", "reporting"},
-    {"engine"}, {"sweeps"},
+    {"engine"}, {"inference", "sweeps"},
 ]  # fmt: skip
 
 

@@ -16,6 +16,7 @@ import torch
 from numpy import ndarray
 
 from asr.data.ffmpeg import open_with_ffmpeg
+from asr.data.headers import ends_inside_a_page, promised_size, sphere_fields
 from asr.data.parquet import read_cell
 from asr.data.utterance import Audio
 from asr.errors import InputError
@@ -199,12 +200,12 @@ def _raw(audio: Audio) -> IO[bytes]:
 def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
     header = file.read(4096)
     size = file.seek(0, os.SEEK_END)
-    if header.startswith(b"OggS") and _ends_inside_a_page(file, size):
+    if header.startswith(b"OggS") and ends_inside_a_page(file, size):
         raise _truncated(audio, "its last Ogg page is incomplete")
     file.seek(0)
     if not header:
         raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
-    if audio.kind != "command" and (promised := _promised_size(header)) > size + 1:
+    if audio.kind != "command" and (promised := promised_size(header)) > size + 1:
         raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
     try:
         # Given a path, libsndfile reads without calling back into Python.
@@ -212,40 +213,6 @@ def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
     except (soundfile.LibsndfileError, TypeError):
         file.seek(0)
         return open_with_ffmpeg(file, audio.source, sphere_fields(header))
-
-
-def _promised_size(header: bytes) -> int:
-    """The size that a WAV or SPHERE header states. libsndfile reads a shorter file silently."""
-    if header.startswith(b"RIFF") and header[8:12] == b"WAVE":
-        at = 12
-        while at + 8 <= len(header):
-            size = int.from_bytes(header[at + 4 : at + 8], "little")
-            if header[at : at + 4] == b"data":
-                # A program that writes to a pipe cannot go back, and states a huge size instead.
-                return 0 if size >= 0x7FFF0000 else at + 8 + size
-            at += 8 + size + size % 2
-    fields = sphere_fields(header)
-    if fields and "embedded" not in fields.get("sample_coding", ""):
-        keys = ("sample_count", "channel_count", "sample_n_bytes")
-        return 1024 + math.prod(int(fields.get(key, 0)) for key in keys)
-    return 0
-
-
-def _ends_inside_a_page(file: IO[bytes], size: int) -> bool:
-    """Ogg states no total length, but each page, of 64 kB at most, states its own."""
-    file.seek(max(size - 2**16, 0))
-    tail = file.read()
-    page = tail[tail.rfind(b"OggS\0") :]
-    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-
-
-def sphere_fields(header: bytes) -> dict[str, str]:
-    if not header.startswith(b"NIST_1A"):
-        return {}
-    rows = [
-        line.split() for line in header.partition(b"end_head")[0].decode("latin-1").splitlines()
-    ]
-    return {row[0]: row[2] for row in rows if len(row) == 3}
 
 
 def _truncated(audio: Audio, detail: str) -> AudioError:

@@ -19,7 +19,8 @@ _CONTEXT = 100
 _SMOOTHING = 15
 
 _DIGITAL_SILENCE_DB = -100  # Below one step of 16-bit audio.
-_QUIET_DB = 25  # Below the loudest speech nearby.
+_QUIET_DB = 30  # Below the loudest speech nearby.
+_RANGE_DB = 38  # The quietest speaker may be this far below the loudest sound in view.
 _ABOVE_FLOOR_DB = 8
 _STEADY_DB, _FAINT_DB = 5, -35  # Sound that varies less and is fainter is hiss or hum.
 
@@ -80,7 +81,8 @@ def _first_stretch(levels: ndarray, longest: int, voice: float) -> tuple[int, in
     above = floor + _ABOVE_FLOOR_DB if stands_out else -np.inf
     padded = np.pad(levels, _CONTEXT, mode="edge")
     peaks = np.lib.stride_tricks.sliding_window_view(padded, 2 * _CONTEXT + 1).max(1)
-    speech = np.flatnonzero((levels > peaks - _QUIET_DB) & (levels > above))
+    is_near_speech = peaks > max(top - _RANGE_DB, above + _ABOVE_FLOOR_DB)
+    speech = np.flatnonzero(is_near_speech & (levels > peaks - _QUIET_DB) & (levels > above))
     start = max(int(speech[0]) - _MARGIN, 0)
     if start > longest // 2:  # Look again, with what follows in view.
         return start, start

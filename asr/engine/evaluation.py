@@ -74,6 +74,7 @@ class EvaluationJob(DataJob):
             self._open_vocabulary()
         with writing(self.output):
             self.output.mkdir(parents=True, exist_ok=True)
+            (self.output / "tuning.json").unlink(missing_ok=True)
         yield
 
     def run(self, group: Group, stop: StopRequest) -> None:

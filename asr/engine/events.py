@@ -17,6 +17,7 @@ class Validation:
     scores: dict[str, dict[str, Any]]  # Each set's loss, rates, counts and the user's metrics.
     improved: bool  # Whether these are the best weights so far.
     tallies: dict[str, Tally]
+    in_mid_epoch: bool  # If not, `on_epoch_end` follows.
 
 
 @dataclass(frozen=True)

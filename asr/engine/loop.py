@@ -135,7 +135,9 @@ class Trainer:
         with self.optimizer.averaged():
             tallies, scores = self.scorer.validate(self.system)
         improved = self.progress.note_validation(next(iter(scores.values())), self.config)
-        return Validation(scores, improved, tallies)
+        return Validation(
+            scores, improved, tallies, self.progress.position < self.updates_per_epoch
+        )
 
     def _validation_is_due(self, ending_epoch: int = 0) -> bool:
         every, updates = self.config.evaluation, self.progress.updates

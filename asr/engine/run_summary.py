@@ -49,10 +49,10 @@ def _summarise(folder: Path, name: str, with_audio: bool) -> Run:
             run.worst_split, run.worst = newest["split"], newest["worst"][:_WORST]
         for row in run.worst:
             row["clip"] = _clip(row["audio"]) if with_audio else None
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{folder} has a damaged analysis ({error}). Evaluate it again.") from None
-    if (folder / "provenance.json").exists():
-        run.start = read_json(folder / "provenance.json")["starts"][-1]
+        if (folder / "provenance.json").exists():
+            run.start = read_json(folder / "provenance.json")["starts"][-1]
+    except (LookupError, TypeError) as error:
+        raise InputError(f"{folder} has a damaged JSON file ({error!r}). Copy it again.") from None
     return run
 
 

@@ -27,7 +27,7 @@ class System(nn.Module):
         super().__init__()
         self.frontend = make_frontend(config)
         self.dtype = torch.float32  # Of the model's products.
-        torch.manual_seed(config.seed)
+        torch.default_generator.manual_seed(config.seed)
         self.criterion = make_criterion(config, preprocessor)
         self.model = make_model(config, self.criterion.num_outputs, download)
 

@@ -40,8 +40,12 @@ class Delivery:
                 named = "" if self.paths[number] in str(result) else f"{self.paths[number]}: "
                 print(f"error: {named}{result}", file=sys.stderr)
                 status = 2
-            elif self.targets:
-                write_output(self.targets[number], self.format.render(result))
+                continue
+            # UTF-8 in any locale, and a file's name in the bytes that it has.
+            content = self.format.render(result).encode(errors="surrogateescape")
+            if self.targets:
+                write_output(self.targets[number], content)
             else:
-                print(self.format.render(result), end="", flush=True)
+                sys.stdout.buffer.write(content)
+                sys.stdout.buffer.flush()
         return status

@@ -24,7 +24,7 @@ class EarlyStopping(Callback):
             )  # fmt: skip
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
-        if trainer.progress.position < trainer.updates_per_epoch:
+        if validation.in_mid_epoch:
             self.on_start(trainer)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:

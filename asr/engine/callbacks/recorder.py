@@ -35,7 +35,7 @@ class Recorder(Callback):
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
         if trainer.rank == 0:
             write_worst(self.folder.path, trainer.data, *next(iter(validation.tallies.items())))
-        if trainer.progress.position < trainer.updates_per_epoch:
+        if validation.in_mid_epoch:
             self.record(trainer, "validation", trainer.progress.epoch + 1, **_fields(validation))
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:

@@ -42,7 +42,7 @@ class Reporter(Callback):
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
         # That at an epoch's end comes after the epoch's own line.
-        if trainer.progress.position < trainer.updates_per_epoch:
+        if validation.in_mid_epoch:
             self._log_validation(trainer, validation)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:

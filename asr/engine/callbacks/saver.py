@@ -44,7 +44,7 @@ class Saver(Callback):
             self._save(trainer)
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
-        if validation.improved and trainer.progress.position < trainer.updates_per_epoch:
+        if validation.improved and validation.in_mid_epoch:
             self._save(trainer, is_best=True)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:

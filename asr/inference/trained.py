@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from asr.config import Config
 from asr.engine import components
 from asr.engine.system import System
@@ -16,6 +18,7 @@ def load_system(folder: Path, config: Config, best: bool) -> tuple[System, Prepr
         preprocessor = Preprocessor.load(folder)
     else:
         preprocessor = components.open_data(config).preprocessor
-    system = System(config, preprocessor)
+    with torch.random.fork_rng([]):  # Building it seeds the generator, which is the caller's.
+        system = System(config, preprocessor)
     load_weights(system, weights, origin)
     return system.eval(), preprocessor

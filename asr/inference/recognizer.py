@@ -14,11 +14,11 @@ from asr.decoding.alignment import best_states
 from asr.decoding.beam import BeamSearch
 from asr.decoding.timing import FramedWord, words_on
 from asr.engine import search, vocabulary
-from asr.engine.listener import Heard, Listener
 from asr.engine.system import System
-from asr.engine.trained import load_system
 from asr.engine.trust import open_config
 from asr.errors import InputError, shortlist
+from asr.inference.listener import Heard, Listener
+from asr.inference.trained import load_system
 from asr.text import Preprocessor, normalise
 from asr.text.transcripts import Transcript, Word
 

@@ -1,0 +1,38 @@
+"""What audio files say of their own size, by which one that is cut short can be told."""
+
+import math
+from typing import IO
+
+
+def promised_size(header: bytes) -> int:
+    """The size that a WAV or SPHERE header states. libsndfile reads a shorter file silently."""
+    if header.startswith(b"RIFF") and header[8:12] == b"WAVE":
+        at = 12
+        while at + 8 <= len(header):
+            size = int.from_bytes(header[at + 4 : at + 8], "little")
+            if header[at : at + 4] == b"data":
+                # A program that writes to a pipe cannot go back, and states a huge size instead.
+                return 0 if size >= 0x7FFF0000 else at + 8 + size
+            at += 8 + size + size % 2
+    fields = sphere_fields(header)
+    if fields and "embedded" not in fields.get("sample_coding", ""):
+        keys = ("sample_count", "channel_count", "sample_n_bytes")
+        return 1024 + math.prod(int(fields.get(key, 0)) for key in keys)
+    return 0
+
+
+def ends_inside_a_page(file: IO[bytes], size: int) -> bool:
+    """Ogg states no total length, but each page, of 64 kB at most, states its own."""
+    file.seek(max(size - 2**16, 0))
+    tail = file.read()
+    page = tail[tail.rfind(b"OggS\0") :]
+    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
+def sphere_fields(header: bytes) -> dict[str, str]:
+    if not header.startswith(b"NIST_1A"):
+        return {}
+    rows = [
+        line.split() for line in header.partition(b"end_head")[0].decode("latin-1").splitlines()
+    ]
+    return {row[0]: row[2] for row in rows if len(row) == 3}
