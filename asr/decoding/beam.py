@@ -78,6 +78,10 @@ class BeamSearch:
             beam = self._advance(beam, order.tolist(), frame[order].tolist(), moves, tops, texts)
         return self._rank(beam, texts)
 
+    def with_weights(self, lm_weight: float, word_score: float) -> "BeamSearch":
+        config = self.config.model_copy(update={"lm_weight": lm_weight, "word_score": word_score})
+        return BeamSearch(self.labels, self.vocabulary, config)
+
     def _advance(
         self,
         beam: _Beam,

@@ -3,33 +3,31 @@
 import contextlib
 import io
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from asr.config import Config
-from asr.data.batch import Batch
 from asr.data.dataset import Data
 from asr.decoding.beam import BeamSearch
 from asr.decoding.estimate import estimate_arpa
 from asr.decoding.words import Vocabulary
-from asr.engine import components, search, vocabulary
+from asr.engine import beam_scoring, components, search, vocabulary
 from asr.engine.analysis import results_folder, write_results
 from asr.engine.group import Group
 from asr.engine.jobs import DataJob
 from asr.engine.meters import Tally
 from asr.engine.scoring import Scorer, load_metrics, log_omissions
-from asr.engine.signals import Stopped, StopRequest
-from asr.engine.system import Output, System
+from asr.engine.signals import StopRequest
+from asr.engine.system import System
 from asr.engine.weights import load_weights, read_preferred, serialise
-from asr.files import as_json, write_atomically, writing
+from asr.files import as_json, write_output, writing
 from asr.reporting import lines, mistakes
 from asr.reporting.log import log
 from asr.text import Preprocessor
-from asr.text.counts import Counts
 
 
 @dataclass(frozen=True)
@@ -80,77 +78,47 @@ class EvaluationJob(DataJob):
     def run(self, group: Group, stop: StopRequest) -> None:
         weights = torch.load(io.BytesIO(self.weights), weights_only=True)
         system, split = self._system(weights).to(group.device), self.options.split
-        scorer, beam, nbest = Scorer(self.config, self.data, group, stop), None, None
-        if self.options.beam:
-            labels = search.labels_of(system.criterion, self.data.preprocessor)
-            beam = BeamSearch(labels, self._open_vocabulary(), self.config.decode)
+        scorer, nbest, settings = Scorer(self.config, self.data, group, stop), None, {}
+        beam = self._beam(system) if self.options.beam else None
         with group.watched():
-            if beam and self.options.tune:
-                self._tune(beam, system, scorer)
-            tally, nbest = (
-                self._search(beam, system, scorer) if beam else (scorer.score(system, split), {})
-            )
-            scores = scorer.summary(tally)
-        if group.rank:
-            return
-        log_omissions(tally, split)
-        if beam:
-            scores["decode"] = beam.config.model_dump()
-        nbest = nbest if self.config.decode.nbest > 1 else {}
-        analysis = write_results(self.folder, self.data, split, tally, scores, nbest)
-        print(f"{split}: {lines.scores(tally.counts)}")
-        for name in scorer.metrics:
-            print(f"{name}: {scores[name]:.3f}")
-        print(mistakes.describe(analysis))
-        print(f"The transcripts of {tally.counts.utterances:,} utterances are in {self.output}.")
+            if beam:
+                beam = self._tuned(beam, system, scorer) if self.options.tune else beam
+                tally, nbest = beam_scoring.score(beam, system, scorer, split)
+                settings["decode"] = beam.config.model_dump()
+            else:
+                tally = scorer.score(system, split)
+            scores = scorer.summary(tally) | settings
+        if group.rank == 0:
+            self._report(tally, scores, nbest if self.config.decode.nbest > 1 else None)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_vocabulary": None}
 
-    def _search(
-        self, beam: BeamSearch, system: System, scorer: Scorer
-    ) -> tuple[Tally, dict[int, Any]]:
-        """The tally with the search's transcripts, and the n-best lists by position."""
-        own: dict[int, Any] = {}
+    def _report(self, tally: Tally, scores: dict[str, Any], nbest: dict[int, Any] | None) -> None:
+        split = self.options.split
+        log_omissions(tally, split)
+        analysis = write_results(self.folder, self.data, split, tally, scores, nbest)
+        print(f"{split}: {lines.scores(tally.counts)}")
+        for name in self.config.evaluation.metrics:
+            print(f"{name}: {scores[name]:.3f}")
+        print(mistakes.describe(analysis))
+        print(f"The transcripts of {tally.counts.utterances:,} utterances are in {self.output}.")
 
-        def decode(position: int, _reference: str, scored: search.Scored) -> None:
-            scorer.group.pulse.arrive()
-            own[position] = [{"text": each.text, "score": each.score} for each in beam(*scored)]
+    def _beam(self, system: System) -> BeamSearch:
+        labels = search.labels_of(system.criterion, self.data.preprocessor)
+        return BeamSearch(labels, self._open_vocabulary(), self.config.decode)
 
-        tally = _score_paths(system, scorer, self.options.split, decode)
-        nbest = {key: value for part in scorer.group.all_gather(own) for key, value in part.items()}
-        counts, transcripts = Counts(), []
-        for each in tally.transcripts:  # Unreadable audio has no list, and stays all wrong.
-            text = nbest[each.position][0]["text"] if each.position in nbest else ""
-            counts.add_transcript(each.reference, text)
-            transcripts.append(each._replace(hypothesis=text))
-        errors = {"word_errors": counts.word_errors, "character_errors": counts.character_errors}
-        return replace(
-            tally, counts=replace(tally.counts, **errors), transcripts=transcripts
-        ), nbest
-
-    def _tune(self, beam: BeamSearch, system: System, scorer: Scorer) -> None:
-        split, group = self.config.evaluation.validation_sets[0], scorer.group
-        utterances: list[tuple[str, search.Scored]] = []
-        _score_paths(
-            system, scorer, split, lambda _, text, scored: utterances.append((text, scored))
-        )
-
-        def heed_signals() -> None:
-            if number := scorer.stop.agreed(group.start_sum(scorer.stop.votes())()):
-                raise Stopped(number)
-
-        best, *others = search.tune(beam, utterances, group, heed_signals)
-        weights = {"lm_weight": best.lm_weight, "word_score": best.word_score}
-        beam.config = beam.config.model_copy(update=weights)
+    def _tuned(self, beam: BeamSearch, system: System, scorer: Scorer) -> BeamSearch:
+        split = self.config.evaluation.validation_sets[0]
+        trials = beam_scoring.tune(beam, system, scorer, split)
         log.info(
-            "Of %d trials on %s, the best gives WER %.3f: --lm_weight %g --word_score %g",
-            len(others) + 1, split, best.wer, best.lm_weight, best.word_score,
+            "Of %d trials on %s, --lm_weight %g --word_score %g gives the lowest WER, %.3f.",
+            len(trials), split, *trials[0],
         )  # fmt: skip
-        if group.rank == 0:
-            trials = {"split": split, "trials": [each._asdict() for each in (best, *others)]}
-            with writing(self.output):
-                write_atomically(self.output / "tuning.json", as_json(trials, indent=1))
+        if scorer.group.rank == 0:
+            content = {"split": split, "trials": [each._asdict() for each in trials]}
+            write_output(self.output / "tuning.json", as_json(content, indent=1))
+        return beam.with_weights(*trials[0][:2])
 
     def _open_vocabulary(self) -> Vocabulary:
         if not self._vocabulary:
@@ -166,16 +134,3 @@ class EvaluationJob(DataJob):
         system = System(self.config, self.data.preprocessor)
         load_weights(system, weights, self.origin)
         return system
-
-
-def _score_paths(
-    system: System, scorer: Scorer, split: str, use: Callable[[int, str, search.Scored], None]
-) -> Tally:
-    """Score a split, and hand each utterance's position, reference and path scores to `use`."""
-
-    def on_batch(batch: Batch, output: Output) -> None:
-        rows = search.path_scores(system.criterion, output.emissions, system.output_lengths(batch))
-        for position, reference, scored in zip(batch.positions, batch.references, rows):
-            use(position, reference, scored)
-
-    return scorer.score(system, split, on_batch=on_batch)
