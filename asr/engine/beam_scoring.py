@@ -1,8 +1,7 @@
 """Score a split with a beam search, and find the search's weights, over all ranks."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,8 +14,8 @@ from asr.engine.signals import Stopped
 from asr.engine.system import Output, System
 from asr.text.counts import Counts
 
-_LM_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
-_WORD_SCORES = (-2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.5)
+_LM_WEIGHTS = (0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
+_PATIENCE = 3
 
 Weights = tuple[float, float]
 
@@ -51,7 +50,11 @@ def score(
 
 
 def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> list[Trial]:
-    """Move one weight at a time over its grid until neither helps. The best trial comes first."""
+    """The best trial comes first.
+
+    A heavier language model taxes each word, and wants a higher word score. So this raises the
+    weight step by step, and at each step looks for the word score from where it last was.
+    """
     group, start = scorer.group, (beam.config.lm_weight, beam.config.word_score)
     utterances: list[tuple[int, str, Scored]] = []
     _visit(system, scorer, split, lambda *each: utterances.append(each))
@@ -68,17 +71,26 @@ def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> list[T
         trials.append(Trial(*weights, sum(group.all_gather(counts), Counts()).summary()["wer"]))
         return trials[-1].wer
 
-    def best_of(candidates: Iterable[Weights]) -> Weights:
+    def badness(weights: Weights) -> tuple[float, ...]:
         # Many tie on a small split, and the one nearest the start is then the safest.
-        return min(candidates, key=lambda w: (rate(w), abs(w[0] - start[0]), abs(w[1] - start[1])))
+        return rate(weights), abs(weights[0] - start[0]), abs(weights[1] - start[1])
 
-    best, before = start, None
-    while best != before:
-        before = best
-        if beam.vocabulary.lm:
-            best = best_of([best, *itertools.product(_LM_WEIGHTS, best[1:])])
-        best = best_of([best, *itertools.product(best[:1], _WORD_SCORES)])
+    best, word_score, misses = start, 0.0, 0
+    for lm_weight in _LM_WEIGHTS if beam.vocabulary.lm else start[:1]:
+        word_score = _descend(lambda each, weight=lm_weight: badness((weight, each)), word_score)
+        best = min(best, (lm_weight, word_score), key=badness)
+        misses = 0 if rate((lm_weight, word_score)) <= rate(best) else misses + 1
+        if misses == _PATIENCE:
+            break
     return sorted(trials, key=lambda each: (each[:2] != best, each.wer))
+
+
+def _descend(badness: Callable[..., tuple[float, ...]], word_score: float) -> float:
+    while True:
+        nearby = [word_score + step for step in (0, -1, 1, 2)]
+        if (better := min(nearby, key=badness)) == word_score:
+            return word_score
+        word_score = better
 
 
 def _visit(

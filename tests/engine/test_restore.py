@@ -157,3 +157,13 @@ def test_a_run_folder_of_format_1_continues_and_evaluates(project):
         (10, 17),
     ]
     assert "test: Loss" in project.call("evaluate", "--checkpoint_path", folder, "--split", "test")
+
+
+def test_one_with_adamw_pieces_and_an_ngram_transcribes_and_continues(project, corpus):
+    folder = shutil.copytree(ROOT / "tests/fixtures/run-format-1-adamw", project.folder / "run")
+    project.call("transcribe", "--checkpoint_path", folder, "--beam", corpus / "test0.wav")
+    project.config = folder / "config.json"
+    settings = [f"data.data_path={corpus}", "optim.max_steps=10"]
+    assert "1 epochs and 7 updates are done" in project.train("--restore", *settings)
+    steps = torch.load(project.checkpoints()[-1] / "state.pt")["optimizer"]["steps"]
+    assert set(steps.values()) == {10} and project.epochs()[-1]["train"]["utterances"] == 17
