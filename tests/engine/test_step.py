@@ -183,3 +183,19 @@ def test_a_profile_holds_the_phases_of_just_those_steps(project):
     ]
     names = [event["name"] for event in events if event.get("cat") == "user_annotation"]
     assert [names.count(name) for name in ("ds_fetch", "model_fwd", "bwd", "optim")] == [3] * 4
+
+
+@pytest.mark.parametrize("kind", ["conformer", "pretrained"])
+def test_the_larger_models_step_in_bf16_with_recomputation_and_no_host_read(
+    assemble, encoder, kind
+):
+    model = CONFORMER if kind == "conformer" else [*encoder[1], "model.frozen=false"]
+    losses = []
+    for extra in ([], ["optim.precision=bf16", "distributed.activation_checkpointing=true"]):
+        trainer, updates = assemble(*model, *extra)
+        with NoHostReads():
+            trainer.step(updates[0], 1, [])
+        tally = trainer.meter.take()
+        assert not tally.skipped
+        losses.append(tally.counts.loss_total)
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
