@@ -35,8 +35,8 @@ def labels_of(criterion: Criterion, preprocessor: Preprocessor) -> Labels:
     silent, classes = criterion.silent, criterion.num_outputs
     if classes != criterion.num_replabels + preprocessor.num_tokens + (silent is not None):
         raise InputError(
-            f"{type(criterion).__name__} has {classes} classes for {preprocessor.num_tokens} tokens. "
-            "To decode with it, set its `silent` to the class that stands for no token."
+            f"{type(criterion).__name__} has {classes} classes for {len(preprocessor.tokens)} "
+            "tokens. To decode with it, set its `silent` to the class that stands for no token."
         )
     return Labels(preprocessor.tokens, silent and silent % classes, criterion.num_replabels)
 
