@@ -32,7 +32,8 @@ def write_results(
 ) -> dict[str, Any]:
     """Fill `eval/SPLIT`, and return the error analysis. `nbest` goes by position."""
     rows = [_describe(data, split, each) for each in tally.transcripts]
-    analysis = {"version": FORMAT_VERSION, "split": split, **mistakes.analyse(rows, _WORST)}
+    analysis = {"version": FORMAT_VERSION, "split": split, "beam": "decode" in scores}
+    analysis |= mistakes.analyse(rows, _WORST)
     hypotheses = [
         each.as_row() | ({"nbest": nbest.get(each.position, [])} if nbest else {})
         for each in tally.transcripts

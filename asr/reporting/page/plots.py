@@ -86,10 +86,11 @@ def timing(runs: Sequence[Run]) -> str | None:
 
 def heat_map(transitions: Transitions) -> str:
     names, scores = transitions
-    limit = float(np.abs(np.nan_to_num(scores)).max()) or 1.0
+    # One move, such as garbage's loop, often dwarfs the rest.
+    limit = float(np.percentile(np.abs(np.nan_to_num(scores)), 99)) or 1.0
     with _drawing((6.4, 5.4), svg := io.StringIO()) as axes:
         image = axes.imshow(scores.T, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="none")
-        axes.figure.colorbar(image, label="score")
+        axes.figure.colorbar(image, label="score", extend="both")
         axes.set(xlabel="to", ylabel="from")
         if len(names) <= _MAX_TICKS:
             axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2))
