@@ -262,5 +262,7 @@ def test_a_wheel_trains_a_bundled_recipe_from_another_folder(tmp_path):
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True
     )
     assert read_rows(tmp_path / "runs/digits/metrics.jsonl")[0]["train"]["utterances"] == 32
-    manifests = (read_rows(tmp_path / f"data/digits/{name}.json") for name in ("train", "test"))
+    manifests = (
+        read_rows(tmp_path / f"data/digits/{name}.json") for name in ("train", "validation")
+    )
     assert not set.intersection(*({row["speaker"] for row in rows} for rows in manifests))

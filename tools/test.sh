@@ -4,5 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh" dev
 ruff check .
 ruff format --check .
-mypy
+mypy &  # It takes one core, and minutes the first time.
+types=$!
 python -m pytest --numprocesses 2 --dist worksteal "$@"
+wait $types

@@ -49,7 +49,7 @@ class Transducer(Criterion):
         if len(labels) != len(emissions):
             raise ValueError(f"There are {len(labels)} targets for a batch of {len(emissions)}.")
         scores, transitions = self.path_scores(emissions, lengths)
-        lattice = Lattice.stack([self.lattice(target) for target in labels])
+        lattice = Lattice.stack([self._spelling(each) for each in self._pieces.match(labels)])
         classes, sources = (
             to_device(torch.from_numpy(each), scores.device).long() for each in lattice[:2]
         )
@@ -85,7 +85,7 @@ class Transducer(Criterion):
         return PathScores(scores, F.pad(moves.view(classes, classes).T, (0, 0, 1, 0)))
 
     def lattice(self, target: Tensor) -> Lattice:
-        return spelling(self._pieces.match(target), self.silent, self.forced, self.allow_repeats)
+        return self._spelling(self._pieces.match([target])[0])
 
     def fits(self, target: Tensor, num_frames: int) -> bool:
         # Letter by letter is the longest way, and usually there is room even for that.
@@ -103,12 +103,16 @@ class Transducer(Criterion):
         ending = [count for count, is_end in zip(fewest, ends) if is_end]
         return min(ending, default=sys.maxsize if len(target) else 0)
 
+    def _spelling(self, pieces: ndarray) -> Lattice:
+        return spelling(pieces, self.silent, self.forced, self.allow_repeats)
+
 
 class _PieceTrie:
     """The tokens as a trie over grapheme indices, with its edges as sorted keys."""
 
     def __init__(self, tokens: Sequence[str], graphemes_to_index: Mapping[str, int]) -> None:
-        self.base = max(graphemes_to_index.values(), default=0) + 1
+        self.gap = max(graphemes_to_index.values(), default=0) + 1  # In no token.
+        self.base = self.gap + 1
         edges: dict[int, int] = {}
         classes = {}
         for index, token in enumerate(tokens):
@@ -123,11 +127,12 @@ class _PieceTrie:
         self.nodes = np.array([*(edges[key] for key in sorted(edges)), dead])
         self.classes = np.array([classes.get(node, NONE) for node in range(dead + 1)])
 
-    def match(self, target: Tensor, longest: int = sys.maxsize) -> ndarray:
-        """[len(target) + 1, sizes]: the token that ends at each place, for each size."""
-        units = np.asarray(torch.as_tensor(target).tolist(), np.int64)
-        if len(units) and not 0 <= units.min() <= units.max() < self.base:
-            raise ValueError(f"A target holds a grapheme outside 0..{self.base - 1}.")
+    def match(self, targets: Sequence[Tensor], longest: int = sys.maxsize) -> list[ndarray]:
+        """For each target, [its length + 1, sizes]: the token of each size that ends at a place."""
+        rows = [torch.as_tensor(target).tolist() for target in targets]
+        if any(row and not 0 <= min(row) <= max(row) < self.gap for row in rows):
+            raise ValueError(f"A target holds a grapheme outside 0..{self.gap - 1}.")
+        units = np.array([unit for row in rows for unit in (*row, self.gap)], np.int64)
         columns: list[ndarray] = []
         nodes, dead = np.zeros(len(units) + 1, np.int64), self.nodes[-1]
         while len(columns) < longest and (nodes != dead).any():
@@ -135,7 +140,7 @@ class _PieceTrie:
             found = self.keys.searchsorted(keys)
             nodes[0], nodes[1:] = dead, np.where(self.keys[found] == keys, self.nodes[found], dead)
             columns.append(self.classes[nodes])
-        return np.column_stack(columns)
+        return np.split(np.column_stack(columns)[:-1], np.cumsum([len(r) + 1 for r in rows]))[:-1]
 
     def spells_letters(self, target: Tensor) -> bool:
-        return bool((self.match(target, longest=1)[1:] != NONE).all())
+        return bool((self.match([target], longest=1)[0][1:] != NONE).all())

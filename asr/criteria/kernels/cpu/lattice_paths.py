@@ -3,8 +3,9 @@
     arriving[t, s] = logsumexp over arcs k of (alpha[t - 1, source[k, s]] + arc[k, s])
     alpha[t, s]    = arriving[t, s] + x[t, label s]
 
-Scores are float64 and each correction is found in float32. The backward pass splits each state's
-posterior among its arcs, and passes over the many states that no likely path visits.
+Each alpha is kept as a float64 score plus the logarithm of a float32 factor, and the factors are
+folded into the scores only every few frames. The forward pass stores each arc's share of its sum,
+and the backward pass splits the posteriors along those.
 """
 
 import math
@@ -23,6 +24,12 @@ from asr.native.vector import exp, f32
 
 _NEVER = -np.inf
 _NEGLIGIBLE = 1e-12
+# A frame multiplies a factor by its state's number of arcs at most.
+_FRAMES_BETWEEN_FOLDS = 6
+u1 = np.uint64(1)  # An unsigned index needs no test for being negative.
+
+Arcs = tuple[ndarray, ndarray, ndarray]  # Each state's bounds, and each arc's origin and weight.
+Alphas = tuple[ndarray, ndarray]  # Scores and factors.
 
 
 class LatticeSum(torch.autograd.Function):
@@ -80,52 +87,56 @@ def _exponentiate(gaps: ndarray) -> None:
 
 @inner
 def _arrive(
-    before: ndarray,
-    bounds: ndarray,
-    origins: ndarray,
-    weights: ndarray,
-    gaps: ndarray,
-    arriving: ndarray,
+    before: Alphas, arcs: Arcs, low: int, high: int, shares: ndarray, after: Alphas
 ) -> None:
-    """Fill `arriving`, for states whose arcs `bounds` delimits."""
-    for s in range(len(arriving)):
+    """Sum the arcs into the states from `low` to `high`."""
+    (bounds, origins, weights), (scores, factors) = arcs, before
+    for s in range(np.uint64(low), np.uint64(high)):
         peak = -1e300
-        for a in range(bounds[s], bounds[s + 1]):
-            peak = max(peak, before[origins[a]] + weights[a])
-        for a in range(bounds[s], bounds[s + 1]):
-            gaps[a] = f32(before[origins[a]] + weights[a] - peak)
-        arriving[s] = peak
-    _exponentiate(gaps[bounds[0] : bounds[len(arriving)]])
-    for s in range(len(arriving)):
+        for a in range(bounds[s], bounds[s + u1]):
+            peak = max(peak, scores[origins[a]] + weights[a])
+        for a in range(bounds[s], bounds[s + u1]):
+            shares[a] = f32(scores[origins[a]] + weights[a] - peak)
+        after[0][s] = peak
+    _exponentiate(shares[bounds[low] : bounds[high]])
+    for s in range(np.uint64(low), np.uint64(high)):
         total = f32(0)
-        for a in range(bounds[s], bounds[s + 1]):
-            total += gaps[a]
-        arriving[s] += math.log(total)
+        for a in range(bounds[s], bounds[s + u1]):
+            shares[a] *= factors[origins[a]]
+            total += shares[a]
+        after[1][s] = total
 
 
 @inner
 def _forward(
-    scores: ndarray,
+    x: ndarray,
     labels: ndarray,
-    arcs: tuple[ndarray, ndarray, ndarray],
-    since: ndarray,
-    left: ndarray,
-    gaps: ndarray,
-    alpha: ndarray,
+    arcs: Arcs,
+    reach: ndarray,
+    shares: ndarray,
+    scores: ndarray,
+    factors: ndarray,
 ) -> None:
-    (frames, states), (bounds, origins, weights) = alpha.shape, arcs
-    alpha[:] = _NEVER
+    """`scores` and `factors` have two rows, which the frames use in turn."""
+    frames, states = len(shares), scores.shape[1]
     for t in range(frames):
         low, high = 0, states  # The states that a whole path can visit in this frame.
-        while low < high and left[low] >= frames - t:
+        while low < high and reach[1, low] >= frames - t:
             low += 1
-        while low < high and since[high - 1] > t:
+        while low < high and reach[0, high - 1] > t:
             high -= 1
+        score, factor, row = scores[t % 2], factors[t % 2], x[t]
+        score[:], factor[:] = _NEVER, 1
         if t:
-            _arrive(alpha[t - 1], bounds[low:], origins, weights, gaps, alpha[t, low:high])
-        for s in range(low, high):
-            arriving = alpha[t, s] if t else _NEVER if since[s] else 0.0
-            alpha[t, s] = arriving + scores[t, labels[s]]
+            _arrive(
+                (scores[1 - t % 2], factors[1 - t % 2]), arcs, low, high, shares[t], (score, factor)
+            )
+        for s in range(np.uint64(low), np.uint64(high)):
+            arriving = score[s] if t else _NEVER if reach[0, s] else 0.0
+            score[s] = arriving + row[np.uint64(labels[s])]
+        if t % _FRAMES_BETWEEN_FOLDS == 0 or t == frames - 1:
+            for s in range(low, high):
+                score[s], factor[s] = score[s] + math.log(factor[s]), 1
 
 
 @inner
@@ -143,39 +154,36 @@ def _end(alpha: ndarray, ends: ndarray, posterior: ndarray) -> float:
 
 
 @inner
-def _credit(posterior: ndarray, labels: ndarray, of_scores: ndarray) -> None:
-    for s in range(len(posterior)):
-        if not posterior[s] <= _NEGLIGIBLE:  # NaN must reach the gradient.
-            of_scores[labels[s]] += posterior[s]
+def _backward(
+    posterior: ndarray, labels: ndarray, arcs: Arcs, shares: ndarray, of_x: ndarray, uses: ndarray
+) -> None:
+    """No source comes after its state, so one row of posteriors serves from frame to frame."""
+    bounds, origins, _ = arcs
+    for t in range(len(shares) - 1, -1, -1):
+        row, share = of_x[t], shares[t]
+        for s in range(np.uint64(len(posterior))):
+            weight, posterior[s] = posterior[s], 0.0
+            if weight <= _NEGLIGIBLE:  # NaN goes on, to reach the gradient.
+                continue
+            row[np.uint64(labels[s])] += weight
+            if t:
+                total = 0.0
+                for a in range(bounds[s], bounds[s + u1]):
+                    total += share[a]
+                weight /= total
+                for a in range(bounds[s], bounds[s + u1]):
+                    posterior[origins[a]] += weight * share[a]
+                    uses[a] += weight * share[a]
 
 
 @inner
-def _split(
-    posterior: ndarray,
-    before: ndarray,
-    sources: ndarray,
-    arcs: ndarray,
-    shares: ndarray,
-    earlier: ndarray,
-    of_arcs: ndarray,
-) -> None:
-    """Pass a frame's posteriors back along the arcs, making them those of the frame before."""
-    earlier[:] = 0
-    for s in range(len(posterior)):
-        if posterior[s] > _NEGLIGIBLE:
-            peak, total = _NEVER, 0.0
-            for k in range(len(shares)):
-                shares[k] = before[sources[k, s]] + arcs[k, s] if sources[k, s] >= 0 else _NEVER
-                peak = max(peak, shares[k])
-            for k in range(len(shares)):
-                shares[k] = exp(f32(shares[k] - peak)) if sources[k, s] >= 0 else 0.0
-                total += shares[k]
-            for k in range(len(shares)):
-                if shares[k]:
-                    earlier[sources[k, s]] += posterior[s] * shares[k] / total
-                    of_arcs[k, s] += posterior[s] * shares[k] / total
-    for s in range(len(posterior)):
-        posterior[s] = earlier[s]
+def _pad_arcs(sources: ndarray, states: int, uses: ndarray, of_arcs: ndarray) -> None:
+    count = 0
+    for s in range(states):
+        for k in range(len(sources)):
+            if sources[k, s] >= 0:
+                of_arcs[k, s] = uses[count]
+                count += 1
 
 
 @kernel
@@ -198,17 +206,14 @@ def _sum(
         if not frames or not states:
             continue
         bounds, origins = np.zeros(states + 1, np.uint32), np.empty(size, np.uint32)
-        weights, gaps = np.empty(size), np.empty(size, np.float32)
-        since, left = np.empty(states, np.int64), np.empty(states, np.int64)
-        alpha, posterior = np.empty((frames, states)), np.empty(states)
+        weights, reach = np.empty(size), np.empty((2, states), np.int64)
         _list_arcs(sources[b], arcs[b], bounds, origins, weights)
-        _reach(bounds, origins, starts[b], ends[b], since, left)
-        _forward(scores[b], labels[b], (bounds, origins, weights), since, left, gaps, alpha)
-        totals[b] = _end(alpha[frames - 1], ends[b], posterior)
-        if totals[b] == _NEVER:
-            continue
-        earlier, shares = np.empty(states), np.empty(sources.shape[1])
-        for t in range(frames - 1, -1, -1):
-            _credit(posterior, labels[b], of_scores[b, t])
-            if t:
-                _split(posterior, alpha[t - 1], sources[b], arcs[b], shares, earlier, of_arcs[b])
+        _reach(bounds, origins, starts[b], ends[b], reach[0], reach[1])
+        listed, shares = (bounds, origins, weights), np.empty((frames, bounds[states]), np.float32)
+        alphas, factors = np.empty((2, states)), np.empty((2, states), np.float32)
+        _forward(scores[b], labels[b], listed, reach, shares, alphas, factors)
+        posterior, uses = np.empty(states), np.zeros(size)
+        totals[b] = _end(alphas[(frames - 1) % 2], ends[b], posterior)
+        if totals[b] != _NEVER:
+            _backward(posterior, labels[b], listed, shares, of_scores[b], uses)
+            _pad_arcs(sources[b], states, uses, of_arcs[b])
