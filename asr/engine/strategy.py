@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from asr.config import Config
+from asr.engine.compiling import compile_model
 from asr.engine.group import Group
 from asr.engine.parameters import Rule, apply_freezing, rules_for
 from asr.engine.system import System
@@ -151,25 +152,9 @@ def distribute(system: System, config: Config, group: Group, updates: int) -> St
             block.forward = recomputed
     name = config.distributed.strategy if group.size > 1 else "ddp"
     if config.optim.compile:
-        # Blocks of one width share their compiled code, and the hooks of DDP and FSDP run between
-        # them. The compiler cannot trace a recurrent layer, and skips it.
-        for part in system.model.blocks() or [system.model]:
-            part.forward = _compiled(part.forward)
+        compile_model(system.model)
     kind = {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name]
     return kind(system, group, rules)
-
-
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled for any batch size and length, and for one width."""
-    # The models choose their own layouts, and Inductor's choice fails on lengths that may vary.
-    compiled = torch.compile(forward, dynamic=True, options={"layout_optimization": False})
-
-    def call(hidden: Tensor, *rest: Any, **named: Any) -> Any:
-        if hidden.dim() == 4:  # [batch, frames, height, channels]
-            torch._dynamo.mark_static(hidden, [2, 3])
-        return compiled(hidden, *rest, **named)
-
-    return call
 
 
 def _to_host(tensors: Tensors) -> Tensors:
