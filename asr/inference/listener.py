@@ -17,6 +17,9 @@ from asr.engine.system import System
 from asr.errors import InputError
 
 _BATCH_SECONDS = 100
+# oneDNN keeps code and buffers for each shape that it meets, so on a CPU the shapes must be few.
+_CPU_ROWS = 4
+_COARSER = 4
 
 
 class Heard(NamedTuple):
@@ -32,6 +35,7 @@ class Listener:
     def __init__(self, system: System, window_seconds: float) -> None:
         self.system, self.window_seconds = system, window_seconds
         self.sample_rate, self._frame_seconds = system.frontend.sample_rate, system.frame_seconds()
+        system.frontend.frame_multiple *= _COARSER
 
     def listen(
         self, recordings: Iterable[Recording], sample_rate: int | None
@@ -70,6 +74,7 @@ class Listener:
         while order:
             shortest = len(windows[order[0]].samples) * 2 // 3
             chosen = [i for i in order if len(windows[i].samples) >= shortest]
+            chosen = chosen[: _CPU_ROWS if self.system.device.type == "cpu" else None]
             heard |= dict(zip(chosen, self._run([windows[i] for i in chosen])))
             order = order[len(chosen) :]
         for number, item in enumerate(items):
