@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import math
 import mmap
+import tempfile
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 from asr.decoding.arpa import Entry, read_entries
 from asr.decoding.estimate import END, START, UNKNOWN
 from asr.errors import InputError
+from asr.files import read_chunks, writing
 from asr.imports import import_extra
 
 _LN_10 = math.log(10)
@@ -37,15 +39,28 @@ def open_lm(path: Path) -> LanguageModel:
         start = file.read(64)
     if start.startswith(_KENLM_MAGIC):
         return KenLM(path, _binary_words(path))
-    is_large = path.stat().st_size > _LARGE_BYTES
-    if (
-        is_large
-        and start.lstrip().startswith(b"\\data\\")
-        and importlib.util.find_spec("flashlight")
+    if not importlib.util.find_spec("flashlight") or not _is_large_arpa(path):
+        return NgramModel(read_entries(path))
+    unigrams = itertools.takewhile(lambda entry: len(entry[0]) == 1, read_entries(path))
+    words = [word for (word,), _, _ in unigrams]
+    if start.lstrip().startswith(b"\\data\\"):
+        return KenLM(path, words)
+    # KenLM, as flashlight builds it, reads only plain UTF-8.
+    with (
+        writing(Path(tempfile.gettempdir())),
+        tempfile.NamedTemporaryFile("w", -1, "utf-8") as plain,
     ):
-        unigrams = itertools.takewhile(lambda entry: len(entry[0]) == 1, read_entries(path))
-        return KenLM(path, [word for (word,), _, _ in unigrams])
-    return NgramModel(read_entries(path))
+        plain.writelines(read_chunks(path))
+        plain.flush()
+        return KenLM(path, words, unpacked=Path(plain.name))
+
+
+def _is_large_arpa(path: Path) -> bool:
+    """Whether its text is long, and starts with the header, as KenLM demands."""
+    chunks = read_chunks(path)
+    first = next(chunks, "")
+    sizes = itertools.accumulate(map(len, chunks), initial=len(first))
+    return first.lstrip().startswith("\\data\\") and any(size > _LARGE_BYTES for size in sizes)
 
 
 class NgramModel:
@@ -75,14 +90,14 @@ class NgramModel:
 
 
 class KenLM:
-    def __init__(self, path: Path, words: list[str]) -> None:
+    def __init__(self, path: Path, words: list[str], unpacked: Path | None = None) -> None:
         purpose = f"The KenLM model {path}"
         dictionary = import_extra("flashlight.lib.text.dictionary", "lm", purpose).Dictionary
         kenlm = import_extra("flashlight.lib.text.decoder.kenlm", "lm", purpose)
         self.words = [word for word in words if _marker_or_word(word) not in _MARKERS]
         self._index = {word: index for index, word in enumerate([*self.words, *_MARKERS])}
         try:
-            self._model = kenlm.KenLM(str(path), dictionary(list(self._index)))
+            self._model = kenlm.KenLM(str(unpacked or path), dictionary(list(self._index)))
         except (RuntimeError, ValueError) as error:
             reason = str(error).strip().splitlines()[-1]
             raise InputError(f"KenLM cannot read {path}: {reason} Build it again.") from None

@@ -52,11 +52,9 @@ class Encoder(nn.Module):
         is_audio = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
         barrier = torch.zeros_like(is_audio, dtype=hidden.dtype).masked_fill(~is_audio, -1e4)
         bias = None
-        for index, layer in enumerate(self.layers):
+        for layer in self.layers:
             if self.is_wavlm:
-                hidden, bias = layer(
-                    states[-1], attention_mask=is_audio, position_bias=bias, index=index
-                )[:2]
+                hidden, bias = layer(states[-1], attention_mask=is_audio, position_bias=bias)[:2]
             else:
                 hidden = _first(layer(states[-1], attention_mask=barrier[:, None, None]))
             states.append(hidden)

@@ -119,6 +119,8 @@ class WeightsAndBiases(Tracker):
 
     def mirror(self, records: Iterator[Record]) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        # Nobody answers its prompt for a key. wandb.init does not pass this setting on.
+        os.environ.setdefault("WANDB_LOGIN_TIMEOUT", "1")
         wandb, path = import_extra("wandb", "wandb", "log.wandb"), self.folder / "run.json"
         state: Record = {"version": 1, "id": secrets.token_hex(6), "sent": [-1, 0]}
         state = read_json(path) if path.exists() else state
@@ -126,7 +128,7 @@ class WeightsAndBiases(Tracker):
         run = wandb.init(
             project=self.config.log.wandb, id=state["id"], name=self.folder.resolve().parent.name,
             resume="allow", dir=str(self.folder), config=self.config.model_dump(),
-            settings=wandb.Settings(console="off", quiet=True, login_timeout=1),
+            settings=wandb.Settings(console="off", quiet=True),
         )  # fmt: skip
         with run:
             run.define_metric("*", step_metric="updates")

@@ -3,7 +3,7 @@
 from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
-import editdistance
+from rapidfuzz.distance import Levenshtein
 
 
 @dataclass
@@ -23,9 +23,9 @@ class Counts:
         words = reference.split()
         self.utterances += 1
         self.words += len(words)
-        self.word_errors += editdistance.eval(words, hypothesis.split())
+        self.word_errors += Levenshtein.distance(words, hypothesis.split())
         self.characters += len(reference)
-        self.character_errors += editdistance.eval(reference, hypothesis)
+        self.character_errors += Levenshtein.distance(reference, hypothesis)
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other))))

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import editdistance
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
@@ -94,4 +93,4 @@ def _words(row: Row) -> int:
 
 
 def _errors(row: Row) -> int:
-    return editdistance.eval(row["reference"].split(), row["hypothesis"].split())
+    return Levenshtein.distance(row["reference"].split(), row["hypothesis"].split())

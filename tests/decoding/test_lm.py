@@ -50,10 +50,13 @@ def test_every_context_s_probabilities_sum_to_one(tmp_path, order, texts):
             state = lm.score(state, word if word in lm.words else "<unk>")[0]
 
 
-def test_kenlm_reads_our_model_and_scores_as_we_do(arpa, monkeypatch):
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_kenlm_reads_our_model_and_scores_as_we_do(arpa, monkeypatch, pack):
     pytest.importorskip("flashlight.lib.text")
     ours = models.open_lm(arpa)
-    monkeypatch.setattr(models, "_LARGE_BYTES", 0)
+    # It is the text's size that counts, not the file's.
+    monkeypatch.setattr(models, "_LARGE_BYTES", len(arpa.read_text()) - 1)
+    arpa.write_bytes(pack(arpa.read_bytes()))
     theirs = models.open_lm(arpa)
     assert isinstance(theirs, models.KenLM) and theirs.words == ours.words
     for text in [*sentences(2, 50), "ax <unk> ay"]:

@@ -80,3 +80,17 @@ def test_trackers_that_fail_or_hang_do_not_stop_training(project, monkeypatch):
     os.close(writing)
     assert "training goes on without it: log.wandb needs the wandb extra" in output
     assert "TensorBoard did not finish in time" in output and len(project.epochs()) == 2
+
+
+def test_wandbs_login_gets_its_timeout(project, monkeypatch):
+    wandb, seen = pytest.importorskip("wandb"), []
+
+    def init(**_):
+        wandb.teardown()
+        seen.append(wandb.sdk.wandb_setup.singleton().settings.login_timeout)
+        raise RuntimeError("this test goes no further")
+
+    monkeypatch.setattr(os, "environ", os.environ | {"WANDB_MODE": "offline"})
+    monkeypatch.setattr(wandb, "init", init)
+    project.train("log.wandb=test", "optim.max_steps=1")
+    assert seen == [1]
