@@ -1,9 +1,11 @@
+import contextlib
 import json
 import os
 
 import pytest
 import torch
 
+from asr.native import gpu
 from asr.reporting.log import log_to_console
 from tests import helpers
 
@@ -50,3 +52,36 @@ def encoder(tmp_path):
     helpers.save_encoder(tmp_path / "encoder")
     keys = {"name": str(tmp_path / "encoder"), "dropout": 0}
     return tmp_path / "encoder", ["model_type=pretrained", f"model={json.dumps(keys)}"]
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Tensors on the host take a GPU's path, with its kernels under Triton's interpreter."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, the kernels are compiled rather than interpreted")
+    monkeypatch.setattr(gpu, "takes_triton", lambda _: True)
+
+
+@pytest.fixture(autouse=True)
+def _no_fallbacks_left_over(monkeypatch):
+    monkeypatch.setattr(gpu, "fallbacks", {})
+
+
+@pytest.fixture
+def cuda_autocast():
+    """`torch.autocast("cuda")` turns itself off without a GPU, which fake tensors do not need."""
+
+    @contextlib.contextmanager
+    def autocast(dtype):
+        before = torch.get_autocast_dtype("cuda")
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", dtype)
+        try:
+            yield
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+            torch.set_autocast_dtype("cuda", before)
+            torch.clear_autocast_cache()
+
+    return autocast

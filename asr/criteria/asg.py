@@ -24,7 +24,7 @@ def asg_loss(
     lengths = checked_lengths(emissions, lengths)
     _check_transitions(emissions, transitions)
     labels, counts = padded_targets(emissions, targets)
-    return backend_for(emissions, labels).asg(emissions, transitions, labels, counts, lengths)
+    return backend_for(emissions).asg(emissions, transitions, labels, counts, lengths)
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor | None = None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from asr.criteria.inputs import to_device
 from asr.criteria.kernels import backend_for
 from asr.criteria.lattice import Lattice, chain
+from asr.criteria.targets import PackedTargets
 
 
 class PathScores(NamedTuple):
@@ -39,10 +40,19 @@ class Criterion(nn.Module):
         """Each utterance's loss over its number of labels: their "mean", or with "none" all."""
         if reduction not in ("mean", "none"):
             raise ValueError(f"reduction is {reduction!r}; it must be 'mean' or 'none'.")
-        labels = [self.pack(target) for target in targets]
-        num_labels = torch.tensor([max(len(each), 1) for each in labels])
-        losses = self.loss(emissions, labels, lengths) / to_device(num_labels, emissions.device)
+        labels: Sequence[Tensor]
+        if isinstance(targets, PackedTargets):
+            labels, counts = targets, targets.counts
+        else:
+            labels = [self.pack(target) for target in targets]
+            counts = torch.tensor([len(each) for each in labels])
+        num_labels = to_device(counts, emissions.device).clamp_min(1)
+        losses = self.loss(emissions, labels, lengths) / num_labels
         return losses.mean() if reduction == "mean" else losses
+
+    def pack_batch(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedTargets:
+        """All that `forward` would do with these targets on the host."""
+        return PackedTargets([self.pack(target) for target in targets])
 
     def viterbi(self, emissions: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
         """The tokens on each utterance's best path, on the host."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr.criteria.base import Criterion
-from asr.criteria.inputs import checked_lengths, padded_targets, to_device
+from asr.criteria.inputs import checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
 
 
@@ -22,7 +22,7 @@ def ctc_loss(
     lengths = checked_lengths(logits, lengths)
     blank = _blank_index(blank, logits)
     labels, counts = padded_targets(logits, targets, blank)
-    return backend_for(logits, labels).ctc(logits, labels, counts, lengths, blank)
+    return backend_for(logits).ctc(logits, labels, counts, lengths, blank)
 
 
 class CTC(Criterion):
@@ -58,8 +58,9 @@ class CTC(Criterion):
         log_probs = emissions.float().log_softmax(-1).transpose(0, 1)
         # zero_infinity gives a target that does not fit its zero gradient; its inf is put back.
         losses = F.ctc_loss(log_probs, labels, lengths, counts, blank, "none", zero_infinity=True)
-        needed = to_device(torch.tensor([self.min_frames(t) for t in targets]), lengths.device)
-        return losses.masked_fill(needed > lengths, torch.inf)
+        follows = torch.arange(1, labels.shape[1], device=labels.device) < counts[:, None]
+        repeats = (follows & (labels[:, 1:] == labels[:, :-1])).sum(1)
+        return losses.masked_fill(counts + repeats > lengths, torch.inf)
 
 
 def _blank_index(blank: int, emissions: Tensor) -> int:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+
+from asr.criteria.targets import PackedTargets
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -38,23 +39,21 @@ def padded_targets(
     batch, _, classes = emissions.shape
     if len(targets) != batch:
         raise ValueError(f"There are {len(targets)} targets for a batch of {batch} utterances.")
-    rows = [torch.as_tensor(target) for target in targets]
-    if any(row.dim() != 1 or (len(row) and row.is_floating_point()) for row in rows):
-        raise ValueError("Each target must be a 1-D tensor of class indices.")
-    counts = torch.tensor([len(row) for row in rows], dtype=torch.long)
-    if not any(len(row) for row in rows):
-        padded = torch.zeros(batch, 1, dtype=torch.long)
-    else:
-        padded = pad_sequence([row.long() for row in rows], batch_first=True)
+    if not isinstance(targets, PackedTargets):
+        targets = PackedTargets(targets)
+    padded, used = targets.padded, targets.classes
+    if used is None:
         padded = _within(padded, classes - 1, "targets")
-        if blank is not None and padded.is_cpu and blank in torch.cat(rows).numpy():
-            raise ValueError(f"A target holds the blank, class {blank}.")
-    return to_device(padded, emissions.device), to_device(counts, emissions.device)
+    elif used and not 0 <= min(used) <= max(used) < classes:
+        raise ValueError(f"targets span {min(used)}..{max(used)}, outside 0..{classes - 1}.")
+    elif blank in used:
+        raise ValueError(f"A target holds the blank, class {blank}.")
+    return to_device(padded, emissions.device), to_device(targets.counts, emissions.device)
 
 
 def _within(values: Tensor, highest: int, name: str) -> Tensor:
     """Refuse values outside 0..highest. Those on a device are checked there, without a wait."""
-    if not values.is_cpu:
+    if not values.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(((values >= 0) & (values <= highest)).all(), f"{name} out of range")
         return values.clamp(0, highest).contiguous()
     array = values.numpy()

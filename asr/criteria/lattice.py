@@ -8,9 +8,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
+from torch import Tensor
 
 NONE = -1
+
+
+class PackedLattice(NamedTuple):
+    """A `Lattice` as the kernels take it, on the host."""
+
+    labels: Tensor
+    sources: Tensor
+    starts: Tensor
+    ends: Tensor
+    counts: Tensor
+    exits: Tensor  # Only a GPU reads these, so they may be empty.
 
 
 class Lattice(NamedTuple):
@@ -23,9 +36,9 @@ class Lattice(NamedTuple):
     counts: ndarray  # [batch]
 
     @classmethod
-    def stack(cls, lattices: Sequence["Lattice"]) -> "Lattice":
+    def stack(cls, lattices: Sequence["Lattice"], states: int = 1) -> "Lattice":
         arcs = max((each.sources.shape[1] for each in lattices), default=1)
-        size = (len(lattices), max([1, *(each.labels.shape[1] for each in lattices)]))
+        size = (len(lattices), max([states, *(each.labels.shape[1] for each in lattices)]))
         joined = cls(
             np.zeros(size, np.int64), np.full((size[0], arcs, size[1]), NONE, np.int32),
             np.zeros(size, bool), np.zeros(size, bool), np.zeros(size[0], np.int64),
@@ -34,6 +47,10 @@ class Lattice(NamedTuple):
             for whole, part in zip(joined, lattice):
                 whole[row : row + 1][tuple(slice(size) for size in part.shape)] = part
         return joined
+
+    def packed(self, with_exits: bool) -> PackedLattice:
+        exits = self.exits() if with_exits else np.empty(0, np.int32)
+        return PackedLattice(*map(torch.from_numpy, (*self, exits)))
 
     def exits(self) -> ndarray:
         """[batch, arcs, states]: the arcs that leave each state, as flat places in `sources`."""

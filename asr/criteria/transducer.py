@@ -13,7 +13,9 @@ from asr.criteria.base import Criterion, PathScores
 from asr.criteria.inputs import checked_lengths, to_device
 from asr.criteria.kernels import backend_for
 from asr.criteria.kernels.picking import pick
-from asr.criteria.lattice import NONE, Lattice, spelling
+from asr.criteria.lattice import NONE, Lattice, PackedLattice, spelling
+from asr.criteria.targets import PackedTargets
+from asr.native import gpu
 
 
 class Transducer(Criterion):
@@ -49,11 +51,12 @@ class Transducer(Criterion):
         if len(labels) != len(emissions):
             raise ValueError(f"There are {len(labels)} targets for a batch of {len(emissions)}.")
         scores, transitions = self.path_scores(emissions, lengths)
-        lattice = Lattice.stack([self._spelling(each) for each in self._pieces.match(labels)])
-        classes, sources = (
-            to_device(torch.from_numpy(each), scores.device).long() for each in lattice[:2]
-        )
-        backend = backend_for(scores, classes)
+        lattice = labels.lattice if isinstance(labels, PackedTargets) else None
+        for_gpu = gpu.takes_triton(scores)
+        if lattice is None or (for_gpu and not lattice.exits.numel()):
+            lattice = self._packed_lattice(labels, for_gpu)
+        classes, sources = (to_device(each, scores.device).long() for each in lattice[:2])
+        backend = backend_for(scores)
         if transitions is None:
             losses = -backend.sum_lattice(scores, scores.new_zeros(sources.shape), lattice, lengths)
         else:
@@ -63,6 +66,9 @@ class Transducer(Criterion):
             spelled = backend.sum_lattice(scores, arcs, lattice, lengths)
             losses = backend.sum_paths(scores, transitions, lengths) - spelled
         return losses.masked_fill(losses == torch.inf, torch.inf).to(scores.dtype)
+
+    def pack_batch(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedTargets:
+        return PackedTargets(targets, self._packed_lattice(targets, for_gpu))
 
     def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         lengths = checked_lengths(emissions, lengths)
@@ -102,6 +108,10 @@ class Transducer(Criterion):
             fewest.append(1 if starts[state] else min([sys.maxsize, *arrivals]))
         ending = [count for count, is_end in zip(fewest, ends) if is_end]
         return min(ending, default=sys.maxsize if len(target) else 0)
+
+    def _packed_lattice(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedLattice:
+        lattices = [self._spelling(each) for each in self._pieces.match(targets)]
+        return Lattice.stack(lattices).packed(with_exits=for_gpu)
 
     def _spelling(self, pieces: ndarray) -> Lattice:
         return spelling(pieces, self.silent, self.forced, self.allow_repeats)

@@ -1,15 +1,22 @@
 """The conformer (Gulati et al., 2020), with rotary positions and no statistics over the batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asr.models import kernels
 from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
-from asr.models.layers import Dropout, convolve
+from asr.models.dropout import Mask
+from asr.models.layers import Dropout, cast_together, convolve
 
 _TIME_STRIDES = {1: (1, 1), 2: (2, 1), 3: (3, 1), 4: (2, 2), 6: (2, 3), 8: (2, 2, 2)}
+# In bf16 a CPU's fused attention takes nearly twice as long as plain products, which are used while
+# their quadratic memory is small.
+_MOST_UNFUSED_FRAMES = 512
+_NEVER = -3e4  # A score whose weight is exactly zero, and which is finite even in fp16.
 
 
 class Subsampling(nn.Module):
@@ -30,26 +37,30 @@ class Subsampling(nn.Module):
             if isinstance(conv, nn.Conv2d):
                 nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """[batch, bins, frames] to [batch, frames', width]."""
-        hidden = features.transpose(1, 2)[..., None]
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, torch.dtype]:
+        """[batch, bins, frames] to [batch, frames', width], and the type of the products."""
+        hidden = zero_padding(features.transpose(1, 2), lengths, time_axis=1)[..., None]
         for conv, stride in zip(self.convs, self.strides):
             assert isinstance(conv, nn.Conv2d)
-            hidden = zero_padding(hidden, lengths, time_axis=1)
-            hidden = convolve(hidden, conv.weight, conv.bias, (stride, 2)).relu()
+            hidden = convolve(hidden, conv.weight, conv.bias, (stride, 2))
             lengths = convolved_size(lengths, 3, stride)
-        return self.norm(self.projection(hidden.flatten(2)))
-
-
-class FeedForward(nn.Sequential):
-    def __init__(self, width: int, expansion: int, dropout: float) -> None:
-        super().__init__(
-            nn.LayerNorm(width),
-            nn.Linear(width, expansion * width),
-            nn.SiLU(),
-            Dropout(dropout),
-            nn.Linear(expansion * width, width),
+            hidden = kernels.activate(hidden.flatten(2), None, lengths, "relu").view_as(hidden)
+        hidden = F.linear(hidden.flatten(2), self.projection.weight)
+        _, normed = kernels.layer_norm(
+            hidden, self.projection.bias, None, self.norm, lengths, _at_least_float32(hidden.dtype)
         )
+        return normed, hidden.dtype
+
+
+def _numbered(layers: dict[int, nn.Module]) -> Any:
+    """Layers under the numbers that they have in checkpoints."""
+    return nn.ModuleDict({str(number): layer for number, layer in layers.items()})
+
+
+def _feed_forward(width: int, inner: int) -> Any:
+    return _numbered(
+        {0: nn.LayerNorm(width), 1: nn.Linear(width, inner), 4: nn.Linear(inner, width)}
+    )
 
 
 class Attention(nn.Module):
@@ -62,19 +73,19 @@ class Attention(nn.Module):
         self.inputs = nn.Linear(width, 3 * width)
         self.output = nn.Linear(width, width)
 
-    def forward(self, hidden: Tensor, is_audio: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        batch, frames, _ = hidden.shape
-        projected = self.inputs(self.norm(hidden))
-        heads = projected.view(batch, frames, 3, self.num_heads, self.head_size)
-        query, key, value = (each.transpose(1, 2) for each in heads.unbind(2))
-
-        def turn(vectors: Tensor) -> Tensor:
-            swapped = vectors.roll(self.head_size // 2, -1)
-            return (vectors * cos + swapped * sin).to(vectors.dtype)
-
-        mask = is_audio[:, None, None]
-        attended = F.scaled_dot_product_attention(turn(query), turn(key), value, mask)
-        return self.output(attended.transpose(1, 2).flatten(2))
+    def forward(self, projected: Tensor, lengths: Tensor, barrier: Tensor, turns: Tensor) -> Tensor:
+        """What lies between the products with the two weights."""
+        batch, frames, _ = projected.shape
+        query, key, value = (
+            part.reshape(batch, frames, self.num_heads, self.head_size).transpose(1, 2)
+            for part in kernels.rotary(projected, self.inputs.bias, turns, lengths)
+        )
+        if query.is_cpu and query.dtype == torch.bfloat16 and frames <= _MOST_UNFUSED_FRAMES:
+            scores = (query * self.head_size**-0.5) @ key.transpose(2, 3)
+            attended = scores.add_(barrier).softmax(-1) @ value
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value, barrier)
+        return attended.transpose(1, 2).flatten(2)
 
 
 class Convolution(nn.Module):
@@ -82,45 +93,81 @@ class Convolution(nn.Module):
 
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
-        self.gated = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GLU())
+        self.gated = _numbered({0: nn.LayerNorm(width), 1: nn.Linear(width, 2 * width)})
         self.depthwise = nn.Conv1d(width, width, kernel_size, groups=width)
-        self.output = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, width))
+        self.output = _numbered({0: nn.LayerNorm(width), 2: nn.Linear(width, width)})
 
-    def forward(self, hidden: Tensor, is_audio: Tensor) -> Tensor:
-        gated = self.gated(hidden).masked_fill(~is_audio[..., None], 0)
-        # Time lies along the last spatial axis, where oneDNN has its fast depthwise kernels.
-        weight, bias = self.depthwise.weight[:, :, None], self.depthwise.bias
-        mixed = convolve(gated[:, None], weight, bias, (1, 1), self.depthwise.groups)
-        return self.output(mixed.squeeze(1))
+    def forward(self, projected: Tensor, lengths: Tensor) -> Tensor:
+        """What lies between the products with the two weights."""
+        taps, bias = self.depthwise.weight.squeeze(1), self.depthwise.bias
+        mixed = kernels.gated_convolution(projected, self.gated["1"].bias, taps, lengths)
+        norm, dtype = self.output["0"], projected.dtype
+        return kernels.layer_norm(mixed, bias, None, norm, lengths, dtype, silu=True)[1]
 
 
 class ConformerBlock(nn.Module):
-    def __init__(
-        self, width: int, num_heads: int, expansion: int, kernel_size: int, dropout: float
-    ) -> None:
+    """Feed-forward, attention, convolution and feed-forward modules, each added to its input.
+
+    Each is a norm and two linear layers with something between them. Matrix products alternate with
+    fused layers, which add the biases too: the one after a module also takes the next one's norm.
+    """
+
+    num_masks = 6
+
+    def __init__(self, width: int, num_heads: int, expansion: int, kernel_size: int) -> None:
         super().__init__()
-        self.first = FeedForward(width, expansion, dropout)
+        self.first = _feed_forward(width, expansion * width)
         self.attention = Attention(width, num_heads)
         self.convolution = Convolution(width, kernel_size)
-        self.second = FeedForward(width, expansion, dropout)
-        self.dropout = Dropout(dropout)
+        self.second = _feed_forward(width, expansion * width)
         self.norm = nn.LayerNorm(width)
         # Each module starts small, or together they drown the audio and training stalls on blanks.
-        for last in (
-            self.first[-1],
-            self.attention.output,
-            self.convolution.output[-1],
-            self.second[-1],
-        ):
+        for last in self._linear_layers()[1::2]:
             for parameter in last.parameters():
                 parameter.detach().mul_(0.1)
 
-    def forward(self, hidden: Tensor, is_audio: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        hidden = hidden.add(self.dropout(self.first(hidden)), alpha=0.5)
-        hidden = hidden + self.dropout(self.attention(hidden, is_audio, cos, sin))
-        hidden = hidden + self.dropout(self.convolution(hidden, is_audio))
-        hidden = hidden.add(self.dropout(self.second(hidden)), alpha=0.5)
-        return self.norm(hidden)
+    def forward(
+        self, hidden: Tensor, lengths: Tensor, barrier: Tensor, turns: Tensor, masks: Sequence[Mask]
+    ) -> Tensor:
+        """The products have the type of `barrier`, and the residual stream that of `hidden`."""
+        layers, dtype = self._linear_layers(), barrier.dtype
+        weights = dict(zip(layers, cast_together([layer.weight for layer in layers], dtype)))
+
+        def product(layer: nn.Linear, inputs: Tensor) -> Tensor:
+            return F.linear(inputs, weights[layer])
+
+        def feed_forward(layer: nn.Linear, normed: Tensor, mask: Mask) -> Tensor:
+            return kernels.activate(product(layer, normed), layer.bias, lengths, "silu", mask)
+
+        def add(
+            layer: nn.Linear, inner: Tensor, mask: Mask, scale: float, norm: nn.Module
+        ) -> tuple[Tensor, Tensor]:
+            update, wanted = product(layer, inner), hidden.dtype if norm is self.norm else dtype
+            return kernels.layer_norm(
+                update, layer.bias, hidden, norm, lengths, wanted, mask, scale
+            )
+
+        first, attention, convolution = self.first, self.attention, self.convolution
+        hidden, normed = kernels.layer_norm(hidden, None, None, first["0"], lengths, dtype)
+
+        inner = feed_forward(first["1"], normed, masks[0])
+        hidden, normed = add(first["4"], inner, masks[1], 0.5, attention.norm)
+
+        inner = attention(product(attention.inputs, normed), lengths, barrier, turns)
+        hidden, normed = add(attention.output, inner, masks[2], 1.0, convolution.gated["0"])
+
+        inner = convolution(product(convolution.gated["1"], normed), lengths)
+        hidden, normed = add(convolution.output["2"], inner, masks[3], 1.0, self.second["0"])
+
+        inner = feed_forward(self.second["1"], normed, masks[4])
+        return add(self.second["4"], inner, masks[5], 0.5, self.norm)[1]
+
+    def _linear_layers(self) -> list[nn.Linear]:
+        attention, convolution = self.attention, self.convolution
+        return [
+            *(self.first["1"], self.first["4"], attention.inputs, attention.output),
+            *(convolution.gated["1"], convolution.output["2"], self.second["1"], self.second["4"]),
+        ]
 
 
 class Conformer(Model):
@@ -150,14 +197,14 @@ class Conformer(Model):
         self.subsampling = Subsampling(input_size, subsampling_channels, width, subsampling)
         self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(
-            ConformerBlock(width, num_heads, expansion, kernel_size, dropout)
-            for _ in range(num_layers)
+            ConformerBlock(width, num_heads, expansion, kernel_size) for _ in range(num_layers)
         )
         self.linear = nn.Linear(width, output_size)
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         lengths = lengths_or_full(features, lengths)
-        return self.linear(self._encode(features, lengths)[-1]), self.output_lengths(lengths)
+        hidden = self._encode(features, lengths)[-1].to(features.dtype)
+        return self.linear(hidden), self.output_lengths(lengths)
 
     def weighted_emissions(self, features: Tensor, lengths: Tensor) -> list[tuple[float, Tensor]]:
         """The final emissions, then the intermediate ones, each with its share of the loss."""
@@ -175,17 +222,38 @@ class Conformer(Model):
 
     def _encode(self, features: Tensor, lengths: Tensor) -> list[Tensor]:
         """The outputs of the intermediate blocks and of the last one."""
-        lengths = lengths.to(features.device, non_blocking=True)
-        # The residual stream keeps the features' precision under autocast.
-        hidden = self.dropout(self.subsampling(features, lengths).to(features.dtype))
-        frames = torch.arange(hidden.shape[1], device=hidden.device)
-        is_audio = frames < self.output_lengths(lengths).clamp_min(1)[:, None]
-        pairs = torch.arange(0, self.head_size, 2, device=hidden.device).to(hidden.dtype)
-        angles = frames[:, None] * 10_000 ** (-pairs / self.head_size)
-        cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
-        outputs = []
+        lengths = lengths.to(features.device, torch.long, non_blocking=True)
+        hidden, dtype = self.subsampling(features, lengths)
+        lengths = self.output_lengths(lengths)
+        hidden = self.dropout(hidden, lengths)
+        barrier, turns = _barrier(hidden, lengths, dtype), _turns(hidden, self.head_size)
+        size = ConformerBlock.num_masks
+        masks, outputs = self.dropout.draw(size * len(self.layers), hidden), []
         for number, block in enumerate(self.layers, 1):
-            hidden = block(hidden, is_audio, cos, sin)
+            hidden = block(hidden, lengths, barrier, turns, masks[(number - 1) * size :][:size])
             if number in self.intermediate_layers or number == len(self.layers):
                 outputs.append(hidden)
         return outputs
+
+
+def _barrier(hidden: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
+    """What attention adds to its scores: [batch, 1, 1, frames], far below zero in the padding.
+
+    A GPU's fused attention wants rows that start at multiples of 16, or each layer pads them anew.
+    """
+    frames = hidden.shape[1]
+    places = torch.arange((frames + 15) // 16 * 16, device=hidden.device)
+    padding = places >= lengths.clamp_min(1)[:, None, None, None]
+    return torch.zeros_like(padding, dtype=dtype).masked_fill(padding, _NEVER)[..., :frames]
+
+
+def _turns(hidden: Tensor, head_size: int) -> Tensor:
+    """[frames, head size]: the cosines and sines of each frame's angles."""
+    frames = torch.arange(hidden.shape[1], device=hidden.device)
+    pairs = torch.arange(0, head_size, 2, device=hidden.device).to(hidden.dtype)
+    angles = frames[:, None] * 10_000 ** (-pairs / head_size)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32

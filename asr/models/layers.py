@@ -1,65 +1,69 @@
 """Layers over channels-last tensors [batch, frames, ..., channels] that respect lengths."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models import fused_cpu
-from asr.models.base import zero_padding
+from asr.models import kernels
+from asr.models.dropout import Mask, draw_masks
 
 
 class Dropout(nn.Module):
-    """Optional ReLU, then dropout."""
+    """Dropout over [batch, frames, channels], which also zeroes the padding in training."""
 
-    def __init__(self, dropout: float, relu: bool = False) -> None:
+    def __init__(self, rate: float) -> None:
         super().__init__()
-        self.dropout, self.relu = dropout, relu
+        self.rate = rate
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        dropout = self.dropout if self.training else 0.0
-        if dropout and _use_numba(hidden):
-            return fused_cpu.drop(hidden, dropout, self.relu)
-        return F.dropout(hidden.relu() if self.relu else hidden, dropout)
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        (mask,) = self.draw(1, hidden)
+        return kernels.activate(hidden, None, lengths, "none", mask) if mask.rate else hidden
+
+    def draw(self, count: int, hidden: Tensor) -> list[Mask]:
+        """Masks for fused layers to apply."""
+        return draw_masks(count, self.rate if self.training else 0.0, hidden)
 
 
 class DropoutNorm(nn.Module):
-    """Optional ReLU, dropout, optional residual, then affine instance norm, in float32.
+    """Optional bias and ReLU, dropout, optional residual, then affine instance norm.
 
     Each channel is normalised over its utterance's own frames. Padding comes out as zeros, which
     is what the next convolution would see beyond the end of that utterance alone.
     """
 
-    def __init__(self, channels: int, dropout: float, relu: bool) -> None:
+    def __init__(self, channels: int, relu: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(channels))
         self.bias = nn.Parameter(torch.zeros(channels))
-        self.dropout = dropout
         self.relu = relu
 
-    def forward(self, hidden: Tensor, lengths: Tensor, residual: Tensor | None = None) -> Tensor:
-        """`lengths` is on the device of `hidden`."""
-        dropout = self.dropout if self.training else 0.0
-        counts = lengths * math.prod(hidden.shape[2:-1])
-        if _use_numba(hidden):
-            return fused_cpu.dropout_norm(
-                hidden, residual, counts, self.weight, self.bias, self.relu, dropout
-            )
-        hidden = F.dropout(hidden.relu() if self.relu else hidden, dropout).to(self.weight.dtype)
-        if residual is not None:
-            hidden = hidden + residual
-        axes = tuple(range(1, hidden.dim() - 1))
-        counts = counts.clamp_min(1).view(-1, *[1] * (hidden.dim() - 1))
-        mean = zero_padding(hidden, lengths, 1).sum(axes, keepdim=True) / counts
-        centred = zero_padding(hidden - mean, lengths, 1)
-        variance = centred.square().sum(axes, keepdim=True) / counts
-        scale = self.weight * (variance + fused_cpu.EPSILON).rsqrt()
-        return zero_padding(torch.addcmul(self.bias, centred, scale), lengths, 1)
+    def forward(
+        self,
+        hidden: Tensor,
+        counts: Tensor,
+        mask: Mask,
+        residual: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """`counts` are the rows of channels, frames times height, that are not padding."""
+        residual = None if residual is None else residual.flatten(1, -2)
+        rows = hidden.flatten(1, -2)
+        normed = kernels.instance_norm(rows, bias, residual, self, counts, self.relu, mask)
+        return normed.view_as(hidden)
+
+
+def rows_in(hidden: Tensor, lengths: Tensor) -> Tensor:
+    """Each utterance's rows of channels in [batch, frames, ..., channels]."""
+    height = math.prod(hidden.shape[2:-1])
+    return lengths if height == 1 else lengths * height
 
 
 def convolve(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int], groups: int = 1
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int]
 ) -> Tensor:
     """Convolve [batch, frames, height, channels] with [out, in, kernel frames, kernel height].
 
@@ -67,11 +71,29 @@ def convolve(
     in between, so the permutations here move no data.
     """
     padding = (weight.shape[2] // 2, weight.shape[3] // 2)
-    mixed = F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, stride, padding, groups=groups)
-    return mixed.permute(0, 2, 3, 1)
+    return F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1)
 
 
-def _use_numba(hidden: Tensor) -> bool:
-    # A compiler or tracer must see PyTorch operations, and fuses them itself.
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not traced and hidden.is_cpu and hidden.dtype != torch.float64
+def cast_together(weights: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """One launch casts them all, and one their gradients, where autocast takes one for each."""
+    if weights[0].dtype == dtype or torch.compiler.is_compiling():
+        return [weight.to(dtype) for weight in weights]
+    return _CastTogether.apply(dtype, *weights)
+
+
+class _CastTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.dtype, copies = weights[0].dtype, _copies(weights, dtype)
+        ctx.mark_non_differentiable(*(c for c, w in zip(copies, weights) if not w.requires_grad))
+        return copies
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_copies(gradients, ctx.dtype)
+
+
+def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, list(tensors))
+    return tuple(copies)

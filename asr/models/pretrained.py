@@ -9,6 +9,7 @@ from asr.models.base import Model, lengths_or_full, zero_padding
 from asr.models.encoder import Augment, Encoder
 from asr.models.hub import Architecture
 from asr.models.layers import Dropout
+from asr.models.recurrent import run_recurrent
 
 
 class BLSTM(nn.Module):
@@ -26,7 +27,8 @@ class BLSTM(nn.Module):
         def reverse(values: Tensor) -> Tensor:
             return values.gather(1, mirror[..., None].expand_as(values))
 
-        return torch.cat([self.forwards(hidden)[0], reverse(self.backwards(reverse(hidden))[0])], 2)
+        forwards = run_recurrent(self.forwards, hidden)[0]
+        return torch.cat([forwards, reverse(run_recurrent(self.backwards, reverse(hidden))[0])], 2)
 
 
 class Pretrained(Model):
@@ -86,8 +88,8 @@ class Pretrained(Model):
         lengths = lengths.to(encoded.device, non_blocking=True)
         hidden = zero_padding(encoded.transpose(1, 2), lengths, time_axis=1)
         for layer in self.recurrent:
-            hidden = layer(self.dropout(hidden), lengths)
-        return self.linear(self.dropout(hidden))
+            hidden = layer(self.dropout(hidden, lengths), lengths)
+        return self.linear(self.dropout(hidden, lengths))
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return self.encoder.output_lengths(lengths)

@@ -1,12 +1,15 @@
 """Convolutions over time and frequency, then recurrent layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
+from asr.models.layers import Dropout
+from asr.models.recurrent import allow_scattered_weights, run_one_layer, run_recurrent
 
 Size2d = int | Sequence[int]
 
@@ -38,18 +41,20 @@ class RNN(Model):
         for count, kernel, stride in zip(channels, kernels, steps, strict=True):
             padding = (kernel[0] // 2, kernel[1] // 2)
             self.convs.extend([nn.Conv2d(width, count, kernel, stride, padding), nn.ReLU()])
-            if dropout > 0:
-                self.convs.append(nn.Dropout(dropout))
+            if dropout > 0:  # gtn_applications numbers a dropout here.
+                self.convs.append(nn.Identity())
             self.time_steps.append((kernel[1], stride[1]))
             width, height = count, convolved_size(height, kernel[0], stride[0])
         self.rnn = _CELLS[cell_type.upper()](
             width * height,
             hidden_size,
             num_layers,
-            dropout=dropout if num_layers > 1 else 0.0,
             bidirectional=bidirectional,
             batch_first=True,
         )
+        self.dropout = Dropout(dropout)
+        if dropout > 0 and num_layers > 1:
+            allow_scattered_weights()
         self.linear = nn.Linear(hidden_size * (1 + bidirectional), output_size)
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -61,6 +66,9 @@ class RNN(Model):
                 hidden = zero_padding(hidden, lengths, time_axis=3)
                 lengths = convolved_size(lengths, *next(time_steps))
             hidden = layer(hidden)
+            if isinstance(layer, nn.ReLU) and self._drops():
+                frames = self._drop(hidden.flatten(1, 2).transpose(1, 2), lengths)
+                hidden = frames.transpose(1, 2).unflatten(1, hidden.shape[1:3])
         return self.linear(self._recur(hidden.flatten(1, 2).transpose(1, 2), lengths)), lengths
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
@@ -72,9 +80,27 @@ class RNN(Model):
         # Left to sort by itself, the packing copies its order from the device and waits.
         descending, order = lengths.cpu().clamp_min(1).sort(descending=True)
         order, undo = torch.stack([order, order.argsort()]).to(hidden.device, non_blocking=True)
-        packed = pack_padded_sequence(hidden[order], descending, batch_first=True)
-        padded, _ = pad_packed_sequence(self.rnn(packed)[0], True, total_length=hidden.shape[1])
-        return padded[undo]
+
+        def pack(padded: Tensor) -> PackedSequence:
+            return pack_padded_sequence(padded[order], descending, batch_first=True)
+
+        packed, stack = pack(hidden), self.rnn
+        if self._drops() and stack.num_layers > 1:
+            shape = *hidden.shape[:2], self.linear.in_features
+            for number in range(stack.num_layers):
+                if number:
+                    mask = pack(self._drop(packed.data.new_ones(shape), lengths))
+                    packed = PackedSequence(packed.data * mask.data, packed.batch_sizes)
+                packed = run_recurrent(partial(run_one_layer, stack, number), packed)
+        else:
+            packed = run_recurrent(stack, packed)[0]
+        return pad_packed_sequence(packed, True, total_length=hidden.shape[1])[0][undo]
+
+    def _drops(self) -> bool:
+        return self.training and self.dropout.rate > 0
+
+    def _drop(self, frames: Tensor, lengths: Tensor) -> Tensor:
+        return self.dropout(frames, lengths.to(frames.device, torch.long, non_blocking=True))
 
 
 def _pair(size: Size2d) -> tuple[int, int]:

@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asr.models import kernels
 from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
-from asr.models.layers import Dropout, DropoutNorm, convolve
+from asr.models.dropout import Mask
+from asr.models.layers import Dropout, DropoutNorm, convolve, rows_in
 
 
 class TimeConv(nn.Conv2d):
@@ -28,33 +32,42 @@ class Subsample(nn.Conv1d):
 class TDSBlock(nn.Module):
     """A convolution, then two linear layers, each part with a residual and a norm."""
 
-    def __init__(self, conv: nn.Module, width: int, dropout: float) -> None:
+    num_masks = 3
+
+    def __init__(self, conv: nn.Module, width: int) -> None:
         super().__init__()
         # The numbers in these names are those of gtn_applications' checkpoints.
         self.conv = nn.Sequential(conv)
-        self.fc = nn.Sequential(
-            nn.Linear(width, width),
-            Dropout(dropout, relu=True),
-            nn.Identity(),
-            nn.Linear(width, width),
-        )
+        self.fc = nn.ModuleDict({"0": nn.Linear(width, width), "3": nn.Linear(width, width)})
         self.instance_norms = nn.ModuleList(
-            [DropoutNorm(width, dropout, relu=True), DropoutNorm(width, dropout, relu=False)]
+            [DropoutNorm(width, relu=True), DropoutNorm(width, relu=False)]
         )
 
-    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        hidden = self.instance_norms[0](self.conv(hidden), lengths, residual=hidden)
-        return self.instance_norms[1](self.fc(hidden), lengths, residual=hidden)
+    def forward(self, hidden: Tensor, counts: Tensor, masks: Sequence[Mask]) -> Tensor:
+        return self.after_convolution(self.conv(hidden), hidden, counts, masks)
+
+    def after_convolution(
+        self, mixed: Tensor, hidden: Tensor, counts: Tensor, masks: Sequence[Mask]
+    ) -> Tensor:
+        """The fused layers add the linear layers' biases, and so find their gradients too."""
+        first: Any = self.fc["0"]
+        second: Any = self.fc["3"]
+        hidden = self.instance_norms[0](mixed, counts, masks[0], hidden)
+        inner = F.linear(hidden.flatten(1, 2), first.weight)
+        inner = kernels.activate(inner, first.bias, counts, "relu", masks[1])
+        update = F.linear(inner, second.weight).view_as(hidden)
+        return self.instance_norms[1](update, counts, masks[2], hidden, second.bias)
 
 
 class TDSStack(Model):
     """Groups of a strided convolution, a norm and blocks, on [batch, frames, height, channels]."""
 
-    def __init__(self, kernel_frames: int) -> None:
+    def __init__(self, kernel_frames: int, dropout: float) -> None:
         super().__init__()
         if kernel_frames % 2 == 0:
             raise ValueError(f"A TDS kernel must be odd to keep its length, not {kernel_frames}.")
         self.tds = nn.ModuleDict()
+        self.dropout = Dropout(dropout)
         self.kernel_frames = kernel_frames
         self.groups: list[tuple[int, list[str]]] = []  # The time stride, and the layers' names.
 
@@ -66,13 +79,16 @@ class TDSStack(Model):
         self.groups.append((stride, names))
 
     def encode(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        lengths = lengths.to(hidden.device, non_blocking=True)
+        lengths = lengths.to(hidden.device, torch.long, non_blocking=True)
         hidden = zero_padding(hidden, lengths, time_axis=1).contiguous()
-        for stride, (conv, *layers) in self.groups:
+        for stride, (conv, norm, *blocks) in self.groups:
             hidden = self.tds[conv](hidden)
             lengths = convolved_size(lengths, self.kernel_frames, stride)
-            for name in layers:
-                hidden = self.tds[name](hidden, lengths)
+            counts, size = rows_in(hidden, lengths), TDSBlock.num_masks
+            first, *masks = self.dropout.draw(1 + size * len(blocks), hidden)
+            hidden = self.tds[norm](hidden, counts, first)
+            for number, block in enumerate(blocks):
+                hidden = self.tds[block](hidden, counts, masks[number * size :][:size])
         return hidden
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
@@ -95,17 +111,17 @@ class TDS(TDSStack):
         kernel_size: int,
         dropout: float,
     ) -> None:
-        super().__init__(kernel_size)
+        super().__init__(kernel_size, dropout)
         width = input_size
         for group in tds_groups:
             channels, stride = group["channels"], group.get("stride", 2)
             subsample = Subsample(width, channels * input_size, kernel_size, stride)
             width = channels * input_size
             blocks = [
-                TDSBlock(TimeConv(channels, channels, (1, kernel_size)), width, dropout)
+                TDSBlock(TimeConv(channels, channels, (1, kernel_size)), width)
                 for _ in range(group["num_blocks"])
             ]
-            self.add_group(stride, subsample, DropoutNorm(width, dropout, relu=True), *blocks)
+            self.add_group(stride, subsample, DropoutNorm(width, relu=True), *blocks)
         self.linear = nn.Linear(width, output_size)
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,7 @@ class TDS2d(TDSStack):
         kernel_bins, kernel_frames = kernel_size
         if kernel_bins % 2 == 0:
             raise ValueError(f"A TDS kernel must be odd to keep its height, not {kernel_bins}.")
-        super().__init__(kernel_frames)
+        super().__init__(kernel_frames, dropout)
         kernel = (kernel_bins, kernel_frames)
         width, height = 1, input_size
         for group in tds_groups:
@@ -53,10 +53,10 @@ class TDS2d(TDSStack):
             subsample = Subsample2d(width, channels * depth, kernel, (bin_stride, stride))
             width, height = channels * depth, convolved_size(height, kernel_bins, bin_stride)
             blocks = [
-                TDSBlock(PlaneConv(channels, channels, (1, *kernel)), width, dropout)
+                TDSBlock(PlaneConv(channels, channels, (1, *kernel)), width)
                 for _ in range(group["num_blocks"])
             ]
-            self.add_group(stride, subsample, DropoutNorm(width, dropout, relu=True), *blocks)
+            self.add_group(stride, subsample, DropoutNorm(width, relu=True), *blocks)
         self.linear = nn.Linear(width * height, output_size)
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:

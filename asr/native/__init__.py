@@ -1,1 +1,1 @@
-"""What the numba kernels of the criteria and the models have in common."""
+"""What the numba and Triton kernels of the criteria and the models have in common."""

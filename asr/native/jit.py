@@ -1,6 +1,7 @@
 """Decorators that compile with numba, and keep its threads in step with PyTorch's."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -51,12 +52,26 @@ def kernel(function: Compiled) -> Compiled:
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
         _match_threads()
-        compiled(*[a.detach().numpy() if isinstance(a, torch.Tensor) else a for a in arguments])
+        compiled(*[a.numpy(force=True) if isinstance(a, torch.Tensor) else a for a in arguments])
 
     return launch
 
 
 _numba_threads = 0
+_lost_its_threads = False
+
+
+def can_launch() -> bool:
+    """numba ends a forked process at its first kernel, if its parent had run one."""
+    return not _lost_its_threads
+
+
+def _note_fork() -> None:
+    global _lost_its_threads
+    _lost_its_threads = _numba_threads > 0
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def _match_threads() -> None:

@@ -28,6 +28,32 @@ def _shift_into_exponent(_context: Any, value: Any) -> Any:
 
 
 @intrinsic
+def from_bfloat16(_context: Any, word: Any) -> Any:
+    """The float32 whose upper half is this uint16."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = builder.zext(arguments[0], ir.IntType(32))
+        return builder.bitcast(builder.shl(bits, ir.IntType(32)(16)), ir.FloatType())
+
+    return types.float32(types.uint16), generate
+
+
+@intrinsic
+def to_bfloat16(_context: Any, value: Any) -> Any:
+    """A float32's upper half as a uint16, rounded to the nearest and on a tie to the even."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        number, integer = arguments[0], ir.IntType(32)
+        bits = builder.bitcast(number, integer)
+        odd = builder.and_(builder.lshr(bits, integer(16)), integer(1))
+        rounded = builder.lshr(builder.add(bits, builder.add(odd, integer(0x7FFF))), integer(16))
+        is_nan = builder.fcmp_unordered("uno", number, number)
+        return builder.trunc(builder.select(is_nan, integer(0x7FC0), rounded), ir.IntType(16))
+
+    return types.uint16(types.float32), generate
+
+
+@intrinsic
 def maximum(_context: Any, a: Any, b: Any) -> Any:
     """The larger float32, in a form that LLVM vectorises as a reduction. It may drop a NaN."""
 

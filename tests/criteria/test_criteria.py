@@ -1,13 +1,10 @@
 import json
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from asr.criteria import ASG, CTC, asg_loss, ctc_loss, kernels
-from tests.helpers import ROOT
+from asr.criteria import ASG, CTC, asg_loss, ctc_loss
 
 
 @pytest.mark.parametrize("use_pt", [False, True])
@@ -89,29 +86,3 @@ def test_float64_and_strided_emissions_have_true_gradients():
 def test_arguments_that_would_read_outside_the_emissions_are_refused(targets, lengths, message):
     with pytest.raises(ValueError, match=message):
         ctc_loss(torch.zeros(1, 5, 4), [*map(torch.tensor, targets)], lengths)
-
-
-def test_triton_kernels_that_fail_their_check_give_way_to_the_reference(monkeypatch):
-    cuda = pytest.importorskip("asr.criteria.kernels.cuda")
-    monkeypatch.setattr(cuda, "ctc", lambda *arguments: kernels.reference.ctc(*arguments) + 1)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    with pytest.warns(UserWarning, match="failed their check"):
-        assert kernels.checked_triton.__wrapped__(device) is kernels.reference
-
-
-@pytest.mark.gpu
-def test_triton_is_the_default_on_a_gpu():
-    assert kernels.backend_for(torch.zeros(1, 1, 1, device="cuda")).__name__.endswith(".cuda")
-
-
-def test_every_triton_kernel_compiles_for_a100_and_h100_without_atomics():
-    pytest.importorskip("triton")
-    output = subprocess.check_output(
-        [sys.executable, "tools/compile_kernels.py"], cwd=ROOT, text=True
-    )
-    sources = (ROOT / "asr/criteria/kernels/cuda").glob("*.py")
-    launched = sum(path.read_text().count("@triton.jit(do_not_specialize") for path in sources)
-    for target in ("sm_80", "sm_90"):
-        names = {line.split()[1] for line in output.splitlines() if line.startswith(target)}
-        assert len(names) == launched > 0
-    assert all(line.endswith(" 0 atomics") for line in output.splitlines())

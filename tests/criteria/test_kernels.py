@@ -2,14 +2,14 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from asr.criteria.inputs import padded_targets
-from asr.criteria.kernels import cpu, reference
-from asr.criteria.kernels.self_check import check_against_reference
+from asr.criteria.kernels import cpu, reference, self_check
 
 
 class Kernels:
@@ -134,10 +134,17 @@ def test_long_and_sharp_utterances_stay_within_a_thousandth(kernels, name, scale
     assert_relatively_close(kernels.run(name, *case), in_float64(name, *case), 1e-3)
 
 
-@pytest.mark.parametrize(("classes", "spread"), [(12, 3), (12, 20), (12, 200), (130, 20)])
+@pytest.mark.parametrize(
+    ("classes", "spread"), [(12, 3), (12, 20), (12, 200), (130, 20), (130, 200)]
+)
 def test_asg_is_exact_for_sharp_transitions(kernels, classes, spread):
     case = random_case(2, [40, 25], [7, 12], classes, scale=30, spread=spread)
     assert_relatively_close(kernels.run("asg", *case), in_float64("asg", *case), 1e-3)
+
+
+def test_asg_over_a_thousand_classes_matches_float64(kernels):
+    case = random_case(8, [4, 2], [3, 1], 1000, scale=3)
+    assert_relatively_close(kernels.run("asg", *case), in_float64("asg", *case), 1e-4)
 
 
 def test_the_tiny_loss_of_a_confident_model_keeps_its_digits(kernels):
@@ -221,12 +228,19 @@ def test_collapse_keeps_the_first_frame_of_each_run(kernels, dropped):
         assert labels[:count].tolist() == [label for label, _ in runs if label != dropped]
 
 
-def test_the_self_check_passes_a_backend_and_catches_a_fault(kernels, monkeypatch):
-    device = torch.device(kernels.device)
-    with torch.inference_mode():
-        check_against_reference(kernels.module, device)
-    if kernels.module is not reference:
-        sound = kernels.module.ctc
-        monkeypatch.setattr(kernels.module, "ctc", lambda *arguments: 1.01 * sound(*arguments))
-        with pytest.raises(AssertionError, match="ctc"):
-            check_against_reference(kernels.module, device)
+@pytest.mark.parametrize(
+    "name", ["ctc", "asg", "sum_paths", "sum_lattice", "asg_viterbi", "collapse"]
+)
+def test_the_self_check_passes_a_backend_and_catches_a_fault(kernels, name):
+    like = torch.zeros(1, 1).long() if name == "collapse" else torch.zeros(1, 1, 5)
+    like, sound = like.to(kernels.device), getattr(kernels.module, name)
+    self_check.check(name, kernels.module, like, 3)
+
+    def faulty(*arguments):
+        result = sound(*arguments)
+        if name == "collapse":
+            return result[0], result[1] + 1
+        return 1.01 * result if result.is_floating_point() else result.flip(1)
+
+    with pytest.raises(AssertionError, match=r"not (close|equal)"):
+        self_check.check(name, SimpleNamespace(**{name: faulty}), like, 3)

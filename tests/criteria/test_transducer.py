@@ -16,8 +16,8 @@ KINDS = [("none", True), ("optional", True), ("optional", False), ("forced", Tru
 def device(request, monkeypatch):
     if request.param == "gpu":
         return "cuda"
-    if request.param == "triton" and torch.cuda.is_available():
-        pytest.skip("with a GPU, the kernels are compiled rather than interpreted")
+    if request.param == "triton":
+        request.getfixturevalue("interpreted")
     backend = {"numba": cpu, "reference": reference}.get(request.param)
     backend = backend or pytest.importorskip("asr.criteria.kernels.cuda")
     for module in (transducer, base):

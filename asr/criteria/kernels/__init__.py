@@ -1,18 +1,13 @@
 """Choose the kernels for a tensor: numba on a CPU, Triton on a GPU, else the reference."""
 
-import functools
-import warnings
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from asr.criteria.kernels import cpu, reference
-from asr.criteria.kernels.self_check import check_against_reference
-from asr.criteria.lattice import Lattice
-
-# A Triton program keeps a whole target's states in its registers.
-MAX_GPU_LABELS = 4095
+from asr.criteria.kernels import checked, cpu, reference
+from asr.criteria.lattice import PackedLattice
+from asr.native import gpu
 
 
 class Backend(Protocol):
@@ -38,7 +33,7 @@ class Backend(Protocol):
         """The log-sum-exp score of all paths, [batch] in float64."""
 
     def sum_lattice(
-        self, scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor
+        self, scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor
     ) -> Tensor:
         """Likewise of a lattice's paths, or -inf. `arcs` scores each of its `sources`."""
 
@@ -47,29 +42,10 @@ class Backend(Protocol):
     def collapse(self, paths: Tensor, lengths: Tensor, dropped: int) -> tuple[Tensor, Tensor]: ...
 
 
-def backend_for(emissions: Tensor, labels: Tensor | None = None) -> Backend:
+def backend_for(emissions: Tensor) -> Backend:
     # Whoever passes float64 wants float64 throughout, which only the reference gives.
     if emissions.dtype == torch.float64 or emissions.numel() == 0:
         return reference
-    if emissions.is_cpu:
-        return cpu
-    if emissions.is_cuda and (labels is None or labels.shape[1] <= MAX_GPU_LABELS):
-        return checked_triton(emissions.device)
-    return reference
-
-
-@functools.cache
-def checked_triton(device: torch.device) -> Backend:
-    """The Triton kernels if they compile here and match the reference, else the reference."""
-    try:
-        from asr.criteria.kernels import cuda
-
-        check_against_reference(cuda, device)
-    except Exception as error:  # Triton raises many kinds, from import to launch.
-        warnings.warn(
-            f"The Triton kernels failed their check on {device}, so the criteria use the slower "
-            f"PyTorch reference. {type(error).__name__}: {error}",
-            stacklevel=2,
-        )
-        return reference
-    return cuda
+    if gpu.takes_triton(emissions):
+        return checked
+    return cpu if emissions.is_cpu else reference

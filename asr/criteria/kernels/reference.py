@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr.criteria.inputs import to_device
-from asr.criteria.lattice import NONE, Lattice
+from asr.criteria.lattice import NONE, PackedLattice
 
 # Stands in for -inf, whose log-sum-exp has a NaN gradient.
 _IMPOSSIBLE = -1e100
@@ -66,11 +66,9 @@ def sum_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor
     return torch.where(lengths > 0, full.logsumexp(-1), 0)
 
 
-def sum_lattice(scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor) -> Tensor:
+def sum_lattice(scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor) -> Tensor:
     """alpha[t, s] = x[t, label s] + logsumexp over k of (alpha[t - 1, source k] + arc[k, s])."""
-    labels, sources, starts, ends = (
-        to_device(torch.from_numpy(each), scores.device) for each in lattice[:4]
-    )
+    labels, sources, starts, ends = (to_device(each, scores.device) for each in lattice[:4])
     emitted = _scores(scores, lengths).gather(2, labels[:, None].expand(-1, scores.shape[1], -1))
     arcs = arcs.double().masked_fill(sources == NONE, _IMPOSSIBLE)
     places = sources.long().clamp_min(0).flatten(1)

@@ -1,60 +1,65 @@
-"""Hold a backend to the reference on a tiny ragged batch."""
+"""Hold a kernel to the reference, on a tiny ragged batch with a real call's types and sizes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from asr.criteria.kernels import reference
 from asr.criteria.lattice import Lattice, chain
+from asr.native.gpu import assert_matches
 
-if TYPE_CHECKING:
-    from asr.criteria.kernels import Backend
-
-
-def check_against_reference(backend: Backend, device: torch.device) -> None:
-    """Raise AssertionError if any result of the backend differs from the reference's."""
-    # The first use may well be under no_grad or autocast.
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
-        expected = _results(reference, torch.device("cpu"))
-        torch.testing.assert_close(_results(backend, device), expected, rtol=1e-3, atol=1e-4)
+_LABELS = 40  # More than one warp holds.
+_MANY_CLASSES = 128  # Beyond these, the reference's sum over all paths gets only a few frames.
 
 
-def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    emissions = torch.randn(3, 7, 5, generator=generator).to(device).requires_grad_()
-    transitions = torch.randn(6, 5, generator=generator).to(device).requires_grad_()
-    labels = torch.tensor([[0, 1, 1], [2, 0, 0], [3, 2, 1]], device=device)
-    counts = torch.tensor([3, 1, 3], device=device)
-    lengths = torch.tensor([7, 4, 2], device=device)
-    weights = torch.tensor([1.0, 0.5, 2.0], device=device)
+def variant_of(name: str, scores: Tensor, width: int) -> Hashable:
+    """Block sizes are powers of two from 32 up, and CTC has a state more than it has labels."""
+    return scores.dtype, scores.shape[2:], max(width - (name != "ctc"), 31).bit_length()
 
-    ctc = backend.ctc(emissions, labels, counts, lengths, 4)
-    asg = backend.asg(emissions, transitions, labels, counts, lengths)
-    asg_gradients = torch.autograd.grad(asg, [emissions, transitions], weights)
-    paths = backend.asg_viterbi(emissions.detach(), transitions.detach(), lengths)
-    collapsed, num_collapsed = backend.collapse(paths, lengths, 4)
-    lattice = Lattice.stack([chain(each, blank=4) for each in ([0, 1, 1], [2], [3])])
-    arcs = torch.randn(lattice.sources.shape, generator=generator).to(device).requires_grad_()
-    spelled = backend.sum_lattice(emissions, arcs, lattice, lengths)
-    lattice_gradients = torch.autograd.grad(spelled, [emissions, arcs], weights.double())
-    results = {
-        "lattice": spelled,
-        "lattice scores gradient": lattice_gradients[0],
-        "lattice arcs gradient": lattice_gradients[1],
-        "ctc": ctc,
-        "ctc gradient": torch.autograd.grad(ctc, emissions, weights)[0],
-        "asg": asg,
-        "asg emissions gradient": asg_gradients[0],
-        "asg transitions gradient": asg_gradients[1],
-        "viterbi": paths,
-        "collapsed": collapsed,
-        "collapsed lengths": num_collapsed,
-    }
-    return {name: value.detach().cpu() for name, value in results.items()}
+
+def check(name: str, backend: Any, scores: Tensor, width: int) -> None:
+    """Raise AssertionError if the backend's results differ from the reference's."""
+    results = _results(name, backend, scores, width, scores.device)
+    expected = _results(name, reference, scores, width, torch.device("cpu"))
+    assert_matches(results, expected, scores.dtype)
+
+
+def _results(
+    name: str, backend: Any, like: Tensor, width: int, device: torch.device
+) -> list[Tensor]:
+    generator, classes = torch.Generator().manual_seed(0), like.shape[2] if like.dim() > 2 else 3
+    has_moves = name not in ("ctc", "sum_lattice", "collapse")
+    most = min(width, 2 if has_moves and classes > _MANY_CLASSES else _LABELS)
+    frames = 2 * most + 3
+
+    def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+
+    lengths = torch.tensor([frames, 4, 1], device=device)
+    if name == "collapse":
+        paths = torch.randint(classes, (3, frames), generator=generator).to(device)
+        return list(backend.collapse(paths, lengths, 1))
+
+    labels = torch.randint(max(classes - 1, 1), (3, width), generator=generator)
+    counts = [most, 1, min(most, 2)]  # The last target does not fit its one frame.
+    targets = labels.to(device), torch.tensor(counts, device=device)
+    inputs = [normal(3, frames, classes, dtype=like.dtype)]
+    if has_moves:
+        inputs.append(normal(classes + 1, classes))
+    if name == "asg_viterbi":
+        return [backend.asg_viterbi(*(each.detach() for each in inputs), lengths)]
+    if name == "ctc":
+        sums = backend.ctc(*inputs, *targets, lengths, classes - 1)
+    elif name == "asg":
+        sums = backend.asg(*inputs, *targets, lengths)
+    elif name == "sum_paths":
+        sums = backend.sum_paths(*inputs, lengths)
+    else:
+        chains = [chain(row[:count].tolist(), blank=None) for row, count in zip(labels, counts)]
+        lattice = Lattice.stack(chains, states=width).packed(with_exits=True)
+        inputs.append(normal(*lattice.sources.shape))
+        sums = backend.sum_lattice(*inputs, lattice, lengths)
+    weights = torch.tensor([1.0, 0.5, 2.0]).to(sums)
+    return [sums.detach(), *torch.autograd.grad(sums, inputs, weights)]

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from asr.criteria.kernels import asg_parts, reference
-from asr.criteria.kernels.cpu import asg_all
+from asr.criteria.kernels.cpu import asg_all, asg_products
 from asr.criteria.kernels.cpu.asg_target import sum_target
 from asr.criteria.kernels.cpu.ctc_paths import CTCLoss
 from asr.criteria.kernels.cpu.lattice_paths import LatticeSum
 from asr.criteria.kernels.cpu.viterbi import asg_viterbi, collapse
-from asr.criteria.lattice import Lattice
+from asr.criteria.lattice import PackedLattice
+from asr.native import gpu
 
 __all__ = ["asg", "asg_viterbi", "collapse", "ctc", "sum_lattice", "sum_paths"]
 
@@ -37,7 +38,7 @@ def sum_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor
     return asg_parts.PathSum.apply(emissions, transitions, lengths, sum_all)
 
 
-def sum_lattice(scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor) -> Tensor:
+def sum_lattice(scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor) -> Tensor:
     return LatticeSum.apply(scores.contiguous(), arcs.float().contiguous(), lattice, lengths)
 
 
@@ -47,4 +48,7 @@ def _exact_sum(transitions: Tensor) -> asg_parts.SumAll | None:
     spread = float(moves.max()) - float(moves.min())
     if spread <= asg_all.MAX_SPREAD:
         return asg_all.sum_all
-    return asg_parts.sum_all_by_products if spread <= asg_parts.MAX_SPREAD else None
+    if spread <= asg_products.MAX_SPREAD:
+        return asg_products.sum_all
+    gpu.fall_back("asg", f"its transitions spread over more than {asg_products.MAX_SPREAD:g}.")
+    return None

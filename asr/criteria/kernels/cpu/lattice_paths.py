@@ -18,7 +18,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from asr.criteria.lattice import Lattice
+from asr.criteria.lattice import PackedLattice
 from asr.native.jit import inner, kernel
 from asr.native.vector import exp, f32
 
@@ -35,11 +35,11 @@ Alphas = tuple[ndarray, ndarray]  # Scores and factors.
 class LatticeSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor
+        ctx: Any, scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor
     ) -> Tensor:
         total = torch.empty(len(scores), dtype=torch.float64)
         of_scores, of_arcs = torch.zeros_like(scores), torch.zeros_like(arcs)
-        _sum(scores, arcs, *lattice, lengths, total, of_scores, of_arcs)
+        _sum(scores, arcs, *lattice[:5], lengths, total, of_scores, of_arcs)
         ctx.save_for_backward(of_scores, of_arcs)
         return total
 

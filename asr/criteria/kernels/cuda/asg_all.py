@@ -12,48 +12,42 @@ import triton.language as tl
 from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import AllPaths
-from asr.criteria.kernels.cuda.common import NEVER, block_size
+from asr.criteria.kernels.cuda.common import FLOOR, NEVER, block_size, less_peak, load_moves
+from asr.native.operators import operator
 
 MAX_CLASSES = 128
 
-# Stands in for -inf in the sums, where the difference of two would be NaN.
-_FLOOR = tl.constexpr(-1e30)
-
 
 def sum_all(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> AllPaths:
-    batch, frames, classes = emissions.shape
-    size = block_size(classes)
-    warps = {32: 4, 64: 8, 128: 16}[size]
-    alphas, occupancy = (
-        transitions.new_empty(emissions.shape),
-        transitions.new_zeros(emissions.shape),
-    )
-    score = transitions.new_empty(batch, dtype=torch.float64)
-    moves = transitions.new_empty(batch, classes, classes)
-    _forward[batch,](
-        emissions, transitions, lengths, alphas, score, frames, classes, size, num_warps=warps
-    )
-    _backward[batch,](
-        transitions, lengths, alphas, occupancy, moves, frames, classes, size, num_warps=warps
-    )
+    score, occupancy, moves = asg_all(emissions, transitions, lengths)
     return AllPaths(score, occupancy, lambda weights: (moves * weights[:, None, None]).sum(0))
 
 
-@triton.jit
-def _load_moves(transitions: tl.tensor, i: tl.tensor, classes: tl.tensor) -> tl.tensor:
-    inside = (i < classes)[:, None] & (i < classes)[None, :]
-    moves = tl.load(transitions + (1 + i[:, None]) * classes + i[None, :], inside, NEVER)
-    return tl.where(moves < _FLOOR, _FLOOR, moves)
+def _sweep(emissions: Tensor, transitions: Tensor, lengths: Tensor, *outputs: Tensor) -> None:
+    score, occupancy, moves = outputs
+    batch, frames, classes = emissions.shape
+    size, alphas = block_size(classes), torch.empty_like(occupancy)
+    sizes, warps = (frames, classes, size), {32: 4, 64: 8, 128: 16}[size]
+    _forward[batch,](emissions, transitions, lengths, alphas, score, *sizes, num_warps=warps)
+    _backward[batch,](
+        transitions, lengths, alphas, occupancy.zero_(), moves, *sizes, num_warps=warps
+    )
 
 
-@triton.jit
-def _less_peak(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    scores = tl.where(scores < _FLOOR, _FLOOR, scores)
-    peak = tl.max(scores, 0)
-    return scores - peak, peak.to(tl.float64)
+@operator(_sweep)
+def asg_all(
+    emissions: Tensor, transitions: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, _, classes = emissions.shape
+    score = transitions.new_empty(batch, dtype=torch.float64)
+    return (
+        score,
+        transitions.new_empty(emissions.shape),
+        transitions.new_empty(batch, classes, classes),
+    )
 
 
-@triton.jit(do_not_specialize=["frames"])
+@triton.jit(do_not_specialize=["transitions", "frames"])
 def _forward(
     emissions: tl.tensor,
     transitions: tl.tensor,
@@ -65,7 +59,7 @@ def _forward(
     size: tl.constexpr,
 ) -> None:
     b, i = tl.program_id(0).to(tl.int64), tl.arange(0, size)
-    length, moves = tl.load(lengths + b), _load_moves(transitions, i, classes)
+    length, moves = tl.load(lengths + b), load_moves(transitions, i, i, classes)
     offsets = b * frames * classes + i
 
     arriving = tl.load(transitions + i, i < classes, NEVER)
@@ -75,8 +69,8 @@ def _forward(
     for t in range(length):
         next_x = tl.load(emissions + offsets + classes, (i < classes) & (t + 1 < length), NEVER)
         # The frame's own peak comes off first, or a large one would round the arrivals away.
-        relative, frame_peak = _less_peak(x.to(tl.float32))
-        alpha, peak = _less_peak(arriving + relative)
+        relative, frame_peak = less_peak(x.to(tl.float32))
+        alpha, peak = less_peak(arriving + relative)
         total += frame_peak + peak
         tl.store(alphas + offsets, alpha, i < classes)
         paths = alpha[None, :] + moves
@@ -87,7 +81,7 @@ def _forward(
     tl.store(scores + b, total + tl.log(tl.sum(tl.exp(alpha), 0).to(tl.float64)))
 
 
-@triton.jit(do_not_specialize=["frames"])
+@triton.jit(do_not_specialize=["transitions", "frames"])
 def _backward(
     transitions: tl.tensor,
     lengths: tl.tensor,
@@ -99,19 +93,17 @@ def _backward(
     size: tl.constexpr,
 ) -> None:
     b, i = tl.program_id(0).to(tl.int64), tl.arange(0, size)
-    length, moves = tl.load(lengths + b), _load_moves(transitions, i, classes)
+    length, moves = tl.load(lengths + b), load_moves(transitions, i, i, classes)
     offsets = (b * frames + length - 1) * classes + i
 
-    posterior = tl.exp(tl.load(alphas + offsets, (i < classes) & (length > 0), _FLOOR))
+    posterior = tl.exp(tl.load(alphas + offsets, (i < classes) & (length > 0), FLOOR))
     posterior /= tl.maximum(tl.sum(posterior, 0), 1.0)
     tl.store(occupancy + offsets, posterior, (i < classes) & (length > 0))
     expected = tl.zeros((size, size), tl.float32)
-    alpha = tl.load(alphas + offsets - classes, (i < classes) & (length > 1), _FLOOR)
+    alpha = tl.load(alphas + offsets - classes, (i < classes) & (length > 1), FLOOR)
     for step in range(1, length):
         offsets -= classes
-        next_alpha = tl.load(
-            alphas + offsets - classes, (i < classes) & (step + 1 < length), _FLOOR
-        )
+        next_alpha = tl.load(alphas + offsets - classes, (i < classes) & (step + 1 < length), FLOOR)
         paths = alpha[None, :] + moves
         weights = tl.exp(paths - tl.max(paths, 1)[:, None])
         pairs = weights * (posterior / tl.sum(weights, 1))[:, None]

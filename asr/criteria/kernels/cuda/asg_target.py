@@ -15,38 +15,39 @@ from asr.criteria.kernels.cuda.common import (
     sum_by_class,
     warps_for,
 )
+from asr.native.operators import operator
 
 
 def sum_target(
     emissions: Tensor, transitions: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor
 ) -> TargetPaths:
-    batch, frames, classes = emissions.shape
-    longest, size, tile = (
-        labels.shape[1],
-        block_size(labels.shape[1]),
-        min(block_size(classes), 128),
-    )
-    paths = TargetPaths(
-        score=transitions.new_empty(batch, dtype=torch.float64),
-        occupancy=transitions.new_empty(emissions.shape),
-        stays=transitions.new_empty(labels.shape),
-    )
-    shares, posteriors = transitions.new_empty(2, batch, frames, longest)
-    _forward[batch,](
-        emissions, transitions, labels, counts, lengths, shares, paths.score,
-        frames, classes, longest, size, num_warps=warps_for(size),
-    )  # fmt: skip
+    return TargetPaths(*asg_target(emissions, transitions, labels, counts, lengths))
+
+
+def _sweep(*tensors: Tensor) -> None:
+    emissions, transitions, labels, counts, lengths, score, occupancy, stays = tensors
+    (batch, frames, classes), longest = emissions.shape, labels.shape[1]
+    size, tile = block_size(longest), min(block_size(classes), 128)
+    shares, posteriors = (transitions.new_empty(batch, frames, longest) for _ in range(2))
+    warps = warps_for(size)
+    _forward[batch,](*tensors[:5], shares, score, frames, classes, longest, size, num_warps=warps)
     _backward[batch,](
-        counts, lengths, shares, posteriors, paths.stays, frames, longest, size,
-        num_warps=warps_for(size),
-    )  # fmt: skip
-    _occupancy[triton.cdiv(frames, 16), triton.cdiv(classes, tile), batch](
-        labels, counts, lengths, posteriors, paths.occupancy, frames, classes, longest, tile
+        counts, lengths, shares, posteriors, stays, frames, longest, size, num_warps=warps
     )
-    return paths
+    _occupancy[triton.cdiv(frames, 16), triton.cdiv(classes, tile), batch](
+        labels, counts, lengths, posteriors, occupancy, frames, classes, longest, tile
+    )
 
 
-@triton.jit(do_not_specialize=["frames", "longest"])
+@operator(_sweep)
+def asg_target(
+    emissions: Tensor, transitions: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    score = transitions.new_empty(lengths.shape, dtype=torch.float64)
+    return score, transitions.new_empty(emissions.shape), transitions.new_empty(labels.shape)
+
+
+@triton.jit(do_not_specialize=["transitions", "frames", "longest"])
 def _forward(
     emissions: tl.tensor,
     transitions: tl.tensor,

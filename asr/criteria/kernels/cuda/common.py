@@ -1,18 +1,11 @@
 """What the Triton kernels share."""
 
-import contextlib
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 NEVER = tl.constexpr(float("-inf"))
-
-
-def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device. Under its interpreter, tensors are on the host."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+# Stands in for -inf in ASG's sums, where the difference of two would be NaN.
+FLOOR = tl.constexpr(-1e30)
 
 
 def block_size(count: int) -> int:
@@ -70,3 +63,18 @@ def sum_by_class(
         one_hot = (label[:, None] == classes[None, :]).to(tl.float32)
         total += tl.dot(tile, one_hot, input_precision="ieee")
     return total
+
+
+@triton.jit
+def load_moves(transitions: tl.tensor, i: tl.tensor, j: tl.tensor, classes: tl.tensor) -> tl.tensor:
+    """The scores of ASG's moves from the classes j to the classes i."""
+    inside = (i < classes)[:, None] & (j < classes)[None, :]
+    moves = tl.load(transitions + (1 + i[:, None]) * classes + j[None, :], inside, NEVER)
+    return tl.where(moves < FLOOR, FLOOR, moves)
+
+
+@triton.jit
+def less_peak(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    scores = tl.where(scores < FLOOR, FLOOR, scores)
+    peak = tl.max(scores, 0)
+    return scores - peak, peak.to(tl.float64)

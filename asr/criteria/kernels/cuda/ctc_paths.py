@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from asr.criteria.kernels.cuda.common import (
     NEVER,
@@ -18,51 +17,70 @@ from asr.criteria.kernels.cuda.common import (
     from_next,
     from_previous,
     log_add,
-    on_device_of,
     sum_by_class,
     warps_for,
 )
+from asr.native.operators import operator
 
 
-class CTCLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int
-    ) -> Tensor:
-        batch, frames, classes = logits.shape
-        longest, size = labels.shape[1], block_size(labels.shape[1] + 1)
-        normalisers = logits.new_empty(batch, frames, dtype=torch.float64)
-        shares = logits.new_empty(batch, frames + 1, 2, longest + 1, dtype=torch.float32)
-        losses = logits.new_empty(batch, dtype=torch.float32)
-        _normalise[triton.cdiv(frames, 16), batch](
-            logits, lengths, normalisers, frames, classes, min(block_size(classes), 256)
-        )
-        _forward[batch,](
-            logits, normalisers, labels, counts, lengths, shares, losses,
-            frames, classes, longest, blank, size, num_warps=warps_for(size),
-        )  # fmt: skip
-        ctx.save_for_backward(logits, normalisers, labels, counts, lengths, shares, losses)
-        ctx.blank = blank
-        return losses
+def _sweep(
+    logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int, *outputs: Tensor
+) -> None:
+    losses, normalisers, shares = outputs
+    (batch, frames, classes), longest = logits.shape, labels.shape[1]
+    _normalise[triton.cdiv(frames, 16), batch](
+        logits, lengths, normalisers, frames, classes, min(block_size(classes), 256)
+    )
+    inputs, size = (logits, normalisers, labels, counts, lengths), block_size(longest + 1)
+    _forward[batch,](
+        *inputs, shares, losses, frames, classes, longest, blank, size, num_warps=warps_for(size)
+    )
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        logits, normalisers, labels, counts, lengths, shares, losses = ctx.saved_tensors
-        batch, frames, classes = logits.shape
-        longest, size = labels.shape[1], block_size(labels.shape[1] + 1)
-        posteriors, gradient = shares.new_empty(batch, frames, longest), torch.empty_like(logits)
-        tile = min(block_size(classes), 128)
-        with on_device_of(logits):
-            _backward[batch,](
-                labels, counts, lengths, shares, posteriors, frames, longest, size,
-                num_warps=warps_for(size),
-            )  # fmt: skip
-            _gradient[triton.cdiv(frames, 16), triton.cdiv(classes, tile), batch](
-                logits, normalisers, labels, counts, lengths, posteriors, losses,
-                weights.contiguous(), gradient, frames, classes, longest, ctx.blank, tile,
-            )  # fmt: skip
-        return gradient, None, None, None, None
+
+@operator(_sweep)
+def ctc(
+    logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The losses, each frame's log-sum-exp, and the shares that the backward pass splits by."""
+    batch, frames, _ = logits.shape
+    return (
+        logits.new_empty(batch, dtype=torch.float32),
+        logits.new_empty(batch, frames, dtype=torch.float64),
+        logits.new_empty(batch, frames + 1, 2, labels.shape[1] + 1, dtype=torch.float32),
+    )
+
+
+def _sweep_back(weights: Tensor, saved: list[Tensor], blank: int, gradient: Tensor) -> None:
+    logits, labels, counts, lengths, losses, normalisers, shares = (x.contiguous() for x in saved)
+    (batch, frames, classes), longest = logits.shape, labels.shape[1]
+    size, tile = block_size(longest + 1), min(block_size(classes), 128)
+    targets, posteriors = (labels, counts, lengths), shares.new_empty(batch, frames, longest)
+    _backward[batch,](
+        *targets, shares, posteriors, frames, longest, size, num_warps=warps_for(size)
+    )
+    sizes = frames, classes, longest, blank, tile
+    _gradient[triton.cdiv(frames, 16), triton.cdiv(classes, tile), batch](
+        logits, normalisers, *targets, posteriors, losses, weights, gradient, *sizes
+    )
+
+
+@operator(_sweep_back)
+def ctc_backward(weights: Tensor, saved: list[Tensor], blank: int) -> Tensor:
+    return saved[0].new_empty(saved[0].shape)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.blank = inputs[4]
+
+
+def _gradients(ctx: Any, weights: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    return ctc_backward(weights, list(ctx.saved_tensors), ctx.blank), None, None, None, None
+
+
+ctc.register_autograd(_gradients, setup_context=_keep)
 
 
 @triton.jit(do_not_specialize=["frames"])

@@ -15,25 +15,25 @@ from torch.autograd.function import once_differentiable
 from asr.criteria.inputs import to_device
 from asr.criteria.kernels.cuda.common import NEVER, block_size, log_add, warps_for
 from asr.criteria.kernels.picking import add_at
-from asr.criteria.lattice import NONE, Lattice
+from asr.criteria.lattice import NONE, PackedLattice
+from asr.native.operators import operator
 
 
 class LatticeSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, scores: Tensor, arcs: Tensor, lattice: Lattice, lengths: Tensor
+        ctx: Any, scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor
     ) -> Tensor:
         labels, sources, starts, ends, exits = (
-            to_device(torch.from_numpy(each), scores.device).long()
-            for each in (*lattice[:4], lattice.exits())
+            to_device(each, scores.device).long() for each in (*lattice[:4], lattice.exits)
         )
         batch, frames, classes = scores.shape
         states = labels.shape[1]
         emitted = scores.gather(2, labels[:, None].expand(-1, frames, -1))
         successors = torch.where(exits == NONE, NONE, exits % states)
         leaving = arcs.flatten(1).gather(1, exits.clamp_min(0).flatten(1)).view_as(exits)
-        alpha = _sweep(emitted, sources, arcs, starts, lengths, backwards=False) + emitted
-        beta = _sweep(emitted, successors, leaving, ends, lengths, backwards=True)
+        alpha = lattice_sweep(emitted, sources, arcs, starts, lengths, False) + emitted
+        beta = lattice_sweep(emitted, successors, leaving, ends, lengths, True)
 
         total = (alpha[:, 0] + beta[:, 0]).logsumexp(1).masked_fill(lengths == 0, -torch.inf)
         beta -= total.masked_fill(total == -torch.inf, torch.inf)[:, None, None]
@@ -58,18 +58,20 @@ class LatticeSum(torch.autograd.Function):
         return of_scores * weights, of_arcs * weights, None, None
 
 
-def _sweep(
+def _sweep(emitted: Tensor, links: Tensor, *rest: Any) -> None:
+    arcs, first, lengths, backwards, arriving = rest
+    batch, frames, states = emitted.shape
+    inputs, size = (emitted, links, arcs, first, lengths), block_size(states)
+    sizes = frames, states, links.shape[1], backwards, size
+    _arrive[batch,](*inputs, arriving.fill_(-torch.inf), *sizes, num_warps=warps_for(size))
+
+
+@operator(_sweep)
+def lattice_sweep(
     emitted: Tensor, links: Tensor, arcs: Tensor, first: Tensor, lengths: Tensor, backwards: bool
 ) -> Tensor:
     """[batch, frames, states]: the score with which paths arrive, before their frame's own."""
-    batch, frames, states = emitted.shape
-    arriving = emitted.new_full(emitted.shape, -torch.inf, dtype=torch.float64)
-    size = block_size(states)
-    _arrive[batch,](
-        emitted, links.contiguous(), arcs.contiguous(), first, lengths, arriving, frames, states,
-        links.shape[1], backwards, size, num_warps=warps_for(size),
-    )  # fmt: skip
-    return arriving
+    return emitted.new_empty(emitted.shape, dtype=torch.float64)
 
 
 @triton.jit(do_not_specialize=["frames", "states", "num_arcs"])

@@ -5,33 +5,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asr.criteria.kernels.cuda.common import NEVER, block_size, on_device_of
+from asr.criteria.kernels.cuda.common import NEVER, block_size
+from asr.native.operators import operator
 
 
-def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+def _find_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor, paths: Tensor) -> None:
     batch, frames, classes = emissions.shape
-    best = emissions.new_empty(emissions.shape, dtype=torch.float64)
-    paths = lengths.new_zeros(batch, frames)
-    size = block_size(classes)
-    with on_device_of(emissions):
-        # With one stage, the compiler does not move a load ahead of the barrier that guards it.
-        _viterbi[batch,](
-            emissions.contiguous(), transitions.float().contiguous(), lengths, best,
-            paths, frames, classes, size, min(size, max(8192 // size, 1)),
-            num_warps=4 if size <= 32 else 16, num_stages=1,
-        )  # fmt: skip
-    return paths
+    best, size = emissions.new_empty(emissions.shape, dtype=torch.float64), block_size(classes)
+    sizes = frames, classes, size, min(size, max(8192 // size, 1))
+    # With one stage, the compiler does not move a load ahead of the barrier that guards it.
+    options = {"num_warps": 4 if size <= 32 else 16, "num_stages": 1}
+    _viterbi[batch,](emissions, transitions, lengths, best, paths.zero_(), *sizes, **options)
 
 
+@operator(_find_paths)
+def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+    return lengths.new_empty(emissions.shape[:2])
+
+
+def _keep_firsts(
+    paths: Tensor, lengths: Tensor, dropped: int, labels: Tensor, counts: Tensor
+) -> None:
+    _collapse[len(paths),](paths, lengths, labels.zero_(), counts, paths.shape[1], dropped, 256)
+
+
+@operator(_keep_firsts)
 def collapse(paths: Tensor, lengths: Tensor, dropped: int) -> tuple[Tensor, Tensor]:
-    paths = paths.contiguous()
-    labels, counts = torch.zeros_like(paths), torch.empty_like(lengths)
-    with on_device_of(paths):
-        _collapse[len(paths),](paths, lengths, labels, counts, paths.shape[1], dropped, 256)
-    return labels, counts
+    return paths.new_empty(paths.shape), lengths.new_empty(lengths.shape)
 
 
-@triton.jit(do_not_specialize=["frames"])
+@triton.jit(do_not_specialize=["transitions", "frames"])
 def _viterbi(
     emissions: tl.tensor,
     transitions: tl.tensor,

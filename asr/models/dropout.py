@@ -1,0 +1,66 @@
+"""Dropout whose mask is a hash of an utterance's seed and of each element's place in it.
+
+Nothing is stored for the backward pass, which computes the mask again. Nor does a mask depend on
+the padding or on the rest of the batch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Mask(NamedTuple):
+    rate: float = 0.0
+    seeds: Tensor | None = None  # [batch], on the device.
+
+
+NO_MASK = Mask()
+
+
+@dataclass
+class _Keys:
+    keys: Tensor
+    drawn: int = 0
+
+
+_keyed: list[_Keys] = []
+
+
+@contextlib.contextmanager
+def keyed_dropout(keys: Tensor) -> Iterator[None]:
+    """In this block, an utterance's masks follow from its key [batch], and not from a generator."""
+    _keyed.append(_Keys(keys))
+    try:
+        yield
+    finally:
+        _keyed.pop()
+
+
+def draw_masks(count: int, rate: float, hidden: Tensor) -> list[Mask]:
+    """Independent masks for the utterances of `hidden`, which is [batch, ...]."""
+    if not rate:
+        return [NO_MASK] * count
+    batch, device = hidden.shape[0], hidden.device
+    # A model of the user's may run one of ours on other rows than the batch's.
+    if _keyed and len(_keyed[-1].keys) == batch:
+        source = _keyed[-1]
+        seeds = (
+            source.keys + torch.arange(source.drawn, source.drawn + count, device=device)[:, None]
+        )
+        source.drawn += count
+    else:
+        seeds = torch.randint(2**32, (count, batch), device=device)
+    return [Mask(rate, row) for row in seeds.unbind()]
+
+
+# An element is dropped if the top 24 bits of MurmurHash3's finaliser, over a Weyl sequence that
+# starts at the hashed seed, are below the threshold.
+WEYL_STEP, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
+
+
+def threshold_and_gain(rate: float) -> tuple[int, float]:
+    return round(rate * 2**24), 1 / (1 - rate) if rate < 1 else 0.0

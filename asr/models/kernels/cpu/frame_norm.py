@@ -1,0 +1,170 @@
+"""total = residual + scale * dropout(hidden + bias), and its layer norm, as in `cuda`'s file."""
+
+import math
+
+import numpy as np
+import torch
+from numba import prange
+from numpy import ndarray
+from torch import Tensor
+
+from asr.models.kernels.cpu import common
+from asr.models.kernels.cpu.common import as_rows, as_vector, counts_of, filling, mask_arguments
+from asr.models.kernels.reference import EPSILON
+from asr.native.jit import kernel, reduction
+from asr.native.vector import f32
+
+
+def layer_norm(
+    hidden: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    lengths: Tensor,
+    seeds: Tensor | None,
+    dropout: float,
+    scale: float,
+    silu: bool,
+    _dtype: torch.dtype,
+    total: Tensor,
+    normed: Tensor,
+) -> None:
+    inputs = as_rows(hidden), as_vector(bias, hidden.shape[2]), as_rows(residual)
+    affine = as_vector(norm_weight), as_vector(norm_bias)
+    mask = mask_arguments(seeds, dropout, len(hidden), scale)
+    with filling(total, normed) as outputs:
+        _forward(*inputs, *affine, counts_of(lengths, hidden), *mask, silu, *outputs)
+
+
+def layer_norm_backward(
+    of_normed: Tensor,
+    of_total: Tensor | None,
+    total: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    lengths: Tensor,
+    seeds: Tensor | None,
+    dropout: float,
+    scale: float,
+    silu: bool,
+    _hidden_dtype: torch.dtype,
+    _has_residual: bool,
+    of_hidden: Tensor,
+    of_residual: Tensor,
+    sums: Tensor,
+) -> None:
+    inputs = as_rows(of_normed), as_rows(of_total), as_rows(total)
+    affine = as_vector(norm_weight), as_vector(norm_bias)
+    mask = mask_arguments(seeds, dropout, len(total), scale)
+    partial = torch.zeros(len(total), *sums.shape)
+    with filling(of_hidden, of_residual) as outputs:
+        _backward(*inputs, *affine, counts_of(lengths, total), *mask, silu, *outputs, partial)
+    torch.sum(partial, 0, out=sums)
+
+
+@reduction
+def _normalise(x: ndarray) -> np.float32:
+    """In place. Return the reciprocal deviation."""
+    total = squares = f32(0)
+    for c in range(len(x)):
+        total += x[c]
+    mean = total / f32(len(x))
+    for c in range(len(x)):
+        centred = x[c] - mean
+        x[c] = centred
+        squares += centred * centred
+    reciprocal = f32(1) / f32(math.sqrt(squares / f32(len(x)) + f32(EPSILON)))
+    for c in range(len(x)):
+        x[c] *= reciprocal
+    return reciprocal
+
+
+@reduction
+def _undo_norm(y: ndarray, norm_weight: ndarray, reciprocal: np.float32, g: ndarray) -> None:
+    plain = weighted = f32(0)
+    for c in range(len(g)):
+        of_y = g[c] * norm_weight[c]
+        g[c] = of_y
+        plain += of_y
+        weighted += of_y * y[c]
+    plain, weighted = plain / f32(len(g)), weighted / f32(len(g))
+    for c in range(len(g)):
+        g[c] = (g[c] - plain - y[c] * weighted) * reciprocal
+
+
+@kernel
+def _forward(
+    hidden: ndarray,
+    bias: ndarray,
+    residual: ndarray,
+    norm_weight: ndarray,
+    norm_bias: ndarray,
+    counts: ndarray,
+    seeds: ndarray,
+    threshold: np.uint32,
+    gain: np.float32,
+    silu: bool,
+    total: ndarray,
+    normed: ndarray,
+) -> None:
+    for b in prange(len(hidden)):
+        x, spare = np.empty(len(bias), np.float32), np.empty(len(bias), np.float32)
+        for t in range(counts[b]):
+            common.read(hidden[b, t], x)
+            common.add(bias, x)
+            common.drop(x, t, seeds[b], threshold, gain)
+            if len(residual):
+                common.read(residual[b, t], spare)
+                common.add(spare, x)
+            common.write(x, total[b, t])
+            _normalise(x)
+            common.scale_and_shift(x, norm_weight, norm_bias, spare)
+            if silu:
+                common.silu(spare)
+            common.write(spare, normed[b, t])
+        common.clear_padding(total[b], counts[b])
+        common.clear_padding(normed[b], counts[b])
+
+
+@kernel
+def _backward(
+    of_normed: ndarray,
+    of_total: ndarray,
+    total: ndarray,
+    norm_weight: ndarray,
+    norm_bias: ndarray,
+    counts: ndarray,
+    seeds: ndarray,
+    threshold: np.uint32,
+    gain: np.float32,
+    silu: bool,
+    of_hidden: ndarray,
+    of_residual: ndarray,
+    partial: ndarray,
+) -> None:
+    width = len(norm_weight)
+    for b in prange(len(total)):
+        y, g = np.empty(width, np.float32), np.empty(width, np.float32)
+        spare, sums = np.empty(width, np.float32), partial[b]
+        for t in range(counts[b]):
+            common.read(total[b, t], y)
+            reciprocal = _normalise(y)
+            common.read(of_normed[b, t], g)
+            if silu:
+                common.scale_and_shift(y, norm_weight, norm_bias, spare)
+                common.undo_silu(spare, g)
+            common.add_product(g, y, sums[1])
+            common.add(g, sums[2])
+            _undo_norm(y, norm_weight, reciprocal, g)
+            if len(of_total):
+                common.read(of_total[b, t], spare)
+                common.add(spare, g)
+            if len(of_residual):
+                common.write(g, of_residual[b, t])
+            common.drop(g, t, seeds[b], threshold, gain)
+            common.add(g, sums[0])
+            common.write(g, of_hidden[b, t])
+        common.clear_padding(of_hidden[b], counts[b])
+        if len(of_residual):
+            common.clear_padding(of_residual[b], counts[b])

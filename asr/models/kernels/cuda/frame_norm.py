@@ -1,0 +1,178 @@
+"""total = residual + scale * dropout(hidden + bias), and its layer norm, with a SiLU or not.
+
+A program holds whole frames in its registers. With y the normalised total, g the gradient of y, and
+means over the channels:
+
+    gradient of the total += (g - mean(g) - y * mean(g * y)) / deviation
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from asr.models.kernels.cuda.common import (
+    EPSILON,
+    kept,
+    kernel,
+    mask_arguments,
+    read,
+    read_vector,
+    silu_slope,
+    tile_of,
+)
+
+_SPAN = tl.constexpr(32)  # The frames whose parameter gradients one program adds up.
+
+
+def layer_norm(
+    hidden: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    lengths: Tensor,
+    seeds: Tensor | None,
+    dropout: float,
+    scale: float,
+    silu: bool,
+    _dtype: torch.dtype,
+    total: Tensor,
+    normed: Tensor,
+) -> None:
+    batch, frames, width = hidden.shape
+    inputs = hidden, bias, residual, norm_weight, norm_bias
+    mask, (rows, columns) = mask_arguments(lengths, seeds, dropout), _tile(width)
+    _forward[triton.cdiv(frames, rows), batch](
+        *inputs, total, normed, *mask, scale, frames, width, silu, rows, columns, num_warps=8
+    )
+
+
+def layer_norm_backward(
+    of_normed: Tensor,
+    of_total: Tensor | None,
+    total: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    lengths: Tensor,
+    seeds: Tensor | None,
+    dropout: float,
+    scale: float,
+    silu: bool,
+    _hidden_dtype: torch.dtype,
+    has_residual: bool,
+    of_hidden: Tensor,
+    of_residual: Tensor,
+    sums: Tensor,
+) -> None:
+    batch, frames, width = total.shape
+    spans = triton.cdiv(frames, _SPAN.value)
+    inputs = of_normed, of_total, total, norm_weight, norm_bias
+    partial = sums.new_empty(batch * spans, *sums.shape)
+    outputs = of_hidden, of_residual if has_residual else None, partial
+    mask = mask_arguments(lengths, seeds, dropout)
+    _backward[spans, batch](
+        *inputs, *outputs, *mask, scale, frames, width, silu, *_tile(width), num_warps=8
+    )
+    torch.sum(partial, 0, out=sums)
+
+
+def _tile(width: int) -> tuple[int, int]:
+    columns = triton.next_power_of_2(width)
+    return min(max(2048 // columns, 1), _SPAN.value), columns
+
+
+@triton.jit
+def _normalise(x: tl.tensor, is_audio: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The normalised frames, and their reciprocal deviations."""
+    centred = tl.where(is_audio, x - tl.sum(x, 1)[:, None] / width, 0.0)
+    reciprocal = 1 / tl.sqrt(tl.sum(centred * centred, 1)[:, None] / width + EPSILON)
+    return centred * reciprocal, reciprocal
+
+
+@kernel
+def _forward(
+    hidden: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    total: tl.tensor,
+    normed: tl.tensor,
+    lengths: tl.tensor,
+    seeds: tl.tensor,
+    threshold: tl.tensor,
+    gain: tl.tensor,
+    scale: tl.tensor,
+    frames: tl.tensor,
+    width: tl.tensor,
+    silu: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    b, t, c = tl.program_id(1), tl.program_id(0) * rows + tl.arange(0, rows), tl.arange(0, columns)
+    offsets, inside, is_audio = tile_of(lengths, b, t, c, frames, width)
+    x = read(hidden + offsets, is_audio) + read_vector(bias, c, width)
+    keep = is_audio & kept(tl.load(seeds + b), t, c, width, threshold)
+    x = tl.where(keep, x * (gain * scale), 0.0)
+    if residual is not None:
+        x += read(residual + offsets, is_audio)
+    tl.store(total + offsets, x, inside)
+
+    y, _ = _normalise(x, is_audio, width)
+    y = y * read_vector(norm_weight, c, width) + read_vector(norm_bias, c, width)
+    if silu:
+        y *= tl.sigmoid(y)
+    tl.store(normed + offsets, tl.where(is_audio, y, 0.0), inside)
+
+
+@kernel
+def _backward(
+    of_normed: tl.tensor,
+    of_total: tl.tensor,
+    total: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    of_hidden: tl.tensor,
+    of_residual: tl.tensor,
+    partial: tl.tensor,
+    lengths: tl.tensor,
+    seeds: tl.tensor,
+    threshold: tl.tensor,
+    gain: tl.tensor,
+    scale: tl.tensor,
+    frames: tl.tensor,
+    width: tl.tensor,
+    silu: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    b, c = tl.program_id(1), tl.arange(0, columns)
+    seed, factor = tl.load(seeds + b), read_vector(norm_weight, c, width)
+    offset = read_vector(norm_bias, c, width)
+    of_bias = tl.zeros((rows, columns), tl.float32)
+    of_norm_weight = tl.zeros((rows, columns), tl.float32)
+    of_norm_bias = tl.zeros((rows, columns), tl.float32)
+    for first in range(0, _SPAN, rows):
+        t = tl.program_id(0) * _SPAN + first + tl.arange(0, rows)
+        offsets, inside, is_audio = tile_of(lengths, b, t, c, frames, width)
+        y, reciprocal = _normalise(read(total + offsets, is_audio), is_audio, width)
+        g = read(of_normed + offsets, is_audio)
+        if silu:
+            g *= silu_slope(y * factor + offset)
+        of_norm_weight += g * y
+        of_norm_bias += g
+        g *= factor
+        explained = (tl.sum(g, 1)[:, None] + y * tl.sum(g * y, 1)[:, None]) / width
+        g = tl.where(is_audio, (g - explained) * reciprocal, 0.0)
+        if of_total is not None:
+            g += read(of_total + offsets, is_audio)
+        if of_residual is not None:
+            tl.store(of_residual + offsets, g, inside)
+        g = tl.where(kept(seed, t, c, width, threshold), g * (gain * scale), 0.0)
+        tl.store(of_hidden + offsets, g, inside)
+        of_bias += g
+    partial += 3 * (b.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * width + c
+    tl.store(partial, tl.sum(of_bias, 0), c < width)
+    tl.store(partial + width, tl.sum(of_norm_weight, 0), c < width)
+    tl.store(partial + 2 * width, tl.sum(of_norm_bias, 0), c < width)

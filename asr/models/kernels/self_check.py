@@ -1,0 +1,74 @@
+"""Hold a fused layer to its reference, on a tiny ragged batch with the types of a real call."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asr.models.kernels import operators, reference
+from asr.native.gpu import assert_matches
+
+# More frames than one tile of any kernel, a few, and one.
+_LENGTHS = (70, 19, 1)
+_FREE = ("lengths", "seeds", "dropout", "scale")  # No kernel is compiled for their values.
+
+
+def variant_of(arguments: dict[str, Any]) -> Hashable:
+    return tuple(
+        (value.dtype, value.shape[-1]) if isinstance(value, Tensor) else value
+        for name, value in arguments.items()
+        if name not in _FREE
+    )
+
+
+def check(name: str, arguments: dict[str, Any]) -> None:
+    """Raise AssertionError if an output or a gradient differs from the reference's."""
+    example, device = _example(arguments), arguments["hidden"].device
+    dtypes = [value.dtype for value in example.values() if isinstance(value, Tensor)]
+    assert_matches(
+        _results(name, getattr(operators, name), example, device),
+        _results(name, getattr(reference, name), example, torch.device("cpu")),
+        min(*dtypes, arguments.get("dtype", torch.float32), key=lambda dtype: dtype.itemsize),
+    )
+
+
+def _example(arguments: dict[str, Any]) -> dict[str, Any]:
+    generator, lengths = torch.Generator().manual_seed(0), torch.tensor(_LENGTHS)
+    fixed = {"lengths": lengths, "seeds": torch.tensor([1, 2**31, 2**40]), "dropout": 0.25}
+    example = {}
+    for name, value in arguments.items():
+        if name in fixed:
+            value = fixed[name]
+        elif name in ("hidden", "residual") and value is not None:
+            rows = torch.randn(len(lengths), max(_LENGTHS), value.shape[2], generator=generator)
+            rows[torch.arange(max(_LENGTHS)) >= lengths[:, None]] = math.nan
+            value = rows.to(value.dtype)
+        elif isinstance(value, Tensor):
+            shape = (max(_LENGTHS), value.shape[1]) if name == "turns" else value.shape
+            value = torch.randn(shape, generator=generator).to(value.dtype)
+        example[name] = value
+    return example
+
+
+def _results(
+    name: str, function: Callable[..., Any], example: dict[str, Any], device: torch.device
+) -> list[Tensor]:
+    arguments = {
+        key: value.to(device, copy=True) if isinstance(value, Tensor) else value
+        for key, value in example.items()
+    }
+    inputs = [
+        value.requires_grad_()
+        for key, value in arguments.items()
+        if isinstance(value, Tensor) and value.is_floating_point() and key != "turns"
+    ]
+    outputs = function(*arguments.values())
+    outputs = [outputs] if isinstance(outputs, Tensor) else [o for o in outputs if o.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(each.shape, generator=generator).to(each) for each in outputs]
+    results = [*outputs, *torch.autograd.grad(outputs, inputs, weights, retain_graph=True)]
+    if name == "layer_norm":  # Its backward kernel has a variant for a sum that nothing reads.
+        results += torch.autograd.grad(outputs[1], inputs, weights[1])
+    return [each.detach() for each in results]

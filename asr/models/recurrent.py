@@ -1,0 +1,70 @@
+"""Run PyTorch's recurrent layers in the ways that stay right, and fast, on cuDNN."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+
+def run_recurrent(layer: Callable[..., Any], inputs: Any, *rest: Any, **named: Any) -> Any:
+    """Call a recurrent layer, in float32 where a GPU's autocast asks for bf16.
+
+    Autocast would give cuDNN fp16 instead, whose gradients underflow without a scaled loss.
+    """
+    wants_bf16 = (
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
+    )
+    if not (wants_bf16 and inputs.is_cuda):
+        return layer(inputs, *rest, **named)
+    with _without_cuda_autocast():
+        return layer(inputs.float(), *rest, **named)
+
+
+def run_one_layer(stack: nn.RNNBase, number: int, inputs: PackedSequence) -> PackedSequence:
+    """One layer of a stack by itself, so that the dropout between layers can be ours.
+
+    cuDNN builds the state of its own dropout anew after each seeding, which is in every step.
+    """
+    directions = stack.all_weights[number * (1 + stack.bidirectional) :][: 1 + stack.bidirectional]
+    weights = [weight for direction in directions for weight in direction]
+    zeros = inputs.data.new_zeros(
+        len(directions), inputs.batch_sizes.tolist()[0], stack.hidden_size
+    )
+    function = getattr(torch, stack.mode.lower())  # lstm, gru or rnn_tanh.
+    state: Tensor | list[Tensor] = [zeros, zeros] if stack.mode == "LSTM" else zeros
+    settings = stack.bias, 1, 0.0, stack.training, stack.bidirectional
+    outputs = function(inputs.data, inputs.batch_sizes, state, weights, *settings)[0]
+    return PackedSequence(outputs, inputs.batch_sizes)
+
+
+def keep_weights_in_place(model: nn.Module) -> None:
+    """On a GPU, a recurrent layer moves its weights into one buffer of its own.
+
+    They would leave the storage that ZeRO and FSDP write to, and never see an update.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters = _leave_alone  # type: ignore[method-assign]
+            allow_scattered_weights()
+
+
+def allow_scattered_weights() -> None:
+    """cuDNN then copies the weights together at each call, and would warn of it each time."""
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+
+
+def _leave_alone() -> None:
+    pass
+
+
+@contextlib.contextmanager
+def _without_cuda_autocast() -> Iterator[None]:
+    torch.set_autocast_enabled("cuda", False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", True)
