@@ -1,11 +1,12 @@
 """Kaldi data directories: `wav.scp` and `text`, with `segments`, `utt2spk` and `utt2dur` if any."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
-from asr.data.audio import TOLERANCE_SECONDS
+from asr.data.audio import OVERSHOOT_SECONDS
 from asr.data.columns import as_seconds
 from asr.data.commands import audio_from_command
 from asr.errors import InputError
@@ -38,7 +39,7 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
         elif len(times) > 1 and recording in lengths:
             # Without its audio, a segment can still be held to the recording's stated length.
             end, length = as_seconds(times[1]) or 0, as_seconds(lengths[recording][1]) or math.inf
-            if end > length + TOLERANCE_SECONDS:
+            if end > length + OVERSHOOT_SECONDS:
                 message = (
                     f"the segment ends at {end:g} s in a recording of {length:g} s. Correct it."
                 )
@@ -76,7 +77,31 @@ def _read_table(source: Source, path: Path, required: bool) -> Table:
 def _recording(source: Source, scp: Path, number: int, entry: str) -> Audio | None:
     if entry.endswith("|"):
         return audio_from_command(entry, source, scp, f"{scp}, line {number}")
-    return Audio(source.locate(entry.strip('"'), scp))
+    entry = entry.strip('"')
+    if in_archive := re.fullmatch(r"(.+):(\d+)", entry):
+        archive = source.locate(in_archive[1], scp)
+        if Path(archive).is_file():
+            return _member(source, archive, int(in_archive[2]), f"{scp}, line {number}")
+    return Audio(source.locate(entry, scp))
+
+
+def _member(source: Source, archive: str, offset: int, origin: str) -> Audio | None:
+    """`file.ark:offset` is a WAV file that starts at that byte, and states its own size."""
+    source.depends_on(Path(archive))
+    try:
+        with Path(archive).open("rb") as file:
+            file.seek(offset)
+            header = file.read(8)
+    except (OSError, ValueError) as error:
+        source.reject(origin, f"{archive} cannot be read at byte {offset}: {error}. Correct it.")
+        return None
+    if not header.startswith(b"RIFF"):
+        message = f"{archive} has no WAV data at byte {offset}. Write the archive with wav-copy."
+        source.reject(origin, message, "unreadable audio")
+        return None
+    return Audio(
+        archive, kind="member", place=f"{offset}:{8 + int.from_bytes(header[4:], 'little')}"
+    )
 
 
 def _segment(source: Source, audio: Audio, times: list[str], origin: str) -> Audio | None:

@@ -1,4 +1,4 @@
-"""NeMo manifests: JSON lines with `audio_filepath`. With an `offset`, `duration` cuts a segment."""
+"""NeMo manifests: JSON lines with `audio_filepath`. `offset` and `duration` cut a segment."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,8 @@ from asr.data import Source, Utterance, protocol_classes, read_list
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
-    return read_list(source, source.list_file(name, [".json", ".jsonl", ".txt", ".manifest"]))
+    path = source.list_file(name, [".json", ".jsonl", ".txt", ".manifest"])
+    return read_list(source, path, source.config.duration_cuts)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -30,3 +30,9 @@ def test_the_manuals_links_lead_somewhere():
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
             assert not anchor or anchor in slugs, f"{page.name}: {name}#{anchor}"
+
+
+def test_nothing_needs_torchaudio_or_a_compiler():
+    """torchaudio imports only beside some builds of torch, and editdistance lacks wheels."""
+    files = [ROOT / "pyproject.toml", *ROOT.glob("asr/**/*.py"), *ROOT.glob("tools/*.py")]
+    assert [path for path in files if re.search("torchaudio|editdistance", path.read_text())] == []

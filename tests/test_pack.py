@@ -20,7 +20,7 @@ def shards(project):
     return project.folder / "shards"
 
 
-def test_shards_hold_the_corpus_exactly_and_a_batch_is_one_stretch(project, shards):
+def test_shards_hold_the_corpus_exactly_and_a_batch_takes_one_stretch_of_each(project, shards):
     config = load_config(project.config, ["data.dataset=auto", f"data.data_path={shards}"])
     packed, plain = Data(config.data, 0), Data(load_config(project.config).data, 0)
     for split in ("train", "validation", "test"):
@@ -37,7 +37,9 @@ def test_shards_hold_the_corpus_exactly_and_a_batch_is_one_stretch(project, shar
         packed.splits.usable("train"),
     )
     for batch in map(plan.__getitem__, range(len(plan))):
-        assert len({corpus[i].audio.source for i in batch}) == 1 and np.ptp(batch) <= len(batch) + 1
+        for shard in {corpus[i].audio.source for i in batch}:
+            stretch = [i for i in batch if corpus[i].audio.source == shard]
+            assert np.ptp(stretch) <= len(stretch) + 1
 
 
 def test_webdatasets_own_reader_opens_them(shards, corpus):

@@ -19,7 +19,7 @@ from asr import Recognizer
 from asr.config import load_config
 from asr.data import audio
 from asr.data.dataset import Data
-from asr.engine.device import peak_memory_mb
+from asr.engine import memory
 from asr.text.counts import Counts
 
 _RATE = 16_000
@@ -46,7 +46,7 @@ def cost(run: Path, path: Path) -> tuple[float, float]:
     recognizer.transcribe(np.random.default_rng(0).normal(0, 0.1, _RATE))
     started = time.perf_counter()
     recognizer.transcribe(path)
-    return time.perf_counter() - started, peak_memory_mb(torch.device("cpu"))
+    return time.perf_counter() - started, memory.peak_mb(torch.device("cpu"))
 
 
 def growth(run: Path, recording: np.ndarray) -> list[Figure]:

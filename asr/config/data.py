@@ -57,6 +57,8 @@ class CorpusConfig(Section):
     """Which column or key holds what, where the usual names do not settle it."""
     allow_commands: bool = False
     """Run the shell commands in a `wav.scp` or a Lhotse source."""
+    duration_cuts: bool = True
+    """In a NeMo manifest, a `duration` without an `offset` cuts a longer file, as in NeMo."""
     weight: PositiveFloat = 1.0
     """How often an epoch sees each training utterance of this corpus; 0.5 is a random half."""
 
@@ -102,6 +104,8 @@ class DataConfig(CorpusConfig):
     """Leave longer utterances out of training, in seconds."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a broken line or unreadable audio does. `skip` counts and lists them."""
+    fill_batches: bool = True
+    """Let a batch take utterances from several shards or row groups, so that it is full."""
     num_workers: NonNegativeInt | None = None
     """Loader processes a rank. By default none on a CPU, and up to 8 beside a GPU."""
     cache_features: bool = False

@@ -1,6 +1,7 @@
 """The `optim` section."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -8,10 +9,21 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    WrapValidator,
     model_validator,
 )
 
 from asr.config.section import Probability, Section, Share, Words
+
+
+def _limit(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(
+            f'it must be a positive number of seconds or "auto", not {value}'
+        ) from None
 
 
 class OptimConfig(Section):
@@ -21,8 +33,10 @@ class OptimConfig(Section):
     """Seconds of padded audio a batch, over all ranks. With `batch_size`, both limits hold."""
     accumulate: PositiveInt = 1
     """Batches whose gradients make one update."""
-    max_seconds_per_rank: PositiveFloat | None = None
-    """The most padded audio in one forward pass. Larger shares are split into micro-batches."""
+    max_seconds_per_rank: Annotated[
+        PositiveFloat | Literal["auto"] | None, WrapValidator(_limit)
+    ] = None
+    """The most padded audio in one pass; larger shares are split. `auto` finds what fits."""
     epochs: PositiveInt | None = None
     """The budget in passes over the training set."""
     max_steps: PositiveInt | None = None
@@ -63,6 +77,8 @@ class OptimConfig(Section):
     """Factors on the rate by pattern, such as {"model.linear.*": 10}. The first match counts."""
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     """Of the model's products. `fp16` scales the loss; `auto` looks at the hardware."""
+    tf32: bool = True
+    """Let a GPU's float32 products and convolutions round their inputs to TF32."""
     compile: bool = False
     """Run the model through `torch.compile`."""
     max_skipped_in_a_row: PositiveInt = 20

@@ -1,7 +1,6 @@
 """Decode audio of any supported format into mono samples."""
 
 import contextlib
-import functools
 import io
 import math
 import os
@@ -12,12 +11,12 @@ from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 import soundfile
-import torch
 from numpy import ndarray
 
 from asr.data.ffmpeg import open_with_ffmpeg
 from asr.data.headers import ends_inside_a_page, promised_size, sphere_fields
 from asr.data.parquet import read_cell
+from asr.data.resampling import resample
 from asr.data.utterance import Audio
 from asr.errors import InputError
 
@@ -27,6 +26,7 @@ SUFFIXES = frozenset(
 MAX_UTTERANCE_SECONDS = 4 * 3600
 # Segment times are rounded, and MP3 headers overstate by a frame or two.
 TOLERANCE_SECONDS = 0.1
+OVERSHOOT_SECONDS = 0.5  # How far a segment may end past its recording, as in Kaldi.
 _MP3_LEAD_SECONDS = 1
 
 
@@ -65,6 +65,7 @@ class _SoundFile(soundfile.SoundFile):
 class Extent(NamedTuple):
     seconds: float
     rate: int
+    is_whole: bool  # Whether it is all of its recording.
 
 
 def load(audio: Audio, sample_rate: int) -> ndarray:
@@ -117,24 +118,7 @@ def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:
     """The length and rate, from the header alone."""
     with _opened(audio) as decoder:
         count = _span(audio, decoder, limit_seconds)[1]
-        return Extent(count / decoder.samplerate, decoder.samplerate)
-
-
-def resample(samples: ndarray, rate: int, new_rate: int) -> ndarray:
-    if rate == new_rate:
-        return samples
-    return _resampler(rate, new_rate)(torch.from_numpy(samples)).numpy()
-
-
-@functools.lru_cache(maxsize=32)
-def _resampler(rate: int, new_rate: int) -> torch.nn.Module:
-    from torchaudio.transforms import Resample
-
-    # The filter bank has a row for each output phase, so a rate such as 44,101 would take
-    # gigabytes. Rounding it to 25 Hz changes the speed by about 0.1% at most.
-    if rate * new_rate // np.gcd(rate, new_rate) ** 2 > 2**22:
-        rate, new_rate = round(rate / 25), round(new_rate / 25)
-    return Resample(rate, new_rate, lowpass_filter_width=16)
+        return Extent(count / decoder.samplerate, decoder.samplerate, count == decoder.frames)
 
 
 def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) -> tuple[int, int]:
@@ -146,7 +130,9 @@ def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) 
     start = round(audio.offset_seconds * rate)
     available = decoder.frames - start
     count = available if audio.duration_seconds is None else round(audio.duration_seconds * rate)
-    if start < 0 or min(count, available) <= 0 or count > available + TOLERANCE_SECONDS * rate:
+    if audio.kind == "head" and count > available - TOLERANCE_SECONDS * rate:
+        count = available
+    if start < 0 or min(count, available) <= 0 or count > available + OVERSHOOT_SECONDS * rate:
         raise AudioError(
             f"the segment {start / rate:.2f}-{(start + count) / rate:.2f} s lies outside {name}, "
             f"which lasts {decoder.frames / rate:.2f} s. Correct its times.",
@@ -209,7 +195,7 @@ def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
         raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
     try:
         # Given a path, libsndfile reads without calling back into Python.
-        return _SoundFile(os.fsencode(audio.source) if audio.kind == "file" else file)
+        return _SoundFile(os.fsencode(audio.source) if audio.kind in ("file", "head") else file)
     except (soundfile.LibsndfileError, TypeError):
         file.seek(0)
         return open_with_ffmpeg(file, audio.source, sphere_fields(header))

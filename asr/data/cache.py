@@ -7,13 +7,30 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from asr.errors import InputError
 
 Loaded = TypeVar("Loaded")
+Stamps = dict[str, tuple[int, int]]
+
+verified: Stamps = {}  # The folders that this process found or made current.
+_vouched: Stamps = {}
+
+
+@contextlib.contextmanager
+def vouching(stamps: Stamps) -> Iterator[None]:
+    """In this block, the folders that another process has just verified are taken as current.
+
+    Or each rank would ask the file system about every audio file again.
+    """
+    _vouched.update(stamps)
+    try:
+        yield
+    finally:
+        _vouched.clear()
 
 
 def cache_root(configured: str | None) -> Path:
@@ -46,6 +63,7 @@ def cached(
         with folder.with_suffix(".lock").open("a+") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             if _usable(folder, is_current):
+                verified[str(folder)] = _stamp(folder)
                 return load(folder)
             fcntl.flock(lock, fcntl.LOCK_UN)
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -58,6 +76,7 @@ def cached(
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
+            verified[str(folder)] = _stamp(folder)
             return load(folder)
     except OSError as error:
         raise InputError(
@@ -65,8 +84,14 @@ def cached(
         ) from None
 
 
+def _stamp(folder: Path) -> tuple[int, int]:
+    """Differs for a folder that was built again, or that lies on another machine's disk."""
+    status = folder.stat()
+    return status.st_ino, status.st_mtime_ns
+
+
 def _usable(folder: Path, is_current: Callable[[Path], bool]) -> bool:
     try:
-        return is_current(folder)
+        return _vouched.get(str(folder)) == _stamp(folder) or is_current(folder)
     except (OSError, ValueError, KeyError, EOFError):  # Missing or damaged.
         return False

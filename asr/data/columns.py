@@ -43,7 +43,7 @@ def find_columns(names: Iterable[str], source: Source) -> dict[str, list[str]]:
     }
 
 
-def read_list(source: Source, path: Path) -> Iterator[Utterance]:
+def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterator[Utterance]:
     """The utterances of a JSON or delimited list with an audio and a text column."""
 
     def is_header(names: list[str]) -> bool:
@@ -69,6 +69,8 @@ def read_list(source: Source, path: Path) -> Iterator[Utterance]:
                     where = Audio(where.source, _time(offset), length)
                 elif start not in (None, "") and end not in (None, ""):
                     where = _between(where, _time(start), _time(end), seconds, layout[-1], source)
+                elif duration_cuts and seconds and seconds > 0:
+                    where = Audio(where.source, 0.0, seconds, kind="head")
             except ValueError as error:
                 source.reject(origin, str(error))
                 continue

@@ -10,7 +10,7 @@ from asr.data.cache import cache_root
 from asr.data.corpus import Corpus
 from asr.data.examples import CorpusExamples, Examples
 from asr.data.feature_cache import open_feature_cache
-from asr.data.features import Frontend, LogMel
+from asr.data.features import Frontend, LogMel, Stage
 from asr.data.modules import load_module, reads_utterances
 from asr.data.protocol import ModuleExamples, seed_global_generators
 from asr.data.splits import Splits
@@ -106,7 +106,10 @@ class Data:
         config = self.config
         if not self.splits:
             own = self._own_preprocessor
-            return ModuleExamples(self.module, own, config, split, self.seed, training)
+            # To a pretrained model, a module gives samples as one feature, or the encoder's states.
+            is_input = config.num_features == self.frontend.num_features
+            stage = Stage.FEATURES if is_input else Stage.STATES
+            return ModuleExamples(self.module, own, config, split, self.seed, training, stage)
         corpus = self.splits.usable(split, training)
         self._check_alphabet(corpus, split, training)
         cache = None

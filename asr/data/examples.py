@@ -13,7 +13,7 @@ from asr.data import audio
 from asr.data.augment import Mask, Noise, change_speed, draw_masks, draw_speeds, utterance_rng
 from asr.data.corpus import Corpus
 from asr.data.feature_cache import FeatureCache
-from asr.data.features import Frontend
+from asr.data.features import Frontend, Stage
 from asr.data.utterance import Utterance
 from asr.text import Preprocessor
 
@@ -35,6 +35,7 @@ class Examples(Protocol):
     shards: ndarray | None
     weights: ndarray | None
     fingerprint: str
+    stage: Stage
 
     def __len__(self) -> int: ...
 
@@ -58,6 +59,7 @@ class CorpusExamples:
     ) -> None:
         self.corpus, self.preprocessor, self.frontend = corpus, preprocessor, frontend
         self.config, self.seed, self.cache = config, seed, cache
+        self.stage = frontend.cached_stage if cache else Stage.AUDIO
         self._keys = corpus.keys
         self._speeds = [1.0] if seed is None else config.augment.speeds
         self.shards: ndarray | None = corpus.shards if corpus.shards.any() else None

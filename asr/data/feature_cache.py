@@ -4,6 +4,7 @@ features.bin   float32 [frames, bins], utterance after utterance, each at every 
 offsets.npy    the frame at which each starts; one without frames could not be read
 """
 
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -54,10 +55,16 @@ def open_feature_cache(
     cache: Path,
 ) -> FeatureCache:
     """`extract` maps samples to [bins, frames], and `settings` is all else that decides them."""
-    sources, states = hashlib.sha256(), hashlib.sha256()
+    sources = hashlib.sha256()
     for utterance in corpus:
         sources.update(ascii(utterance.audio).encode())
-        states.update(ascii(file_state(utterance.audio.source)).encode())
+
+    @functools.cache
+    def audio_state() -> str:
+        states = hashlib.sha256()
+        for utterance in corpus:
+            states.update(ascii(file_state(utterance.audio.source)).encode())
+        return states.hexdigest()
 
     def compute(utterance: Utterance) -> list[ndarray]:
         try:
@@ -69,7 +76,7 @@ def open_feature_cache(
 
     def build(folder: Path) -> None:
         log.info("Caching the features of %s utterances in %s.", f"{len(corpus):,}", cache)
-        offsets = [0]
+        offsets, state = [0], audio_state()
         with (folder / "features.bin").open("wb") as file:
             for variants in parallel_map(compute, corpus, len(corpus), "Computing features"):
                 for rows in variants:
@@ -77,11 +84,11 @@ def open_feature_cache(
                     offsets.append(offsets[-1] + len(rows))
             size = file.tell()
         np.save(folder / "offsets.npy", offsets)
-        (folder / "state").write_text(f"{VERSION} {states.hexdigest()} {size}")
+        (folder / "state").write_text(f"{VERSION} {state} {size}")
 
     def is_current(folder: Path) -> bool:
         size = (folder / "features.bin").stat().st_size
-        return (folder / "state").read_text() == f"{VERSION} {states.hexdigest()} {size}"
+        return (folder / "state").read_text() == f"{VERSION} {audio_state()} {size}"
 
     name = digest(VERSION, sources.hexdigest(), settings, sample_rate, list(speeds))
     return cached(

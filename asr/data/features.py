@@ -1,11 +1,20 @@
 """Front ends, and log-mel features for a whole batch on any device."""
 
-import warnings
+import enum
+import math
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
+
+
+class Stage(enum.Enum):
+    """What an example's inputs are."""
+
+    AUDIO = "audio"  # [samples], prepared for the front end.
+    FEATURES = "features"  # [frames, bins], from a cache or a dataset module.
+    STATES = "states"  # [frames, width], from the cache of a frozen encoder.
 
 
 class Frontend(nn.Module):
@@ -14,6 +23,7 @@ class Frontend(nn.Module):
     dummy_frames = 64  # The length of the input that an idle rank runs.
     frame_multiple = 8  # Convolution libraries plan for each new shape, so shapes should be few.
     cache_key: object = None  # All that decides what `to_cache` gives, but for the audio.
+    cached_stage = Stage.FEATURES
 
     def __init__(self, num_features: int, sample_rate: int) -> None:
         super().__init__()
@@ -25,6 +35,21 @@ class Frontend(nn.Module):
     def padded_size(self, num_frames: int) -> int:
         """The samples in a row of `forward`'s input that gives this many frames."""
         raise NotImplementedError
+
+    def row_shape(self, stage: Stage, num_frames: int) -> tuple[int, ...]:
+        if stage is Stage.AUDIO:
+            return (self.padded_size(num_frames),)
+        return num_frames, self.num_features
+
+    def step_frames(self, stage: Stage) -> int:
+        """Batches are padded to whole steps. Only audio can count its length in samples."""
+        return self.frame_multiple if stage is Stage.AUDIO else Frontend.frame_multiple
+
+    @property
+    def step_seconds(self) -> float:
+        """The time in a step, at any stage."""
+        frames = self.num_frames(2 * self.sample_rate) - self.num_frames(self.sample_rate)
+        return self.frame_multiple / frames
 
     def prepare(self, samples: ndarray) -> ndarray:
         raise NotImplementedError
@@ -52,17 +77,11 @@ class LogMel(Frontend):
     filters: Tensor
 
     def __init__(self, num_features: int, sample_rate: int, centre_bins: bool = False) -> None:
-        from torchaudio.functional import melscale_fbanks
-
         super().__init__(num_features, sample_rate)
         self.fft_size, self.hop = sample_rate * 25 // 1000, sample_rate * 10 // 1000
         self.cache_key = ["log-mel", num_features, centre_bins]
         self.centre_bins = centre_bins
-        with warnings.catch_warnings():  # It warns of the empty lowest filter of 80 bins or more.
-            warnings.simplefilter("ignore")
-            filters = melscale_fbanks(
-                self.fft_size // 2 + 1, 0, sample_rate // 2, num_features, sample_rate
-            )
+        filters = _mel_filters(self.fft_size // 2 + 1, sample_rate // 2, num_features)
         self.register_buffer("window", torch.hann_window(self.fft_size), persistent=False)
         self.register_buffer("filters", filters, persistent=False)
 
@@ -97,3 +116,12 @@ class LogMel(Frontend):
         centred = features.sub_(mean).masked_fill_(padding, 0)
         variance = centred.square().sum((1, 2), keepdim=True) / (count - 1).clamp_min(1)
         return centred.div_(variance.sqrt() + 1e-6).transpose(1, 2)
+
+
+def _mel_filters(num_frequencies: int, highest_hz: int, num_bins: int) -> Tensor:
+    """[frequencies, bins]: triangles of height one, evenly spaced on HTK's mel scale."""
+    mels = torch.linspace(0, 2595 * math.log10(1 + highest_hz / 700), num_bins + 2)
+    corners, hz = 700 * (10 ** (mels / 2595) - 1), torch.linspace(0, highest_hz, num_frequencies)
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    rising, falling = (hz[:, None] - left) / (peak - left), (right - hz[:, None]) / (right - peak)
+    return torch.minimum(rising, falling).clamp_min(0)

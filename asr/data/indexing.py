@@ -161,11 +161,17 @@ def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
     seconds = stated.copy()
     done = np.zeros(len(records), bool)
 
+    cut: list[int] = []
+
     def probe(position: int) -> float | audio.AudioError:
+        where = records[position].audio
         try:
-            return audio.probe(records[position].audio).seconds
+            extent = audio.probe(where)
         except audio.AudioError as error:
             return error
+        if where.kind == "head" and not extent.is_whole:
+            cut.append(position)
+        return extent.seconds
 
     def probe_all(chosen: ndarray) -> int:
         positions = (chosen & ~done).nonzero()[0]
@@ -189,6 +195,12 @@ def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
         source.note(f"{wrong:,} stated durations differ from the audio's own, which are used.")
     plausible = (stated > 0) & (stated <= audio.MAX_UTTERANCE_SECONDS)
     probe_all(~plausible | _absent(records, ~done))
+    if cut:
+        source.note(
+            f"{len(cut):,} of the {done.sum():,} files checked are longer than their duration, "
+            f"such as that of {records[min(cut)].origin}, and are cut there as NeMo does. "
+            "data.duration_cuts=false reads them whole."
+        )
     return seconds
 
 

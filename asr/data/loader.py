@@ -1,25 +1,31 @@
 """Load a rank's share of each update, ahead of time where there are workers."""
 
+import math
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
+from operator import mul
 from typing import Any
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch.utils.data import DataLoader, Dataset
 
 from asr.config import Config
-from asr.data.batch import Batch
+from asr.data.batch import Batch, Packed
 from asr.data.dataset import Data
 from asr.data.examples import Examples
 from asr.data.features import Frontend
 from asr.data.plan import Plan, plan_epoch, share_out
+from asr.data.shapes import rounded_seconds
 from asr.processes import STOP_SIGNALS, die_with_parent
+
+PREFETCH = 2  # Updates that each worker loads ahead.
 
 
 @dataclass
@@ -35,18 +41,45 @@ class Updates(Dataset[list[Batch]]):
     num_ranks: int = 1
     accumulate: int = 1
     max_seconds: float | None = None
+    rounded: bool = False  # Whether batches are padded to one of a few shapes.
+    pack: Callable[[Batch], Packed] | None = None
+    through_pipes: bool = False  # Whether workers send inputs without shared memory.
 
     def __len__(self) -> int:
         return -(-len(self.plan) // self.accumulate)
 
     def __getitem__(self, update: int) -> list[Batch]:
-        batches = []
-        for number in range(len(self.plan))[update * self.accumulate :][: self.accumulate]:
-            shares = share_out(self.plan[number], self.seconds, self.num_ranks, self.max_seconds)
-            for positions in shares[self.rank]:
-                examples = [self.examples.load(position, self.epoch) for position in positions]
-                batches.append(Batch(examples, self.frontend))
-        return batches
+        return [self._load(positions) for positions in self.positions(update)]
+
+    def positions(self, update: int) -> list[list[int]]:
+        """The utterances of each micro-batch."""
+        price = partial(rounded_seconds, self.frontend.step_seconds) if self.rounded else mul
+        sharing = self.seconds, self.num_ranks, self.max_seconds, price
+        numbers = range(len(self.plan))[update * self.accumulate :][: self.accumulate]
+        return [each for n in numbers for each in share_out(self.plan[n], *sharing)[self.rank]]
+
+    def largest_share(self) -> tuple[int, float]:
+        """About the most utterances, and the most padded audio, that a rank gets of a batch."""
+        starts, ends = self.plan.bounds[self.plan.bounds[:, 0].argsort()].T
+        # The spare place lets the last batch end, and every second result lies between batches.
+        seconds = np.append(self.seconds[self.plan.order], 0)
+        longest = np.maximum.reduceat(seconds, np.column_stack([starts, ends]).ravel())[::2]
+        rows = -((starts - ends) // self.num_ranks)
+        return int(rows.max()), float((rows * longest).max())
+
+    def most_bytes(self) -> float:
+        """About the most that one update's inputs take."""
+        frontend, stage = self.frontend, self.examples.stage
+        a_step = 4 * math.prod(frontend.row_shape(stage, frontend.step_frames(stage)))
+        return a_step * self.accumulate * self.largest_share()[1] / frontend.step_seconds
+
+    def _load(self, positions: list[int]) -> Batch:
+        examples = [self.examples.load(position, self.epoch) for position in positions]
+        batch = Batch(examples, self.frontend, self.examples.stage, self.rounded)
+        batch.packed = self.pack(batch) if self.pack else None
+        if self.through_pipes:
+            batch.inputs = batch.inputs.numpy()
+        return batch
 
 
 def plan_updates(
@@ -57,13 +90,26 @@ def plan_updates(
     examples, epoch = data.examples("train", training=not overfit), 0 if overfit else epoch
     seconds = examples.seconds(epoch)
     plan = plan_epoch(
-        seconds, optim.batch_size, optim.batch_seconds, data.seed, epoch, examples.shards,
+        seconds,
+        optim.batch_size,
+        optim.batch_seconds,
+        data.seed,
+        epoch,
+        examples.shards,
         examples.weights,
-    )  # fmt: skip
+        config.data.fill_batches,
+    )
     return Updates(
-        examples, data.frontend, plan.first(overfit), seconds, epoch, rank, num_ranks,
-        optim.accumulate, optim.max_seconds_per_rank,
-    )  # fmt: skip
+        examples,
+        data.frontend,
+        plan.first(overfit),
+        seconds,
+        epoch,
+        rank,
+        num_ranks,
+        optim.accumulate,
+        _limit(config),
+    )
 
 
 def plan_evaluation(
@@ -73,11 +119,22 @@ def plan_evaluation(
     optim, size, examples = config.optim, config.evaluation.batch_size, data.examples(split)
     seconds = examples.seconds(0)
     limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
-    plan = plan_epoch(seconds, *limits, seed=0, epoch=0, shards=examples.shards).first(limit)
+    plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, fill=config.data.fill_batches)
     return Updates(
-        examples, data.frontend, plan, seconds, rank=rank, num_ranks=num_ranks,
-        max_seconds=optim.max_seconds_per_rank,
-    )  # fmt: skip
+        examples,
+        data.frontend,
+        plan.first(limit),
+        seconds,
+        rank=rank,
+        num_ranks=num_ranks,
+        max_seconds=_limit(config),
+    )
+
+
+def _limit(config: Config) -> float | None:
+    """The limit decides no batch, so a plan may be made before "auto" has its number."""
+    limit = config.optim.max_seconds_per_rank
+    return None if isinstance(limit, str) else limit
 
 
 def load_updates(
@@ -97,7 +154,7 @@ def load_updates(
         collate_fn=list,
         num_workers=num_workers,
         pin_memory=pin_memory,
-        prefetch_factor=4 if num_workers else None,
+        prefetch_factor=PREFETCH if num_workers else None,
         worker_init_fn=partial(_start_worker, os.getpid()),
         multiprocessing_context=fork,
         generator=torch.Generator(),

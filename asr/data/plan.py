@@ -1,6 +1,10 @@
 """Which utterances make each batch, and which rank gets which. Only lengths are looked at."""
 
+import bisect
+import functools
 import heapq
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +12,9 @@ from numpy import ndarray
 
 # Lengths are jittered by this share before sorting, so that batches differ between epochs.
 _JITTER = 0.025
+# Shards are joined until they hold this many batches. With fewer, a batch's lengths differ more;
+# with more, a batch reads more Parquet row groups, each of them whole.
+_BATCHES_A_POOL = 4
 
 
 @dataclass(frozen=True)
@@ -36,8 +43,12 @@ def plan_epoch(
     epoch: int,
     shards: ndarray | None = None,
     weights: ndarray | None = None,
+    fill: bool = True,
 ) -> Plan:
-    """Batches of similar length in random order. With `shards`, each stays within one shard."""
+    """Batches of similar length in random order.
+
+    With `shards`, a batch comes from few of them. Without `fill` it comes from one, however small.
+    """
     # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
     rng = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
     members = np.arange(len(seconds))
@@ -50,9 +61,19 @@ def plan_epoch(
     else:
         # A shard is ranked by its first utterance, since its hash depends on where it lies.
         _, first, group = np.unique(shards[members], return_index=True, return_inverse=True)
-        sorting = np.lexsort([keys, first[group]])
-        order = members[sorting]
-        ends = [*(np.diff(group[sorting]).nonzero()[0] + 1).tolist(), len(members)]
+        if fill:
+            shares = np.maximum(
+                seconds[members] / (batch_seconds or np.inf), 1 / (batch_size or np.inf)
+            )
+            shuffled = first.argsort()[rng.permutation(len(first))]
+            pool = _pools(np.bincount(group, shares), shuffled)[group]
+            # Pools sort in turns up and down, so a batch that spans two has similar lengths too.
+            order = members[np.lexsort([np.where(pool % 2, -keys, keys), pool])]
+            ends = [len(members)]
+        else:
+            sorting = np.lexsort([keys, first[group]])
+            order = members[sorting]
+            ends = [*(np.diff(group[sorting]).nonzero()[0] + 1).tolist(), len(members)]
 
     starts = [0]
     for end in ends:
@@ -65,10 +86,27 @@ def plan_epoch(
     return Plan(order, bounds[rng.permutation(len(bounds))])
 
 
+def _pools(batches: ndarray, order: ndarray) -> ndarray:
+    """The pool of each shard, given how many batches each holds and the order to take them in."""
+    pools, pool, held = np.empty(len(order), int), 0, 0.0
+    for shard in order.tolist():
+        pools[shard], held = pool, held + batches[shard]
+        if held >= _BATCHES_A_POOL:
+            pool, held = pool + 1, 0.0
+    return pools
+
+
 def share_out(
-    batch: ndarray, seconds: ndarray, num_ranks: int, max_seconds: float | None = None
+    batch: ndarray,
+    seconds: ndarray,
+    num_ranks: int,
+    max_seconds: float | None = None,
+    padded_seconds: Callable[[float, int], float] = operator.mul,
 ) -> list[list[list[int]]]:
-    """For each rank, its micro-batches of this batch. All get equally many, some maybe empty."""
+    """For each rank, its micro-batches of this batch. All get equally many, some maybe empty.
+
+    `padded_seconds` prices a micro-batch by its longest utterance and their number.
+    """
     shares: list[list[int]] = [[] for _ in range(num_ranks)]
     loads = [(0.0, rank) for rank in range(num_ranks)]
     longest_first = batch[(-seconds[batch]).argsort(kind="stable")]
@@ -77,18 +115,20 @@ def share_out(
         shares[rank].append(position)
         heapq.heapreplace(loads, (load + length, rank))
 
-    pieces = []
-    for share in shares:
-        micro_batches = []
+    def cut(share: list[int], wanted: int) -> list[list[int]]:
+        """Into even pieces, and more than are wanted only if those would be too large."""
+        pieces: list[list[int]] = []
         while share:
-            count = (
-                _affordable(seconds, np.array(share), max_seconds) if max_seconds else len(share)
-            )
-            micro_batches.append(sorted(share[:count]))  # Archives are read front to back.
+            count = -(-len(share) // max(wanted - len(pieces), 1))
+            if max_seconds:
+                price = functools.partial(padded_seconds, float(seconds[share[0]]))
+                count = 1 + bisect.bisect(range(2, count + 1), max_seconds, key=price)
+            pieces.append(sorted(share[:count]))  # Archives are read front to back.
             share = share[count:]
-        pieces.append(micro_batches)
-    most = max(map(len, pieces))
-    return [each + [[] for _ in range(most - len(each))] for each in pieces]
+        return pieces + [[] for _ in range(wanted - len(pieces))]
+
+    most = max(len(cut(share, 1)) for share in shares)
+    return [cut(share, most) for share in shares]
 
 
 def _affordable(seconds: ndarray, candidates: ndarray, budget: float) -> int:

@@ -14,7 +14,7 @@ from asr.data import audio
 from asr.data.augment import apply_masks, draw_masks, utterance_rng
 from asr.data.cache import digest
 from asr.data.examples import Example
-from asr.data.features import LogMel
+from asr.data.features import LogMel, Stage
 from asr.data.indexing import Reader
 from asr.data.splits import Splits, random_subset
 from asr.errors import InputError
@@ -37,7 +37,9 @@ class ModuleExamples:
         split: str,
         seed: int,
         augment: bool,
+        stage: Stage,
     ) -> None:
+        self.stage = stage
         self.preprocessor, self.config, self.split, self.seed = preprocessor, config, split, seed
         seed_global_generators(seed)  # A constructor that shuffles must do so alike on all ranks.
         self._items: list[tuple[Any, int]] = []

@@ -87,7 +87,8 @@ def _sample(utterance: Utterance) -> dict[str, bytes] | str:
     except audio.AudioError as error:
         return f"{utterance.origin}: {error}"
     suffix = Path(where.source).suffix.lower()
-    if where == Audio(where.source) and suffix in (".flac", ".mp3", ".ogg", ".opus"):
+    is_whole = audio.probe(where).is_whole if where.kind == "head" else where == Audio(where.source)
+    if is_whole and suffix in (".flac", ".mp3", ".ogg", ".opus"):
         content = Path(where.source).read_bytes()
     else:
         suffix, content = _encode_losslessly(samples, rate)

@@ -10,7 +10,8 @@ class Audio(NamedTuple):
     offset_seconds: float = 0.0
     duration_seconds: float | None = None  # None reads to the end.
     channel: int | None = None  # None mixes all of them.
-    kind: Literal["file", "command", "member", "parquet"] = "file"
+    # A "head" is a file's start, for its duration or to its end if that comes about as soon.
+    kind: Literal["file", "head", "command", "member", "parquet"] = "file"
     # A command's working folder, a member's "start:size" in bytes, or a cell's "group:row:column".
     place: str = ""
 

@@ -7,12 +7,14 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from asr.data.features import Frontend
+from asr.data.features import Frontend, Stage
 from asr.errors import InputError
 
 
 class Waveform(Frontend):
     """`steps` are the kernels and strides of the encoder's convolutions, and `width` its size."""
+
+    cached_stage = Stage.STATES
 
     def __init__(
         self, sample_rate: int, normalise: bool, steps: Sequence[tuple[int, int]], width: int
@@ -32,6 +34,11 @@ class Waveform(Frontend):
 
     def padded_size(self, num_frames: int) -> int:
         return num_frames
+
+    def row_shape(self, stage: Stage, num_frames: int) -> tuple[int, ...]:
+        if stage is Stage.STATES:
+            return num_frames, self.width
+        return super().row_shape(stage, num_frames)
 
     def mask_shape(self, inputs: ndarray, num_frames: int) -> tuple[int, int]:
         """Masks fall on the encoder's channels and frames."""

@@ -30,7 +30,13 @@ class Cluster:
         use_cuda = not args.disable_cuda and torch.cuda.is_available()
         size = args.world_size or 1
         cluster = cls(size, use_cuda, url=args.dist_url, timeout=args.timeout, local_size=size)
-        cluster = _under_torchrun(cluster) or _under_srun(cluster, args.world_size) or cluster
+        cluster = _under_torchrun(cluster) or _under_srun(cluster) or cluster
+        if cluster.rank is None and not args.world_size and _number("SLURM_NTASKS", 1) > 1:
+            log.warning(
+                "Slurm has granted %s tasks, but srun did not start this command, so it runs as "
+                "one rank. Put srun before it, or pass --world_size.",
+                os.environ["SLURM_NTASKS"],
+            )
         cluster = replace(cluster, restarts=cluster.restarts + _number("SLURM_RESTART_COUNT", 0))
         if args.world_size not in (None, cluster.size):
             raise InputError(
@@ -49,6 +55,10 @@ class Cluster:
         return replace(cluster, backend=_backend(args.dist_backend, use_cuda, cluster.rank))
 
 
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def _under_torchrun(cluster: Cluster) -> Cluster | None:
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
@@ -63,11 +73,10 @@ def _under_torchrun(cluster: Cluster) -> Cluster | None:
     )
 
 
-def _under_srun(cluster: Cluster, world_size: int | None) -> Cluster | None:
-    size = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1))
-    # A batch script has the task variables too, without any task having been started.
-    in_step = "SLURM_STEP_NUM_TASKS" in os.environ or world_size is None
-    if "SLURM_PROCID" not in os.environ or size == 1 or not in_step:
+def _under_srun(cluster: Cluster) -> Cluster | None:
+    # A batch script has SLURM_NTASKS and SLURM_PROCID too, without any task having been started.
+    size = _number("SLURM_STEP_NUM_TASKS", 1)
+    if "SLURM_PROCID" not in os.environ or size == 1:
         return None
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
     host = os.environ.get("MASTER_ADDR") or first_host(nodes or variable("SLURM_NODELIST"))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from asr.config import Config
+from asr.config import Config, as_the_run_had, parse_config
 from asr.criteria import ASG, CTC, Criterion, Transducer
 from asr.data.dataset import Data
 from asr.data.features import Frontend, LogMel
@@ -27,13 +27,15 @@ _HEAD_KEYS = ("layer", "head", "hidden_size", "num_layers", "dropout")
 
 
 def resolve(config: Config, run: Path | None = None) -> Config:
-    """Fill in a pretrained encoder's architecture: from this run if it has one, else its source."""
-    model = config.model
+    """Fill in what the config leaves to this run, and a pretrained encoder's architecture."""
+    saved = _saved_config(run) if run else {}
+    if saved:
+        config = as_the_run_had(config, saved)
     if config.model_type != "pretrained":
         return config
-    if not model["architecture"] and run and (run / "config.json").exists():
-        saved = read_json(run / "config.json").get("model", {})
-        model = model | {"architecture": saved.get("architecture")}
+    model = config.model
+    if not model["architecture"]:
+        model = model | {"architecture": saved.get("model", {}).get("architecture")}
     if not model["architecture"]:
         model = model | {"architecture": Architecture.fetch(model["name"]).to_json()}
     if (
@@ -47,6 +49,15 @@ def resolve(config: Config, run: Path | None = None) -> Config:
             "train the encoder, or to learn a weighted sum of its layers."
         )
     return config.model_copy(update={"model": model})
+
+
+def _saved_config(run: Path) -> dict[str, Any]:
+    """Empty if it is missing or damaged, since a checkpoint and the user's config are enough."""
+    with contextlib.suppress(InputError):
+        saved = read_json(run / "config.json")
+        parse_config(saved)
+        return saved
+    return {}
 
 
 def make_frontend(config: Config) -> Frontend:

@@ -4,30 +4,28 @@ import contextlib
 import ctypes
 import os
 import platform
-import resource
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-
-from asr.data.parallel import available_cores
 
 Mark = float | torch.cuda.Event
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def claim(use_cuda: bool, local_rank: int, local_size: int) -> torch.device:
-    """This rank's device. The ranks of a machine share its cores."""
+def claim(use_cuda: bool, local_rank: int, cores: float) -> torch.device:
+    """This rank's device. `cores` is its share of the machine's."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1 if use_cuda else max(available_cores() // local_size, 1))
+        torch.set_num_threads(1 if use_cuda else max(int(cores), 1))
     if use_cuda:
         # A scheduler may show each rank only its own GPU.
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+        make_current(device)
         return device
     # oneDNN generates code for each layer and shape, and by default keeps too few for an epoch.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -39,6 +37,22 @@ def claim(use_cuda: bool, local_rank: int, local_size: int) -> torch.device:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
     return torch.device("cpu")
+
+
+def make_current(device: torch.device) -> None:
+    """Each thread that touches a GPU must call this, or it opens a context on GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+@contextlib.contextmanager
+def using_tf32(allowed: bool) -> Iterator[None]:
+    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    with contextlib.ExitStack() as restoring:
+        for library in libraries:
+            restoring.callback(setattr, library, "allow_tf32", library.allow_tf32)
+            library.allow_tf32 = allowed
+        yield
 
 
 @contextlib.contextmanager
@@ -55,9 +69,9 @@ def debugging(deterministic: bool, detect_anomaly: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(before)
 
 
-def default_workers(device: torch.device, local_size: int) -> int:
+def default_workers(device: torch.device, cores: float) -> int:
     """On a CPU, loader processes would only take cores from the model."""
-    return 0 if device.type == "cpu" else min(max(available_cores() // local_size - 1, 1), 8)
+    return 0 if device.type == "cpu" else min(max(int(cores) - 1, 1), 8)
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -77,6 +91,11 @@ def mark(device: torch.device) -> Mark:
     event = torch.cuda.Event(enable_timing=True, blocking=True)
     event.record(torch.cuda.current_stream(device))
     return event
+
+
+def has_reached(moment: Mark) -> bool:
+    """Asking never waits."""
+    return isinstance(moment, float) or moment.query()
 
 
 def wait_for(moment: Mark) -> None:
@@ -116,14 +135,7 @@ def processor_name() -> str:
     )
 
 
-def peak_memory_mb(device: torch.device) -> float:
-    """Of tensors on a GPU, and of the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or any(text in str(error) for text in ("can't allocate memory", "bad_alloc"))
+    texts = ("can't allocate memory", "bad_alloc", "CUDA error: out of memory", "_ALLOC_FAILED")
+    return known or any(text in str(error) for text in texts)

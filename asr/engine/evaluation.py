@@ -12,16 +12,18 @@ import torch
 
 from asr.config import Config
 from asr.data.dataset import Data
+from asr.data.loader import plan_evaluation
 from asr.decoding.beam import BeamSearch
 from asr.decoding.estimate import estimate_arpa
 from asr.decoding.words import Vocabulary
-from asr.engine import beam_scoring, components, search, vocabulary
+from asr.engine import beam_scoring, components, device, search, vocabulary
 from asr.engine.analysis import results_folder, write_results
 from asr.engine.group import Group
 from asr.engine.jobs import DataJob
 from asr.engine.meters import Tally
 from asr.engine.scoring import Scorer, load_metrics, log_omissions
 from asr.engine.signals import StopRequest
+from asr.engine.sizing import with_fitting_limit
 from asr.engine.system import System
 from asr.engine.weights import load_weights, read_preferred, serialise
 from asr.files import as_json, write_output, writing
@@ -76,9 +78,17 @@ class EvaluationJob(DataJob):
         yield
 
     def run(self, group: Group, stop: StopRequest) -> None:
+        with device.using_tf32(self.config.optim.tf32):
+            self._evaluate(group, stop)
+
+    def _evaluate(self, group: Group, stop: StopRequest) -> None:
         weights = torch.load(io.BytesIO(self.weights), weights_only=True)
         system, split = self._system(weights).to(group.device), self.options.split
-        scorer, nbest, settings = Scorer(self.config, self.data, group, stop), None, {}
+        config = self.config
+        if config.optim.max_seconds_per_rank == "auto":
+            batches = plan_evaluation(self.data, config, split, None, group.rank, group.size)
+            config = with_fitting_limit(config, system.eval(), batches, group, training=False)
+        scorer, nbest, settings = Scorer(config, self.data, group, stop), None, {}
         beam = self._beam(system) if self.options.beam else None
         with group.watched():
             if beam:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from asr.config import Config
+from asr.data import cache
 from asr.data.dataset import Data
 from asr.reporting.log import log
 
@@ -12,6 +13,7 @@ class DataJob:
         self.config = config
         self._data: Data | None = None
         self._is_copy = False
+        self._verified: cache.Stamps = {}
 
     def open_data(self) -> Data:
         raise NotImplementedError
@@ -25,12 +27,13 @@ class DataJob:
         if self._data is None:
             log.disabled = self._is_copy  # The process that prepared the job has said it all.
             try:
-                self._data = self.open_data()
-                if self._is_copy:
-                    self.open_splits(self._data)
+                with cache.vouching(self._verified):
+                    self._data = self.open_data()
+                    if self._is_copy:
+                        self.open_splits(self._data)
             finally:
                 log.disabled = False
         return self._data
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_data": None, "_is_copy": True}
+        return {**vars(self), "_data": None, "_is_copy": True, "_verified": cache.verified}

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from asr.engine import rendezvous
-from asr.engine.cluster import Cluster
+from asr.engine.cluster import Cluster, is_under_torchrun
 from asr.engine.failure import Failure
 from asr.engine.group import Group
 from asr.engine.signals import Stopped, StopRequest
@@ -34,7 +34,7 @@ class Job(Protocol):
 
 def launch(job: Job, cluster: Cluster) -> int:
     """Return the exit status."""
-    if cluster.rank is not None and cluster.size > 1:
+    if cluster.rank is not None and (cluster.size > 1 or is_under_torchrun()):
         _be_rank(job, cluster)
     with job.prepared():
         if cluster.size > 1:
@@ -120,7 +120,7 @@ def _be_rank(job: Job, cluster: Cluster) -> NoReturn:
     assert cluster.rank is not None
     if cluster.rank:
         log.setLevel(logging.CRITICAL)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if is_under_torchrun():
         die_with_parent(os.getppid())
     store, stop = None, StopRequest()
     with contextlib.ExitStack() as stack:

@@ -13,6 +13,7 @@ from asr.data.loader import plan_updates
 from asr.engine import fit
 from asr.engine.events import Callback, EpochResult, Validation
 from asr.engine.feeding import feed
+from asr.engine.flops import ModelFlops, peak_flops
 from asr.engine.meters import Meter, Tally
 from asr.engine.optimizer import Optimizer
 from asr.engine.progress import Progress
@@ -37,13 +38,15 @@ class Trainer:
         progress: Progress,
         stop: StopRequest,
         callbacks: Sequence[Callback],
+        flops: ModelFlops,
     ) -> None:
         self.config, self.data, self.strategy, self.progress = config, data, strategy, progress
         self.group, self.stop, self.callbacks = strategy.group, stop, callbacks
         self.rank, self.system = self.group.rank, strategy.system
         self.optimizer = Optimizer(strategy, config.optim)
-        self.meter = Meter(self.system.criterion, data.hypothesis, training=True)
-        self.timers = Timers(self.group.device)
+        self.meter = Meter(self.system, data.hypothesis, training=True)
+        self.timers = Timers(self.group.device, peak_flops(self.group.device, self.system.dtype))
+        self.flops = flops
         self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed)
         self.scorer = Scorer(config, data, self.group, stop)
         self.updates_per_epoch = 0
@@ -66,6 +69,11 @@ class Trainer:
                 self._notify("on_stop")
                 raise
 
+    def warm_up(self) -> None:
+        """A pass without an update, over a dummy of the kind that the batches are."""
+        examples = self.data.examples("train", training=not self.config.debug.overfit)
+        self.step.warm_up(Batch([], self.data.frontend, examples.stage))
+
     def request_save(self) -> None:
         """Have all ranks save after the next step. Any one rank may ask."""
         self._wants_save = True
@@ -82,7 +90,7 @@ class Trainer:
             updates = plan_updates(self.data, self.config, progress.epoch, group.rank, group.size)
             self.updates_per_epoch = len(updates)
             self._notify("on_epoch_start")
-            with feed(updates, self.config.data, group, progress.position) as loader:
+            with feed(updates, self.config.data, group, self.system, progress.position) as loader:
                 while progress.position < len(updates):
                     if progress.position and self._validation_is_due():
                         timers.switch("test_total")
@@ -105,6 +113,7 @@ class Trainer:
         save, finish, diverged, *stop_votes = self.step(batches, progress.updates + 1, votes)
         self.save_agreed, self._finish_agreed, self._wants_save = bool(save), bool(finish), False
 
+        timers.flops += sum(self.flops(batch, progress.updates) for batch in batches)
         progress.advance(time.perf_counter() - started)
         timers.audio_seconds += sum(batch.seconds for batch in batches)
         timers.padded_seconds += sum(batch.padded_seconds for batch in batches)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from asr.criteria import Criterion
 from asr.data.batch import Batch
-from asr.engine.device import HostCopy
-from asr.engine.system import Output
+from asr.engine.device import HostCopy, make_current
+from asr.engine.system import Output, System
 from asr.text.counts import Counts
 
 # How far the host may run ahead of the scoring, in batches.
@@ -52,18 +51,19 @@ class Tally:
 
 class Meter:
     def __init__(
-        self, criterion: Criterion, to_words: Callable[[list[int]], str], training: bool
+        self, system: System, to_words: Callable[[list[int]], str], training: bool
     ) -> None:
-        self._criterion, self._to_words, self._training = criterion, to_words, training
-        self._thread = ThreadPoolExecutor(1, "meter")
+        self._criterion, self._to_words, self._training = system.criterion, to_words, training
+        self._thread = ThreadPoolExecutor(1, "meter", make_current, (system.device,))
         self._backlog: collections.deque[Future[None]] = collections.deque()
         self._tally = Tally()
         self._utterances: list[str] = []  # Of the update being scored.
         self.recent_loss = math.nan
         self._skipped_in_a_row = self.most_skipped_in_a_row = 0
 
-    def add(self, batch: Batch, output: Output, fits: list[bool]) -> None:
-        self._submit(self._score, batch, HostCopy(output[:3]), fits)
+    def add(self, batch: Batch, output: Output) -> None:
+        assert batch.packed
+        self._submit(self._score, batch, HostCopy(output[:3]), batch.packed.fits.tolist())
 
     def end_update(self, update: int, skipped: Tensor) -> None:
         self._submit(self._note_update, update, HostCopy([skipped]))

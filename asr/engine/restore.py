@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from asr.config import Config, differences, parse_config
+from asr.config import Config, as_the_run_had, differences, parse_config
 from asr.data.dataset import Data
 from asr.data.loader import plan_updates
 from asr.engine import checkpoints
@@ -135,6 +135,7 @@ class Start:
         self.state, self._source = checkpoints.load(checkpoint), checkpoint
         # Parsed again, a config from an earlier release gains the defaults of later keys.
         saved = parse_config(self.state["config"], source=str(checkpoint))
+        saved = as_the_run_had(saved, self.state["config"])
         changes = differences(saved.model_dump(), self.config.model_dump())
         lines = {k: f"  {k}: {json.dumps(a)} -> {json.dumps(b)}" for k, (a, b) in changes.items()}
         if fatal := [lines[key] for key in lines if key.startswith(_FIXED) and key not in _FREE]:
@@ -178,17 +179,19 @@ class Start:
 def describe(config: Config, data: Data) -> State:
     """What a checkpoint says of its run, for a later start to compare."""
     optim = config.optim
-    fingerprint = data.examples("train", training=not config.debug.overfit).fingerprint
+    examples = data.examples("train", training=not config.debug.overfit)
+    spans_shards = examples.shards is not None and config.data.fill_batches
     return {
         "config": config.model_dump(),
         "tokens": data.preprocessor.tokens,
         # A position in the epoch means the same only while all of these do.
         "batches": [
-            fingerprint,
+            examples.fingerprint,
             config.seed,
             optim.batch_size,
             optim.batch_seconds,
             optim.accumulate,
             *[config.debug.overfit] * bool(config.debug.overfit),
+            *(["filled"] if spans_shards else []),
         ],
     }

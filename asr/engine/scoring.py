@@ -84,16 +84,16 @@ class Scorer:
         on_batch: Callable[[Batch, Output], None] | None = None,
     ) -> Tally:
         group, stop = self.group, self.stop
-        meter = Meter(system.criterion, self.data.hypothesis, training=False)
+        meter = Meter(system, self.data.hypothesis, training=False)
         system.eval()
-        with feed(updates, self.config.data, group) as loader:
+        with feed(updates, self.config.data, group, system) as loader:
             for batches in loader:
                 votes = group.start_sum(stop.votes())
                 for batch in batches:
                     group.pulse.arrive()
                     with explaining_memory(batch):
                         output = system(batch, Timers(group.device))
-                    meter.add(batch, output, system.fits(batch))
+                    meter.add(batch, output)
                     if on_batch:
                         on_batch(batch, output)
                 if number := stop.agreed(votes()):

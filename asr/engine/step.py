@@ -32,8 +32,8 @@ class Step:
         timers = self.timers
         with timers.phase("crit_fwd"):
             self._seed_dropout(update)
-            fits = [self.strategy.system.fits(batch) for batch in batches]
-            sums = self.group.start_sum([sum(map(sum, fits)), *votes])
+            fits = [self.strategy.system.packed(batch).fits for batch in batches]
+            sums = self.group.start_sum([sum(sum(each.tolist()) for each in fits), *votes])
 
         for number, batch in enumerate(batches):
             self.group.pulse.arrive()
@@ -42,7 +42,7 @@ class Step:
                 with timers.phase("bwd"):
                     self._backward(output.losses, fits[number])
             with timers.phase("metrics"):
-                self.meter.add(batch, output, fits[number])
+                self.meter.add(batch, output)
 
         with timers.phase("wait"):
             count, *votes = sums()
@@ -66,11 +66,11 @@ class Step:
             losses.backward(torch.zeros_like(losses))
         self.optimizer.zero_grad()
 
-    def _backward(self, losses: Tensor, fits: list[bool]) -> None:
-        counted = torch.tensor(fits).to(losses.device, non_blocking=True)
+    def _backward(self, losses: Tensor, fits: Tensor) -> None:
+        counted = fits.to(losses.device, non_blocking=True)
         # A non-finite loss must spoil the gradient, which is what all ranks get to see.
         weights = torch.where(losses.isfinite(), self.optimizer.loss_scale, torch.nan)
-        if self.group.size > 1:
+        if self.group.is_connected:
             losses = losses.clone()  # Its hook then runs before any of the strategy's.
             losses.register_hook(self._time_the_wait)
         losses.backward(torch.where(counted, weights, 0))
@@ -85,7 +85,11 @@ class Step:
         torch.autograd.Variable._execution_engine.queue_callback(own_work_done)
 
     def _seed_dropout(self, update: int) -> None:
-        """Seeded from the step, the generators have no state for a checkpoint to keep."""
+        """Seeded from the update, dropout has no state for a checkpoint to keep.
+
+        The generators serve pretrained encoders and users' models, and so differ between ranks.
+        """
+        self.strategy.system.dropout_seed = zlib.crc32(f"{self.seed}/{update}".encode())
         seed = zlib.crc32(f"{self.seed}/{update}/{self.group.rank}".encode())
         torch.default_generator.manual_seed(seed)
         if self.group.device.type == "cuda":
@@ -102,6 +106,6 @@ def explaining_memory(batch: Batch) -> Iterator[None]:
         raise RunError(
             f"Out of memory on a batch of {len(batch.ids)} utterances, "
             f"{batch.padded_seconds:.1f} s of padded audio. Set optim.max_seconds_per_rank to "
-            f"{batch.padded_seconds / 2:.0f}, and continue with --restore: the global batch stays "
-            "the same. For one very long utterance, lower data.max_duration."
+            f"{batch.padded_seconds / 2:.0f} or to auto, and continue with --restore: the global "
+            "batch stays the same. For one very long utterance, lower data.max_duration."
         ) from None

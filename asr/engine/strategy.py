@@ -9,23 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 from asr.config import Config
-from asr.engine.compiling import compile_model
 from asr.engine.group import Group
-from asr.engine.parameters import Rule, apply_freezing, rules_for
+from asr.engine.parameters import Rule, apply_freezing
 from asr.engine.system import System
+from asr.models.recurrent import keep_weights_in_place
 
 Tensors = dict[str, Tensor]
 
 
 class Strategy:
-    """Plain DDP: every rank holds everything. With one rank nothing is wrapped at all."""
+    """Plain DDP: every rank holds everything. A rank by itself wraps nothing."""
 
-    def __init__(self, system: System, group: Group, rules: dict[str, Rule]) -> None:
-        self.system, self.group, self.rules = system, group, rules
-        self.module: Any = self._wrap() if group.size > 1 else system
+    def __init__(
+        self, system: System, group: Group, rules: dict[str, Rule], config: Config
+    ) -> None:
+        self.system, self.group, self.rules, self.config = system, group, rules, config
+        self.module: Any = self._wrap() if group.is_connected else system
         self.trained = list(system.parameters())  # Where the backward pass leaves gradients.
 
     def _wrap(self) -> nn.Module:
@@ -57,9 +58,9 @@ class Strategy:
 
     def syncing(self, enabled: bool) -> contextlib.AbstractContextManager[None]:
         """Whether the passes in this block end by averaging the gradients."""
-        return (
-            contextlib.nullcontext() if enabled or self.group.size == 1 else self.module.no_sync()
-        )
+        if enabled or not self.group.is_connected:
+            return contextlib.nullcontext()
+        return self.module.no_sync()
 
     def whole_norm(self, local_norm: Tensor) -> Tensor:
         return local_norm
@@ -88,7 +89,11 @@ class ZeroStrategy(Strategy):
             warnings.simplefilter("ignore")
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        optimizer = ZeroRedundancyOptimizer(groups, kind, **settings)
+        # Each rank's parameters become views of one bucket, which it broadcasts in one call.
+        keep_weights_in_place(self.system)
+        optimizer = ZeroRedundancyOptimizer(
+            groups, kind, parameters_as_bucket_view=True, **settings
+        )
         return optimizer, optimizer.optim
 
     def gather_state(self, local: Tensors) -> Tensors:
@@ -100,14 +105,24 @@ class ShardedStrategy(Strategy):
 
     def _wrap(self) -> nn.Module:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(self.group.device.type, (self.group.size,))
-        for unit in [*self.system.model.blocks(), self.system]:
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        keep_weights_in_place(self.system)
+        # A user's blocks may count on float32 weights, and the criterion does.
+        dtype = self.system.dtype if self._gathers_in_compute_type() else torch.float32
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in self.system.model.blocks():
+            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        fully_shard(self.system, mesh=mesh, reshard_after_forward=True)
         self._sharded: dict[str, Any] = dict(self.system.named_parameters())
         self._shards = {name: torch.empty(0, device=self.group.device) for name in self._sharded}
         return self.system
+
+    def _gathers_in_compute_type(self) -> bool:
+        # A pretrained encoder has PyTorch's layer norm, which on a CPU refuses half weights.
+        on_gpu, kind = self.group.device.type == "cuda", self.config.model_type
+        return self.config.has_built_in_model and (on_gpu or kind != "pretrained")
 
     def local_parameters(self) -> Tensors:
         # Plain views of the shards let the same fused optimiser serve every strategy.
@@ -140,21 +155,14 @@ class ShardedStrategy(Strategy):
         return whole[self.group.rank * rows :][:rows]
 
 
-def distribute(system: System, config: Config, group: Group, updates: int) -> Strategy:
-    """Move a system that holds its first weights to this rank's device, and wrap it."""
-    system.to(group.device)
-    rules = rules_for(system, config)
+def distribute(
+    system: System, config: Config, group: Group, rules: dict[str, Rule], updates: int
+) -> Strategy:
+    """Wrap a system that holds its first weights on this rank's device."""
     apply_freezing(system, rules, updates)
-    if config.distributed.activation_checkpointing:
-        for block in system.model.blocks():
-            # Replacing the method, not the module, keeps the parameters' names.
-            recomputed = functools.partial(checkpoint, block.forward, use_reentrant=False)
-            block.forward = recomputed
-    name = config.distributed.strategy if group.size > 1 else "ddp"
-    if config.optim.compile:
-        compile_model(system.model)
+    name = config.distributed.strategy if group.is_connected else "ddp"
     kind = {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name]
-    return kind(system, group, rules)
+    return kind(system, group, rules, config)
 
 
 def _to_host(tensors: Tensors) -> Tensors:

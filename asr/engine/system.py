@@ -1,16 +1,19 @@
 """The model and the criterion as one module, which is what the ranks keep in step."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from asr.config import Config
-from asr.data.batch import Batch
+from asr.data.batch import Batch, Packed
+from asr.data.features import Stage
 from asr.engine.components import make_criterion, make_frontend, make_model
 from asr.engine.timers import Timers
 from asr.models import Conformer
+from asr.models.dropout import keyed_dropout
 from asr.models.pretrained import Pretrained
 from asr.text import Preprocessor
 
@@ -27,6 +30,9 @@ class System(nn.Module):
         super().__init__()
         self.frontend = make_frontend(config)
         self.dtype = torch.float32  # Of the model's products.
+        self.dropout_seed = 0  # With an utterance's id, it decides that utterance's masks.
+        # A criterion of the user's gets plain lists, and may keep state that a worker would lack.
+        self.packs_ahead = config.has_built_in_criterion
         torch.default_generator.manual_seed(config.seed)
         self.criterion = make_criterion(config, preprocessor)
         self.model = make_model(config, self.criterion.num_outputs, download)
@@ -38,10 +44,12 @@ class System(nn.Module):
     def forward(self, batch: Batch, timers: Timers) -> Output:
         with timers.phase("features"):
             features = batch.features(self.frontend, self.device)
-        with timers.phase("model_fwd"), self._autocast():
+        with timers.phase("model_fwd"), self.autocast():
             weighted = self.emit(batch, features)
         with timers.phase("crit_fwd"):
-            targets, lengths = batch.targets, self.output_lengths(batch)
+            targets, lengths, _ = self.packed(batch)
+            if len(lengths) < len(batch.lengths):  # The rest are filler rows.
+                weighted = [(share, each[: len(lengths)]) for share, each in weighted]
             losses = torch.stack(
                 [share * self.criterion(each, targets, lengths, "none") for share, each in weighted]
             ).sum(0)
@@ -52,8 +60,15 @@ class System(nn.Module):
 
     def emit(self, batch: Batch, features: Tensor) -> list[tuple[float, Tensor]]:
         """The emissions, then any intermediate ones, each with its share of the loss."""
+        if not self.training:
+            return self._emit(batch, features)
+        keys = batch.dropout_keys.to(features.device, non_blocking=True)
+        with keyed_dropout(keys + self.dropout_seed):
+            return self._emit(batch, features)
+
+    def _emit(self, batch: Batch, features: Tensor) -> list[tuple[float, Tensor]]:
         model = self.model
-        if isinstance(model, Pretrained) and not self._is_encoded(batch):
+        if isinstance(model, Pretrained) and batch.stage is not Stage.STATES:
             return [(1.0, model(features, batch.lengths, batch.augment)[0])]
         features = batch.augment(features)
         if isinstance(model, Pretrained):
@@ -63,8 +78,23 @@ class System(nn.Module):
         return [(1.0, model(features, batch.lengths)[0])]
 
     def output_lengths(self, batch: Batch) -> Tensor:
-        is_encoded = self._is_encoded(batch)
-        return batch.lengths if is_encoded else self.model.output_lengths(batch.lengths)
+        """Without those of filler rows."""
+        lengths = batch.lengths[: max(len(batch.ids), 1)]
+        return lengths if batch.stage is Stage.STATES else self.model.output_lengths(lengths)
+
+    def pack(self, batch: Batch) -> Packed:
+        """The host's work on a batch's targets. With `packs_ahead`, a loader worker may do it."""
+        targets: Sequence[Tensor] = batch.targets
+        lengths = self.output_lengths(batch)
+        pairs = zip(targets, lengths.tolist())
+        fits = [bool(batch.ids) and self.criterion.fits(target, count) for target, count in pairs]
+        if self.packs_ahead:
+            targets = self.criterion.pack_batch(targets, for_gpu=self.device.type != "cpu")
+        return Packed(targets, lengths, torch.tensor(fits))
+
+    def packed(self, batch: Batch) -> Packed:
+        batch.packed = batch.packed or self.pack(batch)
+        return batch.packed
 
     def frame_seconds(self) -> float:
         """The time between frames of emissions, found from the model's own arithmetic."""
@@ -72,16 +102,7 @@ class System(nn.Module):
         lengths = torch.tensor([self.frontend.num_frames(rate * each) for each in (60, 660)])
         return 600 / int(self.model.output_lengths(lengths).diff())
 
-    def fits(self, batch: Batch) -> list[bool]:
-        """Whether each row counts in the loss: it is no dummy, and its target fits its frames."""
-        pairs = zip(batch.targets, self.output_lengths(batch).tolist())
-        return [bool(batch.ids) and self.criterion.fits(target, count) for target, count in pairs]
-
-    def _is_encoded(self, batch: Batch) -> bool:
-        """Whether the batch holds a frozen encoder's cached outputs, rather than its audio."""
-        return isinstance(self.model, Pretrained) and batch.inputs.shape[2:] not in ((), (1,))
-
-    def _autocast(self) -> contextlib.AbstractContextManager[object]:
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype)

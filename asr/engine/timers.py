@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from asr.engine import device
+from asr.engine import device, memory
+from asr.native import gpu
 from asr.reporting.timing import PHASES, PhaseTime, RankTime
 
 _TOTALS = ("train_total", "test_total")
@@ -15,15 +16,17 @@ _TOTALS = ("train_total", "test_total")
 class Timers:
     """Marks are only recorded in the step. `collect` reads them, and may wait for the device."""
 
-    def __init__(self, where: torch.device) -> None:
-        self._device = where
+    def __init__(self, where: torch.device, peak_flops: float = 0.0) -> None:
+        self._device, self._peak_flops = where, peak_flops
         self.annotate = False  # Whether phases also show as ranges in a profile.
         self._open: list[tuple[str, device.Mark, contextlib.ExitStack | None]] = []
         self.reset()
 
     def reset(self) -> None:
         self.steps = 0
-        self.audio_seconds = self.padded_seconds = 0.0
+        self.audio_seconds = self.padded_seconds = self.flops = 0.0
+        self._forward_end: device.Mark | None = None
+        self._passes = self._starved_passes = 0
         self._pending: list[tuple[str, int, device.Mark, device.Mark]] = []
         self._milliseconds: dict[str, list[float]] = {name: [] for name in PHASES + _TOTALS}
 
@@ -66,7 +69,11 @@ class Timers:
             padding_share=100
             * (self.padded_seconds - self.audio_seconds)
             / (self.padded_seconds or 1),
-            peak_memory_mb=device.peak_memory_mb(self._device),
+            peak_memory_mb=memory.peak_mb(self._device),
+            flops_per_second=1e3 * self.flops / train,
+            peak_flops_per_second=self._peak_flops,
+            starved_share=100 * self._starved_passes / max(self._passes, 1),
+            fallbacks=dict(gpu.fallbacks),
         )
 
     def _start(self, name: str) -> None:
@@ -81,6 +88,18 @@ class Timers:
 
     def _stop(self) -> None:
         name, start, ranges = self._open.pop()
-        self._pending.append((name, self.steps, start, device.mark(self._device)))
+        end = device.mark(self._device)
+        self._pending.append((name, self.steps, start, end))
+        if self._device.type == "cuda":
+            self._note_starvation(name, end)
         if ranges:
             ranges.close()
+
+    def _note_starvation(self, name: str, end: device.Mark) -> None:
+        """A GPU with enough work is still in the model when the host has launched the criterion."""
+        if name == "model_fwd":
+            self._forward_end = end
+        elif name == "crit_fwd" and self._forward_end is not None:
+            self._passes += 1
+            self._starved_passes += device.has_reached(self._forward_end)
+            self._forward_end = None

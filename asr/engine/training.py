@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from asr.config import Config
-from asr.data.batch import Batch
 from asr.data.dataset import Data
-from asr.engine import checkpoints, components, device, provenance, trust, vocabulary
+from asr.data.loader import plan_updates
+from asr.engine import advice, checkpoints, components, device, provenance, trust, vocabulary
 from asr.engine.callbacks.control import EarlyStopping, Unfreezing
 from asr.engine.callbacks.final_test import FinalTest
 from asr.engine.callbacks.profiler import Profiler
@@ -20,8 +20,10 @@ from asr.engine.callbacks.progress_bar import ProgressBar
 from asr.engine.callbacks.recorder import Recorder
 from asr.engine.callbacks.reporter import Reporter
 from asr.engine.callbacks.saver import Saver
+from asr.engine.compiling import prepare_model
 from asr.engine.events import Callback
 from asr.engine.fit import check_some_target_fits
+from asr.engine.flops import ModelFlops
 from asr.engine.group import Group
 from asr.engine.jobs import DataJob
 from asr.engine.loop import Trainer
@@ -31,6 +33,7 @@ from asr.engine.restore import Start, State, describe
 from asr.engine.run_folder import RunFolder
 from asr.engine.scoring import Scorer, load_metrics
 from asr.engine.signals import Stopped, StopRequest
+from asr.engine.sizing import with_fitting_limit
 from asr.engine.strategy import distribute
 from asr.engine.system import System
 from asr.engine.transfer import take_what_fits
@@ -39,6 +42,8 @@ from asr.imports import make_plugin
 from asr.reporting.log import log, log_to_file
 from asr.reporting.trackers import open_trackers
 from asr.text import Preprocessor
+
+_WARM_UP_SECONDS = 600  # The first pass compiles, however short the user's limit for a step is.
 
 
 @dataclass(frozen=True)
@@ -126,11 +131,12 @@ class TrainingJob(DataJob):
         if group.rank == 0:
             log_to_file(self.folder.log)
         try:
-            with device.debugging(
-                self.config.debug.deterministic, self.config.debug.detect_anomaly
+            debug = self.config.debug
+            with (
+                device.debugging(debug.deterministic, debug.detect_anomaly),
+                device.using_tf32(self.config.optim.tf32),
             ):
                 trainer = self.assemble(group, stop)
-                trainer.step.warm_up(Batch([], self.data.frontend))
                 gc.freeze()  # Or each full collection would walk all of PyTorch's objects.
                 with group.watched():
                     trainer.fit()
@@ -147,8 +153,18 @@ class TrainingJob(DataJob):
         system.dtype = device.compute_dtype(config.optim.precision, group.device)
         size = sum(parameter.numel() for parameter in system.model.parameters())
         log.info("Training %s model with %s parameters.", config.model_type, f"{size:,}")
+        advice.warn_of_slow_settings(system, data, config, group.device)
 
+        # These passes come before the weights are loaded, as they may change a model's buffers.
         progress, description = Progress.from_state_dict(state["progress"]), describe(config, data)
+        examples = data.examples("train", training=not config.debug.overfit)
+        rules = rules_for(system, config)
+        flops = ModelFlops(system, examples.stage, rules)
+        prepare_model(system.model, config)
+        if config.optim.max_seconds_per_rank == "auto":
+            updates = plan_updates(data, config, 0, group.rank, group.size)
+            config = with_fitting_limit(config, system, updates, group, training=True)
+
         if progress.position and state["batches"] != description["batches"]:
             log.info("The data or its batches have changed, so the unfinished epoch starts again.")
             progress.start_epoch(progress.epoch)
@@ -160,9 +176,11 @@ class TrainingJob(DataJob):
         system.load_state_dict(state["weights"])
 
         callbacks = self._callbacks(group, description, state, progress)
-        strategy = distribute(system, config, group, progress.updates)
-        trainer = Trainer(config, data, strategy, progress, stop, callbacks)
-        trainer.optimizer.load_state_dict(state["optimizer"])
+        with group.watched(_WARM_UP_SECONDS):  # NCCL connects anew for each kind of collective.
+            strategy = distribute(system, config, group, rules, progress.updates)
+            trainer = Trainer(config, data, strategy, progress, stop, callbacks, flops)
+            trainer.optimizer.load_state_dict(state["optimizer"])
+            trainer.warm_up()
         return trainer
 
     def _callbacks(

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from asr.engine.cluster import Cluster
 from asr.engine.failure import Failure
 
+_ADVICE = "Continue it with --restore; if a step can take that long, raise --timeout."
+
 
 class Pulse:
     """Counts the points at which a rank may wait for others. All ranks pass the same ones."""
@@ -23,11 +25,15 @@ class Pulse:
 
 
 @contextlib.contextmanager
-def watch(pulse: Pulse, store: dist.Store, cluster: Cluster) -> Iterator[None]:
+def watch(
+    pulse: Pulse, store: dist.Store, cluster: Cluster, advice: str = _ADVICE
+) -> Iterator[None]:
     done = threading.Event()
     pulse.arrive()
     store.set(f"pulse/{cluster.rank}", json.dumps([pulse.arrivals, 0]))
-    thread = threading.Thread(target=_watch, args=(pulse, store, cluster, done), daemon=True)
+    thread = threading.Thread(
+        target=_watch, args=(pulse, store, cluster, done, advice), daemon=True
+    )
     thread.start()
     try:
         yield
@@ -35,7 +41,9 @@ def watch(pulse: Pulse, store: dist.Store, cluster: Cluster) -> Iterator[None]:
         done.set()
 
 
-def _watch(pulse: Pulse, store: dist.Store, cluster: Cluster, done: threading.Event) -> None:
+def _watch(
+    pulse: Pulse, store: dist.Store, cluster: Cluster, done: threading.Event, advice: str
+) -> None:
     interval = min(cluster.timeout / 5, 1.0)
     beats = stalled = 0
     before: list[list[int]] = []
@@ -55,7 +63,8 @@ def _watch(pulse: Pulse, store: dist.Store, cluster: Cluster, done: threading.Ev
             if not before or [each[0] for each in now] != [each[0] for each in before]:
                 before, stalled = now, stalled + -stalled % 3  # Look again in three beats.
                 continue
-            Failure(_blame(before, now, cluster.timeout)).report(store, cluster.has_launcher)
+            message = f"{_blame(before, now, cluster.timeout)} {advice}"
+            Failure(message).report(store, cluster.has_launcher)
         except (RuntimeError, TimeoutError):
             if done.wait(interval):
                 return
@@ -86,7 +95,4 @@ def _blame(before: list[list[int]], now: list[list[int]], timeout: float) -> str
     fewest = min(arrivals for arrivals, _ in now)
     behind = frozen or [rank for rank, (arrivals, _) in enumerate(now) if arrivals == fewest]
     who = "all ranks" if len(behind) == len(now) else ", ".join(f"rank {r}" for r in behind)
-    return (
-        f"{who} made no progress for {timeout:g} s, so the job stops. Continue it with --restore; "
-        "if a step can take that long, raise --timeout."
-    )
+    return f"{who} made no progress for {timeout:g} s, so the job stops."

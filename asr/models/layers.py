@@ -70,6 +70,8 @@ def convolve(
     Channels-last is the native layout of oneDNN and of tensor cores, and that of the linear layers
     in between, so the permutations here move no data.
     """
+    if weight.shape[1] == 1:  # Or the gradient's stride on that axis differs, and DDP warns of it.
+        weight = weight.squeeze(1).unsqueeze(1)
     padding = (weight.shape[2] // 2, weight.shape[3] // 2)
     return F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1)
 

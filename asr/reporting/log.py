@@ -1,6 +1,7 @@
 """Plain log lines, on standard error and in the run's log file."""
 
 import contextlib
+import functools
 import logging
 import sys
 from pathlib import Path
@@ -42,3 +43,8 @@ def log_to_console() -> None:
 def log_to_file(path: Path | None) -> None:
     _lines.path = path
     _lines.flush()
+
+
+@functools.cache
+def log_once(message: str) -> None:
+    log.warning("%s", message)

@@ -18,6 +18,10 @@ class RankTime(TypedDict):
     audio_seconds: float
     padding_share: float
     peak_memory_mb: float
+    flops_per_second: float  # Of the model's products, without padding or recomputation.
+    peak_flops_per_second: float  # Of one large product on the same device.
+    starved_share: float  # Of the passes, in percent: those in which the GPU waited for launches.
+    fallbacks: dict[str, str]  # The kernels that gave way to their reference, and why.
 
 
 # The phases of a step, in order, under the timer of the `Timing Info` line that covers each.
@@ -40,6 +44,7 @@ _ADVICE = {
     "callbacks": ("saves and logs", "raise checkpoint.every_steps or log.every_steps"),
 }
 _NOTABLE_SHARE = 15
+_STARVED_SHARE = 50
 
 
 def timer_means(ranks: Sequence[RankTime]) -> dict[str, float]:
@@ -62,7 +67,7 @@ def audio_speed(ranks: Sequence[RankTime]) -> float:
 def table(ranks: Sequence[RankTime]) -> str:
     lines = []
     for first in range(0, len(ranks), 4):
-        rows = [["phase", *PHASES, "audio s/s", "padding", "peak memory"]]
+        rows = [["phase", *PHASES, "audio s/s", "padding", "peak memory", "FLOP/s"]]
         for number, rank in list(enumerate(ranks))[first : first + 4]:
             times = (rank["phases"][phase] for phase in PHASES)
             rows.append([
@@ -71,6 +76,7 @@ def table(ranks: Sequence[RankTime]) -> str:
                 f"{audio_speed([rank]):,.0f}",
                 f"{rank['padding_share']:.1f}%",
                 f"{rank['peak_memory_mb']:,.0f} MB",
+                _flops(rank),
             ])  # fmt: skip
         lines += [
             f"  {name:12}" + "".join(f"{c:>30}" for c in cells) for name, *cells in zip(*rows)
@@ -78,10 +84,33 @@ def table(ranks: Sequence[RankTime]) -> str:
     return "\n".join(lines)
 
 
+def _flops(rank: RankTime) -> str:
+    done, peak = rank["flops_per_second"], rank["peak_flops_per_second"]
+    unit, prefix = (1e12, "T") if peak >= 1e13 else (1e9, "G")
+    return f"{done / unit:,.1f} {prefix}, {100 * done / peak:.0f}% of {peak / unit:,.0f} {prefix}"
+
+
+def fallbacks(ranks: Sequence[RankTime]) -> list[str]:
+    """A sentence for each kernel that some rank replaced with its reference."""
+    # The records of earlier releases lack this key.
+    found = {name: why for rank in ranks for name, why in rank.get("fallbacks", {}).items()}
+    return [
+        f"Slow path: {name} runs its PyTorch reference, as {why}" for name, why in found.items()
+    ]
+
+
 def bottleneck(ranks: Sequence[RankTime]) -> str:
     """One sentence with the setting that would help most."""
     shares = [{name: t["share"] for name, t in rank["phases"].items()} for rank in ranks]
     share, number, phase = max((s[p], -n, p) for n, s in enumerate(shares) for p in _ADVICE)
+    starved, slowest = max((rank.get("starved_share", 0), -n) for n, rank in enumerate(ranks))
+    # Waiting for launches swells every phase on the device, but for the wait for data.
+    if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):
+        return (
+            f"Bottleneck: the GPU of rank {-slowest} waits for the host's launches in "
+            f"{starved:.0f}% of the passes: give each pass more audio, with a higher "
+            "optim.batch_seconds (or batch_size) and optim.max_seconds_per_rank=auto."
+        )
     if share >= _NOTABLE_SHARE:
         doing, advice = _ADVICE[phase]
         return f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}."
@@ -101,5 +130,5 @@ def bottleneck(ranks: Sequence[RankTime]) -> str:
     model = statistics.fmean(each["model_fwd"] + each["bwd"] for each in shares)
     return (
         f"Bottleneck: the model takes {model:.0f}% of the step (model_fwd, bwd), as it should: "
-        "optim.precision and optim.compile may shorten it."
+        "optim.precision may shorten it."
     )

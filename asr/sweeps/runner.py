@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr.config import Config, differences, load_config
+from asr.config import Config, as_the_run_had, differences, load_config
 from asr.errors import InputError, shortlist
-from asr.files import write_output, writing
+from asr.files import read_json, write_output, writing
 from asr.processes import STOP_SIGNALS, die_with_parent
 from asr.reporting.log import log
 from asr.sweeps import results
@@ -64,8 +64,9 @@ class Sweep:
     def _checked_config(self, name: str, overrides: list[str]) -> Config:
         config, saved = load_config(self.config, self.overrides + overrides), self.folder / name
         if (saved / "config.json").exists():
+            before, stored = load_config(saved / "config.json"), read_json(saved / "config.json")
             changes = differences(
-                load_config(saved / "config.json").model_dump(), config.model_dump()
+                *(as_the_run_had(each, stored).model_dump() for each in (before, config))
             )
             if changed := [key for key in changes if not key.startswith(_HARMLESS)]:
                 raise InputError(

@@ -66,6 +66,16 @@ def test_channels_are_mixed_and_a_tone_keeps_its_pitch(tmp_path, rate):
     assert samples.std() == pytest.approx(0.5 / 2**0.5, rel=0.01)
 
 
+@pytest.mark.parametrize(("rate", "new_rate"), [(8000, 16000), (44100, 16000), (17600, 16000)])
+def test_resampling_keeps_a_tones_phase_and_removes_what_would_alias(rate, new_rate):
+    def tone(hz, rate):
+        return np.sin(2 * np.pi * hz * np.arange(rate // 2) / rate, dtype=np.float64)
+
+    too_high = tone(12000, rate) if rate > 24000 else 0
+    found = audio.resample((tone(1234, rate) + too_high).astype(np.float32), rate, new_rate)
+    np.testing.assert_allclose(found[100:-100], tone(1234, new_rate)[100:-100], atol=2e-3)
+
+
 @pytest.mark.parametrize("kind", ["WAV", "FLAC", "NIST", "MP3", "OGG"])
 def test_a_file_that_is_cut_short_is_never_read_as_a_shorter_one(tmp_path, kind):
     path = tmp_path / "a"

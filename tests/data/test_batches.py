@@ -1,4 +1,6 @@
 import collections
+import functools
+import math
 import random
 import shutil
 
@@ -8,7 +10,7 @@ import soundfile
 import torch
 
 from asr.config import AugmentConfig, load_config
-from asr.data import Audio, audio, augment
+from asr.data import Audio, audio, augment, shapes
 from asr.data.batch import Batch
 from asr.data.features import LogMel
 from asr.data.loader import load_updates, plan_updates
@@ -35,7 +37,8 @@ def test_features_are_the_same_alone_in_a_batch_and_from_the_cache(corpus, open_
     plain, cached = (open_data(corpus, cache_features=each, **settings) for each in (False, True))
 
     def features(data, positions):
-        batch = Batch([data.examples("train", True).load(i, 3) for i in positions], data.frontend)
+        examples = data.examples("train", True)
+        batch = Batch([examples.load(i, 3) for i in positions], data.frontend, examples.stage)
         return [
             f[:, :n]
             for f, n in zip(batch.augment(batch.features(data.frontend, CPU)), batch.lengths)
@@ -60,11 +63,12 @@ def test_every_utterance_is_in_one_batch_on_one_rank_within_the_limits(seed):
     seconds, ranks = rng.uniform(0.5, 20, rng.integers(1, 200)), rng.integers(1, 9)
     size, budget = [(7, None), (None, 60), (5, 15)][seed % 3]
     shards = rng.integers(1, 4, len(seconds)) if seed % 2 else None
-    plan, seen = plan_epoch(seconds, size, budget, seed, 1, shards), []
+    fill = seed % 4 == 1
+    plan, seen = plan_epoch(seconds, size, budget, seed, 1, shards, fill=fill), []
     for batch in map(plan.__getitem__, range(len(plan))):
         assert len(batch) <= (size or np.inf)
         assert len(batch) == 1 or len(batch) * seconds[batch].max() <= (budget or np.inf)
-        assert shards is None or len(set(shards[batch])) == 1
+        assert shards is None or fill or len(set(shards[batch])) == 1
         shares = share_out(batch, seconds, ranks, 25)
         assert len(shares) == ranks and len({len(share) for share in shares}) == 1
         loads = [sum(seconds[piece].sum() for piece in share) for share in shares]
@@ -144,3 +148,25 @@ def test_centred_bins_lose_a_channels_colour():
         for frontend in (LogMel(16, 16000, centre_bins=True), LogMel(16, 16000))
     ]
     assert gaps[0] < 0.1 < gaps[1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rounded_micro_batches_stay_within_the_limit_and_are_even(seed):
+    rng = np.random.default_rng(seed)
+    seconds, limit = rng.uniform(11, 12, rng.integers(100, 900)), rng.uniform(200, 900)
+    price = functools.partial(shapes.rounded_seconds, 0.08)
+    for share in share_out(np.arange(len(seconds)), seconds, 3, limit, price):
+        assert max(map(len, share)) - min(map(len, share)) <= 0.15 * max(map(len, share)) + 1
+        for piece in share:
+            steps = math.ceil((100 * seconds[piece].max() + 1) // 1 / 8)
+            assert shapes.rounded_rows(len(piece)) * shapes.rounded_steps(steps) * 0.08 <= limit
+
+
+def test_the_largest_share_is_that_of_the_batches(corpus, open_data):
+    updates = plan_updates(open_data(corpus), CONFIG, 0, num_ranks=3)
+    updates.plan = plan_epoch(updates.seconds, None, 4.0, 0, 0).first(3)
+    shares = [
+        (math.ceil(len(b) / 3), updates.seconds[b].max())
+        for b in map(updates.plan.__getitem__, range(3))
+    ]
+    assert updates.largest_share() == (max(n for n, _ in shares), max(n * s for n, s in shares))

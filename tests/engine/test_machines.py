@@ -9,7 +9,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from asr.engine import device, neighbours
 from tests.helpers import wait_until
 
 
@@ -25,8 +27,7 @@ def test_tasks_with_sruns_environment_train_one_model(project):
         tasks = [
             stack.enter_context(project.started(
                 "model.dropout=0", ranks=None, name=f"task{rank}",
-                env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank,
-                           "GLOO_SOCKET_IFNAME": "lo"},
+                env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
             ))
             for rank in "01"
         ]  # fmt: skip
@@ -78,7 +79,7 @@ def test_two_torchrun_agents_finish_one_model_after_a_worker_is_killed(project, 
                 "--rdzv-backend=c10d", f"--rdzv-endpoint={machines[0][1]}:29400",
                 f"--rdzv-conf=is_host={int(number == 0)}", f"--local-addr={address}",
             ]  # fmt: skip
-            where = {"prefix": torchrun, "env": {"GLOO_SOCKET_IFNAME": "link0"}, "name": name}
+            where = {"prefix": torchrun, "name": name}
             agents.append(
                 stack.enter_context(project.started(*settings, "--resume", ranks=None, **where))
             )
@@ -89,3 +90,91 @@ def test_two_torchrun_agents_finish_one_model_after_a_worker_is_killed(project, 
     project.train(*settings, run="one")
     project.assert_same_weights("run", "one", 1e-4)
     assert [epoch["train"]["utterances"] for epoch in project.epochs()] == [17, 17]
+
+
+def test_ranks_find_their_network_though_the_first_machines_name_is_its_loopback(project, machines):
+    """As on Debian, where a machine's own name is 127.0.1.1 to itself alone."""
+    step = {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_STEP_NODELIST": "first",
+    }
+    with contextlib.ExitStack() as stack:
+        tasks = []
+        for rank, first in enumerate(["127.0.1.1", machines[0][1]]):
+            prefix = ["ip", "netns", "exec", machines[rank][0], sys.executable]
+            env = step | {"SLURM_PROCID": str(rank), "MASTER_ADDR": first}
+            task = project.started(
+                "optim.max_steps=1", "--timeout", 20, ranks=None, prefix=prefix, env=env, name=rank
+            )
+            tasks.append(stack.enter_context(task))
+        assert [task.wait(120) for task in tasks] == [0, 0], tasks[0].output()
+
+
+@pytest.mark.parametrize(
+    ("cores_of", "workers"),
+    [
+        (lambda rank: range(8 * rank, 8 * rank + 8), 7),  # Bound to each task.
+        (lambda rank: range(32 * (rank // 4), 32 * (rank // 4) + 32), 7),  # To each socket.
+        (lambda rank: range(64), 7),
+        (lambda rank: range(16), 1),
+    ],
+)
+def test_a_rank_counts_the_cores_that_are_its_own(cores_of, workers):
+    ranks = [neighbours.Neighbour(f"node{n // 8}", list(cores_of(n % 8)), None) for n in range(16)]
+    cores = neighbours.share_of_cores(ranks, 11)
+    assert device.default_workers(torch.device("cuda"), cores) == workers
+
+
+def test_a_plain_command_in_a_batch_script_trains_alone_and_says_so(project, monkeypatch):
+    for name, value in [("NTASKS", "8"), ("PROCID", "0"), ("JOB_NODELIST", "127.0.0.1")]:
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert "srun did not start this command" in project.train("optim.max_steps=1", ranks=None)
+
+
+def with_start_up_code(project, code):
+    """The environment in which every Python process first runs this code."""
+    (project.folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": str(project.folder)}
+
+
+def test_the_timeout_covers_the_first_collective_in_which_nccl_connects(project):
+    code = """
+import time, torch.distributed as dist
+all_reduce = dist.all_reduce
+dist.all_reduce = lambda *a, **k: time.sleep(999) if dist.get_rank() else all_reduce(*a, **k)
+"""
+    with project.started("--timeout", 2, ranks=2, env=with_start_up_code(project, code)) as job:
+        assert job.wait(120) == 1
+    assert "no progress for 2 s" in job.output() and "NCCL_SOCKET_IFNAME" in job.output()
+
+
+def test_the_last_save_outlasts_torchruns_patience(project):
+    slow_disk = """
+            from asr.engine import checkpoints
+            if self.calls == 9:
+                publish = checkpoints.publish
+                def slowly(*arguments):
+                    (HERE / "writing").touch()
+                    while not (HERE / "killed").exists():
+                        time.sleep(0.02)
+                    return publish(*arguments)
+                checkpoints.publish = slowly
+                (HERE / "worker").write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGTERM)
+    """
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    with project.started(project.module(slow_disk.strip()), ranks=None, prefix=torchrun) as agent:
+        wait_until((project.folder / "writing").exists)
+        try:  # As torchrun does when its 30 s are over.
+            os.killpg(int((project.folder / "worker").read_text()), signal.SIGKILL)
+            agent.wait(60)
+        finally:
+            (project.folder / "killed").touch()
+    assert "and 3 updates are done" in project.train(project.module("pass"), "--restore")

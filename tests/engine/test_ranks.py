@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import os
+import pickle
 import socket
 
 import pytest
 import torch
 
+from asr.config import load_config
 from asr.engine.cluster import Cluster, first_host
+from asr.engine.training import Options, TrainingJob
 from asr.errors import InputError
-from tests.helpers import read_rows
+from tests.helpers import CONFORMER, read_rows
 
 COUNTS = ("utterances", "words", "word_errors", "characters", "character_errors")
 
@@ -26,6 +30,67 @@ def test_more_ranks_train_the_same_weights(project, criterion, ranks):
     for ours, single in zip(project.epochs(), project.epochs("one"), strict=True):
         for split in ("train", "validation"):
             assert ours[split] == pytest.approx(single[split], rel=1e-4)
+
+
+def test_more_ranks_train_the_same_weights_with_dropout_too(project):
+    project.train(*CONFORMER, run="one")
+    assert "Warning" not in project.train(*CONFORMER, "optim.max_seconds_per_rank=auto", ranks=2)
+    project.assert_same_weights("run", "one", 1e-4)
+    assert project.epochs()[0]["train"] == pytest.approx(
+        project.epochs("one")[0]["train"], rel=1e-4
+    )
+
+
+_SPY = """
+import collections, torch, asr
+
+class Spy(asr.Callback):
+    def on_start(self, trainer):
+        self.calls = collections.Counter()
+        note, broadcast = self.calls.update, torch.distributed.broadcast
+        block = trainer.system.model.blocks()[0]
+        block.register_forward_hook(lambda *_: note([block.norm.weight.dtype]), prepend=True)
+        torch.distributed.broadcast = lambda *a, **k: note(["broadcast"]) or broadcast(*a, **k)
+
+    def after_step(self, trainer):
+        if trainer.progress.updates == 1 and trainer.rank == 0:
+            print(dict(self.calls))
+"""
+
+
+@pytest.mark.parametrize(
+    ("strategy", "seen"),
+    [("zero", "{torch.float32: 1, 'broadcast': 2}"), ("fsdp", "{torch.bfloat16: 1}")],
+)
+def test_zero_broadcasts_a_bucket_a_rank_and_fsdp_gathers_in_bf16(project, strategy, seen):
+    (project.folder / "spy.py").write_text(_SPY)
+    spy = f"callbacks={json.dumps([f'{project.folder}/spy.py:Spy'])}"
+    settings = [*CONFORMER, "optim.precision=bf16"]
+    assert seen in project.train(*settings, spy, f"distributed.strategy={strategy}", ranks=2)
+    project.train(*settings, run="one")
+    project.assert_same_weights("run", "one", 5e-3)
+    assert {tensor.dtype for tensor in project.weights().values()} == {torch.float32}
+
+
+def test_an_idle_rank_under_fsdp_skips_a_cached_encoder_as_the_others_do(project, encoder):
+    settings = [*encoder[1], "data.cache_features=true", "model.head=blstm", "model.hidden_size=4"]
+    project.train(*settings, run="one")
+    project.train(*settings, "distributed.strategy=fsdp", "--timeout", 30, ranks=2)
+    project.assert_same_weights("run", "one", 1e-4)
+
+
+def test_ranks_do_not_ask_about_each_audio_file_again(project, monkeypatch):
+    job = TrainingJob(
+        load_config(project.config, ["data.cache_features=true"]), project.folder / "run", Options()
+    )
+    with job.prepared():
+        of_a_rank = pickle.loads(pickle.dumps(job))
+    asked, stat = [], os.stat
+    monkeypatch.setattr(
+        os, "stat", lambda path, **named: asked.append(str(path)) or stat(path, **named)
+    )
+    assert len(of_a_rank.data.examples("train", training=True)) == 17
+    assert asked and not [path for path in asked if path.endswith(".wav")]
 
 
 def test_any_number_of_ranks_gives_one_checkpoint_the_same_an4_counts(project, shared):
@@ -109,13 +174,11 @@ def test_a_slurm_batch_script_is_not_mistaken_for_a_task(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
-def test_gpu_ranks_train_the_weights_of_a_cpu(project, strategy, monkeypatch):
+def test_gpu_ranks_train_the_weights_of_a_cpu(project, strategy):
     ranks = min(torch.cuda.device_count(), 2)
     if ranks == 1 and strategy != "ddp":
         pytest.skip("needs two GPUs")
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    settings = ["criterion_type=asg", "model.dropout=0", f"distributed.strategy={strategy}"]
+    settings = ["criterion_type=asg", "optim.tf32=false", f"distributed.strategy={strategy}"]
     project.train(*settings, run="cpu")
     project.call(
         "train", *[f for f in project.flags(*settings, ranks=ranks) if f != "--disable_cuda"]

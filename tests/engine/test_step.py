@@ -2,13 +2,15 @@ import contextlib
 import copy
 import json
 import math
+import statistics
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from asr.criteria import CTC, asg, base, ctc, transducer
+from asr.criteria import CTC
 from asr.engine import device
+from asr.native import gpu
 from tests.helpers import CONFORMER, RNN
 
 
@@ -35,14 +37,7 @@ class NoHostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
-def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(
-    assemble, monkeypatch, criterion
-):
-    if torch.cuda.is_available():
-        pytest.skip("with a GPU, the kernels are compiled rather than interpreted")
-    cuda = pytest.importorskip("asr.criteria.kernels.cuda")
-    for module in (ctc, asg, transducer, base):
-        monkeypatch.setattr(module, "backend_for", lambda *_: cuda)
+def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(assemble, request, criterion):
     trainer, updates = assemble(
         f"criterion_type={criterion}",
         *['criterion={"ngram":2}', "optim.optimizer=adamw", "optim.ema_decay=0.9"]
@@ -51,9 +46,10 @@ def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(
         "optim.batch_size=1",
         "optim.accumulate=2",
     )
+    request.getfixturevalue("interpreted")
     with NoHostReads():
         trainer.step(updates[0], 1, [])
-    assert trainer.meter.take().counts.utterances == 2
+    assert trainer.meter.take().counts.utterances == 2 and not gpu.fallbacks
 
     trainer.strategy.system.criterion.register_forward_hook(
         lambda _m, _i, losses: losses + 0 * losses.sum().item()
@@ -137,10 +133,15 @@ def test_an_infinite_loss_with_a_finite_gradient_still_skips_the_update(assemble
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_trains_close_to_single(project, precision):
-    project.train("model.dropout=0", run="single")
-    project.train("model.dropout=0", f"optim.precision={precision}")
-    ours, single = (project.epochs(run)[-1]["validation"]["loss"] for run in ("run", "single"))
-    assert ours != single and ours == pytest.approx(single, rel=0.15)
+    """Rounding now and then sends so small a run its own way, hence the median of three seeds."""
+    gaps = []
+    for seed in range(3):
+        settings = ["model.dropout=0", "--seed", seed, "--overwrite"]
+        project.train(*settings, run="single")
+        project.train(*settings, f"optim.precision={precision}")
+        ours, single = (project.epochs(run)[-1]["validation"]["loss"] for run in ("run", "single"))
+        gaps.append(abs(ours / single - 1))
+    assert 0 < statistics.median(gaps) < 0.05
 
 
 def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(assemble):

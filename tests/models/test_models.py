@@ -1,24 +1,28 @@
 import json
 import math
+import multiprocessing
 
 import numpy as np
 import pytest
 import torch
-from baseline_loop import StockTDS
+from stock_models import StockConformer, StockTDS
 
-from asr.models import RNN, TDS, Conformer, TDS2d, layers
+from asr.models import RNN, TDS, Conformer, TDS2d
+from asr.models.dropout import keyed_dropout
 
 GROUPS = [
     {"channels": 2, "num_blocks": 1, "stride": 2},
     {"channels": 3, "num_blocks": 1, "stride": 3},
 ]
 MODELS = {
-    "tds": lambda: TDS(8, 5, GROUPS, 5, 0.0),
-    "tds2d": lambda: TDS2d(8, 5, 2, [{**each, "stride": [2, 2]} for each in GROUPS], [3, 5], 0.0),
-    "conformer": lambda: Conformer(8, 5, 8, 2, 2, 2, 5, 4, 3, 0.0),
-    "conformer by 6": lambda: Conformer(8, 5, 8, 1, 1, 2, 3, 6, 3, 0.0),
-    "lstm": lambda: RNN(8, 5, "LSTM", 6, 2, bidirectional=True),
-    "gru": lambda: RNN(8, 5, "gru", 6, 1, channels=[2], kernel_sizes=[[3, 4]], strides=[[3, 1]]),
+    "tds": lambda dropout=0.0: TDS(8, 5, GROUPS, 5, dropout),
+    "tds2d": lambda dropout=0.0: TDS2d(
+        8, 5, 2, [{**each, "stride": [2, 2]} for each in GROUPS], [3, 5], dropout
+    ),
+    "conformer": lambda dropout=0.0: Conformer(8, 5, 8, 2, 2, 2, 5, 4, 3, dropout),
+    "conformer by 6": lambda dropout=0.0: Conformer(8, 5, 8, 1, 1, 2, 3, 6, 3, dropout),
+    "lstm": lambda dropout=0.0: RNN(8, 5, "LSTM", 6, 2, dropout, bidirectional=True),
+    "gru": lambda dropout=0.0: RNN(8, 5, "gru", 6, 1, dropout, False, [2], [[3, 4]], [[3, 1]]),
 }
 
 
@@ -46,10 +50,10 @@ def test_an_utterance_gives_the_same_emissions_alone_as_in_a_batch(name, dtype):
         torch.testing.assert_close(batched[:count], alone[0], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["tds", "tds2d"])
+@pytest.mark.parametrize("name", ["tds", "tds2d", "conformer"])
 def test_the_fused_layers_have_the_gradients_of_the_plain_ones(name):
     gradients = []
-    for dtype in (torch.float32, torch.float64):  # float64 takes the path that a GPU takes.
+    for dtype in (torch.float32, torch.float64):  # float64 takes the reference.
         torch.manual_seed(0)
         model, features = MODELS[name]().to(dtype), torch.randn(3, 8, 60).to(dtype)
         model(features, torch.tensor([60, 31, 47]))[0].sin().mean().backward()
@@ -61,37 +65,49 @@ def test_the_benchmarks_baseline_is_the_same_network():
     torch.manual_seed(0)
     ours, stock, features = MODELS["tds"](), StockTDS(8, 5, GROUPS, 5, 0.0), torch.randn(2, 8, 60)
     stock.load_state_dict(ours.state_dict())
-    torch.testing.assert_close(ours(features)[0], stock(features), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours(features)[0], stock(features, None)[0], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("dropout", [0.1, 0.5])
-def test_dropout_is_unbiased_independent_and_seeded(dropout):
-    layer, ones = layers.Dropout(dropout, relu=True), torch.ones(8, 500, 1, 100, requires_grad=True)
+def test_the_conformer_has_the_emissions_and_gradients_of_stock_layers():
     torch.manual_seed(0)
-    first, second = layer(ones), layer(ones)
-    torch.manual_seed(0)
-    assert layer(ones).equal(first)
-    assert (first == 0).float().mean().item() == pytest.approx(dropout, abs=0.003)
-    assert first.mean().item() == pytest.approx(1, abs=0.006)
-    neighbours = torch.stack([first, second, *(first.roll(1, axis) for axis in (0, 1, 3))])
-    assert torch.corrcoef(neighbours.detach().flatten(1))[0, 1:].abs().max() < 0.01
-    assert torch.autograd.grad(first.sum(), ones)[0].equal(first)
+    keys = (8, 5, 16, 2, 2, 2, 5, 4, 3, 0.0, [1])
+    ours, stock = Conformer(*keys), StockConformer(*keys)
+    for parameter in ours.parameters():
+        parameter.detach().add_(0.1 * torch.randn_like(parameter))
+    stock.load_state_dict(ours.state_dict())
+    features, lengths = torch.randn(2, 8, 60), torch.tensor([60, 60])
+    emissions = [each for _, each in ours.weighted_emissions(features, lengths)][::-1]
+    results = []
+    for model, outputs in [(ours, emissions), (stock, stock(features, lengths))]:
+        torch.stack(outputs).sin().mean().backward()
+        results.append([outputs, {name: p.grad for name, p in model.named_parameters()}])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("relu", [False, True])
-def test_the_norms_backward_pass_uses_the_mask_of_its_forward_pass(relu):
+@pytest.mark.parametrize("name", MODELS)
+def test_keyed_dropout_gives_an_utterance_the_same_mask_in_any_batch(name):
     torch.manual_seed(0)
-    hidden, residual, weights = torch.randn(3, 2, 9, 1, 6)
-    inputs, lengths = [hidden.requires_grad_(), residual.requires_grad_()], torch.tensor([9, 5])
-    torch.manual_seed(1)
-    mask = layers.Dropout(0.3)(torch.ones_like(hidden))
-    torch.manual_seed(1)
-    fused = layers.DropoutNorm(6, 0.3, relu)(hidden, lengths, residual)
-    plain = layers.DropoutNorm(6, 0.0, relu).double()((hidden * mask).double(), lengths, residual)
-    torch.testing.assert_close(
-        torch.autograd.grad(fused, inputs, weights),
-        torch.autograd.grad(plain.float(), inputs, weights),
-    )
+    model, features, lengths = MODELS[name](0.2), torch.randn(3, 8, 70), torch.tensor([41, 70, 58])
+    with keyed_dropout(torch.tensor([10, 2000, 30_000])):
+        batched, frames = model(features, lengths)
+
+    def alone(key):
+        with keyed_dropout(torch.tensor([key])):
+            return model(features[2:, :, :58])[0][0]
+
+    torch.testing.assert_close(batched[2, : frames[2]], alone(30_000), rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(alone(30_000), alone(40_000), atol=1e-3)
+
+
+def test_a_cpus_attention_in_bf16_is_near_that_in_float32():
+    torch.manual_seed(0)
+    model, lengths = MODELS["conformer"](), torch.tensor([70, 20])
+    for block in model.layers:
+        torch.nn.init.normal_(block.attention.output.weight)
+    features = torch.randn(2, 8, 70)
+    with torch.autocast("cpu", torch.bfloat16):
+        half = model(features, lengths)[0]
+    torch.testing.assert_close(half.float(), model(features, lengths)[0], rtol=0, atol=0.05)
 
 
 def test_attention_sees_distances_and_not_positions():
@@ -100,12 +116,10 @@ def test_attention_sees_distances_and_not_positions():
     attention = model.layers[0].attention
     attention.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     model(torch.randn(1, 8, 30))
-    hidden, is_audio, cos, sin = seen[:4]
-    first, later = (
-        attention(hidden[:, :10], is_audio[:, :10], cos[n:][:10], sin[n:][:10]) for n in (0, 17)
-    )
+    projected, turns, rest = seen[0][:, :10], seen[3], (torch.tensor([10]), seen[2][..., :10])
+    first, later = (attention(projected, *rest, turns[n:][:10]) for n in (0, 17))
     torch.testing.assert_close(first, later)
-    backwards = attention(hidden[:, :10].flip(1), is_audio[:, :10], cos[:10], sin[:10])
+    backwards = attention(projected.flip(1), *rest, turns[:10])
     assert not torch.allclose(backwards.flip(1), first, atol=1e-3)
 
 
@@ -119,3 +133,16 @@ def test_intermediate_emissions_are_those_of_the_lower_layers_alone():
     assert (share, rest) == (0.7, 0.3) and last.equal(model(features)[0])
     del model.layers[2]
     assert inner.equal(model(features)[0])
+
+
+def test_a_model_still_runs_in_a_process_that_was_forked_after_its_first_use():
+    model, features = MODELS["conformer"]().eval(), torch.randn(1, 8, 30)
+    expected = model(features)[0]
+
+    def compare():
+        torch.testing.assert_close(model(features)[0], expected)
+
+    child = multiprocessing.get_context("fork").Process(target=compare)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0

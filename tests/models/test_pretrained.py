@@ -93,7 +93,7 @@ def test_a_run_needs_its_encoders_source_no_more(project, encoder, corpus):
     assert "within" in project.call("export", "--checkpoint_path", run)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
 def test_an_encoder_that_is_unfrozen_learns_alike_on_two_ranks(project, encoder, strategy):
     source, settings = encoder
     settings = [*settings, "model.unfreeze_after=3", "model.rate_ratio=0.5", "model.layer=weighted"]
@@ -118,3 +118,12 @@ def test_an_encoder_that_is_unfrozen_learns_alike_on_two_ranks(project, encoder,
 )
 def test_wrong_settings_are_explained(project, encoder, setting, message):
     assert message in project.train(*encoder[1], *setting.split(), status=2)
+
+
+def test_wavlms_layers_get_only_the_arguments_that_all_versions_take(tmp_path):
+    save_encoder(tmp_path, "WavLM", **LARGE)
+    model, names = build(tmp_path), set()
+    for layer in model.encoder.layers:
+        layer.register_forward_pre_hook(lambda _, __, named: names.update(named), with_kwargs=True)
+    model(torch.randn(1, 1, 4000))
+    assert names == {"attention_mask", "position_bias"}

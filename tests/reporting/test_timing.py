@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from bench_train import busy_share
 
@@ -30,3 +32,18 @@ def test_overlapping_kernels_count_once_towards_a_busy_gpu():
         (8, 2, "kernel"),
     ]
     assert busy_share([{"ts": a, "dur": n, "cat": kind} for a, n, kind in spans]) == 70
+
+
+def test_a_starved_gpu_is_not_called_healthy_unless_it_waits_for_data():
+    starved = {"starved_share": 90}
+    sentence = timing.bottleneck([rank(bwd=90), rank(bwd=70, optim=20) | starved])
+    assert "GPU of rank 1 waits for the host's launches in 90%" in sentence
+    assert "optim.batch_seconds" in sentence
+    assert "waits for data" in timing.bottleneck([rank(bwd=60, ds_fetch=40) | starved])
+
+
+def test_the_table_gives_the_models_flops_against_the_peak(project):
+    output = project.train("optim.epochs=1")
+    (found,) = project.epochs()[0]["ranks"]
+    assert 0 < found["flops_per_second"] < found["peak_flops_per_second"]
+    assert re.search(r"FLOP/s +[\d.]+ G, \d+% of [\d,]+ G", output)

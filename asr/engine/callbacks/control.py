@@ -1,6 +1,5 @@
 """Callbacks that change the course of a run."""
 
-from asr.data.batch import Batch
 from asr.engine.events import Callback, EpochResult, Validation
 from asr.engine.loop import Trainer
 from asr.reporting.log import log
@@ -37,4 +36,4 @@ class Unfreezing(Callback):
         if any(rule.frozen_for == updates for rule in trainer.strategy.rules.values()):
             log.info("After %d updates, the encoder starts to learn.", updates)
             trainer.strategy.unfreeze(updates)
-            trainer.step.warm_up(Batch([], trainer.data.frontend))
+            trainer.warm_up()

@@ -59,6 +59,8 @@ class Reporter(Callback):
         log.info("%s", lines.timing(timing.timer_means(result.timing)))
         if config.log.timing_table:
             log.info("%s\n%s", timing.table(result.timing), timing.bottleneck(result.timing))
+        for sentence in timing.fallbacks(result.timing):
+            log.warning("%s", sentence)
 
     def on_finish(self, trainer: Trainer) -> None:
         progress, optim = trainer.progress, trainer.config.optim

@@ -1,18 +1,22 @@
 """When to save. The state is copied between steps, and written in the background."""
 
+import functools
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from asr.config.schema import CheckpointConfig
 from asr.engine import checkpoints
+from asr.engine.cluster import is_under_torchrun
 from asr.engine.events import Callback, EpochResult, Validation
 from asr.engine.loop import Trainer
 from asr.engine.progress import Progress
 from asr.engine.run_folder import RunFolder
 from asr.engine.weights import usable_weights
+from asr.processes import call_outlasting
 
 
 class Saver(Callback):
@@ -58,12 +62,13 @@ class Saver(Callback):
         self._finish_writing()
 
     def on_stop(self, trainer: Trainer) -> None:
-        self._save(trainer)
+        # torchrun kills its workers 30 s after a signal, which a large write can outlast.
+        self._save(trainer, outlasting=is_under_torchrun())
 
     def close(self, trainer: Trainer) -> None:
         self._finish_writing()
 
-    def _save(self, trainer: Trainer, is_best: bool = False) -> None:
+    def _save(self, trainer: Trainer, is_best: bool = False, outlasting: bool = False) -> None:
         progress = trainer.progress
         if self._saved == (name := checkpoints.name_for(vars(progress))):
             return
@@ -77,9 +82,15 @@ class Saver(Callback):
         if is_best:
             self.best_weights = usable_weights(state)
         self._saved, self._saved_at = name, time.monotonic()
-        if trainer.rank == 0:
-            state["best_weights"] = self.best_weights
-            self._writing = self._writer.submit(self.folder.save, state, self.config.keep, is_best)
+        if trainer.rank:
+            return
+        state["best_weights"] = self.best_weights
+        write = functools.partial(self.folder.save, state, self.config.keep, is_best)
+        if outlasting:
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+            call_outlasting(write)
+        else:
+            self._writing = self._writer.submit(write)
 
     def _finish_writing(self) -> None:
         writing, self._writing = self._writing, None

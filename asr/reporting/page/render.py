@@ -12,6 +12,7 @@ from asr.config.load import flatten
 from asr.reporting.page import plots
 from asr.reporting.page.model import Run
 from asr.reporting.records import best_validation
+from asr.reporting.timing import fallbacks
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -27,6 +28,7 @@ def render(runs: Sequence[Run]) -> str:
         differences=_differences(runs),
         curves=plots.curves(runs),
         timing=plots.timing(runs),
+        fallbacks=_fallbacks,
         heat_map=plots.heat_map,
         colour=plots.colour,
         best_validation=best_validation,
@@ -41,6 +43,11 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
         for key in keys
     }
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def _fallbacks(run: Run) -> list[str]:
+    epochs = [record["ranks"] for record in run.records if record.get("ranks")]
+    return fallbacks(epochs[-1] if epochs else [])
 
 
 def _data_url(content: str | bytes, kind: str = "image/svg+xml") -> str:

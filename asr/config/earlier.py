@@ -1,0 +1,30 @@
+"""Keep a stored run's behaviour where a later release's default would change it."""
+
+from typing import Any, TypeVar
+
+from asr.config.schema import Config
+from asr.config.section import Section
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+# Each key's value for a run whose saved config is from before that key.
+_CORPUS = {"duration_cuts": False}
+_DATA = {**_CORPUS, "fill_batches": False}
+_OPTIM = {"tf32": False}
+
+
+def as_the_run_had(config: Config, saved: dict[str, Any]) -> Config:
+    """Where `config` leaves one of these keys unset, take its value from a run's saved config."""
+    data = saved.get("data", {})
+    mixed = [*data.get("mix", []), *[data] * len(config.data.mix)]
+    mix = [_inherit(corpus, before, _CORPUS) for corpus, before in zip(config.data.mix, mixed)]
+    sections = {
+        "data": _inherit(config.data, data, _DATA).model_copy(update={"mix": mix}),
+        "optim": _inherit(config.optim, saved.get("optim", {}), _OPTIM),
+    }
+    return config.model_copy(update=sections)
+
+
+def _inherit(section: SectionT, saved: dict[str, Any], earlier: dict[str, bool]) -> SectionT:
+    unset = earlier.keys() - section.model_fields_set
+    return section.model_copy(update={key: bool(saved.get(key, earlier[key])) for key in unset})

@@ -1,0 +1,24 @@
+"""The few sizes that batches are padded to, so that libraries and compiled code reuse plans."""
+
+import math
+
+
+def rounded_rows(count: int) -> int:
+    """Exact up to 16, and from there eight sizes to each doubling."""
+    return _round_up(count, significant_bits=4)
+
+
+def rounded_steps(count: int) -> int:
+    """For a length in steps of 8 frames. Most audio is in long utterances, so those round finer."""
+    return _round_up(count, significant_bits=4 if count < 128 else 5)
+
+
+def rounded_seconds(step_seconds: float, longest_seconds: float, rows: int) -> float:
+    """The padded audio in a batch once both of its sizes are rounded."""
+    steps = math.floor(longest_seconds / step_seconds) + 1
+    return rounded_rows(rows) * rounded_steps(steps) * step_seconds
+
+
+def _round_up(count: int, significant_bits: int) -> int:
+    step = 1 << max(count.bit_length() - significant_bits, 0)
+    return count + -count % step
