@@ -1,7 +1,8 @@
-"""Time an AN4 epoch beside the loop in baseline_loop.py, and over ranks.
+"""Time an epoch beside the loop in baseline_loop.py, at the same precision, and over ranks.
 
 Each contender runs in a process of its own. Its first epoch warms up, and the median of the rest
-counts. On a GPU it also measures how busy the device is with the LibriSpeech recipe.
+counts. A CPU trains TDS on AN4 and the small conformer on LibriSpeech. A GPU trains the large
+conformer on noise of LibriSpeech's lengths.
 """
 
 import argparse
@@ -11,15 +12,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import soundfile
 import torch
-from benchmarking import Figure, hardware, report
+from benchmarking import Figure, hardware, record, report
 
 from asr.data.parallel import available_cores
+
+_PARTS = ["tds", "conformer", "ranks"]
+_GPU_STEPS = 60  # In an epoch.
 
 
 def run(words: list[str], threads: int) -> str:
@@ -44,45 +50,84 @@ def seconds_of(epoch: dict[str, Any]) -> float:
     return epoch["timing_ms"]["train_total"] / 1e3
 
 
-def compare(recipe: list[str], device: torch.device, folder: Path, threads: int) -> list[Figure]:
-    on_cpu = device.type == "cpu"
-    flags = [*recipe, *["--disable_cuda"] * on_cpu]
-    lines = run(
-        [str(Path(__file__).with_name("baseline_loop.py")), "--device", device.type, *recipe],
-        threads,
-    )
-    baseline = statistics.median_high(float(line.split()[0]) for line in lines.splitlines()[1:])
-    epoch = train(flags, folder, 1, threads)
-    ours, shares = (
-        seconds_of(epoch),
-        {k: v["share"] for k, v in epoch["ranks"][0]["phases"].items()},
-    )
-    figures = [
-        Figure(
-            "speed / baseline",
-            baseline / ours,
-            f"{baseline:.2f} s / {ours:.2f} s an epoch",
-            at_least=1.5,
-        ),
-        Figure(
-            "% of the step outside the model",
-            100 - shares["model_fwd"] - shares["bwd"],
-            "",
-            10 if on_cpu else None,
-        ),
-        Figure("% of the epoch that the phases cover", sum(shares.values()), "", at_least=95),
-    ]
-    most = available_cores() if on_cpu else torch.cuda.device_count()
-    counts = [ranks for ranks in (2, 4, 8) if ranks <= most]
-    alone = seconds_of(train(flags, folder, 1, 1)) if counts and on_cpu else ours
-    for ranks in counts:
-        together = seconds_of(train(flags, folder, ranks, 1))
-        target = 1.7 if ranks == 2 and on_cpu else None
-        detail = f"{alone:.2f} s / {together:.2f} s an epoch"
-        figures.append(
-            Figure(f"{ranks} ranks / 1, of one thread", alone / together, detail, at_least=target)
+def beside_baseline(
+    name: str, recipe: list[str], ours: dict[str, Any], device: str, threads: int, target: float
+) -> Figure:
+    script = str(Path(__file__).with_name("baseline_loop.py"))
+    lines = run([script, "--device", device, *recipe], threads).splitlines()
+    baseline = statistics.median_high(float(line.split()[0]) for line in lines[1:])
+    detail = f"{baseline:.2f} s / {seconds_of(ours):.2f} s an epoch"
+    return Figure(f"{name}: speed / baseline", baseline / seconds_of(ours), detail, at_least=target)
+
+
+def on_cpu(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
+    def recipe(name: str, corpus: Path, *settings: str) -> list[str]:
+        settings += (f"data.data_path={corpus}", f"optim.epochs={args.epochs}", *args.override)
+        return ["--config", name, "--override", "evaluation.every_epochs=null", *settings]
+
+    def epoch_of(flags: list[str], ranks: int, threads: int) -> dict[str, Any]:
+        return train([*flags, "--disable_cuda"], folder, ranks, threads)
+
+    if "tds" in args.parts:
+        tds = recipe("an4/tds_ctc", args.an4)
+        epoch = epoch_of(tds, 1, args.threads)
+        yield beside_baseline("TDS", tds, epoch, "cpu", args.threads, target=1.5)
+        shares = {name: phase["share"] for name, phase in epoch["ranks"][0]["phases"].items()}
+        outside = 100 - shares["model_fwd"] - shares["bwd"]
+        yield Figure("TDS: % of the step outside the model", outside, "", at_most=10)
+        yield Figure(
+            "TDS: % of the epoch that the phases cover", sum(shares.values()), "", at_least=95
         )
-    return figures
+
+    mini = recipe("librispeech/mini_conformer", args.speech, "data.num_samples=240")
+    if "conformer" in args.parts:
+        # Like the baseline, it decodes its audio in each epoch.
+        uncached = [*mini, "data.cache_features=false", "data.augment.speeds=[1.0]"]
+        epoch = epoch_of(uncached, 1, args.threads)
+        yield beside_baseline("conformer", uncached, epoch, "cpu", args.threads, target=1.3)
+    if "ranks" in args.parts:
+        alone = seconds_of(epoch_of(mini, 1, 1))
+        # Cores that share a cache, or a host with others, are slower together than alone.
+        with ThreadPoolExecutor(2) as pool:
+            flags = [*mini, "--disable_cuda"]
+            pair = pool.map(lambda name: seconds_of(train(flags, folder / name, 1, 1)), "ab")
+            slower = max(pair)
+        detail = f"{alone:.2f} s / {slower:.2f} s an epoch"
+        yield Figure("conformer: 2 unrelated runs at once / 1", 2 * alone / slower, detail)
+        for ranks in (count for count in (2, 4, 8) if count <= available_cores()):
+            together = seconds_of(epoch_of(mini, ranks, 1))
+            name, target = (
+                f"conformer: {ranks} ranks / 1, of one thread",
+                1.8 if ranks == 2 else None,
+            )
+            detail = f"{alone:.2f} s / {together:.2f} s an epoch"
+            yield Figure(name, alone / together, detail, at_least=target)
+
+
+def on_gpu(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
+    """The targets are an H100's."""
+
+    def recipe(ranks: int) -> list[str]:
+        seconds = args.seconds_a_gpu * ranks
+        settings = librispeech_like(folder, utterances=round(_GPU_STEPS * seconds / 14))
+        settings += [f"optim.batch_seconds={seconds}", "optim.epochs=2", "data.num_pieces=null"]
+        settings += ["evaluation.every_epochs=null", "checkpoint.every_epochs=null", *args.override]
+        return ["--config", "librispeech/conformer_ctc", "--override", *settings]
+
+    flags, where = recipe(1), folder / "run"
+    epoch = train([*flags, "--profile", f"{_GPU_STEPS - 15}:{_GPU_STEPS - 10}"], where, 1, 1)
+    alone, (rank,) = epoch["audio_seconds_per_second"], epoch["ranks"]
+    yield Figure("hours of audio trained a GPU hour", alone, "", at_least=3000)
+    share = 100 * rank["flops_per_second"] / rank["peak_flops_per_second"]
+    yield Figure("% of the peak FLOP/s", share, "")
+    trace = json.loads((where / "profile/rank0.trace.json").read_text())
+    yield Figure("% of a step with the GPU busy", busy_share(trace["traceEvents"]), "", at_least=95)
+    yield beside_baseline("conformer", flags, epoch, args.device, 1, target=2)
+    if (ranks := torch.cuda.device_count()) > 1:
+        together = train(recipe(ranks), where, ranks, 1)["audio_seconds_per_second"]
+        yield Figure(
+            f"{ranks} GPUs / 1", together / alone, f"{together:,.0f} / {alone:,.0f} s a second"
+        )
 
 
 def busy_share(events: list[dict[str, Any]]) -> float:
@@ -110,39 +155,28 @@ def librispeech_like(folder: Path, utterances: int) -> list[str]:
         ]
         (folder / f"{subset}.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
     files = [f"data.{name}={folder}/{name}.txt" for name in ("tokens", "lexicon")]
-    return [f"data.data_path={folder}", *files, "optim.epochs=1"]
-
-
-def device_busy(folder: Path) -> Figure:
-    recipe = ["--config", "librispeech/tds_ctc", "--override", *librispeech_like(folder, 6000)]
-    train([*recipe, "--profile", "50:60"], folder / "run", 1, 1)
-    trace = json.loads((folder / "run/profile/rank0.trace.json").read_text())
-    name = "% of a LibriSpeech step with the GPU busy"
-    return Figure(name, busy_share(trace["traceEvents"]), "on noise of its lengths", at_least=95)
+    return [f"data.data_path={folder}", "data.splits={}", *files]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--an4", type=Path, default=Path("../shared/an4"))
+    parser.add_argument("--speech", type=Path, default=Path("../shared/librispeech"))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--parts", nargs="+", default=_PARTS, choices=_PARTS, help="on a CPU")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=6, choices=range(2, 100), metavar="N")
-    parser.add_argument("--override", nargs="*", default=[], help="such as optim.precision=bf16")
+    parser.add_argument("--seconds_a_gpu", type=float, default=1200, help="of audio in a step")
+    parser.add_argument("--override", nargs="*", default=[], help="such as optim.precision=fp32")
     parser.add_argument("--output", type=Path, help="add the figures to this JSON lines file")
     args = parser.parse_args()
-    device = torch.device(args.device)
+    device, figures = torch.device(args.device), []
     torch.set_num_threads(args.threads)
-    recipe, corpus = ["--config", "an4/tds_ctc", "--override", f"optim.epochs={args.epochs}"], "AN4"
     with tempfile.TemporaryDirectory() as scratch:
-        if args.an4.is_dir():
-            recipe.append(f"data.data_path={args.an4}")
-        else:
-            corpus = f"synthetic digits ({args.an4} is absent)"
-            recipe += ["data.dataset=digits", f"data.data_path={scratch}/digits"]
-        figures = compare([*recipe, *args.override], device, Path(scratch) / "run", args.threads)
-        if device.type == "cuda":
-            figures.append(device_busy(Path(scratch)))
-    report(f"{corpus} on {hardware(device)}", figures, args.output)
+        for figure in (on_cpu if device.type == "cpu" else on_gpu)(args, Path(scratch)):
+            figures.append(figure)
+            record([figure], args.output)
+    report(hardware(device), figures)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,10 @@ def report(title: str, figures: list[Figure], output: Path | None = None) -> Non
     for figure in figures:
         table.add_row(figure.name, f"{figure.value:.3g}", figure.verdict, figure.detail)
     Console(width=130, markup=False).print(table)
+    record(figures, output)
+
+
+def record(figures: list[Figure], output: Path | None) -> None:
     if output:
         with output.open("a") as file:
             file.writelines(json.dumps(asdict(figure)) + "\n" for figure in figures)

@@ -1,45 +1,111 @@
-"""Run the GPU tests and benchmarks, each within its part of ten minutes, and print one table."""
+"""Check that GPUs train as a CPU does, then measure their speed. It ends within eight minutes.
 
+Each line is printed as its check ends. WRONG is a wrong result or a crash, and makes the exit
+status 1, as does a check that is UNFINISHED. SLOW is a right result below its target speed.
+"""
+
+import argparse
+import importlib.util
 import json
-import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
-from benchmarking import Figure, hardware, report
+from benchmarking import Figure, hardware
+from gpu_checks import ROOT, Checks, Skipped, Unfinished, Wrong
+
+from asr.data.parallel import available_cores
+
+_RESULTS_SECONDS, _ALL_SECONDS = 270, 450
 
 
-def run_part(name: str, words: list[str], seconds: int) -> Figure:
-    started = time.monotonic()
-    try:
-        status = subprocess.run([sys.executable, *words], timeout=seconds, check=False).returncode
-        outcome = "passed" if status == 0 else f"exit status {status}"
-    except subprocess.TimeoutExpired:
-        outcome = "out of time"
-    detail = f"{outcome}, {time.monotonic() - started:.0f} s"
-    return Figure(f"{name} (1 = passed)", outcome == "passed", detail, at_least=1)
+class Report:
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.verdicts: Counter[str] = Counter()
+
+    def say(self, verdict: str, name: str, detail: str) -> None:
+        self.verdicts[verdict] += 1
+        sys.stdout.write(
+            f"{time.monotonic() - self.started:4.0f} s  {verdict:10} {name}: {detail}\n"
+        )
+        sys.stdout.flush()
+
+    def check(self, name: str, function: Callable[[], str]) -> None:
+        try:
+            self.say("ok", name, function())
+        except (Wrong, Skipped, Unfinished) as outcome:
+            self.say(type(outcome).__name__.upper(), name, str(outcome))
+
+    def measure(self, checks: Checks, script: str, *flags: str) -> None:
+        output = checks.folder / f"{script}.jsonl"
+        output.touch()
+        words = [str(ROOT / "tools" / script), "--device", checks.device, "--output", str(output)]
+        with ThreadPoolExecutor(1) as thread, output.open() as lines:
+            running = thread.submit(checks.python, *words, *flags)
+            while True:
+                is_done = running.done()
+                for line in lines.readlines():
+                    self._show(Figure(**json.loads(line)))
+                if is_done:
+                    break
+                time.sleep(0.2)
+        if error := running.exception():
+            self.say("UNMEASURED" if isinstance(error, Unfinished) else "WRONG", script, str(error))
+
+    def _show(self, figure: Figure) -> None:
+        target = figure.verdict.partition(" ")[2]
+        verdict = "SLOW" if figure.verdict.startswith("MISSED") else "ok"
+        self.say(verdict, figure.name, f"{figure.value:.3g} {target} {figure.detail}")
+
+
+def run_tests(checks: Checks) -> str:
+    if checks.device != "cuda" or not importlib.util.find_spec("pytest"):
+        raise Skipped("they need a GPU and pytest")
+    files = ["tests/criteria", "tests/models/test_kernels.py", "tests/engine/test_step.py"]
+    return checks.python("-m", "pytest", "-q", "-x", "-m", "gpu", *files).splitlines()[-1]
 
 
 def main() -> int:
-    if not torch.cuda.is_available():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speech", type=Path, default=ROOT.parent / "shared/librispeech")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="the checks with this in their name"
+    )
+    parser.add_argument(
+        "--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries the checks"
+    )
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
         print("error: PyTorch sees no GPU here. tools/test.sh checks the rest.", file=sys.stderr)
         return 2
+    report = Report()
+    print(hardware(torch.device(args.device)), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "figures.jsonl"
-        output.touch()
-        flags = ["--device", "cuda", "--output", str(output)]
-        figures = [
-            run_part("GPU tests", ["-m", "pytest", "-q", "-m", "gpu"], 280),
-            run_part(
-                "criteria benchmark", ["tools/bench_criteria.py", "--rounds", "7", *flags], 80
-            ),
-            run_part("training benchmark", ["tools/bench_train.py", *flags], 220),
-        ]
-        figures += [Figure(**json.loads(line)) for line in output.open()]
-    report(hardware(torch.device("cuda")), figures)
-    return int(any("MISSED" in figure.verdict for figure in figures))
+        checks = Checks(Path(scratch), args.device, args.speech.resolve())
+        checks.deadline = report.started + _RESULTS_SECONDS
+        everything = {"the kernels' tests": partial(run_tests, checks)} | checks.all()
+        chosen = {name: check for name, check in everything.items() if args.only in name}
+        with ThreadPoolExecutor(min(max(available_cores() // 2, 2), 10)) as pool:
+            list(pool.map(report.check, chosen, chosen.values()))
+        checks.deadline = report.started + _ALL_SECONDS
+        if args.device == "cuda" and args.only in "speed":
+            report.measure(checks, "bench_criteria.py", "--rounds", "7")
+            report.measure(checks, "bench_train.py")
+    if not report.verdicts:
+        print(
+            f"error: no check has {args.only} in its name: {', '.join(everything)}.",
+            file=sys.stderr,
+        )
+        return 2
+    print(", ".join(f"{count} {verdict}" for verdict, count in report.verdicts.items()))
+    return int(bool(report.verdicts["WRONG"] or report.verdicts["UNFINISHED"]))
 
 
 if __name__ == "__main__":
