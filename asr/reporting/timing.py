@@ -130,5 +130,5 @@ def bottleneck(ranks: Sequence[RankTime]) -> str:
     model = statistics.fmean(each["model_fwd"] + each["bwd"] for each in shares)
     return (
         f"Bottleneck: the model takes {model:.0f}% of the step (model_fwd, bwd), as it should: "
-        "optim.precision may shorten it."
+        "optim.precision and optim.compile may shorten it."
     )
