@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -33,8 +34,12 @@ class Strategy:
         # The front end's buffers are constants, which DDP would broadcast in every step.
         constants = [name for name, _ in self.system.frontend.named_buffers("frontend")]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.system, constants)
+        options: dict[str, Any] = {"gradient_as_bucket_view": True}
+        # Two operations fill a bucket, and not one for each parameter. Older releases lack this.
+        if "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters:
+            options["batched_grad_copy"] = True
         # With no device_ids, DDP leaves the batch's lengths and targets on the host.
-        return DistributedDataParallel(self.system, gradient_as_bucket_view=True)
+        return DistributedDataParallel(self.system, **options)
 
     def unfreeze(self, updates: int) -> None:
         """DDP never syncs a parameter that was frozen when it wrapped the system."""

@@ -1,6 +1,7 @@
 """The number of ranks, and the strategy, change speed and nothing else."""
 
 import argparse
+import inspect
 import json
 import os
 import pickle
@@ -70,6 +71,17 @@ def test_zero_broadcasts_a_bucket_a_rank_and_fsdp_gathers_in_bf16(project, strat
     project.train(*settings, run="one")
     project.assert_same_weights("run", "one", 5e-3)
     assert {tensor.dtype for tensor in project.weights().values()} == {torch.float32}
+
+
+@pytest.mark.skipif(
+    "batched_grad_copy" not in inspect.getdoc(torch.nn.parallel.DistributedDataParallel),
+    reason="this PyTorch copies gradients one by one",
+)
+def test_ddp_copies_a_buckets_gradients_together(project):
+    project.train("optim.epochs=1", "--profile", "2:2", ranks=2)
+    trace = json.loads((project.folder / "run/profile/rank0.trace.json").read_text())
+    names = [event["name"] for event in trace["traceEvents"]]
+    assert names.count("aten::_foreach_copy_") == 1
 
 
 def test_an_idle_rank_under_fsdp_skips_a_cached_encoder_as_the_others_do(project, encoder):
