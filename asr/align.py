@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--text", help="what one recording says; by default the .txt or .lab file beside each"
     )
-    args = parser.parse_args(argv)
+    args = cli.parse_with_files(parser, argv)
     folder = cli.used_run(parser, args)
 
     from asr.data import audio
@@ -44,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _text_beside(recording: str) -> str:
+    if not Path(recording).is_file():
+        return ""  # Reading the audio says what is wrong.
     paths = [Path(recording).with_suffix(suffix) for suffix in (".txt", ".TXT", ".lab")]
     if not (found := [path for path in paths if path.is_file()]):
         raise InputError(f"{recording} has no text. Write it in {paths[0]}, or give --text.")

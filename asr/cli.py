@@ -4,11 +4,13 @@ Nothing heavy is imported here, so that `--help` answers at once.
 """
 
 import argparse
+import io
 import json
 import os
+import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,10 +18,12 @@ from asr.errors import InputError, RunError
 from asr.reporting.log import log_to_console
 
 _BEAM_KEYS = ("beam_size", "lm", "lm_weight", "word_score", "nbest")
+_LARGEST = 10**9  # As seconds, the most that the libraries can wait for.
 
 
 def run(main: Callable[[], int]) -> NoReturn:
     """Exit with 0 when done, 2 for wrong input, 1 for other failures, 128 + signal if stopped."""
+    _use_utf8(main)
     log_to_console()
     try:
         status = main()
@@ -29,9 +33,23 @@ def run(main: Callable[[], int]) -> NoReturn:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {error.filename}: {error.strerror}. Check that path.", file=sys.stderr)
+        status = 2
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     sys.exit(status)
+
+
+def _use_utf8(main: Callable[[], int]) -> None:
+    """In the C locale Python cannot name a file such as `é.wav`, unless it starts in UTF-8 mode."""
+    if sys.getfilesystemencoding() == "ascii" and main.__module__.endswith("__main__"):
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def make_parser(name: str, description: str | None, config: bool = True) -> argparse.ArgumentParser:
@@ -45,6 +63,20 @@ def make_parser(name: str, description: str | None, config: bool = True) -> argp
         help="change settings; each value is read as JSON, else as text",
     )  # fmt: skip
     return parser
+
+
+def parse_with_files(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None
+) -> argparse.Namespace:
+    """Files may stand anywhere, also after the settings of `--override`."""
+    words, after_override = [], False
+    given = sys.argv[1:] if argv is None else argv
+    for before, word in zip(["", *given], given):
+        is_setting = bool(re.match(r"[\w.]+=", word)) and not os.path.isfile(word)  # noqa: PTH113
+        after_override = before == "--override" or (after_override and is_setting)
+        if word != "--override":
+            words.append(f"--override={word}" if after_override else word)
+    return parser.parse_intermixed_args(words)
 
 
 def run_folder(args: argparse.Namespace) -> Path:
@@ -123,6 +155,8 @@ def at_least(lowest: int, kind: Callable[[str], float] = int) -> Callable[[str],
     def number(text: str) -> float:
         if not (value := kind(text)) >= lowest:
             raise argparse.ArgumentTypeError(f"must be {lowest} or more, not {text}")
+        if kind is float and value > _LARGEST:
+            raise argparse.ArgumentTypeError(f"must be {_LARGEST:,} or less, not {text}")
         return value
 
     return number

@@ -1,31 +1,67 @@
-"""Score a run's checkpoint on a split, and analyse its errors."""
+"""Score a run's checkpoint on a split or a new corpus, and analyse its errors."""
 
+import json
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from asr import cli
+from asr.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("evaluate", __doc__, config=False)
     cli.add_run_flags(parser)
-    parser.add_argument("--split", default="validation", help="default: %(default)s")
+    parser.add_argument("--split", help="default: validation, or with --data all of that corpus")
+    parser.add_argument("--data", metavar="PATH", help="another corpus to score, in any layout")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="for the results (default: in the run's `eval`)",
+    )
     cli.add_beam_flags(parser).add_argument(
         "--tune", action="store_true", help="first find the two weights on the validation split"
     )
     cli.add_rank_flags(parser)
     args = parser.parse_args(argv)
     folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
+    if args.data and args.tune and not args.split:
+        parser.error("--tune would tune on the data that it scores. Give --split, or tune first")
 
+    from asr.data.splits import EVERYTHING
     from asr.engine.cluster import Cluster
     from asr.engine.evaluation import EvaluationJob, Options
     from asr.engine.launcher import launch
     from asr.engine.trust import open_config
 
-    overrides = args.override + searching
+    overrides = (_overrides_for(args.data) if args.data else []) + args.override + searching
     config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
     beam = bool(args.beam or args.tune or searching)
-    job = EvaluationJob(config, folder, Options(args.split, not args.load_last, beam, args.tune))
-    return launch(job, Cluster.from_flags(args))
+    split = args.split or (EVERYTHING if args.data else "validation")
+    options = Options(split, not args.load_last, beam, args.tune, args.output)
+    return launch(EvaluationJob(config, folder, options), Cluster.from_flags(args))
+
+
+def _overrides_for(path: str) -> list[str]:
+    """Nothing that says how the run's own corpus is read or sampled applies to another."""
+    if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
+        raise InputError(f"--data {path} does not exist. Check the path.")
+    settings: dict[str, object] = {
+        "dataset": "auto",
+        "data_path": path,
+        "splits": {},
+        "audio_root": None,
+        "columns": {},
+        "allow_commands": False,
+        "duration_cuts": True,
+        "mix": [],
+        "num_samples": None,
+        "folds": None,
+        "fold": 0,
+        "cache_features": False,
+    }
+    return [f"data.{key}={json.dumps(value)}" for key, value in settings.items()]
 
 
 if __name__ == "__main__":

@@ -110,11 +110,16 @@ def as_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite, ensure_ascii=False, indent=indent) + "\n"
 
 
+def as_bytes(content: str | bytes | memoryview) -> bytes | memoryview:
+    """UTF-8. A byte of a file's name that is no text becomes an escape, which JSON reads back."""
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
 def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(as_bytes(content))
             flush_to_disk(file)
         partial.replace(path)
     finally:
@@ -126,7 +131,7 @@ def write_output(path: Path, content: str | bytes) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # Such as /dev/stdout, which must stay.
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
+            path.write_bytes(as_bytes(content))
         else:
             write_atomically(path, content)
 
@@ -137,7 +142,9 @@ def refuse_to_replace(paths: Iterable[Path], overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path, reassurance: str = "") -> Iterator[None]:
+def writing(
+    path: Path, reassurance: str = "", advice: str = "Choose a place that you can write to."
+) -> Iterator[None]:
     """Turn a full disk or a wrong place into a message."""
     try:
         yield
@@ -145,7 +152,7 @@ def writing(path: Path, reassurance: str = "") -> Iterator[None]:
         message = f"{path} cannot be written: {error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise RunError(f"{message} Free some disk space. {reassurance}".strip()) from None
-        raise InputError(f"{message} Choose a place that you can write to.") from None
+        raise InputError(f"{message} {advice}") from None
 
 
 def flush_to_disk(file: IO[bytes]) -> None:

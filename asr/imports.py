@@ -3,6 +3,7 @@
 import importlib
 import importlib.machinery
 import inspect
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -23,7 +24,7 @@ class _FolderFinder:
         if encoded == name or "." in encoded:
             return None
         spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = [bytes.fromhex(encoded).decode()]
+        spec.submodule_search_locations = [os.fsdecode(bytes.fromhex(encoded))]
         return spec
 
 
@@ -36,7 +37,7 @@ def import_file(path: Path, expose_siblings: bool = True) -> ModuleType:
     if expose_siblings and folder not in sys.path:
         sys.path.append(folder)
     importlib.invalidate_caches()
-    return importlib.import_module(f"{_PREFIX}{folder.encode().hex()}.{path.resolve().stem}")
+    return importlib.import_module(f"{_PREFIX}{os.fsencode(folder).hex()}.{path.resolve().stem}")
 
 
 def import_plugin(reference: str, key: str) -> Any:

@@ -36,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             folder.mkdir()
             for split in args.splits or splits.names():
                 corpus, name = splits.usable(split), Path(split).name
+                if split != "train":
+                    corpus = splits.each_once(corpus, split)
                 skip = config.data.on_error == "skip"
                 written[name] = shards.write_split(corpus, folder, name, args.shard_size, skip)
                 print(f"{split}: {len(corpus):,} utterances in {len(written[name]):,} shards")

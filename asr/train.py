@@ -42,15 +42,16 @@ def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
     overrides = [f"{key}={json.dumps(value)}" for key, value in flags.items() if value is not None]
     config = load_config(args.config, args.override + overrides)
 
-    from asr.engine.cluster import Cluster
+    from asr.engine.cluster import Cluster, launch_name
     from asr.engine.launcher import launch
     from asr.engine.training import Options, TrainingJob
 
     cluster = Cluster.from_flags(args)
     options = Options(
-        # A launcher that restarts its ranks passes them the flags of the first attempt.
-        mode="resume" if cluster.restarts else args.mode,
-        last_epoch=None if cluster.restarts else args.last_epoch,
+        mode=args.mode,
+        last_epoch=args.last_epoch,
+        launch=launch_name(),
+        is_restart=cluster.restarts > 0,
         init_from=args.init_from,
         profile=args.profile,
         use_cuda=cluster.use_cuda,

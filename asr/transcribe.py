@@ -11,7 +11,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_run_flags(parser)
     cli.add_recording_flags(parser, ["text", "json", "srt", "vtt", "ctm"])
     cli.add_beam_flags(parser)
-    args = parser.parse_args(argv)
+    args = cli.parse_with_files(parser, argv)
     folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
 
     from asr.data.recordings import find_files

@@ -34,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     refuse_to_replace(paths, args.overwrite)
 
     data = Data(config.data.model_copy(update={"tokens": None, "lexicon": None}), config.seed)
-    model = train_pieces(data.texts(), args.num_pieces, config.data.piece_algorithm)
+    model = train_pieces(
+        data.texts(), args.num_pieces, config.data.piece_algorithm, tags=data.tags()
+    )
     words = sorted({word for text in data.texts() for word in text.split()})
     contents: list[str | bytes] = [
         "".join(f"{piece}\n" for piece in model.pieces),

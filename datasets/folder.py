@@ -1,9 +1,11 @@
 """A folder of audio, each file with its text beside it in a `.txt` or `.lab` file."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
-from asr.data.audio import SUFFIXES
+from asr.data.audio import SUFFIXES, AudioError, probe
 from asr.errors import InputError
 
 _TEXT_ENDINGS = (".txt", ".lab", ".normalized.txt")
@@ -25,6 +27,8 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
         except InputError as error:
             source.reject(str(transcript), str(error))
             continue
+        if source.text.version > 1:
+            text = _without_sample_range(source, text, path, transcript)
         # Folders below the split usually hold one speaker each.
         speaker = "/".join(path.relative_to(top).parts[:-1][:1])
         yield Utterance("", Audio(str(path)), text, speaker, origin=str(transcript))
@@ -36,6 +40,24 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
             source.reject(
                 str(path), "it has no audio beside it. Add or remove it.", "missing audio"
             )
+
+
+def _without_sample_range(source: Source, text: str, recording: Path, transcript: Path) -> str:
+    """TIMIT writes the first and the last sample before each text."""
+    if not (match := re.fullmatch(r"\s*(\d{1,9})\s+(\d{4,10})\s+(.*)", text)):
+        return text
+    try:
+        whole = probe(Audio(str(recording)))
+    except AudioError:  # Indexing reports it.
+        return text
+    if int(match[1]) < whole.rate and abs(int(match[2]) / whole.rate - whole.seconds) < 0.5:
+        source.note("A range of samples before a text, as TIMIT has it, is no part of that text.")
+        return match[3]
+    if match[1] == "0":
+        source.note(
+            f"{transcript} starts with two numbers that are no range of its audio: they are text."
+        )
+    return text
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

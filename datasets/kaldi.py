@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from asr.data import Audio, Source, Utterance, protocol_classes
+from asr.data import Audio, MissingSplit, Source, Utterance, protocol_classes
 from asr.data.audio import OVERSHOOT_SECONDS
 from asr.data.columns import as_seconds
 from asr.data.commands import audio_from_command
@@ -61,7 +61,12 @@ def _read_table(source: Source, path: Path, required: bool) -> Table:
     source.depends_on(path)
     if not path.exists():
         if required:
-            raise InputError(f"{path.with_suffix('')} does not exist. Check data.data_path.")
+            error = (
+                InputError
+                if (path.parent / "wav.scp").exists() or (path.parent / "text").exists()
+                else MissingSplit
+            )
+            raise error(f"{path.with_suffix('')} does not exist. Check data.data_path.")
         return {}
     table: Table = {}
     for number, line in source.lines(path):

@@ -19,7 +19,10 @@ def _read_file(source: Source, path: Path) -> Iterator[Utterance]:
     source.depends_on(path)
     with open_parquet(str(path)) as file:
         names = file.schema_arrow.names
-        audio, text, identifier, speaker, duration, *_ = choose_columns(names, source, path)
+        layout = choose_columns(names, source, path)
+        audio, text, identifier, speaker, duration = map(
+            layout.get, ["audio", "text", "id", "speaker", "duration"]
+        )
         if not audio or not text:
             raise InputError(
                 f"{path} has the columns {', '.join(names)}. Say in data.columns which "

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from asr.config import DataConfig
+from asr.data.dataset import Data
 from asr.native import gpu
 from asr.reporting.log import log_to_console
 from tests import helpers
@@ -85,3 +87,12 @@ def cuda_autocast():
             torch.clear_autocast_cache()
 
     return autocast
+
+
+@pytest.fixture(scope="session")
+def open_data():
+    def open_data(path, dataset="auto", **settings):
+        settings = {"num_features": 16, **settings}
+        return Data(DataConfig(dataset=str(dataset), data_path=str(path), **settings), seed=0)
+
+    return open_data

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ CONFORMER = [
 ]
 
 
-def write_corpus(folder, sizes=(17, 5, 4)):
+def write_corpus(folder, sizes=(17, 5, 4), in_folders=False):
     rng = np.random.default_rng(0)
     folder.mkdir(exist_ok=True)
     for split, size in zip(["train", "validation", "test"], sizes):
@@ -41,7 +42,8 @@ def write_corpus(folder, sizes=(17, 5, 4)):
                 for letter in text
             ]
             samples = 0.3 * np.concatenate(tones)
-            name = f"{split}{number}.wav"
+            name = f"{split}/{split}{number}.wav" if in_folders else f"{split}{number}.wav"
+            (folder / name).parent.mkdir(exist_ok=True)
             soundfile.write(folder / name, samples + rng.normal(0, 0.01, len(samples)), 16000)
             rows.append({"audio": name, "text": text})
         write_rows(folder / f"{split}.json", rows)
@@ -62,11 +64,29 @@ def save_encoder(folder, family="Wav2Vec2", **settings):
 
 
 def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    path.write_text(
+        "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8"
+    )
 
 
 def read_rows(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def contents(folder):
+    """Each file below a folder, with its bytes."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def write_text(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
 
 
 def tiny_config(corpus):
@@ -93,7 +113,7 @@ class Project:
     def __init__(self, folder, corpus, capfd):
         self.folder, self.capfd = folder, capfd
         self.config = folder / "tiny.json"
-        self.config.write_text(json.dumps(tiny_config(corpus)))
+        self.config.write_text(json.dumps(tiny_config(corpus)), encoding="utf-8")
 
     def call(self, command, *words, status=0):
         """Run a command from this process, and return what it printed."""
@@ -123,7 +143,7 @@ class Project:
     def started(self, *words, prefix=(sys.executable,), env=None, name="output", **where):
         """A training job in a session of its own, which is killed whole at the end."""
         output = self.folder / f"{name}.txt"
-        with output.open("w") as file:
+        with output.open("w", encoding="utf-8") as file:
             process = subprocess.Popen(
                 [*prefix, "-m", "asr.train", *self.flags(*words, **where)],
                 stdout=file, stderr=file, cwd=ROOT, env=os.environ | (env or {}),
@@ -161,12 +181,45 @@ class Project:
             if int(path.name.split("-")[3]) > step:
                 shutil.rmtree(path)
 
+    def own_corpus(self, sizes=(17, 5, 4), in_folders=False):
+        """A corpus that the test may change, which the config then names."""
+        corpus = write_corpus(self.folder / "corpus", sizes, in_folders)
+        write_text(self.config, json.dumps(tiny_config(corpus)))
+        return corpus
+
+    def evaluate(self, *words, run="run"):
+        """The summary and the rows of an evaluation."""
+        output = self.folder / "scored"
+        flags = ["--checkpoint_path", self.folder / run, "--output", output, "--disable_cuda"]
+        self.call("evaluate", *flags, *words)
+        return read_json(output / "summary.json"), read_rows(output / "hypotheses.jsonl")
+
+    def callback(self, event, body):
+        """The override for a callback that runs `body` at this event."""
+        source = _CALLBACK.format(event=event, body=body)
+        path = write_text(self.folder / f"callback{zlib.crc32(source.encode())}.py", source)
+        return f'callbacks=["{path}:Mine"]'
+
     def module(self, body):
         """A user's dataset module that runs `body` before it returns an item, and its override."""
         path = self.folder / "mine.py"
-        path.write_text(_MODULE.format(body=body, datasets=str(ROOT / "datasets")))
+        path.write_text(
+            _MODULE.format(body=body, datasets=str(ROOT / "datasets")), encoding="utf-8"
+        )
         return f"data.dataset={path}"
 
+
+_CALLBACK = """
+from pathlib import Path
+import asr
+
+HERE = Path(__file__).parent
+
+
+class Mine(asr.Callback):
+    def {event}(self, trainer, *_):
+        {body}
+"""
 
 _MODULE = """
 import os, signal, time

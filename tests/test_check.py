@@ -21,7 +21,7 @@ def test_each_defect_is_reported_with_its_line(project, corpus, tmp_path):
     root = shutil.copytree(corpus, tmp_path / "corpus")
     rows, test_rows = read_rows(root / "train.json"), read_rows(root / "test.json")
     (root / "train0.wav").unlink()
-    (root / "train1.wav").write_text("<html>Not found</html>")
+    (root / "train1.wav").write_text("<html>Not found</html>", encoding="utf-8")
     (root / "train2.wav").write_bytes((root / "train2.wav").read_bytes()[:2000])
     (root / "train3.wav").write_bytes(b"")
     soundfile.write(root / "train4.wav", np.zeros(16000), 16000)
@@ -35,9 +35,9 @@ def test_each_defect_is_reported_with_its_line(project, corpus, tmp_path):
     test_rows[0] = {"audio": "test0.flac", "text": "ab"}
     write_rows(root / "train.json", [*rows, {"text": "no audio"}])
     write_rows(root / "test.json", test_rows)
-    (root / "tokens").write_text("a\nb\nc\n▁\n")
+    (root / "tokens").write_text("a\nb\nc\n▁\n", encoding="utf-8")
     (root / "lexicon").write_text(
-        "".join(f"{w} ▁ {' '.join(w)}\n" for w in ["ab", "ba", "cab", "abba"])
+        "".join(f"{w} ▁ {' '.join(w)}\n" for w in ["ab", "ba", "cab", "abba"]), encoding="utf-8"
     )
 
     overrides = [

@@ -24,7 +24,7 @@ def test_lines_read_alike_however_they_were_saved(tmp_path, encoding, ending, pa
 
 def test_lines_that_cross_chunks_stay_whole(tmp_path):
     lines = [f"{number}\u2028é" * 5000 for number in range(200)]
-    (tmp_path / "a").write_text("\r\n".join(lines), newline="")
+    (tmp_path / "a").write_text("\r\n".join(lines), newline="", encoding="utf-8")
     assert list(files.read_lines(tmp_path / "a")) == list(enumerate(lines, 1))
 
 

@@ -118,7 +118,9 @@ def test_every_triton_kernel_compiles_for_a100_and_h100_without_atomics():
     output = subprocess.check_output(
         [sys.executable, "tools/compile_kernels.py"], cwd=ROOT, text=True
     )
-    sources = "".join(path.read_text() for path in (ROOT / "asr").glob("*/kernels/cuda/*.py"))
+    sources = "".join(
+        path.read_text(encoding="utf-8") for path in (ROOT / "asr").glob("*/kernels/cuda/*.py")
+    )
     launched = sources.count("@triton.jit(do_not_specialize") + sources.count("\n@kernel\n")
     for target in ("sm_80", "sm_90"):
         names = {line.split()[1] for line in output.splitlines() if line.startswith(target)}

@@ -14,7 +14,7 @@ def test_imports_point_one_way():
     faults = []
     for package in level:
         for path in (ROOT / "asr" / package).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("asr."):
                     other = node.module.split(".")[1]
                     if other != package and level.get(other, -1) >= level[package]:
@@ -24,10 +24,16 @@ def test_imports_point_one_way():
 
 def test_the_manuals_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for name, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+        ):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            titles = (
+                re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                if anchor
+                else []
+            )
             slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
             assert not anchor or anchor in slugs, f"{page.name}: {name}#{anchor}"
 
@@ -35,4 +41,8 @@ def test_the_manuals_links_lead_somewhere():
 def test_nothing_needs_torchaudio_or_a_compiler():
     """torchaudio imports only beside some builds of torch, and editdistance lacks wheels."""
     files = [ROOT / "pyproject.toml", *ROOT.glob("asr/**/*.py"), *ROOT.glob("tools/*.py")]
-    assert [path for path in files if re.search("torchaudio|editdistance", path.read_text())] == []
+    assert [
+        path
+        for path in files
+        if re.search("torchaudio|editdistance", path.read_text(encoding="utf-8"))
+    ] == []

@@ -16,7 +16,7 @@ def page_path(project):
     write_rows(corpus / "validation.json", rows)
     project.train(f"data.data_path={corpus}", run="runs/$a^$ & <b>")
     project.train(f"data.data_path={corpus}", "criterion_type=asg", run="runs/asg")
-    with (project.folder / "runs/asg/metrics.jsonl").open("a") as file:
+    with (project.folder / "runs/asg/metrics.jsonl").open("a", encoding="utf-8") as file:
         file.write('{"event": "epo')  # As a running job may leave it for a moment.
     project.call("report", project.folder / "runs", "--output", project.folder / "out/report.html")
     return project.folder / "out/report.html"
@@ -61,8 +61,8 @@ def test_a_run_without_its_corpus_or_any_record_still_has_a_report(project):
     corpus, run = write_corpus(project.folder / "corpus"), project.folder / "run"
     project.train(f"data.data_path={corpus}")
     shutil.rmtree(corpus)
-    (run / "metrics.jsonl").write_text("")
+    (run / "metrics.jsonl").write_text("", encoding="utf-8")
     project.call("report", run, "--output", project.folder / "report.html")
-    page = (project.folder / "report.html").read_text()
+    page = (project.folder / "report.html").read_text(encoding="utf-8")
     assert "worst utterances" in page and "<audio" not in page
     assert "no run folder" in project.call("report", corpus, status=2)

@@ -15,7 +15,7 @@ from tests.helpers import ROOT, read_rows, wait_until, write_corpus, write_rows
 
 
 def table(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
 
 
 def test_a_sweep_survives_a_failed_run_and_an_interruption(project):
@@ -30,7 +30,11 @@ def test_a_sweep_survives_a_failed_run_and_an_interruption(project):
     ]
     command = [sys.executable, "-m", "asr.sweep", *map(str, flags)]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
-        wait_until(lambda: any("Epoch 1 st" in p.read_text() for p in out.glob("*/train.log")))
+        wait_until(
+            lambda: any(
+                "Epoch 1 st" in p.read_text(encoding="utf-8") for p in out.glob("*/train.log")
+            )
+        )
         process.send_signal(signal.SIGTERM)
     assert process.returncode == 128 + signal.SIGTERM
     assert [row["status"] for row in table(out / "results.csv")][1:] == ["waiting"] * 3

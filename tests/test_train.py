@@ -46,12 +46,14 @@ def evaluate(project, *words, run="run", split="test"):
         "evaluate", "--checkpoint_path", folder, "--disable_cuda", "--split", split, *words
     )
     output = folder / "eval" / split
-    return json.loads((output / "summary.json").read_text()), read_rows(output / "hypotheses.jsonl")
+    return json.loads((output / "summary.json").read_text(encoding="utf-8")), read_rows(
+        output / "hypotheses.jsonl"
+    )
 
 
 def test_the_log_lines_and_records_are_the_documented_ones(project):
     output = project.train()
-    for text in (output, (project.folder / "run/train.log").read_text()):
+    for text in (output, (project.folder / "run/train.log").read_text(encoding="utf-8")):
         for pattern in [
             r"Training tds model with [\d,]+ parameters\.",
             r"Epoch 2 started\. ",
@@ -120,7 +122,7 @@ def test_word_pieces_train_and_the_run_folder_needs_no_other_file(project):
     assert "Lower --num_pieces" in project.call(*command, 500, status=2)
     project.call(*command, 7)
     assert "--overwrite" in project.call(*command, 7, status=2)
-    assert len((pieces / "tokens.txt").read_text().split()) == 7
+    assert len((pieces / "tokens.txt").read_text(encoding="utf-8").split()) == 7
     project.train(f"data.tokens={pieces}/tokens.txt", f"data.lexicon={pieces}/lexicon.txt")
     project.train(f"data.tokens={pieces}/tokens.model", "data.subword_sampling=0.2", run="sampled")
     shutil.rmtree(pieces)
@@ -139,11 +141,14 @@ def test_wrong_input_gets_a_short_message_before_anything_is_written(project, ro
 
     assert "Unknown dataset manifets. Did you mean manifest?" in message("data.dataset=manifets")
     assert "No training target fits" in message("model.tds_groups.0.stride=64")
-    (root / "tokens").write_text("a\nb\n▁\n")
+    (root / "tokens").write_text("a\nb\n▁\n", encoding="utf-8")
     assert re.search(r"train\.json, line \d+: 'c' is not in", message(f"data.tokens={root}/tokens"))
     (root / "validation2.wav").unlink()
     assert re.search(r"validation\.json, line 3: .*validation2\.wav does not exist", message())
-    (root / "train.json").write_text((root / "train.json").read_text().replace('3.wav"', "3.wav"))
+    (root / "train.json").write_text(
+        (root / "train.json").read_text(encoding="utf-8").replace('3.wav"', "3.wav"),
+        encoding="utf-8",
+    )
     assert "train.json, line 4: not valid JSON" in message()
 
 
@@ -200,9 +205,14 @@ def test_a_users_module_imports_its_siblings_and_survives_ranks_and_workers(proj
     project.module("features = features + sibling.draw()")
     local = project.folder / "datasets"
     local.mkdir()
-    (local / "sibling.py").write_text("import random\ndef draw(): return random.random()\n")
-    (local / "mine.py").write_text("import sibling\n" + (project.folder / "mine.py").read_text())
-    (local / "manifest.py").write_text("class Dataset: pass\n")
+    (local / "sibling.py").write_text(
+        "import random\ndef draw(): return random.random()\n", encoding="utf-8"
+    )
+    (local / "mine.py").write_text(
+        "import sibling\n" + (project.folder / "mine.py").read_text(encoding="utf-8"),
+        encoding="utf-8",
+    )
+    (local / "manifest.py").write_text("class Dataset: pass\n", encoding="utf-8")
     monkeypatch.chdir(project.folder)
     project.train("data.dataset=mine", "model.dropout=0", run="one")
     project.train("data.dataset=mine", "model.dropout=0", "data.num_workers=1", ranks=2)
@@ -212,16 +222,22 @@ def test_a_users_module_imports_its_siblings_and_survives_ranks_and_workers(proj
 
 
 def test_a_module_whose_targets_would_not_mean_its_tokens_is_refused(project):
-    (project.folder / "tokens").write_text("▁\na\nb\nc\n")
+    (project.folder / "tokens").write_text("▁\na\nb\nc\n", encoding="utf-8")
     settings = [project.module("pass"), f"data.tokens={project.folder}/tokens"]
     assert "Add data.lexicon" in project.train(*settings, status=2)
-    (project.folder / "tokens").write_text("a\nb\nc\n▁\nd\n")
+    (project.folder / "tokens").write_text("a\nb\nc\n▁\nd\n", encoding="utf-8")
     project.train(*settings)
 
 
 def test_the_librarys_documented_example_runs():
     example = {}
-    exec((ROOT / "docs/library.md").read_text().split("```python")[1].split("```")[0], example)
+    exec(
+        (ROOT / "docs/library.md")
+        .read_text(encoding="utf-8")
+        .split("```python")[1]
+        .split("```")[0],
+        example,
+    )
     assert len(example["tokens"]) == 2 and example["criterion"].transitions.grad.any()
 
 
@@ -242,7 +258,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_log_file_does_not(project):
                 screen += os.read(ours, 4096)
     assert process.returncode == 0
     assert re.search(rb"Epoch 1/2.*loss \d.* s of audio/s .*left", screen)
-    assert "\x1b" not in (project.folder / "run/train.log").read_text()
+    assert "\x1b" not in (project.folder / "run/train.log").read_text(encoding="utf-8")
 
 
 def test_a_wheel_trains_a_bundled_recipe_from_another_folder(tmp_path):

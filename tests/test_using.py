@@ -23,7 +23,7 @@ def learned(tmp_path_factory):
     config = tiny_config(write_corpus(home / "gone", (48, 6, 12)))
     config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
     config["decode"] = {"lexicon": True, "lm_order": 2}
-    (home / "config.json").write_text(json.dumps(config))
+    (home / "config.json").write_text(json.dumps(config), encoding="utf-8")
     settings = [*CONFORMER, "model.dropout=0", "optim.optimizer=adamw", "optim.learning_rate=0.01"]
     settings += ["optim.epochs=25", "optim.schedule=cosine", "evaluation.monitor=loss"]
     flags = ["--config", str(home / "config.json"), "--checkpoint_path", str(home / "first")]
@@ -165,7 +165,7 @@ def test_every_format_and_a_broken_file_among_good_ones(project, learned):
     ctm = [line.split() for line in project.call("align", *flags).splitlines()]
     assert [(line[0], line[4]) for line in ctm] == [("b_c", word) for word in text.split()]
 
-    (folder / "a.wav").write_text("no audio")
+    (folder / "a.wav").write_text("no audio", encoding="utf-8")
     assert "a.wav cannot be read" in project.call("transcribe", *flags, status=2)
     assert "--output" in project.call("transcribe", *flags, "--format", "srt", status=2)
     flags += ["--format", "TextGrid", "--output", out]
@@ -196,7 +196,7 @@ def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corp
         output = project.call("evaluate", *flags, "--world_size", ranks)
         names = ("summary", "analysis", "tuning")
         summary, analysis, tuning = (
-            json.loads((run / f"eval/test/{n}.json").read_text()) for n in names
+            json.loads((run / f"eval/test/{n}.json").read_text(encoding="utf-8")) for n in names
         )
         rows = read_rows(run / "eval/test/hypotheses.jsonl")
         results.append([summary["word_errors"], tuning, [row["hypothesis"] for row in rows]])
@@ -210,11 +210,14 @@ def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corp
     assert all(row["nbest"][0]["text"] == row["hypothesis"] for row in rows)
     assert (
         (run / "eval/test/reference.trn")
-        .read_text()
+        .read_text(encoding="utf-8")
         .startswith(f"{rows[0]['reference']} (all-test0)\n")
     )
 
-    lm.write_text(lm.read_text().replace("ab", "bbb").replace("\tba", "\tcc"))
+    lm.write_text(
+        lm.read_text(encoding="utf-8").replace("ab", "bbb").replace("\tba", "\tcc"),
+        encoding="utf-8",
+    )
     assert "do not match the run's" in project.call("evaluate", *flags, status=2)
     assert "95%" in project.call(
         "evaluate", "--checkpoint_path", run, "--beam", "--override", "decode.lm_order=2"
@@ -247,7 +250,7 @@ def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learne
     runtime, out = pytest.importorskip("onnxruntime"), project.folder / "export"
     project.call("export", "--checkpoint_path", learned[0], "--output", out)
     described, (texts, clips) = (
-        json.loads((out / "model.json").read_text()),
+        json.loads((out / "model.json").read_text(encoding="utf-8")),
         texts_and_samples(learned[1]),
     )
     lengths = np.array([len(each) for each in clips])

@@ -38,7 +38,7 @@ def write_manifest(folder: Path, seconds: list[float], lines: int) -> Config:
     """The lines have ids and texts of their own, and share the audio files."""
     text = "the quick brown fox jumps over the lazy dog and then it runs far into the forest"
     for name, count in [(f"train{lines}", lines), ("validation", 2)]:
-        with (folder / f"{name}.json").open("w") as file:
+        with (folder / f"{name}.json").open("w", encoding="utf-8") as file:
             file.writelines(
                 f'{{"id": "u{i}", "audio": "{i % _FILES}.flac", "duration": {seconds[i % _FILES]}, '
                 f'"text": "{text} {i}"}}\n'
@@ -56,7 +56,10 @@ def write_manifest(folder: Path, seconds: list[float], lines: int) -> Config:
 
 
 def private_mb() -> float:
-    rows = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    rows = dict(
+        line.split(":")
+        for line in Path("/proc/self/status").read_text(encoding="utf-8").splitlines()
+    )
     return int(rows["RssAnon"].split()[0]) / 1024
 
 

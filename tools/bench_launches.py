@@ -149,7 +149,9 @@ def shapes_in_an_epoch(config: Config, seconds: ndarray, num_ranks: int) -> tupl
 
 
 def lengths_of_960_hours(manifest: Path) -> ndarray:
-    seconds = np.array([json.loads(line)["duration"] for line in manifest.read_text().splitlines()])
+    seconds = np.array(
+        [json.loads(line)["duration"] for line in manifest.read_text(encoding="utf-8").splitlines()]
+    )
     return np.resize(seconds, round(960 * 3600 / seconds.mean()))
 
 

@@ -40,7 +40,7 @@ def train(flags: list[str], folder: Path, ranks: int, threads: int) -> dict[str,
     """The record of the median epoch."""
     where = ["--checkpoint_path", str(folder), "--world_size", str(ranks), "--overwrite"]
     run(["-m", "asr.train", *where, *flags], threads)
-    records = [json.loads(line) for line in (folder / "metrics.jsonl").open()]
+    records = [json.loads(line) for line in (folder / "metrics.jsonl").open(encoding="utf-8")]
     epochs = [record for record in records if record["event"] == "epoch"]
     epochs = sorted(epochs[1:] or epochs, key=seconds_of)
     return epochs[len(epochs) // 2]
@@ -120,7 +120,7 @@ def on_gpu(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
     yield Figure("hours of audio trained a GPU hour", alone, "", at_least=3000)
     share = 100 * rank["flops_per_second"] / rank["peak_flops_per_second"]
     yield Figure("% of the peak FLOP/s", share, "")
-    trace = json.loads((where / "profile/rank0.trace.json").read_text())
+    trace = json.loads((where / "profile/rank0.trace.json").read_text(encoding="utf-8"))
     yield Figure("% of a step with the GPU busy", busy_share(trace["traceEvents"]), "", at_least=95)
     yield beside_baseline("conformer", flags, epoch, args.device, 1, target=2)
     if (ranks := torch.cuda.device_count()) > 1:
@@ -144,8 +144,10 @@ def librispeech_like(folder: Path, utterances: int) -> list[str]:
     """Overrides for the LibriSpeech recipe: noise of its lengths, with 1,000 pieces at its rate."""
     rng = np.random.default_rng(0)
     words = [f"w{number}" for number in range(1000)]
-    (folder / "tokens.txt").write_text("".join(f"▁{word}\n" for word in words))
-    (folder / "lexicon.txt").write_text("".join(f"{word} ▁{word}\n" for word in words))
+    (folder / "tokens.txt").write_text("".join(f"▁{word}\n" for word in words), encoding="utf-8")
+    (folder / "lexicon.txt").write_text(
+        "".join(f"{word} ▁{word}\n" for word in words), encoding="utf-8"
+    )
     for seconds in range(12, 17):
         soundfile.write(folder / f"{seconds}.flac", rng.normal(0, 0.05, 16_000 * seconds), 16_000)
     for subset, size in [("train-clean-100", utterances), ("dev-clean", 2)]:
@@ -153,7 +155,9 @@ def librispeech_like(folder: Path, utterances: int) -> list[str]:
             {"audio": f"{seconds}.flac", "text": " ".join(rng.choice(words, 4 * seconds))}
             for seconds in rng.integers(12, 17, size)
         ]
-        (folder / f"{subset}.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / f"{subset}.json").write_text(
+            "".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8"
+        )
     files = [f"data.{name}={folder}/{name}.txt" for name in ("tokens", "lexicon")]
     return [f"data.data_path={folder}", "data.splits={}", *files]
 

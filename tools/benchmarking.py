@@ -63,5 +63,5 @@ def report(title: str, figures: list[Figure], output: Path | None = None) -> Non
 
 def record(figures: list[Figure], output: Path | None) -> None:
     if output:
-        with output.open("a") as file:
+        with output.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(asdict(figure)) + "\n" for figure in figures)

@@ -47,7 +47,7 @@ class Report:
         output = checks.folder / f"{script}.jsonl"
         output.touch()
         words = [str(ROOT / "tools" / script), "--device", checks.device, "--output", str(output)]
-        with ThreadPoolExecutor(1) as thread, output.open() as lines:
+        with ThreadPoolExecutor(1) as thread, output.open(encoding="utf-8") as lines:
             running = thread.submit(checks.python, *words, *flags)
             while True:
                 is_done = running.done()

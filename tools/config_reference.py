@@ -40,4 +40,4 @@ def render() -> str:
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/config.md").write_text(render())
+    (Path(__file__).parent.parent / "docs/config.md").write_text(render(), encoding="utf-8")

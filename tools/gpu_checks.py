@@ -193,7 +193,7 @@ class Checks:
                 "data": data | {"num_features": 32, "num_samples": 150},
                 "optim": optim | {"max_grad_norm": 5, "tf32": False},
             }
-            (path := self.folder / f"{model}.json").write_text(json.dumps(config))
+            (path := self.folder / f"{model}.json").write_text(json.dumps(config), encoding="utf-8")
             return path
 
         path = self._once(f"config of {model}", write_config)
@@ -228,7 +228,7 @@ class Checks:
 
 
 def _epochs(run: Path) -> list[dict[str, Any]]:
-    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    records = map(json.loads, (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     return [record for record in records if record["event"] == "epoch"]
 
 

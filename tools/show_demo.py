@@ -8,13 +8,15 @@ from asr.reporting import timing
 
 
 def main(run: Path) -> None:
-    rows = [json.loads(line) for line in (run / "eval/test/hypotheses.jsonl").open()]
+    rows = [
+        json.loads(line) for line in (run / "eval/test/hypotheses.jsonl").open(encoding="utf-8")
+    ]
     print("\nHeld-out speakers:")
     for row in rows[:: max(len(rows) // 6, 1)]:
         print(f"  {row['id']}\n    said:  {row['reference']}\n    heard: {row['hypothesis']}")
-    scores = json.loads((run / "eval/test/summary.json").read_text())
+    scores = json.loads((run / "eval/test/summary.json").read_text(encoding="utf-8"))
     print(f"\nWER {scores['wer']:.2f}%, CER {scores['cer']:.2f}% on {scores['words']} words.\n")
-    records = [json.loads(line) for line in (run / "metrics.jsonl").open()]
+    records = [json.loads(line) for line in (run / "metrics.jsonl").open(encoding="utf-8")]
     ranks = [record["ranks"] for record in records if record["event"] == "epoch"][-1]
     print(f"The last epoch:\n{timing.table(ranks)}\n{timing.bottleneck(ranks)}")
 

@@ -1,5 +1,6 @@
 """The `data` section."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -13,14 +14,30 @@ from pydantic import (
 
 from asr.config.section import AbsolutePath, Names, Reference, Section, Share
 
+Role = Literal["audio", "text", "id", "speaker", "duration", "offset", "start", "end", "channel"]
+
 
 class TextConfig(Section):
     unicode_form: Literal["NFC", "NFKC", "NFD", "NFKD", "none"] = "NFC"
     """The Unicode normalisation of transcripts, tokens and lexicon."""
     fold_case: bool = False
-    """Fold the case of transcripts."""
+    """Write transcripts in lower case. ß, a final sigma and ligatures stay as they are."""
+    language: str | None = None
+    """A language code such as `tr`. In Turkish and its relatives, the lower case of I is ı."""
     remove_punctuation: bool = False
-    """Remove punctuation from transcripts, but for apostrophes inside words."""
+    """Remove punctuation from transcripts, but for marks that are part of a word's spelling."""
+    tags: Literal["token", "drop", "letters"] = "token"
+    """Whether a tag such as `[noise]` or `<unk>` is one token, is dropped, or is ordinary text."""
+    version: Literal[1, 2] = 2
+    """The rules of normalisation. A run keeps the version that it started with."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.language is not None and not re.fullmatch(
+            r"[A-Za-z]{2,3}([-_]\w+)*", self.language
+        ):
+            raise ValueError(f"language must be a code such as tr or de-AT, not {self.language}")
+        return self
 
 
 class AugmentConfig(Section):
@@ -53,8 +70,8 @@ class CorpusConfig(Section):
     """The files or subsets of each split, such as {"train": ["a", "b"], "validation": ["dev"]}."""
     audio_root: AbsolutePath | None = None
     """The folder that relative audio paths, and placeholders such as `{root}`, start from."""
-    columns: dict[Literal["audio", "text", "id", "speaker", "duration"], str] = {}
-    """Which column or key holds what, where the usual names do not settle it."""
+    columns: dict[Role, str] = {}
+    """Which column or key holds what, where the usual names do not settle it. "" reads none."""
     allow_commands: bool = False
     """Run the shell commands in a `wav.scp` or a Lhotse source."""
     duration_cuts: bool = True
@@ -106,6 +123,8 @@ class DataConfig(CorpusConfig):
     """What a broken line or unreadable audio does. `skip` counts and lists them."""
     fill_batches: bool = True
     """Let a batch take utterances from several shards or row groups, so that it is full."""
+    vary_copies: bool = True
+    """Give each copy that a `weight` above 1 makes its own augmentation, and another batch."""
     num_workers: NonNegativeInt | None = None
     """Loader processes a rank. By default none on a CPU, and up to 8 beside a GPU."""
     cache_features: bool = False

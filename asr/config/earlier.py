@@ -9,8 +9,9 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 # Each key's value for a run whose saved config is from before that key.
 _CORPUS = {"duration_cuts": False}
-_DATA = {**_CORPUS, "fill_batches": False}
+_DATA = {**_CORPUS, "fill_batches": False, "vary_copies": False}
 _OPTIM = {"tf32": False}
+EARLIER_TEXT: dict[str, Any] = {"version": 1, "tags": "letters"}
 
 
 def as_the_run_had(config: Config, saved: dict[str, Any]) -> Config:
@@ -18,13 +19,14 @@ def as_the_run_had(config: Config, saved: dict[str, Any]) -> Config:
     data = saved.get("data", {})
     mixed = [*data.get("mix", []), *[data] * len(config.data.mix)]
     mix = [_inherit(corpus, before, _CORPUS) for corpus, before in zip(config.data.mix, mixed)]
+    text = _inherit(config.data.text, data.get("text", {}), EARLIER_TEXT)
     sections = {
-        "data": _inherit(config.data, data, _DATA).model_copy(update={"mix": mix}),
+        "data": _inherit(config.data, data, _DATA).model_copy(update={"mix": mix, "text": text}),
         "optim": _inherit(config.optim, saved.get("optim", {}), _OPTIM),
     }
     return config.model_copy(update=sections)
 
 
-def _inherit(section: SectionT, saved: dict[str, Any], earlier: dict[str, bool]) -> SectionT:
+def _inherit(section: SectionT, saved: dict[str, Any], earlier: dict[str, Any]) -> SectionT:
     unset = earlier.keys() - section.model_fields_set
-    return section.model_copy(update={key: bool(saved.get(key, earlier[key])) for key in unset})
+    return section.model_copy(update={key: saved.get(key, earlier[key]) for key in unset})

@@ -1,5 +1,6 @@
 """Read a config from JSON or YAML, apply overrides, and explain what is wrong with it."""
 
+import contextlib
 import json
 import re
 import typing
@@ -108,7 +109,7 @@ def _parse_file(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path}: {error}.") from None
 
 
@@ -118,14 +119,19 @@ def _number(text: str) -> float:
     return int(value) if value.is_integer() else value
 
 
+def _parse_value(text: str) -> Any:
+    """JSON, in which .5 may stand for 0.5, or else the text itself."""
+    for form in (text, re.sub(r"(?<![\w.])\.(?=\d)", "0.", text)):
+        with contextlib.suppress(json.JSONDecodeError):
+            return json.loads(form, parse_float=_number)
+    return text
+
+
 def _apply(raw: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise InputError(f"--override {override}: write it as key.path=value.")
-    try:
-        value = json.loads(text, parse_float=_number)
-    except json.JSONDecodeError:
-        value = text
+    value = _parse_value(text)
     *parents, last = dotted.split(".")
     node: Any = raw
     try:

@@ -1,6 +1,6 @@
 """The base of every config section, and the kinds of value that they share."""
 
-from pathlib import Path
+import os
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -18,7 +18,8 @@ class Section(BaseModel):
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().resolve())
+    # Path.expanduser raises for a name such as ~take1, where no user is meant.
+    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _absolute_if_file(reference: str) -> str:

@@ -1,7 +1,9 @@
 """Decode audio of any supported format into mono samples."""
 
 import contextlib
+import errno
 import io
+import logging
 import math
 import os
 import subprocess
@@ -14,7 +16,7 @@ import soundfile
 from numpy import ndarray
 
 from asr.data.ffmpeg import open_with_ffmpeg
-from asr.data.headers import ends_inside_a_page, promised_size, sphere_fields
+from asr.data.headers import ends_inside_a_page, promised_size, sphere_fields, unfinished_size_at
 from asr.data.parquet import read_cell
 from asr.data.resampling import resample
 from asr.data.utterance import Audio
@@ -28,14 +30,26 @@ MAX_UTTERANCE_SECONDS = 4 * 3600
 TOLERANCE_SECONDS = 0.1
 OVERSHOOT_SECONDS = 0.5  # How far a segment may end past its recording, as in Kaldi.
 _MP3_LEAD_SECONDS = 1
+# Channels cancel where their mean has less than this share of the power that it would have if they
+# were unrelated.
+_CANCELLED_SHARE = 0.1
+_SYSTEM_ERROR = 2  # libsndfile's code for a failure of the operating system.
+
+log = logging.getLogger("asr")
+_has_warned_of_cancelling = False
 
 
 class AudioError(InputError):
-    """Audio that cannot be used. `kind` names the defect."""
+    """Audio that cannot be used. `kind` names the defect.
 
-    def __init__(self, message: str, kind: str = "unreadable audio") -> None:
+    If it `is_absent`, the storage did not deliver the bytes, which may themselves be sound.
+    """
+
+    def __init__(
+        self, message: str, kind: str = "unreadable audio", is_absent: bool = False
+    ) -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.is_absent = kind, is_absent
 
 
 class Decoder(Protocol):
@@ -66,6 +80,7 @@ class Extent(NamedTuple):
     seconds: float
     rate: int
     is_whole: bool  # Whether it is all of its recording.
+    channels: int
 
 
 def load(audio: Audio, sample_rate: int) -> ndarray:
@@ -107,18 +122,49 @@ def _mono(audio: Audio, samples: ndarray) -> ndarray:
     if audio.channel is not None or samples.shape[1] == 1:
         samples = np.ascontiguousarray(samples[:, audio.channel or 0])
     else:
-        samples = samples.mean(1)
+        samples = mix_channels(samples, audio.source)
     if not np.isfinite(samples).all():
         message = f"{audio.source} holds NaN or infinite samples. Export it again."
         raise AudioError(message, "non-finite audio")
     return samples
 
 
+def mix_channels(samples: ndarray, name: str) -> ndarray:
+    """The mean of [samples, channels], or the first channel if the mean would cancel the sound."""
+    global _has_warned_of_cancelling
+    mean = samples.mean(1)
+    unrelated = np.square(samples).mean() / samples.shape[1]
+    if not np.square(mean).mean() < _CANCELLED_SHARE * unrelated:
+        return mean
+    if not _has_warned_of_cancelling:
+        _has_warned_of_cancelling = True
+        log.warning(
+            "The channels of %s are in opposite phase and would cancel, so its first channel is "
+            "read, as in any other such recording.",
+            name,
+        )
+    return np.ascontiguousarray(samples[:, 0])
+
+
+def why_absent(audio: Audio) -> str | None:
+    """Why the storage does not deliver this audio now, or None if it does."""
+    try:
+        probe(audio)
+    except AudioError as error:
+        return str(error) if error.is_absent else None
+    return None
+
+
 def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:
     """The length and rate, from the header alone."""
     with _opened(audio) as decoder:
         count = _span(audio, decoder, limit_seconds)[1]
-        return Extent(count / decoder.samplerate, decoder.samplerate, count == decoder.frames)
+        return Extent(
+            count / decoder.samplerate,
+            decoder.samplerate,
+            count == decoder.frames,
+            decoder.channels,
+        )
 
 
 def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) -> tuple[int, int]:
@@ -156,11 +202,16 @@ def _opened(audio: Audio) -> Iterator[Decoder]:
         raise AudioError(
             f"{audio.source} does not exist. Correct the path, or set data.audio_root.",
             "missing audio",
+            is_absent=True,
         ) from None
     except soundfile.LibsndfileError as error:
+        if error.code == _SYSTEM_ERROR:
+            raise _absent(audio, error.error_string.rstrip(".")) from None
         raise _truncated(audio, error.error_string.rstrip(".")) from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
+        if getattr(error, "errno", None) not in (None, errno.EISDIR, errno.EINVAL):
+            raise _absent(audio, str(reason)) from None
         raise AudioError(f"{audio.source} cannot be read: {reason}. Replace it.") from None
 
 
@@ -172,7 +223,8 @@ def _raw(audio: Audio) -> IO[bytes]:
         )  # fmt: skip
         if done.returncode:
             complaint = done.stderr.decode(errors="replace").strip()[-300:]
-            raise AudioError(f"the command `{audio.source}` failed: {complaint}. Correct it.")
+            message = f"the command `{audio.source}` failed: {complaint}. Correct it."
+            raise AudioError(message, is_absent=True)
         return io.BytesIO(done.stdout)
     if audio.kind == "parquet":
         return io.BytesIO(read_cell(audio.source, audio.place))
@@ -193,12 +245,22 @@ def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
         raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
     if audio.kind != "command" and (promised := promised_size(header)) > size + 1:
         raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
+    if (size_at := unfinished_size_at(header, file, size)) is not None:
+        content = bytearray(file.read())
+        content[size_at : size_at + 4] = min(size - size_at - 4, 2**32 - 1).to_bytes(4, "little")
+        content[4:8] = min(size - 8, 2**32 - 1).to_bytes(4, "little")
+        return _SoundFile(io.BytesIO(content))
     try:
         # Given a path, libsndfile reads without calling back into Python.
         return _SoundFile(os.fsencode(audio.source) if audio.kind in ("file", "head") else file)
     except (soundfile.LibsndfileError, TypeError):
         file.seek(0)
         return open_with_ffmpeg(file, audio.source, sphere_fields(header))
+
+
+def _absent(audio: Audio, reason: str) -> AudioError:
+    message = f"{audio.source} cannot be read: {reason}. Check its storage and your rights to it."
+    return AudioError(message, is_absent=True)
 
 
 def _truncated(audio: Audio, detail: str) -> AudioError:

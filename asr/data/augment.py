@@ -56,9 +56,15 @@ def draw_speeds(keys: ndarray, num_speeds: int, seed: int, epoch: int) -> ndarra
     A whole corpus is drawn at once, so that batches are planned on the lengths they will have.
     """
     bits = keys.astype(np.uint64) + np.uint64(utterance_rng(seed, epoch, "").getrandbits(63))
-    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:  # SplitMix64
+    return ((scramble(bits) >> np.uint64(33)) % np.uint64(num_speeds)).astype(np.intp)
+
+
+def scramble(keys: ndarray) -> ndarray:
+    """Spread whole numbers evenly over 64 bits, as SplitMix64 does."""
+    bits = keys.astype(np.uint64)
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return ((bits >> np.uint64(33)) % np.uint64(num_speeds)).astype(np.intp)
+    return bits
 
 
 def change_speed(samples: ndarray, speed: float) -> ndarray:

@@ -36,7 +36,7 @@ def vouching(stamps: Stamps) -> Iterator[None]:
 def cache_root(configured: str | None) -> Path:
     if configured:
         return Path(configured)
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "asr"
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "asr"  # noqa: PTH111
     with contextlib.suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
     # Containers often have no writable home.
@@ -60,7 +60,7 @@ def cached(
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("a+") as lock:
+        with folder.with_suffix(".lock").open("a+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             if _usable(folder, is_current):
                 verified[str(folder)] = _stamp(folder)

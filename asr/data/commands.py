@@ -1,5 +1,6 @@
 """The shell commands of `wav.scp` and Lhotse. Those that merely decode a file are never run."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -24,7 +25,9 @@ def audio_from_command(command: str, source: Source, listed_in: Path, origin: st
     """None, and a finding, if the command would have to run and may not."""
     command = command.strip().removesuffix("|").strip()
     if audio := _merely_decodes(command):
-        return audio._replace(source=source.locate(audio.source, listed_in))
+        path = source.expand_variables(audio.source)
+        if "$" not in path[1:]:  # `locate` drops a placeholder at the start.
+            return audio._replace(source=source.locate(path, listed_in))
     if not source.config.allow_commands:
         message = (
             f"its audio comes from the command `{command}`. If you trust this corpus, set "
@@ -41,7 +44,7 @@ def _merely_decodes(command: str) -> Audio | None:
     except ValueError:
         return None
     program = Path(program).name
-    if program not in _FORMAT_OPTIONS or re.search(r"[|;&<>`$*]", command):
+    if program not in _FORMAT_OPTIONS or re.search(r"[|;&<>`*]|\$(?!\w|\{\w+\})", command):
         return None
     switches, valued = (each.split() for each in _FORMAT_OPTIONS[program])
     options, rest, remaining = {}, [], iter(words)
@@ -53,6 +56,8 @@ def _merely_decodes(command: str) -> Audio | None:
         elif word not in switches and not (program == "flac" and re.fullmatch("-[cds]+", word)):
             rest.append(word)
 
+    if any("$" in value for option, value in options.items() if option != "-i"):
+        return None
     channel = None
     if program == "ffmpeg":
         rest = [options.get("-i", "-"), *rest] if rest in (["-"], ["pipe:"], ["pipe:1"]) else []
@@ -75,8 +80,7 @@ def _merely_decodes(command: str) -> Audio | None:
 def _working_folder(command: str, source: Source, listed_in: Path) -> str:
     """The folder from which a relative path in the command exists."""
     for word in command.split():
-        found = source.locate(word, listed_in)
-        relative = word.removeprefix("./")
-        if not word.startswith("/") and found.endswith(f"/{relative}") and Path(found).is_file():
-            return found.removesuffix(relative)
+        for folder in source.search_order(listed_in):
+            if not word.startswith("/") and os.path.isfile(f"{folder}/{word}"):  # noqa: PTH113
+                return folder
     return source.config.audio_root or str(listed_in.parent)

@@ -48,6 +48,17 @@ class Corpus:
             return self
         return Corpus(self.indexes, self.index_weights, self.positions[chosen])
 
+    def without_repeats(self) -> "Corpus":
+        """Each utterance once: a repeat has the id, the audio and the text of an earlier one."""
+        keys, kept, seen = self.keys, np.ones(len(self), bool), set()
+        _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        for position in (sizes[group] > 1).nonzero()[0].tolist():
+            utterance = self[position]
+            content = keys[position], utterance.audio, utterance.text
+            kept[position] = content not in seen
+            seen.add(content)
+        return self.select(kept)
+
     @property
     def positions(self) -> ndarray:
         return np.arange(len(self)) if self.selection is None else self.selection
@@ -60,6 +71,15 @@ class Corpus:
     @property
     def keys(self) -> ndarray:
         return self._column([index.keys for index in self.indexes])
+
+    @property
+    def identities(self) -> ndarray:
+        return self._column([index.identities for index in self.indexes])
+
+    @property
+    def absent(self) -> ndarray:
+        """Whether the storage failed to deliver each utterance's audio when it was indexed."""
+        return self._column([np.isin(np.arange(len(i)), i.meta["absent"]) for i in self.indexes])
 
     @property
     def speakers(self) -> ndarray:

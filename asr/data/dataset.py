@@ -11,6 +11,7 @@ from asr.data.corpus import Corpus
 from asr.data.examples import CorpusExamples, Examples
 from asr.data.feature_cache import open_feature_cache
 from asr.data.features import Frontend, LogMel, Stage
+from asr.data.holdout import Holdout, Traces
 from asr.data.modules import load_module, reads_utterances
 from asr.data.protocol import ModuleExamples, seed_global_generators
 from asr.data.splits import Splits
@@ -18,9 +19,13 @@ from asr.errors import InputError, shortlist
 from asr.text import Preprocessor
 from asr.text.normalise import as_words
 from asr.text.pieces import train_pieces
+from asr.text.scripts import has_words
+from asr.text.tags import TAG
 from asr.text.tokens import TokenTable
 
 log = logging.getLogger("asr")
+
+_SAMPLE = 1000  # Training texts, by which a lexicon or a sentencepiece model is judged.
 
 
 class Data:
@@ -37,13 +42,16 @@ class Data:
         saved: Preprocessor | None = None,
         frontend: Frontend | None = None,
         grapheme_targets: bool = False,
+        holdout: Holdout | Traces | None = None,
     ) -> None:
         self.config, self.seed, self.grapheme_targets = config, seed, grapheme_targets
         self.frontend = frontend or LogMel(
             config.num_features, config.sample_rate, config.centre_bins
         )
         self.module = load_module(config.dataset)
-        self.splits = Splits(config, self.module, seed) if reads_utterances(self.module) else None
+        self.splits = (
+            Splits(config, self.module, seed, holdout) if reads_utterances(self.module) else None
+        )
         self._saved = saved
         self._examples: dict[tuple[str, bool], Examples] = {}
         if not self.splits:
@@ -62,7 +70,9 @@ class Data:
             pieces = None
             if self.config.num_pieces and not self.config.tokens:
                 keys = self.config.num_pieces, self.config.piece_algorithm
-                pieces = train_pieces(self.texts(), *keys, setting="data.num_pieces")
+                pieces = train_pieces(
+                    self.texts(), *keys, setting="data.num_pieces", tags=self.tags()
+                )
             return Preprocessor.from_config(self.config, characters, self.grapheme_targets, pieces)
         own = self._own_preprocessor
         graphemes = sorted(own.graphemes_to_index, key=own.graphemes_to_index.get)
@@ -102,6 +112,11 @@ class Data:
         examples = self.examples("train")
         return (examples.load(i, 0).reference for i in range(len(examples)))
 
+    def tags(self) -> list[str]:
+        """Those of the training text that are to be one token each."""
+        units = self.splits.whole("train").characters if self.splits else ()
+        return sorted(unit for unit in units if len(unit) > 1)
+
     def _open(self, split: str, training: bool) -> Examples:
         config = self.config
         if not self.splits:
@@ -111,6 +126,10 @@ class Data:
             stage = Stage.FEATURES if is_input else Stage.STATES
             return ModuleExamples(self.module, own, config, split, self.seed, training, stage)
         corpus = self.splits.usable(split, training)
+        if training:
+            self._check_spelling(corpus)
+        else:
+            corpus = self.splits.each_once(corpus, split)
         self._check_alphabet(corpus, split, training)
         cache = None
         if config.cache_features:
@@ -120,6 +139,36 @@ class Data:
             )  # fmt: skip
         seed = self.seed if training else None
         return CorpusExamples(corpus, self.preprocessor, self.frontend, config, seed, cache)
+
+    def _check_spelling(self, corpus: Corpus) -> None:
+        preprocessor, config = self.preprocessor, self.config
+        sample = [
+            corpus[position] for position in range(0, len(corpus), len(corpus) // _SAMPLE + 1)
+        ]
+        words = dict.fromkeys(word for utterance in sample for word in utterance.text.split())
+        if preprocessor.lexicon and config.text.version > 1 and has_words(words):
+            if words.keys().isdisjoint(preprocessor.lexicon):
+                raise InputError(
+                    f"{config.lexicon} has none of the training words, such as "
+                    f"{shortlist(map(repr, words), 3)}. Its own are such as "
+                    f"{shortlist(map(repr, preprocessor.lexicon), 3)}. Write `word token ...` "
+                    "on each line, or set data.text.fold_case if only the case differs."
+                )
+        elif preprocessor.pieces and not preprocessor.lexicon and config.tokens:
+            forms = {
+                word: preprocessor.pieces.rewrite(word) for word in [*words, *corpus.characters]
+            }
+            if changes := [
+                f"{old!r} as {new!r}" for old, new in forms.items() if old.strip() != new
+            ]:
+                effect = "References follow it" if config.text.version > 1 else "References do not"
+                log.warning(
+                    "%s has a normaliser of its own, which writes %s. %s. A model from "
+                    "asr.wordpieces leaves the text alone.",
+                    config.tokens,
+                    shortlist(changes),
+                    effect,
+                )
 
     def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
         preprocessor = self.preprocessor
@@ -180,9 +229,10 @@ class Data:
         names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
         names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
         names += ["train_on_validation", "centre_bins"]
-        if unused := [
-            name for name in names if getattr(self.config, name) != defaults[name].default
-        ]:
+        # A stored run's version of the text rules is no choice of the user's.
+        text = self.config.text.model_copy(update={"version": 2, "tags": "token"})
+        values = dict(self.config) | {"text": text}
+        if unused := [name for name in names if values[name] != defaults[name].default]:
             log.warning(
                 "%s has a Dataset of its own, so these settings have no effect: %s.",
                 self.config.dataset, ", ".join(f"data.{name}" for name in unused),
@@ -191,6 +241,8 @@ class Data:
 
 def explain_unknown(unit: str, config: DataConfig) -> str:
     name = "the word separator '▁'" if unit == "▁" else repr(unit)
+    if TAG.fullmatch(unit):
+        return f"the tag {name} is not in {config.tokens}. Add it, or set data.text.tags to drop."
     if config.lexicon:
         return (
             f"{name} is not in {config.tokens}, and is needed to spell a word that "

@@ -1,8 +1,9 @@
 """A split as the loader sees it: one example for each (position, epoch)."""
 
+import math
 import random
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy import ndarray
@@ -14,6 +15,7 @@ from asr.data.augment import Mask, Noise, change_speed, draw_masks, draw_speeds,
 from asr.data.corpus import Corpus
 from asr.data.feature_cache import FeatureCache
 from asr.data.features import Frontend, Stage
+from asr.data.source import file_state
 from asr.data.utterance import Utterance
 from asr.text import Preprocessor
 
@@ -29,11 +31,29 @@ class Example:
     seconds: float = 0.0
     masks: list[Mask] = field(default_factory=list)
     error: str | None = None  # Why it has no inputs.
+    is_absent: bool = False  # Whether the storage failed to deliver audio that it had at the start.
+
+
+class Copies(NamedTuple):
+    """An epoch's places: one for each utterance, then one for each further copy of it."""
+
+    positions: ndarray  # Of each place's utterance.
+    numbers: ndarray  # Which copy it is, from 0.
+
+    @classmethod
+    def of(cls, weights: ndarray) -> "Copies":
+        further = np.ceil(weights).astype(int) - 1
+        firsts = np.arange(len(weights))
+        numbers = 1 + np.arange(further.sum()) - np.repeat(further.cumsum() - further, further)
+        return cls(np.r_[firsts, np.repeat(firsts, further)], np.r_[np.zeros_like(firsts), numbers])
 
 
 class Examples(Protocol):
+    """With `copies`, the arrays and `load` go by place rather than by utterance."""
+
     shards: ndarray | None
     weights: ndarray | None
+    copies: Copies | None
     fingerprint: str
     stage: Stage
 
@@ -43,6 +63,12 @@ class Examples(Protocol):
         """The lengths that this epoch's batches are planned from."""
 
     def load(self, position: int, epoch: int) -> Example: ...
+
+    def why_absent(self, position: int) -> str | None:
+        """Why the storage no longer delivers an utterance, or None if it does or never did."""
+
+    def audio_state(self, position: int) -> object:
+        """Changes when the utterance's audio does."""
 
 
 class CorpusExamples:
@@ -64,6 +90,12 @@ class CorpusExamples:
         self._speeds = [1.0] if seed is None else config.augment.speeds
         self.shards: ndarray | None = corpus.shards if corpus.shards.any() else None
         self.weights = None if seed is None else corpus.weights
+        self.copies: Copies | None = None
+        if config.vary_copies and self.weights is not None and self.weights.max() > 1:
+            positions, numbers = self.copies = Copies.of(self.weights)
+            self._keys = self._keys[positions] + (numbers.astype(np.uint64) << np.uint64(32))
+            self.weights = (self.weights[positions] - numbers).clip(max=1)
+            self.shards = None if self.shards is None else self.shards[positions]
         self.fingerprint = corpus.fingerprint
         self._noise = Noise(config.augment, config.sample_rate)
 
@@ -72,6 +104,8 @@ class CorpusExamples:
 
     def seconds(self, epoch: int) -> ndarray:
         seconds = np.nan_to_num(self.corpus.seconds, nan=1.0)
+        if self.copies:
+            seconds = seconds[self.copies.positions]
         return seconds / np.array(self._speeds)[self._draw_speeds(self._keys, epoch)]
 
     def _draw_speeds(self, keys: ndarray, epoch: int) -> ndarray:
@@ -79,20 +113,34 @@ class CorpusExamples:
             return np.zeros(1, np.intp)
         return draw_speeds(keys, len(self._speeds), self.seed or 0, epoch)
 
+    def why_absent(self, position: int) -> str | None:
+        utterance = self.corpus[position]
+        return None if _was_faulty(utterance) else audio.why_absent(utterance.audio)
+
+    def audio_state(self, position: int) -> object:
+        where = self.corpus[position].audio
+        size_and_time = file_state(where.source)[:2]
+        return size_and_time, where.offset_seconds, where.duration_seconds, where.channel
+
     def load(self, position: int, epoch: int) -> Example:
+        key, copy = self._keys[position : position + 1], 0
+        if self.copies:
+            position, copy = int(self.copies.positions[position]), self.copies.numbers[position]
         utterance, config = self.corpus[position], self.config
-        rng = None if self.seed is None else utterance_rng(self.seed, epoch, utterance.id)
+        name = f"{utterance.id}/{copy}" if copy else utterance.id
+        rng = None if self.seed is None else utterance_rng(self.seed, epoch, name)
         sampling = (config.subword_sampling, rng) if rng and config.subword_sampling else None
         target = self.preprocessor.encode(self.preprocessor.spell(utterance.text, sampling))
         example = Example(
             position, utterance.id, self.preprocessor.reference(utterance.text), target
         )
         try:
-            choice = self._draw_speeds(self._keys[position : position + 1], epoch)[0]
+            choice = self._draw_speeds(key, epoch)[0]
             self._fill_inputs(example, utterance, choice, rng)
         except audio.AudioError as error:
             # Raised in a worker, it would reach the user inside a traceback.
             example.error = f"{utterance.origin}: {error}"
+            example.is_absent = error.is_absent and not _was_faulty(utterance)
         if rng and not example.error:
             shape = self.frontend.mask_shape(example.inputs, example.num_frames)
             example.masks = draw_masks(config.augment, *shape, rng)
@@ -107,10 +155,22 @@ class CorpusExamples:
             example.seconds = (utterance.seconds or 0) / speed
             return
         samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speed)
+        if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
+            message = "its audio was unreadable when the features were cached. Start again."
+            raise audio.AudioError(message, is_absent=True)
         if self.cache:
-            raise audio.AudioError("its audio was unreadable when the features were cached.")
+            example.inputs = self.frontend.to_cache(samples).T.numpy()
+            example.num_frames, example.seconds = (
+                len(example.inputs),
+                (utterance.seconds or 0) / speed,
+            )
+            return
         if rng and self.config.augment.noise_probability:
             samples = self._noise.add(samples, rng)
         example.seconds = len(samples) / self.config.sample_rate
         example.inputs = self.frontend.prepare(samples)
         example.num_frames = self.frontend.num_frames(len(samples))
+
+
+def _was_faulty(utterance: Utterance) -> bool:
+    return math.isnan(utterance.seconds or 0)

@@ -42,6 +42,9 @@ class FeatureCache:
         rows = self._rows[self._offsets[entry] : self._offsets[entry + 1]]
         return rows if len(rows) else None
 
+    def failed(self) -> list[int]:
+        return (np.diff(self._offsets)[:: self.num_speeds] == 0).nonzero()[0].tolist()
+
     def __reduce__(self) -> tuple[type["FeatureCache"], tuple[Path, int]]:
         return FeatureCache, (self.folder, self.num_speeds)
 
@@ -69,7 +72,7 @@ def open_feature_cache(
     def compute(utterance: Utterance) -> list[ndarray]:
         try:
             samples = audio.load(utterance.audio, sample_rate)
-        except audio.AudioError:  # Reading it again for its batch reports the cause.
+        except audio.AudioError:  # Its batch reads it again.
             return [np.empty(0)] * len(speeds)
         with torch.no_grad():
             return [extract(change_speed(samples, speed)).T.numpy() for speed in speeds]
@@ -84,13 +87,25 @@ def open_feature_cache(
                     offsets.append(offsets[-1] + len(rows))
             size = file.tell()
         np.save(folder / "offsets.npy", offsets)
-        (folder / "state").write_text(f"{VERSION} {state} {size}")
+        (folder / "state").write_text(f"{VERSION} {state} {size}", encoding="ascii")
 
     def is_current(folder: Path) -> bool:
         size = (folder / "features.bin").stat().st_size
-        return (folder / "state").read_text() == f"{VERSION} {audio_state()} {size}"
+        if (folder / "state").read_text(encoding="ascii") != f"{VERSION} {audio_state()} {size}":
+            return False
+        # A read may have failed for a reason that left no mark on the file.
+        failed = FeatureCache(folder, len(speeds)).failed()
+        return not any(_decodes(corpus[position]) for position in failed)
 
     name = digest(VERSION, sources.hexdigest(), settings, sample_rate, list(speeds))
     return cached(
         cache / "features" / name, is_current, build, lambda f: FeatureCache(f, len(speeds))
     )
+
+
+def _decodes(utterance: Utterance) -> bool:
+    try:
+        audio.decode(utterance.audio)
+    except audio.AudioError:
+        return False
+    return True

@@ -1,24 +1,52 @@
 """What audio files say of their own size, by which one that is cut short can be told."""
 
 import math
+import re
 from typing import IO
+
+_MOST_PADDING = 4096  # Bytes after the samples.
 
 
 def promised_size(header: bytes) -> int:
     """The size that a WAV or SPHERE header states. libsndfile reads a shorter file silently."""
-    if header.startswith(b"RIFF") and header[8:12] == b"WAVE":
-        at = 12
-        while at + 8 <= len(header):
-            size = int.from_bytes(header[at + 4 : at + 8], "little")
-            if header[at : at + 4] == b"data":
-                # A program that writes to a pipe cannot go back, and states a huge size instead.
-                return 0 if size >= 0x7FFF0000 else at + 8 + size
-            at += 8 + size + size % 2
+    if data := _data_chunk(header):
+        start, size = data
+        # A program that writes to a pipe cannot go back, and states a huge size instead.
+        return 0 if size >= 0x7FFF0000 else start + size
     fields = sphere_fields(header)
     if fields and "embedded" not in fields.get("sample_coding", ""):
         keys = ("sample_count", "channel_count", "sample_n_bytes")
         return 1024 + math.prod(int(fields.get(key, 0)) for key in keys)
     return 0
+
+
+def unfinished_size_at(header: bytes, file: IO[bytes], file_size: int) -> int | None:
+    """Where a WAV header states too small a size, as a recorder that was stopped leaves it."""
+    if not (data := _data_chunk(header)):
+        return None
+    start, size = data
+    end = start + size + size % 2
+    if file_size - end <= (_MOST_PADDING if size else 0):
+        return None
+    file.seek(end)
+    following = file.read(_MOST_PADDING)
+    file.seek(0)
+    is_chunk = re.match(rb"[A-Za-z_][\w ]{3}", following) and (
+        int.from_bytes(following[4:8], "little") <= file_size - end
+    )
+    is_padding = size > 0 and not any(following)
+    return None if is_chunk or is_padding or following.startswith((b"ID3", b"RIFF")) else start - 4
+
+
+def _data_chunk(header: bytes) -> tuple[int, int] | None:
+    """Where a WAV file's samples start, and their stated size."""
+    at = 12
+    while header.startswith(b"RIFF") and header[8:12] == b"WAVE" and at + 8 <= len(header):
+        size = int.from_bytes(header[at + 4 : at + 8], "little")
+        if header[at : at + 4] == b"data":
+            return at + 8, size
+        at += 8 + size + size % 2
+    return None
 
 
 def ends_inside_a_page(file: IO[bytes], size: int) -> bool:

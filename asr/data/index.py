@@ -5,6 +5,7 @@ offsets.npy   where each record starts, and where the last one ends
 seconds.npy   each utterance's length; NaN if its audio is unusable
 flags.npy     whether its id was made from a file name that others share
 keys.npy      a hash of its id
+identities.npy  a hash that stays the same when the list is reordered, or the corpus moved
 speakers.npy  a hash of its speaker, or 0
 shards.npy    a hash of the archive that holds its audio, or 0
 index.json    the version, what it was built from, the alphabet and the findings
@@ -21,7 +22,7 @@ import numpy as np
 
 from asr.data.utterance import Audio, Finding, Utterance
 
-VERSION = 1
+VERSION = 2
 
 
 def pack_record(utterance: Utterance) -> bytes:
@@ -81,7 +82,8 @@ class Index(Records):
             np.load(folder / f"{name}.npy", mmap_mode="r")
             for name in ("seconds", "flags", "keys", "speakers", "shards")
         )
-        self.meta = json.loads((folder / "index.json").read_text())
+        self.identities = np.load(folder / "identities.npy", mmap_mode="r")
+        self.meta = json.loads((folder / "index.json").read_bytes())
         self.characters: dict[str, int] = self.meta["characters"]
         self.findings = [Finding(*each) for each in self.meta["findings"]]
 

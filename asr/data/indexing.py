@@ -6,6 +6,8 @@ import hashlib
 import json
 import math
 import os
+import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -21,6 +23,8 @@ from asr.data.parallel import parallel_map
 from asr.data.source import Source, file_state
 from asr.data.utterance import Audio, Utterance
 from asr.text import normalise
+from asr.text.normalise import without_invisible
+from asr.text.tags import TAG
 
 Reader = Callable[[Source, str], Iterable[Utterance]]
 
@@ -29,6 +33,8 @@ Reader = Callable[[Source, str], Iterable[Utterance]]
 EXHAUSTIVE_LIMIT = 20_000
 _SAMPLE = 1000
 _TEXTS_AT_ONCE = 10_000
+_RETRY_SECONDS = (0.1, 0.5)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def open_index(
@@ -45,8 +51,12 @@ def open_index(
     name = digest(VERSION, reader_key, settings, subset, text.model_dump())
 
     def build(folder: Path) -> None:
-        source = Source(corpus)
-        _build(folder, reader(source, subset), source, subset, text)
+        source = Source(corpus, text)
+        columns = _write_records(folder, reader(source, subset), source)
+        if source.must_read_again:
+            source = Source(corpus, text, source.places)
+            columns = _write_records(folder, reader(source, subset), source)
+        _finish(folder, columns, source, subset)
 
     is_current = _is_current if reuse else lambda _: False
     return cached(cache / "index" / name, is_current, build, Index)
@@ -55,13 +65,23 @@ def open_index(
 def _is_current(folder: Path) -> bool:
     index = Index(folder)
     unchanged = all(file_state(path) == state for path, state in index.meta["consulted"].items())
-    return unchanged and index.meta["reusable"]
+    unchanged &= all(os.environ.get(key) == value for key, value in index.meta["variables"].items())
+    if not (unchanged and index.meta["reusable"]):
+        return False
+    # A read may have failed for a reason that left no mark on the file.
+    failed = np.isnan(index.seconds).nonzero()[0].tolist()
+    return all(isinstance(_probe(index[position].audio), audio.AudioError) for position in failed)
 
 
-def _build(
-    folder: Path, utterances: Iterable[Utterance], source: Source, subset: str, text: TextConfig
-) -> None:
-    columns = _write_records(folder, _named(utterances, text, source))
+def _probe(where: Audio) -> audio.Extent | audio.AudioError:
+    try:
+        return audio.probe(where)
+    except audio.AudioError as error:
+        return error
+
+
+def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> None:
+    source.note_places()
     rejected = len(source.findings)
     if not rejected and not columns.seconds:
         message = f"the subset {subset} has no utterances. Check its files, or data.splits."
@@ -70,43 +90,80 @@ def _build(
         source.note(f"{columns.empty_texts:,} texts of {subset} are empty, and so mean silence.")
     np.save(folder / "offsets.npy", columns.offsets)
     records = Records(folder)
-    seconds = _measure(records, np.array(columns.seconds, np.float64), source)
+    seconds, absent = _measure(records, np.array(columns.seconds, np.float64), source)
     np.save(folder / "seconds.npy", seconds)
     np.save(folder / "flags.npy", _shared_ids(records, columns, source))
     np.save(folder / "keys.npy", columns.keys)
+    np.save(folder / "identities.npy", np.frombuffer(columns.identities, "<u8"))
     np.save(folder / "speakers.npy", columns.speakers)
     np.save(folder / "shards.npy", columns.shards)
     meta = {
         "version": VERSION,
         "reusable": source.reusable,
         "consulted": source.consulted,
+        "variables": source.variables,
+        "absent": absent,
+        "tags": columns.tags,
         "characters": columns.characters,
         "findings": source.findings,
         "rejected": rejected,
         "notes": source.notes,
         "fingerprint": digest(columns.content.hexdigest(), zlib.crc32(seconds.round(2).data)),
     }
-    (folder / "index.json").write_text(json.dumps(meta))
+    (folder / "index.json").write_text(json.dumps(meta), encoding="ascii")
 
 
 def _named(
-    utterances: Iterable[Utterance], config: TextConfig, source: Source
+    utterances: Iterable[Utterance], source: Source, tags: collections.Counter[str]
 ) -> Iterator[tuple[Utterance, bool]]:
-    """Normalised utterances that all have an id, and whether that was made up."""
+    """Normalised utterances that all have an id, and whether that was made up.
+
+    `tags` counts those of the texts as they were written.
+    """
+    config, with_invisible = source.text, []
     for identifier, where, text, speaker, seconds, origin in utterances:
         if "\0" in f"{identifier}{where.source}{text}{speaker}":
             source.reject(origin, "it holds a NUL character. Remove that.")
             continue
+        if not text.isascii() and (half := _SURROGATE.search(text)):
+            source.reject(
+                origin, f"its text has U+{ord(half[0]):04X}, half of a character. Remove that."
+            )
+            continue
+        if config.version > 1 and without_invisible(text) != text:
+            with_invisible.append(origin or identifier)
+        if found := TAG.findall(text):
+            tags.update(found)
         unnamed = not identifier
         if unnamed:
             identifier = os.path.splitext(where.source.rpartition("/")[2])[0]  # noqa: PTH122
             identifier += f"-{where.offset_seconds:.2f}" if where.offset_seconds else ""
         text = normalise(text, config)
         yield Utterance(identifier, where, text, speaker, seconds, origin or identifier), unnamed
+    if with_invisible:
+        source.note(
+            f"Invisible marks, such as zero-width spaces, are dropped from {len(with_invisible):,} "
+            f"texts, such as that of {with_invisible[0]}."
+        )
+
+
+def _identity(utterance: Utterance, unnamed: bool, root: str) -> bytes:
+    """Its id, or if that was made up, what tells it from others wherever the corpus lies."""
+    name, where = utterance.id, utterance.audio
+    if unnamed and where.place:
+        name = utterance.text
+    elif unnamed:
+        inside = where.source.removeprefix(root)
+        folder = inside.split("/")[-2:-1] if inside == where.source else inside.split("/")[:-1]
+        name = "/".join([*folder, name])
+    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
 
 
 class _Columns:
-    def __init__(self) -> None:
+    def __init__(self, tags_are_units: bool) -> None:
+        self.tags_are_units = tags_are_units
+        self.tags: collections.Counter[str] = collections.Counter()
+        self.identities = bytearray()
         self.offsets = array.array("q", [0])
         self.seconds = array.array("d")
         self.ids = array.array("q")
@@ -119,7 +176,11 @@ class _Columns:
         self.empty_texts = 0
 
     def count_characters(self, texts: list[str]) -> None:
-        encoded = "".join(texts).encode("utf-32-le", "surrogatepass")
+        letters = "\n".join(texts)
+        if self.tags_are_units:
+            self.characters.update(TAG.findall(letters))
+            letters = TAG.sub("", letters)
+        encoded = letters.replace("\n", "").encode("utf-32-le", "surrogatepass")
         counts = np.bincount(np.frombuffer(encoded, np.uint32))
         self.characters.update({chr(code): int(counts[code]) for code in counts.nonzero()[0]})
         self.content.update("\n".join(texts).encode(errors="surrogatepass"))
@@ -127,11 +188,12 @@ class _Columns:
         texts.clear()
 
 
-def _write_records(folder: Path, utterances: Iterable[tuple[Utterance, bool]]) -> _Columns:
-    columns, end = _Columns(), 0
+def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source) -> _Columns:
+    columns, end = _Columns(source.text.tags == "token"), 0
+    root = f"{source.root.parent if source.root.is_file() else source.root}/"
     texts: list[str] = []
     with (folder / "records.bin").open("wb") as file:
-        for utterance, unnamed in utterances:
+        for utterance, unnamed in _named(utterances, source, columns.tags):
             where = utterance.audio
             end += file.write(pack_record(utterance))
             columns.offsets.append(end)
@@ -139,6 +201,7 @@ def _write_records(folder: Path, utterances: Iterable[tuple[Utterance, bool]]) -
             columns.ids.append(hash(utterance.id))
             columns.keys.append(zlib.crc32(utterance.id.encode(errors="replace")))
             columns.unnamed.append(unnamed)
+            columns.identities += _identity(utterance, unnamed, root)
             columns.speakers.append(zlib.crc32(utterance.speaker.encode(errors="replace")))
             columns.shards.append(_shard(where) if where.place else 0)
             texts.append(utterance.text)
@@ -156,28 +219,37 @@ def _shard(where: Audio) -> int:
     return zlib.crc32(os.fsencode(where.source + group))
 
 
-def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
-    """Each utterance's length: from its audio's header wherever the stated one is in doubt."""
+def _measure(records: Records, stated: ndarray, source: Source) -> tuple[ndarray, list[int]]:
+    """Each utterance's length, from its audio's header wherever the stated one is in doubt.
+
+    Also the positions of those whose audio the storage did not deliver.
+    """
     seconds = stated.copy()
     done = np.zeros(len(records), bool)
 
     cut: list[int] = []
+    absent: list[int] = []
 
     def probe(position: int) -> float | audio.AudioError:
         where = records[position].audio
-        try:
-            extent = audio.probe(where)
-        except audio.AudioError as error:
-            return error
+        if isinstance(extent := _probe(where), audio.AudioError):
+            return extent
         if where.kind == "head" and not extent.is_whole:
             cut.append(position)
         return extent.seconds
 
     def probe_all(chosen: ndarray) -> int:
         positions = (chosen & ~done).nonzero()[0]
-        results = parallel_map(probe, positions, len(positions), "Reading audio headers")
+        results = list(parallel_map(probe, positions, len(positions), "Reading audio headers"))
+        for pause in _RETRY_SECONDS:
+            if retried := [number for number, result in enumerate(results) if _may_pass(result)]:
+                time.sleep(pause)
+            for number in retried:
+                results[number] = probe(positions[number])
         for position, result in zip(positions, results):
             if isinstance(result, audio.AudioError):
+                if result.is_absent:
+                    absent.append(int(position))
                 utterance = records[position]
                 source.reject(utterance.origin, str(result), result.kind)
                 source.watch_faulty(utterance.audio.source)
@@ -199,9 +271,16 @@ def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
         source.note(
             f"{len(cut):,} of the {done.sum():,} files checked are longer than their duration, "
             f"such as that of {records[min(cut)].origin}, and are cut there as NeMo does. "
-            "data.duration_cuts=false reads them whole."
+            "data.duration_cuts=false reads them whole, or in a list with offsets, "
+            'data.columns.offset="".'
         )
-    return seconds
+    return seconds, absent
+
+
+def _may_pass(result: float | audio.AudioError) -> bool:
+    return (
+        isinstance(result, audio.AudioError) and result.is_absent and result.kind != "missing audio"
+    )
 
 
 def _absent(records: Records, chosen: ndarray) -> ndarray:

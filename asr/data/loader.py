@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from asr.config import Config
 from asr.data.batch import Batch, Packed
@@ -23,9 +26,15 @@ from asr.data.examples import Examples
 from asr.data.features import Frontend
 from asr.data.plan import Plan, plan_epoch, share_out
 from asr.data.shapes import rounded_seconds
+from asr.errors import RunError
 from asr.processes import STOP_SIGNALS, die_with_parent
 
 PREFETCH = 2  # Updates that each worker loads ahead.
+_DYING_SECONDS = 0.2  # A worker's pipes close a moment before it has ended.
+
+
+class WorkerDied(RunError):
+    """A loader worker is gone, and with it the batches that it held."""
 
 
 @dataclass
@@ -51,6 +60,10 @@ class Updates(Dataset[list[Batch]]):
     def __getitem__(self, update: int) -> list[Batch]:
         return [self._load(positions) for positions in self.positions(update)]
 
+    def dummies(self, update: int) -> list[Batch]:
+        """As many micro-batches as this update has, without an utterance."""
+        return [self._load([]) for _ in self.positions(update)]
+
     def positions(self, update: int) -> list[list[int]]:
         """The utterances of each micro-batch."""
         price = partial(rounded_seconds, self.frontend.step_seconds) if self.rounded else mul
@@ -62,7 +75,7 @@ class Updates(Dataset[list[Batch]]):
         """About the most utterances, and the most padded audio, that a rank gets of a batch."""
         starts, ends = self.plan.bounds[self.plan.bounds[:, 0].argsort()].T
         # The spare place lets the last batch end, and every second result lies between batches.
-        seconds = np.append(self.seconds[self.plan.order], 0)
+        seconds = np.append(self.seconds[self.plan.places], 0)
         longest = np.maximum.reduceat(seconds, np.column_stack([starts, ends]).ravel())[::2]
         rows = -((starts - ends) // self.num_ranks)
         return int(rows.max()), float((rows * longest).max())
@@ -98,6 +111,7 @@ def plan_updates(
         examples.shards,
         examples.weights,
         config.data.fill_batches,
+        examples.copies,
     )
     return Updates(
         examples,
@@ -161,7 +175,12 @@ def load_updates(
     )
     batches: Any = iter(loader)
     try:
-        yield from batches
+        if num_workers:
+            # PyTorch would raise for a dead worker wherever this process is, even in an update.
+            signal_handling._remove_worker_pids(id(batches))
+            batches._worker_pids_set = False
+        for _ in numbers:
+            yield _next_from_workers(batches) if num_workers else next(batches)
     finally:
         # A traceback would keep the iterator alive, and Python ends leftover workers with SIGTERM,
         # which ours ignore: it would wait for them for ever.
@@ -169,6 +188,29 @@ def load_updates(
             batches._shutdown_workers()
             for worker in batches._workers:
                 worker.kill()
+
+
+def _next_from_workers(batches: Any) -> list[Batch]:
+    def check_workers(*_: object) -> None:
+        if dead := [worker for worker in batches._workers if not worker.is_alive()]:
+            raise WorkerDied(
+                f"A loader worker ended with status {dead[0].exitcode}. If it was killed, memory "
+                "may have run out: lower data.num_workers."
+            )
+
+    # A worker that dies while it sends a batch would leave this process waiting for the rest.
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGCHLD, check_workers) if is_main else None
+    try:
+        check_workers()
+        return next(batches)
+    except (RuntimeError, OSError, EOFError):
+        time.sleep(_DYING_SECONDS)
+        check_workers()
+        raise
+    finally:
+        if is_main:
+            signal.signal(signal.SIGCHLD, previous)
 
 
 def _start_worker(parent: int, _worker: int) -> None:

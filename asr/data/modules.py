@@ -29,7 +29,7 @@ def load_module(name: str) -> ModuleType:
             return module
         # A module that means to follow the protocol must not be replaced for a missing import.
         if not ours.is_file() or any(
-            x in own.read_text() for x in ("class Preprocessor", "def read_split")
+            x in own.read_bytes() for x in (b"class Preprocessor", b"def read_split")
         ):
             raise InputError(f"The dataset module {own} {fault}. See docs/data.md.")
         log.info("%s %s, so the bundled %s module is used.", own, fault, name)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from asr.data.source import file_state
@@ -25,6 +26,7 @@ def open_parquet(path: str) -> Iterator[Any]:
 def read_cell(path: str, place: str) -> bytes:
     """`place` is "group:row:column"."""
     group, row, column = place.split(":", 2)
+    Path(path).open("rb").close()  # A failure of the storage is no fault of the file.
     cell = _read_column(path, int(group), column, tuple(file_state(path)))[int(row)].as_py()
     return cell["bytes"] if isinstance(cell, dict) else cell
 

@@ -21,18 +21,19 @@ _BATCHES_A_POOL = 4
 class Plan:
     """An epoch's global batches: a pure function of the seed, the epoch and the corpus."""
 
-    order: ndarray
+    order: ndarray  # Of utterances.
+    places: ndarray  # The same, but that further copies of an utterance have places of their own.
     bounds: ndarray  # [batches, 2]: each batch's start and end in `order`
 
     def __len__(self) -> int:
         return len(self.bounds)
 
     def first(self, count: int | None) -> "Plan":
-        return Plan(self.order, self.bounds[:count])
+        return Plan(self.order, self.places, self.bounds[:count])
 
     def __getitem__(self, batch: int) -> ndarray:
         start, end = self.bounds[batch]
-        return self.order[start:end]
+        return self.places[start:end]
 
 
 def plan_epoch(
@@ -44,20 +45,30 @@ def plan_epoch(
     shards: ndarray | None = None,
     weights: ndarray | None = None,
     fill: bool = True,
+    copies: tuple[ndarray, ndarray] | None = None,
 ) -> Plan:
     """Batches of similar length in random order.
 
     With `shards`, a batch comes from few of them. Without `fill` it comes from one, however small.
+    `copies` has each place's utterance and which copy of it that is. The epoch is then dealt into
+    rounds, each with at most one copy of an utterance, and each round is sorted by itself.
     """
     # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
     rng = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
     members = np.arange(len(seconds))
     if weights is not None:
-        copies = np.floor(weights + rng.random_sample(len(weights))).astype(int)
-        members = np.repeat(members, copies) if copies.any() else members[:1]
+        counts = np.floor(weights + rng.random_sample(len(weights))).astype(int)
+        members = np.repeat(members, counts) if counts.any() else members[:1]
     keys = -seconds[members] * rng.uniform(1 - _JITTER, 1 + _JITTER, len(members))
+    rounds, num_rounds = np.zeros(len(members), int), 1
+    if copies:
+        utterances, numbers = copies
+        num_rounds = int(numbers.max()) + 1
+        first_rounds = rng.permutation(int(utterances.max()) + 1)
+        rounds = (first_rounds[utterances] + numbers)[members] % num_rounds
     if shards is None:
-        order, ends = members[keys.argsort(kind="stable")], [len(members)]
+        sorting = np.lexsort([keys, rounds]) if copies else keys.argsort(kind="stable")
+        order, ends = members[sorting], [len(members)]
     else:
         # A shard is ranked by its first utterance, since its hash depends on where it lies.
         _, first, group = np.unique(shards[members], return_index=True, return_inverse=True)
@@ -66,12 +77,12 @@ def plan_epoch(
                 seconds[members] / (batch_seconds or np.inf), 1 / (batch_size or np.inf)
             )
             shuffled = first.argsort()[rng.permutation(len(first))]
-            pool = _pools(np.bincount(group, shares), shuffled)[group]
+            pool = _pools(np.bincount(group, shares) / num_rounds, shuffled)[group]
             # Pools sort in turns up and down, so a batch that spans two has similar lengths too.
-            order = members[np.lexsort([np.where(pool % 2, -keys, keys), pool])]
+            order = members[np.lexsort([np.where(pool % 2, -keys, keys), pool, rounds])]
             ends = [len(members)]
         else:
-            sorting = np.lexsort([keys, first[group]])
+            sorting = np.lexsort([keys, rounds, first[group]])
             order = members[sorting]
             ends = [*(np.diff(group[sorting]).nonzero()[0] + 1).tolist(), len(members)]
 
@@ -83,7 +94,7 @@ def plan_epoch(
                 count = _affordable(seconds, order[start : start + count], batch_seconds)
             starts.append(start + count)
     bounds = np.stack([starts[:-1], starts[1:]], 1)
-    return Plan(order, bounds[rng.permutation(len(bounds))])
+    return Plan(copies[0][order] if copies else order, order, bounds[rng.permutation(len(bounds))])
 
 
 def _pools(batches: ndarray, order: ndarray) -> ndarray:

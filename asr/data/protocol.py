@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from asr import text
-from asr.config import DataConfig
+from asr.config import DataConfig, TextConfig
 from asr.data import audio
 from asr.data.augment import apply_masks, draw_masks, utterance_rng
 from asr.data.cache import digest
-from asr.data.examples import Example
+from asr.data.examples import Copies, Example
 from asr.data.features import LogMel, Stage
 from asr.data.indexing import Reader
 from asr.data.splits import Splits, random_subset
@@ -21,6 +21,8 @@ from asr.errors import InputError
 from asr.text.normalise import as_words
 
 _SECONDS_PER_FRAME = 0.01
+# The protocol takes text as it is: its graphemes are all the characters of the training text.
+_PLAIN_TEXT = TextConfig(version=1, tags="letters")
 
 
 class ModuleExamples:
@@ -28,6 +30,7 @@ class ModuleExamples:
 
     shards: np.ndarray | None = None
     weights: np.ndarray | None = None
+    copies: Copies | None = None
 
     def __init__(
         self,
@@ -68,6 +71,13 @@ class ModuleExamples:
     def seconds(self, epoch: int) -> np.ndarray:
         return self._seconds
 
+    def why_absent(self, position: int) -> str | None:
+        example = self.load(position, 0)
+        return example.error if example.is_absent else None
+
+    def audio_state(self, position: int) -> object:
+        return float(self._seconds[position])
+
     def load(self, position: int, epoch: int) -> Example:
         number = int(self._chosen[position])
         identifier = f"{self.split}-{number}"
@@ -77,7 +87,15 @@ class ModuleExamples:
             features, target = dataset[index]
         except (InputError, OSError) as error:
             nothing = torch.zeros(0, dtype=torch.long)
-            return Example(position, identifier, "", nothing, error=f"{identifier}: {error}")
+            is_absent = isinstance(error, OSError) or getattr(error, "is_absent", False)
+            return Example(
+                position,
+                identifier,
+                "",
+                nothing,
+                error=f"{identifier}: {error}",
+                is_absent=is_absent,
+            )
         reference = self.preprocessor.to_text(target.tolist())
         example = Example(
             position, identifier, as_words(reference, self.preprocessor.wordsep), target
@@ -122,6 +140,7 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
                 tokens=tokens_path and str(tokens_path),
                 lexicon=lexicon_path and str(lexicon_path),
                 prepend_wordsep=prepend_wordsep,
+                text=_PLAIN_TEXT,
             )
             characters = Splits(self.config, module, 0).whole("train").characters
             built = text.Preprocessor.from_config(self.config, characters, lexicon_path is None)
@@ -134,7 +153,10 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
             self, data_path: str, preprocessor: Any, split: str, augment: bool = False
         ) -> None:
             self.config = DataConfig(
-                dataset=path, data_path=str(data_path), num_features=preprocessor.num_features
+                dataset=path,
+                data_path=str(data_path),
+                num_features=preprocessor.num_features,
+                text=_PLAIN_TEXT,
             )
             self.corpus = Splits(self.config, module, 0).usable(split)
             self.preprocessor, self.augment = preprocessor, augment

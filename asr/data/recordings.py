@@ -23,15 +23,11 @@ def find_files(names: Iterable[str]) -> list[tuple[str, Path]]:
     """Each file, and each one of audio below a folder, with a relative name for its outputs."""
     found = []
     for name in names:
-        if not (path := Path(name)).exists():
-            raise InputError(f"{name} does not exist. Check the path.")
-        if not path.is_dir():
-            found.append((name, Path(path.name)))
-            continue
+        path = Path(name)
         below = [p for p in sorted(path.rglob("[!.]*")) if p.suffix.lower() in audio.SUFFIXES]
-        if not below:
-            raise InputError(f"{name} holds no audio ({' '.join(sorted(audio.SUFFIXES))}).")
-        found += [(str(each), each.relative_to(path)) for each in below]
+        # What is missing or holds no audio is reported in its turn, so the rest is still done.
+        alone = [(name, Path(path.name or "recording"))]
+        found += [(str(file), file.relative_to(path)) for file in below] or alone
     return found
 
 
@@ -39,6 +35,11 @@ def find_files(names: Iterable[str]) -> list[tuple[str, Path]]:
 def open_recording(recording: Recording, rate: int) -> Iterator[tuple[Iterator[ndarray], int]]:
     """Blocks of mono float32 samples, and their rate. `rate` is that of an array."""
     if isinstance(recording, str | os.PathLike):
+        if os.path.isdir(recording):  # noqa: PTH112
+            suffixes = " ".join(sorted(audio.SUFFIXES))
+            raise InputError(f"{recording} is a folder that holds no audio ({suffixes}).")
+        if not os.path.exists(recording):  # noqa: PTH110
+            raise InputError(f"{recording} does not exist. Check the path.")
         with audio.stream(Audio(os.fspath(recording))) as opened:
             yield opened
     else:
@@ -52,7 +53,7 @@ def _as_mono(recording: ndarray | Tensor) -> ndarray:
     if samples.dtype in (np.int16, np.int32):
         samples = samples / np.float32(-float(np.iinfo(samples.dtype).min))
     if samples.ndim == 2 and 0 < min(shape) <= _MAX_CHANNELS and samples.dtype.kind == "f":
-        samples = samples.mean(shape.index(min(shape)))
+        samples = audio.mix_channels(samples if shape[1] < shape[0] else samples.T, "an array")
     if samples.ndim != 1 or samples.dtype.kind != "f" or not len(samples):
         raise InputError(
             f"The samples are {samples.dtype} of shape {shape}. Give floats, int16 or int32 as "

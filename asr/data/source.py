@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from asr.config import CorpusConfig
+from asr.config import CorpusConfig, TextConfig
 from asr.data.utterance import Finding
 from asr.errors import InputError
 from asr.files import read_lines
@@ -23,13 +23,23 @@ class MissingSplit(InputError):
 
 
 class Source:
-    def __init__(self, config: CorpusConfig) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: CorpusConfig,
+        text: TextConfig | None = None,
+        places: dict[Path, int] | None = None,
+    ) -> None:
+        """`places` are those that an earlier reading found."""
+        self.config, self.text = config, text or TextConfig()
         self.root = Path(config.data_path)
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.consulted: dict[str, list[int]] = {}  # Each path's state when it was read.
+        self.variables: dict[str, str | None] = {}  # Of the environment, as they were read.
         self.reusable = True
+        # For each list, the place in its search order of the nearest folder that has its audio.
+        self.places = places or {}
+        self.must_read_again = False  # Whether a place was found after another had been used.
         self._faulty = 0
         self._bases: dict[Path, list[str]] = {}
 
@@ -149,26 +159,45 @@ class Source:
         return path
 
     def locate(self, written: str, listed_in: Path) -> str:
-        """The absolute path of audio that a list names, or the likeliest if it is nowhere.
+        """The absolute path of audio that a list names, whether it is there or not.
 
+        All of a list's relative paths start from one folder: the nearest that holds any of them.
         This runs once an utterance, so it works on strings: pathlib would triple its time.
         """
-        bases = self._bases.get(listed_in) or self._bases.setdefault(
-            listed_in, self._search_order(listed_in)
-        )
         written = written.strip()
         if written.startswith("~"):
-            written = str(Path(written).expanduser())
+            written = os.path.expanduser(written)  # noqa: PTH111
         if written.startswith("/"):
             return written
         written = _PLACEHOLDER.sub("", written) if written[:1] in "{<$" else written
-        for form in dict.fromkeys([written, written.replace("\\", "/")]):
-            for base in bases:
+        is_first = listed_in not in self._bases
+        bases, place = self.search_order(listed_in), self.places.get(listed_in)
+        candidates = bases if place is None else bases[: place + 1]
+        for number, base in enumerate(candidates):
+            for form in dict.fromkeys([written, written.replace("\\", "/")]):
                 if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
+                    if number != place:
+                        self.places[listed_in] = number
+                        self.must_read_again |= not is_first and number != (place or 0)
                     return os.path.normpath(path) if "./" in path and "../" not in path else path
-        for base in bases:
+        for base in candidates:
             self.watch_faulty(f"{base}/{written}")
-        return f"{bases[0]}/{written}"
+        return f"{bases[place or 0]}/{written}"
+
+    def note_places(self) -> None:
+        for listed_in, place in self.places.items():
+            base = self.search_order(listed_in)[place]
+            which = (
+                "Relative audio paths"
+                if base == str(listed_in.parent)
+                else f"The audio paths in {listed_in}"
+            )
+            self.note(f"{which} start from {base}.")
+
+    def expand_variables(self, text: str) -> str:
+        """Fill in those of `$NAME` and `${NAME}` that the environment sets."""
+        self.variables |= {name: os.environ.get(name) for name in re.findall(r"\$\{?(\w+)", text)}
+        return os.path.expandvars(text)
 
     def watch_faulty(self, path: str) -> None:
         """Have the index rebuilt when faulty audio is mended, or always if there is too much."""
@@ -186,7 +215,13 @@ class Source:
         if message not in self.notes:
             self.notes.append(message)
 
-    def _search_order(self, listed_in: Path) -> list[str]:
+    def search_order(self, listed_in: Path) -> list[str]:
+        """The folders that a list's relative paths may start from, the nearest first."""
+        if listed_in not in self._bases:
+            self._bases[listed_in] = self._folders_around(listed_in)
+        return self._bases[listed_in]
+
+    def _folders_around(self, listed_in: Path) -> list[str]:
         if self.config.audio_root:
             return [self.config.audio_root]
         folders = [listed_in.parent, *listed_in.parent.parents[:_FOLDERS_ABOVE], Path.cwd()]

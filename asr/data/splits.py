@@ -1,6 +1,10 @@
 """Turn the `data` section into splits: subsets, a held-out set, mixing and filters."""
 
+import contextlib
+import functools
 import logging
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -8,9 +12,10 @@ import numpy as np
 from numpy import ndarray
 
 from asr.config import CorpusConfig, DataConfig
-from asr.data import holdout
+from asr.data import audio, holdout
 from asr.data.cache import cache_root, digest
 from asr.data.corpus import Corpus
+from asr.data.holdout import Holdout, Traces
 from asr.data.index import Index
 from asr.data.indexing import open_index
 from asr.data.modules import is_bundled, load_module, reads_utterances
@@ -20,14 +25,29 @@ from asr.errors import InputError, shortlist
 
 log = logging.getLogger("asr")
 
+EVERYTHING = "*"  # As a split's name, all the subsets of a corpus together.
+
 _LISTED = 20
+_USUAL = ("train", "validation", "test")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test|eval)(?![a-z])")
+
+
+class LostHoldout(InputError):
+    """A run's validation set cannot be found in the corpus as it is now."""
 
 
 class Splits:
-    def __init__(self, config: DataConfig, module: ModuleType, seed: int) -> None:
-        self.config, self.module, self.seed = config, module, seed
+    def __init__(
+        self,
+        config: DataConfig,
+        module: ModuleType,
+        seed: int,
+        stored: Holdout | Traces | None = None,
+    ) -> None:
+        """`stored` is what a run that has started knows of its holdout."""
+        self.config, self.module, self.seed, self.stored = config, module, seed, stored
         self._indexes: dict[tuple[str, str], Index] = {}
-        self.holds_out = False  # Known once the training or validation split has been read.
+        self.holdout = Holdout()  # Known once the training or validation split has been read.
         self._said: set[str] = set()
 
     def names(self) -> list[str]:
@@ -46,8 +66,13 @@ class Splits:
 
     def whole(self, split: str) -> Corpus:
         """Every utterance of a split that has a text, usable or not."""
+        if split == EVERYTHING:
+            return self._everything
         if split not in ("train", "validation"):
             return self._subsets(self.config, self.module, split)
+        own = self._own_validation() if split == "validation" else None
+        if own is not None and not self.config.folds:  # It needs no training list.
+            return own
         train, validation = self._train_and_validation()
         if split == "validation":
             return validation
@@ -74,36 +99,98 @@ class Splits:
             )
         return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
 
+    def each_once(self, corpus: Corpus, split: str) -> Corpus:
+        single = corpus.without_repeats()
+        if repeats := len(corpus) - len(single):
+            self._say(
+                f"{repeats:,} entries of the {split} split repeat an earlier one, and count once."
+            )
+        return single
+
+    def _own_validation(self) -> Corpus | None:
+        try:
+            return self._subsets(self.config, self.module, "validation")
+        except MissingSplit:
+            if "validation" in self.config.splits:
+                raise
+            return None
+
     def _train_and_validation(self) -> tuple[Corpus, Corpus]:
         config = self.config
-        train, validation = self._subsets(config, self.module, "train"), None
-        try:
-            validation = self._subsets(config, self.module, "validation")
-        except MissingSplit:
-            if "validation" in config.splits:
-                raise
+        train, validation = self._subsets(config, self.module, "train"), self._own_validation()
         if validation is not None and not config.folds:
             return train + validation if config.train_on_validation else train, validation
         pool = train if validation is None else train + validation
-        held = self._fold(pool) if config.folds else self._held_out(pool)
+        if not self.holdout.unit:
+            self.holdout = self._choose_holdout(pool)
+        held = self.holdout.mask(pool)
+        if config.folds:
+            self._say(
+                f"Fold {config.fold} holds out {held.sum():,} utterances, by {self.holdout.unit}."
+            )
+        elif held.any():
+            self._say(
+                f"There is no validation split, so {held.sum():,} training utterances are held "
+                f"out, by {self.holdout.unit}."
+            )
+        else:
+            self._say("There is no validation split, and too little audio to hold any out.")
         validation = Corpus(pool.indexes, None, held.nonzero()[0])
         return pool if config.train_on_validation else pool.select(~held), validation
 
-    def _fold(self, pool: Corpus) -> ndarray:
-        held, unit = holdout.fold(pool, self.config.fold, self.config.folds or 1)
-        self._say(f"Fold {self.config.fold} holds out {held.sum():,} utterances, by {unit}.")
-        return held
+    def _choose_holdout(self, pool: Corpus) -> Holdout:
+        config, stored = self.config, self.stored
+        fold = (config.fold, config.folds) if config.folds else None
+        if isinstance(stored, Holdout):
+            if stored.fold != fold or not stored.mask(pool).any():
+                raise LostHoldout(
+                    f"The utterances that this run validates on are not in {config.data_path}, or "
+                    "data.folds or data.fold has changed. A new choice would validate on what the "
+                    "run has trained on. Undo that change, add a validation split, or start a "
+                    "new run."
+                )
+            return stored
+        if fold:
+            held = holdout.fold(pool, *fold)
+        else:
+            held = (holdout.share_by_position if stored else holdout.share)(pool, config.holdout)
+        recovered = holdout.recover(pool, held, stored) if stored else held
+        if recovered is None:
+            raise LostHoldout(
+                f"{config.data_path} has changed, and this run has not yet stored which utterances "
+                "it holds out. Restore it once with the corpus as it was, and change it then."
+            )
+        return Holdout.of(pool, recovered, fold)
 
-    def _held_out(self, train: Corpus) -> ndarray:
-        held, unit = holdout.share(train, self.config.holdout)
-        self.holds_out = True
-        self._say(
-            f"There is no validation split, so {held.sum():,} training utterances are held out, "
-            f"by {unit}."
-            if held.any()
-            else "There is no validation split, and too little audio to hold any out."
-        )
-        return held
+    @functools.cached_property
+    def _everything(self) -> Corpus:
+        """The usual splits, and each list or folder with a split's word in its name.
+
+        A corpus without the usual splits is all of its lists and folders.
+        """
+        root = Path(self.config.data_path)
+        entries = sorted([*root.glob("[!.]*"), *root.glob("LibriSpeech/*")])
+        entries = [path for path in entries if path.suffix.lower() not in {*audio.SUFFIXES, ".txt"}]
+        indexes = self._found(["train"] if root.is_file() else _USUAL, MissingSplit)
+        others = dict.fromkeys(path.name.partition(".")[0] for path in entries)
+        names = [name for name in others if not indexes or _SPLIT_WORD.search(name)]
+        indexes += self._found([name for name in names if name not in _USUAL], InputError)
+        if not indexes:
+            raise InputError(f"{root} holds no utterances. Give the folder of lists, or one list.")
+        read = {Path(path) for index in indexes for path in index.meta["consulted"]}
+        kinds = {path.suffix for path in entries if path in read and path.is_file()}
+        if unread := [path.name for path in entries if path.suffix in kinds and path not in read]:
+            self._say(f"Not read in {root}: {shortlist(unread)}. --data takes one list too.")
+        # A split may come twice, as dev does beside validation.
+        distinct = {(len(index), index[0].origin if len(index) else ""): index for index in indexes}
+        return Corpus(list(distinct.values())).without_repeats()
+
+    def _found(self, names: Iterable[str], ignored: type[InputError]) -> list[Index]:
+        indexes = []
+        for name in names:
+            with contextlib.suppress(ignored):
+                indexes += self._subsets(self.config, self.module, name).indexes
+        return [index for index in indexes if len(index) or index.meta["rejected"]]
 
     def _subsets(self, corpus: CorpusConfig, module: ModuleType, split: str) -> Corpus:
         if not Path(corpus.data_path).exists() and not getattr(module, "MAKES_DATA", False):
@@ -173,4 +260,6 @@ def _reader_key(module: ModuleType) -> str:
     if not is_bundled(module):
         return str(path)
     folders = [path.parent, Path(__file__).parent, Path(__file__).parent.parent / "text"]
-    return digest(path.name, [p.read_text() for f in folders for p in sorted(f.glob("*.py"))])
+    return digest(
+        path.name, [p.read_text(encoding="utf-8") for f in folders for p in sorted(f.glob("*.py"))]
+    )

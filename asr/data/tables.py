@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.data.source import Source
-from asr.errors import InputError
+from asr.errors import InputError, shortlist
 from asr.files import MAX_LINE_CHARACTERS
 
 Row = tuple[str, dict[str, Any]]  # Its origin, and its values by name.
@@ -17,6 +17,7 @@ Lines = Iterator[tuple[int, str]]
 
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_LINES = 50
+_ROWS_LOOKED_AT = 1000  # To learn what each column's cells look like.
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
@@ -103,6 +104,38 @@ def _table_rows(
         header.pop()
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}: the header has {twice[0]} twice. Rename one of the columns.")
+    rows = _cells(source, path, header, delimiter, quoted, lines)
+    start = list(itertools.islice(rows, _ROWS_LOOKED_AT))
+    full = [cells for _, cells in start if len(cells) >= len(header)]
+    shapes = [{_shape(cells[column]) for cells in full} for column in range(len(header))]
+    short = []
+    for origin, cells in itertools.chain(start, rows):
+        if len(cells) < len(header):
+            shape, own = _shape(cells[-1]), len(cells) - 1
+            if cells[-1] and shape in shapes[-1] and shape not in shapes[own]:
+                source.reject(
+                    origin,
+                    f"it has {len(cells)} cells and the header {len(header)}, and its "
+                    f"{header[own]}, {cells[-1]!r}, looks like a {header[-1]}. Add the missing "
+                    "cell.",
+                )
+                continue
+            short.append(origin)
+        yield origin, dict(zip(header, cells))
+    if short:
+        source.note(
+            f"{len(short):,} rows have fewer cells than their header, and their last cells are "
+            f"taken to be empty: {shortlist(short, 3)}."
+        )
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell)
+
+
+def _cells(
+    source: Source, path: Path, header: list[str], delimiter: str, quoted: bool, lines: Lines
+) -> Iterator[tuple[str, list[str]]]:
     for number, line in lines:
         origin = f"{path}, line {number}"
         try:
@@ -123,7 +156,7 @@ def _table_rows(
             message = f"it has {len(cells)} cells and the header {len(header)}. Quote its text."
             source.reject(origin, message)
         elif any(cells) and cells[: len(header)] != header:  # Joined files repeat their header.
-            yield origin, dict(zip(header, cells))
+            yield origin, cells
 
 
 def _split_quoted(lines: Iterable[str], delimiter: str) -> list[str]:

@@ -1,10 +1,13 @@
 """Estimate an n-gram model with interpolated, modified Kneser-Ney (Chen and Goodman, 1998)."""
 
 import collections
+import itertools
+import logging
 import math
 from collections.abc import Iterable
 
 from asr.errors import InputError
+from asr.text.scripts import has_words
 
 Ngram = tuple[str, ...]
 Counts = collections.Counter[Ngram]
@@ -12,11 +15,19 @@ Counts = collections.Counter[Ngram]
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 # For counts of 1, 2 and more, where the text is too small to estimate them from.
 _FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)
+_TEXTS_LOOKED_AT = 1000
 
 
 def estimate_arpa(texts: Iterable[str], order: int) -> str:
     """The model as ARPA text. All n-grams are held in memory."""
-    levels = _adjusted_counts(texts, order)
+    texts = iter(texts)
+    sample = list(itertools.islice(texts, _TEXTS_LOOKED_AT))
+    if not has_words(sample):
+        logging.getLogger("asr").warning(
+            "This text has no words: its script is written without spaces, so each sentence or "
+            "phrase counts as one word, and the model will not help. Put spaces between its words."
+        )
+    levels = _adjusted_counts(itertools.chain(sample, texts), order)
     if len(levels[0]) < 2:
         raise InputError("The training text has no words to estimate a language model from.")
     levels[0].setdefault((UNKNOWN,), 0)

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rapidfuzz.distance import Levenshtein
+
 from asr.data.dataset import Data
 from asr.data.examples import CorpusExamples
+from asr.data.splits import EVERYTHING
 from asr.engine.meters import Tally, Transcript
 from asr.files import as_json, write_atomically, writing
 from asr.text import mistakes
-from asr.text.counts import Counts
 
 FORMAT_VERSION = 1
 
@@ -22,30 +24,47 @@ def results_folder(run: Path, split: str) -> Path:
     return run / "eval" / (Path(split).name.strip(".") or "split")
 
 
+def describe_data(data: Data, split: str) -> dict[str, Any]:
+    config = data.config
+    return {
+        "path": config.data_path,
+        "dataset": config.dataset,
+        "split": "all" if split == EVERYTHING else split,
+        "fingerprint": data.examples(split).fingerprint,
+    }
+
+
 def write_results(
-    run: Path,
+    folder: Path,
     data: Data,
     split: str,
     tally: Tally,
     scores: dict[str, Any],
     nbest: Mapping[int, Any] | None = None,
 ) -> dict[str, Any]:
-    """Fill `eval/SPLIT`, and return the error analysis. `nbest` goes by position."""
-    rows = [_describe(data, split, each) for each in tally.transcripts]
-    analysis = {"version": FORMAT_VERSION, "split": split, "beam": "decode" in scores}
+    """Fill the folder, and return the error analysis. `nbest` goes by position."""
+    transcripts, scored = _with_distinct_ids(tally.transcripts), describe_data(data, split)
+    rows = [_describe(data, split, transcript) for transcript in transcripts]
+    analysis = {
+        "version": FORMAT_VERSION,
+        "split": scored["split"],
+        "data": scored,
+        "beam": "decode" in scores,
+    }
     analysis |= mistakes.analyse(rows, _WORST)
     hypotheses = [
         each.as_row() | ({"nbest": nbest.get(each.position, [])} if nbest else {})
-        for each in tally.transcripts
+        for each in transcripts
     ]
     files = {
         "hypotheses.jsonl": "".join(map(as_json, hypotheses)),
         "reference.trn": "".join(_trn(row, "reference") for row in rows),
         "hypothesis.trn": "".join(_trn(row, "hypothesis") for row in rows),
         "analysis.json": as_json(analysis, indent=1),
-        "summary.json": as_json(scores | {"skipped_entries": data.rejected(split)}, indent=2),
+        "summary.json": as_json(
+            scores | {"skipped_entries": data.rejected(split), "data": scored}, indent=2
+        ),
     }
-    folder = results_folder(run, split)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
@@ -55,17 +74,34 @@ def write_results(
 
 def write_worst(run: Path, data: Data, split: str, tally: Tally) -> None:
     """The worst utterances of the last validation, so that a running job has some to report."""
+    counted, shown = mistakes.counted_and_shown(row.reference for row in tally.transcripts)
 
-    def errors(each: Transcript) -> int:
-        counts = Counts()
-        counts.add_transcript(each.reference, each.hypothesis)
-        return counts.word_errors
+    def errors(transcript: Transcript) -> int:
+        return Levenshtein.distance(counted(transcript.reference), counted(transcript.hypothesis))
 
     chosen = sorted(tally.transcripts, key=errors, reverse=True)[:_WORST]
-    worst = mistakes.worst([_describe(data, split, each) for each in chosen], _WORST)
+    worst = mistakes.worst([_describe(data, split, row) for row in chosen], _WORST, counted, shown)
     with writing(run):
         content = as_json({"version": FORMAT_VERSION, "split": split, "worst": worst})
         write_atomically(run / "worst.json", content)
+
+
+def _with_distinct_ids(transcripts: list[Transcript]) -> list[Transcript]:
+    """A corpus may give two recordings one id, and sclite takes no spaces or brackets in it."""
+    taken: set[str] = set()
+    distinct = []
+    for transcript in transcripts:
+        name, number = transcript.id, 1
+        while _trn_name(name) in taken:
+            number += 1
+            name = f"{transcript.id}#{number}"
+        taken.add(_trn_name(name))
+        distinct.append(transcript._replace(id=name))
+    return distinct
+
+
+def _trn_name(identifier: str) -> str:
+    return re.sub(r"[\s()]", "_", identifier)
 
 
 def _describe(data: Data, split: str, transcript: Transcript) -> dict[str, Any]:
@@ -80,5 +116,5 @@ def _describe(data: Data, split: str, transcript: Transcript) -> dict[str, Any]:
 def _trn(row: dict[str, Any], key: str) -> str:
     """sclite reads the speaker from the id, up to its first hyphen or underscore."""
     speaker = re.sub(r"[\s()_-]", ".", row["speaker"]) or "all"
-    name = re.sub(r"[\s()]", "_", row["id"])
+    name = _trn_name(row["id"])
     return f"{row[key]} ({speaker}-{name})\n".lstrip()

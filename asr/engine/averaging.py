@@ -27,7 +27,8 @@ def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> l
         )
     if RunFolder(output).checkpoints.exists():
         raise InputError(f"{output} holds a run in training. Choose another --output.")
-    refuse_to_replace([weights_path(output)], overwrite)
+    copies = [output / path.name for path in source.description()]
+    refuse_to_replace([weights_path(output), weights_path(output, best=True), *copies], overwrite)
     mean = _mean(kept[:last])
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)

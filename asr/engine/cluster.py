@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import socket
 from dataclasses import dataclass, replace
 
 import torch
@@ -57,6 +58,16 @@ class Cluster:
 
 def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def launch_name() -> str:
+    """What stays the same when Slurm or torchrun restarts this job. Empty without them."""
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return f"slurm {job}"
+    run = os.environ.get("TORCHELASTIC_RUN_ID")
+    if run == "none":  # Every job without --rdzv-id has this one, and keeps its agents.
+        run = f"{socket.gethostname()} {os.getppid()}"
+    return f"torchrun {run}" if run else ""
 
 
 def _under_torchrun(cluster: Cluster) -> Cluster | None:

@@ -13,7 +13,9 @@ from asr.config import Config, as_the_run_had, parse_config
 from asr.criteria import ASG, CTC, Criterion, Transducer
 from asr.data.dataset import Data
 from asr.data.features import Frontend, LogMel
+from asr.data.holdout import Holdout, Traces
 from asr.data.waveform import Waveform
+from asr.engine import checkpoints
 from asr.errors import InputError
 from asr.files import read_json
 from asr.imports import make_plugin
@@ -52,11 +54,14 @@ def resolve(config: Config, run: Path | None = None) -> Config:
 
 
 def _saved_config(run: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged, since a checkpoint and the user's config are enough."""
+    """The folder's, or if that is missing or damaged a checkpoint's. Empty if there is none."""
     with contextlib.suppress(InputError):
         saved = read_json(run / "config.json")
         parse_config(saved)
         return saved
+    for checkpoint in checkpoints.newest_first(run / "checkpoints"):
+        with contextlib.suppress(InputError):
+            return checkpoints.load(checkpoint)["config"]
     return {}
 
 
@@ -69,9 +74,11 @@ def make_frontend(config: Config) -> Frontend:
     return Waveform(architecture.sample_rate, architecture.normalise, steps, encoder.hidden_size)
 
 
-def open_data(config: Config, saved: Preprocessor | None = None) -> Data:
+def open_data(
+    config: Config, saved: Preprocessor | None = None, holdout: Holdout | Traces | None = None
+) -> Data:
     frontend, grapheme_targets = make_frontend(config), config.criterion_type == "transducer"
-    return Data(config.data, config.seed, saved, frontend, grapheme_targets)
+    return Data(config.data, config.seed, saved, frontend, grapheme_targets, holdout)
 
 
 @contextlib.contextmanager

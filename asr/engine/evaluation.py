@@ -10,14 +10,19 @@ from typing import Any
 
 import torch
 
-from asr.config import Config
+from asr.config import Config, differences, load_config
+from asr.data.cache import digest
 from asr.data.dataset import Data
+from asr.data.holdout import Holdout, Traces
 from asr.data.loader import plan_evaluation
+from asr.data.source import MissingSplit
+from asr.data.splits import EVERYTHING, LostHoldout
 from asr.decoding.beam import BeamSearch
 from asr.decoding.estimate import estimate_arpa
 from asr.decoding.words import Vocabulary
-from asr.engine import beam_scoring, components, device, search, vocabulary
-from asr.engine.analysis import results_folder, write_results
+from asr.engine import beam_scoring, components, device, holdout_file, search, vocabulary
+from asr.engine.analysis import describe_data, results_folder, write_results
+from asr.engine.feeding import DataFault
 from asr.engine.group import Group
 from asr.engine.jobs import DataJob
 from asr.engine.meters import Tally
@@ -26,10 +31,15 @@ from asr.engine.signals import StopRequest
 from asr.engine.sizing import with_fitting_limit
 from asr.engine.system import System
 from asr.engine.weights import load_weights, read_preferred, serialise
-from asr.files import as_json, write_output, writing
+from asr.errors import InputError
+from asr.files import as_json, read_json, write_output, writing
 from asr.reporting import lines, mistakes
 from asr.reporting.log import log
 from asr.text import Preprocessor
+
+_DATA_ADVICE = "To score all of another corpus, give it as --data."
+# The keys of `data` that decide which utterances a split has.
+_CHOOSING = ("data_path", "splits", "audio_root", "columns", "num_samples", "fold")
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Options:
     best: bool = True
     beam: bool = False
     tune: bool = False
+    output: Path | None = None
 
 
 class EvaluationJob(DataJob):
@@ -47,13 +58,19 @@ class EvaluationJob(DataJob):
             config = config.model_copy(update={"data": data})
         super().__init__(config)
         self.folder, self.options = folder, options
-        self.output = results_folder(folder, options.split)
+        self._is_other_data = _is_other_data(config, folder, options.split)
+        self._holdout: Holdout | Traces | None = holdout_file.load(folder)
         self._vocabulary: Vocabulary | None = None
         self._ngram: str | None = None
 
     def open_data(self) -> Data:
         saved = Preprocessor.load(self.folder) if (self.folder / "text.json").exists() else None
-        return components.open_data(self.config, saved)
+        if not saved and self.options.split == EVERYTHING and not self.config.data.tokens:
+            raise InputError(
+                f"{self.folder} does not store its tokens, and another corpus would give others. "
+                "Set data.tokens to a file that lists them."
+            )
+        return components.open_data(self.config, saved, self._holdout)
 
     def open_splits(self, data: Data) -> None:
         data.examples(self.options.split)
@@ -62,7 +79,8 @@ class EvaluationJob(DataJob):
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
-        self.open_splits(self.data)
+        self._open_scored_data()
+        self.output = self.options.output or self._default_output()
         load_metrics(self.config)
         weights, self.origin = read_preferred(self.folder, self.options.best)
         self._system(weights)
@@ -72,14 +90,44 @@ class EvaluationJob(DataJob):
             if order and order != vocabulary.load(self.folder).lm_order:
                 self._ngram = estimate_arpa(self.data.texts(), order)
             self._open_vocabulary()
-        with writing(self.output):
+        with writing(self.output, advice="Give a folder that you can write to as --output."):
             self.output.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.output).close()
             (self.output / "tuning.json").unlink(missing_ok=True)
         yield
 
     def run(self, group: Group, stop: StopRequest) -> None:
-        with device.using_tf32(self.config.optim.tf32):
-            self._evaluate(group, stop)
+        try:
+            with device.using_tf32(self.config.optim.tf32):
+                self._evaluate(group, stop)
+        except DataFault as fault:
+            raise fault.error from None
+
+    def _open_scored_data(self) -> None:
+        try:
+            self.open_splits(self.data)
+        except MissingSplit as error:
+            raise InputError(f"{error} {_DATA_ADVICE}") from None
+        except LostHoldout:
+            if not self._is_other_data:
+                raise
+            self._holdout = self._data = None  # It is another corpus, with a holdout of its own.
+            self.open_splits(self.data)
+        if self._is_other_data and self.data.splits and self.data.splits.holdout.unit:
+            log.info("%s", _DATA_ADVICE)
+
+    def _default_output(self) -> Path:
+        """`eval/SPLIT`, unless other data would replace the results that are there."""
+        split, scored = self.options.split, describe_data(self.data, self.options.split)
+        usual = results_folder(self.folder, scored["split"])
+        if split != EVERYTHING:
+            if not self._is_other_data or not (usual / "summary.json").exists():
+                return usual
+            with contextlib.suppress(InputError, LookupError, TypeError):
+                if read_json(usual / "summary.json")["data"] == scored:
+                    return usual
+        name = Path(scored["path"]).name
+        return usual.with_name(f"{usual.name}-{name}-{digest(scored)[:8]}")
 
     def _evaluate(self, group: Group, stop: StopRequest) -> None:
         weights = torch.load(io.BytesIO(self.weights), weights_only=True)
@@ -107,8 +155,8 @@ class EvaluationJob(DataJob):
     def _report(self, tally: Tally, scores: dict[str, Any], nbest: dict[int, Any] | None) -> None:
         split = self.options.split
         log_omissions(tally, split)
-        analysis = write_results(self.folder, self.data, split, tally, scores, nbest)
-        print(f"{split}: {lines.scores(tally.counts)}")
+        analysis = write_results(self.output, self.data, split, tally, scores, nbest)
+        print(f"{analysis['split']}: {lines.scores(tally.counts)}")
         for name in self.config.evaluation.metrics:
             print(f"{name}: {scores[name]:.3f}")
         print(mistakes.describe(analysis))
@@ -144,3 +192,14 @@ class EvaluationJob(DataJob):
         system = System(self.config, self.data.preprocessor)
         load_weights(system, weights, self.origin)
         return system
+
+
+def _is_other_data(config: Config, run: Path, split: str) -> bool:
+    if split == EVERYTHING or "/" in split:
+        return True
+    try:
+        saved = load_config(run / "config.json")
+    except InputError:
+        return False
+    changes = differences(saved.data.model_dump(), config.data.model_dump())
+    return any(key.startswith(_CHOOSING) for key in changes)

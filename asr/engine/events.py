@@ -51,7 +51,7 @@ class Callback:
         """The budget is spent, or the ranks have agreed to finish early."""
 
     def on_stop(self, trainer: Trainer) -> None:
-        """The ranks have agreed to stop for a signal."""
+        """The ranks have agreed to stop, for a signal or because one cannot get its data."""
 
     def close(self, trainer: Trainer) -> None:
         """Called however the run ends, so other ranks may be gone."""

@@ -4,21 +4,21 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from asr.config import Config
 from asr.data.batch import Batch
 from asr.data.dataset import Data
 from asr.data.loader import plan_updates
 from asr.engine import fit
+from asr.engine.best import Best
 from asr.engine.events import Callback, EpochResult, Validation
-from asr.engine.feeding import feed
+from asr.engine.feeding import DataFault, Feeder, feed
 from asr.engine.flops import ModelFlops, peak_flops
 from asr.engine.meters import Meter, Tally
 from asr.engine.optimizer import Optimizer
 from asr.engine.progress import Progress
 from asr.engine.schedule import rate_factor
-from asr.engine.scoring import Scorer
 from asr.engine.signals import Stopped, StopRequest
 from asr.engine.step import Step
 from asr.engine.strategy import Strategy
@@ -39,6 +39,7 @@ class Trainer:
         stop: StopRequest,
         callbacks: Sequence[Callback],
         flops: ModelFlops,
+        best: Best,
     ) -> None:
         self.config, self.data, self.strategy, self.progress = config, data, strategy, progress
         self.group, self.stop, self.callbacks = strategy.group, stop, callbacks
@@ -48,7 +49,7 @@ class Trainer:
         self.timers = Timers(self.group.device, peak_flops(self.group.device, self.system.dtype))
         self.flops = flops
         self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed)
-        self.scorer = Scorer(config, data, self.group, stop)
+        self.best, self.scorer = best, best.scorer
         self.updates_per_epoch = 0
         # Clocks and callbacks differ between ranks, so a wish counts once all have heard of it.
         self._wants_save = self._wants_finish = False
@@ -65,7 +66,7 @@ class Trainer:
                         break
                     self._end_epoch()
                 self._notify("on_finish")
-            except Stopped:
+            except (Stopped, DataFault):
                 self._notify("on_stop")
                 raise
 
@@ -103,18 +104,20 @@ class Trainer:
                 self.sync_meters()
         return True
 
-    def _update(self, loader: Iterator[list[Batch]]) -> None:
+    def _update(self, loader: Feeder) -> None:
         progress, timers, started = self.progress, self.timers, time.perf_counter()
         self.optimizer.set_rate(rate_factor(self.config.optim, progress, self.updates_per_epoch))
         self._notify("before_step")
         with timers.phase("ds_fetch"):
             batches = next(loader)
         votes = [self._wants_save, self._wants_finish, self._diverged(), *self.stop.votes()]
-        save, finish, diverged, *stop_votes = self.step(batches, progress.updates + 1, votes)
+        save, finish, diverged, *stop_votes = self.step(
+            batches, progress.updates + 1, votes, loader.fault
+        )
         self.save_agreed, self._finish_agreed, self._wants_save = bool(save), bool(finish), False
 
         timers.flops += sum(self.flops(batch, progress.updates) for batch in batches)
-        progress.advance(time.perf_counter() - started)
+        progress.advance(time.perf_counter() - started, self.optimizer.rate)
         timers.audio_seconds += sum(batch.seconds for batch in batches)
         timers.padded_seconds += sum(batch.padded_seconds for batch in batches)
         if diverged or progress.updates % _SYNC_STEPS == 0:
@@ -128,8 +131,10 @@ class Trainer:
 
     def _end_epoch(self) -> None:
         progress, validation = self.progress, None
+        if not progress.train.utterances:
+            raise InputError("No training audio could be read. Run asr.check to see why.")
         if progress.train.too_long == progress.train.utterances:
-            names = shortlist(progress.too_long) or "none could be read"
+            names = shortlist(progress.too_long)
             raise InputError(f"No training target fits its frames ({names}). {fit.ADVICE}")
         if self._validation_is_due(ending_epoch=progress.epoch + 1):
             with self.timers.phase("test_total"):
@@ -143,6 +148,7 @@ class Trainer:
     def _validate(self) -> Validation:
         with self.optimizer.averaged():
             tallies, scores = self.scorer.validate(self.system)
+        self.best.measure_under(self.scorer.criteria(tallies))
         improved = self.progress.note_validation(next(iter(scores.values())), self.config)
         return Validation(
             scores, improved, tallies, self.progress.position < self.updates_per_epoch

@@ -25,8 +25,10 @@ def room(device: torch.device, local_size: int) -> float:
     free = _kernel_figure("meminfo", "MemAvailable")
     for names in _CONTROL_GROUPS:
         limit, used = (Path("/sys/fs/cgroup", name) for name in names)
-        if limit.exists() and limit.read_text().strip().isdigit():
-            free = min(free, int(limit.read_text()) - int(used.read_text()))
+        if limit.exists() and limit.read_text(encoding="utf-8").strip().isdigit():
+            free = min(
+                free, int(limit.read_text(encoding="utf-8")) - int(used.read_text(encoding="utf-8"))
+            )
     return _USABLE_ON_CPU * free / local_size
 
 
@@ -61,5 +63,7 @@ def peak_mb(device: torch.device) -> float:
 def _kernel_figure(file: str, name: str) -> int:
     if sys.platform != "linux":
         raise InputError('optim.max_seconds_per_rank "auto" needs a GPU or Linux. Give a number.')
-    figures = dict(line.split(":", 1) for line in Path("/proc", file).read_text().splitlines())
+    figures = dict(
+        line.split(":", 1) for line in Path("/proc", file).read_text(encoding="utf-8").splitlines()
+    )
     return 1024 * int(figures[name].split()[0])

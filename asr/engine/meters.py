@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asr.data.batch import Batch
 from asr.engine.device import HostCopy, make_current
-from asr.engine.system import Output, System
+from asr.engine.system import System
 from asr.text.counts import Counts
 
 # How far the host may run ahead of the scoring, in batches.
@@ -61,9 +61,10 @@ class Meter:
         self.recent_loss = math.nan
         self._skipped_in_a_row = self.most_skipped_in_a_row = 0
 
-    def add(self, batch: Batch, output: Output) -> None:
+    def add(self, batch: Batch, result: HostCopy) -> None:
+        """`result` holds an output's losses, labels and numbers of labels."""
         assert batch.packed
-        self._submit(self._score, batch, HostCopy(output[:3]), batch.packed.fits.tolist())
+        self._submit(self._score, batch, result, batch.packed.fits.tolist())
 
     def end_update(self, update: int, skipped: Tensor) -> None:
         self._submit(self._note_update, update, HostCopy([skipped]))

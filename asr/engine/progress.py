@@ -1,5 +1,6 @@
 """Where a run stands. With the weights and the optimiser's state, this is all that it needs."""
 
+import json
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -22,7 +23,11 @@ class Progress:
         default_factory=lambda: dict.fromkeys(("loss", "cer", "wer"), math.inf)
     )
     best_monitored: float | None = None
-    criteria: list[Any] | None = None  # By which that was scored.
+    # The score of the best weights, while they come from later than the point that was restored.
+    # Patience and the plateau schedule go by the run's own history, as if it had not been there.
+    later_best: float | None = None
+    criteria: list[Any] | None = None  # By which those were scored.
+    learning_rate: float = 0.0  # Of the last update.
     validated_at: int = -1  # The updates done at the last validation.
     since_best: int = 0  # Validations.
     since_cut: int = 0  # Validations since a new best, or since the plateau schedule's last cut.
@@ -33,42 +38,58 @@ class Progress:
         self.epoch, self.position, self.seconds = epoch, 0, 0.0
         self.train, self.too_long, self.skipped_updates = Counts(), [], 0
 
-    def advance(self, seconds: float) -> None:
+    def advance(self, seconds: float, learning_rate: float) -> None:
+        self.learning_rate = learning_rate
         self.position += 1
         self.updates += 1
         self.seconds += seconds
 
     def note_validation(self, scores: dict[str, Any], config: Config) -> bool:
-        """Keep the best scores, and say whether the monitored one is a new best."""
+        """Keep the best scores, and say whether these weights are now the best."""
+        value = scores[config.evaluation.monitor]
         improved = self._note_scores(scores, config) or config.data.train_on_validation
+        is_best = improved
+        if self.later_best is not None and not config.data.train_on_validation:
+            is_best = value == self.later_best or is_better(value, self.later_best, config)
+        if is_best and self.later_best is not None:
+            self.best_monitored, self.later_best = value, None
+        self._count_validation(improved, config)
+        return is_best
+
+    def rescore_best(self, scores: dict[str, Any], config: Config) -> None:
+        """Take the best weights' scores under criteria that differ from those they won by."""
+        self.best, self.best_monitored, self.later_best = Progress().best, None, None
+        self._note_scores(scores, config)
+
+    def score_of_best_weights(self) -> float | None:
+        return self.best_monitored if self.later_best is None else self.later_best
+
+    def rewound(self, epoch: int, updates_per_epoch: int, config: Config) -> "Progress":
+        """The progress as this epoch left it, from the records. The best weights stay the best."""
+        past = Progress(epoch, later_best=self.score_of_best_weights(), criteria=self.criteria)
+        past.records = [line for line in self.records if json.loads(line)["epoch"] <= epoch]
+        for record in map(json.loads, past.records):
+            past.updates, past.learning_rate = record["updates"], record["learning_rate"]
+            if scores := record.get("validation"):
+                improved = past._note_scores({config.evaluation.monitor: None} | scores, config)
+                past._count_validation(improved or record["is_best"], config)
+        if not past.records:  # The run began from imported weights.
+            past.updates = epoch * updates_per_epoch
+        return past
+
+    def _count_validation(self, improved: bool, config: Config) -> None:
         self.validated_at = self.updates
         self.since_best = 0 if improved else self.since_best + 1
         self.since_cut = 0 if improved else self.since_cut + 1
         if config.optim.schedule == "plateau" and self.since_cut >= config.optim.plateau_patience:
             self.cuts, self.since_cut = self.cuts + 1, 0
-        return improved
-
-    def rescore_best(self, scores: dict[str, Any], config: Config) -> None:
-        """Take the best weights' scores under criteria that differ from those they won by."""
-        self.best, self.best_monitored = Progress().best, None
-        self._note_scores(scores, config)
-
-    @staticmethod
-    def criteria_of(config: Config) -> list[Any]:
-        """What a best score depends on, beside the weights."""
-        keys = config.evaluation
-        return [keys.monitor, keys.direction, keys.validation_sets[0], keys.max_batches]
 
     def _note_scores(self, scores: dict[str, Any], config: Config) -> bool:
         for key, best in self.best.items():
             if scores[key] is not None and scores[key] < best:
                 self.best[key] = scores[key]
-        self.criteria = self.criteria_of(config)
-        value, best_value = scores[config.evaluation.monitor], self.best_monitored
-        if value is None or math.isnan(value):
-            return False
-        sign = 1 if config.evaluation.direction == "min" else -1
-        if improved := best_value is None or sign * value < sign * best_value:
+        value = scores[config.evaluation.monitor]
+        if improved := is_better(value, self.best_monitored, config):
             self.best_monitored = value
         return improved
 
@@ -77,4 +98,16 @@ class Progress:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Progress":
-        return cls(**{**state, **{key: Counts(**state[key]) for key in ("train", "recent")}})
+        progress = cls(**{**state, **{key: Counts(**state[key]) for key in ("train", "recent")}})
+        if "learning_rate" not in state and progress.records:
+            progress.learning_rate = json.loads(progress.records[-1])["learning_rate"]
+        return progress
+
+
+def is_better(score: float | None, other: float | None, config: Config) -> bool:
+    """Any number is better than no score."""
+    if score is None or math.isnan(score):
+        return False
+    if other is None or math.isnan(other):
+        return True
+    return score < other if config.evaluation.direction == "min" else score > other

@@ -7,7 +7,8 @@ from typing import Any
 from asr.config import Config, as_the_run_had, differences, parse_config
 from asr.data.dataset import Data
 from asr.data.loader import plan_updates
-from asr.engine import checkpoints
+from asr.engine import checkpoints, spelling_check
+from asr.engine.feeding import Outage, is_outage
 from asr.engine.progress import Progress
 from asr.engine.run_folder import RunFolder
 from asr.engine.system import System
@@ -35,10 +36,18 @@ _FREE = (
     *(f"model.{key}" for key in ("name", "frozen", "unfreeze_after", "rate_ratio")),
     "criterion.use_pt",
 )
+# What a new run writes beside its description, and a folder without a run may hold all the same.
+_REWRITTEN = (
+    "metrics.jsonl",
+    "provenance.json",
+    "worst.json",
+    "criterion.checkpoint",
+    "criterion.checkpoint.best",
+)
 
 
 class Start:
-    """Reads and checks all that a start needs. Only `commit` changes the folder."""
+    """Reads and checks all that a start needs. Only `clear` and `commit` change the folder."""
 
     def __init__(self, folder: RunFolder, config: Config, data: Data, system: System) -> None:
         self.folder, self.config, self.data, self.system = folder, config, data, system
@@ -50,6 +59,7 @@ class Start:
         }
         self._source: Path | None = None
         self._aside: dict[str, list[Path]] = {}
+        self.has_other_best = False  # Whether the folder's best weights are not the checkpoint's.
 
     def choose(self, mode: str, last_epoch: int | None) -> None:
         folder = self.folder
@@ -64,24 +74,52 @@ class Start:
             )
         elif folder.holds_a_run():
             self._aside["overwritten"] = folder.results()
+        else:
+            found = [folder.path / name for name in _REWRITTEN]
+            self._aside["replaced"] = [path for path in found if path.exists()]
+        self._check_audio_is_there()
 
-    def commit(self) -> Path:
-        """Make the start the folder's newest checkpoint, and return that."""
+    def clear(self) -> None:
+        """Set aside what the start displaces."""
         folder = self.folder
         if "overwritten" in self._aside:
             place = folder.set_aside(folder.description(), "overwritten", copy=True)
             for path in self._aside.pop("overwritten"):
                 path.rename(place / path.name)
             log.info("The run that was in %s is now in %s.", folder.path, place)
-        for reason, paths in self._aside.items():
-            if paths:
-                place = folder.set_aside(paths, reason, copy=reason == "imported")
-                log.info("%s: kept in %s.", shortlist(path.name for path in paths), place)
+        for reason in ("replaced", "damaged", "imported"):
+            self._set_aside(reason)
+
+    def commit(self) -> Path:
+        """Make the start the folder's newest checkpoint, and return that."""
+        folder = self.folder
         self.state = describe(self.config, self.data) | self.state
         with writing(folder.checkpoints):
             source = self._source or checkpoints.publish(folder.checkpoints, self.state)
-        folder.rewind_to(self.state)
+        self._set_aside("rewound")  # Only now, so that the folder is never without a checkpoint.
+        self.has_other_best = folder.has_other_best(self.state)
+        folder.rewind_to(self.state, with_best=not self.has_other_best)
         return source
+
+    def _set_aside(self, reason: str) -> None:
+        if paths := self._aside.get(reason):
+            place = self.folder.set_aside(paths, reason, copy=reason == "imported")
+            log.info("%s: kept in %s.", shortlist(path.name for path in paths), place)
+
+    def _check_audio_is_there(self) -> None:
+        """Under `on_error: skip`, a start during an outage would go on with what is left."""
+        before = self.state.get("audio", {})
+        for split, (absent, total) in _count_audio(self.config, self.data).items():
+            absent_before, total_before = before.get(split, (absent, total))
+            if absent == total or is_outage(absent - absent_before, total):
+                raise Outage(
+                    f"The audio of {absent:,} of the {total:,} {split} utterances is missing or "
+                    "cannot be read. Make it available again, or take its entries off the list."
+                )
+            if is_outage(total_before - total, total_before):
+                log.warning(
+                    "The %s split has shrunk from %d to %d utterances.", split, total_before, total
+                )
 
     def _restore(self, last_epoch: int | None) -> None:
         found = checkpoints.newest_first(self.folder.checkpoints)
@@ -111,14 +149,19 @@ class Start:
                 newest, progress.epoch, progress.updates,
             )  # fmt: skip
             return
+        if last_epoch > progress.epoch:
+            raise InputError(
+                f"--last_epoch is {last_epoch}, and the run in {self.folder.path} has "
+                f"{progress.epoch} complete epochs. Lower it, or leave it out."
+            )
         log.info(
             "No checkpoint of epoch %d is kept, so the last weights (%s) continue with the "
             "schedule set to that epoch.", last_epoch, newest,
         )  # fmt: skip
         later = [p for p in found if checkpoints.place_of(p)[0] >= last_epoch and p not in damaged]
-        progress.start_epoch(last_epoch)
-        progress.records = [r for r in progress.records if json.loads(r)["epoch"] <= last_epoch]
-        self.state["progress"] = progress.state_dict()
+        per_epoch = len(plan_updates(self.data, self.config, last_epoch))
+        trained_with = parse_config(self.state["config"])
+        self.state["progress"] = progress.rewound(last_epoch, per_epoch, trained_with).state_dict()
         self._aside["rewound"], self._source = later, None
 
     def _verified(self, checkpoint: Path) -> dict[str, Any] | None:
@@ -145,11 +188,19 @@ class Start:
                 + "\nUndo that change, or start a new run in another --checkpoint_path."
             )
         old, new = self.state["tokens"], self.data.preprocessor.tokens
+        spelling = spelling_check.stored_preprocessor(self.folder.path)
+        advice = spelling_check.advice(self.folder.path, saved, self.config, spelling)
         if old != new:
             which = shortlist(map(repr, sorted(set(old) ^ set(new)))) or "their order"
             raise InputError(
                 f"The tokens differ from those of {checkpoint} ({which}), so its weights would "
-                f"mean nothing. Set data.tokens to {self.folder.path / 'tokens.txt'}."
+                f"mean nothing. {advice}"
+            )
+        if spelling and (
+            change := spelling_check.first_change(self.folder.path, spelling, self.data)
+        ):
+            raise InputError(
+                f"This config spells targets in another way than {checkpoint}: {change}. {advice}"
             )
         load_weights(self.system, self.state["weights"], checkpoint)
         if lines:
@@ -193,5 +244,17 @@ def describe(config: Config, data: Data) -> State:
             optim.accumulate,
             *[config.debug.overfit] * bool(config.debug.overfit),
             *(["filled"] if spans_shards else []),
+            *(["varied"] if examples.copies else []),
         ],
+        "audio": _count_audio(config, data),
     }
+
+
+def _count_audio(config: Config, data: Data) -> dict[str, tuple[int, int]]:
+    """For each split that the run learns from, its utterances without audio, and all of them."""
+    if not data.splits:
+        return {}
+    corpora = {
+        name: data.splits.whole(name) for name in ["train", *config.evaluation.validation_sets]
+    }
+    return {name: (int(corpus.absent.sum()), len(corpus)) for name, corpus in corpora.items()}

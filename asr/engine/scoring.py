@@ -7,9 +7,11 @@ import torch
 
 from asr.config import Config
 from asr.data.batch import Batch
+from asr.data.cache import digest
 from asr.data.dataset import Data
 from asr.data.loader import Updates, plan_evaluation, plan_updates
-from asr.engine.feeding import feed
+from asr.engine.device import HostCopy
+from asr.engine.feeding import DataFault, feed
 from asr.engine.group import Group
 from asr.engine.meters import Meter, Tally
 from asr.engine.signals import Stopped, StopRequest
@@ -53,6 +55,20 @@ class Scorer:
             tallies = {name: self.score(system, name, limit) for name in names}
         return tallies, {name: self.summary(tally) for name, tally in tallies.items()}
 
+    def criteria(self, tallies: dict[str, Tally]) -> list[Any]:
+        """All that a validation's monitored score depends on, but for the weights."""
+        keys, (split, tally) = self.config.evaluation, next(iter(tallies.items()))
+        fingerprint = None
+        if self.group.rank == 0:  # Another machine's copy of a file may have another time.
+            examples = self.data.examples(split)
+            utterances = [
+                ascii((row.reference, examples.audio_state(row.position)))
+                for row in tally.transcripts
+            ]
+            fingerprint = digest(sorted(utterances), sorted(tally.unreadable))
+        metric = keys.metrics.get(keys.monitor)
+        return [keys.monitor, keys.direction, metric, self.group.broadcast(fingerprint)]
+
     def score(
         self,
         system: System,
@@ -88,15 +104,18 @@ class Scorer:
         system.eval()
         with feed(updates, self.config.data, group, system) as loader:
             for batches in loader:
-                votes = group.start_sum(stop.votes())
+                votes = group.start_sum([loader.fault is not None, *stop.votes()])
                 for batch in batches:
                     group.pulse.arrive()
                     with explaining_memory(batch):
                         output = system(batch, Timers(group.device))
-                    meter.add(batch, output)
+                    meter.add(batch, HostCopy(output[:3]))
                     if on_batch:
                         on_batch(batch, output)
-                if number := stop.agreed(votes()):
+                num_faults, *stop_votes = votes()
+                if num_faults:
+                    raise DataFault(group, loader.fault)
+                if number := stop.agreed(stop_votes):
                     raise Stopped(number)
         system.train()
         tally = sum(group.all_gather(meter.take()), Tally())

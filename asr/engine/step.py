@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from asr.data.batch import Batch
-from asr.engine.device import is_out_of_memory
+from asr.engine.device import HostCopy, is_out_of_memory
+from asr.engine.feeding import DataFault, Fault
 from asr.engine.meters import Meter
 from asr.engine.optimizer import Optimizer
 from asr.engine.strategy import Strategy
@@ -23,18 +24,27 @@ class Step:
         self.strategy, self.optimizer, self.meter, self.timers = strategy, optimizer, meter, timers
         self.group, self.seed = strategy.group, seed
 
-    def __call__(self, batches: Sequence[Batch], update: int, votes: Sequence[int]) -> list[int]:
+    def __call__(
+        self,
+        batches: Sequence[Batch],
+        update: int,
+        votes: Sequence[int],
+        fault: Fault | None = None,
+    ) -> list[int]:
         """Train on this rank's micro-batches, and return the sums of all ranks' `votes`.
 
         The gradient is that of the mean loss over the utterances that count, on all ranks. Their
-        number arrives while the passes run, and divides the gradient afterwards.
+        number arrives while the passes run, and divides the gradient afterwards. If any rank has
+        a `fault`, all of them drop the update, which then leaves no trace.
         """
         timers = self.timers
         with timers.phase("crit_fwd"):
             self._seed_dropout(update)
             fits = [self.strategy.system.packed(batch).fits for batch in batches]
-            sums = self.group.start_sum([sum(sum(each.tolist()) for each in fits), *votes])
+            count = sum(sum(rows.tolist()) for rows in fits)
+            sums = self.group.start_sum([count, fault is not None, *votes])
 
+        results = []
         for number, batch in enumerate(batches):
             self.group.pulse.arrive()
             with self.strategy.syncing(number == len(batches) - 1), explaining_memory(batch):
@@ -42,16 +52,21 @@ class Step:
                 with timers.phase("bwd"):
                     self._backward(output.losses, fits[number])
             with timers.phase("metrics"):
-                self.meter.add(batch, output)
+                results.append(HostCopy(output[:3]))
 
         with timers.phase("wait"):
-            count, *votes = sums()
+            count, num_faults, *votes = sums()
+        if num_faults:
+            self.optimizer.zero_grad()
+            raise DataFault(self.group, fault)
         with timers.phase("optim"):
             # The ranks' gradients were averaged, where their sum is wanted.
             divisor = count / self.group.size
             skipped = self.optimizer.step(divisor, update) if count else torch.zeros(())
             self.optimizer.zero_grad()
         with timers.phase("metrics"):
+            for batch, result in zip(batches, results):
+                self.meter.add(batch, result)
             self.meter.end_update(update, skipped)
         return votes
 

@@ -1,5 +1,6 @@
 """Read every utterance of a config's splits, and find what would spoil a run."""
 
+import collections
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from asr.config import Config
 from asr.data import audio
 from asr.data.dataset import Data, explain_unknown
 from asr.data.parallel import parallel_map
+from asr.data.splits import Splits
 from asr.data.utterance import Finding, Utterance
 from asr.engine import components, fit
 from asr.engine.system import System
@@ -18,6 +20,7 @@ from asr.reporting.corpus import SplitSurvey
 
 # Two steps of 16-bit audio. Speech that was recorded far too quietly still peaks well above it.
 _SILENCE = 2 / 2**15
+_TAG_EFFECTS = {"token": "each one token", "drop": "dropped", "letters": "read as ordinary text"}
 
 
 class _Heard(NamedTuple):
@@ -45,8 +48,17 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
             unseen = shortlist(map(repr, sorted(surveyor.unseen)), 20)
             result.notes.append(f"not among the tokens, so they count as errors: {unseen}")
             surveyor.unseen.clear()
+        if tags := _tags_in(splits, name):
+            effect = _TAG_EFFECTS[config.data.text.tags]
+            listed = shortlist((f"{tag} x{count:,}" for tag, count in tags.most_common()), 20)
+            result.notes.append(f"tags, {effect} (data.text.tags chooses): {listed}")
         results.append(result)
     return results, list(dict.fromkeys(surveyor.findings))
+
+
+def _tags_in(splits: Splits, name: str) -> collections.Counter[str]:
+    tags = (index.meta["tags"] for index in splits.whole(name).indexes)
+    return sum(map(collections.Counter, tags), collections.Counter())
 
 
 def _listen(utterance: Utterance) -> _Heard:
@@ -115,7 +127,12 @@ class _Surveyor:
         utterance = heard.utterance
         digest = b"" if heard.is_silent else heard.digest
         # A corpus of one speaker leaves us no other to hold out.
-        ours = split == "validation" and self.data.splits and self.data.splits.holds_out
+        ours = (
+            split == "validation"
+            and self.data.splits
+            and self.data.splits.holdout.unit
+            and not self.data.config.folds
+        )
         for kind, key, subject in [
             ("shared audio", digest, f"the audio of {utterance.id}"),
             (

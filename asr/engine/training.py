@@ -4,15 +4,26 @@ import contextlib
 import gc
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from asr.config import Config
 from asr.data.dataset import Data
+from asr.data.holdout import Holdout, Traces
 from asr.data.loader import plan_updates
-from asr.engine import advice, checkpoints, components, device, provenance, trust, vocabulary
+from asr.engine import (
+    advice,
+    checkpoints,
+    components,
+    device,
+    holdout_file,
+    provenance,
+    trust,
+    vocabulary,
+)
+from asr.engine.best import Best
 from asr.engine.callbacks.control import EarlyStopping, Unfreezing
 from asr.engine.callbacks.final_test import FinalTest
 from asr.engine.callbacks.profiler import Profiler
@@ -22,6 +33,7 @@ from asr.engine.callbacks.reporter import Reporter
 from asr.engine.callbacks.saver import Saver
 from asr.engine.compiling import prepare_model
 from asr.engine.events import Callback
+from asr.engine.feeding import DataFault
 from asr.engine.fit import check_some_target_fits
 from asr.engine.flops import ModelFlops
 from asr.engine.group import Group
@@ -37,7 +49,7 @@ from asr.engine.sizing import with_fitting_limit
 from asr.engine.strategy import distribute
 from asr.engine.system import System
 from asr.engine.transfer import take_what_fits
-from asr.files import write_atomically, writing
+from asr.files import as_json, writing
 from asr.imports import make_plugin
 from asr.reporting.log import log, log_to_file
 from asr.reporting.trackers import open_trackers
@@ -57,6 +69,8 @@ class Options:
     use_cuda: bool = False
     command: str = ""
     continue_command: str = ""
+    launch: str = ""  # Names the job of torchrun or Slurm, over all its restarts.
+    is_restart: bool = False
 
 
 class TrainingJob(DataJob):
@@ -65,9 +79,10 @@ class TrainingJob(DataJob):
         self.folder, self.options = RunFolder(folder), options
         self._pieces: Preprocessor | None = None  # Pieces are learned once in a run's life.
         self._cache_key: object = None
+        self._holdout: Holdout | Traces | None = None
 
     def open_data(self) -> Data:
-        data = components.open_data(self.config, self._pieces)
+        data = components.open_data(self.config, self._pieces, self._holdout)
         data.frontend.cache_key = self._cache_key or data.frontend.cache_key
         return data
 
@@ -79,10 +94,11 @@ class TrainingJob(DataJob):
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
         folder = self.folder
+        self._follow_launcher()
         continues = self.options.mode in ("restore", "resume") and folder.holds_a_run()
         system = self._check_input(continues)
         with folder.locked():
-            self._start(system)
+            self._start(system, continues)
             del system
             log_to_file(folder.log)
             try:
@@ -90,12 +106,25 @@ class TrainingJob(DataJob):
             finally:
                 log_to_file(None)
 
+    def _follow_launcher(self) -> None:
+        """A restart has the first attempt's flags, and continues only what that attempt began."""
+        folder, options = self.folder, self.options
+        if not folder.was_started_by(options.launch):
+            return
+        if options.is_restart:
+            self.options = replace(options, mode="resume", last_epoch=None)
+        else:  # An earlier job had the same name.
+            with folder.locked():
+                folder.note_launch("")
+
     def _check_input(self, continues: bool) -> System:
         """Return the system that a new run would start from."""
         path = self.folder.path
         self.config = config = components.resolve(self.config, path if continues else None)
         if continues and config.data.num_pieces and (path / "tokens.model").exists():
             self._pieces = Preprocessor.load(path)
+            self._pieces.text_config = config.data.text
+        self._holdout = holdout_file.load(path) if continues else None
         load_metrics(config)
         self._own_callbacks()
         data = self.data
@@ -108,7 +137,7 @@ class TrainingJob(DataJob):
         check_some_target_fits(data, system)
         return system
 
-    def _start(self, system: System) -> None:
+    def _start(self, system: System, continues: bool) -> None:
         """Make the starting state the newest checkpoint, and describe the run beside it."""
         config, data, path = self.config, self.data, self.folder.path
         start = Start(self.folder, config, data, system)
@@ -119,11 +148,20 @@ class TrainingJob(DataJob):
                 self.open_splits(data)
         self._cache_key = data.frontend.cache_key
         self._pieces = data.preprocessor if config.data.num_pieces else None
+        self._holdout = data.splits.holdout if data.splits else None
+        files = {"holdout.json": holdout_file.content(data), **data.preprocessor.files()}
+        files |= vocabulary.files(config, data)
+        files["config.json"] = as_json(config.model_dump(), indent=2)
+        inputs = [Path(name) for name in (config.data.tokens, config.data.lexicon) if name]
+
+        start.clear()
+        self.folder.write_description(files, inputs)
+        if not continues:  # A restart must never find this run's checkpoint without the note.
+            self.folder.note_launch(self.options.launch)
         self.checkpoint = start.commit()
+        self.folder.note_launch(self.options.launch)
+        self._has_other_best = start.has_other_best
         with writing(path):
-            data.preprocessor.save(path)
-            write_atomically(self.folder.config, config.model_dump_json(indent=2) + "\n")
-            vocabulary.save(path, config, data)
             provenance.record(path, config, data, self.options.command)
         trust.remember(path, config)
 
@@ -144,6 +182,12 @@ class TrainingJob(DataJob):
             command = self.options.continue_command
             log.info("Stopped by %s, and saved. Continue with:\n%s", stopped, command)
             raise
+        except DataFault as fault:
+            group.all_gather(None)  # The first rank to fail ends the job, so rank 0 saves first.
+            command = self.options.continue_command
+            log.info("Stopped for a fault in the data, and saved. Continue with:\n%s", command)
+            group.all_gather(None)
+            raise fault.error from None
         finally:
             gc.unfreeze()
 
@@ -168,30 +212,28 @@ class TrainingJob(DataJob):
         if progress.position and state["batches"] != description["batches"]:
             log.info("The data or its batches have changed, so the unfinished epoch starts again.")
             progress.start_epoch(progress.epoch)
-        if state["best_weights"] and progress.criteria != Progress.criteria_of(config):
-            # Imported weights have no score, and one from other criteria does not compare.
-            system.load_state_dict(state["best_weights"])
-            scores = Scorer(config, data, group, stop).validate(system)[1]
-            progress.rescore_best(next(iter(scores.values())), config)
+        best = Best(
+            state["best_weights"], progress, Scorer(config, data, group, stop), system.dtype
+        )
+        if self._has_other_best:
+            best.weigh_against_files(self.folder)
         system.load_state_dict(state["weights"])
 
-        callbacks = self._callbacks(group, description, state, progress)
+        callbacks = self._callbacks(group, description, progress)
         with group.watched(_WARM_UP_SECONDS):  # NCCL connects anew for each kind of collective.
             strategy = distribute(system, config, group, rules, progress.updates)
-            trainer = Trainer(config, data, strategy, progress, stop, callbacks, flops)
+            trainer = Trainer(config, data, strategy, progress, stop, callbacks, flops, best)
             trainer.optimizer.load_state_dict(state["optimizer"])
             trainer.warm_up()
         return trainer
 
-    def _callbacks(
-        self, group: Group, description: State, state: State, progress: Progress
-    ) -> list[Callback]:
+    def _callbacks(self, group: Group, description: State, progress: Progress) -> list[Callback]:
         config, folder, is_first = self.config, self.folder, group.rank == 0
-        saver = Saver(folder, config.checkpoint, description, state["best_weights"], progress)
+        saver = Saver(folder, config.checkpoint, description, progress)
         recorder = Recorder(folder, open_trackers(config, folder.path) if is_first else [])
         callbacks: list[Callback] = [ProgressBar()] if is_first and sys.stderr.isatty() else []
         callbacks += [Reporter(), recorder, EarlyStopping(), *self._own_callbacks(), saver]
-        callbacks += [Unfreezing(), FinalTest(saver, recorder)]
+        callbacks += [Unfreezing(), FinalTest(recorder)]
         if self.options.profile:
             callbacks.append(Profiler(folder.path / "profile", *self.options.profile))
         return callbacks

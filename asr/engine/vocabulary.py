@@ -10,11 +10,13 @@ from asr.config import Config
 from asr.data.dataset import Data
 from asr.decoding.estimate import estimate_arpa
 from asr.errors import InputError
-from asr.files import as_json, read_json, write_atomically
+from asr.files import as_json, read_json
+from asr.text.scripts import has_words
 
 FORMAT_VERSION = 1
 
 _SAMPLE = 100_000  # Utterances. Reading every text of a large corpus takes minutes.
+_SCRIPT_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Vocabulary:
     counts: dict[str, int]  # Of the training words.
     longest_seconds: float | None
     lm_order: int | None  # Of the folder's lm.arpa.
+    segmented: bool | None = None  # Whether spaces part the training text into words, if known.
 
 
 def survey(data: Data) -> Vocabulary:
@@ -30,16 +33,17 @@ def survey(data: Data) -> Vocabulary:
         return Vocabulary({}, None, None)
     corpus = data.splits.usable("train", training=True)
     sample = np.linspace(0, len(corpus) - 1, min(len(corpus), _SAMPLE)).astype(int).tolist()
-    counts = collections.Counter(word for i in sample for word in corpus[i].text.split())
-    return Vocabulary(dict(counts.most_common()), float(corpus.seconds.max()), None)
+    texts = [corpus[position].text for position in sample]
+    counts = collections.Counter(word for text in texts for word in text.split())
+    segmented = has_words(texts[:: len(texts) // _SCRIPT_SAMPLE + 1])
+    return Vocabulary(dict(counts.most_common()), float(corpus.seconds.max()), None, segmented)
 
 
-def save(folder: Path, config: Config, data: Data) -> None:
+def files(config: Config, data: Data) -> dict[str, str]:
     order = None if config.decode.lm else config.decode.lm_order
-    if order:
-        write_atomically(folder / "lm.arpa", estimate_arpa(data.texts(), order))
+    ngram = {"lm.arpa": estimate_arpa(data.texts(), order)} if order else {}
     content = {"version": FORMAT_VERSION, **vars(survey(data)), "lm_order": order}
-    write_atomically(folder / "vocabulary.json", as_json(content))
+    return ngram | {"vocabulary.json": as_json(content)}
 
 
 def load(folder: Path) -> Vocabulary:
@@ -51,6 +55,11 @@ def load(folder: Path) -> Vocabulary:
         saved = read_json(path)
         if saved["version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
-        return Vocabulary(dict(saved["counts"]), saved["longest_seconds"], saved["lm_order"])
+        return Vocabulary(
+            dict(saved["counts"]),
+            saved["longest_seconds"],
+            saved["lm_order"],
+            saved.get("segmented"),
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy the run folder again.") from None

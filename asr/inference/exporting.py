@@ -85,7 +85,8 @@ def export(
                 raise RunError(f"The export is {error:.1e} away from PyTorch, so it is not kept.")
             description = _describe(system, preprocessor, config)
             (path.parent / "model.json").write_text(as_json(description), encoding="utf-8")
-            preprocessor.save(path.parent)
+            if not (output.samefile(run) and (run / "text.json").exists()):
+                preprocessor.save(path.parent)
             if config.decode.lm_order and (run / "lm.arpa").exists():
                 shutil.copyfile(run / "lm.arpa", path.parent / "lm.arpa")
             for each in sorted(path.parent.iterdir(), key=lambda each: each == path):

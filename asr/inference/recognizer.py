@@ -1,6 +1,7 @@
 """A trained run, put to use. It needs the run folder and nothing else."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,8 +20,12 @@ from asr.engine.trust import open_config
 from asr.errors import InputError, shortlist
 from asr.inference.listener import Heard, Listener
 from asr.inference.trained import load_system
-from asr.text import Preprocessor, normalise
+from asr.text import WORDSEP, Preprocessor, normalise
+from asr.text.normalise import lower
+from asr.text.scripts import has_words, joins_without_space, split_units
 from asr.text.transcripts import Transcript, Word
+
+_LONGEST_WINDOW = 1e9  # Seconds. It stands in for infinity.
 
 
 class Recognizer:
@@ -30,7 +35,11 @@ class Recognizer:
         preprocessor: Preprocessor,
         window_seconds: float,
         beam: BeamSearch | None = None,
+        segmented: bool = True,
     ) -> None:
+        """Unless the training text was `segmented` into words, each character gets its times."""
+        self._segmented = segmented
+        self._split = str.split if segmented else split_units
         self._system, self._preprocessor, self._beam = system, preprocessor, beam
         self._labels = search.labels_of(system.criterion, preprocessor)
         self._listen = Listener(system, window_seconds).listen
@@ -58,8 +67,12 @@ class Recognizer:
             words = search.open_vocabulary(settings.decode, folder, preprocessor)
             labels = search.labels_of(system.criterion, preprocessor)
             searcher = BeamSearch(labels, words, settings.decode)
-        longest = vocabulary.load(folder).longest_seconds or 16
-        return cls(system, preprocessor, window_seconds or min(max(1.5 * longest, 6), 40), searcher)
+        saved = vocabulary.load(folder)
+        window_seconds = window_seconds or min(max(1.5 * (saved.longest_seconds or 16), 6), 40)
+        segmented = saved.segmented
+        if segmented is None:  # The run is from before that was noted.
+            segmented = WORDSEP in preprocessor.tokens and has_words([" ".join(saved.counts)])
+        return cls(system, preprocessor, min(window_seconds, _LONGEST_WINDOW), searcher, segmented)
 
     def transcribe(self, recording: Recording, sample_rate: int | None = None) -> Transcript:
         """A file, or samples at `sample_rate`, by default the model's. The result is a `str`."""
@@ -73,27 +86,41 @@ class Recognizer:
     ) -> Iterator[Transcript | InputError]:
         """In batches, and in order. An unreadable recording gives its error in its place."""
         words: list[Word] = []
+        spaced: list[bool] = []
         lists: list[list[tuple[str, float]]] = []
         for heard in self._listen(recordings, sample_rate):
             if not isinstance(heard, Heard):
-                yield heard or Transcript(words, lists[0] if len(lists) == 1 else ())
-                words, lists = [], []
+                yield heard or Transcript(words, lists[0] if len(lists) == 1 else (), spaced)
+                words, spaced, lists = [], [], []
                 continue
             found = self._beam(*heard.scored) if self._beam else []
             lists.append([(each.text, each.score) for each in found])
             frames = _log_probabilities(heard.scored.frames)
-            for each in words_on(found[0].path if found else heard.path, frames, self._labels):
-                word = _timed(each, heard.times)
+            path = found[0].path if found else heard.path
+            for place, framed in enumerate(words_on(path, frames, self._labels, split=self._split)):
+                word = _timed(framed, heard.times)
                 if heard.keep[0] <= (word.start + word.end) / 2 < heard.keep[1]:
+                    starts_window = bool(words) and place == 0
+                    spaced.append(
+                        self._has_space(words[-1], word) if starts_window else framed.spaced
+                    )
                     words.append(word.after(words[-1]) if words else word)
+
+    def _has_space(self, before: Word, after: Word) -> bool:
+        """At a join between two windows, where the model has not said."""
+        if self._segmented:
+            return True
+        can_write_one = WORDSEP in self._preprocessor.tokens
+        return can_write_one and not joins_without_space(before.word, after.word)
 
     def align(self, recording: Recording, text: str, sample_rate: int | None = None) -> Transcript:
         """The words of a known text, normalised as in training, with their times."""
         preprocessor = self._preprocessor
         text = normalise(text, preprocessor.text_config)
-        text = next(
-            (t for t in (text, text.lower(), text.upper()) if not preprocessor.unknown(t)), text
-        )
+        if not self._segmented and WORDSEP in preprocessor.unknown(text):
+            text = text.replace(" ", "")  # Such as where its lines ended.
+        forms = (text, lower(text, preprocessor.text_config), text.lower(), text.upper())
+        text = next((form for form in forms if not preprocessor.unknown(form)), text)
         if unknown := dict.fromkeys(preprocessor.unknown(text)):
             raise InputError(
                 f"The text has {shortlist(map(repr, unknown))}, which the run's tokens lack. "
@@ -108,11 +135,13 @@ class Recognizer:
                 "The text is too long for the audio, or is not what it says. Check it."
             )
         path = lattice.labels[0, states].tolist()
-        found = words_on(path, _log_probabilities(scored.frames), self._labels, states)
+        found = words_on(path, _log_probabilities(scored.frames), self._labels, states, self._split)
         words = [_timed(each, times) for each in found]
-        if len(words) == len(text.split()):  # A lexicon of phones writes them otherwise.
-            words = [word._replace(word=name) for word, name in zip(words, text.split())]
-        return Transcript(words[:1] + [b.after(a) for a, b in itertools.pairwise(words)])
+        names = [unit for word in text.split() for unit in self._split(word)]
+        if len(words) == len(names):  # A lexicon of phones writes them otherwise.
+            words = [word._replace(word=name) for word, name in zip(words, names)]
+        in_order = itertools.accumulate(words, lambda before, word: word.after(before))
+        return Transcript(in_order, spaced=[framed.spaced for framed in found])
 
     def _join(self, stream: Iterable[Heard | InputError | None]) -> tuple[ndarray, search.Scored]:
         """One recording's frames, each from the window that speaks for it."""
@@ -134,5 +163,7 @@ def _log_probabilities(scores: ndarray) -> ndarray:
 
 
 def _timed(word: FramedWord, times: ndarray) -> Word:
-    start, end = float(times[word.first, 0]), float(times[word.last, 1])
+    first, last = math.floor(word.start), math.ceil(word.end) - 1
+    start = float(np.interp(word.start - first, [0, 1], times[first]))
+    end = float(np.interp(word.end - last, [0, 1], times[last]))
     return Word(word.text, round(start, 3), round(end, 3), round(word.confidence, 4))

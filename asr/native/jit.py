@@ -69,6 +69,7 @@ def can_launch() -> bool:
 def _note_fork() -> None:
     global _lost_its_threads
     _lost_its_threads = _numba_threads > 0
+    torch.set_num_threads(1)  # PyTorch would wait for ever for its parent's OpenMP threads.
 
 
 os.register_at_fork(after_in_child=_note_fork)

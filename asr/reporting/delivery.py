@@ -1,5 +1,8 @@
 """Send each recording's result to standard output, or to a file of its own."""
 
+import collections
+import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -31,6 +34,7 @@ class Delivery:
                     "folder above both, or rename one."
                 )
         refuse_to_replace(self.targets, overwrite)
+        self.names = _recording_names(self.paths) if form == "ctm" else [""] * len(files)
 
     def send(self, results: Iterable[Result | InputError]) -> int:
         """One fault does not cost the other recordings their results. Return the exit status."""
@@ -41,11 +45,40 @@ class Delivery:
                 print(f"error: {named}{result}", file=sys.stderr)
                 status = 2
                 continue
+            rendered = self.format.render(result._replace(name=self.names[number]))
             # UTF-8 in any locale, and a file's name in the bytes that it has.
-            content = self.format.render(result).encode(errors="surrogateescape")
+            content = rendered.encode(errors="surrogateescape")
             if self.targets:
                 write_output(self.targets[number], content)
             else:
                 sys.stdout.buffer.write(content)
                 sys.stdout.buffer.flush()
         return status
+
+
+def _recording_names(paths: Sequence[str]) -> list[str]:
+    """Each file's stem, or where several share one, as much of the path as tells them apart."""
+    by_stem = collections.defaultdict(list)
+    for path in paths:
+        by_stem[_without_spaces(Path(path).stem)].append(path)
+    names: dict[str, str] = {}
+    for stem, group in by_stem.items():
+        files = [Path(os.path.abspath(path)) for path in group]  # noqa: PTH100
+        top = os.path.commonpath([file.parent for file in files])
+        forms = [file.relative_to(top).with_suffix("") for file in files]
+        if len(set(forms)) < len(forms):
+            forms = [file.relative_to(top) for file in files]
+        for path, form in zip(group, forms):
+            names[path] = _without_spaces(str(form)) if len(group) > 1 else stem
+    owners: dict[str, int] = {}
+    for number, path in enumerate(paths):
+        if (first := owners.setdefault(names[path], number)) != number:
+            raise InputError(
+                f"{paths[first]} and {path} would both be called {names[path]} in the CTM. "
+                "Rename one, or give it once."
+            )
+    return [names[path] for path in paths]
+
+
+def _without_spaces(name: str) -> str:
+    return re.sub(r"\s", "_", name)

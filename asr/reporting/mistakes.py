@@ -9,19 +9,21 @@ _SHOWN = 5
 
 
 def describe(analysis: dict[str, Any]) -> str:
-    low, high = analysis["wer_interval"]
+    rate = analysis["headline"]
+    units = "words" if rate == "wer" else "characters"
+    low, high = analysis[f"{rate}_interval"]
     lines = [
-        f"WER {analysis['wer']:.2f}% (95% interval {low:.2f}-{high:.2f}) on "
-        f"{analysis['words']:,} words: {analysis['substitutions']:,} substitutions, "
+        f"{rate.upper()} {analysis[rate]:.2f}% (95% interval {low:.2f}-{high:.2f}) on "
+        f"{analysis[units]:,} {units}: {analysis['substitutions']:,} substitutions, "
         f"{analysis['deletions']:,} deletions, {analysis['insertions']:,} insertions."
     ]
-    speakers = sorted(analysis["by_speaker"].items(), key=lambda item: -item[1]["wer"])
+    speakers = sorted(analysis["by_speaker"].items(), key=lambda item: -item[1][rate])
     for title, groups in [
         ("Worst speakers", speakers[:_SHOWN]),
         ("By duration", analysis["by_duration"].items()),
     ]:
         if groups:
-            lines.append(f"{title}: " + ", ".join(f"{k} {v['wer']:.1f}%" for k, v in groups))
+            lines.append(f"{title}: " + ", ".join(f"{k} {v[rate]:.1f}%" for k, v in groups))
     if confusions := analysis["confusions"][:_SHOWN]:
         shown = (
             f"{each['reference'] or '*'} -> {each['hypothesis'] or '*'} ({each['count']})"

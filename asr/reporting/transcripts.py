@@ -1,21 +1,23 @@
 """A transcript in each of the formats that other programs read."""
 
 import html
-import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from asr.files import as_json
-from asr.text.transcripts import Transcript, Word
+from rich.cells import cell_len
 
-_CUE_CHARACTERS, _CUE_SECONDS, _CUE_GAP_SECONDS = 42, 7.0, 0.8
+from asr.files import as_json
+from asr.text.transcripts import Transcript, Word, join_words
+
+# A Chinese or Japanese character is two columns wide.
+_CUE_COLUMNS, _CUE_SECONDS, _CUE_GAP_SECONDS = 42, 7.0, 0.8
 
 
 class Result(NamedTuple):
     path: str
     transcript: Transcript
     seconds: float = 0.0  # The recording's length, which only TextGrid needs.
+    name: str = ""  # What a CTM calls it.
 
 
 def as_text(result: Result) -> str:
@@ -23,7 +25,7 @@ def as_text(result: Result) -> str:
 
 
 def as_json_line(result: Result) -> str:
-    path, transcript, _ = result
+    path, transcript = result.path, result.transcript
     row = {"path": path, "text": transcript, "words": [w._asdict() for w in transcript.words]}
     if len(transcript.nbest) > 1:
         row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
@@ -32,22 +34,21 @@ def as_json_line(result: Result) -> str:
 
 def as_srt(result: Result) -> str:
     return "".join(
-        f"{number}\n{_span(cue, ',')}\n{' '.join(each.word for each in cue)}\n\n"
+        f"{number}\n{_span(cue.words, ',')}\n{cue}\n\n"
         for number, cue in enumerate(_cues(result.transcript), 1)
     )
 
 
 def as_vtt(result: Result) -> str:
     return "WEBVTT\n\n" + "".join(
-        f"{_span(cue, '.')}\n{html.escape(' '.join(each.word for each in cue), quote=False)}\n\n"
+        f"{_span(cue.words, '.')}\n{html.escape(cue, quote=False)}\n\n"
         for cue in _cues(result.transcript)
     )
 
 
 def as_ctm(result: Result) -> str:
-    name = re.sub(r"\s", "_", Path(result.path).stem)
     return "".join(
-        f"{name} 1 {start:.3f} {end - start:.3f} {word} {confidence:.4f}\n"
+        f"{result.name} 1 {start:.3f} {end - start:.3f} {word} {confidence:.4f}\n"
         for word, start, end, confidence in result.transcript.words
     )
 
@@ -87,19 +88,18 @@ FORMATS = {
 }
 
 
-def _cues(transcript: Transcript) -> Iterator[list[Word]]:
-    cue: list[Word] = []
-    for word in transcript.words:
-        if cue and (
-            sum(len(each.word) + 1 for each in cue) + len(word.word) > _CUE_CHARACTERS
-            or word.end - cue[0].start > _CUE_SECONDS
-            or word.start - cue[-1].end > _CUE_GAP_SECONDS
+def _cues(transcript: Transcript) -> Iterator[Transcript]:
+    words, spaced, first = transcript.words, transcript.spaced, 0
+    for place, word in enumerate(words):
+        if place > first and (
+            cell_len(join_words(words[first : place + 1], spaced[first : place + 1])) > _CUE_COLUMNS
+            or word.end - words[first].start > _CUE_SECONDS
+            or word.start - words[place - 1].end > _CUE_GAP_SECONDS
         ):
-            yield cue
-            cue = []
-        cue.append(word)
-    if cue:
-        yield cue
+            yield Transcript(words[first:place], spaced=spaced[first:place])
+            first = place
+    if words:
+        yield Transcript(words[first:], spaced=spaced[first:])
 
 
 def _span(cue: list[Word], mark: str) -> str:

@@ -99,7 +99,9 @@ class Sweep:
             return "done"
         if self._signal:
             return "stopped"
-        last_lines = (run / "sweep.log").read_text(errors="replace").splitlines()[-2:]
+        last_lines = (
+            (run / "sweep.log").read_text(errors="replace", encoding="utf-8").splitlines()[-2:]
+        )
         log.warning("It failed, and the sweep goes on. %s ends with:", run / "sweep.log")
         log.warning("%s", "\n".join(f"  {line}" for line in last_lines))
         return "failed"

@@ -1,25 +1,28 @@
-"""Error analysis: align words, and sum their errors by kind, speaker and duration."""
+"""Error analysis: align words or characters, and sum their errors by kind, speaker and duration."""
 
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from asr.text.scripts import has_words, split_units
+
 Pair = tuple[str | None, str | None]  # A reference's word and the hypothesis's; None for a gap.
 Row = dict[str, Any]  # With id, reference, hypothesis, speaker and seconds.
+Splitter = Callable[[str], list[str]]
 
 _RESAMPLES = 2000
 _DURATION_BOUNDS = (0, 1, 2, 4, 8, 16, 32, math.inf)
 _CONFUSIONS = 20
 
 
-def align(reference: str, hypothesis: str) -> list[Pair]:
+def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[Pair]:
     """A cheapest alignment of the words. Among equals it is the one that jiwer counts."""
-    said, heard = reference.split(), hypothesis.split()
+    said, heard = split(reference), split(hypothesis)
     numbers = {word: number for number, word in enumerate(dict.fromkeys(said + heard))}
     pairs: list[Pair] = []
     for edit in Levenshtein.opcodes([numbers[w] for w in said], [numbers[w] for w in heard]):
@@ -39,26 +42,31 @@ def kinds(pairs: Sequence[Pair]) -> dict[str, int]:
 
 
 def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
-    """The 95% interval of the WER, from resampling utterances (Bisani and Ney, 2004)."""
+    """The 95% interval of an error rate, from resampling utterances (Bisani and Ney, 2004)."""
     counts, rng = np.array([errors, words]), np.random.RandomState(0)
     draws = (counts[:, rng.randint(len(errors), size=len(errors))] for _ in range(_RESAMPLES))
     rates = [100 * wrong / max(total, 1) for wrong, total in (each.sum(1) for each in draws)]
     return np.percentile(rates, [2.5, 97.5]).tolist()
 
 
-def worst(rows: Sequence[Row], count: int) -> list[Row]:
-    """The rows with the most word errors, each with its `errors` and `alignment`."""
-    ranked = sorted(rows, key=_errors, reverse=True)[:count]
+def counted_and_shown(references: Iterable[str]) -> tuple[Splitter, Splitter]:
+    """What errors are counted in, and what they are shown in: words, where the text has them."""
+    return (str.split, str.split) if has_words(references) else (list, _units)
+
+
+def worst(rows: Sequence[Row], count: int, counted: Splitter, shown: Splitter) -> list[Row]:
+    """The rows with the most errors, each with its `errors` and `alignment`."""
+    ranked = sorted(rows, key=lambda row: _errors(row, counted), reverse=True)[:count]
     return [
-        row | {"errors": _errors(row), "alignment": align(row["reference"], row["hypothesis"])}
+        row | {"errors": errors, "alignment": align(row["reference"], row["hypothesis"], shown)}
         for row in ranked
-        if _errors(row)
+        if (errors := _errors(row, counted))
     ]
 
 
 def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
-    pairs = [pair for row in rows for pair in align(row["reference"], row["hypothesis"])]
-    confusions = collections.Counter(pair for pair in pairs if pair[0] != pair[1])
+    counted, shown = counted_and_shown(row["reference"] for row in rows)
+    confusions = collections.Counter(pair for pair in _pairs(rows, shown) if pair[0] != pair[1])
     by_speaker = collections.defaultdict(list)
     for row in rows:
         by_speaker[row["speaker"]].append(row)
@@ -69,28 +77,47 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
         for low, high in itertools.pairwise(_DURATION_BOUNDS)
     }
     return {
+        "headline": "cer" if counted is list else "wer",
         **_totals(rows),
-        **kinds(pairs),
-        "wer_interval": interval([*map(_errors, rows)], [*map(_words, rows)]),
+        **kinds(_pairs(rows, counted)),
+        "wer_interval": interval(*_counts(rows, str.split)),
+        "cer_interval": interval(*_counts(rows, list)),
         "by_speaker": {name: _totals(own) for name, own in sorted(by_speaker.items()) if name},
         "by_duration": {name: _totals(own) for name, own in by_duration.items() if own},
         "confusions": [
             {"reference": said, "hypothesis": heard, "count": count}
             for (said, heard), count in confusions.most_common(_CONFUSIONS)
         ],
-        "worst": worst(rows, num_worst),
+        "worst": worst(rows, num_worst, counted, shown),
     }
 
 
+def _units(text: str) -> list[str]:
+    return [unit for word in text.split() for unit in split_units(word)]
+
+
+def _pairs(rows: Sequence[Row], split: Splitter) -> list[Pair]:
+    return [pair for row in rows for pair in align(row["reference"], row["hypothesis"], split)]
+
+
 def _totals(rows: Sequence[Row]) -> dict[str, float]:
-    errors, words = sum(map(_errors, rows)), sum(map(_words, rows))
-    rate = 100 * errors / max(words, 1)
-    return {"wer": rate, "utterances": len(rows), "words": words, "word_errors": errors}
+    word_errors, words = map(sum, _counts(rows, str.split))
+    character_errors, characters = map(sum, _counts(rows, list))
+    return {
+        "wer": 100 * word_errors / max(words, 1),
+        "cer": 100 * character_errors / max(characters, 1),
+        "utterances": len(rows),
+        "words": words,
+        "word_errors": word_errors,
+        "characters": characters,
+        "character_errors": character_errors,
+    }
 
 
-def _words(row: Row) -> int:
-    return len(row["reference"].split())
+def _counts(rows: Sequence[Row], split: Splitter) -> tuple[list[int], list[int]]:
+    """Each row's errors, and the length of its reference."""
+    return [_errors(row, split) for row in rows], [len(split(row["reference"])) for row in rows]
 
 
-def _errors(row: Row) -> int:
-    return Levenshtein.distance(row["reference"].split(), row["hypothesis"].split())
+def _errors(row: Row, split: Splitter) -> int:
+    return Levenshtein.distance(split(row["reference"]), split(row["hypothesis"]))

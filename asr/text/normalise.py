@@ -1,24 +1,58 @@
-"""The one form that a transcript takes, in training and in scoring."""
+"""The one form that a transcript takes, in training and in scoring.
+
+docs/data.md gives the rules, and says how those of version 1 differ.
+"""
 
 import functools
 import re
 import unicodedata
 
 from asr.config import TextConfig
+from asr.text.scripts import is_spaceless, joins_without_space
+from asr.text.tags import TAG
 
 WORDSEP = "▁"
 
+# Controls, soft hyphens, zero-width spaces, marks of direction, and variation selectors.
+INVISIBLE = re.compile(
+    "[\x01-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\u034f\u061c\u200b\u200e\u200f\u202a-\u202e"
+    "\u2060-\u206f\ufe00-\ufe0f\ufeff\ufff9-\ufffb\U000e0000-\U000e01ef]"
+)
+_JOINERS = re.compile("[\u200c\u200d]+")
+# Arabic, the Indic scripts, Myanmar, Khmer and Mongolian, where a joiner changes the spelling.
+_SPELLED_WITH_JOINERS = re.compile("[\u0620-\u0dff\u1000-\u109f\u1780-\u18af]")
+_VIRAMA = 9  # Its combining class.
+
+_LANGUAGES_WITH_DOTLESS_I = {"tr", "tur", "az", "aze", "crh", "gag", "tt", "tat"}
+
 _NOT_ALPHANUMERIC = re.compile(r"[^\w\s]|_")
+# What a mark becomes between two letters: apostrophes, Catalan's dot, Hebrew's gershayim, and the
+# Armenian marks of intonation, which stand inside the stressed word.
+_INSIDE_A_WORD = {
+    **dict.fromkeys("'’‘՚", "'"),
+    **dict.fromkeys("·‧", "·"),
+    "״": "״",
+    **dict.fromkeys("՛՜՞", ""),
+}
+_AFTER_A_LETTER = "׳་"  # Hebrew's geresh, and the dot that ends a Tibetan syllable.
+_HEBREW = re.compile("[\u05d0-\u05ea]")
 
 
 def normalise(text: str, config: TextConfig) -> str:
     """Words parted by single spaces."""
+    if config.version > 1:
+        text = without_invisible(text)
     text = unicode_form(text, config)
     if config.fold_case:
-        text = unicode_form(text.casefold(), config)
-    if config.remove_punctuation:
-        text = _NOT_ALPHANUMERIC.sub(_without_punctuation, text)
-    return as_words(text)
+        text = unicode_form(lower(text, config), config)
+    if config.tags == "drop":
+        text = TAG.sub(_gap, text)
+    if config.tags != "token":
+        return as_words(_without_punctuation(text, config))
+    parts = TAG.split(text)
+    parts[0::2] = [_without_punctuation(part, config) for part in parts[0::2]]
+    parts[1::2] = [tag.replace(" ", "_") for tag in parts[1::2]]
+    return as_words("".join(parts))
 
 
 def unicode_form(text: str, config: TextConfig) -> str:
@@ -27,16 +61,86 @@ def unicode_form(text: str, config: TextConfig) -> str:
     return unicodedata.normalize(config.unicode_form, text)
 
 
+def lower(text: str, config: TextConfig) -> str:
+    if config.version == 1:
+        return text.casefold()
+    # Python would keep the dot of İ as a character of its own.
+    text = text.replace("İ", "i").replace("I\u0307", "i")
+    if (
+        config.language
+        and re.split("[-_]", config.language.lower())[0] in _LANGUAGES_WITH_DOTLESS_I
+    ):
+        text = re.sub("I(?![\u0300-\u036f])", "ı", text)
+    return text.lower()
+
+
+def without_invisible(text: str) -> str:
+    if text.isascii() and text.isprintable():
+        return text
+    return _JOINERS.sub(_joiner_if_spelled, INVISIBLE.sub("", text))
+
+
 def as_words(text: str, wordsep: str = WORDSEP) -> str:
     return " ".join(text.replace(wordsep, " ").split())
 
 
-def _without_punctuation(match: re.Match[str]) -> str:
-    mark, text, at = match[0], match.string, match.start()
-    if mark in "'’" and text[at - 1 : at].isalpha() and text[at + 1 : at + 2].isalpha():
+def _neighbours(match: re.Match[str]) -> tuple[str, str]:
+    text = match.string
+    return text[match.start() - 1 : match.start()], text[match.end() : match.end() + 1]
+
+
+def _joiner_if_spelled(match: re.Match[str]) -> str:
+    before, after = _neighbours(match)
+    if not _SPELLED_WITH_JOINERS.match(before):
+        return ""
+    ends_a_word_visibly = unicodedata.combining(before) == _VIRAMA or match[0][0] == "\u200d"
+    return match[0][0] if _is_letter(after) or ends_a_word_visibly else ""
+
+
+def _gap(match: re.Match[str]) -> str:
+    """A space rather than nothing, or "well-known" and "yes,no" would each become one word."""
+    return "" if joins_without_space(*_neighbours(match)) else " "
+
+
+def _without_punctuation(text: str, config: TextConfig) -> str:
+    if not config.remove_punctuation:
+        return text
+    if config.version == 1:
+        return _NOT_ALPHANUMERIC.sub(_replace_mark_in_version_1, text)
+    return _NOT_ALPHANUMERIC.sub(_replace_mark, text)
+
+
+def _replace_mark(match: re.Match[str]) -> str:
+    mark, (before, after) = match[0], _neighbours(match)
+    if not _is_punctuation(mark) or (mark in _AFTER_A_LETTER and _is_letter(before)):
+        return mark
+    if _is_letter(before) and after.isalpha() and not is_spaceless(before):
+        if mark == '"' and _HEBREW.match(before) and _HEBREW.match(after):
+            return "״"  # As it is usually typed.
+        return _INSIDE_A_WORD.get(mark, " ")
+    return "" if joins_without_space(*_letters_around(match)) else " "
+
+
+def _letters_around(match: re.Match[str]) -> tuple[str, str]:
+    """The characters on each side of the run of punctuation that this mark is in."""
+    text, start, end = match.string, match.start(), match.end()
+    while start and _is_punctuation(text[start - 1]):
+        start -= 1
+    while end < len(text) and _is_punctuation(text[end]):
+        end += 1
+    return text[start - 1 : start], text[end : end + 1]
+
+
+def _replace_mark_in_version_1(match: re.Match[str]) -> str:
+    mark, (before, after) = match[0], _neighbours(match)
+    if mark in "'’" and before.isalpha() and after.isalpha():
         return "'"
-    # A space rather than nothing, or "well-known" and "yes,no" would each become one word.
     return " " if _is_punctuation(mark) else mark
+
+
+def _is_letter(character: str) -> bool:
+    """Also a vowel sign or an accent."""
+    return bool(character) and unicodedata.category(character)[0] in "LM"
 
 
 @functools.cache

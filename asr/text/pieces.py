@@ -3,12 +3,14 @@
 import io
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
 from asr.errors import InputError
+from asr.text.normalise import as_words
 
 _CANDIDATES = 16
 
@@ -42,6 +44,10 @@ class PieceModel:
         """The best segmentation. A character that the model lacks comes back as it is."""
         return self._processor.encode(text, out_type=str)
 
+    def rewrite(self, text: str) -> str:
+        """The text as the model's own normaliser leaves it, which is what the pieces spell."""
+        return as_words(self._processor.normalize(text))
+
     def sample(self, text: str, exponent: float, rng: random.Random) -> list[str]:
         """Draw each word's pieces from its best segmentations (Kudo, 2018).
 
@@ -64,10 +70,21 @@ class PieceModel:
 
 
 def train_pieces(
-    texts: Iterable[str], num_pieces: int, algorithm: str = "unigram", setting: str = "--num_pieces"
+    texts: Iterable[str],
+    num_pieces: int,
+    algorithm: str = "unigram",
+    setting: str = "--num_pieces",
+    tags: Sequence[str] = (),
 ) -> PieceModel:
-    """A model that covers every character and rewrites none. `setting` gave `num_pieces`."""
+    """A model that covers every character and rewrites none. Each of `tags` is one piece.
+
+    `setting` gave `num_pieces`.
+    """
     model = io.BytesIO()
+    # A text may have <unk> as a tag, which is also the library's name for what it cannot spell.
+    special: dict[str, Any] = (
+        {"user_defined_symbols": list(tags), "unk_piece": "<no\x01piece>"} if tags else {}
+    )
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(texts),
@@ -81,6 +98,7 @@ def train_pieces(
             bos_id=-1,
             eos_id=-1,
             minloglevel=2,
+            **special,
         )
     except RuntimeError as error:
         advice = "Lower" if "too high" in str(error) else "Raise"

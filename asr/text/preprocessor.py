@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from asr.config import DataConfig, TextConfig
+from asr.config.earlier import EARLIER_TEXT
 from asr.errors import InputError
 from asr.files import read_lines, read_text, write_atomically
 from asr.text.normalise import WORDSEP, as_words, normalise
 from asr.text.pieces import PieceModel
+from asr.text.tags import TAG, letters_and_tags
 from asr.text.tokens import TokenTable, read_lexicon, read_tokens
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Preprocessor:
@@ -64,11 +66,12 @@ class Preprocessor:
         grapheme_targets: bool = False,
         pieces: PieceModel | None = None,
     ) -> "Preprocessor":
-        """`characters` are those of the training text, and `pieces` were learned from it."""
-        graphemes = {WORDSEP if each == " " else each for each in characters}
+        """`characters` are the training text's, with its tags. `pieces` were learned from it."""
+        units = {WORDSEP if unit == " " else unit for unit in characters}
         if config.prepend_wordsep or config.lexicon:
-            graphemes.add(WORDSEP)
-        table = TokenTable(pieces.pieces if pieces else sorted(graphemes))
+            units.add(WORDSEP)
+        graphemes = set("".join(units))
+        table = TokenTable(pieces.pieces if pieces else sorted(units))
         if config.tokens:
             pieces = PieceModel.read(Path(config.tokens))
             table = (
@@ -94,7 +97,7 @@ class Preprocessor:
     def spell(self, text: str, sampling: tuple[float, random.Random] | None = None) -> list[str]:
         """The units of a normalised transcript, also those that the alphabet lacks."""
         if self.grapheme_targets or not (self.lexicon or self.pieces):
-            units = list(text.replace(" ", WORDSEP))
+            units = self._letters(text)
         elif self.lexicon:
             units = [unit for word in text.split() for unit in self._spell_word(word, self.lexicon)]
         elif self.pieces:
@@ -114,6 +117,8 @@ class Preprocessor:
 
     def reference(self, text: str) -> str:
         """What a faultless model would write for a normalised transcript."""
+        if self.pieces and not self.lexicon and not self.grapheme_targets:
+            return self.pieces.rewrite(text) if self.text_config.version > 1 else text
         if self.pieces or not (self.lexicon or self.aliases):
             return text
         return as_words("".join(self.spell(text)))
@@ -132,25 +137,29 @@ class Preprocessor:
         return "".join(self.tokens[i] for i in indices).strip(WORDSEP)
 
     def save(self, folder: Path) -> None:
-        """Write all that `load` needs, and the tokens as a plain list for other tools."""
+        for name, content in self.files().items():
+            write_atomically(folder / name, content)
+
+    def files(self) -> dict[str, str | bytes]:
+        """All that `load` needs, and the tokens and lexicon as plain lists for other tools."""
         settings = {
             "version": FORMAT_VERSION,
             "tokens": self.tokens,
             "aliases": self.aliases,
             "graphemes": self.graphemes,
-            "lexicon": bool(self.lexicon),
+            "lexicon": self.lexicon,
             "sentencepiece": bool(self.pieces),
             "prepend_wordsep": self.prepend_wordsep,
             "grapheme_targets": self.grapheme_targets,
             "normalisation": self.text_config.model_dump(),
         }
-        write_atomically(folder / "tokens.txt", "".join(f"{token}\n" for token in self.tokens))
+        files: dict[str, str | bytes] = {"tokens.txt": "".join(f"{t}\n" for t in self.tokens)}
         if self.lexicon:
             lines = (f"{word} {' '.join(spelling)}\n" for word, spelling in self.lexicon.items())
-            write_atomically(folder / "lexicon.txt", "".join(lines))
+            files["lexicon.txt"] = "".join(lines)
         if self.pieces:
-            write_atomically(folder / "tokens.model", self.pieces.serialised)
-        write_atomically(folder / "text.json", json.dumps(settings, ensure_ascii=False))
+            files["tokens.model"] = self.pieces.serialised
+        return files | {"text.json": json.dumps(settings, ensure_ascii=False)}
 
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
@@ -159,22 +168,42 @@ class Preprocessor:
             saved = json.loads(read_text(path))
             if saved["version"] > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
-            rows = read_lines(folder / "lexicon.txt") if saved["lexicon"] else ()
+            lexicon = saved["lexicon"] or None
+            if lexicon and saved["version"] == 1:
+                rows = (line.split() for _, line in read_lines(folder / "lexicon.txt"))
+                lexicon = {word: spelling for word, *spelling in rows}
             return cls(
                 TokenTable(saved["tokens"], saved["aliases"]),
                 saved["graphemes"],
-                {word: spelling for word, *spelling in (line.split() for _, line in rows)} or None,
-                PieceModel((folder / "tokens.model").read_bytes())
-                if saved["sentencepiece"]
-                else None,
+                lexicon,
+                _load_pieces(folder, saved["tokens"]) if saved["sentencepiece"] else None,
                 saved["prepend_wordsep"],
                 saved["grapheme_targets"],
-                TextConfig(**saved["normalisation"]),
+                TextConfig(**EARLIER_TEXT | saved["normalisation"]),
             )
         except (ValueError, KeyError, TypeError, OSError) as error:
             raise InputError(f"{path} is damaged ({error}). Copy the run folder again.") from None
 
     def _spell_word(self, word: str, lexicon: dict[str, list[str]]) -> list[str]:
         if word not in lexicon:
-            return [*word, WORDSEP] if self._separator_last else [WORDSEP, *word]
+            letters = self._letters(word)
+            return [*letters, WORDSEP] if self._separator_last else [WORDSEP, *letters]
         return [WORDSEP] * self._separator_absent + lexicon[word]
+
+    def _letters(self, text: str) -> list[str]:
+        """A tag is one unit, unless the tokens lack it and have all its letters."""
+        if self.grapheme_targets or self.text_config.tags != "token" or not TAG.search(text):
+            return list(text.replace(" ", WORDSEP))
+        units: list[str] = []
+        for unit in letters_and_tags(text):
+            is_token = unit in self.tokens_to_index or unit in self.aliases
+            units += list(unit) if not is_token and self._producible.issuperset(unit) else [unit]
+        return [WORDSEP if unit == " " else unit for unit in units]
+
+
+def _load_pieces(folder: Path, tokens: list[str]) -> PieceModel:
+    path = folder / "tokens.model"
+    pieces = PieceModel.read(path)
+    if not pieces or pieces.pieces != tokens:  # A model that is cut between two pieces parses.
+        raise InputError(f"{path} is missing or damaged. Copy the run folder again.")
+    return pieces

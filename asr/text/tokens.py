@@ -1,5 +1,6 @@
 """Read tokens files and lexicons, in the forms that other toolkits write."""
 
+import csv
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from asr.config import TextConfig
 from asr.errors import InputError, shortlist
 from asr.files import read_lines
-from asr.text.normalise import WORDSEP, unicode_form
+from asr.text.normalise import WORDSEP, lower, unicode_form
+from asr.text.tags import TAG
 
 _OTHER_SEPARATORS = (" ", "<space>", "|")
 _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
@@ -52,6 +54,9 @@ def read_tokens(path: Path, config: TextConfig) -> TokenTable:
     if separator and WORDSEP not in table.tokens:
         table.tokens[table.tokens.index(separator)] = WORDSEP
         table.aliases[separator] = WORDSEP
+    if config.fold_case and config.tags == "token":  # The text's [NOISE] has become [noise].
+        tags = {lower(token, config): token for token in table.tokens if TAG.fullmatch(token)}
+        table.aliases |= {folded: tag for folded, tag in tags.items() if folded not in first_line}
     return table
 
 
@@ -61,16 +66,27 @@ def read_lexicon(path: Path, table: TokenTable, config: TextConfig) -> dict[str,
     aliases = ({} if "|" in known else {"|": WORDSEP}) | table.aliases
     lexicon: dict[str, list[str]] = {}
     probabilities: dict[str, float] = {}
-    for number, line in read_lines(path):
+    lines = [(number, unicode_form(line, config)) for number, line in read_lines(path)]
+    if config.version > 1:
+        lines = _without_commas(lines)
+    # Where most lines have a third column, it is no part of the spelling, though it may look so.
+    is_third_column = sum(bool(_middle_columns(line)) for _, line in lines) > len(lines) / 2
+    for number, line in lines:
         where = f"{path}, line {number}"
-        word, probability, spelling = _parse_entry(unicode_form(line, config), where)
+        middle = _middle_columns(line)
+        if middle and (is_third_column or not known.issuperset(" ".join(middle).split())):
+            raise InputError(
+                f"{where}: {middle[-1]!r} stands between the word and its spelling, and could "
+                "belong to either. Keep one word, a tab, and its tokens."
+            )
+        word, probability, spelling = _parse_entry(line, where)
         spelling = [aliases.get(token, token) for token in spelling]
         if unknown := [token for token in spelling if token not in known]:
             raise InputError(
                 f"{where}: {word!r} is spelled with {shortlist(map(repr, unknown))}, which the "
                 "tokens lack. Set data.tokens to the file that belongs to this lexicon."
             )
-        word = word.casefold() if config.fold_case else word
+        word = lower(word, config) if config.fold_case else word
         if probability > probabilities.get(word, -1):
             lexicon[word], probabilities[word] = spelling, probability
     if not lexicon:
@@ -78,18 +94,35 @@ def read_lexicon(path: Path, table: TokenTable, config: TextConfig) -> dict[str,
     return lexicon
 
 
+def _without_commas(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """A spreadsheet saves `word,t o k e n s` or `word,t,o,k,e,n,s`, or the same with semicolons."""
+    for delimiter in ",;":
+        if all(delimiter in line.split()[0][1:] for _, line in lines):
+            rows = (
+                (number, next(csv.reader([line], delimiter=delimiter))) for number, line in lines
+            )
+            return [(number, " ".join(cells)) for number, cells in rows if "".join(cells).strip()]
+    return lines
+
+
+def _middle_columns(line: str) -> list[str]:
+    """What tabs set apart between a word and a spelling that spaces part, but for numbers."""
+    columns = [column.strip() for column in line.split("\t") if column.strip()]
+    if " " not in columns[-1]:
+        return []
+    return [column for column in columns[1:-1] if not _is_probability(column)]
+
+
+def _is_probability(field: str) -> bool:
+    return "." in field and bool(_NUMBER.fullmatch(field))
+
+
 def _parse_entry(line: str, where: str) -> tuple[str, float, list[str]]:
     word, *spelling = line.split()
     # The Montreal Forced Aligner puts up to four numbers between a word and its phones.
     numbers = []
-    while len(spelling) > 1 and "." in spelling[0] and _NUMBER.fullmatch(spelling[0]):
+    while len(spelling) > 1 and _is_probability(spelling[0]):
         numbers.append(float(spelling.pop(0)))
-    columns = [column for column in line.strip().split("\t") if column.strip()]
-    if len(columns) > 2 + len(numbers) and " " in columns[-1].strip():
-        raise InputError(
-            f"{where}: {columns[-2]!r} stands between the word and its spelling, and could belong "
-            "to either. Keep one word, a tab, and its tokens."
-        )
     if not spelling:
         raise InputError(f"{where}: {word!r} has no spelling. Write its tokens after it.")
     return word, numbers[0] if numbers else 0.0, spelling

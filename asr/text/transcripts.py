@@ -1,7 +1,7 @@
 """A transcript with its words' times."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 
 class Word(NamedTuple):
@@ -17,20 +17,36 @@ class Word(NamedTuple):
 
 
 class Transcript(str):
-    """The text itself, with `words`, and after a beam search of one window its `nbest`."""
+    """The text itself, with `words`, and after a beam search of one window its `nbest`.
+
+    In a script without spaces each of `words` is a character with its marks. `spaced` says for each
+    whether a space comes before it.
+    """
 
     words: list[Word]
     nbest: list[tuple[str, float]]
+    spaced: list[bool]
 
-    def __new__(cls, words: Iterable[Word], nbest: Iterable[tuple[str, float]] = ()) -> Self:
+    def __new__(
+        cls,
+        words: Iterable[Word],
+        nbest: Iterable[tuple[str, float]] = (),
+        spaced: Iterable[bool] | None = None,
+    ) -> Self:
         words = list(words)
-        transcript = super().__new__(cls, " ".join(each.word for each in words))
-        transcript.words, transcript.nbest = words, list(nbest)
+        spaced = [True] * len(words) if spaced is None else list(spaced)
+        transcript = super().__new__(cls, join_words(words, spaced))
+        transcript.words, transcript.nbest, transcript.spaced = words, list(nbest), spaced
         return transcript
 
-    def __getnewargs__(self) -> tuple[list[Word]]:  # type: ignore[override]
-        return (self.words,)
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.words, self.nbest, self.spaced
 
     @property
     def text(self) -> str:
         return str(self)
+
+
+def join_words(words: Iterable[Word], spaced: Iterable[bool]) -> str:
+    parts = (f" {word.word}" if has_space else word.word for word, has_space in zip(words, spaced))
+    return "".join(parts).lstrip(" ")

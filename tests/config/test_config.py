@@ -17,8 +17,8 @@ RAW = tiny_config("/corpus")
 
 
 def test_json_and_yaml_as_people_save_them_give_one_config(tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps(RAW, indent=1), "utf-16", newline="\r\n")
-    (tmp_path / "a.yaml").write_text(yaml.dump(RAW).replace("0.02", "2e-2"), "utf-8-sig")
+    (tmp_path / "a.json").write_text(json.dumps(RAW, indent=1), encoding="utf-16", newline="\r\n")
+    (tmp_path / "a.yaml").write_text(yaml.dump(RAW).replace("0.02", "2e-2"), encoding="utf-8-sig")
     assert load_config(tmp_path / "a.json") == load_config(tmp_path / "a.yaml") == parse_config(RAW)
 
 
@@ -66,7 +66,7 @@ def test_a_wrong_setting_is_named(override, message):
     ],
 )
 def test_a_broken_file_is_explained(tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         load_config(tmp_path / name)
 
@@ -84,7 +84,9 @@ def test_every_recipe_builds_its_model_and_survives_being_saved(path):
 
 
 def test_the_reference_page_is_the_schemas():
-    assert (ROOT / "docs/config.md").read_text() == render(), "run tools/config_reference.py"
+    assert (ROOT / "docs/config.md").read_text(encoding="utf-8") == render(), (
+        "run tools/config_reference.py"
+    )
 
 
 def test_help_does_not_import_torch():

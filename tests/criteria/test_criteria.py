@@ -9,7 +9,9 @@ from asr.criteria import ASG, CTC, asg_loss, ctc_loss
 
 @pytest.mark.parametrize("use_pt", [False, True])
 def test_losses_gradients_and_decodes_match_gtn_applications(shared, use_pt):
-    cases = map(json.loads, (shared / "reference/criteria.jsonl").read_text().splitlines())
+    cases = map(
+        json.loads, (shared / "reference/criteria.jsonl").read_text(encoding="utf-8").splitlines()
+    )
     cases = [case for case in cases if case["criterion_type"] in ("ctc", "asg")]
     assert len(cases) == 16
     for case in cases:

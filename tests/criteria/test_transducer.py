@@ -42,7 +42,9 @@ def results(criterion, emissions, targets, lengths):
 
 
 def test_losses_gradients_and_decodes_match_gtn_applications(shared, device):
-    cases = map(json.loads, (shared / "reference/criteria.jsonl").read_text().splitlines())
+    cases = map(
+        json.loads, (shared / "reference/criteria.jsonl").read_text(encoding="utf-8").splitlines()
+    )
     cases = [each for each in cases if each["criterion_type"] == "transducer"]
     assert len(cases) == 24
     for case in cases:

@@ -43,7 +43,7 @@ def joined(path, original):
 
 def write_lines(path, lines):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(f"{line}\n" for line in lines))
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
 def manifest(root, original):
@@ -133,7 +133,9 @@ def lhotse_cuts(root, original):
 def lhotse_supervisions(root, original):
     recording, supervisions = lhotse_parts(root, original)
     write_rows(root / "recordings_test.jsonl", [recording])
-    (root / "supervisions_test.json").write_text(json.dumps(supervisions, indent=2))
+    (root / "supervisions_test.json").write_text(
+        json.dumps(supervisions, indent=2), encoding="utf-8"
+    )
     return "lhotse"
 
 
@@ -153,7 +155,7 @@ def common_voice(root, original):
 
 def audio_folder(root, original):
     rows = [(name, u.text) for u, name in files(root / "test", original, "ogg")]
-    with (root / "test/metadata.csv").open("w") as file:
+    with (root / "test/metadata.csv").open("w", encoding="utf-8") as file:
         csv.writer(file).writerows([("file_name", "transcription"), *rows])
     (root / "train").mkdir()
     (root / "train/metadata.csv").touch()
@@ -171,7 +173,7 @@ def speechbrain(root, original):
 
 def folder(root, original):
     for utterance, _ in files(root / "test", original, "flac"):
-        (root / "test" / f"{utterance.id}.txt").write_text(utterance.text)
+        (root / "test" / f"{utterance.id}.txt").write_text(utterance.text, encoding="utf-8")
     return "folder"
 
 

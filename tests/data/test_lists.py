@@ -38,7 +38,7 @@ def root(tmp_path, corpus):
 )
 def test_an_untidy_list_reads_like_a_clean_one(root, open_data, content):
     (root / "lists").mkdir()
-    (root / "lists/test.csv").write_text(content)
+    (root / "lists/test.csv").write_text(content, encoding="utf-8")
     (utterance,) = open_data(root / "lists", "table").splits.usable("test")
     assert (utterance.id, utterance.text) == ("train0", TEXT)
     assert utterance.seconds == len(audio.load(utterance.audio, 16000)) / 16000
@@ -62,14 +62,16 @@ def test_an_untidy_list_reads_like_a_clean_one(root, open_data, content):
     ],
 )
 def test_a_faulty_line_is_named(root, open_data, content, message):
-    (root / "test.json").write_text(content)
+    (root / "test.json").write_text(content, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         open_data(root, "manifest").splits.usable("test")
 
 
 def test_audio_root_columns_and_splits_settle_what_cannot_be_guessed(tmp_path, corpus, open_data):
     for name in "ab":
-        (tmp_path / f"{name}.csv").write_text(f"clip,said\n<DIR>/test1.wav,{name}\n")
+        (tmp_path / f"{name}.csv").write_text(
+            f"clip,said\n<DIR>/test1.wav,{name}\n", encoding="utf-8"
+        )
     settings = {"columns": {"audio": "clip", "text": "said"}, "splits": {"test": ["a", "b.csv"]}}
     data = open_data(tmp_path, "table", audio_root=str(corpus), **settings)
     assert [each.text for each in data.splits.usable("test")] == ["a", "b"]
@@ -77,22 +79,22 @@ def test_audio_root_columns_and_splits_settle_what_cannot_be_guessed(tmp_path, c
 
 @pytest.mark.parametrize("name", ["a.LST", "a.txt"])
 def test_a_wav2letter_list_is_known_under_another_suffix(root, open_data, name):
-    (root / name).write_text("first train0.wav 900 some words\n")
+    (root / name).write_text("first train0.wav 900 some words\n", encoding="utf-8")
     assert [each.text for each in open_data(root / name).splits.whole("train")] == ["some words"]
 
 
 def test_a_users_reader_runs_at_each_start(root, open_data):
-    page = (ROOT / "docs/data.md").read_text()
-    (root / "reader.py").write_text(page.split("```python")[1].split("```")[0])
+    page = (ROOT / "docs/data.md").read_text(encoding="utf-8")
+    (root / "reader.py").write_text(page.split("```python")[1].split("```")[0], encoding="utf-8")
     for text in ("one", "two"):
-        (root / "test.txt").write_text(f"train0.wav {text}\n")
+        (root / "test.txt").write_text(f"train0.wav {text}\n", encoding="utf-8")
         (utterance,) = open_data(root, root / "reader.py").splits.usable("test")
         assert (utterance.id, utterance.text) == ("train0", text)
 
 
 def test_a_command_runs_only_when_the_config_allows_it(root, open_data):
-    (root / "wav.scp").write_text("a touch ran && cat train0.wav |\n")
-    (root / "text").write_text("a hello\n")
+    (root / "wav.scp").write_text("a touch ran && cat train0.wav |\n", encoding="utf-8")
+    (root / "text").write_text("a hello\n", encoding="utf-8")
     with pytest.raises(InputError, match=r"wav.scp, line 1: .* data.allow_commands"):
         open_data(root).splits.usable("train")
     assert not (root / "ran").exists()
@@ -132,7 +134,9 @@ def test_the_index_is_reused_until_a_list_or_its_audio_changes(root, open_data):
     assert len(pickle.dumps(index())) < 500
 
     before = (root / "train.json").stat()
-    (root / "train.json").write_text((root / "train.json").read_text().replace("ba", "zz"))
+    (root / "train.json").write_text(
+        (root / "train.json").read_text(encoding="utf-8").replace("ba", "zz"), encoding="utf-8"
+    )
     os.utime(root / "train.json", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "z" in index().characters
     shutil.copy(root / "train1.wav", root / "train0.wav")
@@ -152,7 +156,7 @@ def test_a_large_list_is_trusted_only_while_a_sample_agrees(root, open_data, mon
     (root / "train3.wav").unlink()
     with pytest.raises(InputError, match=r"line 4: .*train3.wav does not exist"):
         open_data(root).splits.usable("train")
-    shutil.copy(root / "train4.wav", root.parent / "train3.wav")
+    shutil.copy(root / "train4.wav", root / "train3.wav")
     assert len(open_data(root).splits.usable("train")) == 17
 
 

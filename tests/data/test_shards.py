@@ -60,7 +60,10 @@ def test_a_run_from_before_that_keeps_its_batches_until_told_otherwise(project, 
         return config
 
     path, newest = project.folder / "run/config.json", project.checkpoints()[-1]
-    path.write_text(json.dumps(without_later_keys(json.loads(path.read_text()))))
+    path.write_text(
+        json.dumps(without_later_keys(json.loads(path.read_text(encoding="utf-8")))),
+        encoding="utf-8",
+    )
     state = torch.load(newest / "state.pt")
     without_later_keys(state["config"])
     newest.rename(project.folder / "replaced")
@@ -68,7 +71,10 @@ def test_a_run_from_before_that_keeps_its_batches_until_told_otherwise(project, 
 
     output = project.train(*row_groups, "--restore")
     assert "data.fill_batches=true fills them" in output and "starts again" not in output
-    assert "fill_batches:" not in output and not json.loads(path.read_text())["optim"]["tf32"]
+    assert (
+        "fill_batches:" not in output
+        and not json.loads(path.read_text(encoding="utf-8"))["optim"]["tf32"]
+    )
     project.assert_same_weights("run", "unbroken")
     project.train(*row_groups, "--restore", "optim.epochs=3", "data.fill_batches=true")
     assert [epoch["updates"] for epoch in project.epochs()] == [9, 18, 21]
@@ -76,5 +82,5 @@ def test_a_run_from_before_that_keeps_its_batches_until_told_otherwise(project, 
 
 def test_a_damaged_saved_config_does_not_stop_a_restore(project):
     project.train("optim.epochs=1")
-    (project.folder / "run/config.json").write_text('{"data": [')
+    (project.folder / "run/config.json").write_text('{"data": [', encoding="utf-8")
     assert "Epoch 2 complete" in project.train("--restore")

@@ -24,7 +24,7 @@ def kaldi(tmp_path):
     def write(**files):
         (tmp_path / "test").mkdir(exist_ok=True)
         for name, text in files.items():
-            (tmp_path / "test" / name.replace("_", ".")).write_text(text)
+            (tmp_path / "test" / name.replace("_", ".")).write_text(text, encoding="utf-8")
 
     soundfile.write(tmp_path / "r.wav", SAMPLES, 16000)
     return write

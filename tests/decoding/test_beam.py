@@ -81,7 +81,9 @@ def test_a_wide_beam_finds_the_transcripts_that_brute_force_finds(name, seed):
 @pytest.mark.parametrize("closed", [False, True])
 @pytest.mark.parametrize("name", CRITERIA)
 def test_so_it_does_with_a_language_model_and_a_lexicon(tmp_path, name, closed):
-    (tmp_path / "lm").write_text(estimate_arpa(["a ab", "ab ab b", "aa", "b a ab"], 2))
+    (tmp_path / "lm").write_text(
+        estimate_arpa(["a ab", "ab ab b", "aa", "b a ab"], 2), encoding="utf-8"
+    )
     lm = NgramModel(read_entries(tmp_path / "lm"))
     criterion, labels, scored = case(name, 7)
     totals = {}

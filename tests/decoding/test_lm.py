@@ -33,14 +33,14 @@ def score(lm, text):
 
 @pytest.fixture
 def arpa(tmp_path):
-    (tmp_path / "lm.arpa").write_text(estimate_arpa(sentences(), 3))
+    (tmp_path / "lm.arpa").write_text(estimate_arpa(sentences(), 3), encoding="utf-8")
     return tmp_path / "lm.arpa"
 
 
 @pytest.mark.parametrize("order", [1, 2, 4])
 @pytest.mark.parametrize("texts", [sentences(), ["ax"]])
 def test_every_context_s_probabilities_sum_to_one(tmp_path, order, texts):
-    (tmp_path / "lm").write_text(estimate_arpa(texts, order))
+    (tmp_path / "lm").write_text(estimate_arpa(texts, order), encoding="utf-8")
     lm = models.open_lm(tmp_path / "lm")
     for text in sentences(1, 10):
         state = lm.start()
@@ -55,7 +55,7 @@ def test_kenlm_reads_our_model_and_scores_as_we_do(arpa, monkeypatch, pack):
     pytest.importorskip("flashlight.lib.text")
     ours = models.open_lm(arpa)
     # It is the text's size that counts, not the file's.
-    monkeypatch.setattr(models, "_LARGE_BYTES", len(arpa.read_text()) - 1)
+    monkeypatch.setattr(models, "_LARGE_BYTES", len(arpa.read_text(encoding="utf-8")) - 1)
     arpa.write_bytes(pack(arpa.read_bytes()))
     theirs = models.open_lm(arpa)
     assert isinstance(theirs, models.KenLM) and theirs.words == ours.words
@@ -93,7 +93,7 @@ def test_an4s_own_model_loads_as_it_is(shared):
     ],
 )
 def test_a_model_as_people_save_it_scores_alike(arpa, tmp_path, save):
-    (tmp_path / "other").write_bytes(save(arpa.read_text()))
+    (tmp_path / "other").write_bytes(save(arpa.read_text(encoding="utf-8")))
     assert score(models.open_lm(tmp_path / "other"), "ax bz") == score(
         models.open_lm(arpa), "ax bz"
     )
@@ -109,7 +109,9 @@ def test_a_model_as_people_save_it_scores_alike(arpa, tmp_path, save):
     ],
 )
 def test_a_damaged_model_is_explained(arpa, spoil, message):
-    arpa.write_text("\n".join(spoil(arpa.read_text().splitlines())))
+    arpa.write_text(
+        "\n".join(spoil(arpa.read_text(encoding="utf-8").splitlines())), encoding="utf-8"
+    )
     with pytest.raises(InputError, match=message):
         models.open_lm(arpa)
 

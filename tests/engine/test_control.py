@@ -23,7 +23,10 @@ def records(project, run="run"):
 def scripted(project, *values):
     """Overrides for a monitored metric that gives these values in turn."""
     path = project.folder / "scripted.py"
-    path.write_text(f"values = iter({list(values)})\ndef metric(a, b):\n    return next(values)\n")
+    path.write_text(
+        f"values = iter({list(values)})\ndef metric(a, b):\n    return next(values)\n",
+        encoding="utf-8",
+    )
     return [f"evaluation.metrics.mine={path}:metric", "evaluation.monitor=mine"]
 
 
@@ -147,21 +150,22 @@ def test_early_stopping_a_callback_and_the_final_test_on_two_ranks(project):
         "    def __init__(self, folder):\n"
         "        self.folder = folder\n"
         "    def on_epoch_end(self, trainer, result):\n"
-        "        print(result.epoch, file=open(f'{self.folder}/rank{trainer.rank}', 'a'))\n"
+        "        print(result.epoch, file=open(f'{self.folder}/rank{trainer.rank}', 'a'))\n",
+        encoding="utf-8",
     )
     spy = {"type": f"{project.folder}/spy.py:Spy", "options": {"folder": str(project.folder)}}
     settings = ["optim.epochs=9", "early_stopping.patience=2", "early_stopping.min_epochs=5"]
     settings += ["evaluation.test_sets=test", f"callbacks={json.dumps([spy])}"]
     settings += scripted(project, 5, 1, 2, 2, 2, 0)
     assert "Stopping early: 3 validations" in project.train(*settings, ranks=2)
-    assert [(project.folder / f"rank{n}").read_text().split() for n in (0, 1)] == [
+    assert [(project.folder / f"rank{n}").read_text(encoding="utf-8").split() for n in (0, 1)] == [
         list("12345")
     ] * 2
     final, run = records(project)[-1], project.folder / "run"
-    saved = (run / "eval/test/hypotheses.jsonl").read_text()
+    saved = (run / "eval/test/hypotheses.jsonl").read_text(encoding="utf-8")
     project.call("evaluate", "--checkpoint_path", run, "--split", "test")
-    assert (run / "eval/test/hypotheses.jsonl").read_text() == saved
-    summary = json.loads((run / "eval/test/summary.json").read_text())
+    assert (run / "eval/test/hypotheses.jsonl").read_text(encoding="utf-8") == saved
+    summary = json.loads((run / "eval/test/summary.json").read_text(encoding="utf-8"))
     assert final["test"]["test"]["loss"] == pytest.approx(summary["loss"], rel=1e-5)
 
     project.train(*settings, "--restore")
@@ -174,7 +178,8 @@ def test_one_rank_may_end_the_run_for_all(project):
         "class Ender(asr.Callback):\n"
         "    def after_step(self, trainer):\n"
         "        if trainer.rank == 1 and trainer.progress.updates == 2:\n"
-        "            trainer.request_finish()\n"
+        "            trainer.request_finish()\n",
+        encoding="utf-8",
     )
     project.train(f'callbacks=["{project.folder}/ender.py:Ender"]', ranks=2)
     assert [(each["event"], each["updates"]) for each in records(project)] == [("validation", 3)]
@@ -182,7 +187,11 @@ def test_one_rank_may_end_the_run_for_all(project):
 
 def test_the_example_plug_ins_train_and_are_never_imported_unasked(project, corpus):
     path = project.folder / "theirs.py"
-    path.write_text(f"{EXAMPLES.read_text()}\nopen({str(project.folder / 'ran')!r}, 'w').close()\n")
+    examples = EXAMPLES.read_text(encoding="utf-8")
+    path.write_text(
+        f"{examples}\nopen({str(project.folder / 'ran')!r}, 'w').close()\n",
+        encoding="utf-8",
+    )
     output = project.train(
         f"model_type={path}:ConvNet", 'model={"width":8,"depth":1}',
         f"criterion_type={path}:SmoothedCTC", f"evaluation.metrics.right={path}:SentenceAccuracy",
@@ -190,8 +199,8 @@ def test_the_example_plug_ins_train_and_are_never_imported_unasked(project, corp
     )  # fmt: skip
     assert "Good enough after 5 updates" in output and "Metrics on validation: right" in output
     run = project.folder / "run"
-    config = (run / "config.json").read_text()
-    (run / "config.json").write_text(config.replace("theirs.py", "unseen.py"))
+    config = (run / "config.json").read_text(encoding="utf-8")
+    (run / "config.json").write_text(config.replace("theirs.py", "unseen.py"), encoding="utf-8")
     path.rename(project.folder / "unseen.py")
     (project.folder / "ran").unlink()
     wav = corpus / "test0.wav"

@@ -11,7 +11,7 @@ import pytest
 import torch
 from fault_drill import drill, processes_in, ranks_of
 
-from tests.helpers import ROOT, wait_until
+from tests.helpers import ROOT, wait_until, write_corpus
 
 # Each item is noted, and from a rank's third on waits for the test to let it through.
 GATED = """
@@ -37,14 +37,14 @@ def test_a_run_stopped_on_two_ranks_continues_on_three_and_on_one(project):
         wait_until(lambda: "Stopping" in job.output())
         (project.folder / "go").touch()
         assert job.wait(60) == 128 + signal.SIGTERM
-    before = seen.read_text()
+    before = seen.read_text(encoding="utf-8")
     assert 0 < len(before.split()) < 17
     project.train(*settings, run="unbroken")
     for ranks in (3, 1):
-        seen.write_text(before)
+        seen.write_text(before, encoding="utf-8")
         shutil.copytree(project.folder / "run", project.folder / f"on{ranks}")
         project.train(*settings, "--restore", run=f"on{ranks}", ranks=ranks)
-        assert sorted(map(int, seen.read_text().split())) == list(range(17))
+        assert sorted(map(int, seen.read_text(encoding="utf-8").split())) == list(range(17))
         project.assert_same_weights(f"on{ranks}", "unbroken", 1e-4)
 
 
@@ -171,5 +171,19 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(project):
 
 def test_the_fault_drill(project, capfd, monkeypatch):
     monkeypatch.chdir(ROOT)
-    drill(project.folder, ["--config", str(project.config), "--override"], kills=3, seed=0)
-    assert "After 3 kills" in capfd.readouterr().out
+    corpus = write_corpus(project.folder / "corpus", in_folders=True)
+    recipe = ["--config", str(project.config), "--override", f"data.data_path={corpus}"]
+    drill(project.folder, recipe, corpus, ["outage", "full disk", "a save"], seed=0)
+    assert "After 3 faults" in capfd.readouterr().out
+
+
+def test_a_killed_loader_worker_is_a_message_and_a_saved_run(project):
+    die = "if self.calls > 9 and not (HERE / 'go').exists(): os.kill(os.getpid(), signal.SIGKILL)"
+    settings = [project.module(die), "data.num_workers=1"]
+    output = project.train(*settings, status=1)
+    assert "loader worker ended with status -9" in output and "Traceback" not in output
+    assert "and saved" in output
+    (project.folder / "go").touch()
+    project.train(*settings, "--restore")
+    project.train(*settings, run="unbroken")
+    project.assert_same_weights("run", "unbroken")

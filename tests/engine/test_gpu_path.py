@@ -106,7 +106,8 @@ def test_tf32_is_on_unless_turned_off_and_is_put_back(project, settings, expecte
         "class Spy(asr.Callback):\n"
         "    def on_start(self, trainer):\n"
         "        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn\n"
-        "        print(matmul.allow_tf32, cudnn.allow_tf32, '!')\n"
+        "        print(matmul.allow_tf32, cudnn.allow_tf32, '!')\n",
+        encoding="utf-8",
     )
     spy = f"callbacks={json.dumps([f'{project.folder}/spy.py:Spy'])}"
     assert f"{expected} {expected} !" in project.train(spy, "optim.max_steps=1", *settings)
@@ -207,7 +208,7 @@ def test_a_kernel_that_fails_its_check_gives_way_and_is_named_in_every_report(
         ["activate"]
     ] * 2
     project.call("report", project.folder / "run", "--output", project.folder / "report.html")
-    assert "Slow path: activate" in (project.folder / "report.html").read_text()
+    assert "Slow path: activate" in (project.folder / "report.html").read_text(encoding="utf-8")
     with monkeypatch.context() as on_cpu:
         on_cpu.setattr(gpu, "takes_triton", lambda _: False)
         project.train(*settings, run="numba")
@@ -274,7 +275,7 @@ def test_the_gpu_checks_run_and_tell_a_wrong_result(tmp_path):
         "validation": None,
         "ranks": [{"fallbacks": {}}],
     }
-    (tmp_path / "metrics.jsonl").write_text(json.dumps(epoch))
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(epoch), encoding="utf-8")
     with pytest.raises(gpu_checks.Wrong, match=r"\[2.2\], and the CPU's \[2.0\]"):
         gpu_checks._held_to([2.0], tmp_path, 0.05)
 

@@ -83,7 +83,10 @@ def test_two_torchrun_agents_finish_one_model_after_a_worker_is_killed(project, 
             agents.append(
                 stack.enter_context(project.started(*settings, "--resume", ranks=None, **where))
             )
-        os.kill(int(wait_until(lambda: victim.exists() and victim.read_text())), signal.SIGKILL)
+        os.kill(
+            int(wait_until(lambda: victim.exists() and victim.read_text(encoding="utf-8"))),
+            signal.SIGKILL,
+        )
         statuses = [agent.wait(180) for agent in agents]
     output = "".join(agent.output() for agent in agents)
     assert statuses == [0, 0] and "Continuing from" in output, output
@@ -134,7 +137,7 @@ def test_a_plain_command_in_a_batch_script_trains_alone_and_says_so(project, mon
 
 def with_start_up_code(project, code):
     """The environment in which every Python process first runs this code."""
-    (project.folder / "sitecustomize.py").write_text(code)
+    (project.folder / "sitecustomize.py").write_text(code, encoding="utf-8")
     return {"PYTHONPATH": str(project.folder)}
 
 
@@ -173,7 +176,7 @@ def test_the_last_save_outlasts_torchruns_patience(project):
     with project.started(project.module(slow_disk.strip()), ranks=None, prefix=torchrun) as agent:
         wait_until((project.folder / "writing").exists)
         try:  # As torchrun does when its 30 s are over.
-            os.killpg(int((project.folder / "worker").read_text()), signal.SIGKILL)
+            os.killpg(int((project.folder / "worker").read_text(encoding="utf-8")), signal.SIGKILL)
             agent.wait(60)
         finally:
             (project.folder / "killed").touch()

@@ -64,7 +64,7 @@ class Spy(asr.Callback):
     [("zero", "{torch.float32: 1, 'broadcast': 2}"), ("fsdp", "{torch.bfloat16: 1}")],
 )
 def test_zero_broadcasts_a_bucket_a_rank_and_fsdp_gathers_in_bf16(project, strategy, seen):
-    (project.folder / "spy.py").write_text(_SPY)
+    (project.folder / "spy.py").write_text(_SPY, encoding="utf-8")
     spy = f"callbacks={json.dumps([f'{project.folder}/spy.py:Spy'])}"
     settings = [*CONFORMER, "optim.precision=bf16"]
     assert seen in project.train(*settings, spy, f"distributed.strategy={strategy}", ranks=2)
@@ -79,7 +79,9 @@ def test_zero_broadcasts_a_bucket_a_rank_and_fsdp_gathers_in_bf16(project, strat
 )
 def test_ddp_copies_a_buckets_gradients_together(project):
     project.train("optim.epochs=1", "--profile", "2:2", ranks=2)
-    trace = json.loads((project.folder / "run/profile/rank0.trace.json").read_text())
+    trace = json.loads(
+        (project.folder / "run/profile/rank0.trace.json").read_text(encoding="utf-8")
+    )
     names = [event["name"] for event in trace["traceEvents"]]
     assert names.count("aten::_foreach_copy_") == 1
 
@@ -113,7 +115,7 @@ def test_any_number_of_ranks_gives_one_checkpoint_the_same_an4_counts(project, s
     for ranks in (1, 2, 3):
         flags = ["--world_size", ranks, "--override", f"data.data_path={shared / 'an4'}"]
         project.call("evaluate", "--checkpoint_path", folder, "--disable_cuda", *flags)
-        summary = json.loads((folder / "eval/validation/summary.json").read_text())
+        summary = json.loads((folder / "eval/validation/summary.json").read_text(encoding="utf-8"))
         results.append(
             (
                 {key: summary[key] for key in COUNTS},

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asr.engine.run_folder import RunFolder
-from tests.helpers import ROOT, read_rows
+from tests.helpers import ROOT, contents, read_rows
 
 OFTEN = ["checkpoint.every_steps=2", "checkpoint.keep=99", "log.every_steps=3"]
 
@@ -71,18 +71,23 @@ def test_last_epoch_takes_that_epochs_checkpoint_or_says_that_it_cannot(project)
     assert len(list((project.folder / "kept/set-aside/rewound-1").iterdir())) == 2
 
     output = project.train("--restore", "--last_epoch", 1, run="gone")
-    assert "last weights" in output and "Epoch 2 complete. nUpdates 25" in output
+    assert "last weights" in output and "Epoch 2 complete. nUpdates 10" in output
     assert [(e["epoch"], e["learning_rate"]) for e in project.epochs("gone")] == [
         (1, 0.02),
         (2, 0.01),
     ]
-    project.train("optim.epochs=8", "--restore", "--last_epoch", 7, run="ahead")
+    ahead = ["optim.epochs=8", "--restore", "--last_epoch", 7]
+    before = contents(project.folder / "ahead")
+    assert "has 4 complete epochs" in project.train(*ahead, run="ahead", status=2)
+    assert contents(project.folder / "ahead") == before
+    shutil.rmtree(project.folder / "ahead/checkpoints")  # Weights alone take any epoch.
+    project.train(*ahead, run="ahead")
     assert project.epochs("ahead")[-1]["learning_rate"] == 0.02 / 2**7
 
 
 def test_a_changed_config_is_shown_and_a_meaningless_one_refused(project):
     project.train()
-    (project.folder / "tokens").write_text("b\na\nc\n▁\n")
+    (project.folder / "tokens").write_text("b\na\nc\n▁\n", encoding="utf-8")
     for change, message in [
         ("model.tds_groups.0.channels=3", "another shape"),
         ("model.tds_groups.0.stride=1", "another shape"),
@@ -124,7 +129,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(project, damage):
 def test_a_later_format_is_refused_and_left_alone(project):
     project.train()
     manifest = project.checkpoints()[-1] / "manifest.json"
-    manifest.write_text(json.dumps({"version": 2}))
+    manifest.write_text(json.dumps({"version": 2}), encoding="utf-8")
     assert "Upgrade" in project.train("--restore", status=2) and manifest.exists()
 
 
@@ -149,7 +154,7 @@ def test_two_runs_cannot_write_to_one_folder(project):
 
 def test_a_run_folder_of_format_1_continues_and_evaluates(project):
     folder = shutil.copytree(ROOT / "tests/fixtures/run-format-1", project.folder / "run")
-    saved = json.loads((folder / "config.json").read_text())
+    saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     overrides = [f"model={json.dumps(saved['model'])}", "criterion_type=asg"]
     assert "1 epochs and 7 updates are done" in project.train("--restore", *overrides)
     assert [(e["updates"], e["train"]["utterances"]) for e in project.epochs()] == [

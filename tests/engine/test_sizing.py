@@ -50,7 +50,9 @@ def test_auto_finds_what_fits_and_changes_no_weight_even_with_dropout(project, s
     output = project.train(*model, *AUTO)
     limit = re.search(r"max_seconds_per_rank is (\d+) s, the most that fits", output)
     assert 4 <= int(limit[1]) <= 6
-    assert '"max_seconds_per_rank": "auto"' in (project.folder / "run/config.json").read_text()
+    assert '"max_seconds_per_rank": "auto"' in (project.folder / "run/config.json").read_text(
+        encoding="utf-8"
+    )
     project.call("evaluate", "--checkpoint_path", project.folder / "run", "--split", "train")
 
     small_device.seconds = math.inf

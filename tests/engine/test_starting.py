@@ -44,10 +44,10 @@ def test_parameters_are_frozen_or_given_a_rate_by_pattern(project):
 
 def test_a_dry_run_leaves_nothing_and_touches_no_run(project):
     project.train()
-    before = (project.folder / "run/train.log").read_text()
+    before = (project.folder / "run/train.log").read_text(encoding="utf-8")
     output = project.train("--dry_run")
     assert "Validation Set" in output and "All 3 updates" in output
-    assert (project.folder / "run/train.log").read_text() == before
+    assert (project.folder / "run/train.log").read_text(encoding="utf-8") == before
 
 
 def test_overfitting_learns_its_batches_by_heart(project):
@@ -88,13 +88,15 @@ def test_one_rank_runs_in_this_process_under_the_debugging_flags(project, monkey
 def test_each_start_records_what_it_was_made_of(project, monkeypatch):
     monkeypatch.chdir(project.folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    (project.folder / "notes.txt").write_text("one\n")
+    (project.folder / "notes.txt").write_text("one\n", encoding="utf-8")
     for words in (["init", "-q"], ["add", "notes.txt"], ["commit", "-qm", "Start"]):
         subprocess.run([*git, *words], check=True)
-    (project.folder / "notes.txt").write_text("two\n")
+    (project.folder / "notes.txt").write_text("two\n", encoding="utf-8")
     project.train("optim.epochs=1")
     project.train("--restore", "data.num_samples=9")
-    first, second = json.loads((project.folder / "run/provenance.json").read_text())["starts"]
+    first, second = json.loads(
+        (project.folder / "run/provenance.json").read_text(encoding="utf-8")
+    )["starts"]
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     assert first["git"][0]["commit"] == commit and "-one\n+two" in first["git"][0]["diff"]
     assert first["packages"]["numba"] and first["hardware"]["cores"]
@@ -119,7 +121,7 @@ def test_the_average_of_kept_checkpoints_is_a_run_of_its_own(project):
 def test_a_conformer_trains_on_pieces_learned_at_the_start(project, criterion):
     settings = [*CONFORMER, f"criterion_type={criterion}", "data.num_pieces=7", "optim.step_size=9"]
     project.train(*settings, "data.prepend_wordsep=true")
-    tokens = (project.folder / "run/tokens.txt").read_text().split()
+    tokens = (project.folder / "run/tokens.txt").read_text(encoding="utf-8").split()
     assert len(tokens) == 7 and max(map(len, tokens)) > 1
     project.train(*settings, "data.prepend_wordsep=true", "optim.epochs=3", "--restore")
     losses = [each["validation"]["loss"] for each in project.epochs()]

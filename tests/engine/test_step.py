@@ -179,9 +179,9 @@ def test_the_compiled_model_trains_alike_and_compiles_once_for_all_lengths(assem
 
 def test_a_profile_holds_the_phases_of_just_those_steps(project):
     project.train("--profile", "2:4")
-    events = json.loads((project.folder / "run/profile/rank0.trace.json").read_text())[
-        "traceEvents"
-    ]
+    events = json.loads(
+        (project.folder / "run/profile/rank0.trace.json").read_text(encoding="utf-8")
+    )["traceEvents"]
     names = [event["name"] for event in events if event.get("cat") == "user_annotation"]
     assert [names.count(name) for name in ("ds_fetch", "model_fwd", "bwd", "optim")] == [3] * 4
 

@@ -29,7 +29,9 @@ MODELS = {
 @pytest.mark.parametrize(("name", "kind"), [("tds", TDS), ("tds2d", TDS2d), ("rnn", RNN)])
 def test_emissions_match_gtn_applications(shared, name, kind):
     folder = shared / "reference" / name
-    model = kind(16, 28, **json.loads((folder / "config.json").read_text())["model"]).eval()
+    model = kind(
+        16, 28, **json.loads((folder / "config.json").read_text(encoding="utf-8"))["model"]
+    ).eval()
     model.load_state_dict(torch.load(folder / "model.checkpoint"))
     emissions, _ = model(torch.from_numpy(np.load(shared / "reference/features_16.npy"))[None])
     np.testing.assert_allclose(emissions[0].detach(), np.load(folder / "emissions.npy"), atol=1e-5)

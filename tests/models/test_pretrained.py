@@ -88,7 +88,9 @@ def test_a_run_needs_its_encoders_source_no_more(project, encoder, corpus):
     )
     run = project.folder / "run"
     project.call("evaluate", "--checkpoint_path", run, "--split", "test")
-    first = json.loads((run / "eval/test/hypotheses.jsonl").read_text().splitlines()[0])
+    first = json.loads(
+        (run / "eval/test/hypotheses.jsonl").read_text(encoding="utf-8").splitlines()[0]
+    )
     assert asr.Recognizer.load(run).transcribe(corpus / "test0.wav") == first["hypothesis"]
     assert "within" in project.call("export", "--checkpoint_path", run)
 

@@ -22,7 +22,8 @@ def preprocessor(characters="", **settings):
     [
         (" e\u0301te\u0301\u00a0\tx▁y\n", {}, "été x y"),
         ("ﬁ Ａ", {"unicode_form": "NFKC"}, "fi A"),
-        ("Straße ΟΔΟΣ", {"fold_case": True}, "strasse οδοσ"),
+        ("Straße ΟΔΟΣ", {"fold_case": True}, "straße οδος"),
+        ("Straße ΟΔΟΣ", {"fold_case": True, "version": 1}, "strasse οδοσ"),
         ("“Don’t,” 'well-known' ¿sí? 好。", {"remove_punctuation": True}, "Don't well known sí 好"),
         ("हिन्दी। 5+3", {"remove_punctuation": True}, "हिन्दी 5+3"),
     ],
@@ -48,8 +49,8 @@ def test_graphemes_are_sorted_and_text_comes_back():
 
 
 def test_a_word_that_the_lexicon_lacks_is_spelled_by_letters(tmp_path):
-    (tmp_path / "tokens").write_text("▁ab\nb\na\n▁\n")
-    (tmp_path / "lexicon").write_text("abb ▁ab b\n")
+    (tmp_path / "tokens").write_text("▁ab\nb\na\n▁\n", encoding="utf-8")
+    (tmp_path / "lexicon").write_text("abb ▁ab b\n", encoding="utf-8")
     made = preprocessor(tokens=tmp_path / "tokens", lexicon=tmp_path / "lexicon")
     assert made.to_index("abb ba").tolist() == [0, 1, 3, 1, 2]
     assert (made.unknown("abz"), made.reference("abb abz")) == (["z"], "abb abz")
@@ -90,7 +91,11 @@ def test_other_toolkits_lexicons(shared, tmp_path):
     assert Preprocessor.load(tmp_path).to_index("you zzq").equal(made.to_index("you zzq"))
 
     def with_its_phones(path):
-        phones = {p for line in path.read_text().splitlines() for p in line.split("\t")[-1].split()}
+        phones = {
+            p
+            for line in path.read_text(encoding="utf-8").splitlines()
+            for p in line.split("\t")[-1].split()
+        }
         return read_lexicon(path, TokenTable(sorted(phones)), PLAIN)
 
     lexicon = with_its_phones(formats / "lexicon/english_us_mfa_reduced.dict")
@@ -109,8 +114,8 @@ def test_other_toolkits_lexicons(shared, tmp_path):
     ],
 )
 def test_faulty_tokens_and_lexicons_are_named(tmp_path, tokens, lexicon, message):
-    (tmp_path / "tokens").write_text(tokens)
-    (tmp_path / "lexicon").write_text(lexicon)
+    (tmp_path / "tokens").write_text(tokens, encoding="utf-8")
+    (tmp_path / "lexicon").write_text(lexicon, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         preprocessor(tokens=tmp_path / "tokens", lexicon=tmp_path / "lexicon")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from asr.criteria.kernels import checked, cpu, reference
 from asr.criteria.lattice import PackedLattice
-from asr.native import gpu
+from asr.native import gpu, jit
 
 
 class Backend(Protocol):
@@ -48,4 +48,4 @@ def backend_for(emissions: Tensor) -> Backend:
         return reference
     if gpu.takes_triton(emissions):
         return checked
-    return cpu if emissions.is_cpu else reference
+    return cpu if emissions.is_cpu and jit.can_launch() else reference

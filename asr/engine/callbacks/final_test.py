@@ -1,8 +1,7 @@
 """Score the best weights on the test sets when training ends."""
 
-from asr.engine.analysis import write_results
+from asr.engine.analysis import results_folder, write_results
 from asr.engine.callbacks.recorder import Recorder
-from asr.engine.callbacks.saver import Saver
 from asr.engine.events import Callback
 from asr.engine.loop import Trainer
 from asr.engine.scoring import log_omissions
@@ -14,8 +13,8 @@ from asr.reporting.log import log
 class FinalTest(Callback):
     """It follows the last save, so a restore drops its record and a later end writes it anew."""
 
-    def __init__(self, saver: Saver, recorder: Recorder) -> None:
-        self.saver, self.recorder = saver, recorder
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
 
     def on_finish(self, trainer: Trainer) -> None:
         if not (names := trainer.config.evaluation.test_sets):
@@ -23,7 +22,7 @@ class FinalTest(Callback):
         system = System(trainer.config, trainer.data.preprocessor)
         with trainer.optimizer.averaged():
             last = trainer.strategy.weights()
-        system.load_state_dict(trainer.group.broadcast(self.saver.best_weights or last))
+        system.load_state_dict(trainer.group.broadcast(trainer.best.weights or last))
         system.to(trainer.group.device)
         scores = {}
         for name in names:
@@ -32,6 +31,7 @@ class FinalTest(Callback):
             log_omissions(tally, name)
             log.info("Test on %s: %s", name, lines.scores(tally.counts))
             if trainer.rank == 0:
-                write_results(self.saver.folder.path, trainer.data, name, tally, scores[name])
+                output = results_folder(self.recorder.folder.path, name)
+                write_results(output, trainer.data, name, tally, scores[name])
         progress = trainer.progress
         self.recorder.record(trainer, "test", progress.epoch + bool(progress.position), test=scores)

@@ -59,7 +59,7 @@ class Recorder(Callback):
         if trainer.rank:
             return
         where = {"event": event, "epoch": epoch, "updates": trainer.progress.updates}
-        when = {"time": round(time.time(), 3), "learning_rate": trainer.optimizer.rate}
+        when = {"time": round(time.time(), 3), "learning_rate": trainer.progress.learning_rate}
         line = as_json(where | when | values)
         trainer.progress.records.append(line)
         self.folder.add_record(line)

@@ -50,7 +50,7 @@ class Reporter(Callback):
         self._log_too_long(done.too_long)
         if result.epoch % config.log.every_epochs and result.epoch != config.optim.epochs:
             return
-        rate = trainer.optimizer.rate
+        rate = done.learning_rate
         log.info(
             "%s", lines.epoch_complete(result.epoch, done.updates, done.train, done.seconds, rate)
         )

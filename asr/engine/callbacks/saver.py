@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from asr.config.schema import CheckpointConfig
 from asr.engine import checkpoints
@@ -25,11 +24,9 @@ class Saver(Callback):
         folder: RunFolder,
         config: CheckpointConfig,
         description: dict[str, Any],
-        best_weights: dict[str, Tensor] | None,
         progress: Progress,
     ) -> None:
         self.folder, self.config, self.description = folder, config, description
-        self.best_weights = best_weights  # Whole on rank 0.
         self._saved = checkpoints.name_for(vars(progress))
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1, "saver")
@@ -80,11 +77,11 @@ class Saver(Callback):
             "progress": progress.state_dict(),
         }
         if is_best:
-            self.best_weights = usable_weights(state)
+            trainer.best.weights = usable_weights(state)
         self._saved, self._saved_at = name, time.monotonic()
         if trainer.rank:
             return
-        state["best_weights"] = self.best_weights
+        state["best_weights"] = trainer.best.weights
         write = functools.partial(self.folder.save, state, self.config.keep, is_best)
         if outlasting:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.

@@ -1,0 +1,68 @@
+"""Scripts that are written without spaces, and the short units that stand in for their words."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from asr.text.tags import TAG
+
+_SPACELESS = re.compile(
+    "["
+    "\u0e00-\u109f"  # Thai, Lao, Tibetan, Myanmar
+    "\u1780-\u17ff"  # Khmer
+    "\u3001-\u312f\u31a0-\u31ff\uff66-\uff9f"  # Kana, Bopomofo, and their punctuation
+    "\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"  # Han
+    "\uff01\uff0c\uff1a\uff1b\uff1f"  # Full-width punctuation
+    "]"
+)
+# Thai and Lao vowels that are written before their consonant, and Khmer's and Myanmar's signs that
+# stack the next consonant below this one.
+_JOINS_THE_NEXT = frozenset("เแโใไເແໂໃໄ\u17d2\u1039")
+# Vowels that Unicode counts as letters, small kana, and the marks for length and voicing.
+_JOINS_THE_LAST = frozenset("ะาำๅະາຳゃゅょぁぃぅぇぉャュョァィゥェォーﾞﾟ")
+# Text that was cut into words has a space at more than this share of the joins between its units.
+_SEGMENTED_SHARE = 0.25
+
+
+def is_spaceless(character: str) -> bool:
+    return bool(_SPACELESS.match(character))
+
+
+def joins_without_space(before: str, after: str) -> bool:
+    """Whether a script without spaces stands on both sides of a join."""
+    return is_spaceless(before[-1:]) and is_spaceless(after[:1])
+
+
+def split_units(word: str) -> list[str]:
+    """Each character of a script without spaces, with its marks. Other runs and tags stay whole."""
+    if not _SPACELESS.search(word):
+        return [word]
+    units = []
+    for place, part in enumerate(TAG.split(word)):
+        inner = () if place % 2 else range(1, len(part))
+        starts = [at for at in inner if _starts_a_unit(part[at - 1], part[at])]
+        units += [part[start:end] for start, end in itertools.pairwise([0, *starts, len(part)])]
+    return [unit for unit in units if unit]
+
+
+def has_words(texts: Iterable[str]) -> bool:
+    """False where most of the text is in a script without spaces, and was not cut into words."""
+    spaceless_units = other_units = spaces = joins = 0
+    for text in texts:
+        units = [unit for word in text.split() for unit in split_units(word)]
+        count = sum(is_spaceless(unit[0]) for unit in units)
+        spaceless_units += count
+        other_units += len(units) - count
+        spaces += text.count(" ")
+        joins += max(len(units) - 1, 0)
+    return spaceless_units <= other_units or spaces > _SEGMENTED_SHARE * joins
+
+
+def _starts_a_unit(before: str, character: str) -> bool:
+    if before in _JOINS_THE_NEXT or character in _JOINS_THE_LAST:
+        return False
+    category = unicodedata.category(character)
+    if category[0] == "M" or category in ("Po", "Pe", "Pf"):
+        return False
+    return is_spaceless(before) or is_spaceless(character)

@@ -1,0 +1,106 @@
+"""What earlier code stored opens whole. `fixtures/release-1` was written by commit 24a6322."""
+
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+import asr
+from asr.text import Preprocessor
+from tests.helpers import (
+    ROOT,
+    read_json,
+    read_rows,
+    write_corpus,
+    write_rows,
+    write_text,
+)
+
+# Its run holds out by position, folds case, strips a tag's brackets, and has a weight of 2 with
+# three speeds. It was stopped in mid-epoch; `finished` has the weights that its code went on to.
+RELEASED = ROOT / "tests/fixtures/release-1"
+
+
+@pytest.fixture
+def released(project):
+    """The run's folder, and the override for the corpus that it was trained on."""
+    corpus = write_corpus(project.folder / "corpus", (17, 1, 4))
+    (corpus / "validation.json").unlink()
+    rows = read_rows(corpus / "train.json")
+    write_rows(corpus / "train.json", [row | {"text": f"{row['text']} [ß\u200b]"} for row in rows])
+    project.config = RELEASED / "config.json"
+    return shutil.copytree(RELEASED / "run", project.folder / "run"), f"data.data_path={corpus}"
+
+
+HELD = RELEASED / "run/eval/validation/hypotheses.jsonl"
+
+
+def ids(rows):
+    return {row["id"] for row in rows}
+
+
+def test_a_released_run_scores_alike_and_continues_to_the_same_weights(project, released):
+    _, data = released
+    held = read_rows(HELD)
+    assert project.evaluate("--override", data)[1] == held
+    assert held[0]["reference"].endswith(" ss\u200b")
+    assert "starts again" not in project.train("--restore", data, "optim.max_steps=12")
+    project.train("--restore", data)
+    project.assert_same_weights("run", RELEASED / "finished", 1e-4)
+    assert ids(project.evaluate()[1]) == ids(held)
+
+
+def test_a_released_run_keeps_its_holdout_if_the_corpus_has_grown(project, released):
+    (run, data), corpus = released, project.folder / "corpus"
+    rows = read_rows(corpus / "test.json") + read_rows(corpus / "train.json")
+    write_rows(corpus / "train.json", rows)
+    shutil.copytree(run, project.folder / "traceless")
+    project.train("--restore", data, "optim.max_steps=10")
+    assert ids(project.evaluate()[1]) == ids(read_rows(HELD))
+    write_text(project.folder / "traceless/worst.json", '{"split": "validation", "worst": []}')
+    assert "as it was" in project.train("--restore", data, run="traceless", status=2)
+
+
+def test_released_shards_open_whole(project, released):
+    packed = project.evaluate("--data", RELEASED / "shards")[1]
+    assert sorted(packed, key=str) == sorted(read_rows(HELD), key=str)
+
+
+def test_a_released_export_writes_what_its_run_does(project, released):
+    runtime, export = pytest.importorskip("onnxruntime"), RELEASED / "export"
+    exported = Preprocessor.load(export)
+    assert exported.tokens == read_json(export / "model.json")["tokens"]
+    assert exported.to_text(exported.to_index("[ß]").tolist()) == "ss"
+    samples = soundfile.read(project.folder / "corpus/test0.wav", dtype="float32")[0]
+    inputs = {"audio": samples[None], "lengths": np.array([len(samples)])}
+    scores, _ = runtime.InferenceSession(export / "model.onnx").run(None, inputs)
+    labels = [label for label, _ in itertools.groupby(scores[0].argmax(-1))]
+    text = exported.tokens_to_text(label for label in labels if label < exported.num_tokens)
+    assert (
+        asr.Recognizer.load(released[0]).transcribe(samples).split()
+        == text.replace("▁", " ").split()
+        != []
+    )
+
+
+def test_a_run_with_text_format_2_and_a_holdout_continues(project):
+    corpus = project.own_corpus()
+    (corpus / "validation.json").unlink()
+    run = shutil.copytree(ROOT / "tests/fixtures/run-text-2", project.folder / "run")
+    stored = Preprocessor.load(run)
+    assert (
+        stored.spell("ab [hum]") == ["▁", "ab", "▁", "[hum]"]
+        and stored.text_config.language == "tr"
+    )
+    project.config = run / "config.json"
+    settings = [
+        f"data.data_path={corpus}",
+        f"data.tokens={run}/tokens.txt",
+        f"data.lexicon={run}/lexicon.txt",
+    ]
+    assert "1 epochs and 4 updates are done" in project.train(
+        "--restore", "optim.epochs=2", *settings
+    )
+    assert [row["id"] for row in project.evaluate()[1]] == ["train4", "train6"]
