@@ -10,7 +10,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 # Each key's value for a run whose saved config is from before that key.
 _CORPUS = {"duration_cuts": False}
 _DATA = {**_CORPUS, "fill_batches": False, "vary_copies": False}
-_OPTIM = {"tf32": False}
+_OPTIM = {"tf32": False, "keyed_dropout": False}
 EARLIER_TEXT: dict[str, Any] = {"version": 1, "tags": "letters"}
 
 

@@ -79,6 +79,8 @@ class OptimConfig(Section):
     """Of the model's products. `fp16` scales the loss; `auto` looks at the hardware."""
     tf32: bool = True
     """Let a GPU's float32 products and convolutions round their inputs to TF32."""
+    keyed_dropout: bool = True
+    """Dropout follows the utterance. If false, on a CPU without `compile` it follows the rank."""
     compile: bool = False
     """Run the model through `torch.compile`."""
     max_skipped_in_a_row: PositiveInt = 20

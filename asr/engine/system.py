@@ -13,7 +13,7 @@ from asr.data.features import Stage
 from asr.engine.components import make_criterion, make_frontend, make_model
 from asr.engine.timers import Timers
 from asr.models import Conformer
-from asr.models.dropout import keyed_dropout
+from asr.models.dropout import dropout_by_batch, keyed_dropout
 from asr.models.pretrained import Pretrained
 from asr.text import Preprocessor
 
@@ -31,6 +31,7 @@ class System(nn.Module):
         self.frontend = make_frontend(config)
         self.dtype = torch.float32  # Of the model's products.
         self.dropout_seed = 0  # With an utterance's id, it decides that utterance's masks.
+        self._keys_dropout = config.optim.keyed_dropout or config.optim.compile
         # A criterion of the user's gets plain lists, and may keep state that a worker would lack.
         self.packs_ahead = config.has_built_in_criterion
         torch.default_generator.manual_seed(config.seed)
@@ -62,6 +63,9 @@ class System(nn.Module):
         """The emissions, then any intermediate ones, each with its share of the loss."""
         if not self.training:
             return self._emit(batch, features)
+        if not self._keys_dropout and features.is_cpu:
+            with dropout_by_batch():
+                return self._emit(batch, features)
         keys = batch.dropout_keys.to(features.device, non_blocking=True)
         with keyed_dropout(keys + self.dropout_seed):
             return self._emit(batch, features)

@@ -16,6 +16,15 @@ from torch import Tensor
 class Mask(NamedTuple):
     rate: float = 0.0
     seeds: Tensor | None = None  # [batch], on the device.
+    batch_seed: int | None = None  # In their place, one sequence that runs through the whole batch.
+
+    def seeds_for(self, hidden: Tensor) -> Tensor | None:
+        if self.batch_seed is None:
+            return self.seeds
+        row_step = hidden[0].numel() * WEYL_STEP
+        return torch.tensor(
+            [_unhash(self.batch_seed + row * row_step) for row in range(len(hidden))]
+        )
 
 
 NO_MASK = Mask()
@@ -28,6 +37,21 @@ class _Keys:
 
 
 _keyed: list[_Keys] = []
+_by_batch: list[bool] = []
+
+
+@contextlib.contextmanager
+def dropout_by_batch() -> Iterator[None]:
+    """In this block, masks on a CPU are those of a run without `optim.keyed_dropout`."""
+    _by_batch.append(True)
+    try:
+        yield
+    finally:
+        _by_batch.pop()
+
+
+def drops_by_batch() -> bool:
+    return bool(_by_batch)
 
 
 @contextlib.contextmanager
@@ -44,6 +68,8 @@ def draw_masks(count: int, rate: float, hidden: Tensor) -> list[Mask]:
     """Independent masks for the utterances of `hidden`, which is [batch, ...]."""
     if not rate:
         return [NO_MASK] * count
+    if _by_batch:
+        return [Mask(rate, batch_seed=int(torch.randint(2**32, (1,)))) for _ in range(count)]
     batch, device = hidden.shape[0], hidden.device
     # A model of the user's may run one of ours on other rows than the batch's.
     if _keyed and len(_keyed[-1].keys) == batch:
@@ -64,3 +90,11 @@ WEYL_STEP, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
 
 def threshold_and_gain(rate: float) -> tuple[int, float]:
     return round(rate * 2**24), 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def _unhash(bits: int) -> int:
+    """The seed whose sequence starts at these bits: the finaliser's steps, undone."""
+    bits %= 2**32
+    bits = (bits ^ (bits >> 16)) * pow(SECOND_FACTOR, -1, 2**32) % 2**32
+    bits = (bits ^ (bits >> 13) ^ (bits >> 26)) * pow(FIRST_FACTOR, -1, 2**32) % 2**32
+    return bits ^ (bits >> 16)

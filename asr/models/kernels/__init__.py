@@ -24,7 +24,7 @@ def activate(
         hidden=hidden,
         bias=bias,
         lengths=lengths,
-        seeds=mask.seeds,
+        seeds=mask.seeds_for(hidden),
         dropout=mask.rate,
         activation=activation,
     )
@@ -48,7 +48,7 @@ def instance_norm(
         norm_weight=norm.weight,
         norm_bias=norm.bias,
         lengths=lengths,
-        seeds=mask.seeds,
+        seeds=mask.seeds_for(hidden),
         dropout=mask.rate,
         relu=relu,
     )[0]
@@ -74,7 +74,7 @@ def layer_norm(
         norm_weight=norm.weight,
         norm_bias=norm.bias,
         lengths=lengths,
-        seeds=mask.seeds,
+        seeds=mask.seeds_for(hidden),
         dropout=mask.rate,
         scale=scale,
         silu=silu,
