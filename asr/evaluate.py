@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
     beam = bool(args.beam or args.tune or searching)
     split = args.split or (EVERYTHING if args.data else "validation")
-    options = Options(split, not args.load_last, beam, args.tune, args.output)
+    options = Options(split, not args.load_last, beam, args.tune, args.output, bool(args.data))
     return launch(EvaluationJob(config, folder, options), Cluster.from_flags(args))
 
 

@@ -42,7 +42,7 @@ _has_warned_of_cancelling = False
 class AudioError(InputError):
     """Audio that cannot be used. `kind` names the defect.
 
-    If it `is_absent`, the storage did not deliver the bytes, which may themselves be sound.
+    If it `is_absent`, the storage did not deliver the bytes, and may do so later.
     """
 
     def __init__(
@@ -147,11 +147,11 @@ def mix_channels(samples: ndarray, name: str) -> ndarray:
 
 
 def why_absent(audio: Audio) -> str | None:
-    """Why the storage does not deliver this audio now, or None if it does."""
+    """Why this audio cannot even be opened now, or None if it can."""
     try:
         probe(audio)
     except AudioError as error:
-        return str(error) if error.is_absent else None
+        return str(error)
     return None
 
 
@@ -172,7 +172,10 @@ def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) 
     if decoder.frames <= 0:
         raise AudioError(f"{name} holds no samples. Replace it or remove its entry.", "empty audio")
     if (audio.channel or 0) >= decoder.channels:
-        raise AudioError(f"{name} has no channel {audio.channel}, counting from 0. Correct it.")
+        raise AudioError(
+            f"{name} has no channel {audio.channel}, counting from 0. Correct it, or if its column "
+            'means something else, set data.columns.channel to "".'
+        )
     start = round(audio.offset_seconds * rate)
     available = decoder.frames - start
     count = available if audio.duration_seconds is None else round(audio.duration_seconds * rate)

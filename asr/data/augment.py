@@ -83,6 +83,12 @@ class Noise:
             if not paths:
                 raise InputError(f"data.augment.noise_path: {config.noise_path} holds no audio.")
 
+    def why_absent(self, number: int) -> str | None:
+        """Why one of the recordings cannot be opened now, or None if it can."""
+        if not self.recordings:
+            return None
+        return audio.why_absent(Audio(self.recordings[number % len(self.recordings)][0]))
+
     def add(self, samples: ndarray, rng: random.Random) -> ndarray:
         if rng.random() >= self.config.noise_probability:
             return samples

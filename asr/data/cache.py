@@ -79,6 +79,9 @@ def cached(
             verified[str(folder)] = _stamp(folder)
             return load(folder)
     except OSError as error:
+        at_fault = Path(os.fsdecode(error.filename or folder))
+        if not (at_fault.is_relative_to(folder.parent) or folder.is_relative_to(at_fault)):
+            raise InputError(f"{at_fault} cannot be read: {error.strerror}. Check it.") from None
         raise InputError(
             f"The cache {folder} cannot be built: {error}. Free some space or set data.cache_dir."
         ) from None

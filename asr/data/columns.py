@@ -21,7 +21,7 @@ _NAMES = {
     "offset": "offset",
     "start": "start start_time",
     "end": "end stop end_time",
-    "channel": "channel channel_selector channel_id",
+    "channel": "channel channel_selector",
 }
 
 

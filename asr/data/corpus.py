@@ -77,11 +77,6 @@ class Corpus:
         return self._column([index.identities for index in self.indexes])
 
     @property
-    def absent(self) -> ndarray:
-        """Whether the storage failed to deliver each utterance's audio when it was indexed."""
-        return self._column([np.isin(np.arange(len(i)), i.meta["absent"]) for i in self.indexes])
-
-    @property
     def speakers(self) -> ndarray:
         return self._column([index.speakers for index in self.indexes])
 

@@ -142,6 +142,8 @@ class Data:
 
     def _check_spelling(self, corpus: Corpus) -> None:
         preprocessor, config = self.preprocessor, self.config
+        if not (preprocessor.lexicon or preprocessor.pieces):
+            return
         sample = [
             corpus[position] for position in range(0, len(corpus), len(corpus) // _SAMPLE + 1)
         ]
@@ -250,5 +252,6 @@ def explain_unknown(unit: str, config: DataConfig) -> str:
         )
     return (
         f"{name} is not in {config.tokens}. Add it there, set data.text to normalise it away, or "
-        "remove data.tokens to take the alphabet from the training text."
+        "remove data.tokens to take the alphabet from the training text. Other tokens need a "
+        "new run."
     )

@@ -115,7 +115,9 @@ class CorpusExamples:
 
     def why_absent(self, position: int) -> str | None:
         utterance = self.corpus[position]
-        return None if _was_faulty(utterance) else audio.why_absent(utterance.audio)
+        if _was_faulty(utterance):
+            return None
+        return audio.why_absent(utterance.audio) or self._noise.why_absent(position)
 
     def audio_state(self, position: int) -> object:
         where = self.corpus[position].audio
@@ -140,7 +142,9 @@ class CorpusExamples:
         except audio.AudioError as error:
             # Raised in a worker, it would reach the user inside a traceback.
             example.error = f"{utterance.origin}: {error}"
-            example.is_absent = error.is_absent and not _was_faulty(utterance)
+            example.is_absent = not _was_faulty(utterance) and (
+                error.is_absent or bool(audio.why_absent(utterance.audio))
+            )
         if rng and not example.error:
             shape = self.frontend.mask_shape(example.inputs, example.num_frames)
             example.masks = draw_masks(config.augment, *shape, rng)

@@ -32,6 +32,7 @@ Reader = Callable[[Source, str], Iterable[Utterance]]
 # Beyond it, a sample decides whether the stated lengths can be trusted.
 EXHAUSTIVE_LIMIT = 20_000
 _SAMPLE = 1000
+_FAULTY_SHARE = 0.002
 _TEXTS_AT_ONCE = 10_000
 _RETRY_SECONDS = (0.1, 0.5)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -69,7 +70,7 @@ def _is_current(folder: Path) -> bool:
     if not (unchanged and index.meta["reusable"]):
         return False
     # A read may have failed for a reason that left no mark on the file.
-    failed = np.isnan(index.seconds).nonzero()[0].tolist()
+    failed = np.isnan(index.seconds).nonzero()[0].tolist() if index.findings else []
     return all(isinstance(_probe(index[position].audio), audio.AudioError) for position in failed)
 
 
@@ -90,7 +91,7 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
         source.note(f"{columns.empty_texts:,} texts of {subset} are empty, and so mean silence.")
     np.save(folder / "offsets.npy", columns.offsets)
     records = Records(folder)
-    seconds, absent = _measure(records, np.array(columns.seconds, np.float64), source)
+    seconds = _measure(records, np.array(columns.seconds, np.float64), source)
     np.save(folder / "seconds.npy", seconds)
     np.save(folder / "flags.npy", _shared_ids(records, columns, source))
     np.save(folder / "keys.npy", columns.keys)
@@ -102,7 +103,6 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
         "reusable": source.reusable,
         "consulted": source.consulted,
         "variables": source.variables,
-        "absent": absent,
         "tags": columns.tags,
         "characters": columns.characters,
         "findings": source.findings,
@@ -219,16 +219,12 @@ def _shard(where: Audio) -> int:
     return zlib.crc32(os.fsencode(where.source + group))
 
 
-def _measure(records: Records, stated: ndarray, source: Source) -> tuple[ndarray, list[int]]:
-    """Each utterance's length, from its audio's header wherever the stated one is in doubt.
-
-    Also the positions of those whose audio the storage did not deliver.
-    """
+def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
+    """Each utterance's length, from its audio's header wherever the stated one is in doubt."""
     seconds = stated.copy()
     done = np.zeros(len(records), bool)
 
     cut: list[int] = []
-    absent: list[int] = []
 
     def probe(position: int) -> float | audio.AudioError:
         where = records[position].audio
@@ -248,8 +244,6 @@ def _measure(records: Records, stated: ndarray, source: Source) -> tuple[ndarray
                 results[number] = probe(positions[number])
         for position, result in zip(positions, results):
             if isinstance(result, audio.AudioError):
-                if result.is_absent:
-                    absent.append(int(position))
                 utterance = records[position]
                 source.reject(utterance.origin, str(result), result.kind)
                 source.watch_faulty(utterance.audio.source)
@@ -265,6 +259,8 @@ def _measure(records: Records, stated: ndarray, source: Source) -> tuple[ndarray
     if probe_all(sample):
         wrong = probe_all(~done)
         source.note(f"{wrong:,} stated durations differ from the audio's own, which are used.")
+    elif np.isnan(seconds[sample]).sum() > _FAULTY_SHARE * sample.sum():
+        probe_all(~done)  # Or training would meet so many that it took them for an outage.
     plausible = (stated > 0) & (stated <= audio.MAX_UTTERANCE_SECONDS)
     probe_all(~plausible | _absent(records, ~done))
     if cut:
@@ -274,7 +270,7 @@ def _measure(records: Records, stated: ndarray, source: Source) -> tuple[ndarray
             "data.duration_cuts=false reads them whole, or in a list with offsets, "
             'data.columns.offset="".'
         )
-    return seconds, absent
+    return seconds
 
 
 def _may_pass(result: float | audio.AudioError) -> bool:

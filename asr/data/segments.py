@@ -71,6 +71,8 @@ class Cutter:
     def _span(
         self, path: str, cells: dict[str, Any], layout: Layout, stated: float | None
     ) -> Span | None:
+        if "offset" not in cells and "end" not in cells:
+            return None
         offset, duration, start, end = (
             None if cells.get(role) in (None, "") else cells[role]
             for role in ("offset", "duration", "start", "end")

@@ -170,15 +170,16 @@ class Source:
         if written.startswith("/"):
             return written
         written = _PLACEHOLDER.sub("", written) if written[:1] in "{<$" else written
-        is_first = listed_in not in self._bases
-        bases, place = self.search_order(listed_in), self.places.get(listed_in)
+        known = self._bases.get(listed_in)
+        bases, place = known or self.search_order(listed_in), self.places.get(listed_in)
         candidates = bases if place is None else bases[: place + 1]
+        forms = (written, written.replace("\\", "/")) if "\\" in written else (written,)
         for number, base in enumerate(candidates):
-            for form in dict.fromkeys([written, written.replace("\\", "/")]):
+            for form in forms:
                 if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
                     if number != place:
                         self.places[listed_in] = number
-                        self.must_read_again |= not is_first and number != (place or 0)
+                        self.must_read_again |= bool(known) and number != (place or 0)
                     return os.path.normpath(path) if "./" in path and "../" not in path else path
         for base in candidates:
             self.watch_faulty(f"{base}/{written}")

@@ -1,10 +1,7 @@
 """Turn the `data` section into splits: subsets, a held-out set, mixing and filters."""
 
-import contextlib
 import functools
 import logging
-import re
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -12,9 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from asr.config import CorpusConfig, DataConfig
-from asr.data import audio, holdout
+from asr.data import holdout
 from asr.data.cache import cache_root, digest
 from asr.data.corpus import Corpus
+from asr.data.everything import read_everything
 from asr.data.holdout import Holdout, Traces
 from asr.data.index import Index
 from asr.data.indexing import open_index
@@ -28,8 +26,6 @@ log = logging.getLogger("asr")
 EVERYTHING = "*"  # As a split's name, all the subsets of a corpus together.
 
 _LISTED = 20
-_USUAL = ("train", "validation", "test")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test|eval)(?![a-z])")
 
 
 class LostHoldout(InputError):
@@ -67,7 +63,11 @@ class Splits:
     def whole(self, split: str) -> Corpus:
         """Every utterance of a split that has a text, usable or not."""
         if split == EVERYTHING:
-            return self._everything
+            read = functools.partial(self._subsets, self.config, self.module)
+            corpus, unread = read_everything(Path(self.config.data_path), read)
+            if unread:
+                self._say(f"Not read: {shortlist(unread)}. --data takes one list too.")
+            return corpus
         if split not in ("train", "validation"):
             return self._subsets(self.config, self.module, split)
         own = self._own_validation() if split == "validation" else None
@@ -161,36 +161,6 @@ class Splits:
                 "it holds out. Restore it once with the corpus as it was, and change it then."
             )
         return Holdout.of(pool, recovered, fold)
-
-    @functools.cached_property
-    def _everything(self) -> Corpus:
-        """The usual splits, and each list or folder with a split's word in its name.
-
-        A corpus without the usual splits is all of its lists and folders.
-        """
-        root = Path(self.config.data_path)
-        entries = sorted([*root.glob("[!.]*"), *root.glob("LibriSpeech/*")])
-        entries = [path for path in entries if path.suffix.lower() not in {*audio.SUFFIXES, ".txt"}]
-        indexes = self._found(["train"] if root.is_file() else _USUAL, MissingSplit)
-        others = dict.fromkeys(path.name.partition(".")[0] for path in entries)
-        names = [name for name in others if not indexes or _SPLIT_WORD.search(name)]
-        indexes += self._found([name for name in names if name not in _USUAL], InputError)
-        if not indexes:
-            raise InputError(f"{root} holds no utterances. Give the folder of lists, or one list.")
-        read = {Path(path) for index in indexes for path in index.meta["consulted"]}
-        kinds = {path.suffix for path in entries if path in read and path.is_file()}
-        if unread := [path.name for path in entries if path.suffix in kinds and path not in read]:
-            self._say(f"Not read in {root}: {shortlist(unread)}. --data takes one list too.")
-        # A split may come twice, as dev does beside validation.
-        distinct = {(len(index), index[0].origin if len(index) else ""): index for index in indexes}
-        return Corpus(list(distinct.values())).without_repeats()
-
-    def _found(self, names: Iterable[str], ignored: type[InputError]) -> list[Index]:
-        indexes = []
-        for name in names:
-            with contextlib.suppress(ignored):
-                indexes += self._subsets(self.config, self.module, name).indexes
-        return [index for index in indexes if len(index) or index.meta["rejected"]]
 
     def _subsets(self, corpus: CorpusConfig, module: ModuleType, split: str) -> Corpus:
         if not Path(corpus.data_path).exists() and not getattr(module, "MAKES_DATA", False):

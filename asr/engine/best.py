@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asr.engine.feeding import DataFault
 from asr.engine.progress import Progress, is_better
 from asr.engine.run_folder import RunFolder
 from asr.engine.scoring import Scorer, Scores
@@ -34,10 +35,8 @@ class Best:
         if weights := self.scorer.group.broadcast(self.weights):
             scores, found = self._validate(weights)
             if found != criteria:
-                raise RunError(
-                    "The validation audio changed while it was scored. Continue with --restore "
-                    "once it has settled."
-                )
+                message = "The validation audio changed while it was scored. Let it settle."
+                raise DataFault(self.scorer.group, RunError(message))
             progress.rescore_best(scores, config)
             log.info(
                 "The best weights have no score on the validation data as it is now, so they were "

@@ -16,7 +16,7 @@ from asr.data.dataset import Data
 from asr.data.holdout import Holdout, Traces
 from asr.data.loader import plan_evaluation
 from asr.data.source import MissingSplit
-from asr.data.splits import EVERYTHING, LostHoldout
+from asr.data.splits import LostHoldout
 from asr.decoding.beam import BeamSearch
 from asr.decoding.estimate import estimate_arpa
 from asr.decoding.words import Vocabulary
@@ -49,6 +49,7 @@ class Options:
     beam: bool = False
     tune: bool = False
     output: Path | None = None
+    is_new_corpus: bool = False
 
 
 class EvaluationJob(DataJob):
@@ -58,14 +59,14 @@ class EvaluationJob(DataJob):
             config = config.model_copy(update={"data": data})
         super().__init__(config)
         self.folder, self.options = folder, options
-        self._is_other_data = _is_other_data(config, folder, options.split)
+        self._is_other_data = options.is_new_corpus or _is_other_data(config, folder, options.split)
         self._holdout: Holdout | Traces | None = holdout_file.load(folder)
         self._vocabulary: Vocabulary | None = None
         self._ngram: str | None = None
 
     def open_data(self) -> Data:
         saved = Preprocessor.load(self.folder) if (self.folder / "text.json").exists() else None
-        if not saved and self.options.split == EVERYTHING and not self.config.data.tokens:
+        if not saved and self.options.is_new_corpus and not self.config.data.tokens:
             raise InputError(
                 f"{self.folder} does not store its tokens, and another corpus would give others. "
                 "Set data.tokens to a file that lists them."
@@ -107,7 +108,10 @@ class EvaluationJob(DataJob):
         try:
             self.open_splits(self.data)
         except MissingSplit as error:
-            raise InputError(f"{error} {_DATA_ADVICE}") from None
+            advice = (
+                "Leave --split out to score all." if self.options.is_new_corpus else _DATA_ADVICE
+            )
+            raise InputError(f"{error} {advice}") from None
         except LostHoldout:
             if not self._is_other_data:
                 raise
@@ -118,9 +122,9 @@ class EvaluationJob(DataJob):
 
     def _default_output(self) -> Path:
         """`eval/SPLIT`, unless other data would replace the results that are there."""
-        split, scored = self.options.split, describe_data(self.data, self.options.split)
+        scored = describe_data(self.data, self.options.split)
         usual = results_folder(self.folder, scored["split"])
-        if split != EVERYTHING:
+        if not self.options.is_new_corpus:
             if not self._is_other_data or not (usual / "summary.json").exists():
                 return usual
             with contextlib.suppress(InputError, LookupError, TypeError):
@@ -195,7 +199,7 @@ class EvaluationJob(DataJob):
 
 
 def _is_other_data(config: Config, run: Path, split: str) -> bool:
-    if split == EVERYTHING or "/" in split:
+    if "/" in split:
         return True
     try:
         saved = load_config(run / "config.json")

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from asr.config import Config, as_the_run_had, differences, parse_config
 from asr.data.dataset import Data
 from asr.data.loader import plan_updates
@@ -257,4 +259,6 @@ def _count_audio(config: Config, data: Data) -> dict[str, tuple[int, int]]:
     corpora = {
         name: data.splits.whole(name) for name in ["train", *config.evaluation.validation_sets]
     }
-    return {name: (int(corpus.absent.sum()), len(corpus)) for name, corpus in corpora.items()}
+    return {
+        name: (int(np.isnan(corpus.seconds).sum()), len(corpus)) for name, corpus in corpora.items()
+    }

@@ -43,7 +43,7 @@ def _summarise(folder: Path, name: str, with_audio: bool) -> Run:
     analyses = sorted(folder.glob("eval/*/analysis.json"), key=lambda path: path.stat().st_mtime)
     sources = [folder / "worst.json"] * (folder / "worst.json").exists() + analyses
     try:
-        run.evaluations = [read_json(path) for path in analyses]
+        run.evaluations = [read_json(path) | {"split": path.parent.name} for path in analyses]
         if sources:
             newest = read_json(max(sources, key=lambda path: path.stat().st_mtime))
             run.worst_split, run.worst = newest["split"], newest["worst"][:_WORST]

@@ -65,7 +65,8 @@ class Scorer:
                 ascii((row.reference, examples.audio_state(row.position)))
                 for row in tally.transcripts
             ]
-            fingerprint = digest(sorted(utterances), sorted(tally.unreadable))
+            unreadable = [error.partition(": ")[0] for error in tally.unreadable]  # Their origins.
+            fingerprint = digest(sorted(utterances), sorted(unreadable))
         metric = keys.metrics.get(keys.monitor)
         return [keys.monitor, keys.direction, metric, self.group.broadcast(fingerprint)]
 

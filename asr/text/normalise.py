@@ -45,10 +45,10 @@ def normalise(text: str, config: TextConfig) -> str:
     text = unicode_form(text, config)
     if config.fold_case:
         text = unicode_form(lower(text, config), config)
-    if config.tags == "drop":
-        text = TAG.sub(_gap, text)
-    if config.tags != "token":
+    if config.tags == "letters" or not TAG.search(text):
         return as_words(_without_punctuation(text, config))
+    if config.tags == "drop":
+        return as_words(_without_punctuation(TAG.sub(_gap, text), config))
     parts = TAG.split(text)
     parts[0::2] = [_without_punctuation(part, config) for part in parts[0::2]]
     parts[1::2] = [tag.replace(" ", "_") for tag in parts[1::2]]

@@ -97,7 +97,7 @@ def read_lexicon(path: Path, table: TokenTable, config: TextConfig) -> dict[str,
 def _without_commas(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
     """A spreadsheet saves `word,t o k e n s` or `word,t,o,k,e,n,s`, or the same with semicolons."""
     for delimiter in ",;":
-        if all(delimiter in line.split()[0][1:] for _, line in lines):
+        if sum(delimiter in line.split()[0][1:] for _, line in lines) > len(lines) / 2:
             rows = (
                 (number, next(csv.reader([line], delimiter=delimiter))) for number, line in lines
             )

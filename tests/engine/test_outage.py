@@ -116,3 +116,15 @@ def test_a_damaged_feature_cache_is_built_again(project):
         path.write_bytes(b"")
     assert "Caching the features" in project.train(*settings, run="again")
     project.assert_same_weights("run", "again")
+
+
+@pytest.mark.parametrize("blow", ["emptied files", "noise"])
+def test_other_ways_to_lose_the_audio_are_outages_too(project, blow):
+    corpus = project.own_corpus(in_folders=True)
+    noise = [f"data.augment.noise_path={corpus}/test", "data.augment.noise_probability=0.5"]
+    folder, action = ("test", "unlink()") if blow == "noise" else ("train", "write_bytes(b'')")
+    strike = project.callback(
+        "on_epoch_end", f"[path.{action} for path in Path({str(corpus / folder)!r}).iterdir()]"
+    )
+    assert "audio has gone away" in project.train(*SKIP, *noise, strike, status=1)
+    assert len(project.epochs()) == 1
