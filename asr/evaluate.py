@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_rank_flags(parser)
     args = parser.parse_args(argv)
     folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
+    if args.data == "":
+        parser.error("--data is empty. Give the path of a corpus")
     if args.data and args.tune and not args.split:
         parser.error("--tune would tune on the data that it scores. Give --split, or tune first")
 

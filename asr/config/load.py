@@ -122,7 +122,7 @@ def _number(text: str) -> float:
 def _parse_value(text: str) -> Any:
     """JSON, in which .5 may stand for 0.5, or else the text itself."""
     for form in (text, re.sub(r"(?<![\w.])\.(?=\d)", "0.", text)):
-        with contextlib.suppress(json.JSONDecodeError):
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(form, parse_float=_number)
     return text
 

@@ -116,6 +116,8 @@ class Recognizer:
     def align(self, recording: Recording, text: str, sample_rate: int | None = None) -> Transcript:
         """The words of a known text, normalised as in training, with their times."""
         preprocessor = self._preprocessor
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise InputError("The text holds bytes that are not UTF-8. Convert it with iconv.")
         text = normalise(text, preprocessor.text_config)
         if not self._segmented and WORDSEP in preprocessor.unknown(text):
             text = text.replace(" ", "")  # Such as where its lines ended.

@@ -222,7 +222,7 @@ def test_no_sequence_of_mishaps_loses_the_best_or_validates_on_trained_speech(
     ]
     project.train(*settings)
     run, epochs = project.folder / "run", 2
-    for action in rng.choices(["train", "kill", "damage", "grow"], k=9):
+    for action in rng.sample(["train", "kill", "damage", "grow"] * 3, 12):
         if action == "grow":
             rows += [spare.pop() for _ in range(3)]
             rng.shuffle(rows)
@@ -235,10 +235,11 @@ def test_no_sequence_of_mishaps_loses_the_best_or_validates_on_trained_speech(
         if action == "damage":
             damage_newest(project)
         before = project.evaluate()[0]["loss"]
-        epochs += rng.choice([0, 1, 1])
+        epochs += 0 if action == "damage" else 1
         fuse[0] = rng.randint(1, 25) if action == "kill" else -1
         with contextlib.suppress(Killed):
-            rate = rng.choice([0.003, 0.03, 0.5])
+            # Weights that are trained again after damage should mostly come out worse.
+            rate = rng.choice([0, 2] if action == "damage" else [0.003, 0.03, 0.03])
             project.train(*settings, f"optim.epochs={epochs}", f"optim.learning_rate={rate}")
         fuse[0] = -1
         summary, scored = project.evaluate()
