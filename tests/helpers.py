@@ -149,7 +149,7 @@ class Project:
                 stdout=file, stderr=file, cwd=ROOT, env=os.environ | (env or {}),
                 start_new_session=True,
             )  # fmt: skip
-        process.output = output.read_text
+        process.output = lambda: output.read_text(encoding="utf-8")
         try:
             yield process
         finally:
