@@ -15,19 +15,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     folder = cli.used_run(parser, args)
     output = args.output or folder / "export"
-    names = (
-        "model.onnx",
-        "model.json",
-        "text.json",
-        "tokens.txt",
-        "tokens.model",
-        "lexicon.txt",
-        "lm.arpa",
-    )
-    is_run_folder = output.resolve() == folder.resolve()  # It has the tokens already.
-    refuse_to_replace(
-        [output / name for name in names[: 2 if is_run_folder else None]], args.overwrite
-    )
+    names = ["model.onnx", "model.json"]
+    if output.resolve() != folder.resolve():  # The run folder has the rest already.
+        names += ["text.json", "tokens.txt", "tokens.model", "lexicon.txt", "lm.arpa"]
+    refuse_to_replace([output / name for name in names], args.overwrite)
 
     from asr.engine.trust import open_config
     from asr.inference.exporting import export

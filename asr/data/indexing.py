@@ -176,14 +176,14 @@ class _Columns:
         self.empty_texts = 0
 
     def count_characters(self, texts: list[str]) -> None:
-        letters = "\n".join(texts)
+        letters = lines = "\n".join(texts)
         if self.tags_are_units:
             self.characters.update(TAG.findall(letters))
             letters = TAG.sub("", letters)
         encoded = letters.replace("\n", "").encode("utf-32-le", "surrogatepass")
         counts = np.bincount(np.frombuffer(encoded, np.uint32))
         self.characters.update({chr(code): int(counts[code]) for code in counts.nonzero()[0]})
-        self.content.update("\n".join(texts).encode(errors="surrogatepass"))
+        self.content.update(lines.encode(errors="surrogatepass"))
         self.empty_texts += texts.count("")
         texts.clear()
 

@@ -35,9 +35,8 @@ class Cutter:
         self.source, self.name, self.duration_cuts = source, name, duration_cuts
         self._list_paths = list_paths
         self._probe = functools.lru_cache(maxsize=1024)(_probe)
-        self._examples: dict[
-            str, str
-        ] = {}  # What the log should say, and a row that it is true of.
+        # What the log should say, and a row that it is true of.
+        self._examples: dict[str, str] = {}
 
     def cut(
         self, path: str, written: str, cells: dict[str, Any], layout: Layout, origin: str

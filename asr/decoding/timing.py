@@ -62,8 +62,10 @@ def _letters_on(
         frames = list(run)
         first, label = frames[0], path[frames[0]]
         written, repeatable = labels.write(label, repeatable)
+        if not written:
+            continue
+        best = log_probabilities[frames, label].max()
         for place, letter in enumerate(written):
             start = first + len(frames) * place / len(written)
             end = first + len(frames) * (place + 1) / len(written)
-            best = log_probabilities[frames, label].max()
             yield _Letter(letter, start, end, best, (first, frames[-1] + 1))

@@ -89,12 +89,14 @@ def write_worst(run: Path, data: Data, split: str, tally: Tally) -> None:
 def _with_distinct_ids(transcripts: list[Transcript]) -> list[Transcript]:
     """A corpus may give two recordings one id, and sclite takes no spaces or brackets in it."""
     taken: set[str] = set()
+    last_number: dict[str, int] = {}  # Or many rows with one id would each count from 1.
     distinct = []
     for transcript in transcripts:
-        name, number = transcript.id, 1
+        name, number = transcript.id, last_number.get(transcript.id, 1)
         while _trn_name(name) in taken:
             number += 1
             name = f"{transcript.id}#{number}"
+        last_number[transcript.id] = number
         taken.add(_trn_name(name))
         distinct.append(transcript._replace(id=name))
     return distinct

@@ -22,7 +22,7 @@ from asr.inference.listener import Heard, Listener
 from asr.inference.trained import load_system
 from asr.text import WORDSEP, Preprocessor, normalise
 from asr.text.normalise import lower
-from asr.text.scripts import has_words, joins_without_space, split_units
+from asr.text.scripts import has_words, joins_without_space, units_of
 from asr.text.transcripts import Transcript, Word
 
 _LONGEST_WINDOW = 1e9  # Seconds. It stands in for infinity.
@@ -39,7 +39,7 @@ class Recognizer:
     ) -> None:
         """Unless the training text was `segmented` into words, each character gets its times."""
         self._segmented = segmented
-        self._split = str.split if segmented else split_units
+        self._split = str.split if segmented else units_of
         self._system, self._preprocessor, self._beam = system, preprocessor, beam
         self._labels = search.labels_of(system.criterion, preprocessor)
         self._listen = Listener(system, window_seconds).listen
@@ -139,7 +139,7 @@ class Recognizer:
         path = lattice.labels[0, states].tolist()
         found = words_on(path, _log_probabilities(scored.frames), self._labels, states, self._split)
         words = [_timed(each, times) for each in found]
-        names = [unit for word in text.split() for unit in self._split(word)]
+        names = self._split(text)
         if len(words) == len(names):  # A lexicon of phones writes them otherwise.
             words = [word._replace(word=name) for word, name in zip(words, names)]
         in_order = itertools.accumulate(words, lambda before, word: word.after(before))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from asr.text.scripts import has_words, split_units
+from asr.text.counts import Counts
+from asr.text.scripts import has_words, units_of
 
 Pair = tuple[str | None, str | None]  # A reference's word and the hypothesis's; None for a gap.
 Row = dict[str, Any]  # With id, reference, hypothesis, speaker and seconds.
@@ -18,6 +19,7 @@ Splitter = Callable[[str], list[str]]
 _RESAMPLES = 2000
 _DURATION_BOUNDS = (0, 1, 2, 4, 8, 16, 32, math.inf)
 _CONFUSIONS = 20
+_TOTALS = ("wer", "cer", "utterances", "words", "word_errors", "characters", "character_errors")
 
 
 def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[Pair]:
@@ -51,7 +53,7 @@ def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
 
 def counted_and_shown(references: Iterable[str]) -> tuple[Splitter, Splitter]:
     """What errors are counted in, and what they are shown in: words, where the text has them."""
-    return (str.split, str.split) if has_words(references) else (list, _units)
+    return (str.split, str.split) if has_words(references) else (list, units_of)
 
 
 def worst(rows: Sequence[Row], count: int, counted: Splitter, shown: Splitter) -> list[Row]:
@@ -92,26 +94,16 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     }
 
 
-def _units(text: str) -> list[str]:
-    return [unit for word in text.split() for unit in split_units(word)]
-
-
 def _pairs(rows: Sequence[Row], split: Splitter) -> list[Pair]:
     return [pair for row in rows for pair in align(row["reference"], row["hypothesis"], split)]
 
 
 def _totals(rows: Sequence[Row]) -> dict[str, float]:
-    word_errors, words = map(sum, _counts(rows, str.split))
-    character_errors, characters = map(sum, _counts(rows, list))
-    return {
-        "wer": 100 * word_errors / max(words, 1),
-        "cer": 100 * character_errors / max(characters, 1),
-        "utterances": len(rows),
-        "words": words,
-        "word_errors": word_errors,
-        "characters": characters,
-        "character_errors": character_errors,
-    }
+    counts = Counts()
+    for row in rows:
+        counts.add_transcript(row["reference"], row["hypothesis"])
+    summary = counts.summary()
+    return {key: summary[key] for key in _TOTALS}
 
 
 def _counts(rows: Sequence[Row], split: Splitter) -> tuple[list[int], list[int]]:

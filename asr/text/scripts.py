@@ -46,11 +46,15 @@ def split_units(word: str) -> list[str]:
     return [unit for unit in units if unit]
 
 
+def units_of(text: str) -> list[str]:
+    return [unit for word in text.split() for unit in split_units(word)]
+
+
 def has_words(texts: Iterable[str]) -> bool:
     """False where most of the text is in a script without spaces, and was not cut into words."""
     spaceless_units = other_units = spaces = joins = 0
     for text in texts:
-        units = [unit for word in text.split() for unit in split_units(word)]
+        units = units_of(text)
         count = sum(is_spaceless(unit[0]) for unit in units)
         spaceless_units += count
         other_units += len(units) - count
