@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from asr.errors import InputError
+from asr.support.errors import InputError
 
 if TYPE_CHECKING:
-    from asr.engine.events import Callback, EpochResult, Validation
-    from asr.engine.loop import Trainer
     from asr.inference.recognizer import Recognizer
+    from asr.training.events import Callback, EpochResult, Validation
+    from asr.training.loop import Trainer
 
 __all__ = ["Callback", "EpochResult", "InputError", "Recognizer", "Trainer", "Validation"]
 
 _HOMES = {
-    **dict.fromkeys(["Callback", "EpochResult", "Validation"], "asr.engine.events"),
+    **dict.fromkeys(["Callback", "EpochResult", "Validation"], "asr.training.events"),
     "Recognizer": "asr.inference.recognizer",
-    "Trainer": "asr.engine.loop",
+    "Trainer": "asr.training.loop",
 }
 
 

@@ -3,8 +3,8 @@
 import importlib
 import sys
 
-from asr.cli import run
-from asr.errors import InputError, suggest
+from asr.support.cli import run
+from asr.support.errors import InputError, suggest
 
 COMMANDS = (
     *("check", "wordpieces", "pack", "train", "sweep", "report", "average", "lm"),

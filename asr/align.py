@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
-from asr.errors import InputError
-from asr.files import read_text
+from asr.support import cli
+from asr.support.errors import InputError
+from asr.support.files import read_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,9 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder = cli.used_run(parser, args)
 
     from asr.data import audio
-    from asr.data.recordings import find_files
     from asr.data.utterance import Audio
     from asr.inference.recognizer import Recognizer
+    from asr.inference.recordings import find_files
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import Result
 

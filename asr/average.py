@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
+from asr.support import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier average")
     args = parser.parse_args(argv)
 
-    from asr.engine.averaging import average_run
+    from asr.runs.averaging import average_run
 
     output = args.output or args.checkpoint_path / "average"
     used = average_run(args.checkpoint_path, output, args.last, args.overwrite)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from asr import cli
+from asr.support import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -11,7 +11,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     from asr.config import load_config
-    from asr.engine.survey import survey
+    from asr.curation.survey import survey
     from asr.reporting.corpus import describe_findings, describe_split
 
     splits, findings = survey(load_config(args.config, args.override), args.splits)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
-from asr.errors import InputError
+from asr.support import cli
+from asr.support.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,11 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.data and args.tune and not args.split:
         parser.error("--tune would tune on the data that it scores. Give --split, or tune first")
 
-    from asr.data.splits import EVERYTHING
-    from asr.engine.cluster import Cluster
-    from asr.engine.evaluation import EvaluationJob, Options
-    from asr.engine.launcher import launch
-    from asr.engine.trust import open_config
+    from asr.data.corpus.splits import EVERYTHING
+    from asr.distributed.cluster import Cluster
+    from asr.distributed.launcher import launch
+    from asr.evaluation.job import EvaluationJob, Options
+    from asr.runs.trust import open_config
 
     overrides = (_overrides_for(args.data) if args.data else []) + args.override + searching
     config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
-from asr.files import refuse_to_replace
+from asr.support import cli
+from asr.support.files import refuse_to_replace
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,9 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         names += ["text.json", "tokens.txt", "tokens.model", "lexicon.txt", "lm.arpa"]
     refuse_to_replace([output / name for name in names], args.overwrite)
 
-    from asr.engine.trust import open_config
     from asr.inference.exporting import export
     from asr.inference.trained import load_system
+    from asr.runs.trust import open_config
 
     config = open_config(folder, args.config, args.override, args.trust_code)
     error = export(*load_system(folder, config, best=not args.load_last), config, folder, output)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
-from asr.files import refuse_to_replace, write_output
+from asr.support import cli
+from asr.support.files import refuse_to_replace, write_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from asr.config import load_config
     from asr.data.dataset import Data
-    from asr.decoding.estimate import estimate_arpa
+    from asr.decoding.lm.estimate import estimate_arpa
 
     config = load_config(args.config, args.override)
     order = args.order or config.decode.lm_order or 3

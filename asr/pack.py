@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
-from asr.errors import InputError
-from asr.files import writing
+from asr.support import cli
+from asr.support.errors import InputError
+from asr.support.files import writing
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError(f"{args.output} is not an empty folder. Choose another --output.")
 
     from asr.config import load_config
-    from asr.data import shards
+    from asr.data.corpus import shards
     from asr.data.dataset import Data
 
     config = load_config(args.config, args.override)

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
-from asr.errors import InputError
-from asr.files import write_output
-from asr.imports import import_extra
+from asr.support import cli
+from asr.support.errors import InputError
+from asr.support.files import write_output
+from asr.support.imports import import_extra
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in ("matplotlib", "jinja2"):
         import_extra(module, "report", "asr.report")
 
-    from asr.engine.run_summary import summarise_runs
     from asr.reporting.page.render import render
+    from asr.runs.summary import summarise_runs
 
     runs = summarise_runs(args.runs, with_audio=not args.no_audio)
     write_output(args.output, render(runs))

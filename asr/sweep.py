@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
+from asr.support import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
+from asr.support import cli
 
 _DRY_RUN = [
     "optim.max_steps=3",
@@ -42,9 +42,9 @@ def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
     overrides = [f"{key}={json.dumps(value)}" for key, value in flags.items() if value is not None]
     config = load_config(args.config, args.override + overrides)
 
-    from asr.engine.cluster import Cluster, launch_name
-    from asr.engine.launcher import launch
-    from asr.engine.training import Options, TrainingJob
+    from asr.distributed.cluster import Cluster, launch_name
+    from asr.distributed.launcher import launch
+    from asr.training.job import Options, TrainingJob
 
     cluster = Cluster.from_flags(args)
     options = Options(

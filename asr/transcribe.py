@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from asr import cli
-from asr.errors import InputError
+from asr.support import cli
+from asr.support.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,8 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = cli.parse_with_files(parser, argv)
     folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
 
-    from asr.data.recordings import find_files
     from asr.inference.recognizer import Recognizer
+    from asr.inference.recordings import find_files
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import Result
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr import cli
-from asr.errors import InputError
-from asr.files import refuse_to_replace, write_output
+from asr.support import cli
+from asr.support.errors import InputError
+from asr.support.files import refuse_to_replace, write_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from asr.data import Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES
-from asr.errors import InputError
+from asr.support.errors import InputError
 
 _LIST_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".lst", ".manifest")
 _FILES_LOOKED_AT = 200

@@ -8,8 +8,8 @@ import numpy as np
 import soundfile
 
 from asr.data import MissingSplit, Source, Utterance, protocol_classes, read_list
-from asr.data.synthesis import DIGITS, SAMPLE_RATE, Voice, speak
-from asr.files import write_atomically, writing
+from asr.data.audio.synthesis import DIGITS, SAMPLE_RATE, Voice, speak
+from asr.support.files import write_atomically, writing
 
 MAKES_DATA = True
 

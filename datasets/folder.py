@@ -6,7 +6,7 @@ from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES, AudioError, probe
-from asr.errors import InputError
+from asr.support.errors import InputError
 
 _TEXT_ENDINGS = (".txt", ".lab", ".normalized.txt")
 _NOT_TRANSCRIPTS = ("readme", "license", "licence", "copying")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from asr.data import Audio, MissingSplit, Source, Utterance, protocol_classes
 from asr.data.audio import OVERSHOOT_SECONDS
-from asr.data.columns import as_seconds
-from asr.data.commands import audio_from_command
-from asr.errors import InputError
+from asr.data.readers.columns import as_seconds
+from asr.data.readers.commands import audio_from_command
+from asr.support.errors import InputError
 
 Table = dict[str, tuple[int, str]]  # For each key, its line's number and the rest of that line.
 

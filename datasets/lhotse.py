@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from asr.data import Audio, Source, Utterance, protocol_classes
-from asr.data.columns import as_name
-from asr.data.commands import audio_from_command
-from asr.data.tables import json_rows
-from asr.errors import InputError
+from asr.data.readers.columns import as_name
+from asr.data.readers.commands import audio_from_command
+from asr.data.readers.tables import json_rows
+from asr.support.errors import InputError
 
 Entry = dict[str, Any]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
-from asr.data.columns import as_name, as_seconds, choose_columns
-from asr.data.parquet import open_parquet
-from asr.errors import InputError
+from asr.data.audio.parquet import open_parquet
+from asr.data.readers.columns import as_name, as_seconds, choose_columns
+from asr.support.errors import InputError
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:

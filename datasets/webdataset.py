@@ -8,9 +8,9 @@ from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES
-from asr.data.columns import as_name, as_seconds
-from asr.data.shards import listed_shards
-from asr.errors import InputError
+from asr.data.corpus.shards import listed_shards
+from asr.data.readers.columns import as_name, as_seconds
+from asr.support.errors import InputError
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:

@@ -7,8 +7,8 @@ import torch
 
 from asr.config import DataConfig
 from asr.data.dataset import Data
-from asr.native import gpu
-from asr.reporting.log import log_to_console
+from asr.support.log import log_to_console
+from asr.support.native import gpu
 from tests import helpers
 
 # Triton reads this when a kernel is defined. Without a GPU, its kernels run in its interpreter.

@@ -17,7 +17,7 @@ import pytest
 import soundfile
 import torch
 
-from asr import cli
+from asr.support import cli
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -225,7 +225,7 @@ _MODULE = """
 import os, signal, time
 from pathlib import Path
 import torch
-from asr.imports import import_file
+from asr.support.imports import import_file
 
 manifest = import_file(Path({datasets!r}) / "manifest.py", expose_siblings=False)
 Preprocessor = manifest.Preprocessor

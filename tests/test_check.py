@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from asr.config import load_config
-from asr.engine.survey import survey
+from asr.curation.survey import survey
 from tests.helpers import read_rows, write_rows
 
 

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from asr import files
-from asr.errors import InputError
+from asr.support import files
+from asr.support.errors import InputError
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 
 from asr.config import load_config
 from asr.criteria import ASG, CTC, Transducer, asg_loss
-from asr.engine.components import make_model
 from asr.models import TDS, Conformer
-from asr.native import gpu
+from asr.support.native import gpu
+from asr.system.components import make_model
 from tests.helpers import ROOT
 
 pytest.importorskip("triton")

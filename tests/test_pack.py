@@ -8,8 +8,8 @@ import soundfile
 
 from asr.config import load_config
 from asr.data import audio
+from asr.data.batching.loader import plan_updates
 from asr.data.dataset import Data
-from asr.data.loader import plan_updates
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import torch
 import asr
 from asr import train
 from asr.data import audio
-from asr.data.windows import cut_windows
+from asr.inference.windows import cut_windows
 from tests.helpers import CONFORMER, RNN, read_rows, tiny_config, write_corpus
 
 
@@ -273,7 +273,7 @@ def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learne
 
     # Now PyTorch pads with zeros where the graph reflects.
     monkeypatch.setattr(
-        "asr.data.features.LogMel.prepare", lambda self, samples: np.pad(samples, 200)
+        "asr.data.features.frontend.LogMel.prepare", lambda self, samples: np.pad(samples, 200)
     )
     flags = ["--checkpoint_path", learned[0], "--output", project.folder / "wrong"]
     assert "not kept" in project.call("export", *flags, status=1)

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from asr.config import Config, load_config
 from asr.data.dataset import Data
-from asr.engine.device import compute_dtype
+from asr.distributed.device import compute_dtype
 
 
 class Speech(Dataset[tuple[Tensor, Tensor]]):

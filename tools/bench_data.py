@@ -17,9 +17,9 @@ import torch
 from benchmarking import Figure, hardware, median_seconds, report
 
 from asr.config import Config, load_config
+from asr.data.batching.loader import load_updates, plan_updates
 from asr.data.dataset import Data
-from asr.data.loader import load_updates, plan_updates
-from asr.imports import import_extra
+from asr.support.imports import import_extra
 
 _FILES = 200
 _BATCH_SECONDS = 200

@@ -26,21 +26,21 @@ from numpy import ndarray
 from rich.console import Console
 from rich.table import Table
 
-from asr import cli
 from asr.config import Config, load_config
-from asr.data.batch import Batch
-from asr.data.examples import Example
-from asr.data.plan import plan_epoch, share_out
-from asr.data.shapes import rounded_rows, rounded_steps
-from asr.engine.components import make_model
-from asr.engine.optimizer import Optimizer
-from asr.engine.parameters import rules_for
-from asr.engine.strategy import Strategy
-from asr.engine.system import System
-from asr.engine.timers import Timers
-from asr.errors import InputError
+from asr.data.batching.batch import Batch
+from asr.data.batching.examples import Example
+from asr.data.batching.plan import plan_epoch, share_out
+from asr.data.batching.shapes import rounded_rows, rounded_steps
+from asr.support import cli
+from asr.support.errors import InputError
+from asr.system.components import make_model
+from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
+from asr.training.optimizer import Optimizer
+from asr.training.parameters import rules_for
+from asr.training.strategy import Strategy
+from asr.training.timers import Timers
 
 TOOLS = Path(__file__).resolve().parent
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -19,7 +19,7 @@ from asr import Recognizer
 from asr.config import load_config
 from asr.data import audio
 from asr.data.dataset import Data
-from asr.engine import memory
+from asr.distributed import memory
 from asr.text.counts import Counts
 
 _RATE = 16_000

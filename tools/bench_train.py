@@ -22,7 +22,7 @@ import soundfile
 import torch
 from benchmarking import Figure, hardware, record, report
 
-from asr.data.parallel import available_cores
+from asr.support.parallel import available_cores
 
 _PARTS = ["tds", "conformer", "ranks"]
 _GPU_STEPS = 60  # In an epoch.

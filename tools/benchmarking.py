@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from asr.engine.device import processor_name
+from asr.distributed.device import processor_name
 
 
 @dataclass(frozen=True)

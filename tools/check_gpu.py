@@ -20,7 +20,7 @@ import torch
 from benchmarking import Figure, hardware
 from gpu_checks import ROOT, Checks, Skipped, Unfinished, Wrong
 
-from asr.data.parallel import available_cores
+from asr.support.parallel import available_cores
 
 _RESULTS_SECONDS, _ALL_SECONDS = 270, 450
 

@@ -16,7 +16,7 @@ if [ $# -gt 0 ] && [[ $1 != -* ]]; then
     export PYTHONPATH="$PYTHONPATH:$packages"
     shift
 fi
-if ! missing="$("$python" -c 'import asr.engine.training' 2>&1)"; then
+if ! missing="$("$python" -c 'import asr.training.job' 2>&1)"; then
     echo "error: ${missing##*$'\n'}" >&2
     echo "Put its wheel in a folder, and run tools/check_gpu.sh FOLDER (docs/scaling.md)." >&2
     exit 2

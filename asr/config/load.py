@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from asr.config.components import CRITERIA, MODELS
 from asr.config.schema import Config
 from asr.config.section import Section
-from asr.errors import InputError, suggest
-from asr.files import bundled, read_text
+from asr.support.errors import InputError, suggest
+from asr.support.files import bundled, read_text
 
 SectionT = TypeVar("SectionT", bound=Section)
 

@@ -16,7 +16,7 @@ from asr.config.components import CRITERIA, MODELS
 from asr.config.data import DataConfig
 from asr.config.optim import OptimConfig
 from asr.config.section import AbsolutePath, Names, Reference, Section, Words
-from asr.errors import suggest
+from asr.support.errors import suggest
 
 SCORES = ("cer", "wer", "loss")
 

@@ -15,7 +15,7 @@ from asr.criteria.kernels import backend_for
 from asr.criteria.kernels.picking import pick
 from asr.criteria.lattice import NONE, Lattice, PackedLattice, spelling
 from asr.criteria.targets import PackedTargets
-from asr.native import gpu
+from asr.support.native import gpu
 
 
 class Transducer(Criterion):

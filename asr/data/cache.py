@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from asr.errors import InputError
+from asr.support.errors import InputError
 
 Loaded = TypeVar("Loaded")
 Stamps = dict[str, tuple[int, int]]

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from asr.config import DataConfig
+from asr.data.batching.examples import CorpusExamples, Examples
 from asr.data.cache import cache_root
-from asr.data.corpus import Corpus
-from asr.data.examples import CorpusExamples, Examples
-from asr.data.feature_cache import open_feature_cache
-from asr.data.features import Frontend, LogMel, Stage
-from asr.data.holdout import Holdout, Traces
-from asr.data.modules import load_module, reads_utterances
+from asr.data.corpus.corpus import Corpus
+from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.corpus.splits import Splits
+from asr.data.features.cache import open_feature_cache
+from asr.data.features.frontend import Frontend, LogMel, Stage
 from asr.data.protocol import ModuleExamples, seed_global_generators
-from asr.data.splits import Splits
-from asr.errors import InputError, shortlist
+from asr.data.readers.modules import load_module, reads_utterances
+from asr.support.errors import InputError, shortlist
 from asr.text import Preprocessor
 from asr.text.normalise import as_words
 from asr.text.pieces import train_pieces

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from asr.config import DecodeConfig
-from asr.decoding.words import Vocabulary
+from asr.decoding.vocabulary import Vocabulary
 from asr.text import WORDSEP
 
 # A path this far below a full beam's worst hypothesis is not worth adding to any.

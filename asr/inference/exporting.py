@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.config import Config
-from asr.data.features import LogMel
-from asr.data.waveform import Waveform
-from asr.engine.system import System
-from asr.errors import RunError
-from asr.files import as_json, writing
-from asr.imports import import_extra
+from asr.data.features.frontend import LogMel
+from asr.data.features.waveform import Waveform
 from asr.models.base import zero_padding
+from asr.support.errors import RunError
+from asr.support.files import as_json, writing
+from asr.support.imports import import_extra
+from asr.system.system import System
 from asr.text import WORDSEP, Preprocessor
 
 FORMAT_VERSION = 1

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from asr.data.recordings import Recording
 from asr.decoding.alignment import best_states
 from asr.decoding.beam import BeamSearch
-from asr.decoding.timing import FramedWord, words_on
-from asr.engine import search, vocabulary
-from asr.engine.system import System
-from asr.engine.trust import open_config
-from asr.errors import InputError, shortlist
-from asr.inference.listener import Heard, Listener
+from asr.decoding.word_times import FramedWord, words_on
+from asr.inference.recordings import Recording
 from asr.inference.trained import load_system
+from asr.inference.window_encoder import Heard, Listener
+from asr.runs import search, training_text
+from asr.runs.trust import open_config
+from asr.support.errors import InputError, shortlist
+from asr.system.system import System
 from asr.text import WORDSEP, Preprocessor, normalise
 from asr.text.normalise import lower
 from asr.text.scripts import has_words, joins_without_space, units_of
@@ -67,7 +67,7 @@ class Recognizer:
             words = search.open_vocabulary(settings.decode, folder, preprocessor)
             labels = search.labels_of(system.criterion, preprocessor)
             searcher = BeamSearch(labels, words, settings.decode)
-        saved = vocabulary.load(folder)
+        saved = training_text.load(folder)
         window_seconds = window_seconds or min(max(1.5 * (saved.longest_seconds or 16), 6), 40)
         segmented = saved.segmented
         if segmented is None:  # The run is from before that was noted.

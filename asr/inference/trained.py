@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 
 from asr.config import Config
-from asr.engine import components
-from asr.engine.system import System
-from asr.engine.weights import load_weights, read_preferred
+from asr.runs.weights import load_weights, read_preferred
+from asr.system import components
+from asr.system.system import System
 from asr.text import Preprocessor
 
 

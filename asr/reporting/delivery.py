@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from asr.errors import InputError
-from asr.files import refuse_to_replace, write_output
 from asr.reporting.transcripts import FORMATS, Result
+from asr.support.errors import InputError
+from asr.support.files import refuse_to_replace, write_output
 
 
 class Delivery:

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from asr.errors import InputError
-from asr.files import read_lines
+from asr.support.errors import InputError
+from asr.support.files import read_lines
 
 Record = dict[str, Any]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from asr.config import Config
 from asr.config.schema import SCORES
-from asr.files import as_json, read_json, write_atomically
-from asr.imports import import_extra
-from asr.reporting.log import log
 from asr.reporting.records import Record
+from asr.support.files import as_json, read_json, write_atomically
+from asr.support.imports import import_extra
+from asr.support.log import log
 from asr.text.counts import Counts
 
 _CLOSING_SECONDS = 60

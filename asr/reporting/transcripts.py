@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from asr.files import as_json
+from asr.support.files import as_json
 from asr.text.transcripts import Transcript, Word, join_words
 
 # A Chinese or Japanese character is two columns wide.

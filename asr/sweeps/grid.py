@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from asr.errors import InputError
+from asr.support.errors import InputError
 
 _NAME_CHARACTERS = 120
 

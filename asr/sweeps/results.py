@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from asr.config.schema import SCORES, EvaluationConfig
-from asr.files import write_output
 from asr.reporting.records import best_validation, read_records
+from asr.support.files import write_output
 from asr.sweeps.grid import Trial
 
 Row = dict[str, Any]

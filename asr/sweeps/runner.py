@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from asr.config import Config, as_the_run_had, differences, load_config
-from asr.errors import InputError, shortlist
-from asr.files import read_json, write_output, writing
-from asr.processes import STOP_SIGNALS, die_with_parent
-from asr.reporting.log import log
+from asr.support.errors import InputError, shortlist
+from asr.support.files import read_json, write_output, writing
+from asr.support.log import log
+from asr.support.processes import STOP_SIGNALS, die_with_parent
 from asr.sweeps import results
 from asr.sweeps.grid import Trial
 

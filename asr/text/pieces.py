@@ -9,7 +9,7 @@ from typing import Any
 
 import sentencepiece
 
-from asr.errors import InputError
+from asr.support.errors import InputError
 from asr.text.normalise import as_words
 
 _CANDIDATES = 16

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from asr.config import DataConfig, TextConfig
 from asr.config.earlier import EARLIER_TEXT
-from asr.errors import InputError
-from asr.files import read_lines, read_text, write_atomically
+from asr.support.errors import InputError
+from asr.support.files import read_lines, read_text, write_atomically
 from asr.text.normalise import WORDSEP, as_words, normalise
 from asr.text.pieces import PieceModel
 from asr.text.tags import TAG, letters_and_tags

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from asr.config import TextConfig
-from asr.errors import InputError, shortlist
-from asr.files import read_lines
+from asr.support.errors import InputError, shortlist
+from asr.support.files import read_lines
 from asr.text.normalise import WORDSEP, lower, unicode_form
 from asr.text.tags import TAG
 

@@ -7,8 +7,8 @@ import yaml
 from config_reference import render
 
 from asr.config import load_config, parse_config
-from asr.engine.system import System
-from asr.errors import InputError
+from asr.support.errors import InputError
+from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
 from tests.helpers import ROOT, tiny_config

@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from asr.data import Audio, audio
-from asr.errors import InputError
+from asr.support.errors import InputError
 
 SHAPES = {
     "sphere/123_1pcle_shn.sph": (37120, 20000),

@@ -10,11 +10,13 @@ import soundfile
 import torch
 
 from asr.config import AugmentConfig, load_config
-from asr.data import Audio, audio, augment, shapes
-from asr.data.batch import Batch
-from asr.data.features import LogMel
-from asr.data.loader import load_updates, plan_updates
-from asr.data.plan import plan_epoch, share_out
+from asr.data import Audio, audio
+from asr.data.batching import shapes
+from asr.data.batching.batch import Batch
+from asr.data.batching.loader import load_updates, plan_updates
+from asr.data.batching.plan import plan_epoch, share_out
+from asr.data.features import augment
+from asr.data.features.frontend import LogMel
 
 CPU = torch.device("cpu")
 CONFIG = load_config("digits", ["optim.batch_size=5"])

@@ -7,8 +7,9 @@ import shutil
 
 import pytest
 
-from asr.data import audio, indexing
-from asr.errors import InputError
+from asr.data import audio
+from asr.data.corpus import indexing
+from asr.support.errors import InputError
 from tests.helpers import ROOT, read_rows, write_rows
 
 TEXT = '"No," she said; ok'

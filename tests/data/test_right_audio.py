@@ -9,10 +9,10 @@ import soundfile
 
 from asr.config import load_config
 from asr.data import audio
-from asr.data.loader import plan_updates
-from asr.data.recordings import open_recording
-from asr.engine.components import open_data as open_job_data
-from asr.errors import InputError
+from asr.data.batching.loader import plan_updates
+from asr.inference.recordings import open_recording
+from asr.support.errors import InputError
+from asr.system.components import open_data as open_job_data
 from tests.helpers import read_rows, write_rows, write_text
 
 RATE = 16000

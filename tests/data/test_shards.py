@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from asr.data.plan import plan_epoch
-from asr.engine import checkpoints
+from asr.data.batching.plan import plan_epoch
+from asr.runs import checkpoints
 from tests.helpers import read_rows
 
 

@@ -8,8 +8,8 @@ import pytest
 import soundfile
 
 from asr.data import audio
-from asr.data.shards import write_split
-from asr.errors import InputError
+from asr.data.corpus.shards import write_split
+from asr.support.errors import InputError
 from tests.helpers import write_rows
 
 SAMPLES = np.random.default_rng(0).integers(-9000, 9000, 32000) / np.float32(2**15)

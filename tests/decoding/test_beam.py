@@ -8,13 +8,13 @@ import torch
 from asr.config import DecodeConfig
 from asr.criteria import ASG, CTC, Transducer
 from asr.decoding.alignment import best_states
-from asr.decoding.arpa import read_entries
 from asr.decoding.beam import BeamSearch, Labels
-from asr.decoding.estimate import estimate_arpa
-from asr.decoding.lm import NgramModel
-from asr.decoding.timing import words_on
-from asr.decoding.words import Vocabulary
-from asr.engine.search import path_scores
+from asr.decoding.lm.arpa import read_entries
+from asr.decoding.lm.estimate import estimate_arpa
+from asr.decoding.lm.models import NgramModel
+from asr.decoding.vocabulary import Vocabulary
+from asr.decoding.word_times import words_on
+from asr.runs.search import path_scores
 from asr.text.normalise import as_words
 
 LETTERS, PIECES = ["a", "b", "▁"], ["▁a", "b", "▁ab", "a"]

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from asr.decoding import lm as models
-from asr.decoding.estimate import estimate_arpa
-from asr.decoding.words import match_words
-from asr.errors import InputError
+from asr.decoding.lm import models as models
+from asr.decoding.lm.estimate import estimate_arpa
+from asr.decoding.vocabulary import match_words
+from asr.support.errors import InputError
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
 from tests.helpers import ROOT

@@ -1,11 +1,11 @@
 import pytest
 
 from asr.config import load_config
-from asr.data.loader import plan_updates
-from asr.engine.cluster import Cluster
-from asr.engine.group import Group
-from asr.engine.signals import StopRequest
-from asr.engine.training import Options, TrainingJob
+from asr.data.batching.loader import plan_updates
+from asr.distributed.cluster import Cluster
+from asr.distributed.group import Group
+from asr.distributed.signals import StopRequest
+from asr.training.job import Options, TrainingJob
 
 
 @pytest.fixture

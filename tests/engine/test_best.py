@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 
-from asr.engine.step import Step
+from asr.training.step import Step
 from tests.helpers import contents, read_rows, write_rows, write_text
 
 BY_LOSS = ["evaluation.monitor=loss", "optim.step_size=null"]

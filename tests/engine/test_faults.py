@@ -130,7 +130,7 @@ def limited(limit, value):
     """Words that run Python with a resource limit from the moment that training starts."""
     script = f"""
 import resource, runpy, sys
-from asr.engine.loop import Trainer
+from asr.training.loop import Trainer
 fit = Trainer.fit
 def limited_fit(trainer):
     pages = int(open("/proc/self/statm").read().split()[0])

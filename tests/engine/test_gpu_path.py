@@ -16,14 +16,15 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr.criteria import ASG, Transducer
-from asr.data.loader import plan_updates
-from asr.engine import advice, device, timers
-from asr.engine.feeding import feed
-from asr.engine.meters import Meter
+from asr.data.batching.loader import plan_updates
+from asr.distributed import device
+from asr.evaluation.meters import Meter
 from asr.models import RNN, Conformer
-from asr.models.pretrained import BLSTM
+from asr.models.pretrained.model import BLSTM
 from asr.models.recurrent import keep_weights_in_place
-from asr.native import gpu
+from asr.support.native import gpu
+from asr.system.feeding import feed
+from asr.training import advice, timers
 from tests.helpers import CONFORMER, ROOT
 from tests.helpers import RNN as RNN_SETTINGS
 

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 
-from asr.engine import device, neighbours
+from asr.distributed import device, neighbours
 from tests.helpers import wait_until
 
 
@@ -154,7 +154,7 @@ dist.all_reduce = lambda *a, **k: time.sleep(999) if dist.get_rank() else all_re
 
 def test_the_last_save_outlasts_torchruns_patience(project):
     slow_disk = """
-            from asr.engine import checkpoints
+            from asr.runs import checkpoints
             if self.calls == 9:
                 publish = checkpoints.publish
                 def slowly(*arguments):

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from asr.config import load_config
-from asr.engine.cluster import Cluster, first_host
-from asr.engine.training import Options, TrainingJob
-from asr.errors import InputError
+from asr.distributed.cluster import Cluster, first_host
+from asr.support.errors import InputError
+from asr.training.job import Options, TrainingJob
 from tests.helpers import CONFORMER, read_rows
 
 COUNTS = ("utterances", "words", "word_errors", "characters", "character_errors")

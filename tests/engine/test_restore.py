@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from asr.engine.run_folder import RunFolder
+from asr.runs.run_folder import RunFolder
 from tests.helpers import ROOT, contents, read_rows
 
 OFTEN = ["checkpoint.every_steps=2", "checkpoint.keep=99", "log.every_steps=3"]

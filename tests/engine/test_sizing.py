@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from asr.engine import memory
-from asr.engine.sizing import largest_fit
-from asr.engine.system import System
+from asr.distributed import memory
+from asr.system.sizing import largest_fit
+from asr.system.system import System
 from tests.helpers import CONFORMER
 
 AUTO = ["optim.max_seconds_per_rank=auto", "optim.batch_size=17"]

@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr.criteria import CTC
-from asr.engine import device
-from asr.native import gpu
+from asr.distributed import device
+from asr.support.native import gpu
 from tests.helpers import CONFORMER, RNN
 
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import asr
-from asr.errors import InputError
-from asr.models.hub import Architecture
-from asr.models.pretrained import Pretrained
+from asr.models.pretrained.hub import Architecture
+from asr.models.pretrained.model import Pretrained
+from asr.support.errors import InputError
 from tests.helpers import save_encoder
 
 transformers = pytest.importorskip("transformers")

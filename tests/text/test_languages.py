@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 
 from asr.config import TextConfig
-from asr.errors import InputError
+from asr.support.errors import InputError
 from asr.text import Preprocessor, normalise
 from asr.text.scripts import has_words, split_units
 from tests.helpers import read_rows, write_rows, write_text

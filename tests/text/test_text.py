@@ -3,7 +3,7 @@ import random
 import pytest
 
 from asr.config import DataConfig, TextConfig
-from asr.errors import InputError
+from asr.support.errors import InputError
 from asr.text import Preprocessor, normalise
 from asr.text.counts import Counts
 from asr.text.tokens import TokenTable, read_lexicon, read_tokens

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from asr.criteria.kernels import checked, cpu, reference
 from asr.criteria.lattice import PackedLattice
-from asr.native import gpu, jit
+from asr.support.native import gpu, jit
 
 
 class Backend(Protocol):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from asr.criteria.kernels import reference, self_check
 from asr.criteria.lattice import PackedLattice
-from asr.native import gpu
+from asr.support.native import gpu
 
 # A Triton program keeps a whole target's states in its registers.
 MAX_LABELS = 4095

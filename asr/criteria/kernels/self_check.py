@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asr.criteria.kernels import reference
 from asr.criteria.lattice import Lattice, chain
-from asr.native.gpu import assert_matches
+from asr.support.native.gpu import assert_matches
 
 _LABELS = 40  # More than one warp holds.
 _MANY_CLASSES = 128  # Beyond these, the reference's sum over all paths gets only a few frames.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from asr.models.dropout import NO_MASK, Mask
 from asr.models.kernels import operators, reference, self_check
-from asr.native import gpu, jit
+from asr.support.native import gpu, jit
 
 
 def activate(

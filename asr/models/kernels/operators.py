@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asr.native import gpu
-from asr.native.operators import Operator
+from asr.support.native import gpu
+from asr.support.native.operators import Operator
 
 Gradients = tuple[Tensor | None, ...]
 

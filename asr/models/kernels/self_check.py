@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asr.models.kernels import operators, reference
-from asr.native.gpu import assert_matches
+from asr.support.native.gpu import assert_matches
 
 # More frames than one tile of any kernel, a few, and one.
 _LENGTHS = (70, 19, 1)

@@ -10,7 +10,7 @@ from asr.criteria.kernels.cpu.ctc_paths import CTCLoss
 from asr.criteria.kernels.cpu.lattice_paths import LatticeSum
 from asr.criteria.kernels.cpu.viterbi import asg_viterbi, collapse
 from asr.criteria.lattice import PackedLattice
-from asr.native import gpu
+from asr.support.native import gpu
 
 __all__ = ["asg", "asg_viterbi", "collapse", "ctc", "sum_lattice", "sum_paths"]
 

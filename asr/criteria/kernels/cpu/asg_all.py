@@ -15,8 +15,8 @@ from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import AllPaths
 from asr.criteria.kernels.cpu.rows import exponentiate, total
-from asr.native.jit import inner, kernel
-from asr.native.vector import TILE_COLUMNS, TILE_ROWS, f32, multiply_tile
+from asr.support.native.jit import inner, kernel
+from asr.support.native.vector import TILE_COLUMNS, TILE_ROWS, f32, multiply_tile
 
 # `exp` drops what lies 50 below a frame's peak. The moves into and out of that frame can each
 # favour it by the spread, so the error stays below e**(2 * 17 - 50), about 1e-7.

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import TargetPaths
 from asr.criteria.kernels.cpu.rows import gather, scatter_add, whole_vectors
-from asr.native.jit import inner, kernel
-from asr.native.vector import f32, flush, log_add
+from asr.support.native.jit import inner, kernel
+from asr.support.native.vector import f32, flush, log_add
 
 
 def sum_target(

@@ -22,8 +22,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from asr.criteria.kernels.cpu.rows import exponentiate, gather, scatter_add, total, whole_vectors
-from asr.native.jit import inner, kernel
-from asr.native.vector import f32, flush, log_add
+from asr.support.native.jit import inner, kernel
+from asr.support.native.vector import f32, flush, log_add
 
 
 class CTCLoss(torch.autograd.Function):

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from asr.criteria.lattice import PackedLattice
-from asr.native.jit import inner, kernel
-from asr.native.vector import exp, f32
+from asr.support.native.jit import inner, kernel
+from asr.support.native.vector import exp, f32
 
 _NEVER = -np.inf
 _NEGLIGIBLE = 1e-12

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy import ndarray
 
-from asr.native.jit import inner, reduction
-from asr.native.vector import exp, maximum
+from asr.support.native.jit import inner, reduction
+from asr.support.native.vector import exp, maximum
 
 
 @reduction

@@ -12,7 +12,7 @@ from numba import prange
 from numpy import ndarray
 from torch import Tensor
 
-from asr.native.jit import inner, kernel
+from asr.support.native.jit import inner, kernel
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:

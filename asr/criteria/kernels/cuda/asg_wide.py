@@ -16,7 +16,7 @@ from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import AllPaths
 from asr.criteria.kernels.cuda.common import FLOOR, NEVER, block_size, less_peak, load_moves
-from asr.native.operators import operator
+from asr.support.native.operators import operator
 
 _TILE = tl.constexpr(32)
 

@@ -20,7 +20,7 @@ from asr.criteria.kernels.cuda.common import (
     sum_by_class,
     warps_for,
 )
-from asr.native.operators import operator
+from asr.support.native.operators import operator
 
 
 def _sweep(

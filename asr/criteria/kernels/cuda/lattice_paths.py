@@ -16,7 +16,7 @@ from asr.criteria.inputs import to_device
 from asr.criteria.kernels.cuda.common import NEVER, block_size, log_add, warps_for
 from asr.criteria.kernels.picking import add_at
 from asr.criteria.lattice import NONE, PackedLattice
-from asr.native.operators import operator
+from asr.support.native.operators import operator
 
 
 class LatticeSum(torch.autograd.Function):

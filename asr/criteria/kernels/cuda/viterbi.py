@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from asr.criteria.kernels.cuda.common import NEVER, block_size
-from asr.native.operators import operator
+from asr.support.native.operators import operator
 
 
 def _find_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor, paths: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asr.models.kernels.cpu import common
 from asr.models.kernels.cpu.common import as_rows, as_vector, counts_of, filling, mask_arguments
-from asr.native.jit import kernel
+from asr.support.native.jit import kernel
 
 _NONE, _RELU, _SILU = range(3)
 _KINDS = {"none": _NONE, "relu": _RELU, "silu": _SILU}

@@ -9,8 +9,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.models.dropout import FIRST_FACTOR, SECOND_FACTOR, WEYL_STEP, threshold_and_gain
-from asr.native.jit import inner, scalar
-from asr.native.vector import exp, f32, from_bfloat16, to_bfloat16
+from asr.support.native.jit import inner, scalar
+from asr.support.native.vector import exp, f32, from_bfloat16, to_bfloat16
 
 u32 = np.uint32
 

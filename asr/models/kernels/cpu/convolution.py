@@ -8,8 +8,8 @@ from torch import Tensor
 
 from asr.models.kernels.cpu import common
 from asr.models.kernels.cpu.common import as_rows, as_vector, counts_of, filling
-from asr.native.jit import inner, kernel
-from asr.native.vector import f32
+from asr.support.native.jit import inner, kernel
+from asr.support.native.vector import f32
 
 
 def gated_convolution(

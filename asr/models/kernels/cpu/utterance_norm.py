@@ -11,8 +11,8 @@ from torch import Tensor
 from asr.models.kernels.cpu import common
 from asr.models.kernels.cpu.common import as_rows, as_vector, counts_of, filling, mask_arguments
 from asr.models.kernels.reference import EPSILON
-from asr.native.jit import inner, kernel
-from asr.native.vector import f32
+from asr.support.native.jit import inner, kernel
+from asr.support.native.vector import f32
 
 
 def instance_norm(

@@ -1,0 +1,1 @@
+"""Check and improve a corpus."""

@@ -1,0 +1,158 @@
+"""Read every utterance of a config's splits, and find what would spoil a run."""
+
+import collections
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from asr.config import Config
+from asr.data import audio
+from asr.data.corpus.splits import Splits
+from asr.data.dataset import Data, explain_unknown
+from asr.data.utterance import Finding, Utterance
+from asr.reporting.corpus import SplitSurvey
+from asr.support.errors import InputError, shortlist
+from asr.support.parallel import parallel_map
+from asr.system import components, target_fit
+from asr.system.system import System
+
+# Two steps of 16-bit audio. Speech that was recorded far too quietly still peaks well above it.
+_SILENCE = 2 / 2**15
+_TAG_EFFECTS = {"token": "each one token", "drop": "dropped", "letters": "read as ordinary text"}
+
+
+class _Heard(NamedTuple):
+    utterance: Utterance
+    error: audio.AudioError | None = None
+    seconds: float = 0.0
+    rate: int = 0
+    is_silent: bool = False
+    digest: bytes = b""
+
+
+def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurvey], list[Finding]]:
+    config = components.resolve(config)
+    data = components.open_data(config)
+    splits = data.utterance_splits("asr.check")
+    surveyor = _Surveyor(config, data)
+    results = []
+    for name in names or splits.names():
+        corpus, result = splits.whole(name), SplitSurvey(name)
+        surveyor.findings += corpus.findings
+        for heard in parallel_map(_listen, corpus, len(corpus), f"Reading {name}"):
+            surveyor.inspect(heard, result)
+        result.speakers.discard("")
+        if surveyor.unseen:
+            unseen = shortlist(map(repr, sorted(surveyor.unseen)), 20)
+            result.notes.append(f"not among the tokens, so they count as errors: {unseen}")
+            surveyor.unseen.clear()
+        if tags := _tags_in(splits, name):
+            effect = _TAG_EFFECTS[config.data.text.tags]
+            listed = shortlist((f"{tag} x{count:,}" for tag, count in tags.most_common()), 20)
+            result.notes.append(f"tags, {effect} (data.text.tags chooses): {listed}")
+        results.append(result)
+    return results, list(dict.fromkeys(surveyor.findings))
+
+
+def _tags_in(splits: Splits, name: str) -> collections.Counter[str]:
+    tags = (index.meta["tags"] for index in splits.whole(name).indexes)
+    return sum(map(collections.Counter, tags), collections.Counter())
+
+
+def _listen(utterance: Utterance) -> _Heard:
+    try:
+        samples, rate = audio.decode(utterance.audio)
+    except audio.AudioError as error:
+        return _Heard(utterance, error)
+    digest = hashlib.blake2b(samples.tobytes(), digest_size=12).digest()
+    return _Heard(utterance, None, len(samples) / rate, rate, np.ptp(samples) <= _SILENCE, digest)
+
+
+class _Surveyor:
+    def __init__(self, config: Config, data: Data) -> None:
+        self.data = data
+        self.findings: list[Finding] = []
+        self.unseen: set[str] = set()
+        # The split and origin at which each recording and speaker first came.
+        self._first: dict[tuple[str, object], tuple[str, str]] = {}
+        self._reported: set[tuple[str, object]] = set()
+        self.system: System | None = None
+        try:
+            self.system = System(config, data.preprocessor)
+        except InputError as error:  # The audio is still worth checking.
+            self.findings.append(Finding("no alphabet", "the config", str(error)))
+
+    def inspect(self, heard: _Heard, split: SplitSurvey) -> None:
+        utterance = heard.utterance
+        split.utterances += 1
+        split.speakers.add(utterance.speaker)
+        split.characters.update(utterance.text)
+        for character in set(utterance.text) - split.first_seen.keys():
+            split.first_seen[character] = utterance.origin
+        self._inspect_text(utterance, split.name)
+        self._inspect_overlap(heard, split.name)
+        if heard.error:
+            self._report(heard.error.kind, utterance, str(heard.error))
+            return
+        split.seconds.append(heard.seconds)
+        split.rates[heard.rate] += 1
+        if heard.is_silent and utterance.text:
+            message = f"{utterance.audio.source} is silent here. Replace it or remove the entry."
+            self._report("silent audio", utterance, message)
+        measured = utterance._replace(seconds=heard.seconds)
+        if self.system and (reason := target_fit.misfit(measured, self.data, self.system)):
+            self._report("target too long", utterance, f"{reason}. {target_fit.ADVICE}")
+
+    def _inspect_text(self, utterance: Utterance, split: str) -> None:
+        if not utterance.text:
+            self._report("empty text", utterance, "its text is empty. Add it or remove the entry.")
+        if not self.system:
+            return
+        preprocessor, config = self.data.preprocessor, self.data.config
+        for unit in dict.fromkeys(preprocessor.unknown(utterance.text)):
+            if split != "train":
+                self.unseen.add(unit)
+            elif self._is_new("token", unit):
+                self._report("unknown token", utterance, explain_unknown(unit, config))
+        for word in utterance.text.split() if preprocessor.lexicon else ():
+            if word not in (preprocessor.lexicon or ()) and self._is_new("word", word):
+                message = (
+                    f"{word!r} is not in {config.lexicon}, so it is spelled by letters. Add it."
+                )
+                self._report("word missing from the lexicon", utterance, message)
+
+    def _inspect_overlap(self, heard: _Heard, split: str) -> None:
+        utterance = heard.utterance
+        digest = b"" if heard.is_silent else heard.digest
+        # A corpus of one speaker leaves us no other to hold out.
+        ours = (
+            split == "validation"
+            and self.data.splits
+            and self.data.splits.holdout.unit
+            and not self.data.config.folds
+        )
+        for kind, key, subject in [
+            ("shared audio", digest, f"the audio of {utterance.id}"),
+            (
+                "shared speaker",
+                "" if ours else utterance.speaker,
+                f"the speaker {utterance.speaker}",
+            ),
+        ]:
+            other, origin = self._first.setdefault((kind, key), (split, utterance.origin))
+            if key and other != split and self._is_new(f"{kind} in {split}", key):
+                message = (
+                    f"{subject} is in the {split} split and in {other} ({origin}), which flatters "
+                    "the error rates. Keep it in one of them."
+                )
+                self._report(kind, utterance, message)
+
+    def _is_new(self, kind: str, key: object) -> bool:
+        is_new = (kind, key) not in self._reported
+        self._reported.add((kind, key))
+        return is_new
+
+    def _report(self, kind: str, utterance: Utterance, message: str) -> None:
+        self.findings.append(Finding(kind, utterance.origin, message))

@@ -1,0 +1,276 @@
+"""Decode audio of any supported format into mono samples."""
+
+import contextlib
+import errno
+import io
+import logging
+import math
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+import numpy as np
+import soundfile
+from numpy import ndarray
+
+from asr.data.audio.ffmpeg import open_with_ffmpeg
+from asr.data.audio.headers import (
+    ends_inside_a_page,
+    promised_size,
+    sphere_fields,
+    unfinished_size_at,
+)
+from asr.data.audio.parquet import read_cell
+from asr.data.audio.resampling import resample
+from asr.data.utterance import Audio
+from asr.support.errors import InputError
+
+SUFFIXES = frozenset(
+    ".wav .flac .mp3 .ogg .oga .opus .sph .wv1 .wv2 .m4a .mp4 .aac .webm .aif .aiff".split()  # noqa: SIM905
+)
+MAX_UTTERANCE_SECONDS = 4 * 3600
+# Segment times are rounded, and MP3 headers overstate by a frame or two.
+TOLERANCE_SECONDS = 0.1
+OVERSHOOT_SECONDS = 0.5  # How far a segment may end past its recording, as in Kaldi.
+_MP3_LEAD_SECONDS = 1
+# Channels cancel where their mean has less than this share of the power that it would have if they
+# were unrelated.
+_CANCELLED_SHARE = 0.1
+_SYSTEM_ERROR = 2  # libsndfile's code for a failure of the operating system.
+
+log = logging.getLogger("asr")
+_has_warned_of_cancelling = False
+
+
+class AudioError(InputError):
+    """Audio that cannot be used. `kind` names the defect.
+
+    If it `is_absent`, the storage did not deliver the bytes, and may do so later.
+    """
+
+    def __init__(
+        self, message: str, kind: str = "unreadable audio", is_absent: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.kind, self.is_absent = kind, is_absent
+
+
+class Decoder(Protocol):
+    """The part of soundfile's interface that the other decoders offer too."""
+
+    samplerate: int
+    channels: int
+    frames: int
+
+    def seek(self, frames: int) -> object: ...
+    def read(self, frames: int, dtype: str, always_2d: bool) -> ndarray: ...
+    def close(self) -> None: ...
+
+
+class _SoundFile(soundfile.SoundFile):
+    """An MP3 frame borrows bits from those before it, so it decodes wrongly right after a seek."""
+
+    def seekable(self) -> bool:
+        return False  # Or each read would end with a seek.
+
+    def seek(self, frames: int) -> None:
+        lead = min(frames, _MP3_LEAD_SECONDS * self.samplerate) if self.format == "MP3" else 0
+        super().seek(frames - lead)
+        self.read(lead, dtype="float32")
+
+
+class Extent(NamedTuple):
+    seconds: float
+    rate: int
+    is_whole: bool  # Whether it is all of its recording.
+    channels: int
+
+
+def load(audio: Audio, sample_rate: int) -> ndarray:
+    """Mono float32 samples at this rate."""
+    samples, rate = decode(audio)
+    return resample(samples, rate, sample_rate)
+
+
+def decode(audio: Audio) -> tuple[ndarray, int]:
+    """Mono float32 samples at the recording's own rate. Only the segment is decoded."""
+    with _opened(audio) as decoder:
+        start, count = _span(audio, decoder)
+        if start:
+            decoder.seek(start)
+        samples, rate = decoder.read(count, dtype="float32", always_2d=True), decoder.samplerate
+    if len(samples) < count - TOLERANCE_SECONDS * rate or not len(samples):
+        raise _truncated(audio, f"{len(samples) / rate:.2f} s of {count / rate:.2f} s decode")
+    return _mono(audio, samples), rate
+
+
+@contextlib.contextmanager
+def stream(audio: Audio, block_seconds: float = 10) -> Iterator[tuple[Iterator[ndarray], int]]:
+    """A whole recording of any length as blocks of mono samples, and its rate."""
+    with _opened(audio) as decoder:
+        total, rate = _span(audio, decoder, math.inf)[1], decoder.samplerate
+
+        def blocks() -> Iterator[ndarray]:
+            size, count = round(block_seconds * rate), 0
+            while len(block := decoder.read(size, dtype="float32", always_2d=True)):
+                count += len(block)
+                yield _mono(audio, block)
+            if count < total - TOLERANCE_SECONDS * rate or not count:
+                raise _truncated(audio, f"{count / rate:.2f} s of {total / rate:.2f} s decode")
+
+        yield blocks(), rate
+
+
+def _mono(audio: Audio, samples: ndarray) -> ndarray:
+    if audio.channel is not None or samples.shape[1] == 1:
+        samples = np.ascontiguousarray(samples[:, audio.channel or 0])
+    else:
+        samples = mix_channels(samples, audio.source)
+    if not np.isfinite(samples).all():
+        message = f"{audio.source} holds NaN or infinite samples. Export it again."
+        raise AudioError(message, "non-finite audio")
+    return samples
+
+
+def mix_channels(samples: ndarray, name: str) -> ndarray:
+    """The mean of [samples, channels], or the first channel if the mean would cancel the sound."""
+    global _has_warned_of_cancelling
+    mean = samples.mean(1)
+    unrelated = np.square(samples).mean() / samples.shape[1]
+    if not np.square(mean).mean() < _CANCELLED_SHARE * unrelated:
+        return mean
+    if not _has_warned_of_cancelling:
+        _has_warned_of_cancelling = True
+        log.warning(
+            "The channels of %s are in opposite phase and would cancel, so its first channel is "
+            "read, as in any other such recording.",
+            name,
+        )
+    return np.ascontiguousarray(samples[:, 0])
+
+
+def why_absent(audio: Audio) -> str | None:
+    """Why this audio cannot even be opened now, or None if it can."""
+    try:
+        probe(audio)
+    except AudioError as error:
+        return str(error)
+    return None
+
+
+def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:
+    """The length and rate, from the header alone."""
+    with _opened(audio) as decoder:
+        count = _span(audio, decoder, limit_seconds)[1]
+        return Extent(
+            count / decoder.samplerate,
+            decoder.samplerate,
+            count == decoder.frames,
+            decoder.channels,
+        )
+
+
+def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) -> tuple[int, int]:
+    rate, name = decoder.samplerate, audio.source
+    if decoder.frames <= 0:
+        raise AudioError(f"{name} holds no samples. Replace it or remove its entry.", "empty audio")
+    if (audio.channel or 0) >= decoder.channels:
+        raise AudioError(
+            f"{name} has no channel {audio.channel}, counting from 0. Correct it, or if its column "
+            'means something else, set data.columns.channel to "".'
+        )
+    start = round(audio.offset_seconds * rate)
+    available = decoder.frames - start
+    count = available if audio.duration_seconds is None else round(audio.duration_seconds * rate)
+    if audio.kind == "head" and count > available - TOLERANCE_SECONDS * rate:
+        count = available
+    if start < 0 or min(count, available) <= 0 or count > available + OVERSHOOT_SECONDS * rate:
+        raise AudioError(
+            f"the segment {start / rate:.2f}-{(start + count) / rate:.2f} s lies outside {name}, "
+            f"which lasts {decoder.frames / rate:.2f} s. Correct its times.",
+            "bad segment",
+        )
+    if count > limit * rate:
+        raise AudioError(
+            f"{name} lasts {count / rate / 3600:.1f} hours, over the limit of {limit / 3600:g} for "
+            "one utterance. Cut it into segments.",
+            "overlong audio",
+        )
+    return start, min(count, available)
+
+
+@contextlib.contextmanager
+def _opened(audio: Audio) -> Iterator[Decoder]:
+    try:
+        with _raw(audio) as file, contextlib.closing(_decoder(audio, file)) as decoder:
+            yield decoder
+    except FileNotFoundError:
+        raise AudioError(
+            f"{audio.source} does not exist. Correct the path, or set data.audio_root.",
+            "missing audio",
+            is_absent=True,
+        ) from None
+    except soundfile.LibsndfileError as error:
+        if error.code == _SYSTEM_ERROR:
+            raise _absent(audio, error.error_string.rstrip(".")) from None
+        raise _truncated(audio, error.error_string.rstrip(".")) from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        if getattr(error, "errno", None) not in (None, errno.EISDIR, errno.EINVAL):
+            raise _absent(audio, str(reason)) from None
+        raise AudioError(f"{audio.source} cannot be read: {reason}. Replace it.") from None
+
+
+def _raw(audio: Audio) -> IO[bytes]:
+    if audio.kind == "command":
+        done = subprocess.run(
+            audio.source, shell=True, cwd=audio.place or None, capture_output=True,
+            stdin=subprocess.DEVNULL, check=False,
+        )  # fmt: skip
+        if done.returncode:
+            complaint = done.stderr.decode(errors="replace").strip()[-300:]
+            message = f"the command `{audio.source}` failed: {complaint}. Correct it."
+            raise AudioError(message, is_absent=True)
+        return io.BytesIO(done.stdout)
+    if audio.kind == "parquet":
+        return io.BytesIO(read_cell(audio.source, audio.place))
+    if audio.kind == "member":
+        start, size = map(int, audio.place.split(":"))
+        with Path(audio.source).open("rb", buffering=0) as archive:
+            return io.BytesIO(os.pread(archive.fileno(), size, start))
+    return Path(audio.source).open("rb", buffering=0)
+
+
+def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
+    header = file.read(4096)
+    size = file.seek(0, os.SEEK_END)
+    if header.startswith(b"OggS") and ends_inside_a_page(file, size):
+        raise _truncated(audio, "its last Ogg page is incomplete")
+    file.seek(0)
+    if not header:
+        raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
+    if audio.kind != "command" and (promised := promised_size(header)) > size + 1:
+        raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
+    if (size_at := unfinished_size_at(header, file, size)) is not None:
+        content = bytearray(file.read())
+        content[size_at : size_at + 4] = min(size - size_at - 4, 2**32 - 1).to_bytes(4, "little")
+        content[4:8] = min(size - 8, 2**32 - 1).to_bytes(4, "little")
+        return _SoundFile(io.BytesIO(content))
+    try:
+        # Given a path, libsndfile reads without calling back into Python.
+        return _SoundFile(os.fsencode(audio.source) if audio.kind in ("file", "head") else file)
+    except (soundfile.LibsndfileError, TypeError):
+        file.seek(0)
+        return open_with_ffmpeg(file, audio.source, sphere_fields(header))
+
+
+def _absent(audio: Audio, reason: str) -> AudioError:
+    message = f"{audio.source} cannot be read: {reason}. Check its storage and your rights to it."
+    return AudioError(message, is_absent=True)
+
+
+def _truncated(audio: Audio, detail: str) -> AudioError:
+    message = f"{audio.source} is cut short or damaged: {detail}. Fetch it again."
+    return AudioError(message, "truncated audio")

@@ -1,0 +1,1 @@
+"""Examples, the plan of an epoch's batches, and their loader."""

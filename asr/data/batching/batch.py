@@ -1,0 +1,106 @@
+"""Pad examples into a batch, and turn a batch into features on the device."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from asr.data.batching.examples import Example
+from asr.data.batching.shapes import rounded_rows, rounded_steps
+from asr.data.features.augment import apply_masks
+from asr.data.features.frontend import Frontend, Stage
+
+
+class Packed(NamedTuple):
+    """What the criterion needs of a batch. Filler rows have no part in it."""
+
+    targets: Any  # As the criterion takes them.
+    num_frames: Tensor  # [batch], of emissions.
+    fits: Tensor  # [batch]: whether the row is no dummy and its target fits its frames.
+
+
+class Batch:
+    """One forward pass, on the host. `stage` says what its `inputs` are.
+
+    With no readable example it holds a dummy row, which has no id and so no weight: its rank must
+    still run the model, to join the collectives. With `rounded`, silent filler rows and frames
+    bring it to one of a few shapes. It is a plain class because FSDP copies the tensors of any
+    container that it knows to the device.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        frontend: Frontend,
+        stage: Stage = Stage.AUDIO,
+        rounded: bool = False,
+    ) -> None:
+        self.stage = stage
+        self.failed = [each for each in examples if each.error]
+        rows = [each for each in examples if not each.error]
+        self.ids = [each.id for each in rows]
+        self.positions = [each.position for each in rows]
+        self.references = [each.reference for each in rows]
+        self.seconds = sum(each.seconds for each in rows)
+        self._targets = [each.target.numpy() for each in rows] or [torch.zeros(1).long().numpy()]
+        self.packed: Packed | None = None
+
+        step = frontend.step_frames(stage)
+        dummy = frontend.dummy_frames if stage is Stage.AUDIO else Frontend.dummy_frames
+        lengths = [each.num_frames for each in rows] or [dummy]
+        steps, num_rows = -(-max(lengths) // step), len(lengths)
+        if rounded:
+            steps, num_rows = rounded_steps(steps), rounded_rows(num_rows)
+        frames = steps * step
+        self.padded_seconds = self.seconds * num_rows * frames / sum(lengths)
+
+        self.lengths = torch.tensor(lengths + [min(lengths)] * (num_rows - len(lengths)))
+        num_masks = len(rows[0].masks) if rows else 0
+        self.masks = torch.zeros(num_rows, num_masks, 4, dtype=torch.long)
+        if num_masks:
+            self.masks[: len(rows)] = torch.tensor([each.masks for each in rows])
+        keys = [zlib.crc32(name.encode(errors="replace")) for name in self.ids]
+        self.dropout_keys = torch.tensor(keys + [0] * (num_rows - len(keys)))
+
+        # A tensor, but an array while it travels through a pipe.
+        self.inputs: Any = torch.zeros(num_rows, *frontend.row_shape(stage, frames))
+        for padded, example in zip(self.inputs.numpy(), rows):
+            padded[: len(example.inputs)] = example.inputs
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return [torch.from_numpy(target) for target in self._targets]
+
+    def features(self, frontend: Frontend, device: torch.device) -> Tensor:
+        """[batch, bins, frames], without their masks."""
+        inputs = self.inputs.to(device, non_blocking=True)
+        return (
+            frontend(inputs, self.lengths) if self.stage is Stage.AUDIO else inputs.transpose(1, 2)
+        )
+
+    def augment(self, features: Tensor) -> Tensor:
+        return apply_masks(features, self.masks)
+
+    def pin_memory(self) -> "Batch":
+        """The DataLoader calls this, so that every copy to a GPU is asynchronous."""
+        vars(self).update(self._small_tensors(Tensor.pin_memory), inputs=self.inputs.pin_memory())
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        # They travel as arrays: a worker would give each tensor a shared memory file of its own.
+        return vars(self) | self._small_tensors(Tensor.numpy)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).update(
+            self._small_tensors(torch.from_numpy), inputs=torch.as_tensor(self.inputs)
+        )
+
+    def _small_tensors(self, function: Callable[[Any], Any]) -> dict[str, Any]:
+        mapped = {name: function(vars(self)[name]) for name in ("lengths", "masks", "dropout_keys")}
+        if self.packed:
+            targets, num_frames, fits = self.packed
+            mapped["packed"] = Packed(targets.map(function), function(num_frames), function(fits))
+        return mapped

@@ -1,0 +1,187 @@
+"""A split as the loader sees it: one example for each (position, epoch)."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy import ndarray
+from torch import Tensor
+
+from asr.config import DataConfig
+from asr.data import audio
+from asr.data.corpus.corpus import Corpus
+from asr.data.features.augment import (
+    Mask,
+    Noise,
+    change_speed,
+    draw_masks,
+    draw_speeds,
+    utterance_rng,
+)
+from asr.data.features.cache import FeatureCache
+from asr.data.features.frontend import Frontend, Stage
+from asr.data.readers.source import file_state
+from asr.data.utterance import Utterance
+from asr.text import Preprocessor
+
+
+@dataclass
+class Example:
+    position: int
+    id: str
+    reference: str
+    target: Tensor
+    inputs: ndarray = field(default_factory=lambda: np.empty(0))  # [samples] or [frames, bins]
+    num_frames: int = 0
+    seconds: float = 0.0
+    masks: list[Mask] = field(default_factory=list)
+    error: str | None = None  # Why it has no inputs.
+    is_absent: bool = False  # Whether the storage failed to deliver audio that it had at the start.
+
+
+class Copies(NamedTuple):
+    """An epoch's places: one for each utterance, then one for each further copy of it."""
+
+    positions: ndarray  # Of each place's utterance.
+    numbers: ndarray  # Which copy it is, from 0.
+
+    @classmethod
+    def of(cls, weights: ndarray) -> "Copies":
+        further = np.ceil(weights).astype(int) - 1
+        firsts = np.arange(len(weights))
+        numbers = 1 + np.arange(further.sum()) - np.repeat(further.cumsum() - further, further)
+        return cls(np.r_[firsts, np.repeat(firsts, further)], np.r_[np.zeros_like(firsts), numbers])
+
+
+class Examples(Protocol):
+    """With `copies`, the arrays and `load` go by place rather than by utterance."""
+
+    shards: ndarray | None
+    weights: ndarray | None
+    copies: Copies | None
+    fingerprint: str
+    stage: Stage
+
+    def __len__(self) -> int: ...
+
+    def seconds(self, epoch: int) -> ndarray:
+        """The lengths that this epoch's batches are planned from."""
+
+    def load(self, position: int, epoch: int) -> Example: ...
+
+    def why_absent(self, position: int) -> str | None:
+        """Why the storage no longer delivers an utterance, or None if it does or never did."""
+
+    def audio_state(self, position: int) -> object:
+        """Changes when the utterance's audio does."""
+
+
+class CorpusExamples:
+    """Examples from utterances. With a seed they are augmented."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        preprocessor: Preprocessor,
+        frontend: Frontend,
+        config: DataConfig,
+        seed: int | None,
+        cache: FeatureCache | None = None,
+    ) -> None:
+        self.corpus, self.preprocessor, self.frontend = corpus, preprocessor, frontend
+        self.config, self.seed, self.cache = config, seed, cache
+        self.stage = frontend.cached_stage if cache else Stage.AUDIO
+        self._keys = corpus.keys
+        self._speeds = [1.0] if seed is None else config.augment.speeds
+        self.shards: ndarray | None = corpus.shards if corpus.shards.any() else None
+        self.weights = None if seed is None else corpus.weights
+        self.copies: Copies | None = None
+        if config.vary_copies and self.weights is not None and self.weights.max() > 1:
+            positions, numbers = self.copies = Copies.of(self.weights)
+            self._keys = self._keys[positions] + (numbers.astype(np.uint64) << np.uint64(32))
+            self.weights = (self.weights[positions] - numbers).clip(max=1)
+            self.shards = None if self.shards is None else self.shards[positions]
+        self.fingerprint = corpus.fingerprint
+        self._noise = Noise(config.augment, config.sample_rate)
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def seconds(self, epoch: int) -> ndarray:
+        seconds = np.nan_to_num(self.corpus.seconds, nan=1.0)
+        if self.copies:
+            seconds = seconds[self.copies.positions]
+        return seconds / np.array(self._speeds)[self._draw_speeds(self._keys, epoch)]
+
+    def _draw_speeds(self, keys: ndarray, epoch: int) -> ndarray:
+        if len(self._speeds) == 1:
+            return np.zeros(1, np.intp)
+        return draw_speeds(keys, len(self._speeds), self.seed or 0, epoch)
+
+    def why_absent(self, position: int) -> str | None:
+        utterance = self.corpus[position]
+        if _was_faulty(utterance):
+            return None
+        return audio.why_absent(utterance.audio) or self._noise.why_absent(position)
+
+    def audio_state(self, position: int) -> object:
+        where = self.corpus[position].audio
+        size_and_time = file_state(where.source)[:2]
+        return size_and_time, where.offset_seconds, where.duration_seconds, where.channel
+
+    def load(self, position: int, epoch: int) -> Example:
+        key, copy = self._keys[position : position + 1], 0
+        if self.copies:
+            position, copy = int(self.copies.positions[position]), self.copies.numbers[position]
+        utterance, config = self.corpus[position], self.config
+        name = f"{utterance.id}/{copy}" if copy else utterance.id
+        rng = None if self.seed is None else utterance_rng(self.seed, epoch, name)
+        sampling = (config.subword_sampling, rng) if rng and config.subword_sampling else None
+        target = self.preprocessor.encode(self.preprocessor.spell(utterance.text, sampling))
+        example = Example(
+            position, utterance.id, self.preprocessor.reference(utterance.text), target
+        )
+        try:
+            choice = self._draw_speeds(key, epoch)[0]
+            self._fill_inputs(example, utterance, choice, rng)
+        except audio.AudioError as error:
+            # Raised in a worker, it would reach the user inside a traceback.
+            example.error = f"{utterance.origin}: {error}"
+            example.is_absent = not _was_faulty(utterance) and (
+                error.is_absent or bool(audio.why_absent(utterance.audio))
+            )
+        if rng and not example.error:
+            shape = self.frontend.mask_shape(example.inputs, example.num_frames)
+            example.masks = draw_masks(config.augment, *shape, rng)
+        return example
+
+    def _fill_inputs(
+        self, example: Example, utterance: Utterance, choice: int, rng: random.Random | None
+    ) -> None:
+        speed = self._speeds[choice]
+        if self.cache and (rows := self.cache.get(example.position, choice)) is not None:
+            example.inputs, example.num_frames = rows, len(rows)
+            example.seconds = (utterance.seconds or 0) / speed
+            return
+        samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speed)
+        if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
+            message = "its audio was unreadable when the features were cached. Start again."
+            raise audio.AudioError(message, is_absent=True)
+        if self.cache:
+            example.inputs = self.frontend.to_cache(samples).T.numpy()
+            example.num_frames, example.seconds = (
+                len(example.inputs),
+                (utterance.seconds or 0) / speed,
+            )
+            return
+        if rng and self.config.augment.noise_probability:
+            samples = self._noise.add(samples, rng)
+        example.seconds = len(samples) / self.config.sample_rate
+        example.inputs = self.frontend.prepare(samples)
+        example.num_frames = self.frontend.num_frames(len(samples))
+
+
+def _was_faulty(utterance: Utterance) -> bool:
+    return math.isnan(utterance.seconds or 0)

@@ -1,0 +1,111 @@
+"""A split: a selection of the utterances in one or more indexes."""
+
+import bisect
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy import ndarray
+
+from asr.data.cache import digest
+from asr.data.corpus.index import Index
+from asr.data.utterance import Finding, Utterance
+
+
+class Corpus:
+    def __init__(
+        self,
+        indexes: Sequence[Index],
+        weights: Sequence[float] | None = None,
+        selection: ndarray | None = None,
+    ) -> None:
+        self.indexes = list(indexes)
+        self.index_weights = list(weights or [1.0] * len(indexes))
+        self.selection = selection  # Positions in the joined indexes; None for all of them.
+        self._starts = [0, *itertools.accumulate(map(len, indexes))]
+
+    def __len__(self) -> int:
+        return self._starts[-1] if self.selection is None else len(self.selection)
+
+    def __getitem__(self, position: int) -> Utterance:
+        position = int(position if self.selection is None else self.selection[position])
+        part = bisect.bisect_right(self._starts, position) - 1
+        return self.indexes[part][position - self._starts[part]]
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return (self[position] for position in range(len(self)))
+
+    def __add__(self, other: "Corpus") -> "Corpus":
+        joined = Corpus(self.indexes + other.indexes, self.index_weights + other.index_weights)
+        if self.selection is not None or other.selection is not None:
+            joined.selection = np.r_[self.positions, other.positions + self._starts[-1]]
+        return joined
+
+    def select(self, chosen: ndarray) -> "Corpus":
+        """The utterances at these positions, or where this mask is true."""
+        if chosen.dtype == bool and chosen.all():
+            return self
+        return Corpus(self.indexes, self.index_weights, self.positions[chosen])
+
+    def without_repeats(self) -> "Corpus":
+        """Each utterance once: a repeat has the id, the audio and the text of an earlier one."""
+        keys, kept, seen = self.keys, np.ones(len(self), bool), set()
+        _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        for position in (sizes[group] > 1).nonzero()[0].tolist():
+            utterance = self[position]
+            content = keys[position], utterance.audio, utterance.text
+            kept[position] = content not in seen
+            seen.add(content)
+        return self.select(kept)
+
+    @property
+    def positions(self) -> ndarray:
+        return np.arange(len(self)) if self.selection is None else self.selection
+
+    @property
+    def seconds(self) -> ndarray:
+        """NaN where the audio is unusable."""
+        return self._column([index.seconds for index in self.indexes])
+
+    @property
+    def keys(self) -> ndarray:
+        return self._column([index.keys for index in self.indexes])
+
+    @property
+    def identities(self) -> ndarray:
+        return self._column([index.identities for index in self.indexes])
+
+    @property
+    def speakers(self) -> ndarray:
+        return self._column([index.speakers for index in self.indexes])
+
+    @property
+    def shards(self) -> ndarray:
+        return self._column([index.shards for index in self.indexes])
+
+    @property
+    def weights(self) -> ndarray | None:
+        if set(self.index_weights) == {1.0}:
+            return None
+        return self._column([np.full(len(i), w) for i, w in zip(self.indexes, self.index_weights)])
+
+    @property
+    def characters(self) -> collections.Counter[str]:
+        """Of the whole indexes, so that a subset or a filter does not change the alphabet."""
+        counts = (collections.Counter(index.characters) for index in self.indexes)
+        return sum(counts, collections.Counter())
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(dict.fromkeys(each for index in self.indexes for each in index.findings))
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the texts, lengths and selection, and not with where the corpus lies."""
+        chosen = None if self.selection is None else [len(self), int(self.selection.sum())]
+        return digest([i.meta["fingerprint"] for i in self.indexes], self.index_weights, chosen)
+
+    def _column(self, parts: list[ndarray]) -> ndarray:
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return joined if self.selection is None else joined[self.selection]

@@ -1,0 +1,113 @@
+"""Choose the utterances to validate on. The seed has no say, so that all runs compare.
+
+A corpus is parted into groups: its speakers where all are known, else its utterances. A run keeps
+the groups that it first held out, so nothing that it has trained on can enter its validation set.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from asr.data.corpus.corpus import Corpus
+from asr.data.features.augment import scramble
+from asr.support.errors import InputError
+
+_MAX_SECONDS = 10 * 3600
+# A floor that rose with the corpus would move utterances from training into validation.
+_FEWEST_UTTERANCES = 2
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """What a run holds out. With no `unit`, it has a validation split and holds out nothing."""
+
+    unit: str | None = None  # "speaker" or "utterance".
+    hashes: tuple[int, ...] = ()
+    fold: tuple[int, int] | None = None  # Which, of how many.
+
+    @classmethod
+    def of(cls, corpus: Corpus, held: ndarray, fold: tuple[int, int] | None = None) -> "Holdout":
+        unit = _unit_of(corpus)
+        return cls(unit, tuple(np.unique(_hashes(corpus, unit)[held]).tolist()), fold)
+
+    def mask(self, corpus: Corpus) -> ndarray:
+        return np.isin(_hashes(corpus, self.unit), np.array(self.hashes, np.uint64))
+
+
+class Traces(NamedTuple):
+    """What a run that stored no `Holdout` shows of its validation set."""
+
+    ids: frozenset[str]  # Of some of the utterances.
+    size: int  # Of all of them, or 0 if it never validated.
+
+
+def share(corpus: Corpus, wanted_share: float) -> ndarray:
+    """The groups whose hash is in the lowest share of all hashes, whatever the other groups are.
+
+    Only at the limits do they matter: a group on each side, ten hours, and about twice the share.
+    """
+    unit = _unit_of(corpus)
+    hashes, group = np.unique(_hashes(corpus, unit), return_inverse=True)
+    seconds = np.bincount(group, np.nan_to_num(corpus.seconds), len(hashes))
+    order = seconds.nonzero()[0]
+    if len(order) < 2:
+        return np.zeros(len(corpus), bool)
+    most = min((2 * wanted_share + 0.1) * seconds.sum(), _MAX_SECONDS)
+    is_chosen = hashes[order] < wanted_share * 2.0**64
+    if unit == "utterance":
+        is_chosen[:_FEWEST_UTTERANCES] = True
+    is_chosen &= seconds[order].cumsum() <= most
+    is_chosen[0], is_chosen[-1] = True, False
+    return np.isin(group, order[is_chosen])
+
+
+def fold(corpus: Corpus, number: int, count: int) -> ndarray:
+    """Groups are dealt from the longest down, each to the fold with the least audio."""
+    group, seconds, order = _shuffled_groups(corpus)
+    if len(order) < count:
+        unit = _unit_of(corpus)
+        raise InputError(f"data.folds is {count}, and there are {len(order)} {unit}s. Lower it.")
+    totals, folds = np.zeros(count), np.zeros(len(seconds), int)
+    for chosen in order[(-seconds[order]).argsort(kind="stable")]:
+        folds[chosen] = totals.argmin()
+        totals[folds[chosen]] += seconds[chosen]
+    return folds[group] == number
+
+
+def share_by_position(corpus: Corpus, wanted_share: float) -> ndarray:
+    """The choice of a run that stored no `Holdout`. Any change to the corpus changes it."""
+    group, seconds, order = _shuffled_groups(corpus)
+    if len(order) < 2:
+        return np.zeros(len(corpus), bool)
+    wanted = min(wanted_share * seconds.sum(), _MAX_SECONDS)
+    return np.isin(group, order[: abs(seconds[order].cumsum() - wanted)[:-1].argmin() + 1])
+
+
+def recover(corpus: Corpus, by_position: ndarray, traces: Traces) -> ndarray | None:
+    """What such a run held out, or None if the corpus has changed too much to tell."""
+    held_ids = {corpus[position].id for position in by_position.nonzero()[0].tolist()}
+    if traces.ids <= held_ids:
+        return by_position
+    known = np.array([utterance.id in traces.ids for utterance in corpus])
+    held = Holdout.of(corpus, known).mask(corpus)
+    return held if held.sum() >= traces.size else None
+
+
+def _unit_of(corpus: Corpus) -> str:
+    speakers = corpus.speakers
+    return "speaker" if speakers.all() and len(np.unique(speakers)) >= 2 else "utterance"
+
+
+def _hashes(corpus: Corpus, unit: str | None) -> ndarray:
+    return scramble(corpus.speakers) if unit == "speaker" else corpus.identities
+
+
+def _shuffled_groups(corpus: Corpus) -> tuple[ndarray, ndarray, ndarray]:
+    """Each utterance's group, each group's seconds, and the groups with audio in random order."""
+    by_speaker = _unit_of(corpus) == "speaker"
+    _, group = np.unique(corpus.speakers if by_speaker else corpus.positions, return_inverse=True)
+    seconds = np.bincount(group, np.nan_to_num(corpus.seconds))
+    order = np.random.RandomState(0).permutation(len(seconds))  # Its stream is frozen for good.
+    return group, seconds, order[seconds[order] > 0]

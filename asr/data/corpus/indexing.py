@@ -1,0 +1,301 @@
+"""Build the index of a subset from its dataset module, or reuse the one that is cached."""
+
+import array
+import collections
+import hashlib
+import json
+import math
+import os
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy import ndarray
+
+from asr.config import CorpusConfig, TextConfig
+from asr.data import audio
+from asr.data.cache import cached, digest
+from asr.data.corpus.index import VERSION, Index, Records, pack_record
+from asr.data.readers.source import Source, file_state
+from asr.data.utterance import Audio, Utterance
+from asr.support.parallel import parallel_map
+from asr.text import normalise
+from asr.text.normalise import without_invisible
+from asr.text.tags import TAG
+
+Reader = Callable[[Source, str], Iterable[Utterance]]
+
+# Up to this many utterances, every audio header is read and every audio file watched for changes.
+# Beyond it, a sample decides whether the stated lengths can be trusted.
+EXHAUSTIVE_LIMIT = 20_000
+_SAMPLE = 1000
+_FAULTY_SHARE = 0.002
+_TEXTS_AT_ONCE = 10_000
+_RETRY_SECONDS = (0.1, 0.5)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def open_index(
+    reader: Reader,
+    reader_key: str,
+    corpus: CorpusConfig,
+    subset: str,
+    text: TextConfig,
+    cache: Path,
+    reuse: bool = True,
+) -> Index:
+    """`reader_key` must change whenever the reader would give other utterances."""
+    settings = corpus.model_dump(include=set(CorpusConfig.model_fields) - {"splits", "weight"})
+    name = digest(VERSION, reader_key, settings, subset, text.model_dump())
+
+    def build(folder: Path) -> None:
+        source = Source(corpus, text)
+        columns = _write_records(folder, reader(source, subset), source)
+        if source.must_read_again:
+            source = Source(corpus, text, source.places)
+            columns = _write_records(folder, reader(source, subset), source)
+        _finish(folder, columns, source, subset)
+
+    is_current = _is_current if reuse else lambda _: False
+    return cached(cache / "index" / name, is_current, build, Index)
+
+
+def _is_current(folder: Path) -> bool:
+    index = Index(folder)
+    unchanged = all(file_state(path) == state for path, state in index.meta["consulted"].items())
+    unchanged &= all(os.environ.get(key) == value for key, value in index.meta["variables"].items())
+    if not (unchanged and index.meta["reusable"]):
+        return False
+    # A read may have failed for a reason that left no mark on the file.
+    failed = np.isnan(index.seconds).nonzero()[0].tolist() if index.findings else []
+    return all(isinstance(_probe(index[position].audio), audio.AudioError) for position in failed)
+
+
+def _probe(where: Audio) -> audio.Extent | audio.AudioError:
+    try:
+        return audio.probe(where)
+    except audio.AudioError as error:
+        return error
+
+
+def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> None:
+    source.note_places()
+    rejected = len(source.findings)
+    if not rejected and not columns.seconds:
+        message = f"the subset {subset} has no utterances. Check its files, or data.splits."
+        source.reject(str(source.root), message, "empty subset")
+    if columns.empty_texts:
+        source.note(f"{columns.empty_texts:,} texts of {subset} are empty, and so mean silence.")
+    np.save(folder / "offsets.npy", columns.offsets)
+    records = Records(folder)
+    seconds = _measure(records, np.array(columns.seconds, np.float64), source)
+    np.save(folder / "seconds.npy", seconds)
+    np.save(folder / "flags.npy", _shared_ids(records, columns, source))
+    np.save(folder / "keys.npy", columns.keys)
+    np.save(folder / "identities.npy", np.frombuffer(columns.identities, "<u8"))
+    np.save(folder / "speakers.npy", columns.speakers)
+    np.save(folder / "shards.npy", columns.shards)
+    meta = {
+        "version": VERSION,
+        "reusable": source.reusable,
+        "consulted": source.consulted,
+        "variables": source.variables,
+        "tags": columns.tags,
+        "characters": columns.characters,
+        "findings": source.findings,
+        "rejected": rejected,
+        "notes": source.notes,
+        "fingerprint": digest(columns.content.hexdigest(), zlib.crc32(seconds.round(2).data)),
+    }
+    (folder / "index.json").write_text(json.dumps(meta), encoding="ascii")
+
+
+def _named(
+    utterances: Iterable[Utterance], source: Source, tags: collections.Counter[str]
+) -> Iterator[tuple[Utterance, bool]]:
+    """Normalised utterances that all have an id, and whether that was made up.
+
+    `tags` counts those of the texts as they were written.
+    """
+    config, with_invisible = source.text, []
+    for identifier, where, text, speaker, seconds, origin in utterances:
+        if "\0" in f"{identifier}{where.source}{text}{speaker}":
+            source.reject(origin, "it holds a NUL character. Remove that.")
+            continue
+        if not text.isascii() and (half := _SURROGATE.search(text)):
+            source.reject(
+                origin, f"its text has U+{ord(half[0]):04X}, half of a character. Remove that."
+            )
+            continue
+        if config.version > 1 and without_invisible(text) != text:
+            with_invisible.append(origin or identifier)
+        if found := TAG.findall(text):
+            tags.update(found)
+        unnamed = not identifier
+        if unnamed:
+            identifier = os.path.splitext(where.source.rpartition("/")[2])[0]  # noqa: PTH122
+            identifier += f"-{where.offset_seconds:.2f}" if where.offset_seconds else ""
+        text = normalise(text, config)
+        yield Utterance(identifier, where, text, speaker, seconds, origin or identifier), unnamed
+    if with_invisible:
+        source.note(
+            f"Invisible marks, such as zero-width spaces, are dropped from {len(with_invisible):,} "
+            f"texts, such as that of {with_invisible[0]}."
+        )
+
+
+def _identity(utterance: Utterance, unnamed: bool, root: str) -> bytes:
+    """Its id, or if that was made up, what tells it from others wherever the corpus lies."""
+    name, where = utterance.id, utterance.audio
+    if unnamed and where.place:
+        name = utterance.text
+    elif unnamed:
+        inside = where.source.removeprefix(root)
+        folder = inside.split("/")[-2:-1] if inside == where.source else inside.split("/")[:-1]
+        name = "/".join([*folder, name])
+    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
+
+
+class _Columns:
+    def __init__(self, tags_are_units: bool) -> None:
+        self.tags_are_units = tags_are_units
+        self.tags: collections.Counter[str] = collections.Counter()
+        self.identities = bytearray()
+        self.offsets = array.array("q", [0])
+        self.seconds = array.array("d")
+        self.ids = array.array("q")
+        self.unnamed = array.array("b")
+        self.keys = array.array("I")
+        self.speakers = array.array("I")
+        self.shards = array.array("I")
+        self.characters: collections.Counter[str] = collections.Counter()
+        self.content = hashlib.sha256()
+        self.empty_texts = 0
+
+    def count_characters(self, texts: list[str]) -> None:
+        letters = lines = "\n".join(texts)
+        if self.tags_are_units:
+            self.characters.update(TAG.findall(letters))
+            letters = TAG.sub("", letters)
+        encoded = letters.replace("\n", "").encode("utf-32-le", "surrogatepass")
+        counts = np.bincount(np.frombuffer(encoded, np.uint32))
+        self.characters.update({chr(code): int(counts[code]) for code in counts.nonzero()[0]})
+        self.content.update(lines.encode(errors="surrogatepass"))
+        self.empty_texts += texts.count("")
+        texts.clear()
+
+
+def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source) -> _Columns:
+    columns, end = _Columns(source.text.tags == "token"), 0
+    root = f"{source.root.parent if source.root.is_file() else source.root}/"
+    texts: list[str] = []
+    with (folder / "records.bin").open("wb") as file:
+        for utterance, unnamed in _named(utterances, source, columns.tags):
+            where = utterance.audio
+            end += file.write(pack_record(utterance))
+            columns.offsets.append(end)
+            columns.seconds.append(where.duration_seconds or utterance.seconds or math.nan)
+            columns.ids.append(hash(utterance.id))
+            columns.keys.append(zlib.crc32(utterance.id.encode(errors="replace")))
+            columns.unnamed.append(unnamed)
+            columns.identities += _identity(utterance, unnamed, root)
+            columns.speakers.append(zlib.crc32(utterance.speaker.encode(errors="replace")))
+            columns.shards.append(_shard(where) if where.place else 0)
+            texts.append(utterance.text)
+            if len(texts) == _TEXTS_AT_ONCE:
+                columns.count_characters(texts)
+    columns.count_characters(texts)
+    return columns
+
+
+def _shard(where: Audio) -> int:
+    """The unit that is best read in one go: a tar file, or a Parquet file's row group."""
+    if where.kind == "command":
+        return 0
+    group = where.place.split(":")[0] if where.kind == "parquet" else ""
+    return zlib.crc32(os.fsencode(where.source + group))
+
+
+def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
+    """Each utterance's length, from its audio's header wherever the stated one is in doubt."""
+    seconds = stated.copy()
+    done = np.zeros(len(records), bool)
+
+    cut: list[int] = []
+
+    def probe(position: int) -> float | audio.AudioError:
+        where = records[position].audio
+        if isinstance(extent := _probe(where), audio.AudioError):
+            return extent
+        if where.kind == "head" and not extent.is_whole:
+            cut.append(position)
+        return extent.seconds
+
+    def probe_all(chosen: ndarray) -> int:
+        positions = (chosen & ~done).nonzero()[0]
+        results = list(parallel_map(probe, positions, len(positions), "Reading audio headers"))
+        for pause in _RETRY_SECONDS:
+            if retried := [number for number, result in enumerate(results) if _may_pass(result)]:
+                time.sleep(pause)
+            for number in retried:
+                results[number] = probe(positions[number])
+        for position, result in zip(positions, results):
+            if isinstance(result, audio.AudioError):
+                utterance = records[position]
+                source.reject(utterance.origin, str(result), result.kind)
+                source.watch_faulty(utterance.audio.source)
+                source.reusable &= utterance.audio.kind != "command"  # It may work next time.
+            seconds[position] = math.nan if isinstance(result, audio.AudioError) else result
+        done[positions] = True
+        return int((abs(seconds - stated) > audio.TOLERANCE_SECONDS + 0.01 * stated).sum())
+
+    sample = np.zeros_like(done)
+    sample[:: 1 if len(records) <= EXHAUSTIVE_LIMIT else len(records) // _SAMPLE] = True
+    for position in sample.nonzero()[0].tolist():
+        source.depends_on(Path(records[position].audio.source))
+    if probe_all(sample):
+        wrong = probe_all(~done)
+        source.note(f"{wrong:,} stated durations differ from the audio's own, which are used.")
+    elif np.isnan(seconds[sample]).sum() > _FAULTY_SHARE * sample.sum():
+        probe_all(~done)  # Or training would meet so many that it took them for an outage.
+    plausible = (stated > 0) & (stated <= audio.MAX_UTTERANCE_SECONDS)
+    probe_all(~plausible | _absent(records, ~done))
+    if cut:
+        source.note(
+            f"{len(cut):,} of the {done.sum():,} files checked are longer than their duration, "
+            f"such as that of {records[min(cut)].origin}, and are cut there as NeMo does. "
+            "data.duration_cuts=false reads them whole, or in a list with offsets, "
+            'data.columns.offset="".'
+        )
+    return seconds
+
+
+def _may_pass(result: float | audio.AudioError) -> bool:
+    return (
+        isinstance(result, audio.AudioError) and result.is_absent and result.kind != "missing audio"
+    )
+
+
+def _absent(records: Records, chosen: ndarray) -> ndarray:
+    absent = np.zeros_like(chosen)
+    for position, path in enumerate(records.files() if chosen.any() else ()):
+        if path and not os.access(path, os.R_OK):
+            absent[position] = True
+    return absent & chosen
+
+
+def _shared_ids(records: Records, columns: _Columns, source: Source) -> ndarray:
+    """Report the ids that the corpus repeats, and flag the made-up ones that need a suffix."""
+    _, group, sizes = np.unique(columns.ids, return_inverse=True, return_counts=True)
+    shared, unnamed = sizes[group] > 1, np.array(columns.unnamed, bool)
+    first: dict[str, str] = {}
+    for position in (shared & ~unnamed).nonzero()[0]:
+        utterance = records[position]
+        if utterance.id in first:
+            message = f"the id {utterance.id} is also at {first[utterance.id]}. Rename one."
+            source.reject(utterance.origin, message, "duplicate id")
+        first.setdefault(utterance.id, utterance.origin)
+    return shared & unnamed

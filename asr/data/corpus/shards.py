@@ -1,0 +1,108 @@
+"""Write WebDataset tar shards, and read the list of them. docs/data.md gives the format."""
+
+import io
+import json
+import logging
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from asr.data import audio
+from asr.data.corpus.corpus import Corpus
+from asr.data.readers.source import MissingSplit, Source
+from asr.data.utterance import Audio, Utterance
+from asr.support.errors import InputError
+from asr.support.files import read_text, write_atomically
+from asr.support.parallel import parallel_map
+
+log = logging.getLogger("asr")
+
+FORMAT_VERSION = 1
+_LISTING = "shards.json"
+
+
+def write_split(corpus: Corpus, folder: Path, name: str, per_shard: int, skip: bool) -> list[Path]:
+    """Each shard is a random draw of the split, longest first.
+
+    A batch of similar lengths is then one stretch of one shard, and costs one seek.
+    """
+    seconds = np.nan_to_num(corpus.seconds)
+    shuffled = np.random.RandomState(0).permutation(len(corpus))
+    paths = []
+    for number, members in enumerate(np.array_split(shuffled, -(-len(corpus) // per_shard))):
+        members = members[(-seconds[members]).argsort(kind="stable")]
+        paths.append(folder / f"{name}-{number:06}.tar")
+        samples = parallel_map(lambda i: _sample(corpus[i]), members, len(members), paths[-1].name)
+        with tarfile.open(paths[-1], "w", format=tarfile.USTAR_FORMAT) as archive:
+            for position, sample in zip(members, samples):
+                if isinstance(sample, str):
+                    if not skip:
+                        raise InputError(f"{sample}\ndata.on_error=skip packs the rest.")
+                    log.warning("Not packed: %s", sample)
+                    continue
+                for suffix, content in sample.items():
+                    # An id may hold dots and slashes, which WebDataset gives a meaning.
+                    member = tarfile.TarInfo(f"{name.replace('.', '_')}-{position:09}{suffix}")
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
+    return paths
+
+
+def write_listing(folder: Path, splits: dict[str, list[Path]]) -> None:
+    sizes = {name: {p.name: p.stat().st_size for p in paths} for name, paths in splits.items()}
+    listing = {"version": FORMAT_VERSION, "splits": sizes}
+    write_atomically(folder / _LISTING, json.dumps(listing, indent=1))
+
+
+def listed_shards(source: Source, name: str) -> list[Path] | None:
+    """A split's shards, all whole; or None if `asr.pack` did not write this folder."""
+    path = source.root / _LISTING
+    source.depends_on(path)
+    if not path.exists():
+        return None
+    try:
+        listing = json.loads(read_text(path))
+        version, splits = int(listing["version"]), dict(listing["splits"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Copy it again.") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
+    if name not in splits:
+        raise MissingSplit(f"{path} has no split {name}, only {', '.join(splits)}.")
+    shards = {source.root / file: size for file, size in splits[name].items()}
+    for shard, size in shards.items():
+        # A tar file that is cut between two members looks whole.
+        if not shard.is_file() or shard.stat().st_size != size:
+            raise InputError(f"{shard} is missing or lacks its {size:,} bytes. Copy it again.")
+    return list(shards)
+
+
+def _sample(utterance: Utterance) -> dict[str, bytes] | str:
+    """The members of one utterance by suffix, or why it cannot be read."""
+    where = utterance.audio
+    try:
+        samples, rate = audio.decode(where)
+    except audio.AudioError as error:
+        return f"{utterance.origin}: {error}"
+    suffix = Path(where.source).suffix.lower()
+    is_whole = audio.probe(where).is_whole if where.kind == "head" else where == Audio(where.source)
+    if is_whole and suffix in (".flac", ".mp3", ".ogg", ".opus"):
+        content = Path(where.source).read_bytes()
+    else:
+        suffix, content = _encode_losslessly(samples, rate)
+    details = {"id": utterance.id, "speaker": utterance.speaker, "duration": len(samples) / rate}
+    return {suffix: content, ".txt": utterance.text.encode(), ".json": json.dumps(details).encode()}
+
+
+def _encode_losslessly(samples: np.ndarray, rate: int) -> tuple[str, bytes]:
+    buffer = io.BytesIO()
+    for bits in (16, 24):
+        levels = samples.astype(np.float64) * 2 ** (bits - 1)
+        if (levels == levels.round()).all() and samples.min() >= -1 and samples.max() < 1:
+            whole = levels.astype(np.int32) << (32 - bits)
+            soundfile.write(buffer, whole, rate, f"PCM_{bits}", format="FLAC")
+            return ".flac", buffer.getvalue()
+    soundfile.write(buffer, samples, rate, "FLOAT", format="WAV")
+    return ".wav", buffer.getvalue()

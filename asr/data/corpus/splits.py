@@ -1,0 +1,235 @@
+"""Turn the `data` section into splits: subsets, a held-out set, mixing and filters."""
+
+import functools
+import logging
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+from numpy import ndarray
+
+from asr.config import CorpusConfig, DataConfig
+from asr.data.cache import cache_root, digest
+from asr.data.corpus import holdout
+from asr.data.corpus.corpus import Corpus
+from asr.data.corpus.everything import read_everything
+from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.corpus.index import Index
+from asr.data.corpus.indexing import open_index
+from asr.data.readers.modules import is_bundled, load_module, reads_utterances
+from asr.data.readers.source import MissingSplit
+from asr.data.utterance import Finding
+from asr.support.errors import InputError, shortlist
+
+log = logging.getLogger("asr")
+
+EVERYTHING = "*"  # As a split's name, all the subsets of a corpus together.
+
+_LISTED = 20
+
+
+class LostHoldout(InputError):
+    """A run's validation set cannot be found in the corpus as it is now."""
+
+
+class Splits:
+    def __init__(
+        self,
+        config: DataConfig,
+        module: ModuleType,
+        seed: int,
+        stored: Holdout | Traces | None = None,
+    ) -> None:
+        """`stored` is what a run that has started knows of its holdout."""
+        self.config, self.module, self.seed, self.stored = config, module, seed, stored
+        self._indexes: dict[tuple[str, str], Index] = {}
+        self.holdout = Holdout()  # Known once the training or validation split has been read.
+        self._said: set[str] = set()
+
+    def names(self) -> list[str]:
+        """The usual splits that this corpus has, and any others that the config names."""
+        names = ["train"]
+        self._subsets(self.config, self.module, "train")
+        for name in dict.fromkeys(["validation", "test", *self.config.splits]):
+            try:
+                self.whole(name)
+            except MissingSplit:
+                if name in self.config.splits:
+                    raise
+            else:
+                names += [name] * (name != "train")
+        return names
+
+    def whole(self, split: str) -> Corpus:
+        """Every utterance of a split that has a text, usable or not."""
+        if split == EVERYTHING:
+            read = functools.partial(self._subsets, self.config, self.module)
+            corpus, unread = read_everything(Path(self.config.data_path), read)
+            if unread:
+                self._say(f"Not read: {shortlist(unread)}. --data takes one list too.")
+            return corpus
+        if split not in ("train", "validation"):
+            return self._subsets(self.config, self.module, split)
+        own = self._own_validation() if split == "validation" else None
+        if own is not None and not self.config.folds:  # It needs no training list.
+            return own
+        train, validation = self._train_and_validation()
+        if split == "validation":
+            return validation
+        for other in self.config.mix:
+            module = load_module(other.dataset)
+            if not reads_utterances(module):
+                raise InputError(f"data.mix: {other.dataset} has no read_split, so it cannot mix.")
+            train += self._subsets(other, module, "train")
+        return train
+
+    def usable(self, split: str, training: bool = False) -> Corpus:
+        """A split after `on_error` and `num_samples`, and for training the duration limits.
+
+        Evaluation keeps utterances whose audio is unusable, and scores them as all wrong.
+        """
+        corpus = self.whole(split)
+        self._apply_on_error(split, corpus.findings)
+        if training:
+            corpus = self._within_limits(corpus.select(~np.isnan(corpus.seconds)))
+        if not len(corpus):
+            raise InputError(
+                f"The {split} split of {self.config.data_path} has no usable utterance. "
+                "Run asr.check on this config to see why, or name its files in data.splits."
+            )
+        return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
+
+    def each_once(self, corpus: Corpus, split: str) -> Corpus:
+        single = corpus.without_repeats()
+        if repeats := len(corpus) - len(single):
+            self._say(
+                f"{repeats:,} entries of the {split} split repeat an earlier one, and count once."
+            )
+        return single
+
+    def _own_validation(self) -> Corpus | None:
+        try:
+            return self._subsets(self.config, self.module, "validation")
+        except MissingSplit:
+            if "validation" in self.config.splits:
+                raise
+            return None
+
+    def _train_and_validation(self) -> tuple[Corpus, Corpus]:
+        config = self.config
+        train, validation = self._subsets(config, self.module, "train"), self._own_validation()
+        if validation is not None and not config.folds:
+            return train + validation if config.train_on_validation else train, validation
+        pool = train if validation is None else train + validation
+        if not self.holdout.unit:
+            self.holdout = self._choose_holdout(pool)
+        held = self.holdout.mask(pool)
+        if config.folds:
+            self._say(
+                f"Fold {config.fold} holds out {held.sum():,} utterances, by {self.holdout.unit}."
+            )
+        elif held.any():
+            self._say(
+                f"There is no validation split, so {held.sum():,} training utterances are held "
+                f"out, by {self.holdout.unit}."
+            )
+        else:
+            self._say("There is no validation split, and too little audio to hold any out.")
+        validation = Corpus(pool.indexes, None, held.nonzero()[0])
+        return pool if config.train_on_validation else pool.select(~held), validation
+
+    def _choose_holdout(self, pool: Corpus) -> Holdout:
+        config, stored = self.config, self.stored
+        fold = (config.fold, config.folds) if config.folds else None
+        if isinstance(stored, Holdout):
+            if stored.fold != fold or not stored.mask(pool).any():
+                raise LostHoldout(
+                    f"The utterances that this run validates on are not in {config.data_path}, or "
+                    "data.folds or data.fold has changed. A new choice would validate on what the "
+                    "run has trained on. Undo that change, add a validation split, or start a "
+                    "new run."
+                )
+            return stored
+        if fold:
+            held = holdout.fold(pool, *fold)
+        else:
+            held = (holdout.share_by_position if stored else holdout.share)(pool, config.holdout)
+        recovered = holdout.recover(pool, held, stored) if stored else held
+        if recovered is None:
+            raise LostHoldout(
+                f"{config.data_path} has changed, and this run has not yet stored which utterances "
+                "it holds out. Restore it once with the corpus as it was, and change it then."
+            )
+        return Holdout.of(pool, recovered, fold)
+
+    def _subsets(self, corpus: CorpusConfig, module: ModuleType, split: str) -> Corpus:
+        if not Path(corpus.data_path).exists() and not getattr(module, "MAKES_DATA", False):
+            raise InputError(f"data.data_path: {corpus.data_path} does not exist. Correct it.")
+        names = corpus.splits.get(split) or [split]
+        indexes = [self._index(corpus, module, name) for name in names]
+        return Corpus(indexes, [corpus.weight if split == "train" else 1.0] * len(indexes))
+
+    def _index(self, corpus: CorpusConfig, module: ModuleType, subset: str) -> Index:
+        key = (corpus.model_dump_json(), subset)
+        if key not in self._indexes:
+            cache = cache_root(self.config.cache_dir)
+            reader = _reader_key(module)
+            # A user's reader may open files behind the Source's back, so it runs at each start.
+            index = open_index(
+                module.read_split, reader, corpus, subset, self.config.text, cache,
+                reuse=is_bundled(module),
+            )  # fmt: skip
+            for note in index.meta["notes"]:
+                self._say(note)
+            self._indexes[key] = index
+        return self._indexes[key]
+
+    def _apply_on_error(self, split: str, findings: list[Finding]) -> None:
+        faults = [each for each in findings if each.kind != "duplicate id"]
+        if repeats := [each for each in findings if each.kind == "duplicate id"]:
+            self._say(f"{len(repeats):,} ids repeat in the {split} split, such as {repeats[0]}")
+        if faults and self.config.on_error == "stop":
+            more = f"{len(faults) - 1:,} more entries are faulty. " * (len(faults) > 1)
+            raise InputError(
+                f"{faults[0]}\n{more}asr.check lists all faults; data.on_error=skip goes on anyway."
+            )
+        if faults:
+            listed = "".join(f"\n  {each}" for each in faults[:_LISTED])
+            rest = "\n  asr.check lists the rest." * (len(faults) > _LISTED)
+            self._say(
+                f"Skipping {len(faults):,} faulty entries of the {split} split:{listed}{rest}"
+            )
+
+    def _within_limits(self, corpus: Corpus) -> Corpus:
+        seconds = corpus.seconds
+        inside = seconds >= self.config.min_duration
+        inside &= seconds <= (self.config.max_duration or np.inf)
+        if outside := (~inside).nonzero()[0].tolist():
+            self._say(
+                f"data.min_duration and data.max_duration leave out {len(outside):,} training "
+                f"utterances, such as {shortlist(corpus[i].id for i in outside[:5])}."
+            )
+        return corpus.select(inside)
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.info("%s", message)
+
+
+def random_subset(size: int, wanted: int | None, seed: int) -> ndarray:
+    """A mask with `wanted` of its places set, or all of them."""
+    if wanted is None or wanted >= size:
+        return np.ones(size, bool)
+    return np.random.default_rng(seed).permutation(size) < wanted
+
+
+def _reader_key(module: ModuleType) -> str:
+    """Changes with the code that reads a corpus, so that an upgrade never reuses a stale index."""
+    path = Path(module.__file__ or "")
+    if not is_bundled(module):
+        return str(path)
+    package = Path(__file__).parents[2]
+    folders = [path.parent, package / "data", package / "text", package / "support"]
+    sources = [source for folder in folders for source in sorted(folder.rglob("*.py"))]
+    return digest(path.name, [source.read_text(encoding="utf-8") for source in sources])

@@ -1,0 +1,1 @@
+"""Front ends, augmentation and the feature cache."""

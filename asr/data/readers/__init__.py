@@ -1,0 +1,1 @@
+"""What dataset modules read lists with, and how those modules are found."""

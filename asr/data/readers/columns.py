@@ -1,0 +1,97 @@
+"""Turn rows into utterances, whichever of the usual names their columns have."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from asr.data.readers.segments import Cutter, Layout, as_seconds
+from asr.data.readers.source import Source
+from asr.data.readers.tables import read_rows
+from asr.data.utterance import Utterance
+
+# The first name that a list has wins. SpeechBrain's own come first, as its lists have many others.
+_NAMES = {
+    "audio": "wav audio audio_filepath audio_path audio_file wav_filename wav_path file_name path "
+    "filepath file_path filename file",
+    "text": "wrd text sentence transcript transcription normalized_text words",
+    "id": "id utt_id utterance_id utt key",
+    "speaker": "speaker speaker_id spk_id spk speaker_name client_id label",
+    "duration": "duration length seconds",
+    "offset": "offset",
+    "start": "start start_time",
+    "end": "end stop end_time",
+    "channel": "channel channel_selector",
+}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def find_columns(names: Iterable[str], source: Source) -> dict[str, list[str]]:
+    """For each role, the columns that could have it, the best first."""
+    by_plain = {_plain(name): name for name in names if name}
+    chosen: dict[Any, str] = source.config.columns
+    return {
+        role: [
+            by_plain[_plain(name)]
+            for name in ([chosen[role]] if role in chosen else usual.split())
+            if _plain(name) in by_plain
+        ]
+        for role, usual in _NAMES.items()
+    }
+
+
+def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterator[Utterance]:
+    """The utterances of a JSON or delimited list with an audio and a text column."""
+
+    def is_header(names: list[str]) -> bool:
+        found = find_columns(names, source)
+        return bool(found["audio"] and found["text"])
+
+    def rows(reader: Source) -> Iterator[tuple[str, Layout, dict[str, Any]]]:
+        layouts: dict[tuple[str, ...], Layout] = {}
+        for origin, row in read_rows(reader, path, is_header):
+            if (layout := layouts.get(names := tuple(row))) is None:
+                layout = layouts[names] = choose_columns(names, reader, path)
+            cells = {role: row[column] for role, column in layout.items()}
+            if isinstance(cells.get("audio"), dict):
+                cells["audio"] = cells["audio"].get("path")
+            yield origin, layout, cells
+
+    def list_paths() -> Iterator[str]:
+        return (str(cells.get("audio")) for _, _, cells in rows(Source(source.config)))
+
+    cutter = Cutter(source, str(path), duration_cuts, list_paths)
+    for origin, layout, cells in rows(source):
+        written, text = cells.get("audio"), cells.get("text")
+        if not written or not isinstance(written, str):
+            source.reject(origin, 'it has no "audio" path. Add one, or set data.columns.')
+        elif not isinstance(text, str) and type(text) is not int:
+            source.reject(origin, 'it has no "text" as a string. Add one, or set data.columns.')
+        else:
+            try:
+                where = cutter.cut(source.locate(written, path), written, cells, layout, origin)
+            except ValueError as error:
+                source.reject(origin, str(error))
+                continue
+            name, speaker = as_name(cells.get("id")), as_name(cells.get("speaker"))
+            seconds = as_seconds(cells.get("duration"))
+            yield Utterance(name, where, str(text), speaker, seconds, origin)
+    cutter.note()
+
+
+def choose_columns(names: Iterable[str], source: Source, path: Path) -> Layout:
+    found = find_columns(names, source)
+    for role in ("audio", "text"):
+        if len(found[role]) > 1:
+            source.note(
+                f"{path}: the {role} is taken from {found[role][0]}, and not from "
+                f"{' or '.join(found[role][1:])}. data.columns chooses."
+            )
+    return {role: candidates[0] for role, candidates in found.items() if candidates}
+
+
+def as_name(value: Any) -> str:
+    return "" if value is None or value != value else str(value).strip()

@@ -1,0 +1,242 @@
+"""A dataset module's view of a corpus. It notes what was read, so the index can be reused."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from asr.config import CorpusConfig, TextConfig
+from asr.data.utterance import Finding
+from asr.support.errors import InputError
+from asr.support.files import read_lines
+
+_PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|<\w+>|\$\w+)[/\\]")
+_OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
+_OTHER_SPLITS = (*_OTHER_NAMES, *itertools.chain(*_OTHER_NAMES.values()))
+_FOLDERS_ABOVE = 6
+_MAX_WATCHED = 100_000
+
+
+class MissingSplit(InputError):
+    """The corpus has no subset of this name."""
+
+
+class Source:
+    def __init__(
+        self,
+        config: CorpusConfig,
+        text: TextConfig | None = None,
+        places: dict[Path, int] | None = None,
+    ) -> None:
+        """`places` are those that an earlier reading found."""
+        self.config, self.text = config, text or TextConfig()
+        self.root = Path(config.data_path)
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.consulted: dict[str, list[int]] = {}  # Each path's state when it was read.
+        self.variables: dict[str, str | None] = {}  # Of the environment, as they were read.
+        self.reusable = True
+        # For each list, the place in its search order of the nearest folder that has its audio.
+        self.places = places or {}
+        self.must_read_again = False  # Whether a place was found after another had been used.
+        self._faulty = 0
+        self._bases: dict[Path, list[str]] = {}
+
+    def lines(self, path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
+        """A text file's lines with their numbers, however it was saved."""
+        self.depends_on(path)
+        return read_lines(path, keep_blank)
+
+    def entries(self, folder: Path) -> list[Path]:
+        """A folder's files and folders in sorted order, without the hidden ones."""
+        self.depends_on(folder)
+        if not folder.is_dir():
+            return []
+        return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
+
+    def walk(self, folder: Path) -> Iterator[Path]:
+        """Every file below a folder."""
+        for entry in self.entries(folder):
+            if not entry.is_dir():
+                yield entry
+            elif not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
+                yield from self.walk(entry)
+
+    def depends_on(self, path: Path) -> None:
+        """Have the index rebuilt when this path changes, appears or goes."""
+        self.consulted.setdefault(str(path), file_state(str(path)))
+
+    def find(self, name: str, patterns: Iterable[str], folder: Path | None = None) -> Path:
+        """The first path that exists for a subset, with `{}` in each pattern standing for its name.
+
+        The usual other names of a split (dev, valid, eval) and a `.gz` ending are tried too.
+        """
+        folder, patterns = folder or self.root, list(patterns)
+        for alias in (name, *_OTHER_NAMES.get(name, ())):
+            for pattern in patterns:
+                for ending in ("", ".gz"):
+                    path = folder / (pattern.replace("{}", alias) + ending)
+                    self.depends_on(path)
+                    if path.is_dir() if pattern.endswith("/") else path.is_file():
+                        return path
+        expected = folder / patterns[0].replace("{}", name)
+        raise MissingSplit(f"{expected} does not exist. Check data.data_path, or set data.splits.")
+
+    def folder_of(self, name: str) -> Path:
+        """A subset's folder. A corpus that has no `train` folder is itself the training set."""
+        try:
+            return self.find(name, ["{}/", "data/{}/"])
+        except MissingSplit:
+            if name == "train":
+                return self.root
+            raise
+
+    def files_of(self, name: str) -> list[Path]:
+        """Every file in a subset's folder, and none of another split's."""
+        folder = self.folder_of(name)
+        named = [subset for subsets in self.config.splits.values() for subset in subsets]
+        others = {*_OTHER_SPLITS, *named}
+        files = self.walk(folder)
+        if folder != self.root:
+            return list(files)
+        return [
+            path for path in files if others.isdisjoint(path.relative_to(folder).parts[:-1][:2])
+        ]
+
+    def named_for(self, name: str, paths: Iterable[Path]) -> list[Path]:
+        """The paths that have a subset's name as a word, as `cuts_dev.jsonl` has validation's.
+
+        Where no path names the training set, that is all those that name no other split.
+        """
+        paths = list(paths)
+
+        def having(*words: str) -> list[Path]:
+            pattern = re.compile(f"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])")
+            inside = self.root.parent if self.root.is_file() else self.root
+            return [path for path in paths if pattern.search(str(path.relative_to(inside)))]
+
+        found = having(name, *_OTHER_NAMES.get(name, ()))
+        if name == "train" and not found:
+            others = having(*_OTHER_SPLITS)
+            found = [path for path in paths if path not in others or path == self.root]
+        if not found or (self.root.is_file() and name != "train"):
+            raise MissingSplit(
+                f"{self.root} has no files of a subset {name}. Check data.data_path and "
+                "data.dataset, or set data.splits."
+            )
+        return found
+
+    def list_file(self, name: str, suffixes: Iterable[str]) -> Path:
+        """The list file of a subset. A `data_path` that is itself a file is the training set."""
+        suffixes = list(suffixes)
+        if self.root.is_file() and name == "train":
+            return self.root
+        folder = self.root.parent if self.root.is_file() else self.root
+        if (folder / name).is_file():
+            return folder / name
+        suffixes += [suffix.upper() for suffix in suffixes]
+        forms = ["{}", "{}_manifest", "manifest_{}", "{}-manifest"]
+        try:
+            path = self.find(name, [form + end for form in forms for end in suffixes], folder)
+        except MissingSplit:
+            lists = [
+                p
+                for p in self.entries(folder)
+                if p.name.removesuffix(".gz").endswith(tuple(suffixes))
+            ]
+            # One list alone, whatever its name, is the training set, unless it is another split's.
+            if (
+                name != "train"
+                or len(lists) != 1
+                or lists[0].name.partition(".")[0] in _OTHER_SPLITS
+            ):
+                raise
+            path = lists[0]
+            self.note(f"{path} is the only list, so it is the training set.")
+        if path == self.root:
+            raise MissingSplit(f"{path} is the training set. Name the {name} set in data.splits.")
+        return path
+
+    def locate(self, written: str, listed_in: Path) -> str:
+        """The absolute path of audio that a list names, whether it is there or not.
+
+        All of a list's relative paths start from one folder: the nearest that holds any of them.
+        This runs once an utterance, so it works on strings: pathlib would triple its time.
+        """
+        written = written.strip()
+        if written.startswith("~"):
+            written = os.path.expanduser(written)  # noqa: PTH111
+        if written.startswith("/"):
+            return written
+        written = _PLACEHOLDER.sub("", written) if written[:1] in "{<$" else written
+        known = self._bases.get(listed_in)
+        bases, place = known or self.search_order(listed_in), self.places.get(listed_in)
+        candidates = bases if place is None else bases[: place + 1]
+        forms = (written, written.replace("\\", "/")) if "\\" in written else (written,)
+        for number, base in enumerate(candidates):
+            for form in forms:
+                if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
+                    if number != place:
+                        self.places[listed_in] = number
+                        self.must_read_again |= bool(known) and number != (place or 0)
+                    return os.path.normpath(path) if "./" in path and "../" not in path else path
+        for base in candidates:
+            self.watch_faulty(f"{base}/{written}")
+        return f"{bases[place or 0]}/{written}"
+
+    def note_places(self) -> None:
+        for listed_in, place in self.places.items():
+            base = self.search_order(listed_in)[place]
+            which = (
+                "Relative audio paths"
+                if base == str(listed_in.parent)
+                else f"The audio paths in {listed_in}"
+            )
+            self.note(f"{which} start from {base}.")
+
+    def expand_variables(self, text: str) -> str:
+        """Fill in those of `$NAME` and `${NAME}` that the environment sets."""
+        self.variables |= {name: os.environ.get(name) for name in re.findall(r"\$\{?(\w+)", text)}
+        return os.path.expandvars(text)
+
+    def watch_faulty(self, path: str) -> None:
+        """Have the index rebuilt when faulty audio is mended, or always if there is too much."""
+        self._faulty += 1
+        self.reusable &= self._faulty <= _MAX_WATCHED
+        if self.reusable:
+            self.depends_on(Path(path))
+
+    def reject(self, origin: str, message: str, kind: str = "broken line") -> None:
+        """Report an entry that cannot become an utterance. `data.on_error` decides what follows."""
+        self.findings.append(Finding(kind, origin, message))
+
+    def note(self, message: str) -> None:
+        """Tell the user of a choice made in reading."""
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def search_order(self, listed_in: Path) -> list[str]:
+        """The folders that a list's relative paths may start from, the nearest first."""
+        if listed_in not in self._bases:
+            self._bases[listed_in] = self._folders_around(listed_in)
+        return self._bases[listed_in]
+
+    def _folders_around(self, listed_in: Path) -> list[str]:
+        if self.config.audio_root:
+            return [self.config.audio_root]
+        folders = [listed_in.parent, *listed_in.parent.parents[:_FOLDERS_ABOVE], Path.cwd()]
+        # Common Voice keeps its audio in clips/, and LJ Speech in wavs/.
+        folders[1:1] = [p for name in ("clips", "wavs") if (p := listed_in.parent / name).is_dir()]
+        if (listed_in.parent / "clips").is_dir() and listed_in.suffix == ".tsv":
+            folders[:2] = folders[1::-1]
+        return [str(folder).rstrip("/") for folder in folders]
+
+
+def file_state(path: str) -> list[int]:
+    """Changes whenever the file does; empty if there is none."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

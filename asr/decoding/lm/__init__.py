@@ -1,0 +1,1 @@
+"""N-gram language models: estimate, read and score."""

@@ -1,0 +1,1 @@
+"""Start ranks, connect them, and stop them all when one fails."""

@@ -1,0 +1,131 @@
+"""How many ranks there are and where they meet: from the flags, torchrun or Slurm."""
+
+import argparse
+import os
+import re
+import socket
+from dataclasses import dataclass, replace
+
+import torch
+
+from asr.support.errors import InputError
+from asr.support.log import log
+
+
+@dataclass(frozen=True)
+class Cluster:
+    size: int = 1
+    use_cuda: bool = False
+    backend: str = "gloo"
+    url: str | None = None
+    timeout: float = 600
+    # These are set once this process is a rank.
+    rank: int | None = None
+    local_rank: int = 0
+    local_size: int = 1
+    restarts: int = 0
+    has_launcher: bool = False  # Whether our own launcher started it.
+
+    @classmethod
+    def from_flags(cls, args: argparse.Namespace) -> "Cluster":
+        use_cuda = not args.disable_cuda and torch.cuda.is_available()
+        size = args.world_size or 1
+        cluster = cls(size, use_cuda, url=args.dist_url, timeout=args.timeout, local_size=size)
+        cluster = _under_torchrun(cluster) or _under_srun(cluster) or cluster
+        if cluster.rank is None and not args.world_size and _number("SLURM_NTASKS", 1) > 1:
+            log.warning(
+                "Slurm has granted %s tasks, but srun did not start this command, so it runs as "
+                "one rank. Put srun before it, or pass --world_size.",
+                os.environ["SLURM_NTASKS"],
+            )
+        cluster = replace(cluster, restarts=cluster.restarts + _number("SLURM_RESTART_COUNT", 0))
+        if args.world_size not in (None, cluster.size):
+            raise InputError(
+                f"--world_size is {args.world_size}, but torchrun or srun started {cluster.size} "
+                "ranks. Leave the flag out."
+            )
+        if not use_cuda and not args.disable_cuda and not cluster.rank:
+            log.info("No GPU was found, so the ranks run on the CPU.")
+        gpus = torch.cuda.device_count() if use_cuda else cluster.local_size
+        one_gpu_each = gpus == 1 and cluster.rank is not None and "SLURM_PROCID" in os.environ
+        if cluster.local_size > gpus and not one_gpu_each:
+            raise InputError(
+                f"{cluster.local_size} ranks need as many GPUs, and this machine has {gpus}. "
+                "Lower --world_size, or pass --disable_cuda."
+            )
+        return replace(cluster, backend=_backend(args.dist_backend, use_cuda, cluster.rank))
+
+
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def launch_name() -> str:
+    """What stays the same when Slurm or torchrun restarts this job. Empty without them."""
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return f"slurm {job}"
+    run = os.environ.get("TORCHELASTIC_RUN_ID")
+    if run == "none":  # Every job without --rdzv-id has this one, and keeps its agents.
+        run = f"{socket.gethostname()} {os.getppid()}"
+    return f"torchrun {run}" if run else ""
+
+
+def _under_torchrun(cluster: Cluster) -> Cluster | None:
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return None
+    return replace(
+        cluster,
+        size=_number("WORLD_SIZE"),
+        url=cluster.url or "env://",
+        rank=_number("RANK"),
+        local_rank=_number("LOCAL_RANK", 0),
+        local_size=_number("LOCAL_WORLD_SIZE", 1),
+        restarts=_number("TORCHELASTIC_RESTART_COUNT", 0),
+    )
+
+
+def _under_srun(cluster: Cluster) -> Cluster | None:
+    # A batch script has SLURM_NTASKS and SLURM_PROCID too, without any task having been started.
+    size = _number("SLURM_STEP_NUM_TASKS", 1)
+    if "SLURM_PROCID" not in os.environ or size == 1:
+        return None
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
+    host = os.environ.get("MASTER_ADDR") or first_host(nodes or variable("SLURM_NODELIST"))
+    port = _number("MASTER_PORT", 15_000 + _number("SLURM_JOB_ID", 0) % 15_000)
+    return replace(
+        cluster,
+        size=size,
+        url=cluster.url or f"tcp://{host}:{port}",
+        rank=_number("SLURM_PROCID"),
+        local_rank=_number("SLURM_LOCALID", 0),
+        local_size=-(-size // _number("SLURM_STEP_NUM_NODES", _number("SLURM_NNODES", 1))),
+    )
+
+
+def first_host(nodelist: str) -> str:
+    """`gpu[03-05,9],cpu1` gives `gpu03`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).split(",")[0]
+
+
+def _backend(asked: str | None, use_cuda: bool, rank: int | None) -> str:
+    backend = (asked or ("nccl" if use_cuda else "gloo")).lower()
+    if backend not in ("nccl", "gloo"):
+        raise InputError(f"--dist_backend {asked} is unknown. Choose nccl or gloo.")
+    if backend == "nccl" and not use_cuda:
+        if not rank:
+            log.info("NCCL needs GPUs, so the CPU ranks use gloo.")
+        return "gloo"
+    return backend
+
+
+def variable(name: str) -> str:
+    if name not in os.environ:
+        raise InputError(f"The ranks need the environment variable {name} to meet. Set it.")
+    return os.environ[name]
+
+
+def _number(name: str, default: int | None = None) -> int:
+    text = variable(name) if default is None else os.environ.get(name, str(default))
+    if not text.isdigit():
+        raise InputError(f"The environment variable {name} is {text!r}. It must be a number.")
+    return int(text)

@@ -1,1 +1,0 @@
-"""Ranks, the training step and loop, checkpoints and timers."""

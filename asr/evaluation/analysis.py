@@ -1,0 +1,122 @@
+"""Write what an evaluation found, with what the corpus knows of each utterance."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+
+from asr.data.batching.examples import CorpusExamples
+from asr.data.corpus.splits import EVERYTHING
+from asr.data.dataset import Data
+from asr.evaluation.meters import Tally, Transcript
+from asr.support.files import as_json, write_atomically, writing
+from asr.text import mistakes
+
+FORMAT_VERSION = 1
+
+_WORST = 20
+
+
+def results_folder(run: Path, split: str) -> Path:
+    # A split may be named by a file's path, which must not lead out of the run folder.
+    return run / "eval" / (Path(split).name.strip(".") or "split")
+
+
+def describe_data(data: Data, split: str) -> dict[str, Any]:
+    config = data.config
+    return {
+        "path": config.data_path,
+        "dataset": config.dataset,
+        "split": "all" if split == EVERYTHING else split,
+        "fingerprint": data.examples(split).fingerprint,
+    }
+
+
+def write_results(
+    folder: Path,
+    data: Data,
+    split: str,
+    tally: Tally,
+    scores: dict[str, Any],
+    nbest: Mapping[int, Any] | None = None,
+) -> dict[str, Any]:
+    """Fill the folder, and return the error analysis. `nbest` goes by position."""
+    transcripts, scored = _with_distinct_ids(tally.transcripts), describe_data(data, split)
+    rows = [_describe(data, split, transcript) for transcript in transcripts]
+    analysis = {
+        "version": FORMAT_VERSION,
+        "split": scored["split"],
+        "data": scored,
+        "beam": "decode" in scores,
+    }
+    analysis |= mistakes.analyse(rows, _WORST)
+    hypotheses = [
+        each.as_row() | ({"nbest": nbest.get(each.position, [])} if nbest else {})
+        for each in transcripts
+    ]
+    files = {
+        "hypotheses.jsonl": "".join(map(as_json, hypotheses)),
+        "reference.trn": "".join(_trn(row, "reference") for row in rows),
+        "hypothesis.trn": "".join(_trn(row, "hypothesis") for row in rows),
+        "analysis.json": as_json(analysis, indent=1),
+        "summary.json": as_json(
+            scores | {"skipped_entries": data.rejected(split), "data": scored}, indent=2
+        ),
+    }
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            write_atomically(folder / name, content)
+    return analysis
+
+
+def write_worst(run: Path, data: Data, split: str, tally: Tally) -> None:
+    """The worst utterances of the last validation, so that a running job has some to report."""
+    counted, shown = mistakes.counted_and_shown(row.reference for row in tally.transcripts)
+
+    def errors(transcript: Transcript) -> int:
+        return Levenshtein.distance(counted(transcript.reference), counted(transcript.hypothesis))
+
+    chosen = sorted(tally.transcripts, key=errors, reverse=True)[:_WORST]
+    worst = mistakes.worst([_describe(data, split, row) for row in chosen], _WORST, counted, shown)
+    with writing(run):
+        content = as_json({"version": FORMAT_VERSION, "split": split, "worst": worst})
+        write_atomically(run / "worst.json", content)
+
+
+def _with_distinct_ids(transcripts: list[Transcript]) -> list[Transcript]:
+    """A corpus may give two recordings one id, and sclite takes no spaces or brackets in it."""
+    taken: set[str] = set()
+    last_number: dict[str, int] = {}  # Or many rows with one id would each count from 1.
+    distinct = []
+    for transcript in transcripts:
+        name, number = transcript.id, last_number.get(transcript.id, 1)
+        while _trn_name(name) in taken:
+            number += 1
+            name = f"{transcript.id}#{number}"
+        last_number[transcript.id] = number
+        taken.add(_trn_name(name))
+        distinct.append(transcript._replace(id=name))
+    return distinct
+
+
+def _trn_name(identifier: str) -> str:
+    return re.sub(r"[\s()]", "_", identifier)
+
+
+def _describe(data: Data, split: str, transcript: Transcript) -> dict[str, Any]:
+    row: dict[str, Any] = {**transcript.as_row(), "speaker": "", "seconds": None, "audio": None}
+    if isinstance(examples := data.examples(split), CorpusExamples):
+        utterance = examples.corpus[transcript.position]
+        row |= {"speaker": utterance.speaker, "seconds": utterance.seconds}
+        row["audio"] = utterance.audio._asdict()
+    return row
+
+
+def _trn(row: dict[str, Any], key: str) -> str:
+    """sclite reads the speaker from the id, up to its first hyphen or underscore."""
+    speaker = re.sub(r"[\s()_-]", ".", row["speaker"]) or "all"
+    name = _trn_name(row["id"])
+    return f"{row[key]} ({speaker}-{name})\n".lstrip()

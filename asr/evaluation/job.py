@@ -1,0 +1,212 @@
+"""The evaluation job."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asr.config import Config, differences, load_config
+from asr.data.batching.loader import plan_evaluation
+from asr.data.cache import digest
+from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.corpus.splits import LostHoldout
+from asr.data.dataset import Data
+from asr.data.readers.source import MissingSplit
+from asr.decoding.beam import BeamSearch
+from asr.decoding.lm.estimate import estimate_arpa
+from asr.decoding.vocabulary import Vocabulary
+from asr.distributed import device
+from asr.distributed.group import Group
+from asr.distributed.jobs import DataJob
+from asr.distributed.signals import StopRequest
+from asr.evaluation import tuning
+from asr.evaluation.analysis import describe_data, results_folder, write_results
+from asr.evaluation.meters import Tally
+from asr.evaluation.scoring import Scorer, load_metrics, log_omissions
+from asr.reporting import lines, mistakes
+from asr.runs import holdout_file, search, training_text
+from asr.runs.weights import load_weights, read_preferred, serialise
+from asr.support.errors import InputError
+from asr.support.files import as_json, read_json, write_output, writing
+from asr.support.log import log
+from asr.system import components
+from asr.system.feeding import DataFault
+from asr.system.sizing import with_fitting_limit
+from asr.system.system import System
+from asr.text import Preprocessor
+
+_DATA_ADVICE = "To score all of another corpus, give it as --data."
+# The keys of `data` that decide which utterances a split has.
+_CHOOSING = ("data_path", "splits", "audio_root", "columns", "num_samples", "fold")
+
+
+@dataclass(frozen=True)
+class Options:
+    split: str
+    best: bool = True
+    beam: bool = False
+    tune: bool = False
+    output: Path | None = None
+    is_new_corpus: bool = False
+
+
+class EvaluationJob(DataJob):
+    def __init__(self, config: Config, folder: Path, options: Options) -> None:
+        if config.model_type == "pretrained":  # One pass is all that a cache would save.
+            data = config.data.model_copy(update={"cache_features": False})
+            config = config.model_copy(update={"data": data})
+        super().__init__(config)
+        self.folder, self.options = folder, options
+        self._is_other_data = options.is_new_corpus or _is_other_data(config, folder, options.split)
+        self._holdout: Holdout | Traces | None = holdout_file.load(folder)
+        self._vocabulary: Vocabulary | None = None
+        self._ngram: str | None = None
+
+    def open_data(self) -> Data:
+        saved = Preprocessor.load(self.folder) if (self.folder / "text.json").exists() else None
+        if not saved and self.options.is_new_corpus and not self.config.data.tokens:
+            raise InputError(
+                f"{self.folder} does not store its tokens, and another corpus would give others. "
+                "Set data.tokens to a file that lists them."
+            )
+        return components.open_data(self.config, saved, self._holdout)
+
+    def open_splits(self, data: Data) -> None:
+        data.examples(self.options.split)
+        if self.options.tune:
+            data.examples(self.config.evaluation.validation_sets[0])
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        self._open_scored_data()
+        self.output = self.options.output or self._default_output()
+        load_metrics(self.config)
+        weights, self.origin = read_preferred(self.folder, self.options.best)
+        self._system(weights)
+        self.weights = serialise(weights).tobytes()  # A run in progress may replace the files.
+        if self.options.beam:
+            order = None if self.config.decode.lm else self.config.decode.lm_order
+            if order and order != training_text.load(self.folder).lm_order:
+                self._ngram = estimate_arpa(self.data.texts(), order)
+            self._open_vocabulary()
+        with writing(self.output, advice="Give a folder that you can write to as --output."):
+            self.output.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.output).close()
+            (self.output / "tuning.json").unlink(missing_ok=True)
+        yield
+
+    def run(self, group: Group, stop: StopRequest) -> None:
+        try:
+            with device.using_tf32(self.config.optim.tf32):
+                self._evaluate(group, stop)
+        except DataFault as fault:
+            raise fault.error from None
+
+    def _open_scored_data(self) -> None:
+        try:
+            self.open_splits(self.data)
+        except MissingSplit as error:
+            advice = (
+                "Leave --split out to score all." if self.options.is_new_corpus else _DATA_ADVICE
+            )
+            raise InputError(f"{error} {advice}") from None
+        except LostHoldout:
+            if not self._is_other_data:
+                raise
+            self._holdout = self._data = None  # It is another corpus, with a holdout of its own.
+            self.open_splits(self.data)
+        if self._is_other_data and self.data.splits and self.data.splits.holdout.unit:
+            log.info("%s", _DATA_ADVICE)
+
+    def _default_output(self) -> Path:
+        """`eval/SPLIT`, unless other data would replace the results that are there."""
+        scored = describe_data(self.data, self.options.split)
+        usual = results_folder(self.folder, scored["split"])
+        if not self.options.is_new_corpus:
+            if not self._is_other_data or not (usual / "summary.json").exists():
+                return usual
+            with contextlib.suppress(InputError, LookupError, TypeError):
+                if read_json(usual / "summary.json")["data"] == scored:
+                    return usual
+        name = Path(scored["path"]).name
+        return usual.with_name(f"{usual.name}-{name}-{digest(scored)[:8]}")
+
+    def _evaluate(self, group: Group, stop: StopRequest) -> None:
+        weights = torch.load(io.BytesIO(self.weights), weights_only=True)
+        system, split = self._system(weights).to(group.device), self.options.split
+        config = self.config
+        if config.optim.max_seconds_per_rank == "auto":
+            batches = plan_evaluation(self.data, config, split, None, group.rank, group.size)
+            config = with_fitting_limit(config, system.eval(), batches, group, training=False)
+        scorer, nbest, settings = Scorer(config, self.data, group, stop), None, {}
+        beam = self._beam(system) if self.options.beam else None
+        with group.watched():
+            if beam:
+                beam = self._tuned(beam, system, scorer) if self.options.tune else beam
+                tally, nbest = tuning.score(beam, system, scorer, split)
+                settings["decode"] = beam.config.model_dump()
+            else:
+                tally = scorer.score(system, split)
+            scores = scorer.summary(tally) | settings
+        if group.rank == 0:
+            self._report(tally, scores, nbest if self.config.decode.nbest > 1 else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_vocabulary": None}
+
+    def _report(self, tally: Tally, scores: dict[str, Any], nbest: dict[int, Any] | None) -> None:
+        split = self.options.split
+        log_omissions(tally, split)
+        analysis = write_results(self.output, self.data, split, tally, scores, nbest)
+        print(f"{analysis['split']}: {lines.scores(tally.counts)}")
+        for name in self.config.evaluation.metrics:
+            print(f"{name}: {scores[name]:.3f}")
+        print(mistakes.describe(analysis))
+        print(f"The transcripts of {tally.counts.utterances:,} utterances are in {self.output}.")
+
+    def _beam(self, system: System) -> BeamSearch:
+        labels = search.labels_of(system.criterion, self.data.preprocessor)
+        return BeamSearch(labels, self._open_vocabulary(), self.config.decode)
+
+    def _tuned(self, beam: BeamSearch, system: System, scorer: Scorer) -> BeamSearch:
+        split = self.config.evaluation.validation_sets[0]
+        trials = tuning.tune(beam, system, scorer, split)
+        log.info(
+            "Of %d trials on %s, --lm_weight %g --word_score %g gives the lowest WER, %.3f.",
+            len(trials), split, *trials[0],
+        )  # fmt: skip
+        if scorer.group.rank == 0:
+            content = {"split": split, "trials": [each._asdict() for each in trials]}
+            write_output(self.output / "tuning.json", as_json(content, indent=1))
+        return beam.with_weights(*trials[0][:2])
+
+    def _open_vocabulary(self) -> Vocabulary:
+        if not self._vocabulary:
+            with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".arpa") as file:
+                print(self._ngram or "", file=file, flush=True)
+                ngram = Path(file.name) if self._ngram else None
+                self._vocabulary = search.open_vocabulary(
+                    self.config.decode, self.folder, self.data.preprocessor, ngram
+                )
+        return self._vocabulary
+
+    def _system(self, weights: dict[str, torch.Tensor]) -> System:
+        system = System(self.config, self.data.preprocessor)
+        load_weights(system, weights, self.origin)
+        return system
+
+
+def _is_other_data(config: Config, run: Path, split: str) -> bool:
+    if "/" in split:
+        return True
+    try:
+        saved = load_config(run / "config.json")
+    except InputError:
+        return False
+    changes = differences(saved.data.model_dump(), config.data.model_dump())
+    return any(key.startswith(_CHOOSING) for key in changes)

@@ -1,0 +1,121 @@
+"""Count errors and losses on a thread of their own, so that the step never waits for them."""
+
+import collections
+import math
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from asr.data.batching.batch import Batch
+from asr.distributed.device import HostCopy, make_current
+from asr.system.system import System
+from asr.text.counts import Counts
+
+# How far the host may run ahead of the scoring, in batches.
+_MAX_BACKLOG = 256
+
+
+class Transcript(NamedTuple):
+    position: int  # In its split.
+    id: str
+    reference: str
+    hypothesis: str
+
+    def as_row(self) -> dict[str, str]:
+        return {"id": self.id, "reference": self.reference, "hypothesis": self.hypothesis}
+
+
+@dataclass
+class Tally:
+    """What one rank, or all of them, found in some batches."""
+
+    counts: Counts = field(default_factory=Counts)
+    too_long: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    skipped: dict[int, list[str]] = field(default_factory=dict)  # Updates and their utterances.
+    transcripts: list[Transcript] = field(default_factory=list)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        updates = sorted({*self.skipped, *other.skipped})
+        return Tally(
+            self.counts + other.counts,
+            self.too_long + other.too_long,
+            self.unreadable + other.unreadable,
+            {u: self.skipped.get(u, []) + other.skipped.get(u, []) for u in updates},
+            self.transcripts + other.transcripts,
+        )
+
+
+class Meter:
+    def __init__(
+        self, system: System, to_words: Callable[[list[int]], str], training: bool
+    ) -> None:
+        self._criterion, self._to_words, self._training = system.criterion, to_words, training
+        self._thread = ThreadPoolExecutor(1, "meter", make_current, (system.device,))
+        self._backlog: collections.deque[Future[None]] = collections.deque()
+        self._tally = Tally()
+        self._utterances: list[str] = []  # Of the update being scored.
+        self.recent_loss = math.nan
+        self._skipped_in_a_row = self.most_skipped_in_a_row = 0
+
+    def add(self, batch: Batch, result: HostCopy) -> None:
+        """`result` holds an output's losses, labels and numbers of labels."""
+        assert batch.packed
+        self._submit(self._score, batch, result, batch.packed.fits.tolist())
+
+    def end_update(self, update: int, skipped: Tensor) -> None:
+        self._submit(self._note_update, update, HostCopy([skipped]))
+
+    def take(self) -> Tally:
+        """Wait for the scoring, and hand over what it found since the last time."""
+        while self._backlog:
+            self._backlog.popleft().result()
+        tally, self._tally = self._tally, Tally()
+        return tally
+
+    def _submit(self, function: Callable[..., None], *arguments: object) -> None:
+        self._backlog.append(self._thread.submit(function, *arguments))
+        while self._backlog and (self._backlog[0].done() or len(self._backlog) > _MAX_BACKLOG):
+            self._backlog.popleft().result()
+
+    def _score(self, batch: Batch, copy: HostCopy, fits: list[bool]) -> None:
+        losses, labels, num_labels = (tensor.numpy() for tensor in copy.get())
+        tally, counts = self._tally, self._tally.counts
+        for row, identifier in enumerate(batch.ids):
+            tokens = self._criterion.unpack(labels[row, : num_labels[row]].tolist())
+            self._add_transcript(
+                batch.positions[row], identifier, batch.references[row], self._to_words(tokens)
+            )
+            loss = float(losses[row])
+            if not fits[row]:
+                counts.too_long += 1
+                tally.too_long.append(identifier)
+            elif math.isfinite(loss) or not self._training:
+                counts.loss_total += loss
+                counts.loss_count += 1
+                before = loss if math.isnan(self.recent_loss) else self.recent_loss
+                self.recent_loss = 0.98 * before + 0.02 * loss
+            if self._training:
+                is_cause = fits[row] and not math.isfinite(loss)
+                self._utterances.append(f"{identifier} (loss {loss})" if is_cause else identifier)
+        for example in batch.failed:
+            counts.unreadable += 1
+            tally.unreadable.append(example.error or example.id)
+            if not self._training:  # Leaving it out would flatter the error rate.
+                self._add_transcript(example.position, example.id, example.reference, "")
+
+    def _add_transcript(self, position: int, name: str, reference: str, hypothesis: str) -> None:
+        self._tally.counts.add_transcript(reference, hypothesis)
+        if not self._training:
+            self._tally.transcripts.append(Transcript(position, name, reference, hypothesis))
+
+    def _note_update(self, update: int, skipped: HostCopy) -> None:
+        was_skipped = bool(skipped.get()[0].numpy())
+        self._skipped_in_a_row = (self._skipped_in_a_row + 1) * was_skipped
+        self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self._skipped_in_a_row)
+        if was_skipped:
+            self._tally.skipped[update] = self._utterances
+        self._utterances = []

@@ -1,0 +1,1 @@
+"""Pretrained encoders of raw audio, and the heads that are trained on them."""

@@ -1,0 +1,183 @@
+"""A run's folder. Its top-level weights and metrics are derived from the newest checkpoint."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import itertools
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from asr.runs import checkpoints
+from asr.runs.weights import read_weights, usable_weights, weights_path, write_weights
+from asr.support.errors import InputError
+from asr.support.files import as_bytes, write_atomically, writing
+from asr.support.log import log
+
+# The ranks of a job that was just killed may take a moment to let go.
+_LOCK_WAIT_SECONDS = 3
+_REASSURANCE = "The last checkpoint is whole: continue with --restore."
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.config = path / "config.json"
+        self.log = path / "train.log"
+        self._checksums = path / ".written"  # Of each file of the description that a run wrote.
+        self._launch = path / ".launch"
+
+    def holds_a_run(self) -> bool:
+        weights = [weights_path(self.path, best=best) for best in (False, True)]
+        return bool(checkpoints.newest_first(self.checkpoints)) or any(map(Path.exists, weights))
+
+    def description(self) -> list[Path]:
+        """What the weights need beside them, to be used."""
+        names = ["config.json", "text.json", "tokens.txt", "tokens.model", "lexicon.txt"]
+        paths = [
+            self.path / name for name in (*names, "vocabulary.json", "lm.arpa", "holdout.json")
+        ]
+        return [path for path in paths if path.exists()]
+
+    def results(self) -> list[Path]:
+        """What training and evaluation have written here."""
+        names = ["checkpoints", "*.checkpoint", "*.checkpoint.best", "metrics.jsonl", "eval"]
+        names += ["provenance.json", "worst.json", "tensorboard", "wandb"]
+        return [path for name in names for path in self.path.glob(name)]
+
+    def write_description(self, files: Mapping[str, str | bytes], inputs: Iterable[Path]) -> None:
+        """`inputs` are left alone. Any other file that no run wrote is first copied aside."""
+        contents = {self.path / name: bytes(as_bytes(content)) for name, content in files.items()}
+        for source in inputs:
+            contents = {
+                p: c for p, c in contents.items() if not (p.exists() and p.samefile(source))
+            }
+        with (
+            writing(self.path, _REASSURANCE),
+            self._checksums.open("a+", encoding="ascii", errors="replace") as ledger,
+        ):
+            ledger.seek(0)
+            written = ledger.read()
+            new = [
+                checksum
+                for checksum in map(_checksum, contents.values())
+                if checksum not in written
+            ]
+            ledger.writelines(f"{checksum}\n" for checksum in new)
+        written += " ".join(new)
+        foreign = [p for p in contents if p.is_file() and _checksum(p.read_bytes()) not in written]
+        if foreign:
+            place = self.set_aside(foreign, "replaced", copy=True)
+            log.info(
+                "The run writes its own %s. What was there is kept in %s.",
+                ", ".join(path.name for path in foreign),
+                place,
+            )
+        with writing(self.path, _REASSURANCE):
+            for path, content in contents.items():
+                write_atomically(path, content)
+
+    def was_started_by(self, launch: str) -> bool:
+        """Whether this job of a launcher has made the run that is here its own."""
+        return (
+            bool(launch)
+            and self._launch.is_file()
+            and self._launch.read_bytes() == as_bytes(launch)
+        )
+
+    def note_launch(self, launch: str) -> None:
+        with writing(self.path, _REASSURANCE):
+            if launch:
+                write_atomically(self._launch, launch)
+            else:
+                self._launch.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops the lock with its process, so none is ever stale."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a+b", buffering=0)
+        with lock:
+            deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+            while not _try_lock(lock.fileno()):
+                if time.monotonic() > deadline:
+                    lock.seek(0)
+                    raise InputError(
+                        f"Another run is writing to {self.path} ({lock.read().decode()}). "
+                        "Stop it, or choose another --checkpoint_path."
+                    )
+                time.sleep(0.1)
+            with writing(self.path, _REASSURANCE):
+                lock.truncate(0)
+                lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+                for leftover in self.path.glob(".*.partial"):
+                    leftover.unlink()
+            yield
+
+    def set_aside(self, paths: Iterable[Path], reason: str, copy: bool = False) -> Path:
+        """Put files where no run touches them. Nothing is deleted but by `checkpoint.keep`."""
+        numbered = (self.path / "set-aside" / f"{reason}-{n}" for n in itertools.count(1))
+        place = next(path for path in numbered if not path.exists())
+        with writing(place):
+            place.mkdir(parents=True)
+            for path in paths:
+                (shutil.copy if copy else shutil.move)(path, place / path.name)
+        return place
+
+    def save(self, state: dict[str, Any], keep: int, with_best: bool) -> None:
+        with writing(self.checkpoints, _REASSURANCE):
+            for name, best in (state["best_weights"] or {}).items():
+                if best.equal(state["weights"][name]):  # A frozen encoder is then stored once.
+                    state["weights"][name] = best
+            checkpoints.publish(self.checkpoints, state)
+            self._write_weights(state, with_best)
+            checkpoints.prune(self.checkpoints, keep)
+
+    def has_other_best(self, state: dict[str, Any]) -> bool:
+        """Whether the best weights' files are whole, and differ from this checkpoint's best."""
+        try:
+            found = read_weights(self.path, best=True)
+        except InputError:
+            return False
+        shapes = {name: tensor.shape for name, tensor in state["weights"].items()}
+        if shapes != {name: tensor.shape for name, tensor in found.items()}:
+            return False
+        best = state["best_weights"]
+        return not best or not all(best[name].equal(tensor) for name, tensor in found.items())
+
+    def rewind_to(self, state: dict[str, Any], with_best: bool) -> None:
+        """Make the derived files those of this checkpoint, whenever the last run was cut off."""
+        with writing(self.path, _REASSURANCE):
+            self._write_weights(state, with_best)
+            write_atomically(self.metrics, "".join(state["progress"]["records"]))
+
+    def add_record(self, line: str) -> None:
+        with writing(self.metrics, _REASSURANCE), self.metrics.open("ab") as file:
+            file.write(as_bytes(line))
+
+    def _write_weights(self, state: dict[str, Any], with_best: bool) -> None:
+        write_weights(self.path, usable_weights(state), best=False)
+        if with_best and state["best_weights"]:
+            write_weights(self.path, state["best_weights"], best=True)
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        log.warning("This file system has no locks, so take care to start one run a folder.")
+    return True

@@ -1,0 +1,65 @@
+"""What a run folder keeps of its training text, so that it decodes without its corpus."""
+
+import collections
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from asr.config import Config
+from asr.data.dataset import Data
+from asr.decoding.lm.estimate import estimate_arpa
+from asr.support.errors import InputError
+from asr.support.files import as_json, read_json
+from asr.text.scripts import has_words
+
+FORMAT_VERSION = 1
+
+_SAMPLE = 100_000  # Utterances. Reading every text of a large corpus takes minutes.
+_SCRIPT_SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    counts: dict[str, int]  # Of the training words.
+    longest_seconds: float | None
+    lm_order: int | None  # Of the folder's lm.arpa.
+    segmented: bool | None = None  # Whether spaces part the training text into words, if known.
+
+
+def survey(data: Data) -> Vocabulary:
+    """A module's own `Dataset` gives no text without its features, and so no words."""
+    if not data.splits:
+        return Vocabulary({}, None, None)
+    corpus = data.splits.usable("train", training=True)
+    sample = np.linspace(0, len(corpus) - 1, min(len(corpus), _SAMPLE)).astype(int).tolist()
+    texts = [corpus[position].text for position in sample]
+    counts = collections.Counter(word for text in texts for word in text.split())
+    segmented = has_words(texts[:: len(texts) // _SCRIPT_SAMPLE + 1])
+    return Vocabulary(dict(counts.most_common()), float(corpus.seconds.max()), None, segmented)
+
+
+def files(config: Config, data: Data) -> dict[str, str]:
+    order = None if config.decode.lm else config.decode.lm_order
+    ngram = {"lm.arpa": estimate_arpa(data.texts(), order)} if order else {}
+    content = {"version": FORMAT_VERSION, **vars(survey(data)), "lm_order": order}
+    return ngram | {"vocabulary.json": as_json(content)}
+
+
+def load(folder: Path) -> Vocabulary:
+    """A folder from gtn_applications has none, and gives an empty one."""
+    path = folder / "vocabulary.json"
+    if not path.exists():
+        return Vocabulary({}, None, None)
+    try:
+        saved = read_json(path)
+        if saved["version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
+        return Vocabulary(
+            dict(saved["counts"]),
+            saved["longest_seconds"],
+            saved["lm_order"],
+            saved.get("segmented"),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy the run folder again.") from None

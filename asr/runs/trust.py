@@ -1,0 +1,81 @@
+"""Read a run's config without running the code that it names, unless the user asks for that."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from asr.config import Config, load_config
+from asr.data.cache import cache_root, digest
+from asr.support.errors import InputError
+from asr.support.log import log
+from asr.system.components import resolve
+
+
+def open_config(
+    folder: Path,
+    given: str | None = None,
+    overrides: Sequence[str] = (),
+    trust_code: bool = False,
+    reads_data: bool = False,
+) -> Config:
+    """The config that the user gave, which is theirs to trust, or else the folder's."""
+    if not folder.is_dir():
+        raise InputError(f"The run folder {folder} does not exist. Check --checkpoint_path.")
+    if not (given or (folder / "config.json").exists()):
+        raise InputError(f"{folder} has no config.json. Give the run's config with --config.")
+    config = load_config(given or folder / "config.json", overrides)
+    if not (given or trust_code):
+        reads_data |= not (folder / "text.json").exists()  # The tokens then come from the corpus.
+        config = _without_code(folder, config, load_config(folder / "config.json"), reads_data)
+    return resolve(config, folder)
+
+
+def remember(folder: Path, config: Config) -> None:
+    """Note that this user has read the data in this way, for this folder."""
+    if _data_code(config) or config.data.cache_dir:
+        with contextlib.suppress(OSError):
+            _note(folder, config).parent.mkdir(parents=True, exist_ok=True)
+            _note(folder, config).touch()
+
+
+def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool) -> Config:
+    """What an override brings in is the user's own wish."""
+    is_foreign = reads_data and not _note(folder, saved).exists()
+    named = _plugins(saved) + (_data_code(saved) if is_foreign else [])
+    if needed := [each for each in _plugins(config) + _data_code(config) if each in named]:
+        raise InputError(
+            f"{folder / 'config.json'} asks to run code: {', '.join(needed)}. If you trust it, "
+            "pass --trust_code (trust_code=True in Python)."
+        )
+    metrics = config.evaluation.metrics
+    own = {k: v for k, v in metrics.items() if v not in saved.evaluation.metrics.values()}
+    if reads_data and own != metrics:
+        log.info("The run's own metrics are code, so they are left out without --trust_code.")
+    changed: dict[str, object] = {
+        "evaluation": config.evaluation.model_copy(update={"metrics": own})
+    }
+    if is_foreign and config.data.cache_dir == saved.data.cache_dir:  # An index can hold commands.
+        changed["data"] = config.data.model_copy(update={"cache_dir": None})
+    return config.model_copy(update=changed)
+
+
+def _plugins(config: Config) -> list[str]:
+    return [each for each in (config.model_type, config.criterion_type) if ":" in each]
+
+
+def _data_code(config: Config) -> list[str]:
+    """A bare name means a module of ours, or one in the user's own working folder."""
+    corpora = [config.data, *config.data.mix]
+    modules = [each.dataset for each in corpora if "/" in each.dataset]
+    return modules + [
+        f"the commands in {each.data_path}" for each in corpora if each.allow_commands
+    ]
+
+
+def _note(folder: Path, config: Config) -> Path:
+    # Not under data.cache_dir, which a stranger's config could point into its own folder.
+    return (
+        cache_root(None)
+        / "trusted"
+        / digest(str(folder.resolve()), _data_code(config), config.data.cache_dir)
+    )

@@ -1,0 +1,88 @@
+"""Plain state dicts: `model.checkpoint`, `criterion.checkpoint` and their `.best` twins."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asr.support.errors import InputError, shortlist
+from asr.support.files import write_atomically
+from asr.support.log import log
+
+_PARTS = ("model", "criterion")
+
+
+def serialise(state: Any) -> memoryview:
+    # Writing to a file itself, torch.save would hide a full disk behind an error of its own.
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getbuffer()
+
+
+def load_safely(path: Path) -> Any:
+    """Load tensors and plain values. No code in the file can run."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check --checkpoint_path.") from None
+    except Exception as error:  # Damage shows as almost any kind of error.
+        raise InputError(
+            f"{path} is damaged, or holds objects other than tensors, which are never loaded "
+            f"({type(error).__name__}). Copy it again, or save it as a plain state dict."
+        ) from None
+
+
+def weights_path(folder: Path, part: str = "model", best: bool = False) -> Path:
+    return folder / f"{part}.checkpoint{'.best' * best}"
+
+
+def usable_weights(state: dict[str, Any]) -> dict[str, Tensor]:
+    """A checkpoint's weights, with the moving average in their place if the run keeps one."""
+    return state["weights"] | state["optimizer"].get("average", {})
+
+
+def write_weights(folder: Path, weights: dict[str, Tensor], best: bool) -> None:
+    for part in _PARTS:
+        prefix = f"{part}."
+        state = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+        write_atomically(weights_path(folder, part, best), serialise(state))
+
+
+def read_weights(folder: Path, best: bool) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for part in _PARTS:
+        path = weights_path(folder, part, best)
+        if part == "criterion" and not path.exists():  # CTC has no weights to miss.
+            continue
+        state = load_safely(path)
+        if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+            raise InputError(f"{path} is not a state dict. Save the {part}'s state_dict() there.")
+        weights |= {f"{part}.{str(k).removeprefix('module.')}": v for k, v in state.items()}
+    return weights
+
+
+def read_preferred(folder: Path, best: bool) -> tuple[dict[str, Tensor], Path]:
+    """The best weights if they are wanted and exist, else the last, and the model's file."""
+    if best and not weights_path(folder, best=True).exists() and weights_path(folder).exists():
+        log.info("%s has no best weights yet, so the last ones are used.", folder)
+        best = False
+    return read_weights(folder, best), weights_path(folder, best=best)
+
+
+def load_weights(system: nn.Module, weights: dict[str, Tensor], origin: Path) -> None:
+    expected = system.state_dict()
+    faults = [
+        f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} here"
+        for name, tensor in expected.items()
+        if name in weights and weights[name].shape != tensor.shape
+    ]
+    faults += [f"{name} is missing there" for name in expected if name not in weights]
+    faults += [f"{name} has no place here" for name in weights if name not in expected]
+    if faults:
+        raise InputError(
+            f"The checkpoint {origin} has another shape than this config's model: "
+            f"{shortlist(faults, 2)}. Use the config and tokens that it was trained with."
+        )
+    system.load_state_dict(weights)

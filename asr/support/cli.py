@@ -1,0 +1,162 @@
+"""What the commands share: their common flags, and how they end.
+
+Nothing heavy is imported here, so that `--help` answers at once.
+"""
+
+import argparse
+import io
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from asr.support.errors import InputError, RunError
+from asr.support.log import log_to_console
+
+_BEAM_KEYS = ("beam_size", "lm", "lm_weight", "word_score", "nbest")
+_LARGEST = 10**9  # As seconds, the most that the libraries can wait for.
+
+
+def run(main: Callable[[], int]) -> NoReturn:
+    """Exit with 0 when done, 2 for wrong input, 1 for other failures, 128 + signal if stopped."""
+    _use_utf8(main)
+    log_to_console()
+    try:
+        status = main()
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {error.filename}: {error.strerror}. Check that path.", file=sys.stderr)
+        status = 2
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    sys.exit(status)
+
+
+def _use_utf8(main: Callable[[], int]) -> None:
+    """In the C locale Python cannot name a file such as `é.wav`, unless it starts in UTF-8 mode."""
+    if sys.getfilesystemencoding() == "ascii" and main.__module__.endswith("__main__"):
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def make_parser(name: str, description: str | None, config: bool = True) -> argparse.ArgumentParser:
+    """A parser with `--config`, required or not, and `--override`."""
+    parser = argparse.ArgumentParser(f"asr {name}", description=description, allow_abbrev=False)
+    parser.add_argument(
+        "--config", required=config, help="a JSON or YAML file, or a bundled recipe such as digits"
+    )
+    parser.add_argument(
+        "--override", nargs="+", action="extend", default=[], metavar="KEY.PATH=VALUE",
+        help="change settings; each value is read as JSON, else as text",
+    )  # fmt: skip
+    return parser
+
+
+def parse_with_files(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None
+) -> argparse.Namespace:
+    """Files may stand anywhere, also after the settings of `--override`."""
+    words, after_override = [], False
+    given = sys.argv[1:] if argv is None else argv
+    for before, word in zip(["", *given], given):
+        is_setting = bool(re.match(r"[\w.]+=", word)) and not os.path.isfile(word)  # noqa: PTH113
+        after_override = before == "--override" or (after_override and is_setting)
+        if word != "--override":
+            words.append(f"--override={word}" if after_override else word)
+    return parser.parse_intermixed_args(words)
+
+
+def run_folder(args: argparse.Namespace) -> Path:
+    return Path(args.checkpoint_path or Path("runs") / Path(args.config).stem)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that uses a trained run. It takes the run's config unless given one."""
+    parser.add_argument("--checkpoint_path", help="the run folder (default: runs/<config name>)")
+    parser.add_argument("--load_last", action="store_true", help="the last weights, not the best")
+    parser.add_argument(
+        "--trust_code", action="store_true", help="run the code that the run's config names"
+    )
+
+
+def used_run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Path:
+    if not (args.checkpoint_path or args.config):
+        parser.error("give --checkpoint_path, --config or both")
+    return run_folder(args)
+
+
+def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="audio, or a folder of it")
+    parser.add_argument(
+        "--format", type=str.lower, choices=formats, default=formats[0], help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--output", type=Path, help="a folder that gets a file a recording; by default, print"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+    parser.add_argument(
+        "--window_seconds", type=at_least(4, float), metavar="SECONDS",
+        help="longer recordings are cut; by default 1.5 times the longest training utterance",
+    )  # fmt: skip
+    parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
+
+
+def recognizer_options(args: argparse.Namespace) -> dict[str, Any]:
+    same = {
+        key: getattr(args, key) for key in ("config", "load_last", "trust_code", "window_seconds")
+    }
+    return same | {"overrides": args.override, "device": "cpu" if args.disable_cuda else None}
+
+
+def add_beam_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("beam search", "Each flag implies --beam.")
+    group.add_argument("--beam", action="store_true", help="search as the decode section says")
+    group.add_argument("--beam_size", type=at_least(1))
+    group.add_argument("--lm", help="a word-level ARPA or KenLM model")
+    group.add_argument("--lm_weight", type=at_least(0, float))
+    group.add_argument("--word_score", type=float)
+    group.add_argument("--nbest", type=at_least(1), help="transcripts to report of each utterance")
+    return group
+
+
+def beam_overrides(args: argparse.Namespace) -> list[str]:
+    values = {key: getattr(args, key) for key in _BEAM_KEYS}
+    return [f"decode.{k}={json.dumps(v)}" for k, v in values.items() if v is not None]
+
+
+def add_rank_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("ranks")
+    group.add_argument(
+        "--world_size", type=at_least(1), help="ranks to start: 1, or what torchrun or srun says"
+    )
+    group.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
+    group.add_argument("--dist_url", help="where ranks meet; by default a free loopback port")
+    group.add_argument("--dist_backend", help="by default nccl on GPUs and gloo on CPUs")
+    group.add_argument(
+        "--timeout", type=at_least(1, float), default=600, metavar="SECONDS",
+        help="stop the job when no rank gets on for this long (default: %(default)s)",
+    )  # fmt: skip
+
+
+def at_least(lowest: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (value := kind(text)) >= lowest:
+            raise argparse.ArgumentTypeError(f"must be {lowest} or more, not {text}")
+        if kind is float and value > _LARGEST:
+            raise argparse.ArgumentTypeError(f"must be {_LARGEST:,} or less, not {text}")
+        return value
+
+    return number

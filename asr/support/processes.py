@@ -1,0 +1,46 @@
+"""Tie child processes to their parent's life, or let one outlast it."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+
+from asr.support.errors import RunError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when `parent` ends, however that happens. Linux only."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It ended before the request.
+        os._exit(1)
+
+
+def call_outlasting(function: Callable[[], None]) -> None:
+    """Call this in a forked process that finishes even if this one's whole group is killed."""
+    reading, writing = os.pipe()
+    with warnings.catch_warnings(action="ignore"):  # Of threads, whose work the child leaves alone.
+        child = os.fork()
+    if not child:
+        try:
+            os.setsid()
+            function()
+        except BaseException as error:
+            os.write(writing, pickle.dumps(error))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        raised = pipe.read()
+    status = os.waitpid(child, 0)[1]
+    if raised:
+        raise pickle.loads(raised)
+    if status:
+        raise RunError("The process that wrote the checkpoint was killed. Continue with --restore.")

@@ -1,0 +1,1 @@
+"""A config made into a front end, a model and a criterion."""

@@ -1,0 +1,80 @@
+"""The best weights of a run. They are only replaced by weights that do better on the same data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asr.evaluation.scoring import Scorer, Scores
+from asr.runs.progress import Progress, is_better
+from asr.runs.run_folder import RunFolder
+from asr.runs.weights import read_weights, weights_path, write_weights
+from asr.support.errors import RunError
+from asr.support.files import writing
+from asr.support.log import log
+from asr.system.feeding import DataFault
+from asr.system.system import System
+
+Weights = dict[str, Tensor]
+
+
+class Best:
+    """All ranks must call each method together."""
+
+    def __init__(
+        self, weights: Weights | None, progress: Progress, scorer: Scorer, dtype: torch.dtype
+    ) -> None:
+        self.weights = weights  # Whole on rank 0.
+        self.progress, self.scorer, self.dtype = progress, scorer, dtype
+
+    def measure_under(self, criteria: list[Any]) -> None:
+        """Make the best score one that a validation under these criteria can be compared with."""
+        progress, config = self.progress, self.scorer.config
+        if criteria == progress.criteria:
+            return
+        if weights := self.scorer.group.broadcast(self.weights):
+            scores, found = self._validate(weights)
+            if found != criteria:
+                message = "The validation audio changed while it was scored. Let it settle."
+                raise DataFault(self.scorer.group, RunError(message))
+            progress.rescore_best(scores, config)
+            log.info(
+                "The best weights have no score on the validation data as it is now, so they were "
+                "scored again: %s %s.",
+                config.evaluation.monitor,
+                _shown(progress.best_monitored),
+            )
+        progress.criteria = criteria
+
+    def weigh_against_files(self, folder: RunFolder) -> None:
+        """Keep the better of these weights and the folder's, which may be a later checkpoint's."""
+        progress, config = self.progress, self.scorer.config
+        monitor, rival = config.evaluation.monitor, read_weights(folder.path, best=True)
+        scores, criteria = self._validate(rival)
+        self.measure_under(criteria)
+        if is_better(scores[monitor], progress.score_of_best_weights(), config) or not self.weights:
+            self.weights, progress.later_best = rival, scores[monitor]
+            log.info(
+                "%s, with %s %s, is better than the best of the checkpoint that continues, and "
+                "stays the best.",
+                weights_path(folder.path, best=True),
+                monitor,
+                _shown(scores[monitor]),
+            )
+        elif self.scorer.group.rank == 0:
+            place = folder.set_aside(folder.path.glob("*.checkpoint.best"), "outscored", copy=True)
+            log.info("The best weights are the checkpoint's. The others are kept in %s.", place)
+            with writing(folder.path):
+                write_weights(folder.path, self.weights, best=True)
+
+    def _validate(self, weights: Weights) -> tuple[Scores, list[Any]]:
+        scorer = self.scorer
+        system = System(scorer.config, scorer.data.preprocessor)
+        system.load_state_dict(weights)
+        system.dtype = self.dtype
+        tallies, scores = scorer.validate(system.to(scorer.group.device))
+        return next(iter(scores.values())), scorer.criteria(tallies)
+
+
+def _shown(score: float | None) -> str:
+    return "none" if score is None else f"{score:.3f}"

@@ -1,0 +1,37 @@
+"""Score the best weights on the test sets when training ends."""
+
+from asr.evaluation.analysis import results_folder, write_results
+from asr.evaluation.scoring import log_omissions
+from asr.reporting import lines
+from asr.support.log import log
+from asr.system.system import System
+from asr.training.callbacks.recorder import Recorder
+from asr.training.events import Callback
+from asr.training.loop import Trainer
+
+
+class FinalTest(Callback):
+    """It follows the last save, so a restore drops its record and a later end writes it anew."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def on_finish(self, trainer: Trainer) -> None:
+        if not (names := trainer.config.evaluation.test_sets):
+            return
+        system = System(trainer.config, trainer.data.preprocessor)
+        with trainer.optimizer.averaged():
+            last = trainer.strategy.weights()
+        system.load_state_dict(trainer.group.broadcast(trainer.best.weights or last))
+        system.to(trainer.group.device)
+        scores = {}
+        for name in names:
+            tally = trainer.scorer.score(system, name)
+            scores[name] = trainer.scorer.summary(tally)
+            log_omissions(tally, name)
+            log.info("Test on %s: %s", name, lines.scores(tally.counts))
+            if trainer.rank == 0:
+                output = results_folder(self.recorder.folder.path, name)
+                write_results(output, trainer.data, name, tally, scores[name])
+        progress = trainer.progress
+        self.recorder.record(trainer, "test", progress.epoch + bool(progress.position), test=scores)

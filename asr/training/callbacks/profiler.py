@@ -1,0 +1,52 @@
+"""`--profile`."""
+
+from pathlib import Path
+
+import torch
+
+from asr.support.files import writing
+from asr.support.log import log
+from asr.training.events import Callback, EpochResult
+from asr.training.loop import Trainer
+
+
+class Profiler(Callback):
+    """Writes a Chrome trace of the updates `first` to `last`."""
+
+    def __init__(self, folder: Path, first: int, last: int) -> None:
+        self.folder, self.first, self.last = folder, first, last
+        self._profile: torch.profiler.profile | None = None
+        self._written = False
+
+    def before_step(self, trainer: Trainer) -> None:
+        wanted = self.first <= trainer.progress.updates + 1 <= self.last
+        if wanted and not self._profile:
+            activities = [torch.profiler.ProfilerActivity.CPU]
+            if trainer.group.device.type == "cuda":
+                activities.append(torch.profiler.ProfilerActivity.CUDA)
+            self._profile = torch.profiler.profile(activities=activities)
+            self._profile.start()
+            trainer.timers.annotate = True
+        elif not wanted:
+            self._write(trainer)
+
+    def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
+        if trainer.progress.updates >= self.last:
+            self._write(trainer)
+
+    def close(self, trainer: Trainer) -> None:
+        self._write(trainer)
+        if not self._written:
+            log.warning("--profile wrote nothing: update %d was not part of this run.", self.first)
+
+    def _write(self, trainer: Trainer) -> None:
+        if not self._profile:
+            return
+        profile, self._profile, trainer.timers.annotate = self._profile, None, False
+        profile.stop()
+        path = self.folder / f"rank{trainer.group.rank}.trace.json"
+        with writing(path):
+            self.folder.mkdir(exist_ok=True)
+            profile.export_chrome_trace(str(path))
+        self._written = True
+        log.info("The traces are in %s. Open them in Perfetto or chrome://tracing.", self.folder)

@@ -1,0 +1,80 @@
+"""The records of `metrics.jsonl`, which the trackers get too."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from asr.evaluation.analysis import write_worst
+from asr.reporting import timing
+from asr.reporting.trackers import Tracker
+from asr.runs.run_folder import RunFolder
+from asr.support.files import as_json
+from asr.text.counts import Counts
+from asr.training.events import Callback, EpochResult, Validation
+from asr.training.loop import Trainer
+
+_SAMPLES = 3
+
+
+class Recorder(Callback):
+    def __init__(self, folder: RunFolder, trackers: Sequence[Tracker]) -> None:
+        self.folder, self.trackers = folder, trackers
+
+    def on_start(self, trainer: Trainer) -> None:
+        for tracker in self.trackers:
+            tracker.start([json.loads(line) for line in trainer.progress.records])
+
+    def after_step(self, trainer: Trainer) -> None:
+        progress, interval = trainer.progress, trainer.config.log.every_steps
+        if interval and progress.updates % interval == 0:
+            trainer.sync_meters()
+            self.record(trainer, "step", progress.epoch + 1, train=progress.recent.summary())
+            progress.recent = Counts()
+
+    def on_validation(self, trainer: Trainer, validation: Validation) -> None:
+        if trainer.rank == 0:
+            write_worst(self.folder.path, trainer.data, *next(iter(validation.tallies.items())))
+        if validation.in_mid_epoch:
+            self.record(trainer, "validation", trainer.progress.epoch + 1, **_fields(validation))
+
+    def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
+        self.record(
+            trainer,
+            "epoch",
+            result.epoch,
+            train=result.progress.train.summary(),
+            **_fields(result.validation),
+            skipped_updates=result.progress.skipped_updates,
+            timing_ms=timing.timer_means(result.timing),
+            audio_seconds_per_second=timing.audio_speed(result.timing),
+            ranks=result.timing,
+        )
+
+    def close(self, trainer: Trainer) -> None:
+        for tracker in self.trackers:
+            tracker.close()
+
+    def record(self, trainer: Trainer, event: str, epoch: int, **values: Any) -> None:
+        if trainer.rank:
+            return
+        where = {"event": event, "epoch": epoch, "updates": trainer.progress.updates}
+        when = {"time": round(time.time(), 3), "learning_rate": trainer.progress.learning_rate}
+        line = as_json(where | when | values)
+        trainer.progress.records.append(line)
+        self.folder.add_record(line)
+        for tracker in self.trackers:
+            tracker.add(json.loads(line))
+
+
+def _fields(validation: Validation | None) -> dict[str, Any]:
+    if not validation:
+        return {"validation": None}
+    (name, scores), *others = validation.scores.items()
+    rows = validation.tallies[name].transcripts
+    return {
+        "validation": scores,
+        "other_validation": dict(others),
+        "is_best": validation.improved,
+        "samples": [each.as_row() for each in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]],
+    }

@@ -1,0 +1,239 @@
+"""The training job: what is checked before the ranks start, and how each rank is put together."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from asr.config import Config
+from asr.data.batching.loader import plan_updates
+from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.dataset import Data
+from asr.distributed import device
+from asr.distributed.group import Group
+from asr.distributed.jobs import DataJob
+from asr.distributed.signals import Stopped, StopRequest
+from asr.evaluation.scoring import Scorer, load_metrics
+from asr.reporting.trackers import open_trackers
+from asr.runs import checkpoints, holdout_file, provenance, training_text, trust
+from asr.runs.progress import Progress
+from asr.runs.restore import Start, State, describe
+from asr.runs.run_folder import RunFolder
+from asr.runs.transfer import take_what_fits
+from asr.support.files import as_json, writing
+from asr.support.imports import make_plugin
+from asr.support.log import log, log_to_file
+from asr.system import components
+from asr.system.feeding import DataFault
+from asr.system.sizing import with_fitting_limit
+from asr.system.system import System
+from asr.system.target_fit import check_some_target_fits
+from asr.text import Preprocessor
+from asr.training import advice
+from asr.training.best import Best
+from asr.training.callbacks.control import EarlyStopping, Unfreezing
+from asr.training.callbacks.final_test import FinalTest
+from asr.training.callbacks.profiler import Profiler
+from asr.training.callbacks.progress_bar import ProgressBar
+from asr.training.callbacks.recorder import Recorder
+from asr.training.callbacks.reporter import Reporter
+from asr.training.callbacks.saver import Saver
+from asr.training.compiling import prepare_model
+from asr.training.events import Callback
+from asr.training.flops import ModelFlops
+from asr.training.loop import Trainer
+from asr.training.parameters import rules_for
+from asr.training.strategy import distribute
+
+_WARM_UP_SECONDS = 600  # The first pass compiles, however short the user's limit for a step is.
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command line adds to the config."""
+
+    mode: str = "new"
+    last_epoch: int | None = None
+    init_from: Path | None = None
+    profile: tuple[int, int] | None = None
+    use_cuda: bool = False
+    command: str = ""
+    continue_command: str = ""
+    launch: str = ""  # Names the job of torchrun or Slurm, over all its restarts.
+    is_restart: bool = False
+
+
+class TrainingJob(DataJob):
+    def __init__(self, config: Config, folder: Path, options: Options) -> None:
+        super().__init__(config)
+        self.folder, self.options = RunFolder(folder), options
+        self._pieces: Preprocessor | None = None  # Pieces are learned once in a run's life.
+        self._cache_key: object = None
+        self._holdout: Holdout | Traces | None = None
+
+    def open_data(self) -> Data:
+        data = components.open_data(self.config, self._pieces, self._holdout)
+        data.frontend.cache_key = self._cache_key or data.frontend.cache_key
+        return data
+
+    def open_splits(self, data: Data) -> None:
+        data.examples("train", training=not self.config.debug.overfit)
+        for name in self.config.evaluation.validation_sets + self.config.evaluation.test_sets:
+            data.examples(name)
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        folder = self.folder
+        self._follow_launcher()
+        continues = self.options.mode in ("restore", "resume") and folder.holds_a_run()
+        system = self._check_input(continues)
+        with folder.locked():
+            self._start(system, continues)
+            del system
+            log_to_file(folder.log)
+            try:
+                yield
+            finally:
+                log_to_file(None)
+
+    def _follow_launcher(self) -> None:
+        """A restart has the first attempt's flags, and continues only what that attempt began."""
+        folder, options = self.folder, self.options
+        if not folder.was_started_by(options.launch):
+            return
+        if options.is_restart:
+            self.options = replace(options, mode="resume", last_epoch=None)
+        else:  # An earlier job had the same name.
+            with folder.locked():
+                folder.note_launch("")
+
+    def _check_input(self, continues: bool) -> System:
+        """Return the system that a new run would start from."""
+        path = self.folder.path
+        self.config = config = components.resolve(self.config, path if continues else None)
+        if continues and config.data.num_pieces and (path / "tokens.model").exists():
+            self._pieces = Preprocessor.load(path)
+            self._pieces.text_config = config.data.text
+        self._holdout = holdout_file.load(path) if continues else None
+        load_metrics(config)
+        self._own_callbacks()
+        data = self.data
+        system = System(config, data.preprocessor, download=not continues)
+        if self.options.init_from and not continues:
+            take_what_fits(system, data.preprocessor.tokens, self.options.init_from)
+        rules_for(system, config)
+        if not (config.model_type == "pretrained" and config.data.cache_features):
+            self.open_splits(data)  # That cache must wait for the weights that the run starts from.
+        check_some_target_fits(data, system)
+        return system
+
+    def _start(self, system: System, continues: bool) -> None:
+        """Make the starting state the newest checkpoint, and describe the run beside it."""
+        config, data, path = self.config, self.data, self.folder.path
+        start = Start(self.folder, config, data, system)
+        start.choose(self.options.mode, self.options.last_epoch)
+        if config.data.cache_features:
+            where = torch.device("cuda" if self.options.use_cuda else "cpu")
+            with components.encoding_for_cache(data.frontend, system.model, where):
+                self.open_splits(data)
+        self._cache_key = data.frontend.cache_key
+        self._pieces = data.preprocessor if config.data.num_pieces else None
+        self._holdout = data.splits.holdout if data.splits else None
+        files = {"holdout.json": holdout_file.content(data), **data.preprocessor.files()}
+        files |= training_text.files(config, data)
+        files["config.json"] = as_json(config.model_dump(), indent=2)
+        inputs = [Path(name) for name in (config.data.tokens, config.data.lexicon) if name]
+
+        start.clear()
+        self.folder.write_description(files, inputs)
+        if not continues:  # A restart must never find this run's checkpoint without the note.
+            self.folder.note_launch(self.options.launch)
+        self.checkpoint = start.commit()
+        self.folder.note_launch(self.options.launch)
+        self._has_other_best = start.has_other_best
+        with writing(path):
+            provenance.record(path, config, data, self.options.command)
+        trust.remember(path, config)
+
+    def run(self, group: Group, stop: StopRequest) -> None:
+        if group.rank == 0:
+            log_to_file(self.folder.log)
+        try:
+            debug = self.config.debug
+            with (
+                device.debugging(debug.deterministic, debug.detect_anomaly),
+                device.using_tf32(self.config.optim.tf32),
+            ):
+                trainer = self.assemble(group, stop)
+                gc.freeze()  # Or each full collection would walk all of PyTorch's objects.
+                with group.watched():
+                    trainer.fit()
+        except Stopped as stopped:
+            command = self.options.continue_command
+            log.info("Stopped by %s, and saved. Continue with:\n%s", stopped, command)
+            raise
+        except DataFault as fault:
+            group.all_gather(None)  # The first rank to fail ends the job, so rank 0 saves first.
+            command = self.options.continue_command
+            log.info("Stopped for a fault in the data, and saved. Continue with:\n%s", command)
+            group.all_gather(None)
+            raise fault.error from None
+        finally:
+            gc.unfreeze()
+
+    def assemble(self, group: Group, stop: StopRequest) -> Trainer:
+        config, data, state = self.config, self.data, checkpoints.load(self.checkpoint)
+        system = System(config, data.preprocessor).to(group.device)
+        system.dtype = device.compute_dtype(config.optim.precision, group.device)
+        size = sum(parameter.numel() for parameter in system.model.parameters())
+        log.info("Training %s model with %s parameters.", config.model_type, f"{size:,}")
+        advice.warn_of_slow_settings(system, data, config, group.device)
+
+        # These passes come before the weights are loaded, as they may change a model's buffers.
+        progress, description = Progress.from_state_dict(state["progress"]), describe(config, data)
+        examples = data.examples("train", training=not config.debug.overfit)
+        rules = rules_for(system, config)
+        flops = ModelFlops(system, examples.stage, rules)
+        prepare_model(system.model, config)
+        if config.optim.max_seconds_per_rank == "auto":
+            updates = plan_updates(data, config, 0, group.rank, group.size)
+            config = with_fitting_limit(config, system, updates, group, training=True)
+
+        if progress.position and state["batches"] != description["batches"]:
+            log.info("The data or its batches have changed, so the unfinished epoch starts again.")
+            progress.start_epoch(progress.epoch)
+        best = Best(
+            state["best_weights"], progress, Scorer(config, data, group, stop), system.dtype
+        )
+        if self._has_other_best:
+            best.weigh_against_files(self.folder)
+        system.load_state_dict(state["weights"])
+
+        callbacks = self._callbacks(group, description, progress)
+        with group.watched(_WARM_UP_SECONDS):  # NCCL connects anew for each kind of collective.
+            strategy = distribute(system, config, group, rules, progress.updates)
+            trainer = Trainer(config, data, strategy, progress, stop, callbacks, flops, best)
+            trainer.optimizer.load_state_dict(state["optimizer"])
+            trainer.warm_up()
+        return trainer
+
+    def _callbacks(self, group: Group, description: State, progress: Progress) -> list[Callback]:
+        config, folder, is_first = self.config, self.folder, group.rank == 0
+        saver = Saver(folder, config.checkpoint, description, progress)
+        recorder = Recorder(folder, open_trackers(config, folder.path) if is_first else [])
+        callbacks: list[Callback] = [ProgressBar()] if is_first and sys.stderr.isatty() else []
+        callbacks += [Reporter(), recorder, EarlyStopping(), *self._own_callbacks(), saver]
+        callbacks += [Unfreezing(), FinalTest(recorder)]
+        if self.options.profile:
+            callbacks.append(Profiler(folder.path / "profile", *self.options.profile))
+        return callbacks
+
+    def _own_callbacks(self) -> list[Callback]:
+        return [
+            make_plugin(each.type, f"callbacks.{number}", Callback, **each.options)
+            for number, each in enumerate(self.config.callbacks)
+        ]

@@ -1,0 +1,200 @@
+"""The epoch loop. Logging, saving, early stopping and the final test hang on it as callbacks."""
+
+import contextlib
+import copy
+import math
+import time
+from collections.abc import Sequence
+
+from asr.config import Config
+from asr.data.batching.batch import Batch
+from asr.data.batching.loader import plan_updates
+from asr.data.dataset import Data
+from asr.distributed.signals import Stopped, StopRequest
+from asr.evaluation.meters import Meter, Tally
+from asr.runs.progress import Progress
+from asr.support.errors import InputError, RunError, shortlist
+from asr.system import target_fit
+from asr.system.feeding import DataFault, Feeder, feed
+from asr.training.best import Best
+from asr.training.events import Callback, EpochResult, Validation
+from asr.training.flops import ModelFlops, peak_flops
+from asr.training.optimizer import Optimizer
+from asr.training.schedule import rate_factor
+from asr.training.step import Step
+from asr.training.strategy import Strategy
+from asr.training.timers import Timers
+
+# Meters and timers are read, and summed over the ranks, at least this often.
+_SYNC_STEPS = 100
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: Config,
+        data: Data,
+        strategy: Strategy,
+        progress: Progress,
+        stop: StopRequest,
+        callbacks: Sequence[Callback],
+        flops: ModelFlops,
+        best: Best,
+    ) -> None:
+        self.config, self.data, self.strategy, self.progress = config, data, strategy, progress
+        self.group, self.stop, self.callbacks = strategy.group, stop, callbacks
+        self.rank, self.system = self.group.rank, strategy.system
+        self.optimizer = Optimizer(strategy, config.optim)
+        self.meter = Meter(self.system, data.hypothesis, training=True)
+        self.timers = Timers(self.group.device, peak_flops(self.group.device, self.system.dtype))
+        self.flops = flops
+        self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed)
+        self.best, self.scorer = best, best.scorer
+        self.updates_per_epoch = 0
+        # Clocks and callbacks differ between ranks, so a wish counts once all have heard of it.
+        self._wants_save = self._wants_finish = False
+        self.save_agreed = self._finish_agreed = False
+
+    def fit(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for callback in self.callbacks:
+                closing.callback(callback.close, self)
+            try:
+                self._notify_and_agree("on_start")
+                while not self._finished() or self.progress.position:
+                    if not self._train_epoch():
+                        break
+                    self._end_epoch()
+                self._notify("on_finish")
+            except (Stopped, DataFault):
+                self._notify("on_stop")
+                raise
+
+    def warm_up(self) -> None:
+        """A pass without an update, over a dummy of the kind that the batches are."""
+        examples = self.data.examples("train", training=not self.config.debug.overfit)
+        self.step.warm_up(Batch([], self.data.frontend, examples.stage))
+
+    def request_save(self) -> None:
+        """Have all ranks save after the next step. Any one rank may ask."""
+        self._wants_save = True
+
+    def request_finish(self) -> None:
+        """Have all ranks end the run as if its budget were spent. Any one rank may ask."""
+        self._wants_finish = True
+
+    def _train_epoch(self) -> bool:
+        """Whether the epoch came to its end."""
+        progress, timers, group = self.progress, self.timers, self.group
+        timers.reset()
+        with timers.phase("train_total"):
+            updates = plan_updates(self.data, self.config, progress.epoch, group.rank, group.size)
+            self.updates_per_epoch = len(updates)
+            self._notify("on_epoch_start")
+            with feed(updates, self.config.data, group, self.system, progress.position) as loader:
+                while progress.position < len(updates):
+                    if progress.position and self._validation_is_due():
+                        timers.switch("test_total")
+                        self._notify_and_agree("on_validation", self._validate())
+                        timers.switch("train_total")
+                    if self._finished():
+                        return False
+                    self._update(loader)
+            with timers.phase("metrics"):
+                self.sync_meters()
+        return True
+
+    def _update(self, loader: Feeder) -> None:
+        progress, timers, started = self.progress, self.timers, time.perf_counter()
+        self.optimizer.set_rate(rate_factor(self.config.optim, progress, self.updates_per_epoch))
+        self._notify("before_step")
+        with timers.phase("ds_fetch"):
+            batches = next(loader)
+        votes = [self._wants_save, self._wants_finish, self._diverged(), *self.stop.votes()]
+        save, finish, diverged, *stop_votes = self.step(
+            batches, progress.updates + 1, votes, loader.fault
+        )
+        self.save_agreed, self._finish_agreed, self._wants_save = bool(save), bool(finish), False
+
+        timers.flops += sum(self.flops(batch, progress.updates) for batch in batches)
+        progress.advance(time.perf_counter() - started, self.optimizer.rate)
+        timers.audio_seconds += sum(batch.seconds for batch in batches)
+        timers.padded_seconds += sum(batch.padded_seconds for batch in batches)
+        if diverged or progress.updates % _SYNC_STEPS == 0:
+            with timers.phase("metrics"):
+                self.sync_meters()
+        with timers.phase("callbacks"):
+            self._notify("after_step")
+        timers.steps += 1
+        if number := self.stop.agreed(stop_votes):
+            raise Stopped(number)
+
+    def _end_epoch(self) -> None:
+        progress, validation = self.progress, None
+        if not progress.train.utterances:
+            raise InputError("No training audio could be read. Run asr.check to see why.")
+        if progress.train.too_long == progress.train.utterances:
+            names = shortlist(progress.too_long)
+            raise InputError(f"No training target fits its frames ({names}). {target_fit.ADVICE}")
+        if self._validation_is_due(ending_epoch=progress.epoch + 1):
+            with self.timers.phase("test_total"):
+                validation = self._validate()
+            self._notify("on_validation", validation)
+        timing = self.group.all_gather(self.timers.summary())
+        result = EpochResult(progress.epoch + 1, copy.copy(progress), validation, timing)
+        progress.start_epoch(progress.epoch + 1)
+        self._notify_and_agree("on_epoch_end", result)
+
+    def _validate(self) -> Validation:
+        with self.optimizer.averaged():
+            tallies, scores = self.scorer.validate(self.system)
+        self.best.measure_under(self.scorer.criteria(tallies))
+        improved = self.progress.note_validation(next(iter(scores.values())), self.config)
+        return Validation(
+            scores, improved, tallies, self.progress.position < self.updates_per_epoch
+        )
+
+    def _validation_is_due(self, ending_epoch: int = 0) -> bool:
+        every, updates = self.config.evaluation, self.progress.updates
+        by_steps = every.every_steps and updates % every.every_steps == 0
+        by_epochs = ending_epoch and (
+            ending_epoch % (every.every_epochs or math.inf) == 0
+            or ending_epoch == self.config.optim.epochs
+        )
+        is_new = self.progress.validated_at != updates
+        return bool(by_epochs or (is_new and (by_steps or self._finished())))
+
+    def _finished(self) -> bool:
+        optim, progress = self.config.optim, self.progress
+        return (
+            self._finish_agreed
+            or progress.epoch >= (optim.epochs or math.inf)
+            or progress.updates >= (optim.max_steps or math.inf)
+        )
+
+    def sync_meters(self) -> None:
+        """Add what all ranks have counted to the progress. This waits for the device."""
+        self.timers.collect()
+        tally, progress = sum(self.group.all_gather(self.meter.take()), Tally()), self.progress
+        progress.train += tally.counts
+        progress.recent += tally.counts
+        progress.too_long += tally.too_long
+        progress.skipped_updates += len(tally.skipped)
+        self._notify("on_sync", tally)
+        if self._diverged():
+            raise RunError(
+                f"{self.meter.most_skipped_in_a_row} updates in a row had a non-finite loss or "
+                "gradient, and none of them was applied. Lower optim.learning_rate, set "
+                "optim.max_grad_norm, use fp32 or bf16, or run asr.check on the data."
+            )
+
+    def _diverged(self) -> bool:
+        return self.meter.most_skipped_in_a_row >= self.config.optim.max_skipped_in_a_row
+
+    def _notify(self, event: str, *arguments: object) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self, *arguments)
+
+    def _notify_and_agree(self, event: str, *arguments: object) -> None:
+        self._notify(event, *arguments)
+        self._finish_agreed = any(self.group.all_gather(self._wants_finish))

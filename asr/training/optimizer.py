@@ -1,0 +1,148 @@
+"""Turn gradients into an update, deciding on the device whether to skip it."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asr.config import OptimConfig
+from asr.training.strategy import Strategy, Tensors
+
+# The loss is a sum over the batch, not a mean, so the scale is lower than is usual.
+_FIRST_LOSS_SCALE = 2.0**8
+_STEPS_BEFORE_DOUBLING = 2000
+# Each optimiser's tensors of a parameter's shape: a checkpoint's name for them, and PyTorch's.
+_SLOTS = {
+    "sgd": {"momentum": "momentum_buffer"},
+    "adamw": {"first_moment": "exp_avg", "second_moment": "exp_avg_sq"},
+}
+
+
+class Optimizer:
+    """Fused SGD or AdamW, with clipping, a moving average and, for fp16, loss scaling.
+
+    Unscaling and clipping are one divisor, which the fused kernel applies as it reads a gradient.
+    """
+
+    def __init__(self, strategy: Strategy, config: OptimConfig) -> None:
+        self.strategy, self.config = strategy, config
+        parameters = self._learning()
+        members: dict[tuple[float, float], list[Tensor]] = {}
+        for name, parameter in parameters.items():
+            members.setdefault(strategy.rules[name][:2], []).append(parameter)
+        groups = [{"params": v, "top_rate": k[0], "weight_decay": k[1]} for k, v in members.items()]
+        kind, settings = _kind(config)
+        self._outer, self._local = strategy.optimizers(kind, groups, lr=0.0, fused=True, **settings)
+
+        # Left to the kernel, momentum is uninitialised memory if the first update is skipped.
+        ours = {id(p) for group in self._local.param_groups for p in group["params"]}
+        held = {name: (p, self._local.state[p]) for name, p in parameters.items() if id(p) in ours}
+        is_adam = config.optimizer == "adamw"
+        self._slots = {
+            slot: {
+                name: state.setdefault(key, torch.zeros_like(p))
+                for name, (p, state) in held.items()
+            }
+            for slot, key in _SLOTS[config.optimizer].items()
+            if is_adam or config.momentum
+        }
+        self._steps = {
+            name: state.setdefault("step", p.new_zeros(()))
+            for name, (p, state) in held.items()
+            if is_adam
+        }
+        self._average = {k: p.detach().clone() for k, p in parameters.items() if config.ema_decay}
+
+        self.scales_loss = strategy.system.dtype == torch.float16
+        first_scale = _FIRST_LOSS_SCALE if self.scales_loss else 1.0
+        self.loss_scale = torch.tensor(first_scale, device=strategy.group.device)
+        self._good_steps = torch.zeros_like(self.loss_scale)
+        self.rate = 0.0
+
+    def set_rate(self, factor: float) -> None:
+        self.rate = self.config.learning_rate * factor
+        for group in self._outer.param_groups:
+            group["lr"] = group["top_rate"] * factor
+
+    @torch.no_grad()
+    def step(self, divisor: float, update: int) -> Tensor:
+        """Apply the gradients over `divisor`. Return 1 if they were not finite, and so skipped."""
+        parameters = self._learning()
+        gradients = [p.grad for p in parameters.values() if p.grad is not None]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        scale = self.loss_scale * divisor
+        norm = self.strategy.whole_norm(norm) / scale
+        if self.config.max_grad_norm:
+            scale = scale * ((norm + 1e-6) / self.config.max_grad_norm).clamp_min(1)
+        # All ranks hold the same averaged gradients, so they decide alike.
+        skipped = (~norm.isfinite()).float()
+        self._local.grad_scale, self._local.found_inf = scale, skipped
+        self._outer.step()
+        if self.config.ema_decay:
+            # A short memory at first, or the average would hold on to the random start.
+            decay = min(self.config.ema_decay, update / (update + 9))
+            torch._foreach_lerp_(list(self._average.values()), list(parameters.values()), 1 - decay)
+        if self.scales_loss:
+            self._good_steps.add_(1).mul_(1 - skipped)
+            grown = (self._good_steps >= _STEPS_BEFORE_DOUBLING).float()
+            self.loss_scale.mul_(1 + grown - skipped / 2).clamp_(2.0**-8, 2.0**24)
+            self._good_steps.mul_(1 - grown)
+        return skipped
+
+    def zero_grad(self) -> None:
+        for parameter in self.strategy.trained:
+            parameter.grad = None
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """In this block the system has the moving average for its weights, if there is one."""
+        self._swap_average()
+        try:
+            yield
+        finally:
+            self._swap_average()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole on rank 0. All ranks must call this."""
+        strategy = self.strategy
+        steps = strategy.group.gather({name: step.item() for name, step in self._steps.items()})
+        scaler = [self.loss_scale.item(), self._good_steps.item()] if self.scales_loss else None
+        return {
+            **{slot: strategy.gather_state(tensors) for slot, tensors in self._slots.items()},
+            "steps": {name: count for part in steps for name, count in part.items()},
+            "average": strategy.gather_parameters(self._average),
+            "loss_scaler": scaler,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """What the state lacks, as after a change of optimiser, starts afresh."""
+        for slot, tensors in (self._slots | {"average": self._average}).items():
+            for name in tensors.keys() & state.get(slot, {}).keys():
+                tensors[name].copy_(self.strategy.local_part(state[slot][name]))
+        for name, step in self._steps.items():
+            step.fill_(state.get("steps", {}).get(name, 0))
+        if self.scales_loss and state.get("loss_scaler"):
+            self.loss_scale.fill_(state["loss_scaler"][0])
+            self._good_steps.fill_(state["loss_scaler"][1])
+
+    def _learning(self) -> Tensors:
+        """The parameters that learn now or will later."""
+        rules, parameters = self.strategy.rules, self.strategy.local_parameters()
+        return {name: p for name, p in parameters.items() if rules[name].frozen_for < math.inf}
+
+    @torch.no_grad()
+    def _swap_average(self) -> None:
+        parameters = self._learning()
+        for name, average in self._average.items():
+            own = parameters[name].clone()
+            parameters[name].copy_(average)
+            average.copy_(own)
+
+
+def _kind(config: OptimConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW, {"betas": tuple(map(float, config.betas)), "eps": config.epsilon}
+    return torch.optim.SGD, {"momentum": config.momentum}

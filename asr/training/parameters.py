@@ -1,0 +1,62 @@
+"""Which parameters learn, from when, and at what rate."""
+
+import math
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from asr.config import Config
+from asr.support.errors import InputError, shortlist
+
+
+class Rule(NamedTuple):
+    rate: float
+    weight_decay: float
+    frozen_for: float  # Updates; infinite for a parameter that never learns.
+
+
+def rules_for(system: nn.Module, config: Config) -> dict[str, Rule]:
+    """By parameter name. The system must be as it was built, with nothing frozen by a rule yet."""
+    optim, parameters = config.optim, dict(system.named_parameters())
+    _check_patterns("optim.freeze", optim.freeze, list(parameters))
+    _check_patterns("optim.rate_ratios", list(optim.rate_ratios), list(parameters))
+    rules = {}
+    for name, parameter in parameters.items():
+        rate, decay = optim.learning_rate, optim.weight_decay * (parameter.dim() > 1)
+        frozen_for = 0.0
+        if name.startswith("criterion."):
+            rate, decay = rate if optim.crit_learning_rate is None else optim.crit_learning_rate, 0
+        elif config.model_type == "pretrained" and name.startswith("model.encoder."):
+            rate *= config.model["rate_ratio"]
+            frozen_for = config.model["unfreeze_after"] or (
+                math.inf if config.model["frozen"] else 0
+            )
+        if not parameter.requires_grad or any(_matches(name, each) for each in optim.freeze):
+            frozen_for = math.inf
+        ratios = (ratio for each, ratio in optim.rate_ratios.items() if _matches(name, each))
+        rules[name] = Rule(rate * next(ratios, 1.0), decay, frozen_for)
+    if all(rule.frozen_for for rule in rules.values()):
+        raise InputError("optim.freeze leaves no parameter to train. Narrow its patterns.")
+    return rules
+
+
+def apply_freezing(system: nn.Module, rules: dict[str, Rule], updates: int) -> None:
+    for name, parameter in system.named_parameters():
+        parameter.requires_grad_(updates >= rules[name].frozen_for)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A module's name stands for all in it, and `model.` may be left out."""
+    names = (name, name.removeprefix("model."))
+    return any(fnmatchcase(each, form) for each in names for form in (pattern, f"{pattern}.*"))
+
+
+def _check_patterns(key: str, patterns: list[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in names):
+            modules = dict.fromkeys(".".join(name.split(".")[:3]) for name in names)
+            raise InputError(
+                f"{key}: {pattern} matches no parameter. Their names start with "
+                f"{shortlist(modules, 12)}."
+            )
