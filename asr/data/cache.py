@@ -1,7 +1,6 @@
 """Folders of derived data, built once however many processes ask at the same moment."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -10,6 +9,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
+
+from filelock import FileLock
 
 from asr.support.errors import InputError
 
@@ -60,13 +61,7 @@ def cached(
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("a+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            if _usable(folder, is_current):
-                verified[str(folder)] = _stamp(folder)
-                return load(folder)
-            fcntl.flock(lock, fcntl.LOCK_UN)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(folder.with_suffix(".lock"), fallback_to_soft=False):
             if not _usable(folder, is_current):
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()

@@ -5,6 +5,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from asr.reporting.tables import as_columns
+
 _SHOWN = 5
 
 
@@ -31,15 +33,14 @@ def describe(analysis: dict[str, Any]) -> str:
         )
         lines.append(f"Commonest confusions: {', '.join(shown)}")
     for row in analysis["worst"][:3]:
-        lines += [f"{row['id']}, {row['errors']} wrong:", *_aligned(row["alignment"])]
+        lines += [f"{row['id']}, {row['errors']} wrong:", _aligned(row["alignment"])]
     return "\n".join(lines)
 
 
-def _aligned(pairs: Sequence[Sequence[str | None]]) -> list[str]:
-    said, heard, marks = ["  said: "], ["  heard:"], ["        "]
+def _aligned(pairs: Sequence[Sequence[str | None]]) -> str:
+    columns = [("  said:", "  heard:", "")]
     for old, new in pairs:
-        width = max(cell_len(old or ""), cell_len(new or ""))
+        gap = "*" * cell_len(old or new or "")
         mark = "" if old == new else "I" if old is None else "D" if new is None else "S"
-        for line, word in [(said, old or "*" * width), (heard, new or "*" * width), (marks, mark)]:
-            line.append(word + " " * (width - cell_len(word)))
-    return [" ".join(line).rstrip() for line in (said, heard, marks)]
+        columns.append((old or gap, new or gap, mark))
+    return as_columns(zip(*columns), gap=1)

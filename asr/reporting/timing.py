@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import TypedDict
 
+from asr.reporting.tables import as_columns
+
 
 class PhaseTime(TypedDict):
     mean_ms: float
@@ -45,6 +47,7 @@ _ADVICE = {
 }
 _NOTABLE_SHARE = 15
 _STARVED_SHARE = 50
+_RANKS_ABREAST = 4
 
 
 def timer_means(ranks: Sequence[RankTime]) -> dict[str, float]:
@@ -65,23 +68,26 @@ def audio_speed(ranks: Sequence[RankTime]) -> float:
 
 
 def table(ranks: Sequence[RankTime]) -> str:
-    lines = []
-    for first in range(0, len(ranks), 4):
-        rows = [["phase", *PHASES, "audio s/s", "padding", "peak memory", "FLOP/s"]]
-        for number, rank in list(enumerate(ranks))[first : first + 4]:
-            times = (rank["phases"][phase] for phase in PHASES)
-            rows.append([
-                f"rank {number}: mean ms, p95, share",
-                *(f"{t['mean_ms']:.2f} {t['p95_ms']:8.2f} {t['share']:5.1f}%" for t in times),
-                f"{audio_speed([rank]):,.0f}",
-                f"{rank['padding_share']:.1f}%",
-                f"{rank['peak_memory_mb']:,.0f} MB",
-                _flops(rank),
-            ])  # fmt: skip
-        lines += [
-            f"  {name:12}" + "".join(f"{c:>30}" for c in cells) for name, *cells in zip(*rows)
-        ]
-    return "\n".join(lines)
+    names = [
+        f"  {name}" for name in ("phase", *PHASES, "audio s/s", "padding", "peak memory", "FLOP/s")
+    ]
+    columns = [_column(number, rank) for number, rank in enumerate(ranks)]
+    return "\n".join(
+        as_columns(zip(names, *columns[first : first + _RANKS_ABREAST]), justify="right")
+        for first in range(0, len(ranks), _RANKS_ABREAST)
+    )
+
+
+def _column(number: int, rank: RankTime) -> list[str]:
+    times = (rank["phases"][phase] for phase in PHASES)
+    return [
+        f"rank {number}: mean ms, p95, share",
+        *(f"{time['mean_ms']:.2f} {time['p95_ms']:8.2f} {time['share']:5.1f}%" for time in times),
+        f"{audio_speed([rank]):,.0f}",
+        f"{rank['padding_share']:.1f}%",
+        f"{rank['peak_memory_mb']:,.0f} MB",
+        _flops(rank),
+    ]
 
 
 def _flops(rank: RankTime) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from asr.runs.weights import load_safely, serialise
 from asr.support.errors import InputError
-from asr.support.files import flush_folder, write_atomically
+from asr.support.files import check_version, flush_folder, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -74,11 +74,7 @@ def verify(checkpoint: Path) -> dict[str, Any]:
     """The manifest, if the checkpoint is whole."""
     try:
         manifest = json.loads((checkpoint / "manifest.json").read_bytes())
-        if manifest["version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{checkpoint} has format version {manifest['version']}, and this release reads up "
-                f"to {FORMAT_VERSION}. Upgrade asr-trainer."
-            )
+        check_version(manifest["version"], FORMAT_VERSION, checkpoint)
         with (checkpoint / "state.pt").open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != manifest["sha256"]:
                 raise Damaged("state.pt does not match its checksum")

@@ -8,7 +8,7 @@ from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.dataset import Data
 from asr.reporting.records import read_records
 from asr.support.errors import InputError
-from asr.support.files import as_json, read_json
+from asr.support.files import as_json, read_json, stored_json
 
 FORMAT_VERSION = 1
 
@@ -22,14 +22,9 @@ def load(run: Path) -> Holdout | Traces:
     path = run / "holdout.json"
     if not path.exists():
         return _traces(run)
-    try:
-        saved = read_json(path)
-        if saved["version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
+    with stored_json(path, FORMAT_VERSION) as saved:
         fold = saved["fold"] and (saved["fold"][0], saved["fold"][1])
         return Holdout(saved["unit"], tuple(int(value) % 2**64 for value in saved["hashes"]), fold)
-    except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged ({error}). Copy the run folder again.") from None
 
 
 def _traces(run: Path) -> Traces:

@@ -1,8 +1,6 @@
 """A run's folder. Its top-level weights and metrics are derived from the newest checkpoint."""
 
 import contextlib
-import errno
-import fcntl
 import hashlib
 import itertools
 import os
@@ -12,6 +10,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from filelock import lock_descriptor
 
 from asr.runs import checkpoints
 from asr.runs.weights import read_weights, usable_weights, weights_path, write_weights
@@ -106,15 +106,12 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a+b", buffering=0)
         with lock:
-            deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-            while not _try_lock(lock.fileno()):
-                if time.monotonic() > deadline:
-                    lock.seek(0)
-                    raise InputError(
-                        f"Another run is writing to {self.path} ({lock.read().decode()}). "
-                        "Stop it, or choose another --checkpoint_path."
-                    )
-                time.sleep(0.1)
+            if not _acquire(lock.fileno()):
+                lock.seek(0)
+                raise InputError(
+                    f"Another run is writing to {self.path} ({lock.read().decode()}). "
+                    "Stop it, or choose another --checkpoint_path."
+                )
             with writing(self.path, _REASSURANCE):
                 lock.truncate(0)
                 lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
@@ -173,11 +170,12 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _try_lock(descriptor: int) -> bool:
+def _acquire(descriptor: int) -> bool:
+    """Unlike a `FileLock`, this lock also passes to the forked process that writes a last save."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
+        if not lock_descriptor(descriptor, blocking=False):
+            time.sleep(_LOCK_WAIT_SECONDS)
+        return lock_descriptor(descriptor, blocking=False)
+    except OSError:
         log.warning("This file system has no locks, so take care to start one run a folder.")
-    return True
+        return True

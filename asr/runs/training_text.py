@@ -9,8 +9,7 @@ import numpy as np
 from asr.config import Config
 from asr.data.dataset import Data
 from asr.decoding.lm.estimate import estimate_arpa
-from asr.support.errors import InputError
-from asr.support.files import as_json, read_json
+from asr.support.files import as_json, stored_json
 from asr.text.scripts import has_words
 
 FORMAT_VERSION = 1
@@ -51,15 +50,10 @@ def load(folder: Path) -> Vocabulary:
     path = folder / "vocabulary.json"
     if not path.exists():
         return Vocabulary({}, None, None)
-    try:
-        saved = read_json(path)
-        if saved["version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
+    with stored_json(path, FORMAT_VERSION) as saved:
         return Vocabulary(
             dict(saved["counts"]),
             saved["longest_seconds"],
             saved["lm_order"],
             saved.get("segmented"),
         )
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged ({error}). Copy the run folder again.") from None

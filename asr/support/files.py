@@ -1,6 +1,5 @@
 """Read text files as people save them, and write so that a crash leaves the old or the new."""
 
-import codecs
 import contextlib
 import errno
 import gzip
@@ -19,53 +18,50 @@ MAX_LINE_CHARACTERS = 2**24
 # Real manifests unpack to 5-50 times their size; a file made to exhaust memory, to 1,000 times.
 MAX_GZIP_RATIO = 500
 _GZIP_ALLOWANCE = 2**24
-_CHUNK = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 
 
 def read_lines(path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
     """Each line with its number, counted from 1, without its ending."""
-    number, rest = 1, ""
-    for chunk in read_chunks(path):
-        *lines, rest = (rest + chunk).split("\n")
-        if len(lines[0] if lines else rest) > MAX_LINE_CHARACTERS:
+    for number, line in _decoded_lines(path):
+        line = line.removesuffix("\n")
+        if len(line) > MAX_LINE_CHARACTERS:
             raise InputError(
                 f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} "
                 "characters. Put one entry on each line."
             )
-        for line in lines:
-            if keep_blank or (line and not line.isspace()):
-                yield number, line
-            number += 1
-    if rest and (keep_blank or not rest.isspace()):
-        yield number, rest
+        if keep_blank or line.strip():
+            yield number, line
 
 
 def read_text(path: Path) -> str:
-    return "".join(read_chunks(path))
+    return "".join(line for _, line in _decoded_lines(path))
 
 
-def read_chunks(path: Path) -> Iterator[str]:
-    """The text in pieces, whatever its compression, Unicode encoding and line endings."""
+def _decoded_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The file may be gzipped, and in any Unicode encoding. An overlong line comes in pieces."""
     try:
         with path.open("rb") as raw:
-            packed = raw.peek(2)[:2] == b"\x1f\x8b"
-            stream = gzip.GzipFile(fileobj=raw) if packed else raw
-            encoding = _encoding(stream.peek(64)[:64])
-            errors = "surrogateescape" if encoding == "utf-8" else "strict"
-            text = io.TextIOWrapper(stream, encoding, errors)
-            size, line = 0, 1
-            while chunk := text.read(_CHUNK):
-                size += len(chunk)
-                if packed and size > _GZIP_ALLOWANCE + MAX_GZIP_RATIO * raw.tell():
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(b"\x1f\x8b") else raw
+            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "surrogateescape")
+            size = 0
+            for number, line in enumerate(
+                iter(lambda: text.readline(2 * MAX_LINE_CHARACTERS), ""), 1
+            ):
+                size += len(line)
+                if stream is not raw and size > _GZIP_ALLOWANCE + MAX_GZIP_RATIO * raw.tell():
                     raise InputError(
                         f"{path} unpacks to over {MAX_GZIP_RATIO} times its size, the limit. "
                         "If it is a real list, unpack it with gunzip first."
                     )
-                _check_decoded(chunk, path, line)
-                line += chunk.count("\n")
-                # Files joined with cat have a mark where each part began.
-                yield chunk.replace("\ufeff", "")
+                # Legacy encodings cannot be told apart, and a wrong guess trains on wrong letters.
+                if (not line.isascii() or "\0" in line) and (bad := _UNDECODED.search(line)):
+                    raise InputError(
+                        f"{path}, line {number}: the byte 0x{ord(bad[0]) & 0xFF:02X} is not UTF-8 "
+                        "text. Save the file in the UTF-8 encoding (or convert it with iconv)."
+                    )
+                # Files joined with cat have a byte order mark where each part began.
+                yield number, line.replace("\ufeff", "")
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -74,34 +70,30 @@ def read_chunks(path: Path) -> Iterator[str]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # UTF-16 without a mark has a zero in every second byte of its ASCII characters.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4 and min(even, odd) == 0:
-        return "utf-16-be" if even else "utf-16-le"
-    return "utf-8"
-
-
-def _check_decoded(chunk: str, path: Path, first_line: int) -> None:
-    if (chunk.isascii() and "\0" not in chunk) or not (bad := _UNDECODED.search(chunk)):
-        return
-    line = first_line + chunk.count("\n", 0, bad.start())
-    # The legacy encodings cannot be told apart, and a wrong guess would train on wrong letters.
-    raise InputError(
-        f"{path}, line {line}: the byte 0x{ord(bad[0]) & 0xFF:02X} is not UTF-8 text. "
-        "Save the file in the UTF-8 encoding (or convert it with iconv)."
-    )
-
-
 def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON. Copy it again.") from None
+
+
+def check_version(version: int, newest: int, origin: object) -> None:
+    if version > newest:
+        raise InputError(
+            f"{origin} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade asr-trainer."
+        )
+
+
+@contextlib.contextmanager
+def stored_json(path: Path, newest_version: int) -> Iterator[dict[str, Any]]:
+    """A file in one of our formats. A key or value that the block cannot use means damage."""
+    try:
+        stored = read_json(path)
+        check_version(stored["version"], newest_version, path)
+        yield stored
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Copy it again.") from None
 
 
 def as_json(value: Any, indent: int | None = None) -> str:
@@ -172,7 +164,5 @@ def flush_folder(folder: Path) -> None:
 def bundled(name: str) -> Path:
     """The `configs` or `datasets` folder: inside the package in a wheel, beside it in a clone."""
     package = Path(__file__).parents[1]
-    installed = package / "bundled" / name
-    return (
-        installed if (installed.parent / "datasets" / "an4.py").exists() else package.parent / name
-    )
+    is_wheel = (package / "bundled/datasets/an4.py").exists()
+    return package / "bundled" / name if is_wheel else package.parent / name

@@ -12,6 +12,7 @@ from typing import Any
 
 from asr.config.schema import SCORES, EvaluationConfig
 from asr.reporting.records import best_validation, read_records
+from asr.reporting.tables import as_columns
 from asr.support.files import write_output
 from asr.sweeps.grid import Trial
 
@@ -61,10 +62,8 @@ def table(summary: Sequence[Row]) -> str:
         return f"{row[column]:.3f}" + ("" if deviation is None else f" ± {deviation:.3f}")
 
     columns = [each for each in _columns(summary) if not each.endswith("_std")]
-    lines = [[each.removesuffix("_mean") for each in columns]]
-    lines += [[cell(row, column) for column in columns] for row in summary]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    header = [column.removesuffix("_mean") for column in columns]
+    return as_columns([header, *([cell(row, column) for column in columns] for row in summary)])
 
 
 def as_csv(rows: Sequence[Row]) -> str:

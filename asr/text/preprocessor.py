@@ -11,7 +11,7 @@ from torch import Tensor
 from asr.config import DataConfig, TextConfig
 from asr.config.earlier import EARLIER_TEXT
 from asr.support.errors import InputError
-from asr.support.files import read_lines, read_text, write_atomically
+from asr.support.files import read_lines, stored_json, write_atomically
 from asr.text.normalise import WORDSEP, as_words, normalise
 from asr.text.pieces import PieceModel
 from asr.text.tags import TAG, letters_and_tags
@@ -163,11 +163,7 @@ class Preprocessor:
 
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
-        path = folder / "text.json"
-        try:
-            saved = json.loads(read_text(path))
-            if saved["version"] > FORMAT_VERSION:
-                raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
+        with stored_json(folder / "text.json", FORMAT_VERSION) as saved:
             lexicon = saved["lexicon"] or None
             if lexicon and saved["version"] == 1:
                 rows = (line.split() for _, line in read_lines(folder / "lexicon.txt"))
@@ -181,8 +177,6 @@ class Preprocessor:
                 saved["grapheme_targets"],
                 TextConfig(**EARLIER_TEXT | saved["normalisation"]),
             )
-        except (ValueError, KeyError, TypeError, OSError) as error:
-            raise InputError(f"{path} is damaged ({error}). Copy the run folder again.") from None
 
     def _spell_word(self, word: str, lexicon: dict[str, list[str]]) -> list[str]:
         if word not in lexicon:

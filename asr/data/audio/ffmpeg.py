@@ -23,11 +23,12 @@ _SIGNATURES = (
     b"wvpk",
     b"ID3",
 )
+_MU_LAW_TYPE, _LINEAR_TYPE = 0b0100_1_1000, 0b0100_1_0101  # In a shorten stream's header.
 # A decoder needs some packets before the first sample that is wanted.
 _PREROLL_SECONDS = 0.5
 
 
-def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> "FFmpegDecoder":
+def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> Any:
     """Raise ValueError if this is no audio, and InputError if it needs the missing extra."""
     start = file.read(16)
     file.seek(0)
@@ -36,7 +37,7 @@ def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> "FFm
         raise ValueError("it is in no known audio format, or its header is damaged")
     av = import_extra("av", "ffmpeg", f"Reading {name}")
     if sphere.get("sample_coding", "").startswith(("ulaw,", "mu-law,")):
-        return _ShortenedMuLaw(av, file, sphere)
+        return _shortened_mu_law(av, file.read(), sphere)
     return FFmpegDecoder(av, file, sphere)
 
 
@@ -104,40 +105,22 @@ class FFmpegDecoder:
             raise ValueError(f"FFmpeg says: {error.strerror}") from None
 
 
-class _ShortenedMuLaw(FFmpegDecoder):
-    """FFmpeg decodes shorten only for linear samples.
+def _shortened_mu_law(av: Any, content: bytes, sphere: dict[str, str]) -> soundfile.SoundFile:
+    """FFmpeg decodes shorten only for linear samples, and telephone corpora come in mu-law.
 
-    For mu-law, shorten codes each byte's rank by loudness (-128 to 127) in the same way. So the
-    stream is relabelled as 16-bit, and the ranks that come out are mapped back to bytes.
+    Shorten codes each mu-law byte's rank by loudness (-128 to 127) as it would a linear sample. So
+    the stream is relabelled as 16-bit, and the ranks that come out are mapped back to bytes.
     """
-
-    _TYPE_BITS = 0xFF80  # After the stream's magic and version: the sample type, in 9 bits.
-    _MU_LAW, _LINEAR = 0b0100_1_1000 << 7, 0b0100_1_0101 << 7
-
-    def __init__(self, av: Any, file: IO[bytes], sphere: dict[str, str]) -> None:
-        content = bytearray(file.read())
-        at = content.find(b"ajkg") + 5
-        word = int.from_bytes(content[at : at + 2], "big")
-        if word & self._TYPE_BITS != self._MU_LAW:
-            raise ValueError("this kind of shortened mu-law needs converting with sph2pipe")
-        content[at : at + 2] = (word & ~self._TYPE_BITS | self._LINEAR).to_bytes(2, "big")
-        header = bytes(content[: at - 5])
-        coding = sphere["sample_coding"].encode()
-        linear = b"pcm,embedded-shorten-v2.00"
-        header = header.replace(
-            b"-s%d %s" % (len(coding), coding), b"-s%d %s" % (len(linear), linear)
-        )
-        content[: at - 5] = header.ljust(at - 5)[: at - 5]
-        super().__init__(av, io.BytesIO(content), sphere)
-
-        codes = (np.rint(self._decode(0, self.frames) * 2**15)).astype(int)
-        codes = np.where(codes >= 0, 255 - codes, codes + 128).astype(np.uint8)
-        # Blocks with a bit shift use other ranks. They are rare, and the checksum exposes them.
-        if "sample_checksum" in sphere and int(codes.sum()) % 2**16 != int(
-            sphere["sample_checksum"]
-        ):
-            raise ValueError("its samples do not match its checksum; try converting with sph2pipe")
-        self._whole, _ = soundfile.read(
-            io.BytesIO(codes.tobytes()), dtype="float32", always_2d=True, format="RAW",
-            subtype="ULAW", samplerate=self.samplerate, channels=self.channels,
-        )  # fmt: skip
+    stream = bytearray(content[content.find(b"ajkg") :])
+    start = int.from_bytes(stream[5:7], "big")  # Its first 9 bits are the sample type.
+    if start >> 7 != _MU_LAW_TYPE:
+        raise ValueError("this kind of shortened mu-law needs converting with sph2pipe")
+    stream[5:7] = (_LINEAR_TYPE << 7 | start % 2**7).to_bytes(2, "big")
+    with contextlib.closing(FFmpegDecoder(av, io.BytesIO(stream), sphere)) as decoder:
+        ranks = np.rint(decoder.read(decoder.frames, "float32", True) * 2**15).astype(int)
+    codes = np.where(ranks >= 0, 255 - ranks, ranks + 128).astype(np.uint8)
+    # Blocks with a bit shift use other ranks. They are rare, and the checksum exposes them.
+    if "sample_checksum" in sphere and int(codes.sum()) % 2**16 != int(sphere["sample_checksum"]):
+        raise ValueError("its samples do not match its checksum; try converting with sph2pipe")
+    raw, rate = io.BytesIO(codes.tobytes()), int(sphere["sample_rate"])
+    return soundfile.SoundFile(raw, "r", rate, codes.shape[1], "ULAW", format="RAW")

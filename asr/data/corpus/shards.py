@@ -14,7 +14,7 @@ from asr.data.corpus.corpus import Corpus
 from asr.data.readers.source import MissingSplit, Source
 from asr.data.utterance import Audio, Utterance
 from asr.support.errors import InputError
-from asr.support.files import read_text, write_atomically
+from asr.support.files import stored_json, write_atomically
 from asr.support.parallel import parallel_map
 
 log = logging.getLogger("asr")
@@ -62,13 +62,8 @@ def listed_shards(source: Source, name: str) -> list[Path] | None:
     source.depends_on(path)
     if not path.exists():
         return None
-    try:
-        listing = json.loads(read_text(path))
-        version, splits = int(listing["version"]), dict(listing["splits"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Copy it again.") from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a later release. Upgrade asr-trainer.")
+    with stored_json(path, FORMAT_VERSION) as listing:
+        splits = dict(listing["splits"])
     if name not in splits:
         raise MissingSplit(f"{path} has no split {name}, only {', '.join(splits)}.")
     shards = {source.root / file: size for file, size in splits[name].items()}

@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,89 +18,77 @@ Lines = Iterator[tuple[int, str]]
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_LINES = 50
 _ROWS_LOOKED_AT = 1000  # To learn what each column's cells look like.
+_JSON_START = re.compile(r'\s*(?=[{[])(\[\s*)?(\{\s*("|$|})|$|])')
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 def read_rows(source: Source, path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
     """The content decides between JSON and a table, whatever the suffix."""
-    lines = source.lines(path)
-    start = list(itertools.islice(lines, _MAX_TITLE_LINES))
-    for at, (_, line) in enumerate(start):
-        if line.lstrip().startswith(("{", "[")) and re.match(
-            r'\s*(\[\s*)?(\{\s*("|$|})|$|])', line
-        ):
-            break
+    lines, origin = source.lines(path), None
+    for number, line in itertools.islice(lines, _MAX_TITLE_LINES):
+        origin = origin or f"{path}, line {number}"
+        if _JSON_START.match(line):
+            return json_rows(source, path)
         for delimiter in _DELIMITERS:
             header = [name.strip().strip('"').strip() for name in line.split(delimiter)]
             if is_header(header):
-                rest = itertools.chain(start[at + 1 :], lines)
-                return _table_rows(source, path, header, delimiter, line.startswith('"'), rest)
-    else:
-        if start:
-            raise InputError(
-                f"{path}, line {start[0][0]}: neither JSON nor a header that names an audio and a "
-                "text column. Add a header such as `audio,text`, or name them in data.columns."
-            )
-    return json_rows(source, path, itertools.chain(start, lines))
+                quoted = line.startswith('"') or delimiter in ",;"
+                return _table_rows(source, path, header, delimiter, quoted, lines)
+    if origin:
+        raise InputError(
+            f"{origin}: neither JSON nor a header that names an audio and a text column. Add a "
+            "header such as `audio,text`, or name them in data.columns."
+        )
+    return iter(())
 
 
-def json_rows(source: Source, path: Path, lines: Lines | None = None) -> Iterator[Row]:
+def json_rows(source: Source, path: Path) -> Iterator[Row]:
     """JSON lines, one array of objects, or one object of objects by id."""
-    lines = lines or source.lines(path)
-    start = list(itertools.islice(lines, 2))
-    first = start[0][1].strip() if start else ""
-    everything = itertools.chain(start, lines)
-    if (
-        first.startswith("[")
-        or first == "{"
-        or (len(start) == 1 and re.match(r'\{\s*"[^"]*":\s*\{', first))
-    ):
-        yield from _document_rows(source, path, list(everything))
-        return
-    prefix, parse = f"{path}, line ", json.JSONDecoder(strict=False).decode
-    for number, line in everything:
-        try:
-            row = parse(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "it is nested too deeply")
-            source.reject(
-                f"{prefix}{number}", f"not valid JSON ({reason}). Write one object a line."
-            )
-            continue
-        if isinstance(row, dict):
-            yield f"{prefix}{number}", row
+    start = [line.strip() for _, line in itertools.islice(source.lines(path), 2)] or [""]
+    is_one_line_by_id = len(start) == 1 and re.match(r'\{\s*"[^"]*":\s*\{', start[0])
+    is_document = start[0].startswith("[") or start[0] == "{" or is_one_line_by_id
+    for origin, entry in (_document_entries if is_document else _line_entries)(source, path):
+        if isinstance(entry, dict):
+            yield origin, entry
         else:
-            source.reject(f"{prefix}{number}", "not a JSON object. Write one object a line.")
+            source.reject(origin, "not a JSON object. Write it as one, or remove it.")
 
 
-def _document_rows(source: Source, path: Path, lines: list[tuple[int, str]]) -> Iterator[Row]:
-    text, decoder = "\n".join(line for _, line in lines), json.JSONDecoder(strict=False)
+def _line_entries(source: Source, path: Path) -> Iterator[tuple[str, Any]]:
+    prefix, parse = f"{path}, line ", json.JSONDecoder(strict=False).decode
+    for number, line in source.lines(path):
+        origin = f"{prefix}{number}"
+        try:
+            yield origin, parse(line)
+        except (ValueError, RecursionError) as error:
+            source.reject(origin, f"{_not_json(error)}. Write one object a line.")
+
+
+def _document_entries(source: Source, path: Path) -> Iterator[tuple[str, Any]]:
+    """Several documents may follow each other, as jq writes them."""
+    text = "\n".join(line for _, line in source.lines(path, keep_blank=True))
     entries: list[Any] = []
-    at = 0
+    at, decoder = 0, json.JSONDecoder(strict=False)
     while following := re.compile(r"\S").search(text, at):
         try:
             document, at = decoder.raw_decode(text, following.start())
         except (ValueError, RecursionError) as error:
-            number = lines[getattr(error, "lineno", 1) - 1][0]
-            reason = getattr(error, "msg", "it is nested too deeply")
-            raise InputError(
-                f"{path}, line {number}: not valid JSON ({reason}). Mend it."
-            ) from None
+            number = getattr(error, "lineno", 1)
+            raise InputError(f"{path}, line {number}: {_not_json(error)}. Mend it.") from None
         if isinstance(document, dict) and all(isinstance(v, dict) for v in document.values()):
             document = [{"id": key, **value} for key, value in document.items()]
         entries += document if isinstance(document, list) else [document]
-    for number, entry in enumerate(entries, 1):
-        if isinstance(entry, dict):
-            yield f"{path}, entry {number}", entry
-        else:
-            source.reject(f"{path}, entry {number}", "not a JSON object. Remove it.")
+    return ((f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1))
+
+
+def _not_json(error: Exception) -> str:
+    return f"not valid JSON ({getattr(error, 'msg', 'it is nested too deeply')})"
 
 
 def _table_rows(
     source: Source, path: Path, header: list[str], delimiter: str, quoted: bool, lines: Lines
 ) -> Iterator[Row]:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    while header and not header[-1]:
+    while not header[-1]:
         header.pop()
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}: the header has {twice[0]} twice. Rename one of the columns.")
@@ -111,14 +99,10 @@ def _table_rows(
     short = []
     for origin, cells in itertools.chain(start, rows):
         if len(cells) < len(header):
-            shape, own = _shape(cells[-1]), len(cells) - 1
-            if cells[-1] and shape in shapes[-1] and shape not in shapes[own]:
-                source.reject(
-                    origin,
-                    f"it has {len(cells)} cells and the header {len(header)}, and its "
-                    f"{header[own]}, {cells[-1]!r}, looks like a {header[-1]}. Add the missing "
-                    "cell.",
-                )
+            shape, column = _shape(cells[-1]), len(cells) - 1
+            if shape and shape in shapes[-1] and shape not in shapes[column]:
+                found = f"its {header[column]}, {cells[-1]!r}, looks like a {header[-1]}"
+                source.reject(origin, f"it lacks a cell, and {found}. Add the missing cell.")
                 continue
             short.append(origin)
         yield origin, dict(zip(header, cells))
@@ -136,21 +120,23 @@ def _shape(cell: str) -> str:
 def _cells(
     source: Source, path: Path, header: list[str], delimiter: str, quoted: bool, lines: Lines
 ) -> Iterator[tuple[str, list[str]]]:
+    """Common Voice and LJ Speech are not `quoted`: quotes are text, but for clear quoting."""
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
     for number, line in lines:
-        origin = f"{path}, line {number}"
-        try:
-            if '"' not in line:
-                cells = line.split(delimiter)
-            elif quoted or delimiter in ",;":
-                # A quoted cell may go on over the following lines.
-                following = (f"{text}\n" for _, text in lines)
-                cells = _split_quoted(itertools.chain([f"{line}\n"], following), delimiter)
-            else:
-                cells = _split_with_literal_quotes(line, delimiter, len(header))
-        except csv.Error as error:
-            message = f"its quotes do not pair up ({error}). Double those inside a quoted cell."
-            source.reject(origin, message)
-            continue
+        origin, cells = f"{path}, line {number}", line.split(delimiter)
+        if '"' in line and (quoted or any(cells[len(header) :]) or _are_all_quoted(cells)):
+            following = lines if quoted else ()  # A quoted cell may go on over these.
+            texts = (f"{text}\n" for _, text in itertools.chain([(number, line)], following))
+            try:
+                cells = next(
+                    csv.reader(texts, delimiter=delimiter, strict=True, skipinitialspace=True)
+                )
+            except csv.Error as error:
+                message = f"its quotes do not pair up ({error}). Double those inside a quoted cell."
+                source.reject(origin, message)
+                continue
+        elif '""' in line:
+            cells = [_unquoted(cell) for cell in cells]
         cells = [cell.strip() for cell in cells]
         if any(cells[len(header) :]):
             message = f"it has {len(cells)} cells and the header {len(header)}. Quote its text."
@@ -159,16 +145,9 @@ def _cells(
             yield origin, cells
 
 
-def _split_quoted(lines: Iterable[str], delimiter: str) -> list[str]:
-    return next(csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True))
+def _are_all_quoted(cells: list[str]) -> bool:
+    return all(_QUOTED.fullmatch(cell) for cell in cells if cell)
 
 
-def _split_with_literal_quotes(line: str, delimiter: str, columns: int) -> list[str]:
-    """Common Voice and LJ Speech never quote: quotes are text unless quoting explains them."""
-    cells = line.split(delimiter)
-    if any(cells[columns:]) or all(_QUOTED.fullmatch(cell) for cell in cells if cell):
-        return _split_quoted([line], delimiter)
-    return [
-        cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED.fullmatch(cell) else cell
-        for cell in cells
-    ]
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED.fullmatch(cell) else cell

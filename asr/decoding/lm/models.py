@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from asr.decoding.lm.arpa import Entry, read_entries
 from asr.decoding.lm.estimate import END, START, UNKNOWN
 from asr.support.errors import InputError
-from asr.support.files import read_chunks, writing
+from asr.support.files import read_lines, writing
 from asr.support.imports import import_extra
 
 _LN_10 = math.log(10)
@@ -46,20 +46,16 @@ def open_lm(path: Path) -> LanguageModel:
     if start.lstrip().startswith(b"\\data\\"):
         return KenLM(path, words)
     # KenLM, as flashlight builds it, reads only plain UTF-8.
-    with (
-        writing(Path(tempfile.gettempdir())),
-        tempfile.NamedTemporaryFile("w", -1, "utf-8") as plain,
-    ):
-        plain.writelines(read_chunks(path))
+    with writing(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as plain:
+        plain.writelines(f"{line}\n".encode() for _, line in read_lines(path, keep_blank=True))
         plain.flush()
         return KenLM(path, words, unpacked=Path(plain.name))
 
 
 def _is_large_arpa(path: Path) -> bool:
     """Whether its text is long, and starts with the header, as KenLM demands."""
-    chunks = read_chunks(path)
-    first = next(chunks, "")
-    sizes = itertools.accumulate(map(len, chunks), initial=len(first))
+    _, first = next(read_lines(path), (0, ""))
+    sizes = itertools.accumulate(len(line) + 1 for _, line in read_lines(path, keep_blank=True))
     return first.lstrip().startswith("\\data\\") and any(size > _LARGE_BYTES for size in sizes)
 
 

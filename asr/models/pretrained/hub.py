@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from asr.support.errors import InputError, shortlist
+from asr.support.files import check_version
 from asr.support.imports import import_extra
 
 FORMAT_VERSION = 1
@@ -48,17 +49,12 @@ class Architecture:
 
     @classmethod
     def from_json(cls, text: str) -> "Architecture":
-        try:
-            architecture = cls(**json.loads(text))
-            known = architecture.version <= FORMAT_VERSION and architecture.family in _FAMILIES
-        except (ValueError, TypeError):
-            known = False
-        if not known:
-            raise InputError(
-                "model.architecture is damaged, or from a later release. Remove that key, or "
-                "upgrade asr-trainer."
-            )
-        return architecture
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            stored = json.loads(text)
+            check_version(stored["version"], FORMAT_VERSION, "model.architecture")
+            if stored["family"] in _FAMILIES:
+                return cls(**stored)
+        raise InputError("model.architecture is damaged. Remove that key.")
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
