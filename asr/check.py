@@ -10,9 +10,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--splits", nargs="+", help="by default, all that the corpus has")
     args = parser.parse_args(argv)
 
-    from asr.config import load_config
     from asr.curation.survey import survey
     from asr.reporting.corpus import describe_findings, describe_split
+    from asr.system.config import load_config
 
     splits, findings = survey(load_config(args.config, args.override), args.splits)
     for split in splits:

@@ -17,9 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     refuse_to_replace([args.output], args.overwrite)
 
-    from asr.config import load_config
     from asr.data.dataset import Data
     from asr.decoding.lm.estimate import estimate_arpa
+    from asr.system.config import load_config
 
     config = load_config(args.config, args.override)
     order = args.order or config.decode.lm_order or 3

@@ -21,9 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{args.output} is not an empty folder. Choose another --output.")
 
-    from asr.config import load_config
     from asr.data.corpus import shards
     from asr.data.dataset import Data
+    from asr.system.config import load_config
 
     config = load_config(args.config, args.override)
     splits = Data(config.data, config.seed).utterance_splits("asr.pack")

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
-    from asr.config import load_config
+    from asr.system.config import load_config
 
     flags = {
         "seed": args.seed,

@@ -19,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
     args = parser.parse_args(argv)
 
-    from asr.config import load_config
     from asr.data.dataset import Data
+    from asr.system.config import load_config
     from asr.text.pieces import train_pieces
 
     config = load_config(args.config, args.override)

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from asr.config import load_config
+from asr.system.config import load_config
 from tests.helpers import ROOT, read_rows, write_rows, write_text
 
 C_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

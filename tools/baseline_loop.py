@@ -20,9 +20,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from asr.config import Config, load_config
+from asr.config import Config
 from asr.data.dataset import Data
 from asr.distributed.device import compute_dtype
+from asr.system.config import load_config
 
 
 class Speech(Dataset[tuple[Tensor, Tensor]]):

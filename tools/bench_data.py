@@ -16,10 +16,11 @@ import soundfile
 import torch
 from benchmarking import Figure, hardware, median_seconds, report
 
-from asr.config import Config, load_config
+from asr.config import Config
 from asr.data.batching.loader import load_updates, plan_updates
 from asr.data.dataset import Data
 from asr.support.imports import import_extra
+from asr.system.config import load_config
 
 _FILES = 200
 _BATCH_SECONDS = 200

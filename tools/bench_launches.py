@@ -26,21 +26,21 @@ from numpy import ndarray
 from rich.console import Console
 from rich.table import Table
 
-from asr.config import Config, load_config
-from asr.data.batching.batch import Batch
+from asr.config import Config
 from asr.data.batching.examples import Example
 from asr.data.batching.plan import plan_epoch, share_out
 from asr.data.batching.shapes import rounded_rows, rounded_steps
+from asr.data.features.frontend import Stage
+from asr.models.registry import model_entry
 from asr.support import cli
 from asr.support.errors import InputError
-from asr.system.components import make_model
+from asr.system.config import load_config
 from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
 from asr.training.optimizer import Optimizer
 from asr.training.parameters import rules_for
 from asr.training.strategy import Strategy
-from asr.training.timers import Timers
 
 TOOLS = Path(__file__).resolve().parent
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -57,11 +57,10 @@ print(json.dumps({name: [c.operations, c.bytes, c.flops] for name, c in counts.i
 """
 
 
-class _Phases(Timers):
+class _Phases:
     """Notes what each phase adds to a count, in place of its time."""
 
     def __init__(self, total: Count) -> None:
-        super().__init__(torch.device("meta"))
         self.total = total
         self.counts: dict[str, Count] = {}
 
@@ -87,14 +86,14 @@ def trace_step(
     target = torch.arange(round(_TOKENS_A_SECOND * seconds)) % num_tokens
     inputs = frontend.prepare(samples), frontend.num_frames(len(samples))
     example = Example(0, "", "", target, *inputs, seconds, masks=[(0, 0, 0, 0)])
-    batch = Batch([example] * rows, frontend)
+    batch = system.batch_of([example] * rows, Stage.AUDIO)
     system.autocast = lambda: AsOnAGpu(dtype)  # type: ignore[method-assign]
     alone: Any = SimpleNamespace(device=system.device, is_connected=False)
-    strategy = Strategy(system, alone, rules_for(system, config), config)
+    strategy = Strategy(system, alone, rules_for(system, config))
     optimizer = Optimizer(strategy, config.optim)
     with counting() as total:
         phases = _Phases(total)
-        losses = system(batch, phases).losses
+        losses = system(batch, phases.phase).losses
         with phases.phase("bwd"):
             losses.backward(torch.empty_like(losses))
         with phases.phase("optim"), _fused_on_any_device():
@@ -110,7 +109,7 @@ def _fused_on_any_device() -> contextlib.AbstractContextManager[Any]:
 def beside_commit(
     commit: str, config: Config, classes: int, shape: tuple[int, int, int], dtype: torch.dtype
 ) -> list[Figure]:
-    model = make_model(config, classes, download=False)
+    model = model_entry(config).build(config.data.num_features, classes)
     request = [type(model).__name__, config.model, classes, shape, str(dtype).partition(".")[2]]
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(

@@ -16,10 +16,10 @@ import torch
 from benchmarking import Figure, hardware, report
 
 from asr import Recognizer
-from asr.config import load_config
 from asr.data import audio
 from asr.data.dataset import Data
 from asr.distributed import memory
+from asr.system.config import load_config
 from asr.text.counts import Counts
 
 _RATE = 16_000

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 from asr.config import Config
-from asr.config.components import CRITERIA, MODELS
 from asr.config.load import section_in
 from asr.config.section import Section
+from asr.criteria.registry import CRITERIA
+from asr.models.registry import MODELS
 
 _INTRODUCTION = """# Config reference
 
@@ -33,8 +34,8 @@ def _tables(section: type[Section], title: str, prefix: str, seen: set[type]) ->
 
 def render() -> str:
     parts = [_INTRODUCTION, _tables(Config, "Top level", "", set())]
-    for key, kinds in [("model", MODELS), ("criterion", CRITERIA)]:
-        for name, section in kinds.items():
+    for key, entries in [("model", MODELS.items()), ("criterion", CRITERIA.items())]:
+        for name, section in entries:
             parts.append(_tables(section, f"`{key}` for `{name}`", f"{key}.", set()))
     return "".join(parts)
 

@@ -1,8 +1,6 @@
-"""The typed config, and how it is loaded and overridden."""
+"""The typed config. `asr.system.config` loads one."""
 
 from asr.config.data import AugmentConfig, CorpusConfig, DataConfig, TextConfig
-from asr.config.earlier import as_the_run_had
-from asr.config.load import differences, load_config, parse_config
 from asr.config.optim import OptimConfig
 from asr.config.schema import Config, DecodeConfig
 
@@ -14,8 +12,4 @@ __all__ = [
     "DecodeConfig",
     "OptimConfig",
     "TextConfig",
-    "as_the_run_had",
-    "differences",
-    "load_config",
-    "parse_config",
 ]

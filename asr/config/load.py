@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from asr.config.components import CRITERIA, MODELS
 from asr.config.schema import Config
 from asr.config.section import Section
 from asr.support.errors import InputError, suggest
@@ -20,35 +19,29 @@ from asr.support.files import bundled, read_text
 SectionT = TypeVar("SectionT", bound=Section)
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`path` may also name a bundled recipe, such as `digits` or `an4/tds_ctc`."""
+def read_config(path: str | Path) -> tuple[Any, str]:
+    """A file's content and its path. A bundled recipe may be named, such as `an4/tds_ctc`."""
     found = _find(Path(path))
-    return parse_config(_parse_file(found), overrides, source=str(found))
+    return _parse_file(found), str(found)
 
 
-def parse_config(raw: Any, overrides: Sequence[str] = (), source: str = "The config") -> Config:
+def validate_config(raw: Any, overrides: Sequence[str], source: str) -> Config:
+    """The keys of `model` and `criterion` are left to their registries."""
     if not isinstance(raw, dict):
         raise InputError(f"{source} must be a mapping with the keys data, model and optim.")
     # A copy, without YAML's shared anchors.
     raw = json.loads(json.dumps(raw, default=str), parse_float=_number)
     for override in overrides:
         _apply(raw, override)
-    config = _validate(Config, raw, source, ())
-    resolved = {}
-    for key, kinds in [("model", MODELS), ("criterion", CRITERIA)]:
-        kind = getattr(config, f"{key}_type")
-        if kind in kinds:
-            resolved[key] = _validate(
-                kinds[kind], getattr(config, key), source, (key,)
-            ).model_dump()
-        elif kind == "tds2d_transducer":
-            raise InputError(
-                f"{source}: the tds2d_transducer model is not supported. Set model_type to tds2d, "
-                "which trains with the transducer criterion."
-            )
-        elif ":" not in kind:  # A plug-in's keys are checked against its constructor.
-            raise InputError(f"{source}: {key}_type: unknown {key} {kind}. {suggest(kind, kinds)}")
-    return config.model_copy(update=resolved)
+    return _validate(Config, raw, source, ())
+
+
+def validate_entry(
+    registry: dict[str, type[SectionT]], key: str, name: str, raw: Any, source: str
+) -> SectionT:
+    if name not in registry:
+        raise InputError(f"{source}: {key}_type: unknown {key} {name}. {suggest(name, registry)}")
+    return _validate(registry[name], raw, source, (key,))
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -149,7 +142,7 @@ def _validate(kind: type[SectionT], raw: Any, source: str, prefix: tuple[str, ..
         lines = []
         for problem in error.errors():
             key = ".".join(map(str, prefix + problem["loc"]))
-            lines.append(f"{source}: {key}{': ' * bool(key)}{_explain(kind, problem)}")
+            lines.append(": ".join(filter(None, [source, key, _explain(kind, problem)])))
         raise InputError("\n".join(lines)) from None
 
 

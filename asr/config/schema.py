@@ -12,7 +12,6 @@ from pydantic import (
     model_validator,
 )
 
-from asr.config.components import CRITERIA, MODELS
 from asr.config.data import DataConfig
 from asr.config.optim import OptimConfig
 from asr.config.section import AbsolutePath, Names, Reference, Section, Words
@@ -155,11 +154,3 @@ class Config(Section):
     debug: DebugConfig = DebugConfig()
     callbacks: list[Annotated[CallbackConfig, BeforeValidator(_named)]] = []
     """Your own callbacks. One without options may be given by its `type` alone."""
-
-    @property
-    def has_built_in_model(self) -> bool:
-        return self.model_type in MODELS
-
-    @property
-    def has_built_in_criterion(self) -> bool:
-        return self.criterion_type in CRITERIA

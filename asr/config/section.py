@@ -1,7 +1,7 @@
 """The base of every config section, and the kinds of value that they share."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -15,6 +15,25 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         protected_namespaces=(),
     )
+
+
+class Entry(Section):
+    """The keys of one type of model or criterion."""
+
+    free_keys: ClassVar[tuple[str, ...]] = ()  # Those that a run may change when it continues.
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump()
+
+
+class Plugin(Entry):
+    """A user's class, as `file.py:Name`. Its keys are checked against its constructor."""
+
+    reference: str
+    options: dict[str, Any]
+
+    def settings(self) -> dict[str, Any]:
+        return self.options
 
 
 def _absolute(path: str) -> str:

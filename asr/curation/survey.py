@@ -16,6 +16,7 @@ from asr.reporting.corpus import SplitSurvey
 from asr.support.errors import InputError, shortlist
 from asr.support.parallel import parallel_map
 from asr.system import components, target_fit
+from asr.system.config import resolve
 from asr.system.system import System
 
 # Two steps of 16-bit audio. Speech that was recorded far too quietly still peaks well above it.
@@ -33,7 +34,7 @@ class _Heard(NamedTuple):
 
 
 def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurvey], list[Finding]]:
-    config = components.resolve(config)
+    config = resolve(config)
     data = components.open_data(config)
     splits = data.utterance_splits("asr.check")
     surveyor = _Surveyor(config, data)

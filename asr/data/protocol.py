@@ -86,15 +86,9 @@ class ModuleExamples:
         try:
             features, target = dataset[index]
         except (InputError, OSError) as error:
-            nothing = torch.zeros(0, dtype=torch.long)
             is_absent = isinstance(error, OSError) or getattr(error, "is_absent", False)
             return Example(
-                position,
-                identifier,
-                "",
-                nothing,
-                error=f"{identifier}: {error}",
-                is_absent=is_absent,
+                position, identifier, error=f"{identifier}: {error}", is_absent=is_absent
             )
         reference = self.preprocessor.to_text(target.tolist())
         example = Example(

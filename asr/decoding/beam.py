@@ -5,43 +5,23 @@ both. Texts are compared by their letters, so all ways to cut a word into pieces
 """
 
 import heapq
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy import ndarray
+from torch import Tensor
 
 from asr.config import DecodeConfig
+from asr.criteria import Criterion
+from asr.decoding.decoder import Hypothesis, Labels, path_scores
 from asr.decoding.vocabulary import Vocabulary
 from asr.text import WORDSEP
 
 # A path this far below a full beam's worst hypothesis is not worth adding to any.
 _SLACK = 2.0
-
-
-@dataclass(frozen=True)
-class Labels:
-    """What a criterion's classes mean."""
-
-    tokens: Sequence[str]
-    silent: int | None  # The blank or garbage.
-    num_replabels: int = 0
-
-    def write(self, label: int, repeatable: str) -> tuple[str, str]:
-        """What entering a class writes, and what a repeat label could repeat afterwards."""
-        if label == self.silent:
-            return "", repeatable
-        if label < self.num_replabels:
-            return repeatable * (label + 1), ""
-        token = self.tokens[label - self.num_replabels]
-        return token, token if self.num_replabels else ""
-
-
-class Hypothesis(NamedTuple):
-    text: str
-    score: float
-    path: list[int]  # The class of each frame, on a likely path that spells the text.
 
 
 @dataclass(eq=False, slots=True)
@@ -60,10 +40,16 @@ _Beam = dict[_Key, list[Any]]
 
 
 class BeamSearch:
-    def __init__(self, labels: Labels, vocabulary: Vocabulary, config: DecodeConfig) -> None:
-        self.labels, self.vocabulary, self.config = labels, vocabulary, config
+    def __init__(
+        self, criterion: Criterion, tokens: list[str], vocabulary: Vocabulary, config: DecodeConfig
+    ) -> None:
+        self.criterion, self.vocabulary, self.config = criterion, vocabulary, config
+        self.labels = Labels.of(criterion, tokens)
 
-    def __call__(self, scores: ndarray, transitions: ndarray | None = None) -> list[Hypothesis]:
+    def decode(self, emissions: Tensor, lengths: Tensor) -> Iterator[list[Hypothesis]]:
+        return itertools.starmap(self.search, path_scores(self.criterion, emissions, lengths))
+
+    def search(self, scores: ndarray, transitions: ndarray | None = None) -> list[Hypothesis]:
         """The best transcripts of `scores` [frames, classes], under ASG's `transitions` if any."""
         texts = _Texts(self.vocabulary, self.config)
         classes = scores.shape[1]
@@ -80,7 +66,7 @@ class BeamSearch:
 
     def with_weights(self, lm_weight: float, word_score: float) -> "BeamSearch":
         config = self.config.model_copy(update={"lm_weight": lm_weight, "word_score": word_score})
-        return BeamSearch(self.labels, self.vocabulary, config)
+        return BeamSearch(self.criterion, list(self.labels.tokens), self.vocabulary, config)
 
     def _advance(
         self,
@@ -128,13 +114,15 @@ class BeamSearch:
         whole = [(text, entry) for text, entry in ended if text]
         # If all are in the middle of a word, that is better written than lost.
         whole = whole or [(texts.close(text), entry) for (text, _, _), entry in beam.items()]
-        found: dict[str, Hypothesis] = {}
+        totals: dict[str, float] = {}
+        paths: dict[str, Any] = {}
         for text, (score, _, path) in whole:
             score += text.paid + self.config.lm_weight * self.vocabulary.finish(text.lm_state)
             name = " ".join(text.words)
-            known = found.get(name) or Hypothesis(name, -math.inf, _unwind(path))
-            found[name] = known._replace(score=_log_add(known.score, score))
-        return sorted(found.values(), key=lambda each: -each.score)[: self.config.nbest]
+            totals[name] = _log_add(totals.get(name, -math.inf), score)
+            paths.setdefault(name, path)
+        best = sorted(totals, key=lambda name: -totals[name])[: self.config.nbest]
+        return [Hypothesis(name, totals[name], _unwind(paths[name])) for name in best]
 
 
 class _Texts:

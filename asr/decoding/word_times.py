@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numpy import ndarray
 
-from asr.decoding.beam import Labels
+from asr.decoding.decoder import Labels
 from asr.text import WORDSEP
 
 

@@ -6,11 +6,12 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 Mark = float | torch.cuda.Event
@@ -114,16 +115,15 @@ def milliseconds(start: Mark, end: Mark) -> float:
 class HostCopy:
     """Starts copying tensors to pinned memory, and waits only when they are asked for."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        device = tensors[0].device
-        self._tensors = [
-            t.detach().to("cpu", non_blocking=True) if t.is_cuda else t.detach() for t in tensors
-        ]
-        self._done = mark(device)
+    def __init__(self, **tensors: Tensor) -> None:
+        self._tensors = {
+            name: tensor.detach().to("cpu", non_blocking=True) for name, tensor in tensors.items()
+        }
+        self._done = mark(next(iter(tensors.values())).device)
 
-    def get(self) -> list[Tensor]:
+    def get(self) -> dict[str, ndarray]:
         wait_for(self._done)
-        return self._tensors
+        return {name: tensor.numpy() for name, tensor in self._tensors.items()}
 
 
 def processor_name() -> str:
@@ -133,9 +133,3 @@ def processor_name() -> str:
     return (
         f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
     )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    texts = ("can't allocate memory", "bad_alloc", "CUDA error: out of memory", "_ALLOC_FAILED")
-    return known or any(text in str(error) for text in texts)

@@ -1,12 +1,15 @@
 """How much memory a rank has and uses, in bytes: a GPU's, or on a CPU the machine's."""
 
+import contextlib
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from asr.support.errors import InputError
+from asr.data.batching.batch import Batch
+from asr.support.errors import InputError, RunError
 
 # The rest is for fragmentation, for NCCL's buffers, and on a CPU for oneDNN's code and the system.
 _USABLE_ON_GPU, _USABLE_ON_CPU = 0.85, 0.5
@@ -24,11 +27,9 @@ def room(device: torch.device, local_size: int) -> float:
         return _USABLE_ON_GPU * torch.cuda.mem_get_info(device)[0]
     free = _kernel_figure("meminfo", "MemAvailable")
     for names in _CONTROL_GROUPS:
-        limit, used = (Path("/sys/fs/cgroup", name) for name in names)
-        if limit.exists() and limit.read_text(encoding="utf-8").strip().isdigit():
-            free = min(
-                free, int(limit.read_text(encoding="utf-8")) - int(used.read_text(encoding="utf-8"))
-            )
+        with contextlib.suppress(OSError, ValueError):  # It is absent, or its limit is "max".
+            limit, used = (int(Path("/sys/fs/cgroup", name).read_bytes()) for name in names)
+            free = min(free, limit - used)
     return _USABLE_ON_CPU * free / local_size
 
 
@@ -58,6 +59,27 @@ def peak_mb(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**20
     most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return most / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    texts = ("can't allocate memory", "bad_alloc", "CUDA error: out of memory", "_ALLOC_FAILED")
+    return known or any(text in str(error) for text in texts)
+
+
+@contextlib.contextmanager
+def explaining_memory(batch: Batch) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            f"Out of memory on a batch of {len(batch.ids)} utterances, "
+            f"{batch.padded_seconds:.1f} s of padded audio. Set optim.max_seconds_per_rank to "
+            f"{batch.padded_seconds / 2:.0f} or to auto, and continue with --restore: the global "
+            "batch stays the same. For one very long utterance, lower data.max_duration."
+        ) from None
 
 
 def _kernel_figure(file: str, name: str) -> int:

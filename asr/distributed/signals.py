@@ -26,8 +26,10 @@ class StopRequest:
         return [int(self.number == each) for each in STOP_SIGNALS]
 
     @staticmethod
-    def agreed(votes: Sequence[int]) -> int | None:
-        return next((each for each, count in zip(STOP_SIGNALS, votes) if count), None)
+    def raise_if_agreed(votes: Sequence[int]) -> None:
+        for number, count in zip(STOP_SIGNALS, votes):
+            if count:
+                raise Stopped(number)
 
     @contextlib.contextmanager
     def listening(

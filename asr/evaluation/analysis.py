@@ -1,11 +1,8 @@
 """Write what an evaluation found, with what the corpus knows of each utterance."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from rapidfuzz.distance import Levenshtein
 
 from asr.data.batching.examples import CorpusExamples
 from asr.data.corpus.splits import EVERYTHING
@@ -35,14 +32,9 @@ def describe_data(data: Data, split: str) -> dict[str, Any]:
 
 
 def write_results(
-    folder: Path,
-    data: Data,
-    split: str,
-    tally: Tally,
-    scores: dict[str, Any],
-    nbest: Mapping[int, Any] | None = None,
+    folder: Path, data: Data, split: str, tally: Tally, scores: dict[str, Any]
 ) -> dict[str, Any]:
-    """Fill the folder, and return the error analysis. `nbest` goes by position."""
+    """Fill the folder, and return the error analysis."""
     transcripts, scored = _with_distinct_ids(tally.transcripts), describe_data(data, split)
     rows = [_describe(data, split, transcript) for transcript in transcripts]
     analysis = {
@@ -52,10 +44,10 @@ def write_results(
         "beam": "decode" in scores,
     }
     analysis |= mistakes.analyse(rows, _WORST)
-    hypotheses = [
-        each.as_row() | ({"nbest": nbest.get(each.position, [])} if nbest else {})
-        for each in transcripts
-    ]
+    hypotheses: list[dict[str, Any]] = [transcript.as_row() for transcript in transcripts]
+    if scores.get("decode", {}).get("nbest", 1) > 1:
+        for row, transcript in zip(hypotheses, transcripts):
+            row["nbest"] = [{"text": text, "score": score} for text, score, _ in transcript.nbest]
     files = {
         "hypotheses.jsonl": "".join(map(as_json, hypotheses)),
         "reference.trn": "".join(_trn(row, "reference") for row in rows),
@@ -75,12 +67,9 @@ def write_results(
 def write_worst(run: Path, data: Data, split: str, tally: Tally) -> None:
     """The worst utterances of the last validation, so that a running job has some to report."""
     counted, shown = mistakes.counted_and_shown(row.reference for row in tally.transcripts)
-
-    def errors(transcript: Transcript) -> int:
-        return Levenshtein.distance(counted(transcript.reference), counted(transcript.hypothesis))
-
-    chosen = sorted(tally.transcripts, key=errors, reverse=True)[:_WORST]
-    worst = mistakes.worst([_describe(data, split, row) for row in chosen], _WORST, counted, shown)
+    rows = [transcript.as_row() | {"transcript": transcript} for transcript in tally.transcripts]
+    worst = mistakes.worst(rows, _WORST, counted, shown)
+    worst = [_describe(data, split, row.pop("transcript")) | row for row in worst]
     with writing(run):
         content = as_json({"version": FORMAT_VERSION, "split": split, "worst": worst})
         write_atomically(run / "worst.json", content)

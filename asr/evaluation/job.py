@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from asr.config import Config, differences, load_config
+from asr.config import Config
+from asr.config.load import differences
 from asr.data.batching.loader import plan_evaluation
 from asr.data.cache import digest
 from asr.data.corpus.holdout import Holdout, Traces
@@ -18,6 +19,7 @@ from asr.data.corpus.splits import LostHoldout
 from asr.data.dataset import Data
 from asr.data.readers.source import MissingSplit
 from asr.decoding.beam import BeamSearch
+from asr.decoding.decoder import BestPath, Decoder
 from asr.decoding.lm.estimate import estimate_arpa
 from asr.decoding.vocabulary import Vocabulary
 from asr.distributed import device
@@ -28,6 +30,7 @@ from asr.evaluation import tuning
 from asr.evaluation.analysis import describe_data, results_folder, write_results
 from asr.evaluation.meters import Tally
 from asr.evaluation.scoring import Scorer, load_metrics, log_omissions
+from asr.models.registry import model_entry
 from asr.reporting import lines, mistakes
 from asr.runs import holdout_file, search, training_text
 from asr.runs.weights import load_weights, read_preferred, serialise
@@ -35,6 +38,7 @@ from asr.support.errors import InputError
 from asr.support.files import as_json, read_json, write_output, writing
 from asr.support.log import log
 from asr.system import components
+from asr.system.config import load_config
 from asr.system.feeding import DataFault
 from asr.system.sizing import with_fitting_limit
 from asr.system.system import System
@@ -57,7 +61,9 @@ class Options:
 
 class EvaluationJob(DataJob):
     def __init__(self, config: Config, folder: Path, options: Options) -> None:
-        if config.model_type == "pretrained":  # One pass is all that a cache would save.
+        if model_entry(
+            config
+        ).raw_audio():  # One pass is all that a cache of its states would save.
             data = config.data.model_copy(update={"cache_features": False})
             config = config.model_copy(update={"data": data})
         super().__init__(config)
@@ -143,35 +149,33 @@ class EvaluationJob(DataJob):
         if config.optim.max_seconds_per_rank == "auto":
             batches = plan_evaluation(self.data, config, split, None, group.rank, group.size)
             config = with_fitting_limit(config, system.eval(), batches, group, training=False)
-        scorer, nbest, settings = Scorer(config, self.data, group, stop), None, {}
-        beam = self._beam(system) if self.options.beam else None
+        scorer, settings = Scorer(config, self.data, group, stop), {}
+        decoder: Decoder = BestPath(system.criterion, self.data.hypothesis)
+        words = self._open_vocabulary() if self.options.beam else None
         with group.watched():
-            if beam:
-                beam = self._tuned(beam, system, scorer) if self.options.tune else beam
-                tally, nbest = tuning.score(beam, system, scorer, split)
+            if words:
+                beam = BeamSearch(
+                    system.criterion, self.data.preprocessor.tokens, words, config.decode
+                )
+                decoder = beam = self._tuned(beam, system, scorer) if self.options.tune else beam
                 settings["decode"] = beam.config.model_dump()
-            else:
-                tally = scorer.score(system, split)
+            tally = scorer.score(system, scorer.plan(split), decoder)
             scores = scorer.summary(tally) | settings
         if group.rank == 0:
-            self._report(tally, scores, nbest if self.config.decode.nbest > 1 else None)
+            self._report(tally, scores)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_vocabulary": None}
 
-    def _report(self, tally: Tally, scores: dict[str, Any], nbest: dict[int, Any] | None) -> None:
+    def _report(self, tally: Tally, scores: dict[str, Any]) -> None:
         split = self.options.split
         log_omissions(tally, split)
-        analysis = write_results(self.output, self.data, split, tally, scores, nbest)
+        analysis = write_results(self.output, self.data, split, tally, scores)
         print(f"{analysis['split']}: {lines.scores(tally.counts)}")
         for name in self.config.evaluation.metrics:
             print(f"{name}: {scores[name]:.3f}")
         print(mistakes.describe(analysis))
         print(f"The transcripts of {tally.counts.utterances:,} utterances are in {self.output}.")
-
-    def _beam(self, system: System) -> BeamSearch:
-        labels = search.labels_of(system.criterion, self.data.preprocessor)
-        return BeamSearch(labels, self._open_vocabulary(), self.config.decode)
 
     def _tuned(self, beam: BeamSearch, system: System, scorer: Scorer) -> BeamSearch:
         split = self.config.evaluation.validation_sets[0]

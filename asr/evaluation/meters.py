@@ -2,16 +2,17 @@
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from asr.data.batching.batch import Batch
+from asr.decoding.decoder import Hypothesis
 from asr.distributed.device import HostCopy, make_current
-from asr.system.system import System
+from asr.system.system import Output, System
 from asr.text.counts import Counts
 
 # How far the host may run ahead of the scoring, in batches.
@@ -23,8 +24,9 @@ class Transcript(NamedTuple):
     id: str
     reference: str
     hypothesis: str
+    nbest: Sequence[Hypothesis] = ()  # Of a decoder, without their paths.
 
-    def as_row(self) -> dict[str, str]:
+    def as_row(self) -> dict[str, Any]:
         return {"id": self.id, "reference": self.reference, "hypothesis": self.hypothesis}
 
 
@@ -49,6 +51,11 @@ class Tally:
         )
 
 
+def copy_for_meter(output: Output) -> HostCopy:
+    terms = output.terms if len(output.terms) > 1 else {}  # A single term is the loss itself.
+    return HostCopy(losses=output.losses, labels=output.labels, counts=output.num_labels, **terms)
+
+
 class Meter:
     def __init__(
         self, system: System, to_words: Callable[[list[int]], str], training: bool
@@ -61,13 +68,12 @@ class Meter:
         self.recent_loss = math.nan
         self._skipped_in_a_row = self.most_skipped_in_a_row = 0
 
-    def add(self, batch: Batch, result: HostCopy) -> None:
-        """`result` holds an output's losses, labels and numbers of labels."""
-        assert batch.packed
-        self._submit(self._score, batch, result, batch.packed.fits.tolist())
+    def add(self, batch: Batch, copy: HostCopy, decoded: Sequence[list[Hypothesis]] = ()) -> None:
+        """Without a decoder's hypotheses, the transcripts are the pass's own best paths."""
+        self._submit(self._score, batch, copy, batch.packed.fits.tolist(), decoded)
 
     def end_update(self, update: int, skipped: Tensor) -> None:
-        self._submit(self._note_update, update, HostCopy([skipped]))
+        self._submit(self._note_update, update, HostCopy(skipped=skipped))
 
     def take(self) -> Tally:
         """Wait for the scoring, and hand over what it found since the last time."""
@@ -81,21 +87,24 @@ class Meter:
         while self._backlog and (self._backlog[0].done() or len(self._backlog) > _MAX_BACKLOG):
             self._backlog.popleft().result()
 
-    def _score(self, batch: Batch, copy: HostCopy, fits: list[bool]) -> None:
-        losses, labels, num_labels = (tensor.numpy() for tensor in copy.get())
-        tally, counts = self._tally, self._tally.counts
+    def _score(
+        self, batch: Batch, copy: HostCopy, fits: list[bool], decoded: Sequence[list[Hypothesis]]
+    ) -> None:
+        terms, tally, counts = copy.get(), self._tally, self._tally.counts
+        losses, labels, num_labels = map(terms.pop, ("losses", "labels", "counts"))
         for row, identifier in enumerate(batch.ids):
-            tokens = self._criterion.unpack(labels[row, : num_labels[row]].tolist())
-            self._add_transcript(
-                batch.positions[row], identifier, batch.references[row], self._to_words(tokens)
+            nbest = decoded[row] if decoded else []
+            best_path = self._criterion.unpack(labels[row, : num_labels[row]].tolist())
+            text = nbest[0].text if nbest else self._to_words(best_path)
+            self._count(
+                Transcript(batch.positions[row], identifier, batch.references[row], text, nbest)
             )
             loss = float(losses[row])
             if not fits[row]:
                 counts.too_long += 1
                 tally.too_long.append(identifier)
             elif math.isfinite(loss) or not self._training:
-                counts.loss_total += loss
-                counts.loss_count += 1
+                counts.add_loss(loss, {name: float(term[row]) for name, term in terms.items()})
                 before = loss if math.isnan(self.recent_loss) else self.recent_loss
                 self.recent_loss = 0.98 * before + 0.02 * loss
             if self._training:
@@ -105,16 +114,16 @@ class Meter:
             counts.unreadable += 1
             tally.unreadable.append(example.error or example.id)
             if not self._training:  # Leaving it out would flatter the error rate.
-                self._add_transcript(example.position, example.id, example.reference, "")
+                self._count(Transcript(example.position, example.id, example.reference, ""))
 
-    def _add_transcript(self, position: int, name: str, reference: str, hypothesis: str) -> None:
-        self._tally.counts.add_transcript(reference, hypothesis)
+    def _count(self, utterance: Transcript) -> None:
+        self._tally.counts.add_transcript(utterance.reference, utterance.hypothesis)
         if not self._training:
-            self._tally.transcripts.append(Transcript(position, name, reference, hypothesis))
+            self._tally.transcripts.append(utterance)
 
-    def _note_update(self, update: int, skipped: HostCopy) -> None:
-        was_skipped = bool(skipped.get()[0].numpy())
-        self._skipped_in_a_row = (self._skipped_in_a_row + 1) * was_skipped
+    def _note_update(self, update: int, copy: HostCopy) -> None:
+        was_skipped = bool(copy.get()["skipped"])
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if was_skipped else 0
         self.most_skipped_in_a_row = max(self.most_skipped_in_a_row, self._skipped_in_a_row)
         if was_skipped:
             self._tally.skipped[update] = self._utterances

@@ -1,27 +1,27 @@
 """Score a system on a split, over all ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from asr.config import Config
 from asr.data.batching.batch import Batch
 from asr.data.batching.loader import Updates, plan_evaluation, plan_updates
 from asr.data.cache import digest
 from asr.data.dataset import Data
-from asr.distributed.device import HostCopy
+from asr.decoding.decoder import Decoder
 from asr.distributed.group import Group
-from asr.distributed.signals import Stopped, StopRequest
-from asr.evaluation.meters import Meter, Tally
+from asr.distributed.memory import explaining_memory
+from asr.distributed.signals import StopRequest
+from asr.evaluation.meters import Meter, Tally, copy_for_meter
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_plugin
 from asr.support.log import log
 from asr.system.feeding import DataFault, feed
 from asr.system.system import Output, System
 from asr.text.counts import Counts
-from asr.training.step import explaining_memory
-from asr.training.timers import Timers
 
 Scores = dict[str, Any]
 Metric = Callable[[list[str], list[str]], float]
@@ -49,10 +49,10 @@ class Scorer:
         config, group = self.config, self.group
         if config.debug.overfit:
             updates = plan_updates(self.data, config, 0, group.rank, group.size)
-            tallies = {"train": self._tally(system, updates)}
+            tallies = {"train": self.score(system, updates)}
         else:
             names, limit = config.evaluation.validation_sets, config.evaluation.max_batches
-            tallies = {name: self.score(system, name, limit) for name in names}
+            tallies = {name: self.score(system, self.plan(name, limit)) for name in names}
         return tallies, {name: self.summary(tally) for name, tally in tallies.items()}
 
     def criteria(self, tallies: dict[str, Tally]) -> list[Any]:
@@ -70,38 +70,39 @@ class Scorer:
         metric = keys.metrics.get(keys.monitor)
         return [keys.monitor, keys.direction, metric, self.group.broadcast(fingerprint)]
 
-    def score(
-        self,
-        system: System,
-        split: str,
-        limit: int | None = None,
-        on_batch: Callable[[Batch, Output], None] | None = None,
-    ) -> Tally:
-        """Every utterance is scored once, on one rank. All ranks get the counts."""
-        group = self.group
-        updates = plan_evaluation(self.data, self.config, split, limit, group.rank, group.size)
-        return self._tally(system, updates, on_batch)
+    def plan(self, split: str, limit: int | None = None) -> Updates:
+        """Every utterance is scored once, on one rank."""
+        return plan_evaluation(
+            self.data, self.config, split, limit, self.group.rank, self.group.size
+        )
 
     def summary(self, tally: Tally) -> Scores:
         """The counts and rates, with the user's metrics as rank 0 finds them."""
         own: Scores = {}
         if self.group.rank == 0:
-            texts = (
-                [t.reference for t in tally.transcripts],
-                [t.hypothesis for t in tally.transcripts],
-            )
+            references = [row.reference for row in tally.transcripts]
+            texts = references, [row.hypothesis for row in tally.transcripts]
             own = {name: float(metric(*map(list, texts))) for name, metric in self.metrics.items()}
         return tally.counts.summary() | self.group.broadcast(own)
 
-    @torch.no_grad()
-    def _tally(
-        self,
-        system: System,
-        updates: Updates,
-        on_batch: Callable[[Batch, Output], None] | None = None,
-    ) -> Tally:
-        group, stop = self.group, self.stop
+    def score(self, system: System, updates: Updates, decoder: Decoder | None = None) -> Tally:
+        """All ranks get the tally. Sharded transitions, whole only in a pass, allow no decoder."""
         meter = Meter(system, self.data.hypothesis, training=False)
+        for batch, output in self.passes(system, updates):
+            decoded = []
+            for nbest in (
+                decoder.decode(output.emissions, batch.packed.num_frames) if decoder else ()
+            ):
+                self.group.pulse.arrive()
+                decoded.append([hypothesis._replace(path=[]) for hypothesis in nbest])
+            meter.add(batch, copy_for_meter(output), decoded)
+        tally = sum(self.group.all_gather(meter.take()), Tally())
+        tally.transcripts.sort()
+        return tally
+
+    @torch.no_grad()
+    def passes(self, system: System, updates: Updates) -> Iterator[tuple[Batch, Output]]:
+        group, stop = self.group, self.stop
         system.eval()
         with feed(updates, self.config.data, group, system) as loader:
             for batches in loader:
@@ -109,19 +110,18 @@ class Scorer:
                 for batch in batches:
                     group.pulse.arrive()
                     with explaining_memory(batch):
-                        output = system(batch, Timers(group.device))
-                    meter.add(batch, HostCopy(output[:3]))
-                    if on_batch:
-                        on_batch(batch, output)
+                        output = system(batch)
+                    yield batch, output
                 num_faults, *stop_votes = votes()
                 if num_faults:
                     raise DataFault(group, loader.fault)
-                if number := stop.agreed(stop_votes):
-                    raise Stopped(number)
+                stop.raise_if_agreed(stop_votes)
         system.train()
-        tally = sum(group.all_gather(meter.take()), Tally())
-        tally.transcripts.sort()
-        return tally
+
+    def system_with(self, weights: dict[str, Tensor]) -> System:
+        system = System(self.config, self.data.preprocessor)
+        system.load_state_dict(weights)
+        return system.to(self.group.device)
 
 
 def log_omissions(tally: Tally, split: str) -> None:

@@ -1,17 +1,13 @@
-"""Score a split with a beam search, and find the search's weights, over all ranks."""
+"""Find a beam search's weights, over all ranks."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from asr.data.batching.batch import Batch
 from asr.decoding.beam import BeamSearch
-from asr.distributed.signals import Stopped
-from asr.evaluation.meters import Tally
+from asr.decoding.decoder import UtteranceScores, path_scores
 from asr.evaluation.scoring import Scorer
-from asr.runs.search import Scored, path_scores
-from asr.system.system import Output, System
+from asr.system.system import System
 from asr.text.counts import Counts
 
 _LM_WEIGHTS = (0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
@@ -26,29 +22,6 @@ class Trial(NamedTuple):
     wer: float
 
 
-def score(
-    beam: BeamSearch, system: System, scorer: Scorer, split: str
-) -> tuple[Tally, dict[int, Any]]:
-    """The tally with the search's transcripts, and the n-best lists by position."""
-    own: dict[int, Any] = {}
-
-    def decode(position: int, _reference: str, scored: Scored) -> None:
-        scorer.group.pulse.arrive()
-        own[position] = [{"text": each.text, "score": each.score} for each in beam(*scored)]
-
-    tally = _visit(system, scorer, split, decode)
-    nbest = {key: value for part in scorer.group.all_gather(own) for key, value in part.items()}
-    errors, transcripts = Counts(), []
-    for each in tally.transcripts:  # Unreadable audio has no list, and stays all wrong.
-        text = nbest[each.position][0]["text"] if each.position in nbest else ""
-        errors.add_transcript(each.reference, text)
-        transcripts.append(each._replace(hypothesis=text))
-    counts = replace(
-        tally.counts, word_errors=errors.word_errors, character_errors=errors.character_errors
-    )
-    return replace(tally, counts=counts, transcripts=transcripts), nbest
-
-
 def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> list[Trial]:
     """The best trial comes first.
 
@@ -56,18 +29,19 @@ def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> list[T
     weight step by step, and at each step looks for the word score from where it last was.
     """
     group, start = scorer.group, (beam.config.lm_weight, beam.config.word_score)
-    utterances: list[tuple[int, str, Scored]] = []
-    _visit(system, scorer, split, lambda *each: utterances.append(each))
+    utterances: list[tuple[str, UtteranceScores]] = []
+    for batch, output in scorer.passes(system, scorer.plan(split)):
+        scores = path_scores(system.criterion, output.emissions, batch.packed.num_frames)
+        utterances += zip(batch.references, scores)
     trials = []
 
     @functools.cache
     def rate(weights: Weights) -> float:
-        search, counts = beam.with_weights(*weights), Counts()
-        for _, reference, scored in utterances:
+        weighted, counts = beam.with_weights(*weights), Counts()
+        for reference, scores in utterances:
             group.pulse.arrive()
-            counts.add_transcript(reference, search(*scored)[0].text)
-        if number := scorer.stop.agreed(group.start_sum(scorer.stop.votes())()):
-            raise Stopped(number)
+            counts.add_transcript(reference, weighted.search(*scores)[0].text)
+        scorer.stop.raise_if_agreed(group.start_sum(scorer.stop.votes())())
         trials.append(Trial(*weights, sum(group.all_gather(counts), Counts()).summary()["wer"]))
         return trials[-1].wer
 
@@ -91,16 +65,3 @@ def _descend(badness: Callable[..., tuple[float, ...]], word_score: float) -> fl
         if (better := min(nearby, key=badness)) == word_score:
             return word_score
         word_score = better
-
-
-def _visit(
-    system: System, scorer: Scorer, split: str, use: Callable[[int, str, Scored], None]
-) -> Tally:
-    """Score a split, and hand each utterance's position, reference and path scores to `use`."""
-
-    def on_batch(batch: Batch, output: Output) -> None:
-        rows = path_scores(system.criterion, output.emissions, system.output_lengths(batch))
-        for position, reference, scored in zip(batch.positions, batch.references, rows):
-            use(position, reference, scored)
-
-    return scorer.score(system, split, on_batch=on_batch)

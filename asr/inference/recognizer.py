@@ -12,10 +12,11 @@ from numpy import ndarray
 
 from asr.decoding.alignment import best_states
 from asr.decoding.beam import BeamSearch
+from asr.decoding.decoder import BestPath, Decoder, Labels, UtteranceScores
 from asr.decoding.word_times import FramedWord, words_on
 from asr.inference.recordings import Recording
 from asr.inference.trained import load_system
-from asr.inference.window_encoder import Heard, Listener
+from asr.inference.window_encoder import WindowEmissions, WindowEncoder
 from asr.runs import search, training_text
 from asr.runs.trust import open_config
 from asr.support.errors import InputError, shortlist
@@ -34,15 +35,15 @@ class Recognizer:
         system: System,
         preprocessor: Preprocessor,
         window_seconds: float,
-        beam: BeamSearch | None = None,
-        segmented: bool = True,
+        decoder: Decoder,
+        segmented: bool,
     ) -> None:
         """Unless the training text was `segmented` into words, each character gets its times."""
         self._segmented = segmented
         self._split = str.split if segmented else units_of
-        self._system, self._preprocessor, self._beam = system, preprocessor, beam
-        self._labels = search.labels_of(system.criterion, preprocessor)
-        self._listen = Listener(system, window_seconds).listen
+        self._system, self._preprocessor, self._decoder = system, preprocessor, decoder
+        self._labels = Labels.of(system.criterion, preprocessor.tokens)
+        self._encoder = WindowEncoder(system, window_seconds)
 
     @classmethod
     def load(
@@ -62,17 +63,16 @@ class Recognizer:
         settings = open_config(folder, config, overrides, trust_code)
         system, preprocessor = load_system(folder, settings, best=not load_last)
         system.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        searcher = None
+        decoder: Decoder = BestPath(system.criterion, preprocessor.words_of)
         if beam:
             words = search.open_vocabulary(settings.decode, folder, preprocessor)
-            labels = search.labels_of(system.criterion, preprocessor)
-            searcher = BeamSearch(labels, words, settings.decode)
+            decoder = BeamSearch(system.criterion, preprocessor.tokens, words, settings.decode)
         saved = training_text.load(folder)
         window_seconds = window_seconds or min(max(1.5 * (saved.longest_seconds or 16), 6), 40)
         segmented = saved.segmented
         if segmented is None:  # The run is from before that was noted.
             segmented = WORDSEP in preprocessor.tokens and has_words([" ".join(saved.counts)])
-        return cls(system, preprocessor, min(window_seconds, _LONGEST_WINDOW), searcher, segmented)
+        return cls(system, preprocessor, min(window_seconds, _LONGEST_WINDOW), decoder, segmented)
 
     def transcribe(self, recording: Recording, sample_rate: int | None = None) -> Transcript:
         """A file, or samples at `sample_rate`, by default the model's. The result is a `str`."""
@@ -88,18 +88,18 @@ class Recognizer:
         words: list[Word] = []
         spaced: list[bool] = []
         lists: list[list[tuple[str, float]]] = []
-        for heard in self._listen(recordings, sample_rate):
-            if not isinstance(heard, Heard):
-                yield heard or Transcript(words, lists[0] if len(lists) == 1 else (), spaced)
+        for window in self._encoder.encode(recordings, sample_rate, self._decoder):
+            if not isinstance(window, WindowEmissions):
+                yield window or Transcript(words, lists[0] if len(lists) == 1 else (), spaced)
                 words, spaced, lists = [], [], []
                 continue
-            found = self._beam(*heard.scored) if self._beam else []
-            lists.append([(each.text, each.score) for each in found])
-            frames = _log_probabilities(heard.scored.frames)
-            path = found[0].path if found else heard.path
+            lists.append(
+                [(text, score) for text, score, _ in window.hypotheses if score is not None]
+            )
+            path, frames = window.hypotheses[0].path, _log_probabilities(window.scores.frames)
             for place, framed in enumerate(words_on(path, frames, self._labels, split=self._split)):
-                word = _timed(framed, heard.times)
-                if heard.keep[0] <= (word.start + word.end) / 2 < heard.keep[1]:
+                word = _timed(framed, window.times)
+                if window.keep[0] <= (word.start + word.end) / 2 < window.keep[1]:
                     starts_window = bool(words) and place == 0
                     spaced.append(
                         self._has_space(words[-1], word) if starts_window else framed.spaced
@@ -128,16 +128,16 @@ class Recognizer:
                 f"The text has {shortlist(map(repr, unknown))}, which the run's tokens lack. "
                 "Write it as the training texts are, with numbers in words."
             )
-        times, scored = self._join(self._listen([recording], sample_rate))
+        times, scores = self._join(self._encoder.encode([recording], sample_rate, None))
         if not text:
             return Transcript([])
         lattice = self._system.criterion.lattice(preprocessor.encode(preprocessor.spell(text)))
-        if not len(times) or (states := best_states(*scored, lattice)) is None:
+        if not len(times) or (states := best_states(*scores, lattice)) is None:
             raise InputError(
                 "The text is too long for the audio, or is not what it says. Check it."
             )
         path = lattice.labels[0, states].tolist()
-        found = words_on(path, _log_probabilities(scored.frames), self._labels, states, self._split)
+        found = words_on(path, _log_probabilities(scores.frames), self._labels, states, self._split)
         words = [_timed(each, times) for each in found]
         names = self._split(text)
         if len(words) == len(names):  # A lexicon of phones writes them otherwise.
@@ -145,19 +145,23 @@ class Recognizer:
         in_order = itertools.accumulate(words, lambda before, word: word.after(before))
         return Transcript(in_order, spaced=[framed.spaced for framed in found])
 
-    def _join(self, stream: Iterable[Heard | InputError | None]) -> tuple[ndarray, search.Scored]:
+    def _join(
+        self, stream: Iterable[WindowEmissions | InputError | None]
+    ) -> tuple[ndarray, UtteranceScores]:
         """One recording's frames, each from the window that speaks for it."""
         times, frames, transitions = [np.empty((0, 2))], [], None
-        for heard in stream:
-            if isinstance(heard, InputError):
-                raise heard
-            if heard:
-                kept = (heard.keep[0] <= heard.times[:, 0]) & (heard.times[:, 0] < heard.keep[1])
-                times.append(heard.times[kept])
-                frames.append(heard.scored.frames[kept])
-                transitions = heard.scored.transitions
+        for window in stream:
+            if isinstance(window, InputError):
+                raise window
+            if window:
+                kept = (window.keep[0] <= window.times[:, 0]) & (
+                    window.times[:, 0] < window.keep[1]
+                )
+                times.append(window.times[kept])
+                frames.append(window.scores.frames[kept])
+                transitions = window.scores.transitions
         joined = np.concatenate(frames) if frames else np.empty((0, 0))
-        return np.concatenate(times), search.Scored(joined, transitions)
+        return np.concatenate(times), UtteranceScores(joined, transitions)
 
 
 def _log_probabilities(scores: ndarray) -> ndarray:

@@ -10,9 +10,9 @@ from numpy import ndarray
 from asr.data import audio
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
+from asr.decoding.decoder import Decoder, Hypothesis, UtteranceScores, path_scores
 from asr.inference.recordings import Recording, open_recording
 from asr.inference.windows import Window, cut_windows
-from asr.runs import search
 from asr.support.errors import InputError
 from asr.system.system import System
 
@@ -22,24 +22,22 @@ _CPU_ROWS = 4
 _COARSER = 4
 
 
-class Heard(NamedTuple):
-    """What the model made of one window."""
-
-    keep: tuple[float, float]
+class WindowEmissions(NamedTuple):
+    keep: tuple[float, float]  # As its `Window` has it.
     times: ndarray  # [frames, 2]: each frame's start and end, in seconds
-    scored: search.Scored
-    path: list[int]
+    scores: UtteranceScores
+    hypotheses: list[Hypothesis]  # Empty without a decoder.
 
 
-class Listener:
+class WindowEncoder:
     def __init__(self, system: System, window_seconds: float) -> None:
         self.system, self.window_seconds = system, window_seconds
         self.sample_rate, self._frame_seconds = system.frontend.sample_rate, system.frame_seconds()
         system.frontend.frame_multiple *= _COARSER
 
-    def listen(
-        self, recordings: Iterable[Recording], sample_rate: int | None
-    ) -> Iterator[Heard | InputError | None]:
+    def encode(
+        self, recordings: Iterable[Recording], sample_rate: int | None, decoder: Decoder | None
+    ) -> Iterator[WindowEmissions | InputError | None]:
         """Each recording's windows, and after them None or its error."""
         waiting: list[Window | InputError | None] = []
         seconds = 0.0
@@ -47,9 +45,9 @@ class Listener:
             waiting.append(item)
             seconds += len(item.samples) / self.sample_rate if isinstance(item, Window) else 0
             if seconds >= _BATCH_SECONDS:
-                yield from self._hear(waiting)
+                yield from self._in_batches(waiting, decoder)
                 waiting, seconds = [], 0.0
-        yield from self._hear(waiting)
+        yield from self._in_batches(waiting, decoder)
 
     def _windows(
         self, recordings: Iterable[Recording], sample_rate: int | None
@@ -64,43 +62,35 @@ class Listener:
             except InputError as error:
                 yield error
 
-    def _hear(
-        self, items: Sequence[Window | InputError | None]
-    ) -> Iterator[Heard | InputError | None]:
+    def _in_batches(
+        self, items: Sequence[Window | InputError | None], decoder: Decoder | None
+    ) -> Iterator[WindowEmissions | InputError | None]:
         """Run the windows among these items, those of similar length together."""
-        windows = {i: each for i, each in enumerate(items) if isinstance(each, Window)}
-        order = sorted(windows, key=lambda i: -len(windows[i].samples))
-        heard: dict[int, Heard] = {}
+        windows = {place: item for place, item in enumerate(items) if isinstance(item, Window)}
+        order = sorted(windows, key=lambda place: -len(windows[place].samples))
+        results: dict[int, WindowEmissions] = {}
         while order:
             shortest = len(windows[order[0]].samples) * 2 // 3
-            chosen = [i for i in order if len(windows[i].samples) >= shortest]
+            chosen = [place for place in order if len(windows[place].samples) >= shortest]
             chosen = chosen[: _CPU_ROWS if self.system.device.type == "cpu" else None]
-            heard |= dict(zip(chosen, self._run([windows[i] for i in chosen])))
+            results.update(zip(chosen, self._run([windows[place] for place in chosen], decoder)))
             order = order[len(chosen) :]
-        for number, item in enumerate(items):
-            yield heard[number] if isinstance(item, Window) else item
+        for place, item in enumerate(items):
+            yield results[place] if isinstance(item, Window) else item
 
     @torch.no_grad()
-    def _run(self, windows: list[Window]) -> Iterator[Heard]:
-        system, frontend, no_target = self.system, self.system.frontend, torch.zeros(0).long()
+    def _run(self, windows: list[Window], decoder: Decoder | None) -> Iterator[WindowEmissions]:
+        system, frontend = self.system, self.system.frontend
         examples = [
-            Example(
-                0,
-                "",
-                "",
-                no_target,
-                frontend.prepare(each.samples),
-                frontend.num_frames(len(each.samples)),
-            )
-            for each in windows
+            Example(inputs=frontend.prepare(samples), num_frames=frontend.num_frames(len(samples)))
+            for samples, _, _ in windows
         ]
         batch = Batch(examples, frontend)
-        emissions = system.emit(batch, batch.features(frontend, system.device))[0][1]
+        _, emissions = system.emit(batch, batch.features(frontend, system.device))["final"]
         lengths = system.output_lengths(batch)
-        paths = system.criterion.best_paths(emissions, lengths.to(emissions.device)).tolist()
-        rows = search.path_scores(system.criterion, emissions, lengths)
-        for window, scored, path in zip(windows, rows, paths):
-            edges = np.arange(len(scored.frames) + 1) * self._frame_seconds
+        decoded = decoder.decode(emissions, lengths) if decoder else iter(())
+        for window, scores in zip(windows, path_scores(system.criterion, emissions, lengths)):
+            edges = np.arange(len(scores.frames) + 1) * self._frame_seconds
             edges = window.start + edges.clip(max=len(window.samples) / self.sample_rate)
             times = np.column_stack([edges[:-1], edges[1:]])
-            yield Heard(window.keep, times, scored, path[: len(times)])
+            yield WindowEmissions(window.keep, times, scores, next(decoded, []))

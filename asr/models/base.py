@@ -1,15 +1,35 @@
 """What the trainer asks of a model, and the arithmetic of lengths."""
 
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 SizeT = TypeVar("SizeT", int, Tensor)
+Augment = Callable[[Tensor], Tensor]  # SpecAugment's masks, on [batch, channels, frames].
+LossTerms = dict[str, tuple[float, Tensor]]  # Each term's weight in the loss, and its emissions.
+
+# Inductor's backward pass of a convolution is tied to one shape, and a recurrent layer cannot be
+# traced. Both would only be handed to a library anyway.
+_NOT_COMPILED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
+
+
+class RawAudio(NamedTuple):
+    """The input of a model whose encoder takes samples."""
+
+    sample_rate: int
+    normalise: bool
+    steps: list[tuple[int, int]]  # The kernel and stride of each of the encoder's convolutions.
+    width: int  # Of the encoder's states.
 
 
 class Model(nn.Module):
-    """A model whose emissions for an utterance do not depend on the rest of its batch."""
+    """A model whose emissions for an utterance do not depend on the rest of its batch.
+
+    It needs `forward` and `output_lengths`. The other methods' names are long because they would
+    hide a subclass's layers of the same name.
+    """
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map [batch, bins, frames] to emissions [batch, frames', classes] and their lengths.
@@ -26,6 +46,44 @@ class Model(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The repeated parts: the units of parameter sharding and of activation checkpointing."""
         return []
+
+    def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
+        """The trainer's forward pass. The emissions of the term "final" are decoded."""
+        return {"final": (1.0, self(augment(features), lengths)[0])}
+
+    def half_precision_blocks(self, device: torch.device) -> list[nn.Module]:
+        """The blocks that FSDP may gather in half precision."""
+        return []
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        """For `torch.compile`: the largest parts of each block that it handles well."""
+        return [
+            (part, "forward") for block in self.blocks() or [self] for part in _compilable(block)
+        ]
+
+    def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """What in this model's shape makes it slow there."""
+        return []
+
+    def cacheable_part(self) -> nn.Module:
+        """Of a model that takes `RawAudio`: the encoder, whose states a cache can hold."""
+        raise NotImplementedError
+
+    def cacheable_states(self, audio: Tensor, lengths: Tensor) -> Tensor:
+        """[batch, 1, samples] to those states, [batch, width, frames]."""
+        raise NotImplementedError
+
+    def emissions_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def _compilable(module: nn.Module) -> Iterator[nn.Module]:
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if is_list or any(isinstance(layer, _NOT_COMPILED) for layer in module.modules()):
+        for child in module.children():
+            yield from _compilable(child)
+    elif list(module.parameters()):
+        yield module
 
 
 def convolved_size(size: SizeT, kernel: int, stride: int) -> SizeT:

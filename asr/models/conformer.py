@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.models import kernels
-from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
+from asr.models.base import Augment, LossTerms, Model, convolved_size, lengths_or_full, zero_padding
 from asr.models.dropout import Mask
 from asr.models.layers import Dropout, cast_together, convolve
 
@@ -16,6 +16,7 @@ _TIME_STRIDES = {1: (1, 1), 2: (2, 1), 3: (3, 1), 4: (2, 2), 6: (2, 3), 8: (2, 2
 # In bf16 a CPU's fused attention takes nearly twice as long as plain products, which are used while
 # their quadratic memory is small.
 _MOST_UNFUSED_FRAMES = 512
+_HEAD_BYTES = 16  # cuDNN's and the memory-efficient attention need a multiple of this.
 _NEVER = -3e4  # A score whose weight is exactly zero, and which is finite even in fp16.
 
 
@@ -206,11 +207,14 @@ class Conformer(Model):
         hidden = self._encode(features, lengths)[-1].to(features.dtype)
         return self.linear(hidden), self.output_lengths(lengths)
 
-    def weighted_emissions(self, features: Tensor, lengths: Tensor) -> list[tuple[float, Tensor]]:
-        """The final emissions, then the intermediate ones, each with its share of the loss."""
-        *inner, last = map(self.linear, self._encode(features, lengths))
-        weight = self.intermediate_weight
-        return [(1 - weight, last), *((weight / len(inner), each) for each in inner)]
+    def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
+        if not (self.training and self.intermediate_layers):
+            return super().emissions_by_term(features, lengths, augment)
+        *inner, last = map(self.linear, self._encode(augment(features), lengths))
+        terms = {"final": (1 - self.intermediate_weight, last)}
+        for number, emissions in zip(sorted(self.intermediate_layers), inner):
+            terms[f"intermediate_{number}"] = self.intermediate_weight / len(inner), emissions
+        return terms
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         for stride in self.subsampling.strides:
@@ -219,6 +223,22 @@ class Conformer(Model):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
+
+    def half_precision_blocks(self, device: torch.device) -> list[nn.Module]:
+        return list(self.layers)
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        # The convolution is a fused layer, so a block compiles whole.
+        return [(block, "forward") for block in self.layers]
+
+    def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        if device.type != "cuda" or self.head_size * dtype.itemsize % _HEAD_BYTES == 0:
+            return []
+        return [
+            f"Attention heads of width {self.head_size} reach none of a GPU's fused kernels, so "
+            "they are slow and take memory quadratic in the length. Make model.width / "
+            f"model.num_heads a multiple of {_HEAD_BYTES // 2}."
+        ]
 
     def _encode(self, features: Tensor, lengths: Tensor) -> list[Tensor]:
         """The outputs of the intermediate blocks and of the last one."""

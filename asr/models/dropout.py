@@ -36,44 +36,35 @@ class _Keys:
     drawn: int = 0
 
 
-_keyed: list[_Keys] = []
-_by_batch: list[bool] = []
+_keyed: list[_Keys | None] = []
 
 
 @contextlib.contextmanager
-def dropout_by_batch() -> Iterator[None]:
-    """In this block, masks on a CPU are those of a run without `optim.keyed_dropout`."""
-    _by_batch.append(True)
-    try:
-        yield
-    finally:
-        _by_batch.pop()
+def keyed_dropout(keys: Tensor | None) -> Iterator[None]:
+    """In this block, an utterance's masks follow from its key [batch], and not from a generator.
 
-
-def drops_by_batch() -> bool:
-    return bool(_by_batch)
-
-
-@contextlib.contextmanager
-def keyed_dropout(keys: Tensor) -> Iterator[None]:
-    """In this block, an utterance's masks follow from its key [batch], and not from a generator."""
-    _keyed.append(_Keys(keys))
+    With None, the masks are those of a run without `optim.keyed_dropout`.
+    """
+    _keyed.append(None if keys is None else _Keys(keys))
     try:
         yield
     finally:
         _keyed.pop()
 
 
+def drops_by_batch() -> bool:
+    return bool(_keyed) and _keyed[-1] is None
+
+
 def draw_masks(count: int, rate: float, hidden: Tensor) -> list[Mask]:
     """Independent masks for the utterances of `hidden`, which is [batch, ...]."""
     if not rate:
         return [NO_MASK] * count
-    if _by_batch:
+    if drops_by_batch():
         return [Mask(rate, batch_seed=int(torch.randint(2**32, (1,)))) for _ in range(count)]
     batch, device = hidden.shape[0], hidden.device
     # A model of the user's may run one of ours on other rows than the batch's.
-    if _keyed and len(_keyed[-1].keys) == batch:
-        source = _keyed[-1]
+    if _keyed and (source := _keyed[-1]) and len(source.keys) == batch:
         seeds = (
             source.keys + torch.arange(source.drawn, source.drawn + count, device=device)[:, None]
         )

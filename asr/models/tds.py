@@ -101,6 +101,12 @@ class TDSStack(Model):
     def blocks(self) -> list[nn.Module]:
         return [layer for layer in self.tds.values() if isinstance(layer, TDSBlock)]
 
+    def half_precision_blocks(self, device: torch.device) -> list[nn.Module]:
+        return TDSStack.blocks(self)
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        return [(block, "after_convolution") for block in TDSStack.blocks(self)]
+
 
 class TDS(TDSStack):
     """Each of `tds_groups` has `channels`, `num_blocks` and a `stride` (2 if absent)."""

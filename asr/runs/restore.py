@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from asr.config import Config, as_the_run_had, differences, parse_config
+from asr.config import Config
+from asr.config.earlier import as_the_run_had
+from asr.config.load import differences
+from asr.criteria.registry import criterion_entry
 from asr.data.batching.loader import plan_updates
 from asr.data.dataset import Data
+from asr.models.registry import model_entry
 from asr.runs import checkpoints, spelling_check
 from asr.runs.progress import Progress
 from asr.runs.run_folder import RunFolder
@@ -16,6 +20,7 @@ from asr.runs.weights import load_weights, read_weights, weights_path
 from asr.support.errors import InputError, shortlist
 from asr.support.files import writing
 from asr.support.log import log
+from asr.system.config import parse_config
 from asr.system.feeding import Outage, is_outage
 from asr.system.system import System
 
@@ -32,11 +37,6 @@ _FIXED = (
     "data.piece_algorithm",
     "model.",
     "criterion.",
-)
-_FREE = (
-    *(f"model.{key}" for key in ("dropout", "intermediate_layers", "intermediate_weight")),
-    *(f"model.{key}" for key in ("name", "frozen", "unfreeze_after", "rate_ratio")),
-    "criterion.use_pt",
 )
 # What a new run writes beside its description, and a folder without a run may hold all the same.
 _REWRITTEN = (
@@ -183,7 +183,9 @@ class Start:
         saved = as_the_run_had(saved, self.state["config"])
         changes = differences(saved.model_dump(), self.config.model_dump())
         lines = {k: f"  {k}: {json.dumps(a)} -> {json.dumps(b)}" for k, (a, b) in changes.items()}
-        if fatal := [lines[key] for key in lines if key.startswith(_FIXED) and key not in _FREE]:
+        free = [f"model.{key}" for key in model_entry(self.config).free_keys]
+        free += [f"criterion.{key}" for key in criterion_entry(self.config).free_keys]
+        if fatal := [lines[key] for key in lines if key.startswith(_FIXED) and key not in free]:
             raise InputError(
                 f"The checkpoint {checkpoint} was trained with a model of another shape:\n"
                 + "\n".join(fatal)

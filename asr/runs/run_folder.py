@@ -16,8 +16,9 @@ from filelock import lock_descriptor
 from asr.runs import checkpoints
 from asr.runs.weights import read_weights, usable_weights, weights_path, write_weights
 from asr.support.errors import InputError
-from asr.support.files import as_bytes, write_atomically, writing
+from asr.support.files import as_bytes, read_json, write_atomically, writing
 from asr.support.log import log
+from asr.system.config import parse_config
 
 # The ranks of a job that was just killed may take a moment to let go.
 _LOCK_WAIT_SECONDS = 3
@@ -45,6 +46,16 @@ class RunFolder:
             self.path / name for name in (*names, "vocabulary.json", "lm.arpa", "holdout.json")
         ]
         return [path for path in paths if path.exists()]
+
+    def saved_config(self) -> dict[str, Any] | None:
+        """The folder's, or if that is missing or damaged a checkpoint's."""
+        with contextlib.suppress(InputError):
+            parse_config(saved := read_json(self.config))
+            return saved
+        for checkpoint in checkpoints.newest_first(self.checkpoints):
+            with contextlib.suppress(InputError):
+                return checkpoints.load(checkpoint)["config"]
+        return None
 
     def results(self) -> list[Path]:
         """What training and evaluation have written here."""

@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from asr.config import Config, differences
+from asr.config import Config
+from asr.config.load import differences
 from asr.data.dataset import Data
 from asr.runs import training_text
 from asr.support.errors import InputError

@@ -8,7 +8,8 @@ from typing import Any
 
 import soundfile
 
-from asr.config import Config, load_config
+from asr.config import Config
+from asr.criteria.registry import criterion_entry
 from asr.data import audio
 from asr.data.utterance import Audio
 from asr.reporting.page.model import Run, Transitions
@@ -16,6 +17,7 @@ from asr.reporting.records import read_records
 from asr.runs.weights import load_safely, weights_path
 from asr.support.errors import InputError
 from asr.support.files import read_json
+from asr.system.config import load_config
 from asr.text import Preprocessor
 
 _WORST = 8
@@ -41,7 +43,7 @@ def _summarise(folder: Path, name: str, with_audio: bool) -> Run:
     run = Run(name, config.model_dump(), read_records(folder))
     run.transitions = _transitions(folder, config)
     analyses = sorted(folder.glob("eval/*/analysis.json"), key=lambda path: path.stat().st_mtime)
-    sources = [folder / "worst.json"] * (folder / "worst.json").exists() + analyses
+    sources = [*folder.glob("worst.json"), *analyses]
     try:
         run.evaluations = [read_json(path) | {"split": path.parent.name} for path in analyses]
         if sources:
@@ -73,9 +75,11 @@ def _clip(place: dict[str, Any] | None) -> bytes | None:
 
 def _transitions(folder: Path, config: Config) -> Transitions | None:
     paths = [weights_path(folder, "criterion", best) for best in (True, False)]
-    if config.criterion_type != "asg" or not (found := [path for path in paths if path.exists()]):
+    if (
+        not (found := [path for path in paths if path.exists()])
+        or not (folder / "text.json").exists()
+    ):
         return None
-    keys = config.criterion
-    names = [f"×{count + 2}" for count in range(keys["num_replabels"])]
-    names += Preprocessor.load(folder).tokens + ["∅"] * keys["use_garbage"]
+    if not (names := criterion_entry(config).transition_names(Preprocessor.load(folder).tokens)):
+        return None
     return Transitions(names, load_safely(found[0])["transitions"][1:].float().numpy())

@@ -4,11 +4,15 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr.config import Config, load_config
+from asr.config import Config
+from asr.config.section import Plugin
+from asr.criteria.registry import criterion_entry
 from asr.data.cache import cache_root, digest
+from asr.models.registry import model_entry
+from asr.runs.run_folder import RunFolder
 from asr.support.errors import InputError
 from asr.support.log import log
-from asr.system.components import resolve
+from asr.system.config import load_config, resolve
 
 
 def open_config(
@@ -27,7 +31,7 @@ def open_config(
     if not (given or trust_code):
         reads_data |= not (folder / "text.json").exists()  # The tokens then come from the corpus.
         config = _without_code(folder, config, load_config(folder / "config.json"), reads_data)
-    return resolve(config, folder)
+    return resolve(config, RunFolder(folder).saved_config())
 
 
 def remember(folder: Path, config: Config) -> None:
@@ -60,7 +64,8 @@ def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool)
 
 
 def _plugins(config: Config) -> list[str]:
-    return [each for each in (config.model_type, config.criterion_type) if ":" in each]
+    entries = model_entry(config), criterion_entry(config)
+    return [entry.reference for entry in entries if isinstance(entry, Plugin)]
 
 
 def _data_code(config: Config) -> list[str]:

@@ -8,13 +8,16 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr.config import Config, as_the_run_had, differences, load_config
+from asr.config import Config
+from asr.config.earlier import as_the_run_had
+from asr.config.load import differences
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, write_output, writing
 from asr.support.log import log
 from asr.support.processes import STOP_SIGNALS, die_with_parent
 from asr.sweeps import results
 from asr.sweeps.grid import Trial
+from asr.system.config import load_config
 
 # A finished run is passed over. Any other continues from its newest checkpoint.
 _DONE = "sweep.done"

@@ -40,8 +40,7 @@ class Feeder(Iterator[list[Batch]]):
         self, updates: Updates, loader: Iterator[list[Batch]], first: int, on_error: str
     ) -> None:
         self.fault: Fault | None = None
-        self._updates = replace(updates, through_pipes=False)
-        self._loader, self._on_error = loader, on_error
+        self._updates, self._loader, self._on_error = updates, loader, on_error
         self._numbers = iter(range(first, len(updates)))
 
     def __next__(self) -> list[Batch]:
@@ -103,13 +102,16 @@ def feed(
         workers = device.default_workers(group.device, group.cores)
     on_gpu = group.device.type == "cuda"
     # In bf16 a CPU generates code for each shape of a product, and keeps megabytes for it.
-    updates = replace(updates, rounded=on_gpu or system.dtype == torch.bfloat16)
-    if system.packs_ahead and (sys.platform == "linux" or not workers):  # Forked, not pickled.
-        updates = replace(updates, pack=system.pack)
-    if workers and not _fit_shared_memory(updates, workers, group.cluster.local_size):
-        updates = replace(updates, through_pipes=True)
-    with contextlib.closing(load_updates(updates, first, workers, on_gpu)) as loader:
-        yield Feeder(updates, loader, first, config.on_error)
+    updates = replace(updates, rounded=on_gpu or system.dtype == torch.bfloat16, pack=system.pack)
+    in_workers = replace(
+        updates,
+        pack=system.pack if system.packs_ahead and sys.platform == "linux" else None,  # If forked.
+        through_pipes=bool(workers)
+        and not _fit_shared_memory(updates, workers, group.cluster.local_size),
+    )
+    with contextlib.closing(load_updates(in_workers, first, workers, on_gpu)) as loader:
+        packed = loader if in_workers.pack else map(updates.packed, loader)
+        yield Feeder(updates, packed, first, config.on_error)
 
 
 def _fit_shared_memory(updates: Updates, workers: int, local_size: int) -> bool:

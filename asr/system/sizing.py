@@ -10,12 +10,11 @@ from asr.config import Config
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.data.batching.loader import Updates
-from asr.distributed import device, memory
+from asr.distributed import memory
 from asr.distributed.group import Group
 from asr.support.errors import InputError
 from asr.support.log import log
 from asr.system.system import System
-from asr.training.timers import Timers
 
 _CLOSE_ENOUGH = 1.03
 _ROUNDING = 1.25  # About the most that rounding its shape adds to a batch.
@@ -90,10 +89,10 @@ class _Trials:
         rows = [self._readable(place)] * math.ceil(seconds / self._seconds[place] - 1e-6)
         memory.start_measuring(self.device)
         try:
-            self._pass(Batch(rows, self.system.frontend, self.examples.stage))
+            self._pass(self.system.batch_of(rows, self.examples.stage))
             return memory.peak(self.device) - self._baseline
         except (RuntimeError, MemoryError) as error:
-            if not device.is_out_of_memory(error):
+            if not memory.is_out_of_memory(error):
                 raise
             return math.inf
         finally:
@@ -101,7 +100,7 @@ class _Trials:
 
     def _pass(self, batch: Batch) -> None:
         with torch.set_grad_enabled(self.training):
-            losses = self.system(batch, Timers(self.device)).losses
+            losses = self.system(batch).losses
         if losses.requires_grad:
             losses.backward(torch.ones_like(losses))
 

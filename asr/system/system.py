@@ -1,25 +1,29 @@
 """The model and the criterion as one module, which is what the ranks keep in step."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from asr.config import Config
+from asr.criteria.registry import criterion_entry
 from asr.data.batching.batch import Batch, Packed
+from asr.data.batching.examples import Example
 from asr.data.features.frontend import Stage
-from asr.models import Conformer
-from asr.models.dropout import dropout_by_batch, keyed_dropout
-from asr.models.pretrained.model import Pretrained
-from asr.system.components import make_criterion, make_frontend, make_model
+from asr.models.base import LossTerms
+from asr.models.dropout import keyed_dropout
+from asr.models.registry import model_entry
+from asr.system.components import make_frontend
 from asr.text import Preprocessor
-from asr.training.timers import Timers
+
+Phase = Callable[[str], contextlib.AbstractContextManager[object]]  # Times a block under a name.
 
 
 class Output(NamedTuple):
     losses: Tensor  # [batch], each over its target's length
+    terms: dict[str, Tensor]  # [batch] each: the weighted terms that the losses are the sum of
     labels: Tensor  # [batch, frames]: the collapsed best paths
     num_labels: Tensor  # [batch]
     emissions: Tensor  # [batch, frames, classes]
@@ -32,54 +36,50 @@ class System(nn.Module):
         self.dtype = torch.float32  # Of the model's products.
         self.dropout_seed = 0  # With an utterance's id, it decides that utterance's masks.
         self._keys_dropout = config.optim.keyed_dropout or config.optim.compile
-        # A criterion of the user's gets plain lists, and may keep state that a worker would lack.
-        self.packs_ahead = config.has_built_in_criterion
+        self.packs_ahead = criterion_entry(config).packs_ahead
         torch.default_generator.manual_seed(config.seed)
-        self.criterion = make_criterion(config, preprocessor)
-        self.model = make_model(config, self.criterion.num_outputs, download)
+        self.criterion = criterion_entry(config).build(preprocessor)
+        num_features, num_classes = config.data.num_features, self.criterion.num_outputs
+        self.model = model_entry(config).build(num_features, num_classes, download)
 
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    def forward(self, batch: Batch, timers: Timers) -> Output:
-        with timers.phase("features"):
+    def forward(self, batch: Batch, phase: Phase = contextlib.nullcontext) -> Output:
+        with phase("features"):
             features = batch.features(self.frontend, self.device)
-        with timers.phase("model_fwd"), self.autocast():
+        with phase("model_fwd"), self.autocast():
             weighted = self.emit(batch, features)
-        with timers.phase("crit_fwd"):
-            targets, lengths, _ = self.packed(batch)
-            if len(lengths) < len(batch.lengths):  # The rest are filler rows.
-                weighted = [(share, each[: len(lengths)]) for share, each in weighted]
-            losses = torch.stack(
-                [share * self.criterion(each, targets, lengths, "none") for share, each in weighted]
-            ).sum(0)
+        with phase("crit_fwd"):
+            targets, lengths, _ = batch.packed
+            terms = {}
+            for name, (weight, emissions) in weighted.items():
+                if len(lengths) < len(emissions):  # The rest are filler rows.
+                    emissions = emissions[: len(lengths)]
+                terms[name] = weight * self.criterion(emissions, targets, lengths, "none")
+            losses = torch.stack(list(terms.values())).sum(0)
         # Decoding belongs in here, where sharded transitions are whole.
-        with timers.phase("metrics"), torch.no_grad():
-            emissions = weighted[0][1].detach()
-            return Output(losses, *self.criterion.decode(emissions, lengths), emissions)
+        with phase("metrics"), torch.no_grad():
+            emissions = weighted["final"][1].detach()[: len(lengths)]
+            terms = {name: term.detach() for name, term in terms.items()}
+            return Output(losses, terms, *self.criterion.decode(emissions, lengths), emissions)
 
-    def emit(self, batch: Batch, features: Tensor) -> list[tuple[float, Tensor]]:
-        """The emissions, then any intermediate ones, each with its share of the loss."""
-        if not self.training:
-            return self._emit(batch, features)
-        if not self._keys_dropout and features.is_cpu:
-            with dropout_by_batch():
-                return self._emit(batch, features)
-        keys = batch.dropout_keys.to(features.device, non_blocking=True)
-        with keyed_dropout(keys + self.dropout_seed):
-            return self._emit(batch, features)
+    def emit(self, batch: Batch, features: Tensor) -> LossTerms:
+        keys = None
+        if self.training and (self._keys_dropout or not features.is_cpu):
+            keys = batch.dropout_keys.to(features.device, non_blocking=True) + self.dropout_seed
+        with keyed_dropout(keys):
+            if batch.stage is Stage.STATES:
+                states = batch.augment(features)
+                return {"final": (1.0, self.model.emissions_from_states(states, batch.lengths))}
+            return self.model.emissions_by_term(features, batch.lengths, batch.augment)
 
-    def _emit(self, batch: Batch, features: Tensor) -> list[tuple[float, Tensor]]:
-        model = self.model
-        if isinstance(model, Pretrained) and batch.stage is not Stage.STATES:
-            return [(1.0, model(features, batch.lengths, batch.augment)[0])]
-        features = batch.augment(features)
-        if isinstance(model, Pretrained):
-            return [(1.0, model.head(features, batch.lengths))]
-        if isinstance(model, Conformer) and model.intermediate_layers and self.training:
-            return model.weighted_emissions(features, batch.lengths)
-        return [(1.0, model(features, batch.lengths)[0])]
+    def batch_of(self, examples: Sequence[Example], stage: Stage) -> Batch:
+        """For a pass that no loader feeds."""
+        batch = Batch(examples, self.frontend, stage)
+        batch.packed = self.pack(batch)
+        return batch
 
     def output_lengths(self, batch: Batch) -> Tensor:
         """Without those of filler rows."""
@@ -95,10 +95,6 @@ class System(nn.Module):
         if self.packs_ahead:
             targets = self.criterion.pack_batch(targets, for_gpu=self.device.type != "cpu")
         return Packed(targets, lengths, torch.tensor(fits))
-
-    def packed(self, batch: Batch) -> Packed:
-        batch.packed = batch.packed or self.pack(batch)
-        return batch.packed
 
     def frame_seconds(self) -> float:
         """The time between frames of emissions, found from the model's own arithmetic."""

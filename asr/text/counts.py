@@ -1,9 +1,11 @@
 """Error counts. They are whole numbers, so that sums over ranks and batches are exact."""
 
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
+
+_Terms = dict[str, list[float]]  # For each term of the loss, its total and how many it sums.
 
 
 @dataclass
@@ -17,6 +19,7 @@ class Counts:
     loss_count: int = 0
     too_long: int = 0  # Targets that do not fit their frames, and so have no loss.
     unreadable: int = 0
+    terms: _Terms = field(default_factory=dict)
 
     def add_transcript(self, reference: str, hypothesis: str) -> None:
         """Both are words parted by single spaces."""
@@ -27,16 +30,32 @@ class Counts:
         self.characters += len(reference)
         self.character_errors += Levenshtein.distance(reference, hypothesis)
 
+    def add_loss(self, loss: float, terms: dict[str, float]) -> None:
+        self.loss_total += loss
+        self.loss_count += 1
+        self.terms = _joined(self.terms, {name: [term, 1] for name, term in terms.items()})
+
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other))))
+        sums = {
+            key: value + vars(other)[key] for key, value in vars(self).items() if key != "terms"
+        }
+        return Counts(**sums, terms=_joined(self.terms, other.terms))
 
     def summary(self) -> dict[str, Any]:
         """The object that metrics.jsonl and summary.json hold. Rates are percentages."""
-        counts = {key: value for key, value in asdict(self).items() if type(value) is int}
+        counts = {key: value for key, value in vars(self).items() if type(value) is int}
         del counts["loss_count"]
         return {
             "loss": self.loss_total / self.loss_count if self.loss_count else None,
+            **{f"loss_{name}": total / count for name, (total, count) in self.terms.items()},
             "cer": 100 * self.character_errors / max(self.characters, 1),
             "wer": 100 * self.word_errors / max(self.words, 1),
             **counts,
         }
+
+
+def _joined(first: _Terms, second: _Terms) -> _Terms:
+    shared = {
+        name: [a + b for a, b in zip(first[name], second[name])] for name in first if name in second
+    }
+    return first | second | shared

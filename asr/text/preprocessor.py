@@ -136,6 +136,10 @@ class Preprocessor:
     def tokens_to_text(self, indices: Iterable[int]) -> str:
         return "".join(self.tokens[i] for i in indices).strip(WORDSEP)
 
+    def words_of(self, indices: Iterable[int]) -> str:
+        """Predicted tokens as words parted by spaces."""
+        return as_words(self.tokens_to_text(indices))
+
     def save(self, folder: Path) -> None:
         for name, content in self.files().items():
             write_atomically(folder / name, content)

@@ -13,7 +13,6 @@ from asr.support.errors import RunError
 from asr.support.files import writing
 from asr.support.log import log
 from asr.system.feeding import DataFault
-from asr.system.system import System
 
 Weights = dict[str, Tensor]
 
@@ -69,10 +68,9 @@ class Best:
 
     def _validate(self, weights: Weights) -> tuple[Scores, list[Any]]:
         scorer = self.scorer
-        system = System(scorer.config, scorer.data.preprocessor)
-        system.load_state_dict(weights)
+        system = scorer.system_with(weights)
         system.dtype = self.dtype
-        tallies, scores = scorer.validate(system.to(scorer.group.device))
+        tallies, scores = scorer.validate(system)
         return next(iter(scores.values())), scorer.criteria(tallies)
 
 

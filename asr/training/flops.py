@@ -74,12 +74,12 @@ class _Counter(TorchDispatchMode):
 
 def _count(system: System, stage: Stage, frames: int) -> int:
     silence = np.zeros(system.frontend.row_shape(stage, frames), np.float32)
-    example = Example(0, "", "", torch.zeros(0).long(), silence, frames)
-    batch = Batch([example], system.frontend, stage)
+    batch = Batch([Example(inputs=silence, num_frames=frames)], system.frontend, stage)
     features = batch.features(system.frontend, system.device)
     with _as_plain_products(system), _Counter() as counter:
         with system.autocast():
-            total = torch.stack([each.sum() for _, each in system.emit(batch, features)]).sum()
+            terms = system.emit(batch, features)
+            total = torch.stack([emissions.sum() for _, emissions in terms.values()]).sum()
         if total.requires_grad:
             total.backward()
     system.zero_grad()

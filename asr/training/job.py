@@ -13,6 +13,7 @@ from asr.config import Config
 from asr.data.batching.loader import plan_updates
 from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.dataset import Data
+from asr.data.features.frontend import Stage
 from asr.distributed import device
 from asr.distributed.group import Group
 from asr.distributed.jobs import DataJob
@@ -28,12 +29,12 @@ from asr.support.files import as_json, writing
 from asr.support.imports import make_plugin
 from asr.support.log import log, log_to_file
 from asr.system import components
+from asr.system.config import resolve
 from asr.system.feeding import DataFault
 from asr.system.sizing import with_fitting_limit
 from asr.system.system import System
 from asr.system.target_fit import check_some_target_fits
 from asr.text import Preprocessor
-from asr.training import advice
 from asr.training.best import Best
 from asr.training.callbacks.control import EarlyStopping, Unfreezing
 from asr.training.callbacks.final_test import FinalTest
@@ -114,7 +115,9 @@ class TrainingJob(DataJob):
     def _check_input(self, continues: bool) -> System:
         """Return the system that a new run would start from."""
         path = self.folder.path
-        self.config = config = components.resolve(self.config, path if continues else None)
+        self.config = config = resolve(
+            self.config, self.folder.saved_config() if continues else None
+        )
         if continues and config.data.num_pieces and (path / "tokens.model").exists():
             self._pieces = Preprocessor.load(path)
             self._pieces.text_config = config.data.text
@@ -126,7 +129,7 @@ class TrainingJob(DataJob):
         if self.options.init_from and not continues:
             take_what_fits(system, data.preprocessor.tokens, self.options.init_from)
         rules_for(system, config)
-        if not (config.model_type == "pretrained" and config.data.cache_features):
+        if not (config.data.cache_features and data.frontend.cached_stage is Stage.STATES):
             self.open_splits(data)  # That cache must wait for the weights that the run starts from.
         check_some_target_fits(data, system)
         return system
@@ -191,11 +194,16 @@ class TrainingJob(DataJob):
         system.dtype = device.compute_dtype(config.optim.precision, group.device)
         size = sum(parameter.numel() for parameter in system.model.parameters())
         log.info("Training %s model with %s parameters.", config.model_type, f"{size:,}")
-        advice.warn_of_slow_settings(system, data, config, group.device)
+        for warning in system.model.speed_warnings(group.device, system.dtype):
+            log.warning("%s", warning)
+        examples = data.examples("train", training=not config.debug.overfit)
+        if examples.shards is not None and not config.data.fill_batches:
+            log.warning(
+                "No batch is larger than its shard or row group. data.fill_batches=true fills them."
+            )
 
         # These passes come before the weights are loaded, as they may change a model's buffers.
         progress, description = Progress.from_state_dict(state["progress"]), describe(config, data)
-        examples = data.examples("train", training=not config.debug.overfit)
         rules = rules_for(system, config)
         flops = ModelFlops(system, examples.stage, rules)
         prepare_model(system.model, config)

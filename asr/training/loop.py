@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 
 from asr.config import Config
-from asr.data.batching.batch import Batch
 from asr.data.batching.loader import plan_updates
 from asr.data.dataset import Data
 from asr.distributed.signals import Stopped, StopRequest
@@ -73,7 +72,7 @@ class Trainer:
     def warm_up(self) -> None:
         """A pass without an update, over a dummy of the kind that the batches are."""
         examples = self.data.examples("train", training=not self.config.debug.overfit)
-        self.step.warm_up(Batch([], self.data.frontend, examples.stage))
+        self.step.warm_up(self.system.batch_of([], examples.stage))
 
     def request_save(self) -> None:
         """Have all ranks save after the next step. Any one rank may ask."""
@@ -126,8 +125,7 @@ class Trainer:
         with timers.phase("callbacks"):
             self._notify("after_step")
         timers.steps += 1
-        if number := self.stop.agreed(stop_votes):
-            raise Stopped(number)
+        self.stop.raise_if_agreed(stop_votes)
 
     def _end_epoch(self) -> None:
         progress, validation = self.progress, None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from asr.config import Config
+from asr.models.registry import model_entry
 from asr.support.errors import InputError, shortlist
 
 
@@ -21,17 +22,19 @@ def rules_for(system: nn.Module, config: Config) -> dict[str, Rule]:
     optim, parameters = config.optim, dict(system.named_parameters())
     _check_patterns("optim.freeze", optim.freeze, list(parameters))
     _check_patterns("optim.rate_ratios", list(optim.rate_ratios), list(parameters))
-    rules = {}
+    rules, model = {}, model_entry(config)
     for name, parameter in parameters.items():
-        rate, decay = optim.learning_rate, optim.weight_decay * (parameter.dim() > 1)
-        frozen_for = 0.0
         if name.startswith("criterion."):
-            rate, decay = rate if optim.crit_learning_rate is None else optim.crit_learning_rate, 0
-        elif config.model_type == "pretrained" and name.startswith("model.encoder."):
-            rate *= config.model["rate_ratio"]
-            frozen_for = config.model["unfreeze_after"] or (
-                math.inf if config.model["frozen"] else 0
+            own_rate = optim.crit_learning_rate
+            rate, decay, frozen_for = (
+                optim.learning_rate if own_rate is None else own_rate,
+                0.0,
+                0.0,
             )
+        else:
+            ratio, frozen_for = model.schedule_of(name.removeprefix("model."))
+            rate = optim.learning_rate * ratio
+            decay = optim.weight_decay if parameter.dim() > 1 else 0.0
         if not parameter.requires_grad or any(_matches(name, each) for each in optim.freeze):
             frozen_for = math.inf
         ratios = (ratio for each, ratio in optim.rate_ratios.items() if _matches(name, each))

@@ -1,16 +1,14 @@
 """One update. Nothing in here reads from the device."""
 
-import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from asr.data.batching.batch import Batch
-from asr.distributed.device import HostCopy, is_out_of_memory
-from asr.evaluation.meters import Meter
-from asr.support.errors import RunError
+from asr.distributed.memory import explaining_memory
+from asr.evaluation.meters import Meter, copy_for_meter
 from asr.system.feeding import DataFault, Fault
 from asr.training.optimizer import Optimizer
 from asr.training.strategy import Strategy
@@ -40,19 +38,18 @@ class Step:
         timers = self.timers
         with timers.phase("crit_fwd"):
             self._seed_dropout(update)
-            fits = [self.strategy.system.packed(batch).fits for batch in batches]
-            count = sum(sum(rows.tolist()) for rows in fits)
+            count = sum(sum(batch.packed.fits.tolist()) for batch in batches)
             sums = self.group.start_sum([count, fault is not None, *votes])
 
         results = []
         for number, batch in enumerate(batches):
             self.group.pulse.arrive()
             with self.strategy.syncing(number == len(batches) - 1), explaining_memory(batch):
-                output = self.strategy.module(batch, timers)
+                output = self.strategy.module(batch, timers.phase)
                 with timers.phase("bwd"):
-                    self._backward(output.losses, fits[number])
+                    self._backward(output.losses, batch.packed.fits)
             with timers.phase("metrics"):
-                results.append(HostCopy(output[:3]))
+                results.append(copy_for_meter(output))
 
         with timers.phase("wait"):
             count, num_faults, *votes = sums()
@@ -77,7 +74,7 @@ class Step:
         here, the first step after a restore rounds as it would have in an unbroken run.
         """
         with self.strategy.syncing(True):
-            losses = self.strategy.module(batch, Timers(self.group.device)).losses
+            losses = self.strategy.module(batch).losses
             losses.backward(torch.zeros_like(losses))
         self.optimizer.zero_grad()
 
@@ -109,18 +106,3 @@ class Step:
         torch.default_generator.manual_seed(seed)
         if self.group.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def explaining_memory(batch: Batch) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunError(
-            f"Out of memory on a batch of {len(batch.ids)} utterances, "
-            f"{batch.padded_seconds:.1f} s of padded audio. Set optim.max_seconds_per_rank to "
-            f"{batch.padded_seconds / 2:.0f} or to auto, and continue with --restore: the global "
-            "batch stays the same. For one very long utterance, lower data.max_duration."
-        ) from None

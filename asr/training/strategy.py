@@ -23,10 +23,8 @@ Tensors = dict[str, Tensor]
 class Strategy:
     """Plain DDP: every rank holds everything. A rank by itself wraps nothing."""
 
-    def __init__(
-        self, system: System, group: Group, rules: dict[str, Rule], config: Config
-    ) -> None:
-        self.system, self.group, self.rules, self.config = system, group, rules, config
+    def __init__(self, system: System, group: Group, rules: dict[str, Rule]) -> None:
+        self.system, self.group, self.rules = system, group, rules
         self.module: Any = self._wrap() if group.is_connected else system
         self.trained = list(system.parameters())  # Where the backward pass leaves gradients.
 
@@ -114,20 +112,15 @@ class ShardedStrategy(Strategy):
 
         mesh = init_device_mesh(self.group.device.type, (self.group.size,))
         keep_weights_in_place(self.system)
-        # A user's blocks may count on float32 weights, and the criterion does.
-        dtype = self.system.dtype if self._gathers_in_compute_type() else torch.float32
-        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        in_half = self.system.model.half_precision_blocks(self.group.device)
         for block in self.system.model.blocks():
+            dtype = self.system.dtype if block in in_half else torch.float32
+            policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         fully_shard(self.system, mesh=mesh, reshard_after_forward=True)
         self._sharded: dict[str, Any] = dict(self.system.named_parameters())
         self._shards = {name: torch.empty(0, device=self.group.device) for name in self._sharded}
         return self.system
-
-    def _gathers_in_compute_type(self) -> bool:
-        # A pretrained encoder has PyTorch's layer norm, which on a CPU refuses half weights.
-        on_gpu, kind = self.group.device.type == "cuda", self.config.model_type
-        return self.config.has_built_in_model and (on_gpu or kind != "pretrained")
 
     def local_parameters(self) -> Tensors:
         # Plain views of the shards let the same fused optimiser serve every strategy.
@@ -167,7 +160,7 @@ def distribute(
     apply_freezing(system, rules, updates)
     name = config.distributed.strategy if group.is_connected else "ddp"
     kind = {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name]
-    return kind(system, group, rules, config)
+    return kind(system, group, rules)
 
 
 def _to_host(tensors: Tensors) -> Tensors:

@@ -6,8 +6,8 @@ import pytest
 import yaml
 from config_reference import render
 
-from asr.config import load_config, parse_config
 from asr.support.errors import InputError
+from asr.system.config import load_config, parse_config
 from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr.config import load_config
 from asr.curation.survey import survey
+from asr.system.config import load_config
 from tests.helpers import read_rows, write_rows
 
 

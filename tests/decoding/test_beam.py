@@ -8,19 +8,19 @@ import torch
 from asr.config import DecodeConfig
 from asr.criteria import ASG, CTC, Transducer
 from asr.decoding.alignment import best_states
-from asr.decoding.beam import BeamSearch, Labels
+from asr.decoding.beam import BeamSearch
+from asr.decoding.decoder import Labels, path_scores
 from asr.decoding.lm.arpa import read_entries
 from asr.decoding.lm.estimate import estimate_arpa
 from asr.decoding.lm.models import NgramModel
 from asr.decoding.vocabulary import Vocabulary
 from asr.decoding.word_times import words_on
-from asr.runs.search import path_scores
 from asr.text.normalise import as_words
 
 LETTERS, PIECES = ["a", "b", "▁"], ["▁a", "b", "▁ab", "a"]
 CRITERIA = {
-    "ctc": (LETTERS, lambda: CTC(3)),
-    "pieces": (PIECES, lambda: CTC(4)),
+    "ctc": (LETTERS, lambda: ctc_over(LETTERS)),
+    "pieces": (PIECES, lambda: ctc_over(PIECES)),
     "asg": (LETTERS, lambda: ASG(3, 1, use_garbage=False)),
     "garbage": (LETTERS, lambda: ASG(3, 1, use_garbage=True)),
     "transducer": (
@@ -31,12 +31,18 @@ CRITERIA = {
 WIDE = {"beam_size": 10_000, "beam_threshold": 1000.0, "nbest": 5}
 
 
+def ctc_over(tokens):
+    criterion = CTC(blank=len(tokens))
+    criterion.num_outputs = len(tokens) + 1
+    return criterion
+
+
 def case(name, seed, frames=5):
     torch.manual_seed(seed)
     tokens, criterion = CRITERIA[name][0], CRITERIA[name][1]()
     for parameter in criterion.parameters():
         torch.nn.init.normal_(parameter)
-    emissions = 1.5 * torch.randn(1, frames, getattr(criterion, "num_outputs", len(tokens) + 1))
+    emissions = 1.5 * torch.randn(1, frames, criterion.num_outputs)
     (scored,) = path_scores(criterion, emissions, torch.tensor([frames]))
     return criterion, Labels(tokens, criterion.silent, criterion.num_replabels), scored
 
@@ -72,7 +78,9 @@ def assert_best(found, totals):
 @pytest.mark.parametrize("name", CRITERIA)
 def test_a_wide_beam_finds_the_transcripts_that_brute_force_finds(name, seed):
     criterion, labels, scored = case(name, seed)
-    found = BeamSearch(labels, Vocabulary({}, None, False), DecodeConfig(**WIDE))(*scored)
+    found = BeamSearch(
+        criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE)
+    ).search(*scored)
     assert_best(found, brute_force(criterion, labels, scored))
     for text, _, path in found:
         assert " ".join(word.text for word in words_on(path, scored.frames, labels)) == text
@@ -96,15 +104,18 @@ def test_so_it_does_with_a_language_model_and_a_lexicon(tmp_path, name, closed):
             totals[text] = score + 0.4 * len(words)
     config = DecodeConfig(**WIDE, lm_weight=0.7, word_score=0.4, unknown_score=-2.0)
     vocabulary = Vocabulary({word: word for word in lm.words}, lm, closed)
-    assert_best(BeamSearch(labels, vocabulary, config)(*scored), totals)
+    assert_best(BeamSearch(criterion, labels.tokens, vocabulary, config).search(*scored), totals)
 
 
 def test_a_beam_that_ends_inside_a_word_still_gives_a_transcript():
     scores = np.log(np.array([[0.97, 0.01, 0.01, 0.01]] * 2))
-    search = BeamSearch(
-        Labels(LETTERS, 3), Vocabulary({"abb": "abb"}, None, True), DecodeConfig(beam_size=1)
+    beam = BeamSearch(
+        ctc_over(LETTERS),
+        LETTERS,
+        Vocabulary({"abb": "abb"}, None, True),
+        DecodeConfig(beam_size=1),
     )
-    assert search(scores)[0].text == "a"
+    assert beam.search(scores)[0].text == "a"
 
 
 @pytest.mark.parametrize("name", ["ctc", "asg", "garbage"])

@@ -10,9 +10,9 @@ import socket
 import pytest
 import torch
 
-from asr.config import load_config
 from asr.distributed.cluster import Cluster, first_host
 from asr.support.errors import InputError
+from asr.system.config import load_config
 from asr.training.job import Options, TrainingJob
 from tests.helpers import CONFORMER, read_rows
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from asr.config import load_config
 from asr.criteria import ASG, CTC, Transducer, asg_loss
 from asr.models import TDS, Conformer
+from asr.models.registry import model_entry
 from asr.support.native import gpu
-from asr.system.components import make_model
+from asr.system.config import load_config
 from tests.helpers import ROOT
 
 pytest.importorskip("triton")
@@ -35,7 +35,7 @@ CRITERIA = {
 
 # The limits are shares of what `bench_launches.py --against 24a6322` gives for that commit.
 def test_tds_makes_a_third_of_the_operations_and_moves_a_third_of_the_bytes():
-    model = make_model(load_config("librispeech/tds_ctc"), 1001, download=False)
+    model = model_entry(load_config("librispeech/tds_ctc")).build(80, 1001)
     forward, backward = trace_model(model, SHAPE, torch.bfloat16).values()
     assert forward.operations <= 1064 / 3 and forward.bytes <= 93.3e9 / 3
     assert backward.operations <= 1227 / 3 and backward.bytes <= 157.9e9 / 3

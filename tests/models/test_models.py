@@ -78,7 +78,10 @@ def test_the_conformer_has_the_emissions_and_gradients_of_stock_layers():
         parameter.detach().add_(0.1 * torch.randn_like(parameter))
     stock.load_state_dict(ours.state_dict())
     features, lengths = torch.randn(2, 8, 60), torch.tensor([60, 60])
-    emissions = [each for _, each in ours.weighted_emissions(features, lengths)][::-1]
+    emissions = [
+        emissions
+        for _, emissions in ours.emissions_by_term(features, lengths, torch.clone).values()
+    ][::-1]
     results = []
     for model, outputs in [(ours, emissions), (stock, stock(features, lengths))]:
         torch.stack(outputs).sin().mean().backward()
@@ -131,7 +134,8 @@ def test_intermediate_emissions_are_those_of_the_lower_layers_alone():
         Conformer(8, 5, 8, 3, dropout=0.0, intermediate_layers=[2]),
         torch.randn(1, 8, 30),
     )
-    (share, last), (rest, inner) = model.weighted_emissions(features, torch.tensor([30]))
+    terms = model.emissions_by_term(features, torch.tensor([30]), torch.clone)
+    (share, last), (rest, inner) = terms["final"], terms["intermediate_2"]
     assert (share, rest) == (0.7, 0.3) and last.equal(model(features)[0])
     del model.layers[2]
     assert inner.equal(model(features)[0])

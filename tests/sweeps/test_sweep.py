@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from asr.config import load_config
 from asr.data.dataset import Data
 from asr.sweeps.grid import make_trials
 from asr.sweeps.results import as_csv
+from asr.system.config import load_config
 from tests.helpers import ROOT, read_rows, wait_until, write_corpus, write_rows
 
 

@@ -33,10 +33,10 @@ def small_device(monkeypatch):
     """Passes of more than `seconds` of padded audio run out of memory."""
     forward = System.forward
 
-    def limited(system, batch, timers):
+    def limited(system, batch, *phase):
         if batch.padded_seconds > limited.seconds:
             raise torch.OutOfMemoryError("out of memory")
-        return forward(system, batch, timers)
+        return forward(system, batch, *phase)
 
     limited.seconds = 6
     monkeypatch.setattr(System, "forward", limited)

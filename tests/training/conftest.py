@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
-from asr.config import load_config
 from asr.data.batching.loader import plan_updates
 from asr.distributed.cluster import Cluster
 from asr.distributed.group import Group
 from asr.distributed.signals import StopRequest
+from asr.system.config import load_config
 from asr.training.job import Options, TrainingJob
 
 
@@ -19,7 +21,7 @@ def assemble(project):
         with job.prepared():
             trainer = job.assemble(Group(Cluster(use_cuda=use_cuda)), StopRequest())
         trainer.optimizer.set_rate(1)
-        updates = plan_updates(job.data, job.config, 0)
+        updates = replace(plan_updates(job.data, job.config, 0), pack=trainer.system.pack)
         return trainer, [updates[number] for number in range(len(updates))]
 
     return assemble

@@ -60,7 +60,7 @@ def test_adamw_and_the_moving_average_are_pytorchs(assemble):
     for number, (batch,) in enumerate(updates, 8):
         trainer.step([batch], number, [])
         optimizer.zero_grad()
-        plain(batch, trainer.timers).losses.mean().backward()
+        plain(batch).losses.mean().backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 5)
         optimizer.step()
         for mean, now in zip(average.parameters(), plain.parameters()):

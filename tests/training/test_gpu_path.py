@@ -24,7 +24,7 @@ from asr.models.pretrained.model import BLSTM
 from asr.models.recurrent import keep_weights_in_place
 from asr.support.native import gpu
 from asr.system.feeding import feed
-from asr.training import advice, timers
+from asr.training import timers
 from tests.helpers import CONFORMER, ROOT
 from tests.helpers import RNN as RNN_SETTINGS
 
@@ -116,22 +116,24 @@ def test_tf32_is_on_unless_turned_off_and_is_put_back(project, settings, expecte
 
 
 @pytest.mark.parametrize(("width", "warns"), [(144, True), (160, False)])
-def test_heads_that_reach_no_fused_attention_are_named(assemble, capfd, width, warns):
-    trainer, _ = assemble()
-    system = SimpleNamespace(model=Conformer(8, 5, width, 1), dtype=torch.bfloat16)
-    advice.warn_of_slow_settings(system, trainer.data, trainer.config, CUDA)
-    assert ("heads of width 36" in capfd.readouterr().err) == warns
+def test_heads_that_reach_no_fused_attention_are_named(width, warns):
+    model = Conformer(8, 5, width, 1)
+    assert ("heads of width 36" in "".join(model.speed_warnings(CUDA, torch.bfloat16))) == warns
+    assert model.speed_warnings(torch.device("cpu"), torch.bfloat16) == []
 
 
 @pytest.mark.parametrize("model", ["tds", "rnn", "conformer", "pretrained"])
 def test_rounded_shapes_change_no_loss_transcript_or_gradient(assemble, encoder, model):
     settings = {"tds": [], "rnn": RNN_SETTINGS, "conformer": CONFORMER, "pretrained": encoder[1]}
     trainer, _ = assemble(*settings[model], "optim.batch_size=17", "data.augment.speeds=[0.55]")
-    updates, results = plan_updates(trainer.data, trainer.config, 0), []
+    updates, results = (
+        replace(plan_updates(trainer.data, trainer.config, 0), pack=trainer.system.pack),
+        [],
+    )
     (plain,), (rounded,) = updates[0], replace(updates, rounded=True)[0]
     assert len(rounded.inputs) == 18 and rounded.inputs.shape[1] >= plain.inputs.shape[1]
     for batch in (plain, rounded):
-        output = trainer.system(batch, trainer.timers)
+        output = trainer.system(batch)
         learning = [each for each in trainer.system.parameters() if each.requires_grad]
         labels = [row[:count] for row, count in zip(output.labels, output.num_labels)]
         results.append([output.losses, labels, torch.autograd.grad(output.losses.sum(), learning)])
@@ -143,27 +145,27 @@ def test_workers_pack_the_targets_and_the_step_only_copies_them(assemble, monkey
     trainer, updates = assemble(
         f"criterion_type={criterion.__name__.lower()}", "data.num_workers=1"
     )
-    expected = trainer.system(updates[0][0], trainer.timers).losses
+    expected = trainer.system(updates[0][0]).losses
     plan = plan_updates(trainer.data, trainer.config, 0)
     with feed(plan, trainer.config.data, trainer.group, trainer.system) as loader:
         (batch,) = next(loader)
     for name in ("pack", "pack_batch", "fits", "min_frames"):
         monkeypatch.setattr(criterion, name, None)
     monkeypatch.setattr(Transducer, "_spelling", None)
-    assert trainer.system(batch, trainer.timers).losses.equal(expected)
+    assert trainer.system(batch).losses.equal(expected)
     trainer.step([batch], 1, [])
 
 
 def test_every_tensor_that_the_step_copies_to_the_device_was_pinned(assemble, monkeypatch):
     trainer, updates = assemble("criterion_type=transducer", 'criterion={"ngram":2}')
     system, (batch,), pinned = trainer.system.to("meta"), updates[0], set()
-    system.packed(batch)
+    batch.packed = system.pack(batch)
     batch = pickle.loads(pickle.dumps(batch))
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.add(x.data_ptr()) or x)
     batch.pin_memory()
     with Operations() as operations:
         trainer.optimizer.loss_scale = trainer.optimizer.loss_scale.new_empty((), device="meta")
-        trainer.step._backward(system(batch, trainer.timers).losses, batch.packed.fits)
+        trainer.step._backward(system(batch).losses, batch.packed.fits)
     copied = {
         args[0].data_ptr()
         for name, args in operations.seen

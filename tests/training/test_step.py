@@ -64,7 +64,7 @@ def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
     """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""
     trainer, updates = assemble(f"criterion_type={criterion}", *model)
     system = trainer.strategy.system.to("meta")
-    losses = system(updates[0][0], trainer.timers).losses
+    losses = system(updates[0][0]).losses
     losses.backward(torch.ones_like(losses))
     assert all(parameter.grad.is_meta for parameter in system.parameters())
 

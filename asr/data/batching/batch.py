@@ -30,6 +30,8 @@ class Batch:
     container that it knows to the device.
     """
 
+    packed: Packed  # Set by whoever feeds the batch to a criterion.
+
     def __init__(
         self,
         examples: Sequence[Example],
@@ -45,7 +47,6 @@ class Batch:
         self.references = [each.reference for each in rows]
         self.seconds = sum(each.seconds for each in rows)
         self._targets = [each.target.numpy() for each in rows] or [torch.zeros(1).long().numpy()]
-        self.packed: Packed | None = None
 
         step = frontend.step_frames(stage)
         dummy = frontend.dummy_frames if stage is Stage.AUDIO else Frontend.dummy_frames
@@ -100,7 +101,7 @@ class Batch:
 
     def _small_tensors(self, function: Callable[[Any], Any]) -> dict[str, Any]:
         mapped = {name: function(vars(self)[name]) for name in ("lengths", "masks", "dropout_keys")}
-        if self.packed:
+        if hasattr(self, "packed"):
             targets, num_frames, fits = self.packed
             mapped["packed"] = Packed(targets.map(function), function(num_frames), function(fits))
         return mapped

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
@@ -29,10 +30,10 @@ from asr.text import Preprocessor
 
 @dataclass
 class Example:
-    position: int
-    id: str
-    reference: str
-    target: Tensor
+    position: int = 0
+    id: str = ""
+    reference: str = ""
+    target: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     inputs: ndarray = field(default_factory=lambda: np.empty(0))  # [samples] or [frames, bins]
     num_frames: int = 0
     seconds: float = 0.0

@@ -58,11 +58,17 @@ class Updates(Dataset[list[Batch]]):
         return -(-len(self.plan) // self.accumulate)
 
     def __getitem__(self, update: int) -> list[Batch]:
-        return [self._load(positions) for positions in self.positions(update)]
+        return self.packed([self._load(positions) for positions in self.positions(update)])
 
     def dummies(self, update: int) -> list[Batch]:
         """As many micro-batches as this update has, without an utterance."""
-        return [self._load([]) for _ in self.positions(update)]
+        return self.packed([self._load([]) for _ in self.positions(update)])
+
+    def packed(self, batches: list[Batch]) -> list[Batch]:
+        if self.pack:
+            for batch in batches:
+                batch.packed = self.pack(batch)
+        return batches
 
     def positions(self, update: int) -> list[list[int]]:
         """The utterances of each micro-batch."""
@@ -89,7 +95,6 @@ class Updates(Dataset[list[Batch]]):
     def _load(self, positions: list[int]) -> Batch:
         examples = [self.examples.load(position, self.epoch) for position in positions]
         batch = Batch(examples, self.frontend, self.examples.stage, self.rounded)
-        batch.packed = self.pack(batch) if self.pack else None
         if self.through_pipes:
             batch.inputs = batch.inputs.numpy()
         return batch

@@ -1,14 +1,11 @@
 """A wav2vec 2.0, HuBERT or WavLM encoder, run so that it never sees padding."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from asr.models.base import zero_padding
-
-Augment = Callable[[Tensor], Tensor]  # On [batch, channels, frames].
+from asr.models.base import Augment, zero_padding
 
 
 class Encoder(nn.Module):

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.base import Model, lengths_or_full, zero_padding
+from asr.models.base import Augment, LossTerms, Model, lengths_or_full, zero_padding
 from asr.models.layers import Dropout
-from asr.models.pretrained.encoder import Augment, Encoder
+from asr.models.pretrained.encoder import Encoder
 from asr.models.pretrained.hub import Architecture
 from asr.models.recurrent import run_recurrent
 from asr.support.errors import InputError
@@ -57,7 +57,7 @@ class Pretrained(Model):
         with torch.random.fork_rng([]):  # The head starts alike, wherever the encoder comes from.
             self.encoder = Encoder(architecture.build(dropout, name), depth)
         self.layer_weights = nn.Parameter(torch.zeros(depth + 1)) if layer == "weighted" else None
-        widths = [self.encoder.width] + [2 * hidden_size] * (num_layers * (head == "blstm"))
+        widths = [self.encoder.width] + [2 * hidden_size] * (num_layers if head == "blstm" else 0)
         self.recurrent = nn.ModuleList(BLSTM(width, hidden_size) for width in widths[:-1])
         self.dropout = Dropout(dropout)
         self.linear = nn.Linear(widths[-1], output_size)
@@ -69,13 +69,21 @@ class Pretrained(Model):
         lengths = lengths_or_full(features, lengths)
         learns = any(each.requires_grad for each in self.encoder.parameters())
         self.encoder.train(self.training and learns)
-        encoded = self.encode(features, lengths, augment if learns else None)
+        encoded = self.cacheable_states(features, lengths, augment if learns else None)
         if augment and not learns:
             encoded = augment(encoded)
         lengths = self.output_lengths(lengths)
-        return self.head(encoded, lengths), lengths
+        return self.emissions_from_states(encoded, lengths), lengths
 
-    def encode(self, audio: Tensor, lengths: Tensor, augment: Augment | None = None) -> Tensor:
+    def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
+        return {"final": (1.0, self(features, lengths, augment)[0])}
+
+    def cacheable_part(self) -> nn.Module:
+        return self.encoder
+
+    def cacheable_states(
+        self, audio: Tensor, lengths: Tensor, augment: Augment | None = None
+    ) -> Tensor:
         """What the head reads, [batch, width, frames]. Layers differ in scale, hence the norm."""
         states = self.encoder(audio, lengths, augment)
         shape = [self.encoder.width]
@@ -84,9 +92,9 @@ class Pretrained(Model):
         normalised = torch.stack([F.layer_norm(each, shape) for each in states], -1)
         return (normalised * self.layer_weights.softmax(0)).sum(-1).transpose(1, 2)
 
-    def head(self, encoded: Tensor, lengths: Tensor) -> Tensor:
-        lengths = lengths.to(encoded.device, non_blocking=True)
-        hidden = zero_padding(encoded.transpose(1, 2), lengths, time_axis=1)
+    def emissions_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
+        lengths = lengths.to(states.device, non_blocking=True)
+        hidden = zero_padding(states.transpose(1, 2), lengths, time_axis=1)
         for layer in self.recurrent:
             hidden = layer(self.dropout(hidden, lengths), lengths)
         return self.linear(self.dropout(hidden, lengths))
@@ -96,3 +104,7 @@ class Pretrained(Model):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.encoder.layers)
+
+    def half_precision_blocks(self, device: torch.device) -> list[nn.Module]:
+        # The encoder has PyTorch's layer norm, which on a CPU refuses half weights.
+        return self.blocks() if device.type == "cuda" else []

@@ -4,7 +4,6 @@ from asr.evaluation.analysis import results_folder, write_results
 from asr.evaluation.scoring import log_omissions
 from asr.reporting import lines
 from asr.support.log import log
-from asr.system.system import System
 from asr.training.callbacks.recorder import Recorder
 from asr.training.events import Callback
 from asr.training.loop import Trainer
@@ -19,14 +18,12 @@ class FinalTest(Callback):
     def on_finish(self, trainer: Trainer) -> None:
         if not (names := trainer.config.evaluation.test_sets):
             return
-        system = System(trainer.config, trainer.data.preprocessor)
         with trainer.optimizer.averaged():
             last = trainer.strategy.weights()
-        system.load_state_dict(trainer.group.broadcast(trainer.best.weights or last))
-        system.to(trainer.group.device)
+        system = trainer.scorer.system_with(trainer.group.broadcast(trainer.best.weights or last))
         scores = {}
         for name in names:
-            tally = trainer.scorer.score(system, name)
+            tally = trainer.scorer.score(system, trainer.scorer.plan(name))
             scores[name] = trainer.scorer.summary(tally)
             log_omissions(tally, name)
             log.info("Test on %s: %s", name, lines.scores(tally.counts))

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 import torch
 
-from asr.config import AugmentConfig, load_config
+from asr.config import AugmentConfig
 from asr.data import Audio, audio
 from asr.data.batching import shapes
 from asr.data.batching.batch import Batch
@@ -17,6 +17,7 @@ from asr.data.batching.loader import load_updates, plan_updates
 from asr.data.batching.plan import plan_epoch, share_out
 from asr.data.features import augment
 from asr.data.features.frontend import LogMel
+from asr.system.config import load_config
 
 CPU = torch.device("cpu")
 CONFIG = load_config("digits", ["optim.batch_size=5"])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr.config import load_config
 from asr.data import audio
 from asr.data.batching.loader import plan_updates
 from asr.data.dataset import Data
+from asr.system.config import load_config
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr.config import load_config
 from asr.data import audio
 from asr.data.batching.loader import plan_updates
 from asr.inference.recordings import open_recording
 from asr.support.errors import InputError
 from asr.system.components import open_data as open_job_data
+from asr.system.config import load_config
 from tests.helpers import read_rows, write_rows, write_text
 
 RATE = 16000

@@ -1,6 +1,8 @@
-"""The keys of `model` and `criterion`, for each type."""
+"""The models that a config can name. An entry has the keys of `model`, and builds from them."""
 
-from typing import Annotated, Literal, Self
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,7 +14,38 @@ from pydantic import (
     model_validator,
 )
 
-from asr.config.section import Probability, Section
+from asr.config import Config, DataConfig
+from asr.config.load import validate_entry
+from asr.config.section import Entry, Plugin, Probability, Section
+from asr.models import RNN, TDS, Conformer, Model, TDS2d
+from asr.models.base import RawAudio
+from asr.models.pretrained.hub import Architecture
+from asr.models.pretrained.model import Pretrained
+from asr.support.errors import InputError
+from asr.support.imports import make_plugin
+
+
+class ModelEntry(Entry):
+    """Its methods answer what the trainer must know before the model is built."""
+
+    builder: ClassVar[Callable[..., Model]]  # Takes the numbers of features and classes, then keys.
+    free_keys: ClassVar[tuple[str, ...]] = ("dropout",)
+
+    def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
+        """Without `download`, pretrained weights are left random, for a checkpoint to fill."""
+        return type(self).builder(num_features, num_classes, **self.settings())
+
+    def resolved(self, data: DataConfig, saved_keys: dict[str, Any]) -> Self:
+        """With all that is left to a run's start filled in, from `saved_keys` if it continues."""
+        return self
+
+    def raw_audio(self) -> RawAudio | None:
+        """How the model takes its audio, or None if it takes log-mel features."""
+        return None
+
+    def schedule_of(self, parameter: str) -> tuple[float, float]:
+        """The factor on a parameter's rate, and the updates for which it stays frozen."""
+        return 1.0, 0.0
 
 
 def _odd(size: int) -> int:
@@ -35,7 +68,8 @@ class TDSGroup(Section):
     """Subsampling in time."""
 
 
-class TDSConfig(Section):
+class TDSConfig(ModelEntry):
+    builder = TDS
     tds_groups: Annotated[list[TDSGroup], Field(min_length=1)]
     kernel_size: Odd
     """In frames."""
@@ -52,7 +86,8 @@ class TDS2dGroup(Section):
     """Subsampling as [bins, frames]."""
 
 
-class TDS2dConfig(Section):
+class TDS2dConfig(ModelEntry):
+    builder = TDS2d
     depth: PositiveInt
     """Planes that share a block's convolution."""
     tds_groups: Annotated[list[TDS2dGroup], Field(min_length=1)]
@@ -62,7 +97,8 @@ class TDS2dConfig(Section):
     """After each convolution and linear layer."""
 
 
-class RNNConfig(Section):
+class RNNConfig(ModelEntry):
+    builder = RNN
     cell_type: Annotated[
         Literal["RNN", "GRU", "LSTM"],
         BeforeValidator(lambda v: v.upper() if isinstance(v, str) else v),
@@ -91,7 +127,9 @@ class RNNConfig(Section):
         return self
 
 
-class ConformerConfig(Section):
+class ConformerConfig(ModelEntry):
+    builder = Conformer
+    free_keys = ("dropout", "intermediate_layers", "intermediate_weight")
     width: PositiveInt = 256
     """Channels of each block."""
     num_layers: PositiveInt = 12
@@ -122,7 +160,8 @@ class ConformerConfig(Section):
         return self
 
 
-class PretrainedConfig(Section):
+class PretrainedConfig(ModelEntry):
+    free_keys = ("dropout", "name", "frozen", "unfreeze_after", "rate_ratio")
     name: Annotated[str, Field(min_length=1)]
     """A wav2vec 2.0, HuBERT or WavLM model: its Hugging Face name, or a folder."""
     layer: NonNegativeInt | Literal["last", "weighted"] = "last"
@@ -144,55 +183,70 @@ class PretrainedConfig(Section):
     architecture: str | None = None
     """Filled in when a run starts, so that its folder needs no download."""
 
+    def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
+        head = self.model_dump(include={"layer", "head", "hidden_size", "num_layers", "dropout"})
+        return Pretrained(
+            self._architecture(), self.name if download else None, num_classes, **head
+        )
 
-class CTCConfig(Section):
-    use_pt: bool = False
-    """Take the loss from PyTorch's own kernel."""
-
-
-class ASGConfig(Section):
-    num_replabels: NonNegativeInt = 1
-    """Labels that stand for one, two, ... more of the token before."""
-    use_garbage: bool = True
-    """Put a garbage label before, between and after the target's labels."""
-    self_loop: float = 0.0
-    """The first score of staying in a class, as wav2letter's `transdiag`."""
-
-
-class TransducerConfig(Section):
-    blank: Literal["none", "optional", "forced"] = "none"
-    """Whether a blank may (`optional`) or must (`forced`) stand around the pieces."""
-    allow_repeats: bool = True
-    """With false, which needs an optional blank, a blank must part equal pieces."""
-    ngram: Literal[0, 1, 2] = 0
-    """The order of the learned scores over frame labels: 0, 1 or 2."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_graphs(cls, keys: dict[str, object]) -> dict[str, object]:
-        if keys.get("transitions") is not None:
-            raise ValueError(
-                "a transitions graph file is not supported. Remove criterion.transitions; "
-                "criterion.ngram 1 or 2 learns dense scores instead"
+    def resolved(self, data: DataConfig, saved_keys: dict[str, Any]) -> Self:
+        known = self.architecture or saved_keys.get("architecture")
+        entry = self.model_copy(
+            update={"architecture": known or Architecture.fetch(self.name).to_json()}
+        )
+        if (rate := entry._architecture().sample_rate) != data.sample_rate:
+            raise InputError(f"{self.name} takes audio at {rate} Hz. Set data.sample_rate to that.")
+        if data.cache_features and (self._frozen_for() < math.inf or self.layer == "weighted"):
+            raise InputError(
+                "data.cache_features keeps one layer of an encoder that stays frozen. Turn it off "
+                "to train the encoder, or to learn a weighted sum of its layers."
             )
-        return {key: value for key, value in keys.items() if key != "transitions"}
+        return entry
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.allow_repeats and self.blank != "optional":
-            raise ValueError('allow_repeats false needs blank "optional"')
-        return self
+    def raw_audio(self) -> RawAudio:
+        architecture = self._architecture()
+        encoder = architecture.config()
+        steps = list(zip(encoder.conv_kernel, encoder.conv_stride))
+        return RawAudio(
+            architecture.sample_rate, architecture.normalise, steps, encoder.hidden_size
+        )
+
+    def schedule_of(self, parameter: str) -> tuple[float, float]:
+        if parameter.startswith("encoder."):
+            return self.rate_ratio, self._frozen_for()
+        return super().schedule_of(parameter)
+
+    def _frozen_for(self) -> float:
+        return self.unfreeze_after or (math.inf if self.frozen else 0)
+
+    def _architecture(self) -> Architecture:
+        return Architecture.from_json(self.architecture or "")
 
 
-MODELS: dict[str, type[Section]] = {
+class PluginModel(Plugin, ModelEntry):
+    # It may derive from any of ours.
+    free_keys = (*ConformerConfig.free_keys, *PretrainedConfig.free_keys)
+
+    def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
+        sizes = num_features, num_classes
+        return make_plugin(self.reference, "model_type", Model, *sizes, **self.options)
+
+
+MODELS: dict[str, type[ModelEntry]] = {
     "tds": TDSConfig,
     "tds2d": TDS2dConfig,
     "rnn": RNNConfig,
     "conformer": ConformerConfig,
     "pretrained": PretrainedConfig,
 }
-CRITERIA: dict[str, type[Section]] = {
-    "ctc": CTCConfig,
-    "asg": ASGConfig,
-    "transducer": TransducerConfig,
-}
+
+
+def model_entry(config: Config, source: str = "The config") -> ModelEntry:
+    if ":" in config.model_type:
+        return PluginModel(reference=config.model_type, options=config.model)
+    if config.model_type == "tds2d_transducer":
+        raise InputError(
+            f"{source}: the tds2d_transducer model is not supported. Set model_type to tds2d, "
+            "which trains with the transducer criterion."
+        )
+    return validate_entry(MODELS, "model", config.model_type, config.model, source)

@@ -1,0 +1,108 @@
+"""The criteria that a config can name. An entry has the keys of `criterion`, and builds it."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import NonNegativeInt, model_validator
+
+from asr.config import Config
+from asr.config.load import validate_entry
+from asr.config.section import Entry, Plugin
+from asr.criteria import ASG, CTC, Criterion, Transducer
+from asr.support.errors import InputError
+from asr.support.imports import make_plugin
+from asr.text import Preprocessor
+
+
+class CriterionEntry(Entry):
+    grapheme_targets: ClassVar[bool] = False  # Whether targets index graphemes, and not tokens.
+    packs_ahead: ClassVar[bool] = True  # Whether a loader worker may pack its targets.
+
+    def build(self, preprocessor: Preprocessor) -> Criterion:
+        raise NotImplementedError
+
+    def transition_names(self, tokens: list[str]) -> list[str] | None:
+        """A name for each class, if the criterion has `transitions` for a report to draw."""
+        return None
+
+
+class CTCConfig(CriterionEntry):
+    free_keys = ("use_pt",)
+    use_pt: bool = False
+    """Take the loss from PyTorch's own kernel."""
+
+    def build(self, preprocessor: Preprocessor) -> Criterion:
+        criterion = CTC(blank=preprocessor.num_tokens, **self.settings())
+        criterion.num_outputs = preprocessor.num_tokens + 1
+        return criterion
+
+
+class ASGConfig(CriterionEntry):
+    num_replabels: NonNegativeInt = 1
+    """Labels that stand for one, two, ... more of the token before."""
+    use_garbage: bool = True
+    """Put a garbage label before, between and after the target's labels."""
+    self_loop: float = 0.0
+    """The first score of staying in a class, as wav2letter's `transdiag`."""
+
+    def build(self, preprocessor: Preprocessor) -> Criterion:
+        return ASG(preprocessor.num_tokens, **self.settings())
+
+    def transition_names(self, tokens: list[str]) -> list[str]:
+        names = [*(f"×{count + 2}" for count in range(self.num_replabels)), *tokens]
+        return [*names, "∅"] if self.use_garbage else names
+
+
+class TransducerConfig(CriterionEntry):
+    grapheme_targets = True
+    blank: Literal["none", "optional", "forced"] = "none"
+    """Whether a blank may (`optional`) or must (`forced`) stand around the pieces."""
+    allow_repeats: bool = True
+    """With false, which needs an optional blank, a blank must part equal pieces."""
+    ngram: Literal[0, 1, 2] = 0
+    """The order of the learned scores over frame labels: 0, 1 or 2."""
+
+    def build(self, preprocessor: Preprocessor) -> Criterion:
+        return Transducer(preprocessor.tokens, preprocessor.graphemes_to_index, **self.settings())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_graphs(cls, keys: dict[str, object]) -> dict[str, object]:
+        if keys.get("transitions") is not None:
+            raise ValueError(
+                "a transitions graph file is not supported. Remove criterion.transitions; "
+                "criterion.ngram 1 or 2 learns dense scores instead"
+            )
+        return {key: value for key, value in keys.items() if key != "transitions"}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.allow_repeats and self.blank != "optional":
+            raise ValueError('allow_repeats false needs blank "optional"')
+        return self
+
+
+class PluginCriterion(Plugin, CriterionEntry):
+    """It gets plain lists, and may keep state that a loader worker would lack."""
+
+    packs_ahead = False
+    free_keys = CTCConfig.free_keys
+
+    def build(self, preprocessor: Preprocessor) -> Criterion:
+        name, num_tokens = self.reference, preprocessor.num_tokens
+        criterion = make_plugin(name, "criterion_type", Criterion, num_tokens, **self.options)
+        if not hasattr(criterion, "num_outputs"):
+            raise InputError(f"criterion_type: {name} must set num_outputs, the number of classes.")
+        return criterion
+
+
+CRITERIA: dict[str, type[CriterionEntry]] = {
+    "ctc": CTCConfig,
+    "asg": ASGConfig,
+    "transducer": TransducerConfig,
+}
+
+
+def criterion_entry(config: Config, source: str = "The config") -> CriterionEntry:
+    if ":" in config.criterion_type:
+        return PluginCriterion(reference=config.criterion_type, options=config.criterion)
+    return validate_entry(CRITERIA, "criterion", config.criterion_type, config.criterion, source)
