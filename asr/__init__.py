@@ -7,15 +7,18 @@ from asr.support.errors import InputError
 
 if TYPE_CHECKING:
     from asr.inference.recognizer import Recognizer
-    from asr.training.events import Callback, EpochResult, Validation
+    from asr.training.callbacks import Callback
+    from asr.training.events import EpochResult, Validation
     from asr.training.loop import Trainer
 
 __all__ = ["Callback", "EpochResult", "InputError", "Recognizer", "Trainer", "Validation"]
 
 _HOMES = {
-    **dict.fromkeys(["Callback", "EpochResult", "Validation"], "asr.training.events"),
+    "Callback": "asr.training.callbacks",
+    "EpochResult": "asr.training.events",
     "Recognizer": "asr.inference.recognizer",
     "Trainer": "asr.training.loop",
+    "Validation": "asr.training.events",
 }
 
 

@@ -1,25 +1,98 @@
+"""The shape of the code, as docs/architecture.md describes it."""
+
 import ast
+import collections
+import graphlib
 import re
 
+from asr.__main__ import COMMANDS
+from asr.criteria.registry import CRITERIA
+from asr.models.registry import MODELS
 from tests.helpers import ROOT
 
-LAYERS = [
-    {"config"}, {"text", "native"}, {"models", "criteria", "data"}, {"decoding", "reporting"},
-    {"engine"}, {"inference", "sweeps"},
-]  # fmt: skip
+PACKAGE = ROOT / "asr"
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_bytes()
+    )
+    for path in PACKAGE.rglob("*.py")
+}
+FOLDERS = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+MANUAL = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 
 
-def test_imports_point_one_way():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names}
-    faults = []
-    for package in level:
-        for path in (ROOT / "asr" / package).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("asr."):
-                    other = node.module.split(".")[1]
-                    if other != package and level.get(other, -1) >= level[package]:
-                        faults.append(f"{path.relative_to(ROOT)} imports {node.module}")
-    assert faults == []
+def imports_of(module):
+    """Our modules that this one imports, also inside functions and for types alone."""
+    names = set()
+    for node in ast.walk(SOURCES[module]):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            inner = [f"{node.module}.{alias.name}" for alias in node.names]
+            names |= {name if name in SOURCES else node.module for name in inner}
+    return names & SOURCES.keys()
+
+
+def folder_of(module):
+    return name if (name := [*module.split("."), ""][1]) in FOLDERS else "commands"
+
+
+def test_imports_point_down_the_manuals_table_of_all_folders():
+    layers = ["commands", *re.findall(r"^\| `(\w+)/` \|", MANUAL, re.MULTILINE)]
+    assert sorted(layers[1:]) == sorted(FOLDERS)
+    upwards = [
+        f"{module} imports {other}"
+        for module in SOURCES
+        for other in imports_of(module)
+        if layers.index(folder_of(other)) < layers.index(folder_of(module))
+    ]
+    assert upwards == []
+
+
+def test_no_imports_form_a_circle():
+    order = graphlib.TopologicalSorter({module: imports_of(module) for module in SOURCES})
+    assert len(list(order.static_order())) == len(SOURCES)
+
+
+def test_folders_are_small_and_the_top_holds_only_commands():
+    sizes = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert [folder for folder, size in sizes.items() if size > 15] == []
+    assert {path.stem for path in PACKAGE.glob("[!_]*.py")} == set(COMMANDS)
+
+
+def test_the_tests_mirror_the_source():
+    folders = {
+        path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/*/**/test_*.py")
+    }
+    assert {folder.parts[0] for folder in folders} == FOLDERS
+    assert [folder for folder in folders if not (PACKAGE / folder).is_dir()] == []
+
+
+def test_only_their_own_folders_know_one_model_or_criterion_from_another():
+    specific = {*MODELS, *CRITERIA, "TDS", "TDS2d", "RNN", "Conformer", "Pretrained"}
+    specific |= {"CTC", "ASG", "Transducer", "TDSBlock", "ConformerBlock"}
+    found = {
+        (module, value)
+        for module, tree in SOURCES.items()
+        if folder_of(module) not in ("models", "criteria")
+        for node in ast.walk(tree)
+        for value in (getattr(node, field, None) for field in ("id", "attr", "name", "value"))
+        if isinstance(value, str) and value in specific
+    }
+    assert found == {("asr.config.schema", "ctc")}  # The default of criterion_type.
+
+
+def test_no_two_types_share_a_name():
+    """But for the CPU's and the GPU's form of one kernel."""
+    names = collections.Counter(
+        node.name
+        for module, tree in SOURCES.items()
+        if ".cuda" not in module
+        for node in tree.body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -17,8 +17,9 @@ import torch
 from benchmarking import Figure, hardware, median_seconds, report
 
 from asr.config import Config
-from asr.data.batching.loader import load_updates, plan_updates
+from asr.data.batching.loader import load_updates
 from asr.data.dataset import Data
+from asr.data.epochs import plan_updates
 from asr.support.imports import import_extra
 from asr.system.config import load_config
 

@@ -11,9 +11,9 @@ from asr.config import Config
 from asr.data import audio
 from asr.data.corpus.splits import Splits
 from asr.data.dataset import Data, explain_unknown
-from asr.data.utterance import Finding, Utterance
+from asr.data.utterance import Utterance
 from asr.reporting.corpus import SplitSurvey
-from asr.support.errors import InputError, shortlist
+from asr.support.errors import Finding, InputError, shortlist
 from asr.support.parallel import parallel_map
 from asr.system import components, target_fit
 from asr.system.config import resolve

@@ -1,8 +1,6 @@
 """Folders of derived data, built once however many processes ask at the same moment."""
 
 import contextlib
-import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -42,10 +40,6 @@ def cache_root(configured: str | None) -> Path:
         root.mkdir(parents=True, exist_ok=True)
     # Containers often have no writable home.
     return root if os.access(root, os.W_OK) else Path(tempfile.gettempdir()) / f"asr-{os.getuid()}"
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def cached(

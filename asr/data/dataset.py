@@ -1,7 +1,6 @@
 """All the data of a job: its dataset module, preprocessor, front end and splits."""
 
 import functools
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,14 +15,13 @@ from asr.data.features.frontend import Frontend, LogMel, Stage
 from asr.data.protocol import ModuleExamples, seed_global_generators
 from asr.data.readers.modules import load_module, reads_utterances
 from asr.support.errors import InputError, shortlist
+from asr.support.log import log
 from asr.text import Preprocessor
 from asr.text.normalise import as_words
 from asr.text.pieces import train_pieces
 from asr.text.scripts import has_words
 from asr.text.tags import TAG
 from asr.text.tokens import TokenTable
-
-log = logging.getLogger("asr")
 
 _SAMPLE = 1000  # Training texts, by which a lexicon or a sentencepiece model is judged.
 

@@ -12,11 +12,11 @@ from asr import text
 from asr.config import DataConfig, TextConfig
 from asr.data import audio
 from asr.data.batching.examples import Copies, Example
-from asr.data.cache import digest
 from asr.data.corpus.indexing import Reader
 from asr.data.corpus.splits import Splits, random_subset
 from asr.data.features.augment import apply_masks, draw_masks, utterance_rng
 from asr.data.features.frontend import LogMel, Stage
+from asr.data.hashing import digest
 from asr.support.errors import InputError
 from asr.text.normalise import as_words
 

@@ -24,14 +24,3 @@ class Utterance(NamedTuple):
     # The length that the corpus states. It plans batches, and never cuts audio.
     seconds: float | None = None
     origin: str = ""  # The file and line that describe it, for messages.
-
-
-class Finding(NamedTuple):
-    """Something wrong with a corpus."""
-
-    kind: str
-    origin: str
-    message: str  # What was found, and the fix.
-
-    def __str__(self) -> str:
-        return f"{self.origin}: {self.message}"

@@ -12,11 +12,11 @@ import torch
 
 from asr.config import Config
 from asr.config.load import differences
-from asr.data.batching.loader import plan_evaluation
-from asr.data.cache import digest
 from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.corpus.splits import LostHoldout
 from asr.data.dataset import Data
+from asr.data.epochs import plan_evaluation
+from asr.data.hashing import digest
 from asr.data.readers.source import MissingSplit
 from asr.decoding.beam import BeamSearch
 from asr.decoding.decoder import BestPath, Decoder

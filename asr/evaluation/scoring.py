@@ -8,9 +8,10 @@ from torch import Tensor
 
 from asr.config import Config
 from asr.data.batching.batch import Batch
-from asr.data.batching.loader import Updates, plan_evaluation, plan_updates
-from asr.data.cache import digest
+from asr.data.batching.loader import Updates
 from asr.data.dataset import Data
+from asr.data.epochs import plan_evaluation, plan_updates
+from asr.data.hashing import digest
 from asr.decoding.decoder import Decoder
 from asr.distributed.group import Group
 from asr.distributed.memory import explaining_memory

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from asr.data.utterance import Finding
-from asr.support.errors import shortlist
+from asr.support.errors import Finding, shortlist
 
 _BAR_WIDTH = 40
 

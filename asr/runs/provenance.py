@@ -12,6 +12,7 @@ import torch
 
 from asr.config import Config
 from asr.data.dataset import Data
+from asr.data.epochs import training_examples
 from asr.distributed.device import processor_name
 from asr.support.errors import InputError
 from asr.support.files import as_json, read_json, write_atomically
@@ -25,7 +26,7 @@ _MAX_DIFF_CHARACTERS = 2**22
 
 def record(folder: Path, config: Config, data: Data, command: str) -> None:
     path, evaluation = folder / "provenance.json", config.evaluation
-    splits = {"train": data.examples("train", training=not config.debug.overfit)}
+    splits = {"train": training_examples(data, config)}
     splits |= {n: data.examples(n) for n in evaluation.validation_sets + evaluation.test_sets}
     # The user's project and this package may be one repository, two, or none.
     repositories = {r["root"]: r for r in map(_git, [Path.cwd(), Path(__file__).parent]) if r}

@@ -10,8 +10,8 @@ from asr.config import Config
 from asr.config.earlier import as_the_run_had
 from asr.config.load import differences
 from asr.criteria.registry import criterion_entry
-from asr.data.batching.loader import plan_updates
 from asr.data.dataset import Data
+from asr.data.epochs import plan_updates, training_examples
 from asr.models.registry import model_entry
 from asr.runs import checkpoints, spelling_check
 from asr.runs.progress import Progress
@@ -234,7 +234,7 @@ class Start:
 def describe(config: Config, data: Data) -> State:
     """What a checkpoint says of its run, for a later start to compare."""
     optim = config.optim
-    examples = data.examples("train", training=not config.debug.overfit)
+    examples = training_examples(data, config)
     spans_shards = examples.shards is not None and config.data.fill_batches
     return {
         "config": config.model_dump(),

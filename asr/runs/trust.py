@@ -7,7 +7,8 @@ from pathlib import Path
 from asr.config import Config
 from asr.config.section import Plugin
 from asr.criteria.registry import criterion_entry
-from asr.data.cache import cache_root, digest
+from asr.data.cache import cache_root
+from asr.data.hashing import digest
 from asr.models.registry import model_entry
 from asr.runs.run_folder import RunFolder
 from asr.support.errors import InputError

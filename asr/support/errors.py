@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 
 class InputError(Exception):
@@ -10,6 +11,17 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The job cannot go on, for a reason that the message explains in full."""
+
+
+class Finding(NamedTuple):
+    """Something wrong with a corpus."""
+
+    kind: str
+    origin: str
+    message: str  # What was found, and the fix.
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.message}"
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

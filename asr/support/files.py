@@ -161,6 +161,15 @@ def flush_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def file_state(path: str) -> list[int]:
+    """Changes whenever the file does; empty if there is none."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def bundled(name: str) -> Path:
     """The `configs` or `datasets` folder: inside the package in a wheel, beside it in a clone."""
     package = Path(__file__).parents[1]

@@ -1,15 +1,11 @@
-"""The events of the loop, and what they carry."""
-
-from __future__ import annotations
+"""What the loop's events carry."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from asr.evaluation.meters import Tally
-    from asr.reporting.timing import RankTime
-    from asr.runs.progress import Progress
-    from asr.training.loop import Trainer
+from asr.evaluation.meters import Tally
+from asr.reporting.timing import RankTime
+from asr.runs.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -26,32 +22,3 @@ class EpochResult:
     progress: Progress  # As it stood after the epoch's last update.
     validation: Validation | None
     timing: list[RankTime]
-
-
-class Callback:
-    """Every rank gets every event."""
-
-    def on_start(self, trainer: Trainer) -> None:
-        """A run starts or continues."""
-
-    def on_epoch_start(self, trainer: Trainer) -> None: ...
-
-    def before_step(self, trainer: Trainer) -> None: ...
-
-    def after_step(self, trainer: Trainer) -> None: ...
-
-    def on_sync(self, trainer: Trainer, tally: Tally) -> None:
-        """`tally` is what all ranks found since the last time."""
-
-    def on_validation(self, trainer: Trainer, validation: Validation) -> None: ...
-
-    def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None: ...
-
-    def on_finish(self, trainer: Trainer) -> None:
-        """The budget is spent, or the ranks have agreed to finish early."""
-
-    def on_stop(self, trainer: Trainer) -> None:
-        """The ranks have agreed to stop, for a signal or because one cannot get its data."""
-
-    def close(self, trainer: Trainer) -> None:
-        """Called however the run ends, so other ranks may be gone."""

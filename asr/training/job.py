@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from asr.config import Config
-from asr.data.batching.loader import plan_updates
 from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.dataset import Data
+from asr.data.epochs import plan_updates, training_examples
 from asr.data.features.frontend import Stage
 from asr.distributed import device
 from asr.distributed.group import Group
@@ -36,6 +36,7 @@ from asr.system.system import System
 from asr.system.target_fit import check_some_target_fits
 from asr.text import Preprocessor
 from asr.training.best import Best
+from asr.training.callbacks import Callback
 from asr.training.callbacks.control import EarlyStopping, Unfreezing
 from asr.training.callbacks.final_test import FinalTest
 from asr.training.callbacks.profiler import Profiler
@@ -44,7 +45,6 @@ from asr.training.callbacks.recorder import Recorder
 from asr.training.callbacks.reporter import Reporter
 from asr.training.callbacks.saver import Saver
 from asr.training.compiling import prepare_model
-from asr.training.events import Callback
 from asr.training.flops import ModelFlops
 from asr.training.loop import Trainer
 from asr.training.parameters import rules_for
@@ -82,7 +82,7 @@ class TrainingJob(DataJob):
         return data
 
     def open_splits(self, data: Data) -> None:
-        data.examples("train", training=not self.config.debug.overfit)
+        training_examples(data, self.config)
         for name in self.config.evaluation.validation_sets + self.config.evaluation.test_sets:
             data.examples(name)
 
@@ -196,7 +196,7 @@ class TrainingJob(DataJob):
         log.info("Training %s model with %s parameters.", config.model_type, f"{size:,}")
         for warning in system.model.speed_warnings(group.device, system.dtype):
             log.warning("%s", warning)
-        examples = data.examples("train", training=not config.debug.overfit)
+        examples = training_examples(data, config)
         if examples.shards is not None and not config.data.fill_batches:
             log.warning(
                 "No batch is larger than its shard or row group. data.fill_batches=true fills them."

@@ -5,10 +5,11 @@ import copy
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from asr.config import Config
-from asr.data.batching.loader import plan_updates
 from asr.data.dataset import Data
+from asr.data.epochs import plan_updates, training_examples
 from asr.distributed.signals import Stopped, StopRequest
 from asr.evaluation.meters import Meter, Tally
 from asr.runs.progress import Progress
@@ -16,7 +17,7 @@ from asr.support.errors import InputError, RunError, shortlist
 from asr.system import target_fit
 from asr.system.feeding import DataFault, Feeder, feed
 from asr.training.best import Best
-from asr.training.events import Callback, EpochResult, Validation
+from asr.training.events import EpochResult, Validation
 from asr.training.flops import ModelFlops, peak_flops
 from asr.training.optimizer import Optimizer
 from asr.training.schedule import rate_factor
@@ -36,7 +37,7 @@ class Trainer:
         strategy: Strategy,
         progress: Progress,
         stop: StopRequest,
-        callbacks: Sequence[Callback],
+        callbacks: Sequence[Any],
         flops: ModelFlops,
         best: Best,
     ) -> None:
@@ -71,7 +72,7 @@ class Trainer:
 
     def warm_up(self) -> None:
         """A pass without an update, over a dummy of the kind that the batches are."""
-        examples = self.data.examples("train", training=not self.config.debug.overfit)
+        examples = training_examples(self.data, self.config)
         self.step.warm_up(self.system.batch_of([], examples.stage))
 
     def request_save(self) -> None:

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from asr.data.batching.loader import plan_updates
+from asr.data.epochs import plan_updates
 from asr.distributed.cluster import Cluster
 from asr.distributed.group import Group
 from asr.distributed.signals import StopRequest

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr.criteria import ASG, Transducer
-from asr.data.batching.loader import plan_updates
+from asr.data.epochs import plan_updates
 from asr.distributed import device
 from asr.evaluation.meters import Meter
 from asr.models import RNN, Conformer

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import io
-import logging
 import math
 import os
 import subprocess
@@ -26,6 +25,7 @@ from asr.data.audio.parquet import read_cell
 from asr.data.audio.resampling import resample
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
+from asr.support.log import log
 
 SUFFIXES = frozenset(
     ".wav .flac .mp3 .ogg .oga .opus .sph .wv1 .wv2 .m4a .mp4 .aac .webm .aif .aiff".split()  # noqa: SIM905
@@ -40,7 +40,6 @@ _MP3_LEAD_SECONDS = 1
 _CANCELLED_SHARE = 0.1
 _SYSTEM_ERROR = 2  # libsndfile's code for a failure of the operating system.
 
-log = logging.getLogger("asr")
 _has_warned_of_cancelling = False
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asr.data.readers.source import file_state
 from asr.support.errors import InputError
+from asr.support.files import file_state
 from asr.support.imports import import_extra
 
 

@@ -23,8 +23,8 @@ from asr.data.features.augment import (
 )
 from asr.data.features.cache import FeatureCache
 from asr.data.features.frontend import Frontend, Stage
-from asr.data.readers.source import file_state
 from asr.data.utterance import Utterance
+from asr.support.files import file_state
 from asr.text import Preprocessor
 
 

@@ -19,12 +19,10 @@ from numpy import ndarray
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import signal_handling
 
-from asr.config import Config
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import Examples
-from asr.data.batching.plan import Plan, plan_epoch, share_out
+from asr.data.batching.plan import Plan, share_out
 from asr.data.batching.shapes import rounded_seconds
-from asr.data.dataset import Data
 from asr.data.features.frontend import Frontend
 from asr.support.errors import RunError
 from asr.support.processes import STOP_SIGNALS, die_with_parent
@@ -48,8 +46,8 @@ class Updates(Dataset[list[Batch]]):
     epoch: int = 0
     rank: int = 0
     num_ranks: int = 1
-    accumulate: int = 1
     max_seconds: float | None = None
+    accumulate: int = 1
     rounded: bool = False  # Whether batches are padded to one of a few shapes.
     pack: Callable[[Batch], Packed] | None = None
     through_pipes: bool = False  # Whether workers send inputs without shared memory.
@@ -98,62 +96,6 @@ class Updates(Dataset[list[Batch]]):
         if self.through_pipes:
             batch.inputs = batch.inputs.numpy()
         return batch
-
-
-def plan_updates(
-    data: Data, config: Config, epoch: int, rank: int = 0, num_ranks: int = 1
-) -> Updates:
-    """The updates of a training epoch."""
-    optim, overfit = config.optim, config.debug.overfit
-    examples, epoch = data.examples("train", training=not overfit), 0 if overfit else epoch
-    seconds = examples.seconds(epoch)
-    plan = plan_epoch(
-        seconds,
-        optim.batch_size,
-        optim.batch_seconds,
-        data.seed,
-        epoch,
-        examples.shards,
-        examples.weights,
-        config.data.fill_batches,
-        examples.copies,
-    )
-    return Updates(
-        examples,
-        data.frontend,
-        plan.first(overfit),
-        seconds,
-        epoch,
-        rank,
-        num_ranks,
-        optim.accumulate,
-        _limit(config),
-    )
-
-
-def plan_evaluation(
-    data: Data, config: Config, split: str, limit: int | None, rank: int = 0, num_ranks: int = 1
-) -> Updates:
-    """A split's batches, or `limit` of them. The seed has no say, so that all runs compare."""
-    optim, size, examples = config.optim, config.evaluation.batch_size, data.examples(split)
-    seconds = examples.seconds(0)
-    limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
-    plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, fill=config.data.fill_batches)
-    return Updates(
-        examples,
-        data.frontend,
-        plan.first(limit),
-        seconds,
-        rank=rank,
-        num_ranks=num_ranks,
-        max_seconds=_limit(config),
-    )
-
-
-def _limit(config: Config) -> float | None:
-    """The limit decides no batch, so a plan may be made before "auto" has its number."""
-    limit = config.optim.max_seconds_per_rank
-    return None if isinstance(limit, str) else limit
 
 
 def load_updates(

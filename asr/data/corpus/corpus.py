@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy import ndarray
 
-from asr.data.cache import digest
 from asr.data.corpus.index import Index
-from asr.data.utterance import Finding, Utterance
+from asr.data.hashing import digest
+from asr.data.utterance import Utterance
+from asr.support.errors import Finding
 
 
 class Corpus:

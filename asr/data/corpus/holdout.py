@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from asr.data.corpus.corpus import Corpus
-from asr.data.features.augment import scramble
+from asr.data.hashing import scramble
 from asr.support.errors import InputError
 
 _MAX_SECONDS = 10 * 3600

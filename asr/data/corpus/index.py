@@ -20,7 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from asr.data.utterance import Audio, Finding, Utterance
+from asr.data.utterance import Audio, Utterance
+from asr.support.errors import Finding
 
 VERSION = 2
 

@@ -17,10 +17,12 @@ from numpy import ndarray
 
 from asr.config import CorpusConfig, TextConfig
 from asr.data import audio
-from asr.data.cache import cached, digest
+from asr.data.cache import cached
 from asr.data.corpus.index import VERSION, Index, Records, pack_record
-from asr.data.readers.source import Source, file_state
+from asr.data.hashing import digest
+from asr.data.readers.source import Source
 from asr.data.utterance import Audio, Utterance
+from asr.support.files import file_state
 from asr.support.parallel import parallel_map
 from asr.text import normalise
 from asr.text.normalise import without_invisible

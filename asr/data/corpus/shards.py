@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import tarfile
 from pathlib import Path
 
@@ -15,9 +14,8 @@ from asr.data.readers.source import MissingSplit, Source
 from asr.data.utterance import Audio, Utterance
 from asr.support.errors import InputError
 from asr.support.files import stored_json, write_atomically
+from asr.support.log import log
 from asr.support.parallel import parallel_map
-
-log = logging.getLogger("asr")
 
 FORMAT_VERSION = 1
 _LISTING = "shards.json"

@@ -1,7 +1,6 @@
 """Turn the `data` section into splits: subsets, a held-out set, mixing and filters."""
 
 import functools
-import logging
 from pathlib import Path
 from types import ModuleType
 
@@ -9,19 +8,18 @@ import numpy as np
 from numpy import ndarray
 
 from asr.config import CorpusConfig, DataConfig
-from asr.data.cache import cache_root, digest
+from asr.data.cache import cache_root
 from asr.data.corpus import holdout
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.everything import read_everything
 from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.corpus.index import Index
 from asr.data.corpus.indexing import open_index
+from asr.data.hashing import digest
 from asr.data.readers.modules import is_bundled, load_module, reads_utterances
 from asr.data.readers.source import MissingSplit
-from asr.data.utterance import Finding
-from asr.support.errors import InputError, shortlist
-
-log = logging.getLogger("asr")
+from asr.support.errors import Finding, InputError, shortlist
+from asr.support.log import log
 
 EVERYTHING = "*"  # As a split's name, all the subsets of a corpus together.
 

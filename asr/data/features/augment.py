@@ -10,6 +10,7 @@ from torch import Tensor
 
 from asr.config import AugmentConfig
 from asr.data import audio
+from asr.data.hashing import scramble
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
 
@@ -57,14 +58,6 @@ def draw_speeds(keys: ndarray, num_speeds: int, seed: int, epoch: int) -> ndarra
     """
     bits = keys.astype(np.uint64) + np.uint64(utterance_rng(seed, epoch, "").getrandbits(63))
     return ((scramble(bits) >> np.uint64(33)) % np.uint64(num_speeds)).astype(np.intp)
-
-
-def scramble(keys: ndarray) -> ndarray:
-    """Spread whole numbers evenly over 64 bits, as SplitMix64 does."""
-    bits = keys.astype(np.uint64)
-    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return bits
 
 
 def change_speed(samples: ndarray, speed: float) -> ndarray:

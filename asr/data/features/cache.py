@@ -6,7 +6,6 @@ offsets.npy    the frame at which each starts; one without frames could not be r
 
 import functools
 import hashlib
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,16 +15,16 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.data import audio
-from asr.data.cache import cached, digest
+from asr.data.cache import cached
 from asr.data.corpus.corpus import Corpus
 from asr.data.features.augment import change_speed
-from asr.data.readers.source import file_state
+from asr.data.hashing import digest
 from asr.data.utterance import Utterance
+from asr.support.files import file_state
+from asr.support.log import log
 from asr.support.parallel import parallel_map
 
 VERSION = 1
-
-log = logging.getLogger("asr")
 
 
 class FeatureCache:

@@ -1,14 +1,12 @@
 """Find a dataset module by name."""
 
-import logging
 from pathlib import Path
 from types import ModuleType
 
 from asr.support.errors import InputError, suggest
 from asr.support.files import bundled
 from asr.support.imports import import_file
-
-log = logging.getLogger("asr")
+from asr.support.log import log
 
 
 def load_module(name: str) -> ModuleType:

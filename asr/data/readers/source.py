@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from asr.config import CorpusConfig, TextConfig
-from asr.data.utterance import Finding
-from asr.support.errors import InputError
-from asr.support.files import read_lines
+from asr.support.errors import Finding, InputError
+from asr.support.files import file_state, read_lines
 
 _PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|<\w+>|\$\w+)[/\\]")
 _OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
@@ -231,12 +230,3 @@ class Source:
         if (listed_in.parent / "clips").is_dir() and listed_in.suffix == ".tsv":
             folders[:2] = folders[1::-1]
         return [str(folder).rstrip("/") for folder in folders]
-
-
-def file_state(path: str) -> list[int]:
-    """Changes whenever the file does; empty if there is none."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

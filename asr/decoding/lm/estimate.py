@@ -2,11 +2,11 @@
 
 import collections
 import itertools
-import logging
 import math
 from collections.abc import Iterable
 
 from asr.support.errors import InputError
+from asr.support.log import log
 from asr.text.scripts import has_words
 
 Ngram = tuple[str, ...]
@@ -23,7 +23,7 @@ def estimate_arpa(texts: Iterable[str], order: int) -> str:
     texts = iter(texts)
     sample = list(itertools.islice(texts, _TEXTS_LOOKED_AT))
     if not has_words(sample):
-        logging.getLogger("asr").warning(
+        log.warning(
             "This text has no words: its script is written without spaces, so each sentence or "
             "phrase counts as one word, and the model will not help. Put spaces between its words."
         )

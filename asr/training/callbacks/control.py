@@ -1,7 +1,8 @@
 """Callbacks that change the course of a run."""
 
 from asr.support.log import log
-from asr.training.events import Callback, EpochResult, Validation
+from asr.training.callbacks import Callback
+from asr.training.events import EpochResult, Validation
 from asr.training.loop import Trainer
 
 

@@ -4,8 +4,8 @@ from asr.evaluation.analysis import results_folder, write_results
 from asr.evaluation.scoring import log_omissions
 from asr.reporting import lines
 from asr.support.log import log
+from asr.training.callbacks import Callback
 from asr.training.callbacks.recorder import Recorder
-from asr.training.events import Callback
 from asr.training.loop import Trainer
 
 

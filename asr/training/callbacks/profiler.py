@@ -6,7 +6,8 @@ import torch
 
 from asr.support.files import writing
 from asr.support.log import log
-from asr.training.events import Callback, EpochResult
+from asr.training.callbacks import Callback
+from asr.training.events import EpochResult
 from asr.training.loop import Trainer
 
 

@@ -3,7 +3,8 @@
 import math
 
 from asr.reporting.bar import EpochBar
-from asr.training.events import Callback, EpochResult
+from asr.training.callbacks import Callback
+from asr.training.events import EpochResult
 from asr.training.loop import Trainer
 
 

@@ -11,7 +11,8 @@ from asr.reporting.trackers import Tracker
 from asr.runs.run_folder import RunFolder
 from asr.support.files import as_json
 from asr.text.counts import Counts
-from asr.training.events import Callback, EpochResult, Validation
+from asr.training.callbacks import Callback
+from asr.training.events import EpochResult, Validation
 from asr.training.loop import Trainer
 
 _SAMPLES = 3

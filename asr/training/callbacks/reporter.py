@@ -6,7 +6,8 @@ from asr.reporting import lines, timing
 from asr.support.errors import shortlist
 from asr.support.log import log
 from asr.system import target_fit
-from asr.training.events import Callback, EpochResult, Validation
+from asr.training.callbacks import Callback
+from asr.training.events import EpochResult, Validation
 from asr.training.loop import Trainer
 
 

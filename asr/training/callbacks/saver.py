@@ -14,7 +14,8 @@ from asr.runs.progress import Progress
 from asr.runs.run_folder import RunFolder
 from asr.runs.weights import usable_weights
 from asr.support.processes import call_outlasting
-from asr.training.events import Callback, EpochResult, Validation
+from asr.training.callbacks import Callback
+from asr.training.events import EpochResult, Validation
 from asr.training.loop import Trainer
 
 

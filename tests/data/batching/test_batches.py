@@ -13,8 +13,9 @@ from asr.config import AugmentConfig
 from asr.data import Audio, audio
 from asr.data.batching import shapes
 from asr.data.batching.batch import Batch
-from asr.data.batching.loader import load_updates, plan_updates
+from asr.data.batching.loader import load_updates
 from asr.data.batching.plan import plan_epoch, share_out
+from asr.data.epochs import plan_updates
 from asr.data.features import augment
 from asr.data.features.frontend import LogMel
 from asr.system.config import load_config

@@ -7,8 +7,8 @@ import pytest
 import soundfile
 
 from asr.data import audio
-from asr.data.batching.loader import plan_updates
 from asr.data.dataset import Data
+from asr.data.epochs import plan_updates
 from asr.system.config import load_config
 
 

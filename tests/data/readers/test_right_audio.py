@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from asr.data import audio
-from asr.data.batching.loader import plan_updates
+from asr.data.epochs import plan_updates
 from asr.inference.recordings import open_recording
 from asr.support.errors import InputError
 from asr.system.components import open_data as open_job_data

@@ -1,0 +1,50 @@
+"""The updates of an epoch of training, or of an evaluation, as a config asks for them."""
+
+from asr.config import Config
+from asr.data.batching.examples import Examples
+from asr.data.batching.loader import Updates
+from asr.data.batching.plan import plan_epoch
+from asr.data.dataset import Data
+
+
+def training_examples(data: Data, config: Config) -> Examples:
+    return data.examples("train", training=not config.debug.overfit)
+
+
+def plan_updates(
+    data: Data, config: Config, epoch: int, rank: int = 0, num_ranks: int = 1
+) -> Updates:
+    optim, overfit, examples = config.optim, config.debug.overfit, training_examples(data, config)
+    epoch = 0 if overfit else epoch
+    seconds = examples.seconds(epoch)
+    plan = plan_epoch(
+        seconds,
+        optim.batch_size,
+        optim.batch_seconds,
+        data.seed,
+        epoch,
+        examples.shards,
+        examples.weights,
+        config.data.fill_batches,
+        examples.copies,
+    )
+    sharing = rank, num_ranks, _limit(config), optim.accumulate
+    return Updates(examples, data.frontend, plan.first(overfit), seconds, epoch, *sharing)
+
+
+def plan_evaluation(
+    data: Data, config: Config, split: str, limit: int | None, rank: int = 0, num_ranks: int = 1
+) -> Updates:
+    """A split's batches, or `limit` of them. The seed has no say, so that all runs compare."""
+    optim, size, examples = config.optim, config.evaluation.batch_size, data.examples(split)
+    seconds = examples.seconds(0)
+    limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
+    plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, fill=config.data.fill_batches)
+    sharing = rank, num_ranks, _limit(config)
+    return Updates(examples, data.frontend, plan.first(limit), seconds, 0, *sharing)
+
+
+def _limit(config: Config) -> float | None:
+    """The limit decides no batch, so a plan may be made before "auto" has its number."""
+    limit = config.optim.max_seconds_per_rank
+    return None if isinstance(limit, str) else limit
