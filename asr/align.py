@@ -24,19 +24,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.inference.recognizer import Recognizer
     from asr.inference.recordings import find_files
     from asr.reporting.delivery import Delivery
-    from asr.reporting.transcripts import Result
+    from asr.reporting.transcripts import TranscribedFile
 
     delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
     if args.text is not None and len(delivery.paths) > 1:
         raise InputError("--text is for one recording. For more, put a .txt file beside each.")
     recognizer = Recognizer.load(folder, **cli.recognizer_options(args))
 
-    def align(path: str) -> Result | InputError:
+    def align(path: str) -> TranscribedFile | InputError:
         try:
             transcript = recognizer.align(
                 path, _text_beside(path) if args.text is None else args.text
             )
-            return Result(path, transcript, audio.probe(Audio(path), math.inf).seconds)
+            return TranscribedFile(path, transcript, audio.probe(Audio(path), math.inf).seconds)
         except InputError as error:
             return error
 

@@ -34,14 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.data.corpus.splits import EVERYTHING
     from asr.distributed.cluster import Cluster
     from asr.distributed.launcher import launch
-    from asr.evaluation.job import EvaluationJob, Options
+    from asr.evaluation.job import EvaluationJob, EvaluationOptions
     from asr.runs.trust import open_config
 
     overrides = (_overrides_for(args.data) if args.data else []) + args.override + searching
     config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
     beam = bool(args.beam or args.tune or searching)
     split = args.split or (EVERYTHING if args.data else "validation")
-    options = Options(split, not args.load_last, beam, args.tune, args.output, bool(args.data))
+    options = EvaluationOptions(
+        split, not args.load_last, beam, args.tune, args.output, bool(args.data)
+    )
     return launch(EvaluationJob(config, folder, options), Cluster.from_flags(args))
 
 

@@ -10,9 +10,13 @@ from asr.support import cli
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("sweep", __doc__)
     parser.add_argument(
-        "--grid", nargs="+", action="extend", default=[], metavar="KEY.PATH=A,B",
+        "--grid",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY.PATH=A,B",
         help="the values to try for each key, parted by commas",
-    )  # fmt: skip
+    )
     parser.add_argument("--seeds", nargs="+", type=cli.at_least(0), default=[], metavar="SEED")
     parser.add_argument("--folds", type=cli.at_least(2), metavar="K", help="split by speaker")
     parser.add_argument(

@@ -44,10 +44,10 @@ def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
 
     from asr.distributed.cluster import Cluster, launch_name
     from asr.distributed.launcher import launch
-    from asr.training.job import Options, TrainingJob
+    from asr.training.job import TrainingJob, TrainingOptions
 
     cluster = Cluster.from_flags(args)
-    options = Options(
+    options = TrainingOptions(
         mode=args.mode,
         last_epoch=args.last_epoch,
         launch=launch_name(),
@@ -73,9 +73,11 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=meaning)
     parser.add_argument(
-        "--last_epoch", type=cli.at_least(0), metavar="N",
+        "--last_epoch",
+        type=cli.at_least(0),
+        metavar="N",
         help="with --restore, continue after epoch N",
-    )  # fmt: skip
+    )
     parser.add_argument(
         "--init_from", type=Path, metavar="RUN", help="start from what fits of this run's weights"
     )
@@ -94,9 +96,11 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         debugging.add_argument(flag, action="store_true", default=None, help=meaning)
     debugging.add_argument(
-        "--profile", type=_step_range, metavar="FIRST:LAST",
+        "--profile",
+        type=_step_range,
+        metavar="FIRST:LAST",
         help="write a Chrome trace of these updates, counted from 1, for each rank",
-    )  # fmt: skip
+    )
     return parser
 
 

@@ -17,14 +17,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.inference.recognizer import Recognizer
     from asr.inference.recordings import find_files
     from asr.reporting.delivery import Delivery
-    from asr.reporting.transcripts import Result
+    from asr.reporting.transcripts import TranscribedFile
 
     delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
     args.override += searching
     beam = bool(args.beam or searching)
     recognizer = Recognizer.load(folder, beam=beam, **cli.recognizer_options(args))
     return delivery.send(
-        each if isinstance(each, InputError) else Result(path, each)
+        each if isinstance(each, InputError) else TranscribedFile(path, each)
         for path, each in zip(delivery.paths, recognizer.transcribe_many(delivery.paths))
     )
 

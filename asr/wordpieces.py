@@ -12,10 +12,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("wordpieces", __doc__)
     parser.add_argument("--num_pieces", type=cli.at_least(1), default=1000, help="default: 1000")
     parser.add_argument(
-        "--output", type=Path,
+        "--output",
+        type=Path,
         help="a folder for tokens.txt, lexicon.txt and tokens.model; by default the files that "
         "data.tokens and data.lexicon name",
-    )  # fmt: skip
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
     args = parser.parse_args(argv)
 

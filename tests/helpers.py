@@ -53,10 +53,17 @@ def write_corpus(folder, sizes=(17, 5, 4), in_folders=False):
 def save_encoder(folder, family="Wav2Vec2", **settings):
     library = pytest.importorskip("transformers")
     config = getattr(library, f"{family}Config")(
-        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24,
-        conv_dim=[8] * 3, conv_kernel=[20, 8, 8], conv_stride=[10, 4, 8],
-        num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2, **settings,
-    )  # fmt: skip
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=24,
+        conv_dim=[8] * 3,
+        conv_kernel=[20, 8, 8],
+        conv_stride=[10, 4, 8],
+        num_conv_pos_embeddings=8,
+        num_conv_pos_embedding_groups=2,
+        **settings,
+    )
     torch.manual_seed(0)
     model = getattr(library, f"{family}Model")(config)
     model.save_pretrained(folder)
@@ -146,9 +153,12 @@ class Project:
         with output.open("w", encoding="utf-8") as file:
             process = subprocess.Popen(
                 [*prefix, "-m", "asr.train", *self.flags(*words, **where)],
-                stdout=file, stderr=file, cwd=ROOT, env=os.environ | (env or {}),
+                stdout=file,
+                stderr=file,
+                cwd=ROOT,
+                env=os.environ | (env or {}),
                 start_new_session=True,
-            )  # fmt: skip
+            )
         process.output = lambda: output.read_text(encoding="utf-8")
         try:
             yield process

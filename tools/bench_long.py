@@ -20,7 +20,7 @@ from asr.data import audio
 from asr.data.dataset import Data
 from asr.distributed import memory
 from asr.system.config import load_config
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 
 _RATE = 16_000
 # Seconds, and the deviation of the noise in them.
@@ -28,7 +28,7 @@ _PAUSES = {"0.5 s of zeros": (0.5, 0.0), "1 s of hiss": (1.0, 3e-4), "0.3 s of h
 
 
 def wer(references: list[str], hypotheses: list[str]) -> float:
-    counts = Counts()
+    counts = ErrorCounts()
     for reference, hypothesis in zip(references, hypotheses, strict=True):
         counts.add_transcript(reference, hypothesis)
     return counts.summary()["wer"]

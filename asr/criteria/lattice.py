@@ -40,9 +40,12 @@ class Lattice(NamedTuple):
         arcs = max((each.sources.shape[1] for each in lattices), default=1)
         size = (len(lattices), max([states, *(each.labels.shape[1] for each in lattices)]))
         joined = cls(
-            np.zeros(size, np.int64), np.full((size[0], arcs, size[1]), NONE, np.int32),
-            np.zeros(size, bool), np.zeros(size, bool), np.zeros(size[0], np.int64),
-        )  # fmt: skip
+            np.zeros(size, np.int64),
+            np.full((size[0], arcs, size[1]), NONE, np.int32),
+            np.zeros(size, bool),
+            np.zeros(size, bool),
+            np.zeros(size[0], np.int64),
+        )
         for row, lattice in enumerate(lattices):
             for whole, part in zip(joined, lattice):
                 whole[row : row + 1][tuple(slice(size) for size in part.shape)] = part
@@ -91,9 +94,12 @@ def spelling(pieces: ndarray, blank: int | None, forced: bool, allow_repeats: bo
     sources = np.vstack([itself, np.where(allowed, before, NONE)])
     may_be_outer = is_blank | (not forced)
     return Lattice(
-        labels[None], sources[None], ((start == 0) & may_be_outer)[None],
-        ((end == places - 1) & may_be_outer)[None], np.array([len(labels)]),
-    )  # fmt: skip
+        labels[None],
+        sources[None],
+        ((start == 0) & may_be_outer)[None],
+        ((end == places - 1) & may_be_outer)[None],
+        np.array([len(labels)]),
+    )
 
 
 def chain(labels: Sequence[int], blank: int | None) -> Lattice:

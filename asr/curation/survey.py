@@ -24,7 +24,7 @@ _SILENCE = 2 / 2**15
 _TAG_EFFECTS = {"token": "each one token", "drop": "dropped", "letters": "read as ordinary text"}
 
 
-class _Heard(NamedTuple):
+class _Decoded(NamedTuple):
     utterance: Utterance
     error: audio.AudioError | None = None
     seconds: float = 0.0
@@ -42,8 +42,8 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
     for name in names or splits.names():
         corpus, result = splits.whole(name), SplitSurvey(name)
         surveyor.findings += corpus.findings
-        for heard in parallel_map(_listen, corpus, len(corpus), f"Reading {name}"):
-            surveyor.inspect(heard, result)
+        for decoded in parallel_map(_decode, corpus, len(corpus), f"Reading {name}"):
+            surveyor.inspect(decoded, result)
         result.speakers.discard("")
         if surveyor.unseen:
             unseen = shortlist(map(repr, sorted(surveyor.unseen)), 20)
@@ -62,13 +62,13 @@ def _tags_in(splits: Splits, name: str) -> collections.Counter[str]:
     return sum(map(collections.Counter, tags), collections.Counter())
 
 
-def _listen(utterance: Utterance) -> _Heard:
+def _decode(utterance: Utterance) -> _Decoded:
     try:
         samples, rate = audio.decode(utterance.audio)
     except audio.AudioError as error:
-        return _Heard(utterance, error)
+        return _Decoded(utterance, error)
     digest = hashlib.blake2b(samples.tobytes(), digest_size=12).digest()
-    return _Heard(utterance, None, len(samples) / rate, rate, np.ptp(samples) <= _SILENCE, digest)
+    return _Decoded(utterance, None, len(samples) / rate, rate, np.ptp(samples) <= _SILENCE, digest)
 
 
 class _Surveyor:
@@ -85,24 +85,24 @@ class _Surveyor:
         except InputError as error:  # The audio is still worth checking.
             self.findings.append(Finding("no alphabet", "the config", str(error)))
 
-    def inspect(self, heard: _Heard, split: SplitSurvey) -> None:
-        utterance = heard.utterance
+    def inspect(self, decoded: _Decoded, split: SplitSurvey) -> None:
+        utterance = decoded.utterance
         split.utterances += 1
         split.speakers.add(utterance.speaker)
         split.characters.update(utterance.text)
         for character in set(utterance.text) - split.first_seen.keys():
             split.first_seen[character] = utterance.origin
         self._inspect_text(utterance, split.name)
-        self._inspect_overlap(heard, split.name)
-        if heard.error:
-            self._report(heard.error.kind, utterance, str(heard.error))
+        self._inspect_overlap(decoded, split.name)
+        if decoded.error:
+            self._report(decoded.error.kind, utterance, str(decoded.error))
             return
-        split.seconds.append(heard.seconds)
-        split.rates[heard.rate] += 1
-        if heard.is_silent and utterance.text:
+        split.seconds.append(decoded.seconds)
+        split.rates[decoded.rate] += 1
+        if decoded.is_silent and utterance.text:
             message = f"{utterance.audio.source} is silent here. Replace it or remove the entry."
             self._report("silent audio", utterance, message)
-        measured = utterance._replace(seconds=heard.seconds)
+        measured = utterance._replace(seconds=decoded.seconds)
         if self.system and (reason := target_fit.misfit(measured, self.data, self.system)):
             self._report("target too long", utterance, f"{reason}. {target_fit.ADVICE}")
 
@@ -124,9 +124,9 @@ class _Surveyor:
                 )
                 self._report("word missing from the lexicon", utterance, message)
 
-    def _inspect_overlap(self, heard: _Heard, split: str) -> None:
-        utterance = heard.utterance
-        digest = b"" if heard.is_silent else heard.digest
+    def _inspect_overlap(self, decoded: _Decoded, split: str) -> None:
+        utterance = decoded.utterance
+        digest = b"" if decoded.is_silent else decoded.digest
         # A corpus of one speaker leaves us no other to hold out.
         ours = (
             split == "validation"

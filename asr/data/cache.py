@@ -16,20 +16,20 @@ Loaded = TypeVar("Loaded")
 Stamps = dict[str, tuple[int, int]]
 
 verified: Stamps = {}  # The folders that this process found or made current.
-_vouched: Stamps = {}
+_trusted: Stamps = {}
 
 
 @contextlib.contextmanager
-def vouching(stamps: Stamps) -> Iterator[None]:
+def trusting(stamps: Stamps) -> Iterator[None]:
     """In this block, the folders that another process has just verified are taken as current.
 
     Or each rank would ask the file system about every audio file again.
     """
-    _vouched.update(stamps)
+    _trusted.update(stamps)
     try:
         yield
     finally:
-        _vouched.clear()
+        _trusted.clear()
 
 
 def cache_root(configured: str | None) -> Path:
@@ -84,6 +84,6 @@ def _stamp(folder: Path) -> tuple[int, int]:
 
 def _usable(folder: Path, is_current: Callable[[Path], bool]) -> bool:
     try:
-        return _vouched.get(str(folder)) == _stamp(folder) or is_current(folder)
+        return _trusted.get(str(folder)) == _stamp(folder) or is_current(folder)
     except (OSError, ValueError, KeyError, EOFError):  # Missing or damaged.
         return False

@@ -75,9 +75,12 @@ class Data:
         own = self._own_preprocessor
         graphemes = sorted(own.graphemes_to_index, key=own.graphemes_to_index.get)
         return Preprocessor(
-            TokenTable(list(own.tokens)), graphemes, getattr(own, "lexicon", None),
-            prepend_wordsep=self.config.prepend_wordsep, grapheme_targets=self.grapheme_targets,
-        )  # fmt: skip
+            TokenTable(list(own.tokens)),
+            graphemes,
+            getattr(own, "lexicon", None),
+            prepend_wordsep=self.config.prepend_wordsep,
+            grapheme_targets=self.grapheme_targets,
+        )
 
     def hypothesis(self, tokens: list[int]) -> str:
         """Predicted tokens as words parted by spaces."""
@@ -132,9 +135,13 @@ class Data:
         cache = None
         if config.cache_features:
             cache = open_feature_cache(
-                corpus, self.frontend.to_cache, self.frontend.cache_key, config.sample_rate,
-                config.augment.speeds if training else [1.0], cache_root(config.cache_dir),
-            )  # fmt: skip
+                corpus,
+                self.frontend.to_cache,
+                self.frontend.cache_key,
+                config.sample_rate,
+                config.augment.speeds if training else [1.0],
+                cache_root(config.cache_dir),
+            )
         seed = self.seed if training else None
         return CorpusExamples(corpus, self.preprocessor, self.frontend, config, seed, cache)
 
@@ -163,11 +170,9 @@ class Data:
             ]:
                 effect = "References follow it" if config.text.version > 1 else "References do not"
                 log.warning(
-                    "%s has a normaliser of its own, which writes %s. %s. A model from "
-                    "asr.wordpieces leaves the text alone.",
-                    config.tokens,
-                    shortlist(changes),
-                    effect,
+                    f"{config.tokens} has a normaliser of its own, which writes "
+                    f"{shortlist(changes)}. {effect}. A model from asr.wordpieces leaves the text "
+                    "alone."
                 )
 
     def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
@@ -188,9 +193,10 @@ class Data:
             raise InputError(f"{utterance.origin}: {explain_unknown(unknown[0], self.config)}")
         if utterance:
             log.info(
-                "The %s split has characters that the tokens lack, such as %s (%s). They count as "
-                "errors.", split, shortlist(map(repr, dict.fromkeys(unknown))), utterance.origin,
-            )  # fmt: skip
+                f"The {split} split has characters that the tokens lack, such as "
+                f"{shortlist(map(repr, dict.fromkeys(unknown)))} ({utterance.origin}). They count "
+                "as errors."
+            )
 
     @functools.cached_property
     def _own_preprocessor(self) -> Any:
@@ -234,9 +240,9 @@ class Data:
         values = dict(self.config) | {"text": text}
         if unused := [name for name in names if values[name] != defaults[name].default]:
             log.warning(
-                "%s has a Dataset of its own, so these settings have no effect: %s.",
-                self.config.dataset, ", ".join(f"data.{name}" for name in unused),
-            )  # fmt: skip
+                f"{self.config.dataset} has a Dataset of its own, so these settings have no "
+                f"effect: {', '.join(f'data.{name}' for name in unused)}."
+            )
 
 
 def explain_unknown(unit: str, config: DataConfig) -> str:

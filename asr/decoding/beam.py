@@ -25,16 +25,16 @@ _SLACK = 2.0
 
 
 @dataclass(eq=False, slots=True)
-class _Text:
+class _Prefix:
     words: tuple[str, ...]
     partial: str
     lm_state: Hashable
-    paid: float  # The weighted scores of the complete words.
-    expected: float  # The same, with the outlook of the partial one.
-    after: dict[str, "_Text | None"] = field(default_factory=dict)
+    word_scores: float  # The weighted scores of the complete words.
+    with_lookahead: float  # The same, with the lookahead of the partial one.
+    after: dict[str, "_Prefix | None"] = field(default_factory=dict)
 
 
-_Key = tuple[_Text, int, str]  # With the last class, and the token that could be repeated.
+_Key = tuple[_Prefix, int, str]  # With the last class, and the token that could be repeated.
 # The summed score, the best single contribution to it, and that one's path as nested pairs.
 _Beam = dict[_Key, list[Any]]
 
@@ -51,7 +51,7 @@ class BeamSearch:
 
     def search(self, scores: ndarray, transitions: ndarray | None = None) -> list[Hypothesis]:
         """The best transcripts of `scores` [frames, classes], under ASG's `transitions` if any."""
-        texts = _Texts(self.vocabulary, self.config)
+        texts = _Prefixes(self.vocabulary, self.config)
         classes = scores.shape[1]
         # Row j scores the moves from class j, and the last row, -1, the first label.
         moves = [[0.0] * classes] * (classes + 1)
@@ -75,7 +75,7 @@ class BeamSearch:
         scores: list[float],
         moves: list[list[float]],
         tops: list[float],
-        texts: "_Texts",
+        texts: "_Prefixes",
     ) -> _Beam:
         """`labels` and `scores` are one frame's, from the best down."""
         config, write = self.config, self.labels.write
@@ -83,9 +83,9 @@ class BeamSearch:
         kept: list[float] = []  # A heap of the best ranks so far.
         floor = best = -math.inf
         for (text, last, repeatable), (score, _, path) in beam.items():
-            hope = score + text.paid + max(config.word_score, 0) + tops[last]
+            upper_bound = score + text.word_scores + max(config.word_score, 0) + tops[last]
             for label, emitted in zip(labels, scores):
-                if hope + emitted < floor:
+                if upper_bound + emitted < floor:
                     break
                 written, next_repeatable = (
                     ("", repeatable) if label == last else write(label, repeatable)
@@ -99,17 +99,17 @@ class BeamSearch:
                         entry[1:] = total, (label, path)
                     continue
                 following[key] = [total, total, (label, path)]
-                best = max(best, rank := total + longer.expected)
+                best = max(best, rank := total + longer.with_lookahead)
                 floor = max(floor, best - config.beam_threshold)
                 if len(kept) < config.beam_size:
                     heapq.heappush(kept, rank)
                 else:
                     heapq.heappushpop(kept, rank)
                     floor = max(floor, kept[0] - _SLACK)
-        ranked = sorted(following.items(), key=lambda item: -item[1][0] - item[0][0].expected)
+        ranked = sorted(following.items(), key=lambda item: -item[1][0] - item[0][0].with_lookahead)
         return dict(ranked[: config.beam_size])
 
-    def _rank(self, beam: _Beam, texts: "_Texts") -> list[Hypothesis]:
+    def _rank(self, beam: _Beam, texts: "_Prefixes") -> list[Hypothesis]:
         ended = [(texts.extend(text, WORDSEP), entry) for (text, _, _), entry in beam.items()]
         whole = [(text, entry) for text, entry in ended if text]
         # If all are in the middle of a word, that is better written than lost.
@@ -117,7 +117,9 @@ class BeamSearch:
         totals: dict[str, float] = {}
         paths: dict[str, Any] = {}
         for text, (score, _, path) in whole:
-            score += text.paid + self.config.lm_weight * self.vocabulary.finish(text.lm_state)
+            score += text.word_scores + self.config.lm_weight * self.vocabulary.finish(
+                text.lm_state
+            )
             name = " ".join(text.words)
             totals[name] = _log_add(totals.get(name, -math.inf), score)
             paths.setdefault(name, path)
@@ -125,31 +127,31 @@ class BeamSearch:
         return [Hypothesis(name, totals[name], _unwind(paths[name])) for name in best]
 
 
-class _Texts:
+class _Prefixes:
     """One object for each text that a search has met."""
 
     def __init__(self, vocabulary: Vocabulary, config: DecodeConfig) -> None:
         self.vocabulary, self.config = vocabulary, config
-        self.empty = _Text((), "", vocabulary.start(), 0.0, 0.0)
-        self._known: dict[tuple[tuple[str, ...], str], _Text] = {((), ""): self.empty}
+        self.empty = _Prefix((), "", vocabulary.start(), 0.0, 0.0)
+        self._known: dict[tuple[tuple[str, ...], str], _Prefix] = {((), ""): self.empty}
 
-    def extend(self, text: _Text, written: str) -> _Text | None:
+    def extend(self, text: _Prefix, written: str) -> _Prefix | None:
         """None if the lexicon forbids it."""
         if written not in text.after:
             text.after[written] = self._extend(text, written)
         return text.after[written]
 
-    def close(self, text: _Text) -> _Text:
+    def close(self, text: _Prefix) -> _Prefix:
         config, vocabulary, words = self.config, self.vocabulary, (*text.words, text.partial)
         if (words, "") not in self._known:
             state, score = vocabulary.score(text.lm_state, text.partial)
             if vocabulary.lm and text.partial not in vocabulary.words:
                 score += config.unknown_score
-            paid = text.paid + config.lm_weight * score + config.word_score
-            self._known[words, ""] = _Text(words, "", state, paid, paid)
+            word_scores = text.word_scores + config.lm_weight * score + config.word_score
+            self._known[words, ""] = _Prefix(words, "", state, word_scores, word_scores)
         return self._known[words, ""]
 
-    def _extend(self, text: _Text, written: str) -> _Text | None:
+    def _extend(self, text: _Prefix, written: str) -> _Prefix | None:
         vocabulary, config = self.vocabulary, self.config
         for number, letters in enumerate(written.split(WORDSEP)):
             if number and text.partial:
@@ -158,12 +160,12 @@ class _Texts:
                 text = self.close(text)
             key = text.words, text.partial + letters
             if key not in self._known:
-                if (outlook := vocabulary.outlook.get(key[1])) is None:
+                if (lookahead := vocabulary.lookahead.get(key[1])) is None:
                     if vocabulary.closed:
                         return None
-                    outlook = vocabulary.unknown + config.unknown_score if vocabulary.lm else 0.0
-                expected = text.paid + config.lm_weight * outlook
-                self._known[key] = _Text(*key, text.lm_state, text.paid, expected)
+                    lookahead = vocabulary.unknown + config.unknown_score if vocabulary.lm else 0.0
+                with_lookahead = text.word_scores + config.lm_weight * lookahead
+                self._known[key] = _Prefix(*key, text.lm_state, text.word_scores, with_lookahead)
             text = self._known[key]
         return text
 

@@ -19,13 +19,13 @@ class Vocabulary:
         empty = lm.start(at_sentence_start=False) if lm else None
         self.unknown = lm.score(empty, UNKNOWN)[1] if lm else 0.0
         # The best score of a word that starts so. Without it, a hypothesis in the middle of a word
-        # would outrank those that have paid for theirs.
-        self.outlook: dict[str, float] = {}
+        # would outrank those whose words are already scored.
+        self.lookahead: dict[str, float] = {}
         for written, name in words.items():
             score = lm.score(empty, name)[1] if lm else 0.0
             for size in range(1, len(written) + 1):
-                if score > self.outlook.get(written[:size], -math.inf):
-                    self.outlook[written[:size]] = score
+                if score > self.lookahead.get(written[:size], -math.inf):
+                    self.lookahead[written[:size]] = score
 
     def start(self) -> Hashable:
         return self.lm.start() if self.lm else None

@@ -34,9 +34,8 @@ class Cluster:
         cluster = _under_torchrun(cluster) or _under_srun(cluster) or cluster
         if cluster.rank is None and not args.world_size and _number("SLURM_NTASKS", 1) > 1:
             log.warning(
-                "Slurm has granted %s tasks, but srun did not start this command, so it runs as "
-                "one rank. Put srun before it, or pass --world_size.",
-                os.environ["SLURM_NTASKS"],
+                f"Slurm has granted {os.environ['SLURM_NTASKS']} tasks, but srun did not start "
+                "this command, so it runs as one rank. Put srun before it, or pass --world_size."
             )
         cluster = replace(cluster, restarts=cluster.restarts + _number("SLURM_RESTART_COUNT", 0))
         if args.world_size not in (None, cluster.size):

@@ -27,7 +27,7 @@ class DataJob:
         if self._data is None:
             log.disabled = self._is_copy  # The process that prepared the job has said it all.
             try:
-                with cache.vouching(self._verified):
+                with cache.trusting(self._verified):
                     self._data = self.open_data()
                     if self._is_copy:
                         self.open_splits(self._data)

@@ -77,7 +77,7 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int, timeout: timedelta
         question = os.urandom(8).hex()
         store.set(f"asr/asks/{rank}", question)
         prefix = store.get(f"asr/answer/{question}").decode()
-        store.set(f"asr/heard/{question}", "yes")
+        store.set(f"asr/received/{question}", "yes")
         return dist.PrefixStore(prefix, store)
     prefix, waiting = f"asr/{os.urandom(8).hex()}", set(range(1, size))
     deadline = time.monotonic() + timeout.total_seconds()
@@ -85,7 +85,7 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int, timeout: timedelta
         for other in sorted(waiting):
             question = store.get(f"asr/asks/{other}").decode()
             answer = store.compare_set(f"asr/answer/{question}", "", prefix).decode()
-            if answer == prefix and store.check([f"asr/heard/{question}"]):
+            if answer == prefix and store.check([f"asr/received/{question}"]):
                 waiting.remove(other)
         if time.monotonic() > deadline:
             raise RuntimeError(f"the ranks {sorted(waiting)} never came")

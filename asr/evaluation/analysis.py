@@ -7,7 +7,7 @@ from typing import Any
 from asr.data.batching.examples import CorpusExamples
 from asr.data.corpus.splits import EVERYTHING
 from asr.data.dataset import Data
-from asr.evaluation.meters import Tally, Transcript
+from asr.evaluation.meters import ScoredUtterance, Tally
 from asr.support.files import as_json, write_atomically, writing
 from asr.text import mistakes
 
@@ -75,7 +75,7 @@ def write_worst(run: Path, data: Data, split: str, tally: Tally) -> None:
         write_atomically(run / "worst.json", content)
 
 
-def _with_distinct_ids(transcripts: list[Transcript]) -> list[Transcript]:
+def _with_distinct_ids(transcripts: list[ScoredUtterance]) -> list[ScoredUtterance]:
     """A corpus may give two recordings one id, and sclite takes no spaces or brackets in it."""
     taken: set[str] = set()
     last_number: dict[str, int] = {}  # Or many rows with one id would each count from 1.
@@ -95,7 +95,7 @@ def _trn_name(identifier: str) -> str:
     return re.sub(r"[\s()]", "_", identifier)
 
 
-def _describe(data: Data, split: str, transcript: Transcript) -> dict[str, Any]:
+def _describe(data: Data, split: str, transcript: ScoredUtterance) -> dict[str, Any]:
     row: dict[str, Any] = {**transcript.as_row(), "speaker": "", "seconds": None, "audio": None}
     if isinstance(examples := data.examples(split), CorpusExamples):
         utterance = examples.corpus[transcript.position]

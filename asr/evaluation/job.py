@@ -50,7 +50,7 @@ _CHOOSING = ("data_path", "splits", "audio_root", "columns", "num_samples", "fol
 
 
 @dataclass(frozen=True)
-class Options:
+class EvaluationOptions:
     split: str
     best: bool = True
     beam: bool = False
@@ -60,7 +60,7 @@ class Options:
 
 
 class EvaluationJob(DataJob):
-    def __init__(self, config: Config, folder: Path, options: Options) -> None:
+    def __init__(self, config: Config, folder: Path, options: EvaluationOptions) -> None:
         if model_entry(
             config
         ).raw_audio():  # One pass is all that a cache of its states would save.
@@ -127,7 +127,7 @@ class EvaluationJob(DataJob):
             self._holdout = self._data = None  # It is another corpus, with a holdout of its own.
             self.open_splits(self.data)
         if self._is_other_data and self.data.splits and self.data.splits.holdout.unit:
-            log.info("%s", _DATA_ADVICE)
+            log.info(_DATA_ADVICE)
 
     def _default_output(self) -> Path:
         """`eval/SPLIT`, unless other data would replace the results that are there."""
@@ -180,14 +180,15 @@ class EvaluationJob(DataJob):
     def _tuned(self, beam: BeamSearch, system: System, scorer: Scorer) -> BeamSearch:
         split = self.config.evaluation.validation_sets[0]
         trials = tuning.tune(beam, system, scorer, split)
+        lm_weight, word_score, wer = trials[0]
         log.info(
-            "Of %d trials on %s, --lm_weight %g --word_score %g gives the lowest WER, %.3f.",
-            len(trials), split, *trials[0],
-        )  # fmt: skip
+            f"Of {len(trials)} trials on {split}, --lm_weight {lm_weight:g} --word_score "
+            f"{word_score:g} gives the lowest WER, {wer:.3f}."
+        )
         if scorer.group.rank == 0:
             content = {"split": split, "trials": [each._asdict() for each in trials]}
             write_output(self.output / "tuning.json", as_json(content, indent=1))
-        return beam.with_weights(*trials[0][:2])
+        return beam.with_weights(lm_weight, word_score)
 
     def _open_vocabulary(self) -> Vocabulary:
         if not self._vocabulary:

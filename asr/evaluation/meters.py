@@ -13,13 +13,13 @@ from asr.data.batching.batch import Batch
 from asr.decoding.decoder import Hypothesis
 from asr.distributed.device import HostCopy, make_current
 from asr.system.system import Output, System
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 
 # How far the host may run ahead of the scoring, in batches.
 _MAX_BACKLOG = 256
 
 
-class Transcript(NamedTuple):
+class ScoredUtterance(NamedTuple):
     position: int  # In its split.
     id: str
     reference: str
@@ -34,11 +34,11 @@ class Transcript(NamedTuple):
 class Tally:
     """What one rank, or all of them, found in some batches."""
 
-    counts: Counts = field(default_factory=Counts)
+    counts: ErrorCounts = field(default_factory=ErrorCounts)
     too_long: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     skipped: dict[int, list[str]] = field(default_factory=dict)  # Updates and their utterances.
-    transcripts: list[Transcript] = field(default_factory=list)
+    transcripts: list[ScoredUtterance] = field(default_factory=list)
 
     def __add__(self, other: "Tally") -> "Tally":
         updates = sorted({*self.skipped, *other.skipped})
@@ -97,7 +97,9 @@ class Meter:
             best_path = self._criterion.unpack(labels[row, : num_labels[row]].tolist())
             text = nbest[0].text if nbest else self._to_words(best_path)
             self._count(
-                Transcript(batch.positions[row], identifier, batch.references[row], text, nbest)
+                ScoredUtterance(
+                    batch.positions[row], identifier, batch.references[row], text, nbest
+                )
             )
             loss = float(losses[row])
             if not fits[row]:
@@ -114,9 +116,9 @@ class Meter:
             counts.unreadable += 1
             tally.unreadable.append(example.error or example.id)
             if not self._training:  # Leaving it out would flatter the error rate.
-                self._count(Transcript(example.position, example.id, example.reference, ""))
+                self._count(ScoredUtterance(example.position, example.id, example.reference, ""))
 
-    def _count(self, utterance: Transcript) -> None:
+    def _count(self, utterance: ScoredUtterance) -> None:
         self._tally.counts.add_transcript(utterance.reference, utterance.hypothesis)
         if not self._training:
             self._tally.transcripts.append(utterance)

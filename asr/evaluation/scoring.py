@@ -22,7 +22,7 @@ from asr.support.imports import import_plugin
 from asr.support.log import log
 from asr.system.feeding import DataFault, feed
 from asr.system.system import Output, System
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 
 Scores = dict[str, Any]
 Metric = Callable[[list[str], list[str]], float]
@@ -36,7 +36,7 @@ def load_metrics(config: Config) -> dict[str, Metric]:
         metrics[name] = found() if isinstance(found, type) else found
         if not callable(metrics[name]):
             raise InputError(f"{key}: {reference} must be callable with references and hypotheses.")
-        if name in Counts().summary():
+        if name in ErrorCounts().summary():
             raise InputError(f"{key} has the name of a built-in count. Rename it.")
     return metrics
 
@@ -56,7 +56,7 @@ class Scorer:
             tallies = {name: self.score(system, self.plan(name, limit)) for name in names}
         return tallies, {name: self.summary(tally) for name, tally in tallies.items()}
 
-    def criteria(self, tallies: dict[str, Tally]) -> list[Any]:
+    def conditions(self, tallies: dict[str, Tally]) -> list[Any]:
         """All that a validation's monitored score depends on, but for the weights."""
         keys, (split, tally) = self.config.evaluation, next(iter(tallies.items()))
         fingerprint = None
@@ -128,8 +128,8 @@ class Scorer:
 def log_omissions(tally: Tally, split: str) -> None:
     if tally.too_long:
         log.warning(
-            "%d %s targets are too long for their frames, so they count in CER and WER but not in "
-            "the loss: %s.", len(tally.too_long), split, shortlist(sorted(tally.too_long), 20),
-        )  # fmt: skip
+            f"{len(tally.too_long)} {split} targets are too long for their frames, so they count "
+            f"in CER and WER but not in the loss: {shortlist(sorted(tally.too_long), 20)}."
+        )
     for error in sorted(tally.unreadable):
-        log.warning("Scored as all wrong in the %s split: %s", split, error)
+        log.warning(f"Scored as all wrong in the {split} split: {error}")

@@ -102,10 +102,15 @@ def _trace(system: System, path: Path) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
-                _Graph(system).eval(), _noise(_TRACED_SECONDS, system.frontend.sample_rate), path,
-                input_names=["audio", "lengths"], output_names=["scores", "num_frames"],
-                dynamic_axes=axes, opset_version=17, dynamo=False,
-            )  # fmt: skip
+                _Graph(system).eval(),
+                _noise(_TRACED_SECONDS, system.frontend.sample_rate),
+                path,
+                input_names=["audio", "lengths"],
+                output_names=["scores", "num_frames"],
+                dynamic_axes=axes,
+                opset_version=17,
+                dynamo=False,
+            )
     except RuntimeError as error:
         raise RunError(f"This model cannot be exported: {str(error).splitlines()[0]}") from None
 

@@ -74,7 +74,9 @@ class Attention(nn.Module):
         self.inputs = nn.Linear(width, 3 * width)
         self.output = nn.Linear(width, width)
 
-    def forward(self, projected: Tensor, lengths: Tensor, barrier: Tensor, turns: Tensor) -> Tensor:
+    def forward(
+        self, projected: Tensor, lengths: Tensor, attention_bias: Tensor, turns: Tensor
+    ) -> Tensor:
         """What lies between the products with the two weights."""
         batch, frames, _ = projected.shape
         query, key, value = (
@@ -83,9 +85,9 @@ class Attention(nn.Module):
         )
         if query.is_cpu and query.dtype == torch.bfloat16 and frames <= _MOST_UNFUSED_FRAMES:
             scores = (query * self.head_size**-0.5) @ key.transpose(2, 3)
-            attended = scores.add_(barrier).softmax(-1) @ value
+            attended = scores.add_(attention_bias).softmax(-1) @ value
         else:
-            attended = F.scaled_dot_product_attention(query, key, value, barrier)
+            attended = F.scaled_dot_product_attention(query, key, value, attention_bias)
         return attended.transpose(1, 2).flatten(2)
 
 
@@ -128,10 +130,15 @@ class ConformerBlock(nn.Module):
                 parameter.detach().mul_(0.1)
 
     def forward(
-        self, hidden: Tensor, lengths: Tensor, barrier: Tensor, turns: Tensor, masks: Sequence[Mask]
+        self,
+        hidden: Tensor,
+        lengths: Tensor,
+        attention_bias: Tensor,
+        turns: Tensor,
+        masks: Sequence[Mask],
     ) -> Tensor:
-        """The products have the type of `barrier`, and the residual stream that of `hidden`."""
-        layers, dtype = self._linear_layers(), barrier.dtype
+        """The products have the type of `attention_bias`, and the residual stream that of `hidden`."""
+        layers, dtype = self._linear_layers(), attention_bias.dtype
         weights = dict(zip(layers, cast_together([layer.weight for layer in layers], dtype)))
 
         def product(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -154,7 +161,7 @@ class ConformerBlock(nn.Module):
         inner = feed_forward(first["1"], normed, masks[0])
         hidden, normed = add(first["4"], inner, masks[1], 0.5, attention.norm)
 
-        inner = attention(product(attention.inputs, normed), lengths, barrier, turns)
+        inner = attention(product(attention.inputs, normed), lengths, attention_bias, turns)
         hidden, normed = add(attention.output, inner, masks[2], 1.0, convolution.gated["0"])
 
         inner = convolution(product(convolution.gated["1"], normed), lengths)
@@ -246,17 +253,22 @@ class Conformer(Model):
         hidden, dtype = self.subsampling(features, lengths)
         lengths = self.output_lengths(lengths)
         hidden = self.dropout(hidden, lengths)
-        barrier, turns = _barrier(hidden, lengths, dtype), _turns(hidden, self.head_size)
+        attention_bias, turns = (
+            _attention_bias(hidden, lengths, dtype),
+            _turns(hidden, self.head_size),
+        )
         size = ConformerBlock.num_masks
         masks, outputs = self.dropout.draw(size * len(self.layers), hidden), []
         for number, block in enumerate(self.layers, 1):
-            hidden = block(hidden, lengths, barrier, turns, masks[(number - 1) * size :][:size])
+            hidden = block(
+                hidden, lengths, attention_bias, turns, masks[(number - 1) * size :][:size]
+            )
             if number in self.intermediate_layers or number == len(self.layers):
                 outputs.append(hidden)
         return outputs
 
 
-def _barrier(hidden: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
+def _attention_bias(hidden: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
     """What attention adds to its scores: [batch, 1, 1, frames], far below zero in the padding.
 
     A GPU's fused attention wants rows that start at multiples of 16, or each layer pads them anew.

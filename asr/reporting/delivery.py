@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from asr.reporting.transcripts import FORMATS, Result
+from asr.reporting.transcripts import FORMATS, TranscribedFile
 from asr.support.errors import InputError
 from asr.support.files import refuse_to_replace, write_output
 
@@ -36,7 +36,7 @@ class Delivery:
         refuse_to_replace(self.targets, overwrite)
         self.names = _recording_names(self.paths) if form == "ctm" else [""] * len(files)
 
-    def send(self, results: Iterable[Result | InputError]) -> int:
+    def send(self, results: Iterable[TranscribedFile | InputError]) -> int:
         """One fault does not cost the other recordings their results. Return the exit status."""
         status = 0
         for number, result in enumerate(results):

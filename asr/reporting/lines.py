@@ -3,22 +3,24 @@
 import math
 from collections.abc import Mapping
 
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 
 
-def scores(counts: Counts) -> str:
+def scores(counts: ErrorCounts) -> str:
     summary = counts.summary()
     return _three({key: math.nan if summary[key] is None else summary[key] for key in _NAMES})
 
 
-def epoch_complete(epoch: int, updates: int, counts: Counts, seconds: float, rate: float) -> str:
+def epoch_complete(
+    epoch: int, updates: int, counts: ErrorCounts, seconds: float, rate: float
+) -> str:
     return (
         f"Epoch {epoch} complete. nUpdates {updates}, {scores(counts)}, "
         f"Time {seconds:.3f} (s), LR {rate:.3f}"
     )
 
 
-def validation(counts: Counts, best: Mapping[str, float]) -> str:
+def validation(counts: ErrorCounts, best: Mapping[str, float]) -> str:
     return f"Validation Set: {scores(counts)}, {_three(best, 'Best ')}"
 
 

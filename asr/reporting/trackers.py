@@ -13,10 +13,10 @@ from asr.reporting.records import Record
 from asr.support.files import as_json, read_json, write_atomically
 from asr.support.imports import import_extra
 from asr.support.log import log
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 
 _CLOSING_SECONDS = 60
-_COUNTS = Counts().summary().keys() - set(SCORES)
+_COUNTS = ErrorCounts().summary().keys() - set(SCORES)
 # The order of the records that share an update.
 _EVENTS = ("step", "validation", "epoch", "test")
 
@@ -72,7 +72,7 @@ class Tracker:
         if self._thread.is_alive():
             self._thread.join(_CLOSING_SECONDS)
         if self._thread.is_alive():
-            log.warning("%s did not finish in time. metrics.jsonl is whole.", type(self).__name__)
+            log.warning(f"{type(self).__name__} did not finish in time. metrics.jsonl is whole.")
 
     def mirror(self, records: Iterator[Record]) -> None:
         raise NotImplementedError
@@ -83,7 +83,7 @@ class Tracker:
             self.mirror(iter(self._records.get, None))
         except Exception as error:
             name = type(self).__name__
-            log.warning("%s failed, and training goes on without it: %s", name, error)
+            log.warning(f"{name} failed, and training goes on without it: {error}")
 
 
 class TensorBoard(Tracker):
@@ -126,10 +126,14 @@ class WeightsAndBiases(Tracker):
         state = read_json(path) if path.exists() else state
         write_atomically(path, as_json(state))
         run = wandb.init(
-            project=self.config.log.wandb, id=state["id"], name=self.folder.resolve().parent.name,
-            resume="allow", dir=str(self.folder), config=self.config.model_dump(),
+            project=self.config.log.wandb,
+            id=state["id"],
+            name=self.folder.resolve().parent.name,
+            resume="allow",
+            dir=str(self.folder),
+            config=self.config.model_dump(),
             settings=wandb.Settings(console="off", quiet=True),
-        )  # fmt: skip
+        )
         with run:
             run.define_metric("*", step_metric="updates")
             for record in records:

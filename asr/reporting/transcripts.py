@@ -13,18 +13,18 @@ from asr.text.transcripts import Transcript, Word, join_words
 _CUE_COLUMNS, _CUE_SECONDS, _CUE_GAP_SECONDS = 42, 7.0, 0.8
 
 
-class Result(NamedTuple):
+class TranscribedFile(NamedTuple):
     path: str
     transcript: Transcript
     seconds: float = 0.0  # The recording's length, which only TextGrid needs.
     name: str = ""  # What a CTM calls it.
 
 
-def as_text(result: Result) -> str:
+def as_text(result: TranscribedFile) -> str:
     return f"{result.path}\t{result.transcript}\n"
 
 
-def as_json_line(result: Result) -> str:
+def as_json_line(result: TranscribedFile) -> str:
     path, transcript = result.path, result.transcript
     row = {"path": path, "text": transcript, "words": [w._asdict() for w in transcript.words]}
     if len(transcript.nbest) > 1:
@@ -32,28 +32,28 @@ def as_json_line(result: Result) -> str:
     return as_json(row)
 
 
-def as_srt(result: Result) -> str:
+def as_srt(result: TranscribedFile) -> str:
     return "".join(
         f"{number}\n{_span(cue.words, ',')}\n{cue}\n\n"
         for number, cue in enumerate(_cues(result.transcript), 1)
     )
 
 
-def as_vtt(result: Result) -> str:
+def as_vtt(result: TranscribedFile) -> str:
     return "WEBVTT\n\n" + "".join(
         f"{_span(cue.words, '.')}\n{html.escape(cue, quote=False)}\n\n"
         for cue in _cues(result.transcript)
     )
 
 
-def as_ctm(result: Result) -> str:
+def as_ctm(result: TranscribedFile) -> str:
     return "".join(
         f"{result.name} 1 {start:.3f} {end - start:.3f} {word} {confidence:.4f}\n"
         for word, start, end, confidence in result.transcript.words
     )
 
 
-def as_textgrid(result: Result) -> str:
+def as_textgrid(result: TranscribedFile) -> str:
     """Praat's long form. Its intervals must cover the recording, so pauses get empty ones."""
     intervals, reached = [], 0.0
     for word, start, end, _ in result.transcript.words:
@@ -73,7 +73,7 @@ def as_textgrid(result: Result) -> str:
 
 
 class Format(NamedTuple):
-    render: Callable[[Result], str]
+    render: Callable[[TranscribedFile], str]
     suffix: str
     joins: bool  # Whether several recordings can share one file.
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from asr.config import Config
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 
 
 @dataclass
@@ -15,8 +15,8 @@ class Progress:
     position: int = 0  # Updates done in the current epoch.
     updates: int = 0  # Updates done in all, the skipped ones too.
     seconds: float = 0.0  # Spent training in the current epoch.
-    train: Counts = field(default_factory=Counts)  # Of the current epoch, over all ranks.
-    recent: Counts = field(default_factory=Counts)  # Since the last step record.
+    train: ErrorCounts = field(default_factory=ErrorCounts)  # Of the current epoch, over all ranks.
+    recent: ErrorCounts = field(default_factory=ErrorCounts)  # Since the last step record.
     too_long: list[str] = field(default_factory=list)  # In the current epoch.
     skipped_updates: int = 0  # In the current epoch.
     best: dict[str, float] = field(
@@ -26,7 +26,7 @@ class Progress:
     # The score of the best weights, while they come from later than the point that was restored.
     # Patience and the plateau schedule go by the run's own history, as if it had not been there.
     later_best: float | None = None
-    criteria: list[Any] | None = None  # By which those were scored.
+    criteria: list[Any] | None = None  # The conditions under which those were scored.
     learning_rate: float = 0.0  # Of the last update.
     validated_at: int = -1  # The updates done at the last validation.
     since_best: int = 0  # Validations.
@@ -36,7 +36,7 @@ class Progress:
 
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self.position, self.seconds = epoch, 0, 0.0
-        self.train, self.too_long, self.skipped_updates = Counts(), [], 0
+        self.train, self.too_long, self.skipped_updates = ErrorCounts(), [], 0
 
     def advance(self, seconds: float, learning_rate: float) -> None:
         self.learning_rate = learning_rate
@@ -57,7 +57,7 @@ class Progress:
         return is_best
 
     def rescore_best(self, scores: dict[str, Any], config: Config) -> None:
-        """Take the best weights' scores under criteria that differ from those they won by."""
+        """Take the best weights' scores under other conditions than those they won in."""
         self.best, self.best_monitored, self.later_best = Progress().best, None, None
         self._note_scores(scores, config)
 
@@ -98,7 +98,9 @@ class Progress:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Progress":
-        progress = cls(**{**state, **{key: Counts(**state[key]) for key in ("train", "recent")}})
+        progress = cls(
+            **{**state, **{key: ErrorCounts(**state[key]) for key in ("train", "recent")}}
+        )
         if "learning_rate" not in state and progress.records:
             progress.learning_rate = json.loads(progress.records[-1])["learning_rate"]
         return progress

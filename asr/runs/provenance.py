@@ -53,7 +53,7 @@ def _earlier_starts(path: Path) -> list[Any]:
     try:
         return list(read_json(path)["starts"]) if path.exists() else []
     except (InputError, KeyError, TypeError):  # No reason to refuse to go on with a run.
-        log.warning("%s is damaged, and is kept as %s.", path, path.rename(f"{path}.damaged"))
+        log.warning(f"{path} is damaged, and is kept as {path.rename(f'{path}.damaged')}.")
         return []
 
 

@@ -88,7 +88,7 @@ class Start:
             place = folder.set_aside(folder.description(), "overwritten", copy=True)
             for path in self._aside.pop("overwritten"):
                 path.rename(place / path.name)
-            log.info("The run that was in %s is now in %s.", folder.path, place)
+            log.info(f"The run that was in {folder.path} is now in {place}.")
         for reason in ("replaced", "damaged", "imported"):
             self._set_aside(reason)
 
@@ -106,7 +106,7 @@ class Start:
     def _set_aside(self, reason: str) -> None:
         if paths := self._aside.get(reason):
             place = self.folder.set_aside(paths, reason, copy=reason == "imported")
-            log.info("%s: kept in %s.", shortlist(path.name for path in paths), place)
+            log.info(f"{shortlist(path.name for path in paths)}: kept in {place}.")
 
     def _check_audio_is_there(self) -> None:
         """Under `on_error: skip`, a start during an outage would go on with what is left."""
@@ -120,7 +120,7 @@ class Start:
                 )
             if is_outage(total_before - total, total_before):
                 log.warning(
-                    "The %s split has shrunk from %d to %d utterances.", split, total_before, total
+                    f"The {split} split has shrunk from {total_before} to {total} utterances."
                 )
 
     def _restore(self, last_epoch: int | None) -> None:
@@ -134,7 +134,7 @@ class Start:
             if kept and (manifest := self._verified(kept[-1])) and manifest["position"] == 0:
                 self._load(kept[-1])
                 self._aside["rewound"] = found[: found.index(kept[-1])]
-                log.info("Continuing after epoch %d from its checkpoint %s.", last_epoch, kept[-1])
+                log.info(f"Continuing after epoch {last_epoch} from its checkpoint {kept[-1]}.")
                 return
         damaged = self._aside.setdefault("damaged", [])
         newest = next((p for p in found if p not in damaged and self._verified(p)), None)
@@ -147,9 +147,9 @@ class Start:
         progress = Progress.from_state_dict(self.state["progress"])
         if last_epoch is None:
             log.info(
-                "Continuing from %s: %d epochs and %d updates are done.",
-                newest, progress.epoch, progress.updates,
-            )  # fmt: skip
+                f"Continuing from {newest}: {progress.epoch} epochs and {progress.updates} updates "
+                "are done."
+            )
             return
         if last_epoch > progress.epoch:
             raise InputError(
@@ -157,9 +157,9 @@ class Start:
                 f"{progress.epoch} complete epochs. Lower it, or leave it out."
             )
         log.info(
-            "No checkpoint of epoch %d is kept, so the last weights (%s) continue with the "
-            "schedule set to that epoch.", last_epoch, newest,
-        )  # fmt: skip
+            f"No checkpoint of epoch {last_epoch} is kept, so the last weights ({newest}) continue "
+            "with the schedule set to that epoch."
+        )
         later = [p for p in found if checkpoints.place_of(p)[0] >= last_epoch and p not in damaged]
         per_epoch = len(plan_updates(self.data, self.config, last_epoch))
         trained_with = parse_config(self.state["config"])
@@ -170,9 +170,7 @@ class Start:
         try:
             return checkpoints.verify(checkpoint)
         except checkpoints.Damaged as damage:
-            log.warning(
-                "The checkpoint %s is damaged (%s), and is passed over.", checkpoint, damage
-            )
+            log.warning(f"The checkpoint {checkpoint} is damaged ({damage}), and is passed over.")
             self._aside.setdefault("damaged", []).append(checkpoint)
             return None
 
@@ -208,7 +206,7 @@ class Start:
             )
         load_weights(self.system, self.state["weights"], checkpoint)
         if lines:
-            log.info("The config has changed:\n%s", "\n".join(lines.values()))
+            log.info("\n".join(["The config has changed:", *lines.values()]))
 
     def _import_weights(self, last_epoch: int) -> None:
         """Start from a folder that has only weights, as gtn_applications leaves it."""
@@ -226,9 +224,9 @@ class Start:
         self.state["progress"] = Progress(last_epoch, updates=last_epoch * per_epoch).state_dict()
         self._aside["imported"] = [each for each in self.folder.results() if each.is_file()]
         log.info(
-            "%s has weights alone, so the last weights continue with the schedule set to epoch %d.",
-            path, last_epoch,
-        )  # fmt: skip
+            f"{path} has weights alone, so the last weights continue with the schedule set to "
+            f"epoch {last_epoch}."
+        )
 
 
 def describe(config: Config, data: Data) -> State:

@@ -87,9 +87,8 @@ class RunFolder:
         if foreign:
             place = self.set_aside(foreign, "replaced", copy=True)
             log.info(
-                "The run writes its own %s. What was there is kept in %s.",
-                ", ".join(path.name for path in foreign),
-                place,
+                f"The run writes its own {', '.join(path.name for path in foreign)}. What was "
+                f"there is kept in {place}."
             )
         with writing(self.path, _REASSURANCE):
             for path, content in contents.items():

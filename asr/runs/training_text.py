@@ -19,23 +19,23 @@ _SCRIPT_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class TrainingText:
     counts: dict[str, int]  # Of the training words.
     longest_seconds: float | None
     lm_order: int | None  # Of the folder's lm.arpa.
     segmented: bool | None = None  # Whether spaces part the training text into words, if known.
 
 
-def survey(data: Data) -> Vocabulary:
+def survey(data: Data) -> TrainingText:
     """A module's own `Dataset` gives no text without its features, and so no words."""
     if not data.splits:
-        return Vocabulary({}, None, None)
+        return TrainingText({}, None, None)
     corpus = data.splits.usable("train", training=True)
     sample = np.linspace(0, len(corpus) - 1, min(len(corpus), _SAMPLE)).astype(int).tolist()
     texts = [corpus[position].text for position in sample]
     counts = collections.Counter(word for text in texts for word in text.split())
     segmented = has_words(texts[:: len(texts) // _SCRIPT_SAMPLE + 1])
-    return Vocabulary(dict(counts.most_common()), float(corpus.seconds.max()), None, segmented)
+    return TrainingText(dict(counts.most_common()), float(corpus.seconds.max()), None, segmented)
 
 
 def files(config: Config, data: Data) -> dict[str, str]:
@@ -45,13 +45,13 @@ def files(config: Config, data: Data) -> dict[str, str]:
     return ngram | {"vocabulary.json": as_json(content)}
 
 
-def load(folder: Path) -> Vocabulary:
+def load(folder: Path) -> TrainingText:
     """A folder from gtn_applications has none, and gives an empty one."""
     path = folder / "vocabulary.json"
     if not path.exists():
-        return Vocabulary({}, None, None)
+        return TrainingText({}, None, None)
     with stored_json(path, FORMAT_VERSION) as saved:
-        return Vocabulary(
+        return TrainingText(
             dict(saved["counts"]),
             saved["longest_seconds"],
             saved["lm_order"],

@@ -28,8 +28,8 @@ def take_what_fits(system: System, tokens: list[str], source: Path) -> None:
     if not fitting:
         raise InputError(f"--init_from: no tensor of {origin} fits this model. Use its model keys.")
     system.load_state_dict({name: theirs[name] for name in fitting}, strict=False)
-    log.info("Took %d of %d tensors from %s.", len(fitting), len(ours), origin)
+    log.info(f"Took {len(fitting)} of {len(ours)} tensors from {origin}.")
     if fresh := [name for name in ours if name not in fitting]:
-        log.info("These start afresh: %s.", shortlist(fresh, 100))
+        log.info(f"These start afresh: {shortlist(fresh, 100)}.")
     if unused := [name for name in theirs if name not in ours]:
-        log.info("These have no place here: %s.", shortlist(unused, 100))
+        log.info(f"These have no place here: {shortlist(unused, 100)}.")

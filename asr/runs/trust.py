@@ -44,7 +44,7 @@ def remember(folder: Path, config: Config) -> None:
 
 
 def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool) -> Config:
-    """What an override brings in is the user's own wish."""
+    """What an override brings in is the user's own choice."""
     is_foreign = reads_data and not _note(folder, saved).exists()
     named = _plugins(saved) + (_data_code(saved) if is_foreign else [])
     if needed := [each for each in _plugins(config) + _data_code(config) if each in named]:

@@ -66,7 +66,7 @@ def read_weights(folder: Path, best: bool) -> dict[str, Tensor]:
 def read_preferred(folder: Path, best: bool) -> tuple[dict[str, Tensor], Path]:
     """The best weights if they are wanted and exist, else the last, and the model's file."""
     if best and not weights_path(folder, best=True).exists() and weights_path(folder).exists():
-        log.info("%s has no best weights yet, so the last ones are used.", folder)
+        log.info(f"{folder} has no best weights yet, so the last ones are used.")
         best = False
     return read_weights(folder, best), weights_path(folder, best=best)
 

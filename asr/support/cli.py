@@ -59,9 +59,13 @@ def make_parser(name: str, description: str | None, config: bool = True) -> argp
         "--config", required=config, help="a JSON or YAML file, or a bundled recipe such as digits"
     )
     parser.add_argument(
-        "--override", nargs="+", action="extend", default=[], metavar="KEY.PATH=VALUE",
+        "--override",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY.PATH=VALUE",
         help="change settings; each value is read as JSON, else as text",
-    )  # fmt: skip
+    )
     return parser
 
 
@@ -108,9 +112,11 @@ def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> 
     )
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
     parser.add_argument(
-        "--window_seconds", type=at_least(4, float), metavar="SECONDS",
+        "--window_seconds",
+        type=at_least(4, float),
+        metavar="SECONDS",
         help="longer recordings are cut; by default 1.5 times the longest training utterance",
-    )  # fmt: skip
+    )
     parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
 
 
@@ -146,9 +152,12 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dist_url", help="where ranks meet; by default a free loopback port")
     group.add_argument("--dist_backend", help="by default nccl on GPUs and gloo on CPUs")
     group.add_argument(
-        "--timeout", type=at_least(1, float), default=600, metavar="SECONDS",
+        "--timeout",
+        type=at_least(1, float),
+        default=600,
+        metavar="SECONDS",
         help="stop the job when no rank gets on for this long (default: %(default)s)",
-    )  # fmt: skip
+    )
 
 
 def at_least(lowest: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:

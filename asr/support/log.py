@@ -47,4 +47,4 @@ def log_to_file(path: Path | None) -> None:
 
 @functools.cache
 def log_once(message: str) -> None:
-    log.warning("%s", message)
+    log.warning(message)

@@ -83,7 +83,7 @@ class Sweep:
             return "done"
         if self._signal:
             return "waiting"
-        log.info("Training %s", run)
+        log.info(f"Training {run}")
         command = [sys.executable, "-m", "asr.train", f"--config={self.config}", *self.flags]
         command += [f"--checkpoint_path={run}", "--resume"]
         command += [f"--override={each}" for each in self.overrides + overrides]
@@ -93,9 +93,12 @@ class Sweep:
         with output:
             # In a session of its own, it gets a Ctrl-C once, from us.
             self._child = subprocess.Popen(
-                command, stdout=output, stderr=output, start_new_session=True,
+                command,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
                 preexec_fn=functools.partial(die_with_parent, os.getpid()),
-            )  # fmt: skip
+            )
             status = self._child.wait()
         if status == 0:
             write_output(run / _DONE, "")
@@ -105,8 +108,8 @@ class Sweep:
         last_lines = (
             (run / "sweep.log").read_text(errors="replace", encoding="utf-8").splitlines()[-2:]
         )
-        log.warning("It failed, and the sweep goes on. %s ends with:", run / "sweep.log")
-        log.warning("%s", "\n".join(f"  {line}" for line in last_lines))
+        log.warning(f"It failed, and the sweep goes on. {run / 'sweep.log'} ends with:")
+        log.warning("\n".join(f"  {line}" for line in last_lines))
         return "failed"
 
     def _on_signal(self, number: int, _frame: object) -> None:

@@ -39,7 +39,7 @@ def with_fitting_limit(
             "Lower data.max_duration, or set distributed.activation_checkpointing."
         )
     outcome = "each rank's whole share" if limit >= trials.ceiling else "the most that fits"
-    log.info("optim.max_seconds_per_rank is %.0f s, %s.", limit, outcome)
+    log.info(f"optim.max_seconds_per_rank is {limit:.0f} s, {outcome}.")
     optim = config.optim.model_copy(update={"max_seconds_per_rank": limit})
     return config.model_copy(update={"optim": optim})
 

@@ -9,7 +9,7 @@ _Terms = dict[str, list[float]]  # For each term of the loss, its total and how 
 
 
 @dataclass
-class Counts:
+class ErrorCounts:
     utterances: int = 0
     words: int = 0
     word_errors: int = 0
@@ -35,11 +35,11 @@ class Counts:
         self.loss_count += 1
         self.terms = _joined(self.terms, {name: [term, 1] for name, term in terms.items()})
 
-    def __add__(self, other: "Counts") -> "Counts":
+    def __add__(self, other: "ErrorCounts") -> "ErrorCounts":
         sums = {
             key: value + vars(other)[key] for key, value in vars(self).items() if key != "terms"
         }
-        return Counts(**sums, terms=_joined(self.terms, other.terms))
+        return ErrorCounts(**sums, terms=_joined(self.terms, other.terms))
 
     def summary(self) -> dict[str, Any]:
         """The object that metrics.jsonl and summary.json hold. Rates are percentages."""

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 from asr.text.scripts import has_words, units_of
 
-Pair = tuple[str | None, str | None]  # A reference's word and the hypothesis's; None for a gap.
+AlignedPair = tuple[
+    str | None, str | None
+]  # A reference's word and the hypothesis's; None for a gap.
 Row = dict[str, Any]  # With id, reference, hypothesis, speaker and seconds.
 Splitter = Callable[[str], list[str]]
 
@@ -22,20 +24,25 @@ _CONFUSIONS = 20
 _TOTALS = ("wer", "cer", "utterances", "words", "word_errors", "characters", "character_errors")
 
 
-def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[Pair]:
+def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[AlignedPair]:
     """A cheapest alignment of the words. Among equals it is the one that jiwer counts."""
-    said, heard = split(reference), split(hypothesis)
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(said + heard))}
-    pairs: list[Pair] = []
-    for edit in Levenshtein.opcodes([numbers[w] for w in said], [numbers[w] for w in heard]):
-        old, new = said[edit.src_start : edit.src_end], heard[edit.dest_start : edit.dest_end]
+    old_words, new_words = split(reference), split(hypothesis)
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(old_words + new_words))}
+    pairs: list[AlignedPair] = []
+    for edit in Levenshtein.opcodes(
+        *([numbers[word] for word in words] for words in (old_words, new_words))
+    ):
+        old, new = (
+            old_words[edit.src_start : edit.src_end],
+            new_words[edit.dest_start : edit.dest_end],
+        )
         pairs += itertools.zip_longest(old, new)
     return pairs
 
 
-def kinds(pairs: Sequence[Pair]) -> dict[str, int]:
+def kinds(pairs: Sequence[AlignedPair]) -> dict[str, int]:
     deletions, insertions = (sum(pair[side] is None for pair in pairs) for side in (1, 0))
-    wrong = sum(said != heard for said, heard in pairs)
+    wrong = sum(old != new for old, new in pairs)
     return {
         "substitutions": wrong - deletions - insertions,
         "deletions": deletions,
@@ -87,19 +94,19 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
         "by_speaker": {name: _totals(own) for name, own in sorted(by_speaker.items()) if name},
         "by_duration": {name: _totals(own) for name, own in by_duration.items() if own},
         "confusions": [
-            {"reference": said, "hypothesis": heard, "count": count}
-            for (said, heard), count in confusions.most_common(_CONFUSIONS)
+            {"reference": old, "hypothesis": new, "count": count}
+            for (old, new), count in confusions.most_common(_CONFUSIONS)
         ],
         "worst": worst(rows, num_worst, counted, shown),
     }
 
 
-def _pairs(rows: Sequence[Row], split: Splitter) -> list[Pair]:
+def _pairs(rows: Sequence[Row], split: Splitter) -> list[AlignedPair]:
     return [pair for row in rows for pair in align(row["reference"], row["hypothesis"], split)]
 
 
 def _totals(rows: Sequence[Row]) -> dict[str, float]:
-    counts = Counts()
+    counts = ErrorCounts()
     for row in rows:
         counts.add_transcript(row["reference"], row["hypothesis"])
     summary = counts.summary()

@@ -86,9 +86,14 @@ class Preprocessor:
             )
         lexicon = read_lexicon(Path(config.lexicon), table, config.text) if config.lexicon else None
         return cls(
-            table, sorted(graphemes), lexicon, pieces, config.prepend_wordsep, grapheme_targets,
+            table,
+            sorted(graphemes),
+            lexicon,
+            pieces,
+            config.prepend_wordsep,
+            grapheme_targets,
             config.text,
-        )  # fmt: skip
+        )
 
     @property
     def num_tokens(self) -> int:

@@ -26,43 +26,39 @@ class Best:
         self.weights = weights  # Whole on rank 0.
         self.progress, self.scorer, self.dtype = progress, scorer, dtype
 
-    def measure_under(self, criteria: list[Any]) -> None:
-        """Make the best score one that a validation under these criteria can be compared with."""
+    def measure_under(self, conditions: list[Any]) -> None:
+        """Make the best score one that a validation under these conditions can be compared with."""
         progress, config = self.progress, self.scorer.config
-        if criteria == progress.criteria:
+        if conditions == progress.criteria:
             return
         if weights := self.scorer.group.broadcast(self.weights):
             scores, found = self._validate(weights)
-            if found != criteria:
+            if found != conditions:
                 message = "The validation audio changed while it was scored. Let it settle."
                 raise DataFault(self.scorer.group, RunError(message))
             progress.rescore_best(scores, config)
             log.info(
                 "The best weights have no score on the validation data as it is now, so they were "
-                "scored again: %s %s.",
-                config.evaluation.monitor,
-                _shown(progress.best_monitored),
+                f"scored again: {config.evaluation.monitor} {_shown(progress.best_monitored)}."
             )
-        progress.criteria = criteria
+        progress.criteria = conditions
 
     def weigh_against_files(self, folder: RunFolder) -> None:
         """Keep the better of these weights and the folder's, which may be a later checkpoint's."""
         progress, config = self.progress, self.scorer.config
         monitor, rival = config.evaluation.monitor, read_weights(folder.path, best=True)
-        scores, criteria = self._validate(rival)
-        self.measure_under(criteria)
+        scores, conditions = self._validate(rival)
+        self.measure_under(conditions)
         if is_better(scores[monitor], progress.score_of_best_weights(), config) or not self.weights:
             self.weights, progress.later_best = rival, scores[monitor]
             log.info(
-                "%s, with %s %s, is better than the best of the checkpoint that continues, and "
-                "stays the best.",
-                weights_path(folder.path, best=True),
-                monitor,
-                _shown(scores[monitor]),
+                f"{weights_path(folder.path, best=True)}, with {monitor} "
+                f"{_shown(scores[monitor])}, is better than the best of the checkpoint that "
+                "continues, and stays the best."
             )
         elif self.scorer.group.rank == 0:
             place = folder.set_aside(folder.path.glob("*.checkpoint.best"), "outscored", copy=True)
-            log.info("The best weights are the checkpoint's. The others are kept in %s.", place)
+            log.info(f"The best weights are the checkpoint's. The others are kept in {place}.")
             with writing(folder.path):
                 write_weights(folder.path, self.weights, best=True)
 
@@ -71,7 +67,7 @@ class Best:
         system = scorer.system_with(weights)
         system.dtype = self.dtype
         tallies, scores = scorer.validate(system)
-        return next(iter(scores.values())), scorer.criteria(tallies)
+        return next(iter(scores.values())), scorer.conditions(tallies)
 
 
 def _shown(score: float | None) -> str:

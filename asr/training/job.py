@@ -54,7 +54,7 @@ _WARM_UP_SECONDS = 600  # The first pass compiles, however short the user's limi
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainingOptions:
     """What the command line adds to the config."""
 
     mode: str = "new"
@@ -69,7 +69,7 @@ class Options:
 
 
 class TrainingJob(DataJob):
-    def __init__(self, config: Config, folder: Path, options: Options) -> None:
+    def __init__(self, config: Config, folder: Path, options: TrainingOptions) -> None:
         super().__init__(config)
         self.folder, self.options = RunFolder(folder), options
         self._pieces: Preprocessor | None = None  # Pieces are learned once in a run's life.
@@ -177,12 +177,12 @@ class TrainingJob(DataJob):
                     trainer.fit()
         except Stopped as stopped:
             command = self.options.continue_command
-            log.info("Stopped by %s, and saved. Continue with:\n%s", stopped, command)
+            log.info(f"Stopped by {stopped}, and saved. Continue with:\n{command}")
             raise
         except DataFault as fault:
             group.all_gather(None)  # The first rank to fail ends the job, so rank 0 saves first.
             command = self.options.continue_command
-            log.info("Stopped for a fault in the data, and saved. Continue with:\n%s", command)
+            log.info(f"Stopped for a fault in the data, and saved. Continue with:\n{command}")
             group.all_gather(None)
             raise fault.error from None
         finally:
@@ -193,9 +193,9 @@ class TrainingJob(DataJob):
         system = System(config, data.preprocessor).to(group.device)
         system.dtype = device.compute_dtype(config.optim.precision, group.device)
         size = sum(parameter.numel() for parameter in system.model.parameters())
-        log.info("Training %s model with %s parameters.", config.model_type, f"{size:,}")
+        log.info(f"Training {config.model_type} model with {size:,} parameters.")
         for warning in system.model.speed_warnings(group.device, system.dtype):
-            log.warning("%s", warning)
+            log.warning(warning)
         examples = training_examples(data, config)
         if examples.shards is not None and not config.data.fill_batches:
             log.warning(

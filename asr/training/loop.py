@@ -51,7 +51,7 @@ class Trainer:
         self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed)
         self.best, self.scorer = best, best.scorer
         self.updates_per_epoch = 0
-        # Clocks and callbacks differ between ranks, so a wish counts once all have heard of it.
+        # Clocks and callbacks differ, so a request takes effect once every rank has received it.
         self._wants_save = self._wants_finish = False
         self.save_agreed = self._finish_agreed = False
 
@@ -147,7 +147,7 @@ class Trainer:
     def _validate(self) -> Validation:
         with self.optimizer.averaged():
             tallies, scores = self.scorer.validate(self.system)
-        self.best.measure_under(self.scorer.criteria(tallies))
+        self.best.measure_under(self.scorer.conditions(tallies))
         improved = self.progress.note_validation(next(iter(scores.values())), self.config)
         return Validation(
             scores, improved, tallies, self.progress.position < self.updates_per_epoch

@@ -25,12 +25,16 @@ def test_tasks_with_sruns_environment_train_one_model(project):
     }
     with contextlib.ExitStack() as stack:
         tasks = [
-            stack.enter_context(project.started(
-                "model.dropout=0", ranks=None, name=f"task{rank}",
-                env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
-            ))
+            stack.enter_context(
+                project.started(
+                    "model.dropout=0",
+                    ranks=None,
+                    name=f"task{rank}",
+                    env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
+                )
+            )
             for rank in "01"
-        ]  # fmt: skip
+        ]
         assert [task.wait(120) for task in tasks] == [0, 0], tasks[0].output()
     assert "Epoch 2 complete" in tasks[0].output() and "Epoch" not in tasks[1].output()
     project.train("model.dropout=0", run="one")
@@ -74,11 +78,22 @@ def test_two_torchrun_agents_finish_one_model_after_a_worker_is_killed(project, 
         agents = []
         for number, (name, address) in enumerate(machines):
             torchrun = [
-                "ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run",
-                "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-id=test",
-                "--rdzv-backend=c10d", f"--rdzv-endpoint={machines[0][1]}:29400",
-                f"--rdzv-conf=is_host={int(number == 0)}", f"--local-addr={address}",
-            ]  # fmt: skip
+                "ip",
+                "netns",
+                "exec",
+                name,
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                "--nnodes=2",
+                "--nproc-per-node=1",
+                "--max-restarts=3",
+                "--rdzv-id=test",
+                "--rdzv-backend=c10d",
+                f"--rdzv-endpoint={machines[0][1]}:29400",
+                f"--rdzv-conf=is_host={int(number == 0)}",
+                f"--local-addr={address}",
+            ]
             where = {"prefix": torchrun, "name": name}
             agents.append(
                 stack.enter_context(project.started(*settings, "--resume", ranks=None, **where))

@@ -13,7 +13,7 @@ import torch
 from asr.distributed.cluster import Cluster, first_host
 from asr.support.errors import InputError
 from asr.system.config import load_config
-from asr.training.job import Options, TrainingJob
+from asr.training.job import TrainingJob, TrainingOptions
 from tests.helpers import CONFORMER, read_rows
 
 COUNTS = ("utterances", "words", "word_errors", "characters", "character_errors")
@@ -95,7 +95,9 @@ def test_an_idle_rank_under_fsdp_skips_a_cached_encoder_as_the_others_do(project
 
 def test_ranks_do_not_ask_about_each_audio_file_again(project, monkeypatch):
     job = TrainingJob(
-        load_config(project.config, ["data.cache_features=true"]), project.folder / "run", Options()
+        load_config(project.config, ["data.cache_features=true"]),
+        project.folder / "run",
+        TrainingOptions(),
     )
     with job.prepared():
         of_a_rank = pickle.loads(pickle.dumps(job))

@@ -33,9 +33,12 @@ def test_a_model_moves_to_a_new_alphabet(project, letters):
 def test_parameters_are_frozen_or_given_a_rate_by_pattern(project):
     project.train("optim.max_steps=1", "optim.max_grad_norm=null", run="plain")
     project.train(
-        "optim.max_steps=1", "optim.max_grad_norm=null", 'optim.freeze=["tds.0","*.fc.*"]',
-        'optim.rate_ratios={"model.linear.*":3}', ranks=1,
-    )  # fmt: skip
+        "optim.max_steps=1",
+        "optim.max_grad_norm=null",
+        'optim.freeze=["tds.0","*.fc.*"]',
+        'optim.rate_ratios={"model.linear.*":3}',
+        ranks=1,
+    )
     start, plain = first_weights(project), project.weights("plain")
     for name, weight in project.weights().items():
         ratio = 0 if "tds.0." in name or ".fc." in name else 3 if "linear" in name else 1
@@ -53,9 +56,16 @@ def test_a_dry_run_leaves_nothing_and_touches_no_run(project):
 def test_overfitting_learns_its_batches_by_heart(project):
     settings = ["optim.optimizer=adamw", "optim.learning_rate=0.01", "optim.step_size=null"]
     project.train(
-        "--overfit", 1, *CONFORMER, *settings, "model.dropout=0", "optim.epochs=150",
-        "evaluation.every_epochs=75", "checkpoint.every_epochs=null", "log.timing_table=false",
-    )  # fmt: skip
+        "--overfit",
+        1,
+        *CONFORMER,
+        *settings,
+        "model.dropout=0",
+        "optim.epochs=150",
+        "evaluation.every_epochs=75",
+        "checkpoint.every_epochs=null",
+        "log.timing_table=false",
+    )
     last = project.epochs()[-1]
     assert last["updates"] == 150 and last["validation"]["cer"] == 0
     assert last["train"]["characters"] == last["validation"]["characters"]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from asr.text import mistakes
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 
 
 def test_error_counts_equal_jiwers():
@@ -12,7 +12,7 @@ def test_error_counts_equal_jiwers():
         said, heard = (
             " ".join(rng.choices(["a", "bé", "c", "dd"], k=rng.randint(n, 9))) for n in (1, 0)
         )
-        theirs, counts = jiwer.process_words(said, heard), Counts()
+        theirs, counts = jiwer.process_words(said, heard), ErrorCounts()
         found = mistakes.kinds(mistakes.align(said, heard))
         assert found == {key: getattr(theirs, key) for key in found}
         counts.add_transcript(said, heard)

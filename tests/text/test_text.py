@@ -5,7 +5,7 @@ import pytest
 from asr.config import DataConfig, TextConfig
 from asr.support.errors import InputError
 from asr.text import Preprocessor, normalise
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 from asr.text.tokens import TokenTable, read_lexicon, read_tokens
 
 PLAIN = TextConfig()
@@ -34,7 +34,7 @@ def test_normalisation_is_as_documented_and_settles_at_once(text, settings, expe
 
 
 def test_rates_are_corpus_totals_with_inner_separators_counted():
-    first, second = Counts(), Counts()
+    first, second = ErrorCounts(), ErrorCounts()
     first.add_transcript("ab cd", "abcd")
     second.add_transcript("efg", "efg")
     summary = (first + second).summary()

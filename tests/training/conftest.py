@@ -7,7 +7,7 @@ from asr.distributed.cluster import Cluster
 from asr.distributed.group import Group
 from asr.distributed.signals import StopRequest
 from asr.system.config import load_config
-from asr.training.job import Options, TrainingJob
+from asr.training.job import TrainingJob, TrainingOptions
 
 
 @pytest.fixture
@@ -16,7 +16,9 @@ def assemble(project):
 
     def assemble(*overrides, use_cuda=False):
         job = TrainingJob(
-            load_config(project.config, overrides), project.folder / "run", Options("overwrite")
+            load_config(project.config, overrides),
+            project.folder / "run",
+            TrainingOptions("overwrite"),
         )
         with job.prepared():
             trainer = job.assemble(Group(Cluster(use_cuda=use_cuda)), StopRequest())

@@ -91,9 +91,15 @@ def test_a_budget_in_steps_validates_at_its_end_and_can_be_raised(project):
     project.train(*settings, "optim.max_steps=11", run="whole")
     whole = records(project, "whole")
     assert [(each["event"], each["updates"], bool(each.get("validation"))) for each in whole] == [
-        ("validation", 3, True), ("step", 4, False), ("epoch", 5, False), ("validation", 6, True),
-        ("step", 8, False), ("validation", 9, True), ("epoch", 10, False), ("validation", 11, True),
-    ]  # fmt: skip
+        ("validation", 3, True),
+        ("step", 4, False),
+        ("epoch", 5, False),
+        ("validation", 6, True),
+        ("step", 8, False),
+        ("validation", 9, True),
+        ("epoch", 10, False),
+        ("validation", 11, True),
+    ]
     assert "All 6 updates are done" in project.train(*settings, "optim.max_steps=6")
     project.train(*settings, "optim.max_steps=11", "--restore")
     project.assert_same_weights("whole", "run")
@@ -116,10 +122,13 @@ def test_a_run_killed_between_a_save_and_its_validation_still_validates(project)
 
 def test_intervals_in_epochs_and_the_evaluations_batches(project):
     output = project.train(
-        "optim.epochs=5", "evaluation.every_epochs=2", "log.every_epochs=4",
-        "evaluation.batch_size=1", "evaluation.max_batches=3",
+        "optim.epochs=5",
+        "evaluation.every_epochs=2",
+        "log.every_epochs=4",
+        "evaluation.batch_size=1",
+        "evaluation.max_batches=3",
         'evaluation.validation_sets=["validation","test"]',
-    )  # fmt: skip
+    )
     scored = [each["validation"] and each["validation"]["utterances"] for each in project.epochs()]
     assert scored == [None, 3, None, 3, 3]
     assert project.epochs()[-1]["other_validation"]["test"]["utterances"] == 3
@@ -193,10 +202,12 @@ def test_the_example_plug_ins_train_and_are_never_imported_unasked(project, corp
         encoding="utf-8",
     )
     output = project.train(
-        f"model_type={path}:ConvNet", 'model={"width":8,"depth":1}',
-        f"criterion_type={path}:SmoothedCTC", f"evaluation.metrics.right={path}:SentenceAccuracy",
+        f"model_type={path}:ConvNet",
+        'model={"width":8,"depth":1}',
+        f"criterion_type={path}:SmoothedCTC",
+        f"evaluation.metrics.right={path}:SentenceAccuracy",
         f'callbacks=[{{"type":"{path}:GoodEnough","options":{{"wer":1000}}}}]',
-    )  # fmt: skip
+    )
     assert "Good enough after 5 updates" in output and "Metrics on validation: right" in output
     run = project.folder / "run"
     config = (run / "config.json").read_text(encoding="utf-8")

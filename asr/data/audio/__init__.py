@@ -56,7 +56,7 @@ class AudioError(InputError):
         self.kind, self.is_absent = kind, is_absent
 
 
-class Decoder(Protocol):
+class AudioDecoder(Protocol):
     """The part of soundfile's interface that the other decoders offer too."""
 
     samplerate: int
@@ -143,9 +143,8 @@ def mix_channels(samples: ndarray, name: str) -> ndarray:
     if not _has_warned_of_cancelling:
         _has_warned_of_cancelling = True
         log.warning(
-            "The channels of %s are in opposite phase and would cancel, so its first channel is "
-            "read, as in any other such recording.",
-            name,
+            f"The channels of {name} are in opposite phase and would cancel, so its first channel "
+            "is read, as in any other such recording."
         )
     return np.ascontiguousarray(samples[:, 0])
 
@@ -171,7 +170,9 @@ def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:
         )
 
 
-def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) -> tuple[int, int]:
+def _span(
+    audio: Audio, decoder: AudioDecoder, limit: float = MAX_UTTERANCE_SECONDS
+) -> tuple[int, int]:
     rate, name = decoder.samplerate, audio.source
     if decoder.frames <= 0:
         raise AudioError(f"{name} holds no samples. Replace it or remove its entry.", "empty audio")
@@ -201,7 +202,7 @@ def _span(audio: Audio, decoder: Decoder, limit: float = MAX_UTTERANCE_SECONDS) 
 
 
 @contextlib.contextmanager
-def _opened(audio: Audio) -> Iterator[Decoder]:
+def _opened(audio: Audio) -> Iterator[AudioDecoder]:
     try:
         with _raw(audio) as file, contextlib.closing(_decoder(audio, file)) as decoder:
             yield decoder
@@ -225,9 +226,13 @@ def _opened(audio: Audio) -> Iterator[Decoder]:
 def _raw(audio: Audio) -> IO[bytes]:
     if audio.kind == "command":
         done = subprocess.run(
-            audio.source, shell=True, cwd=audio.place or None, capture_output=True,
-            stdin=subprocess.DEVNULL, check=False,
-        )  # fmt: skip
+            audio.source,
+            shell=True,
+            cwd=audio.place or None,
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            check=False,
+        )
         if done.returncode:
             complaint = done.stderr.decode(errors="replace").strip()[-300:]
             message = f"the command `{audio.source}` failed: {complaint}. Correct it."
@@ -242,7 +247,7 @@ def _raw(audio: Audio) -> IO[bytes]:
     return Path(audio.source).open("rb", buffering=0)
 
 
-def _decoder(audio: Audio, file: IO[bytes]) -> Decoder:
+def _decoder(audio: Audio, file: IO[bytes]) -> AudioDecoder:
     header = file.read(4096)
     size = file.seek(0, os.SEEK_END)
     if header.startswith(b"OggS") and ends_inside_a_page(file, size):

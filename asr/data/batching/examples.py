@@ -14,7 +14,7 @@ from asr.config import DataConfig
 from asr.data import audio
 from asr.data.corpus.corpus import Corpus
 from asr.data.features.augment import (
-    Mask,
+    MaskBounds,
     Noise,
     change_speed,
     draw_masks,
@@ -37,7 +37,7 @@ class Example:
     inputs: ndarray = field(default_factory=lambda: np.empty(0))  # [samples] or [frames, bins]
     num_frames: int = 0
     seconds: float = 0.0
-    masks: list[Mask] = field(default_factory=list)
+    masks: list[MaskBounds] = field(default_factory=list)
     error: str | None = None  # Why it has no inputs.
     is_absent: bool = False  # Whether the storage failed to deliver audio that it had at the start.
 

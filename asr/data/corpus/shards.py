@@ -38,7 +38,7 @@ def write_split(corpus: Corpus, folder: Path, name: str, per_shard: int, skip: b
                 if isinstance(sample, str):
                     if not skip:
                         raise InputError(f"{sample}\ndata.on_error=skip packs the rest.")
-                    log.warning("Not packed: %s", sample)
+                    log.warning(f"Not packed: {sample}")
                     continue
                 for suffix, content in sample.items():
                     # An id may hold dots and slashes, which WebDataset gives a meaning.

@@ -174,9 +174,14 @@ class Splits:
             reader = _reader_key(module)
             # A user's reader may open files behind the Source's back, so it runs at each start.
             index = open_index(
-                module.read_split, reader, corpus, subset, self.config.text, cache,
+                module.read_split,
+                reader,
+                corpus,
+                subset,
+                self.config.text,
+                cache,
                 reuse=is_bundled(module),
-            )  # fmt: skip
+            )
             for note in index.meta["notes"]:
                 self._say(note)
             self._indexes[key] = index
@@ -212,7 +217,7 @@ class Splits:
     def _say(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            log.info("%s", message)
+            log.info(message)
 
 
 def random_subset(size: int, wanted: int | None, seed: int) -> ndarray:

@@ -15,14 +15,16 @@ from asr.data.utterance import Audio
 from asr.support.errors import InputError
 
 # One masked rectangle: first bin, last bin + 1, first frame, last frame + 1.
-Mask = tuple[int, int, int, int]
+MaskBounds = tuple[int, int, int, int]
 
 
 def utterance_rng(seed: int, epoch: int, identifier: str) -> random.Random:
     return random.Random(f"{seed}/{epoch}/{identifier}".encode(errors="replace"))
 
 
-def draw_masks(config: AugmentConfig, bins: int, frames: int, rng: random.Random) -> list[Mask]:
+def draw_masks(
+    config: AugmentConfig, bins: int, frames: int, rng: random.Random
+) -> list[MaskBounds]:
     """SpecAugment's bands and spans (Park et al., 2019)."""
 
     def span(size: int, widest: int) -> tuple[int, int]:

@@ -77,7 +77,7 @@ def open_feature_cache(
             return [extract(change_speed(samples, speed)).T.numpy() for speed in speeds]
 
     def build(folder: Path) -> None:
-        log.info("Caching the features of %s utterances in %s.", f"{len(corpus):,}", cache)
+        log.info(f"Caching the features of {len(corpus):,} utterances in {cache}.")
         offsets, state = [0], audio_state()
         with (folder / "features.bin").open("wb") as file:
             for variants in parallel_map(compute, corpus, len(corpus), "Computing features"):

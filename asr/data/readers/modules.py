@@ -30,7 +30,7 @@ def load_module(name: str) -> ModuleType:
             x in own.read_bytes() for x in (b"class Preprocessor", b"def read_split")
         ):
             raise InputError(f"The dataset module {own} {fault}. See docs/data.md.")
-        log.info("%s %s, so the bundled %s module is used.", own, fault, name)
+        log.info(f"{own} {fault}, so the bundled {name} module is used.")
     if not ours.is_file():
         known = {p.stem for folder in (ours.parent, Path("datasets")) for p in folder.glob("*.py")}
         raise InputError(f"Unknown dataset {name}. {suggest(name, known)}")

@@ -8,13 +8,15 @@ from pathlib import Path
 from asr.support.errors import InputError
 from asr.support.files import read_lines
 
-Entry = tuple[tuple[str, ...], float, float]  # The words, log10 probability and log10 back-off.
+NgramEntry = tuple[
+    tuple[str, ...], float, float
+]  # The words, log10 probability and log10 back-off.
 
 _COUNT = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")
 _SECTION = re.compile(r"\\(\d+)-grams:")
 
 
-def read_entries(path: Path) -> Iterator[Entry]:
+def read_entries(path: Path) -> Iterator[NgramEntry]:
     """The n-grams, from the shortest up. Prose may stand before the header."""
     lines = ((number, line.strip()) for number, line in read_lines(path))
     if not any(line.lower() == "\\data\\" for _, line in lines):
@@ -42,7 +44,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
             )
 
 
-def _parse(line: str, order: int, where: str) -> Entry:
+def _parse(line: str, order: int, where: str) -> NgramEntry:
     # Only these part the fields: a word may hold other Unicode spaces.
     probability, *rest = filter(None, line.replace("\t", " ").split(" "))
     try:

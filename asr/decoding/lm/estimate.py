@@ -10,7 +10,7 @@ from asr.support.log import log
 from asr.text.scripts import has_words
 
 Ngram = tuple[str, ...]
-Counts = collections.Counter[Ngram]
+NgramCounts = collections.Counter[Ngram]
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 # For counts of 1, 2 and more, where the text is too small to estimate them from.
@@ -56,9 +56,9 @@ def estimate_arpa(texts: Iterable[str], order: int) -> str:
     return "\n".join([*lines, "", "\\end\\", ""])
 
 
-def _adjusted_counts(texts: Iterable[str], order: int) -> list[Counts]:
+def _adjusted_counts(texts: Iterable[str], order: int) -> list[NgramCounts]:
     """Below the highest order, an n-gram counts the different words that come before it."""
-    levels: list[Counts] = [collections.Counter() for _ in range(order)]
+    levels: list[NgramCounts] = [collections.Counter() for _ in range(order)]
     for text in texts:
         words = (START, *(word for word in text.split() if word not in (START, END)), END)
         for end in range(2, len(words) + 1):
@@ -69,7 +69,7 @@ def _adjusted_counts(texts: Iterable[str], order: int) -> list[Counts]:
     return levels
 
 
-def _discounts(counts: Counts) -> tuple[float, ...]:
+def _discounts(counts: NgramCounts) -> tuple[float, ...]:
     having = collections.Counter(counts.values())
     if not all(having[count] for count in (1, 2, 3, 4)):
         return _FALLBACK_DISCOUNTS

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
-from asr.decoding.lm.arpa import Entry, read_entries
+from asr.decoding.lm.arpa import NgramEntry, read_entries
 from asr.decoding.lm.estimate import END, START, UNKNOWN
 from asr.support.errors import InputError
 from asr.support.files import read_lines, writing
@@ -60,7 +60,7 @@ def _is_large_arpa(path: Path) -> bool:
 
 
 class NgramModel:
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[NgramEntry]) -> None:
         self._table = {
             tuple(map(_marker_or_word, words)): (probability * _LN_10, backoff * _LN_10)
             for words, probability, backoff in entries

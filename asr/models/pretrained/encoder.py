@@ -47,13 +47,13 @@ class Encoder(nn.Module):
         states = [self.dropout(self.first_norm(hidden + self.positions(hidden)))]
 
         is_audio = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
-        barrier = torch.zeros_like(is_audio, dtype=hidden.dtype).masked_fill(~is_audio, -1e4)
+        attention_bias = torch.zeros_like(is_audio, dtype=hidden.dtype).masked_fill(~is_audio, -1e4)
         bias = None
         for layer in self.layers:
             if self.is_wavlm:
                 hidden, bias = layer(states[-1], attention_mask=is_audio, position_bias=bias)[:2]
             else:
-                hidden = _first(layer(states[-1], attention_mask=barrier[:, None, None]))
+                hidden = _first(layer(states[-1], attention_mask=attention_bias[:, None, None]))
             states.append(hidden)
         return [*states[:-1], self.last_norm(states[-1])]
 

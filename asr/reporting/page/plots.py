@@ -47,9 +47,11 @@ def curves(runs: Sequence[Run]) -> list[tuple[str, str]]:
                 for part, style in [("train", ":"), ("validation", "-")]:
                     if points := _points(run.records, part, key):
                         axes.plot(
-                            *zip(*points), "-" if key == "learning_rate" else style,
-                            color=colour(number), marker="." if len(points) < 15 else "",
-                        )  # fmt: skip
+                            *zip(*points),
+                            "-" if key == "learning_rate" else style,
+                            color=colour(number),
+                            marker="." if len(points) < 15 else "",
+                        )
             axes.set(title=title, xlabel="updates")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             axes.grid(alpha=0.25)

@@ -18,10 +18,9 @@ class EarlyStopping(Callback):
             self._has_asked = True
             trainer.request_finish()
             log.info(
-                "Stopping early: %d validations in a row brought no better %s. Raise "
-                "early_stopping.patience to go on.",
-                progress.since_best, trainer.config.evaluation.monitor,
-            )  # fmt: skip
+                f"Stopping early: {progress.since_best} validations in a row brought no better "
+                f"{trainer.config.evaluation.monitor}. Raise early_stopping.patience to go on."
+            )
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
         if validation.in_mid_epoch:
@@ -35,6 +34,6 @@ class Unfreezing(Callback):
     def after_step(self, trainer: Trainer) -> None:
         updates = trainer.progress.updates
         if any(rule.frozen_for == updates for rule in trainer.strategy.rules.values()):
-            log.info("After %d updates, the encoder starts to learn.", updates)
+            log.info(f"After {updates} updates, the encoder starts to learn.")
             trainer.strategy.unfreeze(updates)
             trainer.warm_up()

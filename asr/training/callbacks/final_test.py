@@ -26,7 +26,7 @@ class FinalTest(Callback):
             tally = trainer.scorer.score(system, trainer.scorer.plan(name))
             scores[name] = trainer.scorer.summary(tally)
             log_omissions(tally, name)
-            log.info("Test on %s: %s", name, lines.scores(tally.counts))
+            log.info(f"Test on {name}: {lines.scores(tally.counts)}")
             if trainer.rank == 0:
                 output = results_folder(self.recorder.folder.path, name)
                 write_results(output, trainer.data, name, tally, scores[name])

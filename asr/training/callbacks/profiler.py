@@ -38,7 +38,7 @@ class Profiler(Callback):
     def close(self, trainer: Trainer) -> None:
         self._write(trainer)
         if not self._written:
-            log.warning("--profile wrote nothing: update %d was not part of this run.", self.first)
+            log.warning(f"--profile wrote nothing: update {self.first} was not part of this run.")
 
     def _write(self, trainer: Trainer) -> None:
         if not self._profile:
@@ -50,4 +50,4 @@ class Profiler(Callback):
             self.folder.mkdir(exist_ok=True)
             profile.export_chrome_trace(str(path))
         self._written = True
-        log.info("The traces are in %s. Open them in Perfetto or chrome://tracing.", self.folder)
+        log.info(f"The traces are in {self.folder}. Open them in Perfetto or chrome://tracing.")

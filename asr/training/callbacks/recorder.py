@@ -10,7 +10,7 @@ from asr.reporting import timing
 from asr.reporting.trackers import Tracker
 from asr.runs.run_folder import RunFolder
 from asr.support.files import as_json
-from asr.text.counts import Counts
+from asr.text.counts import ErrorCounts
 from asr.training.callbacks import Callback
 from asr.training.events import EpochResult, Validation
 from asr.training.loop import Trainer
@@ -31,7 +31,7 @@ class Recorder(Callback):
         if interval and progress.updates % interval == 0:
             trainer.sync_meters()
             self.record(trainer, "step", progress.epoch + 1, train=progress.recent.summary())
-            progress.recent = Counts()
+            progress.recent = ErrorCounts()
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
         if trainer.rank == 0:

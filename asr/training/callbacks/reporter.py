@@ -19,27 +19,27 @@ class Reporter(Callback):
 
     def on_epoch_start(self, trainer: Trainer) -> None:
         if (epoch := trainer.progress.epoch + 1) % trainer.config.log.every_epochs == 0:
-            log.info("Epoch %d started. ", epoch)
+            log.info(f"Epoch {epoch} started. ")
 
     def after_step(self, trainer: Trainer) -> None:
         self._has_trained = True
         progress, interval = trainer.progress, trainer.config.log.every_steps
         if interval and progress.updates % interval == 0:
             trainer.sync_meters()
-            log.info("Update %d: %s", progress.updates, lines.scores(progress.recent))
+            log.info(f"Update {progress.updates}: {lines.scores(progress.recent)}")
 
     def on_sync(self, trainer: Trainer, tally: Tally) -> None:
         for error in sorted(tally.unreadable):
-            log.warning("Skipped: %s", error)
+            log.warning(f"Skipped: {error}")
         for update, utterances in tally.skipped.items():
             causes_first = sorted(utterances, key=lambda name: "(loss " not in name)
             usual = (
                 " fp16 skips a few while it finds its loss scale." * trainer.optimizer.scales_loss
             )
             log.warning(
-                "Update %d was skipped for a non-finite loss or gradient. Its utterances: %s.%s",
-                update, shortlist(causes_first, 64), usual,
-            )  # fmt: skip
+                f"Update {update} was skipped for a non-finite loss or gradient. Its utterances: "
+                f"{shortlist(causes_first, 64)}.{usual}"
+            )
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
         # That at an epoch's end comes after the epoch's own line.
@@ -52,23 +52,21 @@ class Reporter(Callback):
         if result.epoch % config.log.every_epochs and result.epoch != config.optim.epochs:
             return
         rate = done.learning_rate
-        log.info(
-            "%s", lines.epoch_complete(result.epoch, done.updates, done.train, done.seconds, rate)
-        )
+        log.info(lines.epoch_complete(result.epoch, done.updates, done.train, done.seconds, rate))
         if result.validation:
             self._log_validation(trainer, result.validation)
-        log.info("%s", lines.timing(timing.timer_means(result.timing)))
+        log.info(lines.timing(timing.timer_means(result.timing)))
         if config.log.timing_table:
-            log.info("%s\n%s", timing.table(result.timing), timing.bottleneck(result.timing))
+            log.info(f"{timing.table(result.timing)}\n{timing.bottleneck(result.timing)}")
         for sentence in timing.fallbacks(result.timing):
-            log.warning("%s", sentence)
+            log.warning(sentence)
 
     def on_finish(self, trainer: Trainer) -> None:
         progress, optim = trainer.progress, trainer.config.optim
         if optim.max_steps and progress.updates >= optim.max_steps:
-            log.info("All %d updates are done. Raise optim.max_steps to go on.", progress.updates)
+            log.info(f"All {progress.updates} updates are done. Raise optim.max_steps to go on.")
         elif not self._has_trained and optim.epochs and progress.epoch >= optim.epochs:
-            log.info("All %d epochs are done. Raise optim.epochs to go on.", progress.epoch)
+            log.info(f"All {progress.epoch} epochs are done. Raise optim.epochs to go on.")
 
     def _log_validation(self, trainer: Trainer, validation: Validation) -> None:
         for number, (name, tally) in enumerate(validation.tallies.items()):
@@ -77,12 +75,12 @@ class Reporter(Callback):
                 self._omitted[name] = omitted
                 log_omissions(tally, name)
             if number:
-                log.info("Validation on %s: %s", name, lines.scores(tally.counts))
+                log.info(f"Validation on {name}: {lines.scores(tally.counts)}")
             else:
-                log.info("%s", lines.validation(tally.counts, trainer.progress.best))
+                log.info(lines.validation(tally.counts, trainer.progress.best))
             if own := trainer.scorer.metrics:
                 values = (f"{key} {validation.scores[name][key]:.3f}" for key in own)
-                log.info("Metrics on %s: %s", name, ", ".join(values))
+                log.info(f"Metrics on {name}: {', '.join(values)}")
 
     def _log_too_long(self, too_long: list[str]) -> None:
         if too_long:
@@ -92,6 +90,6 @@ class Reporter(Callback):
                 f": {shortlist(new, 20)}. {target_fit.ADVICE} asr.check lists all" if new else ""
             )
             log.warning(
-                "%d training targets were too long for their frames, and left out of the loss%s.",
-                len(too_long), detail,
-            )  # fmt: skip
+                f"{len(too_long)} training targets were too long for their frames, and left out of "
+                f"the loss{detail}."
+            )

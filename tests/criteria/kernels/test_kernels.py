@@ -64,9 +64,13 @@ def in_float64(name, emissions, transitions, targets, lengths):
         )
     logits = emissions.double().requires_grad_()
     losses = F.ctc_loss(
-        logits.log_softmax(-1).transpose(0, 1), torch.cat(targets), lengths,
-        [len(target) for target in targets], logits.shape[2] - 1, "none",
-    )  # fmt: skip
+        logits.log_softmax(-1).transpose(0, 1),
+        torch.cat(targets),
+        lengths,
+        [len(target) for target in targets],
+        logits.shape[2] - 1,
+        "none",
+    )
     return [losses.detach(), *torch.autograd.grad(losses, logits, weights_for(losses))]
 
 

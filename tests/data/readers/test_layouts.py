@@ -63,11 +63,19 @@ def wsj(root, original):
 
 
 def nemo_segments(root, original):
-    write_rows(root / "test_manifest.json", [
-        {"audio_filepath": "all.flac", "offset": start, "duration": length, "text": u.text,
-         "id": u.id}
-        for u, start, length in joined(root / "all.flac", original)
-    ])  # fmt: skip
+    write_rows(
+        root / "test_manifest.json",
+        [
+            {
+                "audio_filepath": "all.flac",
+                "offset": start,
+                "duration": length,
+                "text": u.text,
+                "id": u.id,
+            }
+            for u, start, length in joined(root / "all.flac", original)
+        ],
+    )
     return "nemo"
 
 
@@ -200,11 +208,23 @@ def webdataset(root, original):
 @pytest.mark.parametrize(
     "write",
     [
-        manifest, wsj, nemo_segments, librispeech, kaldi_segments, kaldi_pipes, lhotse_cuts,
-        lhotse_supervisions, wav2letter, common_voice, audio_folder, speechbrain, folder, parquet,
+        manifest,
+        wsj,
+        nemo_segments,
+        librispeech,
+        kaldi_segments,
+        kaldi_pipes,
+        lhotse_cuts,
+        lhotse_supervisions,
+        wav2letter,
+        common_voice,
+        audio_folder,
+        speechbrain,
+        folder,
+        parquet,
         webdataset,
     ],
-)  # fmt: skip
+)
 def test_a_layout_is_recognised_and_gives_the_same_utterances(
     tmp_path, original, open_data, capfd, write
 ):

@@ -35,9 +35,17 @@ def sum_all(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> AllPaths
     alpha, credit = emissions.new_zeros(shape), emissions.new_zeros(shape)
     score, occupancy = emissions.new_zeros(batch, dtype=torch.float64), torch.zeros_like(emissions)
     _sum_all(
-        emissions, emissions[:, 0] + transitions[0], forward_panels, backward_panels,
-        order, lengths[order], alpha, credit, score, occupancy,
-    )  # fmt: skip
+        emissions,
+        emissions[:, 0] + transitions[0],
+        forward_panels,
+        backward_panels,
+        order,
+        lengths[order],
+        alpha,
+        credit,
+        score,
+        occupancy,
+    )
     score += top.double() * (lengths - 1).clamp_min(0)
 
     def count_moves(weights: Tensor) -> Tensor:
