@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from asr.config import DataConfig
 from asr.support import cli
 from asr.support.errors import InputError
 
@@ -51,20 +52,10 @@ def _overrides_for(path: str) -> list[str]:
     """Nothing that says how the run's own corpus is read or sampled applies to another."""
     if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
         raise InputError(f"--data {path} does not exist. Check the path.")
-    settings: dict[str, object] = {
-        "dataset": "auto",
-        "data_path": path,
-        "splits": {},
-        "audio_root": None,
-        "columns": {},
-        "allow_commands": False,
-        "duration_cuts": True,
-        "mix": [],
-        "num_samples": None,
-        "folds": None,
-        "fold": 0,
-        "cache_features": False,
-    }
+    keys = ["splits", "audio_root", "columns", "allow_commands", "duration_cuts", "mix"]
+    keys += ["num_samples", "folds", "fold", "cache_features"]
+    settings = {key: DataConfig.model_fields[key].default for key in keys}
+    settings |= {"dataset": "auto", "data_path": path}
     return [f"data.{key}={json.dumps(value)}" for key, value in settings.items()]
 
 

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _rank_flags(args: argparse.Namespace) -> list[str]:
     names = ("world_size", "dist_url", "dist_backend", "timeout")
     flags = [f"--{name}={getattr(args, name)}" for name in names if getattr(args, name)]
-    return flags + ["--disable_cuda"] * args.disable_cuda
+    return [*flags, "--disable_cuda"] if args.disable_cuda else flags
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
-from asr.data.audio import SUFFIXES, AudioError, probe
+from asr.data.audio import SUFFIXES, AudioError, try_probe
 from asr.support.errors import InputError
 
 _TEXT_ENDINGS = (".txt", ".lab", ".normalized.txt")
@@ -46,9 +46,7 @@ def _without_sample_range(source: Source, text: str, recording: Path, transcript
     """TIMIT writes the first and the last sample before each text."""
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s+(\d{4,10})\s+(.*)", text)):
         return text
-    try:
-        whole = probe(Audio(str(recording)))
-    except AudioError:  # Indexing reports it.
+    if isinstance(whole := try_probe(Audio(str(recording))), AudioError):  # Indexing reports it.
         return text
     if int(match[1]) < whole.rate and abs(int(match[2]) / whole.rate - whole.seconds) < 0.5:
         source.note("A range of samples before a text, as TIMIT has it, is no part of that text.")

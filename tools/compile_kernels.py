@@ -17,8 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from asr.criteria.kernels import cuda
-from asr.criteria.kernels.checked import MAX_LABELS
+from asr.criteria.kernels import MAX_LABELS, cuda
 from asr.criteria.lattice import Lattice, chain
 from asr.models import TDS, Conformer, Model
 

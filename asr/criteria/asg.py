@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from asr.criteria.base import Criterion, PathScores
+from asr.criteria.base import Criterion, PathScores, collapse
 from asr.criteria.inputs import checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
 from asr.criteria.lattice import Lattice, chain
@@ -24,14 +24,16 @@ def asg_loss(
     lengths = checked_lengths(emissions, lengths)
     _check_transitions(emissions, transitions)
     labels, counts = padded_targets(emissions, targets)
-    return backend_for(emissions).asg(emissions, transitions, labels, counts, lengths)
+    backend = backend_for("asg", emissions, labels.shape[1])
+    return backend.asg(emissions, transitions, labels, counts, lengths)
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor | None = None) -> Tensor:
     """The class of each frame on the best path, [batch, frames], with zeros in the padding."""
     lengths = checked_lengths(emissions, lengths)
     _check_transitions(emissions, transitions)
-    return backend_for(emissions).asg_viterbi(emissions.detach(), transitions.detach(), lengths)
+    backend = backend_for("asg_viterbi", emissions)
+    return backend.asg_viterbi(emissions.detach(), transitions.detach(), lengths)
 
 
 class ASG(Criterion):
@@ -55,7 +57,7 @@ class ASG(Criterion):
         self.num_tokens = num_classes
         self.num_replabels = num_replabels
         self.silent = self.garbage = num_replabels + num_classes if use_garbage else None
-        self.num_outputs = num_replabels + num_classes + use_garbage
+        self.num_outputs = num_replabels + num_classes + int(use_garbage)
         transitions = torch.zeros(self.num_outputs + 1, self.num_outputs)
         transitions[1:].fill_diagonal_(self_loop)
         self.transitions = nn.Parameter(transitions)
@@ -66,8 +68,7 @@ class ASG(Criterion):
     def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         lengths = checked_lengths(emissions, lengths)
         paths = asg_viterbi(emissions, self.transitions, lengths)
-        dropped = -1 if self.garbage is None else self.garbage
-        return backend_for(emissions).collapse(paths, lengths, dropped)
+        return collapse(paths, lengths, self.garbage)
 
     def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
         # A constant for each frame changes no path's rank, and keeps the scores small.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from asr.criteria.inputs import to_device
+from asr.criteria.inputs import checked_lengths, to_device
 from asr.criteria.kernels import backend_for
 from asr.criteria.lattice import Lattice, chain
 from asr.criteria.targets import PackedTargets
@@ -68,7 +68,8 @@ class Criterion(nn.Module):
 
     def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Collapsed best paths, padded to [batch, frames], and their lengths, on the device."""
-        raise NotImplementedError
+        lengths = checked_lengths(emissions, lengths)
+        return collapse(self.best_paths(emissions, lengths), lengths, self.silent)
 
     def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
         """What beam search and alignment score paths by."""
@@ -80,7 +81,7 @@ class Criterion(nn.Module):
             scores, transitions = self.path_scores(emissions, lengths)
         if transitions is None:
             return scores.argmax(-1)
-        return backend_for(scores).asg_viterbi(scores, transitions.detach(), lengths)
+        return backend_for("asg_viterbi", scores).asg_viterbi(scores, transitions.detach(), lengths)
 
     def lattice(self, target: Tensor) -> Lattice:
         """The paths that spell a target."""
@@ -100,3 +101,8 @@ class Criterion(nn.Module):
     def unpack(self, labels: list[int]) -> list[int]:
         """Turn the labels of a collapsed path into tokens."""
         return labels
+
+
+def collapse(paths: Tensor, lengths: Tensor, silent: int | None) -> tuple[Tensor, Tensor]:
+    """The label of each run in [batch, frames], but for the silent class, and their counts."""
+    return backend_for("collapse", paths).collapse(paths, lengths, -1 if silent is None else silent)

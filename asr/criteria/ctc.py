@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr.criteria.base import Criterion
+from asr.criteria.base import Criterion, collapse
 from asr.criteria.inputs import checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
 
@@ -22,7 +22,7 @@ def ctc_loss(
     lengths = checked_lengths(logits, lengths)
     blank = _blank_index(blank, logits)
     labels, counts = padded_targets(logits, targets, blank)
-    return backend_for(logits).ctc(logits, labels, counts, lengths, blank)
+    return backend_for("ctc", logits, labels.shape[1]).ctc(logits, labels, counts, lengths, blank)
 
 
 class CTC(Criterion):
@@ -42,7 +42,7 @@ class CTC(Criterion):
     def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         lengths = checked_lengths(emissions, lengths)
         blank = _blank_index(self.blank, emissions)
-        return backend_for(emissions).collapse(emissions.detach().argmax(-1), lengths, blank)
+        return collapse(emissions.detach().argmax(-1), lengths, blank)
 
     def min_frames(self, target: Tensor) -> int:
         tokens = target.tolist()

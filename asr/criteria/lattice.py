@@ -93,13 +93,8 @@ def spelling(pieces: ndarray, blank: int | None, forced: bool, allow_repeats: bo
     itself = np.where(is_blank, NONE, np.arange(len(labels)))  # A blank is among its `before`.
     sources = np.vstack([itself, np.where(allowed, before, NONE)])
     may_be_outer = is_blank | (not forced)
-    return Lattice(
-        labels[None],
-        sources[None],
-        ((start == 0) & may_be_outer)[None],
-        ((end == places - 1) & may_be_outer)[None],
-        np.array([len(labels)]),
-    )
+    starts, ends = (start == 0) & may_be_outer, (end == places - 1) & may_be_outer
+    return Lattice(labels[None], sources[None], starts[None], ends[None], np.array([len(labels)]))
 
 
 def chain(labels: Sequence[int], blank: int | None) -> Lattice:

@@ -40,7 +40,7 @@ class Transducer(Criterion):
             raise ValueError("allow_repeats=False needs blank='optional'.")
         self.forced, self.allow_repeats, self.ngram = blank == "forced", allow_repeats, ngram
         self.silent = None if blank == "none" else len(tokens)
-        self.num_outputs = classes = len(tokens) + (blank != "none")
+        self.num_outputs = classes = len(tokens) if blank == "none" else len(tokens) + 1
         self._pieces = _PieceTrie(tokens, graphemes_to_index)
         if ngram:
             size = classes if ngram == 1 else (classes + 1) ** 2
@@ -56,7 +56,7 @@ class Transducer(Criterion):
         if lattice is None or (for_gpu and not lattice.exits.numel()):
             lattice = self._packed_lattice(labels, for_gpu)
         classes, sources = (to_device(each, scores.device).long() for each in lattice[:2])
-        backend = backend_for(scores)
+        backend = backend_for("sum_lattice", scores, sources.shape[2])
         if transitions is None:
             losses = -backend.sum_lattice(scores, scores.new_zeros(sources.shape), lattice, lengths)
         else:
@@ -64,17 +64,12 @@ class Transducer(Criterion):
             places = (1 + classes[:, None]) * self.num_outputs + before
             arcs = pick(transitions.flatten(), places.flatten()).view_as(sources)
             spelled = backend.sum_lattice(scores, arcs, lattice, lengths)
-            losses = backend.sum_paths(scores, transitions, lengths) - spelled
+            everything = backend_for("sum_paths", scores).sum_paths(scores, transitions, lengths)
+            losses = everything - spelled
         return losses.masked_fill(losses == torch.inf, torch.inf).to(scores.dtype)
 
     def pack_batch(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedTargets:
         return PackedTargets(targets, self._packed_lattice(targets, for_gpu))
-
-    def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        lengths = checked_lengths(emissions, lengths)
-        paths = self.best_paths(emissions, lengths)
-        dropped = -1 if self.silent is None else self.silent
-        return backend_for(emissions).collapse(paths, lengths, dropped)
 
     def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
         classes = self.num_outputs

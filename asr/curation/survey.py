@@ -128,19 +128,12 @@ class _Surveyor:
         utterance = decoded.utterance
         digest = b"" if decoded.is_silent else decoded.digest
         # A corpus of one speaker leaves us no other to hold out.
-        ours = (
-            split == "validation"
-            and self.data.splits
-            and self.data.splits.holdout.unit
-            and not self.data.config.folds
-        )
+        splits = self.data.utterance_splits("asr.check")
+        is_held_out = split == "validation" and splits.holdout.unit and not splits.config.folds
+        speaker = "" if is_held_out else utterance.speaker
         for kind, key, subject in [
             ("shared audio", digest, f"the audio of {utterance.id}"),
-            (
-                "shared speaker",
-                "" if ours else utterance.speaker,
-                f"the speaker {utterance.speaker}",
-            ),
+            ("shared speaker", speaker, f"the speaker {speaker}"),
         ]:
             other, origin = self._first.setdefault((kind, key), (split, utterance.origin))
             if key and other != split and self._is_new(f"{kind} in {split}", key):

@@ -134,14 +134,8 @@ class Data:
         self._check_alphabet(corpus, split, training)
         cache = None
         if config.cache_features:
-            cache = open_feature_cache(
-                corpus,
-                self.frontend.to_cache,
-                self.frontend.cache_key,
-                config.sample_rate,
-                config.augment.speeds if training else [1.0],
-                cache_root(config.cache_dir),
-            )
+            speeds = config.augment.speeds if training else [1.0]
+            cache = open_feature_cache(corpus, self.frontend, speeds, cache_root(config.cache_dir))
         seed = self.seed if training else None
         return CorpusExamples(corpus, self.preprocessor, self.frontend, config, seed, cache)
 
@@ -177,15 +171,12 @@ class Data:
 
     def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
         preprocessor = self.preprocessor
-        letters = {
-            *corpus.characters,
-            *" " * bool(preprocessor.prepend_wordsep or preprocessor.lexicon),
-        }
-        known = {*preprocessor.tokens, *preprocessor.aliases}
-        if preprocessor.grapheme_targets:
-            known = set(preprocessor.target_index) & set("".join(preprocessor.tokens))
+        letters = {unit.replace(" ", preprocessor.wordsep) for unit in corpus.characters}
+        if preprocessor.prepend_wordsep or preprocessor.lexicon:
+            letters.add(preprocessor.wordsep)
+        aliases = {} if preprocessor.grapheme_targets else preprocessor.aliases
         # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
-        if all(each.replace(" ", preprocessor.wordsep) in known for each in letters):
+        if letters <= {*preprocessor.producible, *aliases}:
             return
         faults = ((each, preprocessor.unknown(each.text)) for each in corpus)
         utterance, unknown = next((pair for pair in faults if pair[1]), (None, []))

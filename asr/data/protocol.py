@@ -116,6 +116,10 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
     path = read_split.__code__.co_filename
     module: Any = SimpleNamespace(read_split=read_split, __file__=path, MAKES_DATA=makes_data)
 
+    def config_for(data_path: str, num_features: int, **settings: Any) -> DataConfig:
+        settings |= {"dataset": path, "num_features": num_features, "text": _PLAIN_TEXT}
+        return DataConfig(data_path=str(data_path), **settings)
+
     class Preprocessor(text.Preprocessor):
         def __init__(
             self,
@@ -127,14 +131,12 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
             prepend_wordsep: bool = False,
         ) -> None:
             self.num_features = num_features
-            self.config = DataConfig(
-                dataset=path,
-                data_path=str(data_path),
-                num_features=num_features,
+            self.config = config_for(
+                data_path,
+                num_features,
                 tokens=tokens_path and str(tokens_path),
                 lexicon=lexicon_path and str(lexicon_path),
                 prepend_wordsep=prepend_wordsep,
-                text=_PLAIN_TEXT,
             )
             characters = Splits(self.config, module, 0).whole("train").characters
             built = text.Preprocessor.from_config(self.config, characters, lexicon_path is None)
@@ -146,12 +148,7 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
         def __init__(
             self, data_path: str, preprocessor: Any, split: str, augment: bool = False
         ) -> None:
-            self.config = DataConfig(
-                dataset=path,
-                data_path=str(data_path),
-                num_features=preprocessor.num_features,
-                text=_PLAIN_TEXT,
-            )
+            self.config = config_for(data_path, preprocessor.num_features)
             self.corpus = Splits(self.config, module, 0).usable(split)
             self.preprocessor, self.augment = preprocessor, augment
             self.frontend = LogMel(self.config.num_features, self.config.sample_rate)

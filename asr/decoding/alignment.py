@@ -18,10 +18,8 @@ def best_states(
         return None
     arcs, first = np.where(sources == NONE, -np.inf, 0.0), np.where(starts, 0.0, -np.inf)
     if transitions is not None:
-        arcs, first = (
-            arcs + transitions[1 + labels, labels[sources]],
-            first + transitions[0, labels],
-        )
+        arcs += transitions[1 + labels, labels[sources]]
+        first += transitions[0, labels]
     width = min(band, len(labels))
     choices = np.zeros((len(scores), width), np.uint8 if len(sources) < 256 else np.uint32)
     lows = np.zeros(len(scores), int)

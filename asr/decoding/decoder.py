@@ -60,7 +60,7 @@ class Labels:
     @classmethod
     def of(cls, criterion: Criterion, tokens: Sequence[str]) -> "Labels":
         silent, classes = criterion.silent, criterion.num_outputs
-        if classes != criterion.num_replabels + len(tokens) + (silent is not None):
+        if classes != criterion.num_replabels + len(tokens) + int(silent is not None):
             raise InputError(
                 f"The criterion has {classes} classes for {len(tokens)} tokens. To decode with it, "
                 "set its `silent` to the class that stands for no token."

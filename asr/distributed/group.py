@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 # The watchdog finds hangs, and names their rank. Collectives themselves may wait for as long as
 # rank 0 takes to index a corpus.
-_COLLECTIVE_TIMEOUT = timedelta(days=2)
+_TIMEOUT = timedelta(days=2)
 _CONNECTING_ADVICE = (
     "The ranks could not connect. Check the firewall, name the network in NCCL_SOCKET_IFNAME and "
     "GLOO_SOCKET_IFNAME, or set NCCL_DEBUG=INFO to see why; if it is only slow, raise --timeout."
@@ -48,14 +48,10 @@ class Group:
         # A client that waits for a key blocks all its threads, and the watchdog has this one.
         own = dist.PrefixStore("group", store.clone())
         dist.init_process_group(
-            self.cluster.backend,
-            store=own,
-            rank=self.rank,
-            world_size=self.size,
-            timeout=_COLLECTIVE_TIMEOUT,
+            self.cluster.backend, store=own, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
         )
         self.pulse.arrive()
-        self._hosts: Any = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+        self._hosts: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self.pulse.arrive()
         # NCCL connects in its first collective.
         ones = torch.ones(1, device=self.device)

@@ -104,7 +104,7 @@ def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:
     if status == 1 and failure:
         raise failure.as_error()
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-    hint = " The system does that when memory runs out." * (status == -signal.SIGKILL)
+    hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
     raise RunError(f"rank {rank} {how}, so the job stops.{hint} Continue it with --restore.")
 
 

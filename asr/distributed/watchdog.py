@@ -51,7 +51,7 @@ def _watch(
     while not done.wait(interval):
         beats += 1
         # Beats are counted rather than seconds, so a job that was suspended whole carries on.
-        stalled, seen = (stalled + 1) * (pulse.arrivals == seen), pulse.arrivals
+        stalled, seen = stalled + 1 if pulse.arrivals == seen else 0, pulse.arrivals
         try:
             store.set(f"pulse/{cluster.rank}", json.dumps([seen, beats]))
             if stalled * interval < cluster.timeout:

@@ -137,7 +137,7 @@ class ConformerBlock(nn.Module):
         turns: Tensor,
         masks: Sequence[Mask],
     ) -> Tensor:
-        """The products have the type of `attention_bias`, and the residual stream that of `hidden`."""
+        """Products have the type of `attention_bias`, and the residual stream that of `hidden`."""
         layers, dtype = self._linear_layers(), attention_bias.dtype
         weights = dict(zip(layers, cast_together([layer.weight for layer in layers], dtype)))
 

@@ -25,7 +25,7 @@ class SplitSurvey:
 
 def describe_split(split: SplitSurvey) -> str:
     total = sum(split.seconds)
-    speakers = f", {len(split.speakers):,} speakers" * bool(split.speakers)
+    speakers = f", {len(split.speakers):,} speakers" if split.speakers else ""
     lines = [
         f"{split.name}: {split.utterances:,} utterances, {total / 3600:,.2f} hours "
         f"({total:,.1f} s){speakers}",

@@ -57,10 +57,11 @@ def as_textgrid(result: TranscribedFile) -> str:
     """Praat's long form. Its intervals must cover the recording, so pauses get empty ones."""
     intervals, reached = [], 0.0
     for word, start, end, _ in result.transcript.words:
-        intervals += [(reached, start, "")] * (start > reached) + [(start, end, word)]
+        intervals += [(reached, start, ""), (start, end, word)]
         reached = end
     total = max(result.seconds, reached)
-    intervals += [(reached, total, "")] * (total > reached)
+    intervals.append((reached, total, ""))
+    intervals = [(start, end, word) for start, end, word in intervals if word or start < end]
     lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', ""]
     lines += ["xmin = 0", f"xmax = {total}", "tiers? <exists>", "size = 1", "item []:"]
     tier = ['class = "IntervalTier"', 'name = "words"', "xmin = 0", f"xmax = {total}"]

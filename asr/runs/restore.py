@@ -244,7 +244,7 @@ def describe(config: Config, data: Data) -> State:
             optim.batch_size,
             optim.batch_seconds,
             optim.accumulate,
-            *[config.debug.overfit] * bool(config.debug.overfit),
+            *([config.debug.overfit] if config.debug.overfit else []),
             *(["filled"] if spans_shards else []),
             *(["varied"] if examples.copies else []),
         ],

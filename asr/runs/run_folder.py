@@ -42,10 +42,8 @@ class RunFolder:
     def description(self) -> list[Path]:
         """What the weights need beside them, to be used."""
         names = ["config.json", "text.json", "tokens.txt", "tokens.model", "lexicon.txt"]
-        paths = [
-            self.path / name for name in (*names, "vocabulary.json", "lm.arpa", "holdout.json")
-        ]
-        return [path for path in paths if path.exists()]
+        names += ["vocabulary.json", "lm.arpa", "holdout.json"]
+        return [path for name in names for path in self.path.glob(name)]
 
     def saved_config(self) -> dict[str, Any] | None:
         """The folder's, or if that is missing or damaged a checkpoint's."""
@@ -66,24 +64,16 @@ class RunFolder:
     def write_description(self, files: Mapping[str, str | bytes], inputs: Iterable[Path]) -> None:
         """`inputs` are left alone. Any other file that no run wrote is first copied aside."""
         contents = {self.path / name: bytes(as_bytes(content)) for name, content in files.items()}
-        for source in inputs:
-            contents = {
-                p: c for p, c in contents.items() if not (p.exists() and p.samefile(source))
-            }
-        with (
-            writing(self.path, _REASSURANCE),
-            self._checksums.open("a+", encoding="ascii", errors="replace") as ledger,
-        ):
-            ledger.seek(0)
-            written = ledger.read()
-            new = [
-                checksum
-                for checksum in map(_checksum, contents.values())
-                if checksum not in written
-            ]
-            ledger.writelines(f"{checksum}\n" for checksum in new)
-        written += " ".join(new)
-        foreign = [p for p in contents if p.is_file() and _checksum(p.read_bytes()) not in written]
+        for source, path in itertools.product(inputs, list(contents)):
+            if path.exists() and path.samefile(source):
+                contents.pop(path, None)
+        ours = self._checksums.read_bytes().split() if self._checksums.exists() else []
+        ours = list(dict.fromkeys([*ours, *map(_checksum, contents.values())]))
+        with writing(self.path, _REASSURANCE):
+            write_atomically(self._checksums, b"\n".join([*ours, b""]))
+        foreign = [
+            path for path in contents if path.is_file() and _checksum(path.read_bytes()) not in ours
+        ]
         if foreign:
             place = self.set_aside(foreign, "replaced", copy=True)
             log.info(
@@ -96,11 +86,7 @@ class RunFolder:
 
     def was_started_by(self, launch: str) -> bool:
         """Whether this job of a launcher has made the run that is here its own."""
-        return (
-            bool(launch)
-            and self._launch.is_file()
-            and self._launch.read_bytes() == as_bytes(launch)
-        )
+        return self._launch.is_file() and self._launch.read_bytes() == as_bytes(launch)
 
     def note_launch(self, launch: str) -> None:
         with writing(self.path, _REASSURANCE):
@@ -176,8 +162,8 @@ class RunFolder:
             write_weights(self.path, state["best_weights"], best=True)
 
 
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
 
 
 def _acquire(descriptor: int) -> bool:

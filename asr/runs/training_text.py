@@ -51,9 +51,5 @@ def load(folder: Path) -> TrainingText:
     if not path.exists():
         return TrainingText({}, None, None)
     with stored_json(path, FORMAT_VERSION) as saved:
-        return TrainingText(
-            dict(saved["counts"]),
-            saved["longest_seconds"],
-            saved["lm_order"],
-            saved.get("segmented"),
-        )
+        counts, segmented = dict(saved["counts"]), saved.get("segmented")
+        return TrainingText(counts, saved["longest_seconds"], saved["lm_order"], segmented)

@@ -80,8 +80,5 @@ def _data_code(config: Config) -> list[str]:
 
 def _note(folder: Path, config: Config) -> Path:
     # Not under data.cache_dir, which a stranger's config could point into its own folder.
-    return (
-        cache_root(None)
-        / "trusted"
-        / digest(str(folder.resolve()), _data_code(config), config.data.cache_dir)
-    )
+    name = digest(str(folder.resolve()), _data_code(config), config.data.cache_dir)
+    return cache_root(None) / "trusted" / name

@@ -35,7 +35,7 @@ def load_safely(path: Path) -> Any:
 
 
 def weights_path(folder: Path, part: str = "model", best: bool = False) -> Path:
-    return folder / f"{part}.checkpoint{'.best' * best}"
+    return folder / (f"{part}.checkpoint.best" if best else f"{part}.checkpoint")
 
 
 def usable_weights(state: dict[str, Any]) -> dict[str, Tensor]:

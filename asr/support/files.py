@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from asr.support.errors import InputError, RunError
 
@@ -112,7 +112,8 @@ def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
     try:
         with partial.open("wb") as file:
             file.write(as_bytes(content))
-            flush_to_disk(file)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -145,11 +146,6 @@ def writing(
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise RunError(f"{message} Free some disk space. {reassurance}".strip()) from None
         raise InputError(f"{message} {advice}") from None
-
-
-def flush_to_disk(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
 
 
 def flush_folder(folder: Path) -> None:

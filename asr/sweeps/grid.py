@@ -34,7 +34,7 @@ class Trial:
 
 def make_trials(grid: Sequence[str], seeds: Sequence[int], num_folds: int | None) -> list[Trial]:
     axes: dict[str, list[str]] = {}
-    for axis in [*grid, *[f"seed={','.join(map(str, seeds))}"] * bool(seeds)]:
+    for axis in [*grid, f"seed={','.join(map(str, seeds))}"] if seeds else grid:
         key, _, text = axis.partition("=")
         if not key or not text:
             raise InputError(f"--grid {axis}: write it as key.path=value,value.")

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,10 +10,11 @@ from pathlib import Path
 from asr.config import Config
 from asr.config.earlier import as_the_run_had
 from asr.config.load import differences
+from asr.distributed.signals import StopRequest
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, write_output, writing
 from asr.support.log import log
-from asr.support.processes import STOP_SIGNALS, die_with_parent
+from asr.support.processes import die_with_parent
 from asr.sweeps import results
 from asr.sweeps.grid import Trial
 from asr.system.config import load_config
@@ -28,7 +28,7 @@ _HARMLESS = ("log.", "checkpoint.", "distributed.", "data.num_workers", "model.a
 class Sweep:
     def __init__(self, folder: Path, config: str, overrides: list[str], flags: list[str]) -> None:
         self.folder, self.config, self.overrides, self.flags = folder, config, overrides, flags
-        self._signal = 0
+        self._stop = StopRequest()
         self._child: subprocess.Popen[bytes] | None = None
 
     def run(self, trials: Sequence[Trial], final: bool) -> int:
@@ -37,23 +37,19 @@ class Sweep:
         configs = [self._checked_config(each.name, each.overrides) for each in trials]
         if len({(c.evaluation.monitor, c.evaluation.direction) for c in configs}) > 1:
             raise InputError("Runs with different monitors cannot be ranked. Sweep each by itself.")
-        before = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
-        try:
+        with self._stop.listening(impatient=False, forward=self._forward):
             outcomes = [results.Outcome(each, self.folder / each.name) for each in trials]
             for outcome in outcomes:
                 outcome.status = self._train(outcome.folder, outcome.trial.overrides)
                 ranking = results.write(self.folder, outcomes, configs[0].evaluation)
             print(results.table(ranking))
             statuses = [each.status for each in outcomes]
-            if final and ranking[0]["runs"] and not self._signal:
+            if final and ranking[0]["runs"] and not self._stop.number:
                 statuses.append(self._train_final(ranking[0], trials[0]))
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
         print(f"The results are in {self.folder / 'results.csv'} and summary.csv beside it.")
-        if self._signal or "failed" in statuses:
+        if self._stop.number or "failed" in statuses:
             print("Run the same command again to continue the runs that are not done.")
-        return 128 + self._signal if self._signal else int("failed" in statuses)
+        return 128 + self._stop.number if self._stop.number else int("failed" in statuses)
 
     def _train_final(self, winner: dict[str, object], any_trial: Trial) -> str:
         trial = Trial({key: str(winner[key]) for key in any_trial.settings})
@@ -81,7 +77,7 @@ class Sweep:
     def _train(self, run: Path, overrides: list[str]) -> str:
         if (run / _DONE).exists():
             return "done"
-        if self._signal:
+        if self._stop.number:
             return "waiting"
         log.info(f"Training {run}")
         command = [sys.executable, "-m", "asr.train", f"--config={self.config}", *self.flags]
@@ -103,16 +99,13 @@ class Sweep:
         if status == 0:
             write_output(run / _DONE, "")
             return "done"
-        if self._signal:
+        if self._stop.number:
             return "stopped"
-        last_lines = (
-            (run / "sweep.log").read_text(errors="replace", encoding="utf-8").splitlines()[-2:]
-        )
+        last_lines = (run / "sweep.log").read_bytes().decode(errors="replace").splitlines()[-2:]
         log.warning(f"It failed, and the sweep goes on. {run / 'sweep.log'} ends with:")
         log.warning("\n".join(f"  {line}" for line in last_lines))
         return "failed"
 
-    def _on_signal(self, number: int, _frame: object) -> None:
-        self._signal = number
+    def _forward(self, number: int) -> None:
         if self._child:
             self._child.send_signal(number)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from asr.config import DataConfig
+from asr.data.audio import RETRY_SECONDS
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.data.batching.loader import PREFETCH, Updates, WorkerDied, load_updates
@@ -19,7 +20,6 @@ from asr.support.errors import InputError, RunError
 from asr.support.log import log_once
 from asr.system.system import System
 
-_RETRY_SECONDS = (0.1, 0.5)
 _SAMPLE = 100  # Utterances that are opened to see how far a failure reaches.
 
 Fault = InputError | RunError
@@ -53,7 +53,7 @@ class Feeder(Iterator[list[Batch]]):
 
     def _checked(self, batches: list[Batch], number: int) -> list[Batch]:
         outage = None
-        for pause in _RETRY_SECONDS:
+        for pause in RETRY_SECONDS:
             if _absent(batches):
                 time.sleep(pause)
                 batches = self._updates[number]
@@ -103,12 +103,11 @@ def feed(
     on_gpu = group.device.type == "cuda"
     # In bf16 a CPU generates code for each shape of a product, and keeps megabytes for it.
     updates = replace(updates, rounded=on_gpu or system.dtype == torch.bfloat16, pack=system.pack)
-    in_workers = replace(
-        updates,
-        pack=system.pack if system.packs_ahead and sys.platform == "linux" else None,  # If forked.
-        through_pipes=bool(workers)
-        and not _fit_shared_memory(updates, workers, group.cluster.local_size),
-    )
+    in_workers = replace(updates)
+    if not (system.packs_ahead and sys.platform == "linux"):  # Elsewhere, workers are not forked.
+        in_workers.pack = None
+    if workers and not _fit_shared_memory(updates, workers, group.cluster.local_size):
+        in_workers.through_pipes = True
     with contextlib.closing(load_updates(in_workers, first, workers, on_gpu)) as loader:
         packed = loader if in_workers.pack else map(updates.packed, loader)
         yield Feeder(updates, packed, first, config.on_error)

@@ -115,6 +115,6 @@ class _Trials:
 def _held_back(config: Config, system: System, num_ranks: int) -> float:
     """The optimiser's state, the average, DDP's buckets, and an earlier micro-batch's gradients."""
     optim, strategy = config.optim, config.distributed.strategy
-    slots = 2 if optim.optimizer == "adamw" else bool(optim.momentum)
-    copies = slots / (1 if strategy == "ddp" else num_ranks) + bool(optim.ema_decay) + 2
+    slots = 2 if optim.optimizer == "adamw" else 1 if optim.momentum else 0
+    copies = slots / (1 if strategy == "ddp" else num_ranks) + (3 if optim.ema_decay else 2)
     return copies * sum(each.nbytes for each in system.parameters() if each.requires_grad)

@@ -26,17 +26,11 @@ _TOTALS = ("wer", "cer", "utterances", "words", "word_errors", "characters", "ch
 
 def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[AlignedPair]:
     """A cheapest alignment of the words. Among equals it is the one that jiwer counts."""
-    old_words, new_words = split(reference), split(hypothesis)
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(old_words + new_words))}
+    old, new = split(reference), split(hypothesis)
     pairs: list[AlignedPair] = []
-    for edit in Levenshtein.opcodes(
-        *([numbers[word] for word in words] for words in (old_words, new_words))
-    ):
-        old, new = (
-            old_words[edit.src_start : edit.src_end],
-            new_words[edit.dest_start : edit.dest_end],
-        )
-        pairs += itertools.zip_longest(old, new)
+    for edit in Levenshtein.opcodes(old, new):
+        replaced = old[edit.src_start : edit.src_end]
+        pairs += itertools.zip_longest(replaced, new[edit.dest_start : edit.dest_end])
     return pairs
 
 

@@ -48,9 +48,9 @@ class Preprocessor:
         self.graphemes_to_index = {each: i for i, each in enumerate(self.graphemes)}
         self.tokens_to_index = {each: i for i, each in enumerate(self.tokens)}
         self.target_index = self.graphemes_to_index if grapheme_targets else self.tokens_to_index
-        self._producible = set(self.target_index)
+        self.producible = set(self.target_index)
         if grapheme_targets:
-            self._producible &= set("".join(self.tokens))
+            self.producible &= set("".join(self.tokens))
         spellings = list((lexicon or {}).values())
         # wav2letter's lexicons end each word with the separator, and those of phones have none.
         self._separator_last = bool(spellings) and all(s[-1] == WORDSEP for s in spellings)
@@ -73,27 +73,16 @@ class Preprocessor:
         graphemes = set("".join(units))
         table = TokenTable(pieces.pieces if pieces else sorted(units))
         if config.tokens:
-            pieces = PieceModel.read(Path(config.tokens))
-            table = (
-                TokenTable(pieces.pieces)
-                if pieces
-                else read_tokens(Path(config.tokens), config.text)
-            )
+            pieces = PieceModel.read(path := Path(config.tokens))
+            table = TokenTable(pieces.pieces) if pieces else read_tokens(path, config.text)
         if config.subword_sampling and (not pieces or config.lexicon):
             raise InputError(
                 "data.subword_sampling needs a sentencepiece model as data.tokens, or "
                 "data.num_pieces, and no lexicon."
             )
         lexicon = read_lexicon(Path(config.lexicon), table, config.text) if config.lexicon else None
-        return cls(
-            table,
-            sorted(graphemes),
-            lexicon,
-            pieces,
-            config.prepend_wordsep,
-            grapheme_targets,
-            config.text,
-        )
+        settings = config.prepend_wordsep, grapheme_targets, config.text
+        return cls(table, sorted(graphemes), lexicon, pieces, *settings)
 
     @property
     def num_tokens(self) -> int:
@@ -109,7 +98,7 @@ class Preprocessor:
             units = self.pieces.sample(text, *sampling) if sampling else self.pieces.encode(text)
         if self.aliases and not self.grapheme_targets:
             units = [self.aliases.get(unit, unit) for unit in units]
-        return [WORDSEP] * self.prepend_wordsep + units
+        return [WORDSEP, *units] if self.prepend_wordsep else units
 
     def encode(self, units: Sequence[str]) -> Tensor:
         """The target for these units, without those that the alphabet lacks."""
@@ -118,7 +107,7 @@ class Preprocessor:
 
     def unknown(self, text: str) -> list[str]:
         """The units of a normalised transcript that the model cannot produce."""
-        return [unit for unit in self.spell(text) if unit not in self._producible]
+        return [unit for unit in self.spell(text) if unit not in self.producible]
 
     def reference(self, text: str) -> str:
         """What a faultless model would write for a normalised transcript."""
@@ -191,7 +180,7 @@ class Preprocessor:
         if word not in lexicon:
             letters = self._letters(word)
             return [*letters, WORDSEP] if self._separator_last else [WORDSEP, *letters]
-        return [WORDSEP] * self._separator_absent + lexicon[word]
+        return [WORDSEP, *lexicon[word]] if self._separator_absent else lexicon[word]
 
     def _letters(self, text: str) -> list[str]:
         """A tag is one unit, unless the tokens lack it and have all its letters."""
@@ -200,7 +189,7 @@ class Preprocessor:
         units: list[str] = []
         for unit in letters_and_tags(text):
             is_token = unit in self.tokens_to_index or unit in self.aliases
-            units += list(unit) if not is_token and self._producible.issuperset(unit) else [unit]
+            units += list(unit) if not is_token and self.producible.issuperset(unit) else [unit]
         return [WORDSEP if unit == " " else unit for unit in units]
 
 

@@ -28,7 +28,7 @@ def read_tokens(path: Path, config: TextConfig) -> TokenTable:
         # DeepSpeech's alphabets have comments, an escaped hash, and a lone space as a token.
         if line.startswith("# ") and line[2:].strip() and not _NUMBER.fullmatch(line[2:].strip()):
             continue
-        fields = unicode_form(line, config).split() or [" "] * (line == " ")
+        fields = [line] if line == " " else unicode_form(line, config).split()
         if fields:
             rows.append((number, ["#" if each == "\\#" else each for each in fields]))
     if not rows:

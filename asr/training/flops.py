@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
@@ -20,15 +19,6 @@ from asr.training.parameters import Rule, apply_freezing
 
 # The lengths that are counted, in steps of 8 frames. The usual strides divide them all.
 _STEPS = (12, 18, 24)
-
-
-def flops_of(operation: Any, arguments: Any, named: Any, result: Any) -> int:
-    if operation is torch.ops.aten.convolution_backward.default:
-        # PyTorch's own formula takes a grouped convolution's for that of a full one.
-        gradient, weight, wanted = arguments[0], arguments[2], arguments[-1]
-        return 2 * gradient.numel() * math.prod(weight.shape[1:]) * sum(wanted[:2])
-    formula = flop_registry.get(operation.overloadpacket)
-    return formula(*arguments, **named, out_val=result) if formula else 0
 
 
 class ModelFlops:
@@ -63,27 +53,29 @@ def peak_flops(where: torch.device, dtype: torch.dtype) -> float:
     return 2e3 * size**3 / min(map(device.milliseconds, marks, marks[1:]))
 
 
-class _Counter(TorchDispatchMode):
-    total = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        self.total += flops_of(func, args, kwargs or {}, result)
-        return result
+def _convolution_backward(
+    gradient: torch.Size, _: object, weight: torch.Size, *rest: Any, **_named: Any
+) -> int:
+    """PyTorch's own formula takes a grouped convolution's for that of a full one."""
+    return 2 * math.prod(gradient) * math.prod(weight[1:]) * sum(rest[-1][:2])
 
 
 def _count(system: System, stage: Stage, frames: int) -> int:
     silence = np.zeros(system.frontend.row_shape(stage, frames), np.float32)
     batch = Batch([Example(inputs=silence, num_frames=frames)], system.frontend, stage)
     features = batch.features(system.frontend, system.device)
-    with _as_plain_products(system), _Counter() as counter:
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    with (
+        _as_plain_products(system),
+        FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+    ):
         with system.autocast():
             terms = system.emit(batch, features)
             total = torch.stack([emissions.sum() for _, emissions in terms.values()]).sum()
         if total.requires_grad:
             total.backward()
     system.zero_grad()
-    return counter.total
+    return counter.get_total_flops()
 
 
 @contextlib.contextmanager

@@ -24,17 +24,12 @@ def rules_for(system: nn.Module, config: Config) -> dict[str, Rule]:
     _check_patterns("optim.rate_ratios", list(optim.rate_ratios), list(parameters))
     rules, model = {}, model_entry(config)
     for name, parameter in parameters.items():
-        if name.startswith("criterion."):
-            own_rate = optim.crit_learning_rate
-            rate, decay, frozen_for = (
-                optim.learning_rate if own_rate is None else own_rate,
-                0.0,
-                0.0,
-            )
-        else:
+        rate, decay, frozen_for = optim.learning_rate, 0.0, 0.0
+        if name.startswith("model."):
             ratio, frozen_for = model.schedule_of(name.removeprefix("model."))
-            rate = optim.learning_rate * ratio
-            decay = optim.weight_decay if parameter.dim() > 1 else 0.0
+            rate, decay = rate * ratio, optim.weight_decay if parameter.dim() > 1 else 0.0
+        elif optim.crit_learning_rate is not None:
+            rate = optim.crit_learning_rate
         if not parameter.requires_grad or any(_matches(name, each) for each in optim.freeze):
             frozen_for = math.inf
         ratios = (ratio for each, ratio in optim.rate_ratios.items() if _matches(name, each))

@@ -61,14 +61,13 @@ class Timers:
                 p95_ms=float(np.percentile(values, 95)),
                 share=100 * sum(values) / train,
             )
+        padding = self.padded_seconds - self.audio_seconds
         return RankTime(
             phases=phases,
             train_ms=train,
             validation_ms=validation,
             audio_seconds=self.audio_seconds,
-            padding_share=100
-            * (self.padded_seconds - self.audio_seconds)
-            / (self.padded_seconds or 1),
+            padding_share=100 * padding / (self.padded_seconds or 1),
             peak_memory_mb=memory.peak_mb(self._device),
             flops_per_second=1e3 * self.flops / train,
             peak_flops_per_second=self._peak_flops,

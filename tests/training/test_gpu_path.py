@@ -198,10 +198,12 @@ def test_training_survives_a_small_dev_shm(project):
 def test_a_kernel_that_fails_its_check_gives_way_and_is_named_in_every_report(
     project, interpreted, monkeypatch
 ):
-    from asr.models.kernels import cuda
+    from asr.models.kernels.cuda import activation
 
-    sound = cuda.activate_backward
-    monkeypatch.setattr(cuda, "activate_backward", lambda *args: (sound(*args), args[-1].mul_(1.1)))
+    sound = activation.activate_backward
+    monkeypatch.setattr(
+        activation, "activate_backward", lambda *args: (sound(*args), args[-1].mul_(1.1))
+    )
     monkeypatch.setattr(gpu, "_verdicts", {})
     settings = ["data.num_samples=2", "data.num_features=4", "log.timing_table=false"]
     with pytest.warns(UserWarning, match="activate kernel gives way"):

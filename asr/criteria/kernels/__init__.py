@@ -5,9 +5,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from asr.criteria.kernels import checked, cpu, reference
+from asr.criteria.kernels import cpu, reference, self_check
 from asr.criteria.lattice import PackedLattice
 from asr.support.native import gpu, jit
+
+MAX_LABELS = 4095  # A Triton program keeps a whole target's states in its registers.
 
 
 class Backend(Protocol):
@@ -42,10 +44,26 @@ class Backend(Protocol):
     def collapse(self, paths: Tensor, lengths: Tensor, dropped: int) -> tuple[Tensor, Tensor]: ...
 
 
-def backend_for(emissions: Tensor) -> Backend:
+def backend_for(kernel: str, scores: Tensor, width: int = 1) -> Backend:
+    """The backend to run one kernel on. `width` is the labels or states that a row has room for."""
     # Whoever passes float64 wants float64 throughout, which only the reference gives.
-    if emissions.dtype == torch.float64 or emissions.numel() == 0:
+    if scores.dtype == torch.float64 or scores.numel() == 0:
         return reference
-    if gpu.takes_triton(emissions):
-        return checked
-    return cpu if emissions.is_cpu and jit.can_launch() else reference
+    if not gpu.takes_triton(scores):
+        return cpu if scores.is_cpu and jit.can_launch() else reference
+    if width > MAX_LABELS:
+        gpu.fall_back(kernel, f"a target has over {MAX_LABELS:,} labels. Lower data.max_duration.")
+        return reference
+    is_sound = gpu.is_sound(
+        kernel,
+        scores,
+        variant=lambda: self_check.variant_of(kernel, scores, width),
+        check=lambda: self_check.check(kernel, _triton(), scores, width),
+    )
+    return _triton() if is_sound else reference
+
+
+def _triton() -> Backend:
+    from asr.criteria.kernels import cuda
+
+    return cuda

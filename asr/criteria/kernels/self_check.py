@@ -16,7 +16,11 @@ _MANY_CLASSES = 128  # Beyond these, the reference's sum over all paths gets onl
 
 def variant_of(name: str, scores: Tensor, width: int) -> Hashable:
     """Block sizes are powers of two from 32 up, and CTC has a state more than it has labels."""
-    return scores.dtype, scores.shape[2:], max(width - (name != "ctc"), 31).bit_length()
+    return (
+        scores.dtype,
+        scores.shape[2:],
+        max(width if name == "ctc" else width - 1, 31).bit_length(),
+    )
 
 
 def check(name: str, backend: Any, scores: Tensor, width: int) -> None:

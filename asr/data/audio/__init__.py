@@ -34,6 +34,7 @@ MAX_UTTERANCE_SECONDS = 4 * 3600
 # Segment times are rounded, and MP3 headers overstate by a frame or two.
 TOLERANCE_SECONDS = 0.1
 OVERSHOOT_SECONDS = 0.5  # How far a segment may end past its recording, as in Kaldi.
+RETRY_SECONDS = (0.1, 0.5)  # The pauses before absent audio is tried again.
 _MP3_LEAD_SECONDS = 1
 # Channels cancel where their mean has less than this share of the power that it would have if they
 # were unrelated.
@@ -149,25 +150,23 @@ def mix_channels(samples: ndarray, name: str) -> ndarray:
     return np.ascontiguousarray(samples[:, 0])
 
 
+def try_probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent | AudioError:
+    try:
+        return probe(audio, limit_seconds)
+    except AudioError as error:
+        return error
+
+
 def why_absent(audio: Audio) -> str | None:
     """Why this audio cannot even be opened now, or None if it can."""
-    try:
-        probe(audio)
-    except AudioError as error:
-        return str(error)
-    return None
+    return str(found) if isinstance(found := try_probe(audio), AudioError) else None
 
 
 def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:
     """The length and rate, from the header alone."""
     with _opened(audio) as decoder:
-        count = _span(audio, decoder, limit_seconds)[1]
-        return Extent(
-            count / decoder.samplerate,
-            decoder.samplerate,
-            count == decoder.frames,
-            decoder.channels,
-        )
+        count, rate = _span(audio, decoder, limit_seconds)[1], decoder.samplerate
+        return Extent(count / rate, rate, count == decoder.frames, decoder.channels)
 
 
 def _span(
@@ -231,7 +230,6 @@ def _raw(audio: Audio) -> IO[bytes]:
             cwd=audio.place or None,
             capture_output=True,
             stdin=subprocess.DEVNULL,
-            check=False,
         )
         if done.returncode:
             complaint = done.stderr.decode(errors="replace").strip()[-300:]

@@ -162,20 +162,16 @@ class CorpusExamples:
         self, example: Example, utterance: Utterance, choice: int, rng: random.Random | None
     ) -> None:
         speed = self._speeds[choice]
-        if self.cache and (rows := self.cache.get(example.position, choice)) is not None:
-            example.inputs, example.num_frames = rows, len(rows)
-            example.seconds = (utterance.seconds or 0) / speed
-            return
-        samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speed)
-        if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
-            message = "its audio was unreadable when the features were cached. Start again."
-            raise audio.AudioError(message, is_absent=True)
+        rows = self.cache.get(example.position, choice) if self.cache else None
+        if rows is None:
+            samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speed)
+            if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
+                message = "its audio was unreadable when the features were cached. Start again."
+                raise audio.AudioError(message, is_absent=True)
         if self.cache:
-            example.inputs = self.frontend.to_cache(samples).T.numpy()
-            example.num_frames, example.seconds = (
-                len(example.inputs),
-                (utterance.seconds or 0) / speed,
-            )
+            example.inputs = self.frontend.to_cache(samples).T.numpy() if rows is None else rows
+            example.num_frames = len(example.inputs)
+            example.seconds = (utterance.seconds or 0) / speed
             return
         if rng and self.config.augment.noise_probability:
             samples = self._noise.add(samples, rng)

@@ -7,10 +7,10 @@ import json
 import math
 import os
 import re
-import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 from numpy import ndarray
@@ -18,50 +18,39 @@ from numpy import ndarray
 from asr.config import CorpusConfig, TextConfig
 from asr.data import audio
 from asr.data.cache import cached
+from asr.data.corpus.durations import measure
 from asr.data.corpus.index import VERSION, Index, Records, pack_record
 from asr.data.hashing import digest
+from asr.data.readers.modules import is_bundled
 from asr.data.readers.source import Source
 from asr.data.utterance import Audio, Utterance
 from asr.support.files import file_state
-from asr.support.parallel import parallel_map
 from asr.text import normalise
 from asr.text.normalise import without_invisible
 from asr.text.tags import TAG
 
 Reader = Callable[[Source, str], Iterable[Utterance]]
 
-# Up to this many utterances, every audio header is read and every audio file watched for changes.
-# Beyond it, a sample decides whether the stated lengths can be trusted.
-EXHAUSTIVE_LIMIT = 20_000
-_SAMPLE = 1000
-_FAULTY_SHARE = 0.002
 _TEXTS_AT_ONCE = 10_000
-_RETRY_SECONDS = (0.1, 0.5)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def open_index(
-    reader: Reader,
-    reader_key: str,
-    corpus: CorpusConfig,
-    subset: str,
-    text: TextConfig,
-    cache: Path,
-    reuse: bool = True,
+    module: ModuleType, corpus: CorpusConfig, subset: str, text: TextConfig, cache: Path
 ) -> Index:
-    """`reader_key` must change whenever the reader would give other utterances."""
     settings = corpus.model_dump(include=set(CorpusConfig.model_fields) - {"splits", "weight"})
-    name = digest(VERSION, reader_key, settings, subset, text.model_dump())
+    name = digest(VERSION, _reader_key(module), settings, subset, text.model_dump())
 
     def build(folder: Path) -> None:
         source = Source(corpus, text)
-        columns = _write_records(folder, reader(source, subset), source)
+        columns = _write_records(folder, module.read_split(source, subset), source)
         if source.must_read_again:
             source = Source(corpus, text, source.places)
-            columns = _write_records(folder, reader(source, subset), source)
+            columns = _write_records(folder, module.read_split(source, subset), source)
         _finish(folder, columns, source, subset)
 
-    is_current = _is_current if reuse else lambda _: False
+    # A user's reader may open files behind the Source's back, so it runs at each start.
+    is_current = _is_current if is_bundled(module) else lambda _: False
     return cached(cache / "index" / name, is_current, build, Index)
 
 
@@ -73,14 +62,7 @@ def _is_current(folder: Path) -> bool:
         return False
     # A read may have failed for a reason that left no mark on the file.
     failed = np.isnan(index.seconds).nonzero()[0].tolist() if index.findings else []
-    return all(isinstance(_probe(index[position].audio), audio.AudioError) for position in failed)
-
-
-def _probe(where: Audio) -> audio.Extent | audio.AudioError:
-    try:
-        return audio.probe(where)
-    except audio.AudioError as error:
-        return error
+    return all(audio.why_absent(index[position].audio) for position in failed)
 
 
 def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> None:
@@ -93,7 +75,7 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
         source.note(f"{columns.empty_texts:,} texts of {subset} are empty, and so mean silence.")
     np.save(folder / "offsets.npy", columns.offsets)
     records = Records(folder)
-    seconds = _measure(records, np.array(columns.seconds, np.float64), source)
+    seconds = measure(records, np.array(columns.seconds, np.float64), source)
     np.save(folder / "seconds.npy", seconds)
     np.save(folder / "flags.npy", _shared_ids(records, columns, source))
     np.save(folder / "keys.npy", columns.keys)
@@ -221,74 +203,6 @@ def _shard(where: Audio) -> int:
     return zlib.crc32(os.fsencode(where.source + group))
 
 
-def _measure(records: Records, stated: ndarray, source: Source) -> ndarray:
-    """Each utterance's length, from its audio's header wherever the stated one is in doubt."""
-    seconds = stated.copy()
-    done = np.zeros(len(records), bool)
-
-    cut: list[int] = []
-
-    def probe(position: int) -> float | audio.AudioError:
-        where = records[position].audio
-        if isinstance(extent := _probe(where), audio.AudioError):
-            return extent
-        if where.kind == "head" and not extent.is_whole:
-            cut.append(position)
-        return extent.seconds
-
-    def probe_all(chosen: ndarray) -> int:
-        positions = (chosen & ~done).nonzero()[0]
-        results = list(parallel_map(probe, positions, len(positions), "Reading audio headers"))
-        for pause in _RETRY_SECONDS:
-            if retried := [number for number, result in enumerate(results) if _may_pass(result)]:
-                time.sleep(pause)
-            for number in retried:
-                results[number] = probe(positions[number])
-        for position, result in zip(positions, results):
-            if isinstance(result, audio.AudioError):
-                utterance = records[position]
-                source.reject(utterance.origin, str(result), result.kind)
-                source.watch_faulty(utterance.audio.source)
-                source.reusable &= utterance.audio.kind != "command"  # It may work next time.
-            seconds[position] = math.nan if isinstance(result, audio.AudioError) else result
-        done[positions] = True
-        return int((abs(seconds - stated) > audio.TOLERANCE_SECONDS + 0.01 * stated).sum())
-
-    sample = np.zeros_like(done)
-    sample[:: 1 if len(records) <= EXHAUSTIVE_LIMIT else len(records) // _SAMPLE] = True
-    for position in sample.nonzero()[0].tolist():
-        source.depends_on(Path(records[position].audio.source))
-    if probe_all(sample):
-        wrong = probe_all(~done)
-        source.note(f"{wrong:,} stated durations differ from the audio's own, which are used.")
-    elif np.isnan(seconds[sample]).sum() > _FAULTY_SHARE * sample.sum():
-        probe_all(~done)  # Or training would meet so many that it took them for an outage.
-    plausible = (stated > 0) & (stated <= audio.MAX_UTTERANCE_SECONDS)
-    probe_all(~plausible | _absent(records, ~done))
-    if cut:
-        source.note(
-            f"{len(cut):,} of the {done.sum():,} files checked are longer than their duration, "
-            f"such as that of {records[min(cut)].origin}, and are cut there as NeMo does. "
-            "data.duration_cuts=false reads them whole, or in a list with offsets, "
-            'data.columns.offset="".'
-        )
-    return seconds
-
-
-def _may_pass(result: float | audio.AudioError) -> bool:
-    return (
-        isinstance(result, audio.AudioError) and result.is_absent and result.kind != "missing audio"
-    )
-
-
-def _absent(records: Records, chosen: ndarray) -> ndarray:
-    absent = np.zeros_like(chosen)
-    for position, path in enumerate(records.files() if chosen.any() else ()):
-        if path and not os.access(path, os.R_OK):
-            absent[position] = True
-    return absent & chosen
-
-
 def _shared_ids(records: Records, columns: _Columns, source: Source) -> ndarray:
     """Report the ids that the corpus repeats, and flag the made-up ones that need a suffix."""
     _, group, sizes = np.unique(columns.ids, return_inverse=True, return_counts=True)
@@ -301,3 +215,14 @@ def _shared_ids(records: Records, columns: _Columns, source: Source) -> ndarray:
             source.reject(utterance.origin, message, "duplicate id")
         first.setdefault(utterance.id, utterance.origin)
     return shared & unnamed
+
+
+def _reader_key(module: ModuleType) -> str:
+    """Changes with the code that reads a corpus, so that an upgrade never reuses a stale index."""
+    path = Path(module.__file__ or "")
+    if not is_bundled(module):
+        return str(path)
+    package = Path(__file__).parents[2]
+    folders = [path.parent, package / "data", package / "text", package / "support"]
+    sources = [source for folder in folders for source in sorted(folder.rglob("*.py"))]
+    return digest(path.name, [source.read_text(encoding="utf-8") for source in sources])

@@ -15,8 +15,7 @@ from asr.data.corpus.everything import read_everything
 from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.corpus.index import Index
 from asr.data.corpus.indexing import open_index
-from asr.data.hashing import digest
-from asr.data.readers.modules import is_bundled, load_module, reads_utterances
+from asr.data.readers.modules import load_module, reads_utterances
 from asr.data.readers.source import MissingSplit
 from asr.support.errors import Finding, InputError, shortlist
 from asr.support.log import log
@@ -55,8 +54,8 @@ class Splits:
                 if name in self.config.splits:
                     raise
             else:
-                names += [name] * (name != "train")
-        return names
+                names.append(name)
+        return list(dict.fromkeys(names))
 
     def whole(self, split: str) -> Corpus:
         """Every utterance of a split that has a text, usable or not."""
@@ -170,17 +169,8 @@ class Splits:
     def _index(self, corpus: CorpusConfig, module: ModuleType, subset: str) -> Index:
         key = (corpus.model_dump_json(), subset)
         if key not in self._indexes:
-            cache = cache_root(self.config.cache_dir)
-            reader = _reader_key(module)
-            # A user's reader may open files behind the Source's back, so it runs at each start.
             index = open_index(
-                module.read_split,
-                reader,
-                corpus,
-                subset,
-                self.config.text,
-                cache,
-                reuse=is_bundled(module),
+                module, corpus, subset, self.config.text, cache_root(self.config.cache_dir)
             )
             for note in index.meta["notes"]:
                 self._say(note)
@@ -192,13 +182,13 @@ class Splits:
         if repeats := [each for each in findings if each.kind == "duplicate id"]:
             self._say(f"{len(repeats):,} ids repeat in the {split} split, such as {repeats[0]}")
         if faults and self.config.on_error == "stop":
-            more = f"{len(faults) - 1:,} more entries are faulty. " * (len(faults) > 1)
+            more = f"{len(faults) - 1:,} more entries are faulty. " if len(faults) > 1 else ""
             raise InputError(
                 f"{faults[0]}\n{more}asr.check lists all faults; data.on_error=skip goes on anyway."
             )
         if faults:
             listed = "".join(f"\n  {each}" for each in faults[:_LISTED])
-            rest = "\n  asr.check lists the rest." * (len(faults) > _LISTED)
+            rest = "\n  asr.check lists the rest." if len(faults) > _LISTED else ""
             self._say(
                 f"Skipping {len(faults):,} faulty entries of the {split} split:{listed}{rest}"
             )
@@ -225,14 +215,3 @@ def random_subset(size: int, wanted: int | None, seed: int) -> ndarray:
     if wanted is None or wanted >= size:
         return np.ones(size, bool)
     return np.random.default_rng(seed).permutation(size) < wanted
-
-
-def _reader_key(module: ModuleType) -> str:
-    """Changes with the code that reads a corpus, so that an upgrade never reuses a stale index."""
-    path = Path(module.__file__ or "")
-    if not is_bundled(module):
-        return str(path)
-    package = Path(__file__).parents[2]
-    folders = [path.parent, package / "data", package / "text", package / "support"]
-    sources = [source for folder in folders for source in sorted(folder.rglob("*.py"))]
-    return digest(path.name, [source.read_text(encoding="utf-8") for source in sources])

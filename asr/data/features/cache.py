@@ -6,18 +6,18 @@ offsets.npy    the frame at which each starts; one without frames could not be r
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
 from asr.data import audio
 from asr.data.cache import cached
 from asr.data.corpus.corpus import Corpus
 from asr.data.features.augment import change_speed
+from asr.data.features.frontend import Frontend
 from asr.data.hashing import digest
 from asr.data.utterance import Utterance
 from asr.support.files import file_state
@@ -49,14 +49,8 @@ class FeatureCache:
 
 
 def open_feature_cache(
-    corpus: Corpus,
-    extract: Callable[[ndarray], Tensor],
-    settings: object,
-    sample_rate: int,
-    speeds: Sequence[float],
-    cache: Path,
+    corpus: Corpus, frontend: Frontend, speeds: Sequence[float], cache: Path
 ) -> FeatureCache:
-    """`extract` maps samples to [bins, frames], and `settings` is all else that decides them."""
     sources = hashlib.sha256()
     for utterance in corpus:
         sources.update(ascii(utterance.audio).encode())
@@ -70,11 +64,11 @@ def open_feature_cache(
 
     def compute(utterance: Utterance) -> list[ndarray]:
         try:
-            samples = audio.load(utterance.audio, sample_rate)
+            samples = audio.load(utterance.audio, frontend.sample_rate)
         except audio.AudioError:  # Its batch reads it again.
             return [np.empty(0)] * len(speeds)
         with torch.no_grad():
-            return [extract(change_speed(samples, speed)).T.numpy() for speed in speeds]
+            return [frontend.to_cache(change_speed(samples, speed)).T.numpy() for speed in speeds]
 
     def build(folder: Path) -> None:
         log.info(f"Caching the features of {len(corpus):,} utterances in {cache}.")
@@ -96,7 +90,9 @@ def open_feature_cache(
         failed = FeatureCache(folder, len(speeds)).failed()
         return not any(_decodes(corpus[position]) for position in failed)
 
-    name = digest(VERSION, sources.hexdigest(), settings, sample_rate, list(speeds))
+    name = digest(
+        VERSION, sources.hexdigest(), frontend.cache_key, frontend.sample_rate, list(speeds)
+    )
     return cached(
         cache / "features" / name, is_current, build, lambda f: FeatureCache(f, len(speeds))
     )

@@ -42,9 +42,9 @@ class Waveform(Frontend):
 
     def mask_shape(self, inputs: ndarray, num_frames: int) -> tuple[int, int]:
         """Masks fall on the encoder's channels and frames."""
-        return self.width, (
-            num_frames - self.span
-        ) // self.hop + 1 if inputs.ndim == 1 else num_frames
+        if inputs.ndim == 1:  # Its frames are samples.
+            num_frames = (num_frames - self.span) // self.hop + 1
+        return self.width, num_frames
 
     def prepare(self, samples: ndarray) -> ndarray:
         if self.normalise:

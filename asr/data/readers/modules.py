@@ -16,15 +16,11 @@ def load_module(name: str) -> ModuleType:
     if own.is_file() and not (ours.is_file() and own.samefile(ours)):
         try:
             module = import_file(own)
-            fault = (
-                None
-                if _is_complete(module)
-                else "has neither read_split nor a Preprocessor and a Dataset"
-            )
+            if _is_complete(module):
+                return module
+            fault = "has neither read_split nor a Preprocessor and a Dataset"
         except (ImportError, SyntaxError) as error:
             fault = f"cannot be imported ({error})"
-        if fault is None:
-            return module
         # A module that means to follow the protocol must not be replaced for a missing import.
         if not ours.is_file() or any(
             x in own.read_bytes() for x in (b"class Preprocessor", b"def read_split")

@@ -151,7 +151,5 @@ def _time(value: Any) -> float:
 
 
 def _probe(path: str) -> audio.Extent | None:
-    try:
-        return audio.probe(Audio(path), math.inf)
-    except audio.AudioError:  # Indexing reports it.
-        return None
+    found = audio.try_probe(Audio(path), math.inf)
+    return None if isinstance(found, audio.AudioError) else found  # Indexing reports it.

@@ -139,17 +139,10 @@ class Source:
         try:
             path = self.find(name, [form + end for form in forms for end in suffixes], folder)
         except MissingSplit:
-            lists = [
-                p
-                for p in self.entries(folder)
-                if p.name.removesuffix(".gz").endswith(tuple(suffixes))
-            ]
+            endings = (*suffixes, *(f"{suffix}.gz" for suffix in suffixes))
+            lists = [entry for entry in self.entries(folder) if entry.name.endswith(endings)]
             # One list alone, whatever its name, is the training set, unless it is another split's.
-            if (
-                name != "train"
-                or len(lists) != 1
-                or lists[0].name.partition(".")[0] in _OTHER_SPLITS
-            ):
+            if name != "train" or len(lists) != 1 or lists[0].name.split(".")[0] in _OTHER_SPLITS:
                 raise
             path = lists[0]
             self.note(f"{path} is the only list, so it is the training set.")
@@ -187,11 +180,8 @@ class Source:
     def note_places(self) -> None:
         for listed_in, place in self.places.items():
             base = self.search_order(listed_in)[place]
-            which = (
-                "Relative audio paths"
-                if base == str(listed_in.parent)
-                else f"The audio paths in {listed_in}"
-            )
+            is_beside = base == str(listed_in.parent)
+            which = "Relative audio paths" if is_beside else f"The audio paths in {listed_in}"
             self.note(f"{which} start from {base}.")
 
     def expand_variables(self, text: str) -> str:

@@ -51,12 +51,7 @@ def _parse(line: str, order: int, where: str) -> NgramEntry:
         numbers = [float(probability), *map(float, rest[order:]), 0.0]
     except ValueError:
         numbers = []
-    if (
-        not order
-        or len(rest) < order
-        or len(numbers) not in (2, 3)
-        or any(map(math.isnan, numbers))
-    ):
+    if not 0 < order <= len(rest) or len(numbers) not in (2, 3) or any(map(math.isnan, numbers)):
         raise InputError(
             f"{where}: {line[:60]!r} is no {order or 'n'}-gram. Write its log probability, its "
             "words and an optional back-off weight."

@@ -19,15 +19,7 @@ def activate(
     hidden: Tensor, bias: Tensor | None, lengths: Tensor, activation: str, mask: Mask = NO_MASK
 ) -> Tensor:
     """dropout(activation(hidden + bias)), where the activation is "relu", "silu" or "none"."""
-    return _run(
-        "activate",
-        hidden=hidden,
-        bias=bias,
-        lengths=lengths,
-        seeds=mask.seeds_for(hidden),
-        dropout=mask.rate,
-        activation=activation,
-    )
+    return _run("activate", hidden, bias, lengths, mask.seeds_for(hidden), mask.rate, activation)
 
 
 def instance_norm(
@@ -40,18 +32,9 @@ def instance_norm(
     mask: Mask = NO_MASK,
 ) -> Tensor:
     """residual + dropout(hidden + bias, after a ReLU or not), normalised over its own frames."""
-    return _run(
-        "instance_norm",
-        hidden=hidden,
-        bias=bias,
-        residual=None if residual is None else residual.to(hidden.dtype),
-        norm_weight=norm.weight,
-        norm_bias=norm.bias,
-        lengths=lengths,
-        seeds=mask.seeds_for(hidden),
-        dropout=mask.rate,
-        relu=relu,
-    )[0]
+    residual = None if residual is None else residual.to(hidden.dtype)
+    inputs = hidden, bias, residual, norm.weight, norm.bias, lengths
+    return _run("instance_norm", *inputs, mask.seeds_for(hidden), mask.rate, relu)[0]
 
 
 def layer_norm(
@@ -66,25 +49,13 @@ def layer_norm(
     silu: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """residual + scale * dropout(hidden + bias) in float32, and its norm in `dtype`."""
-    return _run(
-        "layer_norm",
-        hidden=hidden,
-        bias=bias,
-        residual=residual,
-        norm_weight=norm.weight,
-        norm_bias=norm.bias,
-        lengths=lengths,
-        seeds=mask.seeds_for(hidden),
-        dropout=mask.rate,
-        scale=scale,
-        silu=silu,
-        dtype=dtype,
-    )
+    inputs = hidden, bias, residual, norm.weight, norm.bias, lengths
+    return _run("layer_norm", *inputs, mask.seeds_for(hidden), mask.rate, scale, silu, dtype)
 
 
 def gated_convolution(hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Tensor) -> Tensor:
     """GLU(hidden + bias), convolved over time with `weight` [channels / 2, kernel frames]."""
-    return _run("gated_convolution", hidden=hidden, bias=bias, weight=weight, lengths=lengths)
+    return _run("gated_convolution", hidden, bias, weight, lengths)
 
 
 def rotary(
@@ -95,18 +66,15 @@ def rotary(
     `turns` is [frames, head size]: the cosines, then the sines. An angle turns a channel in a
     head's first half together with its partner in the second.
     """
-    return _run("rotary", hidden=hidden, bias=bias, turns=turns, lengths=lengths)
+    return _run("rotary", hidden, bias, turns, lengths)
 
 
-def _run(name: str, **arguments: Any) -> Any:
-    """The arguments are in the operator's order. The self-check goes by their names."""
-    return getattr(operators if _is_fused(name, arguments) else reference, name)(
-        *arguments.values()
-    )
+def _run(name: str, *arguments: Any) -> Any:
+    return getattr(operators if _is_fused(name, arguments) else reference, name)(*arguments)
 
 
-def _is_fused(name: str, arguments: dict[str, Any]) -> bool:
-    hidden = arguments["hidden"]
+def _is_fused(name: str, arguments: tuple[Any, ...]) -> bool:
+    hidden = arguments[0]
     # An exported graph must hold standard operations, and float64 is wanted throughout.
     if torch.jit.is_tracing() or torch.compiler.is_exporting() or hidden.dtype == torch.float64:
         return False
@@ -115,6 +83,6 @@ def _is_fused(name: str, arguments: dict[str, Any]) -> bool:
     return gpu.is_sound(
         name,
         hidden,
-        variant=lambda: self_check.variant_of(arguments),
+        variant=lambda: self_check.variant_of(name, arguments),
         check=lambda: self_check.check(name, arguments),
     )

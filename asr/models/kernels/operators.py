@@ -7,7 +7,6 @@ Each function here makes its operator's empty outputs, and the function of the s
 import functools
 from collections.abc import Callable
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,17 +17,24 @@ from asr.support.native.operators import Operator
 
 Gradients = tuple[Tensor | None, ...]
 
+_FILES = {
+    "activate": "activation",
+    "instance_norm": "utterance_norm",
+    "layer_norm": "frame_norm",
+    "gated_convolution": "convolution",
+    "rotary": "positions",
+}
+_import = functools.cache(import_module)
+
 
 def _operator(allocate: Callable[..., Any]) -> Operator:
+    file = _FILES[allocate.__name__.removesuffix("_backward")]
+
     def fill(*arguments: Any) -> None:
-        getattr(_backend(gpu.takes_triton(arguments[0])), allocate.__name__)(*arguments)
+        backend = "cuda" if gpu.takes_triton(arguments[0]) else "cpu"
+        getattr(_import(f"asr.models.kernels.{backend}.{file}"), allocate.__name__)(*arguments)
 
     return Operator(fill, allocate)
-
-
-@functools.cache
-def _backend(is_triton: bool) -> ModuleType:
-    return import_module(f"asr.models.kernels.{'cuda' if is_triton else 'cpu'}")
 
 
 def _like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,5 +1,7 @@
 """Hold a fused layer to its reference, on a tiny ragged batch with the types of a real call."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -15,16 +17,17 @@ _LENGTHS = (70, 19, 1)
 _FREE = ("lengths", "seeds", "dropout", "scale")  # No kernel is compiled for their values.
 
 
-def variant_of(arguments: dict[str, Any]) -> Hashable:
+def variant_of(name: str, values: tuple[Any, ...]) -> Hashable:
     return tuple(
         (value.dtype, value.shape[-1]) if isinstance(value, Tensor) else value
-        for name, value in arguments.items()
-        if name not in _FREE
+        for key, value in zip(_keys(name), values)
+        if key not in _FREE
     )
 
 
-def check(name: str, arguments: dict[str, Any]) -> None:
+def check(name: str, values: tuple[Any, ...]) -> None:
     """Raise AssertionError if an output or a gradient differs from the reference's."""
+    arguments = dict(zip(_keys(name), values))
     example, device = _example(arguments), arguments["hidden"].device
     dtypes = [value.dtype for value in example.values() if isinstance(value, Tensor)]
     assert_matches(
@@ -32,6 +35,11 @@ def check(name: str, arguments: dict[str, Any]) -> None:
         _results(name, getattr(reference, name), example, torch.device("cpu")),
         min(*dtypes, arguments.get("dtype", torch.float32), key=lambda dtype: dtype.itemsize),
     )
+
+
+@functools.cache
+def _keys(name: str) -> list[str]:
+    return list(inspect.signature(getattr(reference, name)).parameters)
 
 
 def _example(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -95,7 +95,9 @@ def heat_map(transitions: Transitions) -> str:
         axes.figure.colorbar(image, label="score", extend="both")
         axes.set(xlabel="to", ylabel="from")
         if len(names) <= _MAX_TICKS:
-            axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2))
+            axes.set_xticks(
+                range(len(names)), names, rotation=90 if max(map(len, names)) > 2 else 0
+            )
             axes.set_yticks(range(len(names)), names)
     return svg.getvalue()
 

@@ -31,4 +31,5 @@ class FinalTest(Callback):
                 output = results_folder(self.recorder.folder.path, name)
                 write_results(output, trainer.data, name, tally, scores[name])
         progress = trainer.progress
-        self.recorder.record(trainer, "test", progress.epoch + bool(progress.position), test=scores)
+        epoch = progress.epoch + 1 if progress.position else progress.epoch
+        self.recorder.record(trainer, "test", epoch, test=scores)

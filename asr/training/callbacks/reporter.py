@@ -10,6 +10,8 @@ from asr.training.callbacks import Callback
 from asr.training.events import EpochResult, Validation
 from asr.training.loop import Trainer
 
+_LOSS_SCALE_NOTE = " fp16 skips a few while it finds its loss scale."
+
 
 class Reporter(Callback):
     def __init__(self) -> None:
@@ -33,9 +35,7 @@ class Reporter(Callback):
             log.warning(f"Skipped: {error}")
         for update, utterances in tally.skipped.items():
             causes_first = sorted(utterances, key=lambda name: "(loss " not in name)
-            usual = (
-                " fp16 skips a few while it finds its loss scale." * trainer.optimizer.scales_loss
-            )
+            usual = _LOSS_SCALE_NOTE if trainer.optimizer.scales_loss else ""
             log.warning(
                 f"Update {update} was skipped for a non-finite loss or gradient. Its utterances: "
                 f"{shortlist(causes_first, 64)}.{usual}"

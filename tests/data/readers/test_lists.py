@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from asr.data import audio
-from asr.data.corpus import indexing
+from asr.data.corpus import durations
 from asr.support.errors import InputError
 from tests.helpers import ROOT, read_rows, write_rows
 
@@ -147,8 +147,8 @@ def test_the_index_is_reused_until_a_list_or_its_audio_changes(root, open_data):
 
 
 def test_a_large_list_is_trusted_only_while_a_sample_agrees(root, open_data, monkeypatch):
-    monkeypatch.setattr(indexing, "EXHAUSTIVE_LIMIT", 5)
-    monkeypatch.setattr(indexing, "_SAMPLE", 2)
+    monkeypatch.setattr(durations, "EXHAUSTIVE_LIMIT", 5)
+    monkeypatch.setattr(durations, "_SAMPLE", 2)
     true = open_data(root).splits.whole("train").seconds.tolist()
     rows = [{**row, "duration": s} for row, s in zip(read_rows(root / "train.json"), true)]
     write_rows(root / "train.json", [{**row, "duration": 1000 * row["duration"]} for row in rows])

@@ -196,7 +196,7 @@ def test_bfloat16_is_rounded_as_pytorch_rounds_it():
 def test_the_operators_agree_with_their_schemas_and_fake_implementations(name, monkeypatch):
     calls, run = [], kernels._run
     monkeypatch.setattr(
-        kernels, "_run", lambda n, **named: calls.append((n, named)) or run(n, **named)
+        kernels, "_run", lambda name, *values: calls.append((name, values)) or run(name, *values)
     )
     kinds, fused, _ = layers(8)[name]
     inputs = [each.nan_to_num().requires_grad_() for each in random_inputs(kinds, torch.bfloat16)]
@@ -204,7 +204,7 @@ def test_the_operators_agree_with_their_schemas_and_fake_implementations(name, m
     ((operator, arguments),) = calls
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     found = torch.library.opcheck(
-        getattr(operators, operator).registered, tuple(arguments.values()), test_utils=checks
+        getattr(operators, operator).registered, arguments, test_utils=checks
     )
     assert set(found.values()) == {"SUCCESS"}
     self_check.check(operator, arguments)

@@ -1,0 +1,87 @@
+"""The length of each utterance in an index: the stated one, if the audio bears it out."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+from numpy import ndarray
+
+from asr.data import audio
+from asr.data.corpus.index import Records
+from asr.data.readers.source import Source
+from asr.support.parallel import parallel_map
+
+# Up to this many utterances, every audio header is read and every audio file watched for changes.
+# Beyond it, a sample decides whether the stated lengths can be trusted.
+EXHAUSTIVE_LIMIT = 20_000
+_SAMPLE = 1000
+_FAULTY_SHARE = 0.002
+
+
+def measure(records: Records, stated: ndarray, source: Source) -> ndarray:
+    """Each utterance's length, from its audio's header wherever the stated one is in doubt."""
+    seconds = stated.copy()
+    done = np.zeros(len(records), bool)
+    cut: list[int] = []
+
+    def probe(position: int) -> float | audio.AudioError:
+        where = records[position].audio
+        if isinstance(extent := audio.try_probe(where), audio.AudioError):
+            return extent
+        if where.kind == "head" and not extent.is_whole:
+            cut.append(position)
+        return extent.seconds
+
+    def probe_all(chosen: ndarray) -> int:
+        positions = (chosen & ~done).nonzero()[0]
+        results = list(parallel_map(probe, positions, len(positions), "Reading audio headers"))
+        for pause in audio.RETRY_SECONDS:
+            if retried := [number for number, result in enumerate(results) if _may_pass(result)]:
+                time.sleep(pause)
+            for number in retried:
+                results[number] = probe(positions[number])
+        for position, result in zip(positions, results):
+            if isinstance(result, audio.AudioError):
+                utterance = records[position]
+                source.reject(utterance.origin, str(result), result.kind)
+                source.watch_faulty(utterance.audio.source)
+                source.reusable &= utterance.audio.kind != "command"  # It may work next time.
+            seconds[position] = math.nan if isinstance(result, audio.AudioError) else result
+        done[positions] = True
+        return int((abs(seconds - stated) > audio.TOLERANCE_SECONDS + 0.01 * stated).sum())
+
+    sample = np.zeros_like(done)
+    sample[:: 1 if len(records) <= EXHAUSTIVE_LIMIT else len(records) // _SAMPLE] = True
+    for position in sample.nonzero()[0].tolist():
+        source.depends_on(Path(records[position].audio.source))
+    if probe_all(sample):
+        wrong = probe_all(~done)
+        source.note(f"{wrong:,} stated durations differ from the audio's own, which are used.")
+    elif np.isnan(seconds[sample]).sum() > _FAULTY_SHARE * sample.sum():
+        probe_all(~done)  # Or training would meet so many that it took them for an outage.
+    plausible = (stated > 0) & (stated <= audio.MAX_UTTERANCE_SECONDS)
+    probe_all(~plausible | _absent(records, ~done))
+    if cut:
+        source.note(
+            f"{len(cut):,} of the {done.sum():,} files checked are longer than their duration, "
+            f"such as that of {records[min(cut)].origin}, and are cut there as NeMo does. "
+            "data.duration_cuts=false reads them whole, or in a list with offsets, "
+            'data.columns.offset="".'
+        )
+    return seconds
+
+
+def _may_pass(result: float | audio.AudioError) -> bool:
+    return (
+        isinstance(result, audio.AudioError) and result.is_absent and result.kind != "missing audio"
+    )
+
+
+def _absent(records: Records, chosen: ndarray) -> ndarray:
+    absent = np.zeros_like(chosen)
+    for position, path in enumerate(records.files() if chosen.any() else ()):
+        if path and not os.access(path, os.R_OK):
+            absent[position] = True
+    return absent & chosen
