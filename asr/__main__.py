@@ -16,8 +16,8 @@ def _dispatch() -> int:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
         print("usage: asr COMMAND [--help]\n")
-        for each in COMMANDS:
-            print(f"  {each:12}{importlib.import_module(f'asr.{each}').__doc__}")
+        for command in COMMANDS:
+            print(f"  {command:12}{importlib.import_module(f'asr.{command}').__doc__}")
         return 0
     if name not in COMMANDS:
         raise InputError(f"Unknown command {name}. {suggest(name, COMMANDS)}")

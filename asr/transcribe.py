@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     beam = bool(args.beam or searching)
     recognizer = Recognizer.load(folder, beam=beam, **cli.recognizer_options(args))
     return delivery.send(
-        each if isinstance(each, InputError) else TranscribedFile(path, each)
-        for path, each in zip(delivery.paths, recognizer.transcribe_many(delivery.paths))
+        result if isinstance(result, InputError) else TranscribedFile(path, result)
+        for path, result in zip(delivery.paths, recognizer.transcribe_many(delivery.paths))
     )
 
 

@@ -67,7 +67,7 @@ def _utterance(
     start, duration = cut_start + float(entry["start"]), float(entry["duration"])
     channel = entry.get("channel", 0)
     channels = channel if isinstance(channel, list) else [channel]
-    part = next((each for each in recording["sources"] if channels[0] in each["channels"]), None)
+    part = next((file for file in recording["sources"] if channels[0] in file["channels"]), None)
     if start >= float(recording["duration"]):
         message = f"{entry['id']} starts at {start:g} s, where its recording is over. Correct it."
         source.reject(origin, message, "bad segment")

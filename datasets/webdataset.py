@@ -39,7 +39,10 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
         return file.read().decode("utf-8-sig") if file else None
 
     for key, members in itertools.groupby(filter(tarfile.TarInfo.isfile, archive), key_of):
-        parts, origin = {Path(each.name).suffix.lower(): each for each in members}, f"{path}, {key}"
+        parts, origin = (
+            {Path(member.name).suffix.lower(): member for member in members},
+            f"{path}, {key}",
+        )
         audio = next((member for suffix, member in parts.items() if suffix in SUFFIXES), None)
         try:
             details = dict(json.loads(text_of(parts.get(".json")) or "{}"))

@@ -107,7 +107,7 @@ def test_the_manuals_links_lead_somewhere():
                 if anchor
                 else []
             )
-            slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
+            slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
             assert not anchor or anchor in slugs, f"{page.name}: {name}#{anchor}"
 
 

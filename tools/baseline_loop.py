@@ -33,7 +33,10 @@ class Speech(Dataset[tuple[Tensor, Tensor]]):
         utterances = data.utterance_splits("The baseline").usable("train")
         corpus = sorted(utterances, key=lambda utterance: utterance.seconds or 0)
         self.seconds = [utterance.seconds or 0 for utterance in corpus]
-        self.items = [(each.audio.source, data.preprocessor.to_index(each.text)) for each in corpus]
+        self.items = [
+            (utterance.audio.source, data.preprocessor.to_index(utterance.text))
+            for utterance in corpus
+        ]
         self.window = torch.hann_window(400)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
@@ -62,7 +65,7 @@ class Speech(Dataset[tuple[Tensor, Tensor]]):
 def collate(items: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, list[Tensor]]:
     features, targets = zip(*items)
     padded = pad_sequence(list(features), batch_first=True).transpose(1, 2)
-    return padded, torch.tensor([len(each) for each in features]), list(targets)
+    return padded, torch.tensor([len(frames) for frames in features]), list(targets)
 
 
 def train(config: Config, device: torch.device) -> None:
@@ -86,10 +89,10 @@ def train(config: Config, device: torch.device) -> None:
         for features, lengths, targets in loader:
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                 emissions = model(features.to(device), lengths)
-            log_probs = [each.float().log_softmax(-1).transpose(0, 1) for each in emissions]
+            log_probs = [scores.float().log_softmax(-1).transpose(0, 1) for scores in emissions]
             frames, sizes = -(-lengths // model.stride), torch.tensor([len(t) for t in targets])
             spelled = torch.cat(targets).to(device), frames, sizes, blank
-            losses = [F.ctc_loss(each, *spelled, zero_infinity=True) for each in log_probs]
+            losses = [F.ctc_loss(scores, *spelled, zero_infinity=True) for scores in log_probs]
             loss = torch.stack(losses).mean()
             optimizer.zero_grad()
             loss.backward()

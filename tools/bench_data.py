@@ -135,7 +135,7 @@ def loader_figure(folder: Path, seconds: list[float]) -> Figure:
         assert sum(len(dataset[batch]["inputs"]) for batch in sampler) == _FILES
 
     times = median_seconds({"ours": ours, "Lhotse": theirs}, cpu, rounds=5)
-    speeds = {name: sum(seconds) / each for name, each in times.items()}
+    speeds = {name: sum(seconds) / elapsed for name, elapsed in times.items()}
     detail = f"{speeds['ours']:,.0f} / {speeds['Lhotse']:,.0f} s of audio a second"
     return Figure("loader speed / Lhotse's", speeds["ours"] / speeds["Lhotse"], detail, at_least=1)
 

@@ -82,8 +82,8 @@ def main() -> None:
     config = load_config(args.run / "config.json")
     corpus = Data(config.data, config.seed).utterance_splits("This benchmark").usable(args.split)
     clips, texts = (
-        [audio.load(each.audio, _RATE) for each in corpus],
-        [each.text for each in corpus],
+        [audio.load(utterance.audio, _RATE) for utterance in corpus],
+        [utterance.text for utterance in corpus],
     )
     recognizer = Recognizer.load(args.run, device="cpu")
     alone, figures = wer(texts, [recognizer.transcribe(clip, _RATE) for clip in clips]), []

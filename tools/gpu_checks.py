@@ -234,7 +234,7 @@ def _epochs(run: Path) -> list[dict[str, Any]]:
 
 def _losses(run: Path) -> list[float]:
     scores = [epoch[split] for epoch in _epochs(run) for split in ("train", "validation")]
-    return [each["loss"] or float("inf") for each in scores if each]
+    return [score["loss"] or float("inf") for score in scores if score]
 
 
 def _held_to(expected: list[float], run: Path, tolerance: float) -> str:

@@ -44,7 +44,9 @@ class Count:
         self.operations += 1
         self.names[name] += 1
         self.flops += flops
-        self.bytes += sum(_bytes(each) for each in tree_leaves(values) if isinstance(each, Tensor))
+        self.bytes += sum(
+            _bytes(value) for value in tree_leaves(values) if isinstance(value, Tensor)
+        )
 
 
 class AsOnAGpu(TorchFunctionMode):
@@ -118,7 +120,7 @@ class _Counting(TorchDispatchMode):
         # The fused optimisers work in place, and not all of them have a meta kernel.
         result = None if name.startswith("_fused_") else func(*args, **kwargs)
         values = tree_leaves([args, kwargs, [] if func._schema.is_mutable else result])
-        on_device = any(isinstance(each, Tensor) and each.is_meta for each in values)
+        on_device = any(isinstance(value, Tensor) and value.is_meta for value in values)
         if on_device and not func.is_view and not name.startswith(_NO_KERNEL):
             self.count.add(name, values, _flops(func, args, kwargs, result))
         return result

@@ -45,7 +45,7 @@ class Criterion(nn.Module):
             labels, counts = targets, targets.counts
         else:
             labels = [self.pack(target) for target in targets]
-            counts = torch.tensor([len(each) for each in labels])
+            counts = torch.tensor([len(row) for row in labels])
         num_labels = to_device(counts, emissions.device).clamp_min(1)
         losses = self.loss(emissions, labels, lengths) / num_labels
         return losses.mean() if reduction == "mean" else losses

@@ -37,8 +37,8 @@ class Lattice(NamedTuple):
 
     @classmethod
     def stack(cls, lattices: Sequence["Lattice"], states: int = 1) -> "Lattice":
-        arcs = max((each.sources.shape[1] for each in lattices), default=1)
-        size = (len(lattices), max([states, *(each.labels.shape[1] for each in lattices)]))
+        arcs = max((lattice.sources.shape[1] for lattice in lattices), default=1)
+        size = (len(lattices), max([states, *(lattice.labels.shape[1] for lattice in lattices)]))
         joined = cls(
             np.zeros(size, np.int64),
             np.full((size[0], arcs, size[1]), NONE, np.int32),

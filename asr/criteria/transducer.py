@@ -55,7 +55,7 @@ class Transducer(Criterion):
         for_gpu = gpu.takes_triton(scores)
         if lattice is None or (for_gpu and not lattice.exits.numel()):
             lattice = self._packed_lattice(labels, for_gpu)
-        classes, sources = (to_device(each, scores.device).long() for each in lattice[:2])
+        classes, sources = (to_device(part, scores.device).long() for part in lattice[:2])
         backend = backend_for("sum_lattice", scores, sources.shape[2])
         if transitions is None:
             losses = -backend.sum_lattice(scores, scores.new_zeros(sources.shape), lattice, lengths)
@@ -96,16 +96,16 @@ class Transducer(Criterion):
 
     def min_frames(self, target: Tensor) -> int:
         """`sys.maxsize` if the tokens cannot spell the target at all."""
-        _, (sources,), (starts,), (ends,), _ = (each.tolist() for each in self.lattice(target))
+        _, (sources,), (starts,), (ends,), _ = (part.tolist() for part in self.lattice(target))
         fewest: list[int] = []
         for state, before in enumerate(zip(*sources)):
-            arrivals = [fewest[each] + 1 for each in before if NONE != each != state]
+            arrivals = [fewest[source] + 1 for source in before if NONE != source != state]
             fewest.append(1 if starts[state] else min([sys.maxsize, *arrivals]))
         ending = [count for count, is_end in zip(fewest, ends) if is_end]
         return min(ending, default=sys.maxsize if len(target) else 0)
 
     def _packed_lattice(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedLattice:
-        lattices = [self._spelling(each) for each in self._pieces.match(targets)]
+        lattices = [self._spelling(pieces) for pieces in self._pieces.match(targets)]
         return Lattice.stack(lattices).packed(with_exits=for_gpu)
 
     def _spelling(self, pieces: ndarray) -> Lattice:
@@ -121,7 +121,7 @@ class _PieceTrie:
         edges: dict[int, int] = {}
         classes = {}
         for index, token in enumerate(tokens):
-            if token and all(each in graphemes_to_index for each in token):
+            if token and all(grapheme in graphemes_to_index for grapheme in token):
                 node = 0
                 for grapheme in token:
                     key = node * self.base + graphemes_to_index[grapheme]

@@ -178,7 +178,7 @@ class Data:
         # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
         if letters <= {*preprocessor.producible, *aliases}:
             return
-        faults = ((each, preprocessor.unknown(each.text)) for each in corpus)
+        faults = ((utterance, preprocessor.unknown(utterance.text)) for utterance in corpus)
         utterance, unknown = next((pair for pair in faults if pair[1]), (None, []))
         if utterance and training:
             raise InputError(f"{utterance.origin}: {explain_unknown(unknown[0], self.config)}")

@@ -167,7 +167,9 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
             return features, self.preprocessor.to_index(utterance.text)
 
         def sample_sizes(self) -> list[tuple[tuple[float, int], int]]:
-            return [((each.seconds or 0.0, 1), len(each.text)) for each in self.corpus]
+            return [
+                ((utterance.seconds or 0.0, 1), len(utterance.text)) for utterance in self.corpus
+            ]
 
     # Under the names by which the reader's module offers them, they can be pickled.
     for made in (Preprocessor, Dataset):

@@ -13,7 +13,7 @@ def best_states(
     scores: ndarray, transitions: ndarray | None, lattice: Lattice, band: int = BAND
 ) -> list[int] | None:
     """The state of each frame of `scores` [frames, classes], or None if no path fits."""
-    labels, sources, starts, ends, _ = (each[0] for each in lattice)
+    labels, sources, starts, ends, _ = (part[0] for part in lattice)
     if not len(labels):
         return None
     arcs, first = np.where(sources == NONE, -np.inf, 0.0), np.where(starts, 0.0, -np.inf)

@@ -99,7 +99,7 @@ def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:
         process.join(0.5 / len(ranks))
     # A rank that lost contact with another exits with 1, so any other status is the cause.
     failed = [(p.exitcode, rank) for rank, p in enumerate(ranks) if p.exitcode not in orderly]
-    status, rank = min(failed, key=lambda each: each[0] == 1)
+    status, rank = min(failed, key=lambda pair: pair[0] == 1)
     assert status is not None
     if status == 1 and failure:
         raise failure.as_error()

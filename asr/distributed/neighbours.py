@@ -61,7 +61,9 @@ def choose_interface(neighbours: Sequence[Neighbour], rank: int) -> None:
     Left alone, it takes the address of the machine's own name, which on Debian is 127.0.1.1.
     """
     address = neighbours[rank].address
-    remote = [each.address for each in neighbours if each.address and not _is_local(each.address)]
+    remote = [
+        other.address for other in neighbours if other.address and not _is_local(other.address)
+    ]
     if address and _is_local(address) and remote:  # The store is on this machine.
         address = _address_towards(remote[0])
     if address and (name := _interface_of(address)):

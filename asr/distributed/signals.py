@@ -23,7 +23,7 @@ class StopRequest:
 
     def votes(self) -> list[int]:
         """One count a signal, to be summed over the ranks."""
-        return [int(self.number == each) for each in STOP_SIGNALS]
+        return [int(self.number == number) for number in STOP_SIGNALS]
 
     @staticmethod
     def raise_if_agreed(votes: Sequence[int]) -> None:

@@ -60,7 +60,7 @@ def _watch(
             if before and stalled % 3:
                 continue
             now = _read_pulses(store, cluster)
-            if not before or [each[0] for each in now] != [each[0] for each in before]:
+            if not before or [state[0] for state in now] != [state[0] for state in before]:
                 before, stalled = now, stalled + -stalled % 3  # Look again in three beats.
                 continue
             message = f"{_blame(before, now, cluster.timeout)} {advice}"

@@ -186,7 +186,7 @@ class EvaluationJob(DataJob):
             f"{word_score:g} gives the lowest WER, {wer:.3f}."
         )
         if scorer.group.rank == 0:
-            content = {"split": split, "trials": [each._asdict() for each in trials]}
+            content = {"split": split, "trials": [trial._asdict() for trial in trials]}
             write_output(self.output / "tuning.json", as_json(content, indent=1))
         return beam.with_weights(lm_weight, word_score)
 

@@ -53,12 +53,12 @@ def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> list[T
 
     best, word_score, misses = start, 0.0, 0
     for lm_weight in _LM_WEIGHTS if beam.vocabulary.lm else start[:1]:
-        word_score = _descend(lambda each, weight=lm_weight: ranking((weight, each)), word_score)
+        word_score = _descend(lambda score, weight=lm_weight: ranking((weight, score)), word_score)
         best = min(best, (lm_weight, word_score), key=ranking)
         misses = 0 if rate((lm_weight, word_score)) <= rate(best) else misses + 1
         if misses == _PATIENCE:
             break
-    return sorted(trials, key=lambda each: (each[:2] != best, each.wer))
+    return sorted(trials, key=lambda trial: (trial[:2] != best, trial.wer))
 
 
 def _descend(ranking: Callable[..., tuple[float, ...]], word_score: float) -> float:

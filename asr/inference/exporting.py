@@ -89,8 +89,8 @@ def export(
                 preprocessor.save(path.parent)
             if config.decode.lm_order and (run / "lm.arpa").exists():
                 shutil.copyfile(run / "lm.arpa", path.parent / "lm.arpa")
-            for each in sorted(path.parent.iterdir(), key=lambda each: each == path):
-                each.replace(output / each.name)
+            for file in sorted(path.parent.iterdir(), key=lambda file: file == path):
+                file.replace(output / file.name)
     return error
 
 
@@ -122,7 +122,7 @@ def _largest_error(system: System, runtime: Any, path: Path) -> float:
     session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     errors = []
     for seconds in _CHECKED_SECONDS:
-        audio, lengths = (each.numpy() for each in _noise(seconds, system.frontend.sample_rate))
+        audio, lengths = (tensor.numpy() for tensor in _noise(seconds, system.frontend.sample_rate))
         try:
             scores, counts = session.run(None, {"audio": audio, "lengths": lengths})
         except Exception as error:  # onnxruntime's errors share no base class.
@@ -138,7 +138,7 @@ def _largest_error(system: System, runtime: Any, path: Path) -> float:
 
 def _noise(seconds: list[float], rate: int) -> tuple[Tensor, Tensor]:
     """Bursts of noise. The padding is not silent, so a graph that listens to it fails its check."""
-    lengths = torch.tensor([round(each * rate) for each in seconds])
+    lengths = torch.tensor([round(duration * rate) for duration in seconds])
     shape = len(seconds), int(lengths.max())
     loudness = 0.02 + 0.1 * (torch.arange(shape[1]) * 20 / rate).sin().clamp_min(0)
     return loudness * torch.randn(shape, generator=torch.Generator().manual_seed(0)), lengths

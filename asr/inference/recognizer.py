@@ -138,7 +138,7 @@ class Recognizer:
             )
         path = lattice.labels[0, states].tolist()
         found = words_on(path, _log_probabilities(scores.frames), self._labels, states, self._split)
-        words = [_timed(each, times) for each in found]
+        words = [_timed(framed, times) for framed in found]
         names = self._split(text)
         if len(words) == len(names):  # A lexicon of phones writes them otherwise.
             words = [word._replace(word=name) for word, name in zip(words, names)]

@@ -29,7 +29,7 @@ class Subsampling(nn.Module):
             raise ValueError(f"subsampling must be one of {list(_TIME_STRIDES)}, not {factor}.")
         self.strides = _TIME_STRIDES[factor]
         inputs = [1] + [channels] * (len(self.strides) - 1)
-        self.convs = nn.ModuleList(nn.Conv2d(each, channels, 3) for each in inputs)
+        self.convs = nn.ModuleList(nn.Conv2d(in_channels, channels, 3) for in_channels in inputs)
         for _ in self.strides:
             bins = convolved_size(bins, 3, 2)
         self.projection = nn.Linear(bins * channels, width)

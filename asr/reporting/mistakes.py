@@ -28,8 +28,8 @@ def describe(analysis: dict[str, Any]) -> str:
             lines.append(f"{title}: " + ", ".join(f"{k} {v[rate]:.1f}%" for k, v in groups))
     if confusions := analysis["confusions"][:_SHOWN]:
         shown = (
-            f"{each['reference'] or '*'} -> {each['hypothesis'] or '*'} ({each['count']})"
-            for each in confusions
+            f"{pair['reference'] or '*'} -> {pair['hypothesis'] or '*'} ({pair['count']})"
+            for pair in confusions
         )
         lines.append(f"Commonest confusions: {', '.join(shown)}")
     for row in analysis["worst"][:3]:

@@ -28,8 +28,8 @@ def read_records(run: Path) -> list[Record]:
 
 def best_validation(records: list[Record]) -> Record | None:
     """The record of the validation that the best weights come from."""
-    validations = [each for each in records if each.get("validation")]
-    marked = [each for each in validations if each.get("is_best")]
+    validations = [record for record in records if record.get("validation")]
+    marked = [record for record in validations if record.get("is_best")]
     return marked[-1] if marked else min(validations, key=_cer, default=None)
 
 

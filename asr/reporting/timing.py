@@ -121,7 +121,7 @@ def bottleneck(ranks: Sequence[RankTime]) -> str:
         doing, advice = _ADVICE[phase]
         return f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}."
     # The others wait for the slowest rank, so what it waits for is the exchange itself.
-    waits = [each["wait"] for each in shares]
+    waits = [phases["wait"] for phases in shares]
     if max(waits) - min(waits) >= _NOTABLE_SHARE:
         return (
             f"Bottleneck: the others wait for rank {waits.index(min(waits))} up to "
@@ -133,7 +133,7 @@ def bottleneck(ranks: Sequence[RankTime]) -> str:
             f"Bottleneck: exchanging gradients takes {min(waits):.0f}% of the step (wait): "
             "raise optim.batch_size or optim.accumulate."
         )
-    model = statistics.fmean(each["model_fwd"] + each["bwd"] for each in shares)
+    model = statistics.fmean(phases["model_fwd"] + phases["bwd"] for phases in shares)
     return (
         f"Bottleneck: the model takes {model:.0f}% of the step (model_fwd, bwd), as it should: "
         "optim.precision and optim.compile may shorten it."

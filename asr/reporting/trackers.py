@@ -102,9 +102,9 @@ class TensorBoard(Tracker):
                     # Indented, Markdown shows a transcript as it is.
                     text = "\n\n".join(
                         "\n".join(
-                            f"    {key}: {' '.join(value.split())}" for key, value in each.items()
+                            f"    {key}: {' '.join(value.split())}" for key, value in sample.items()
                         )
-                        for each in samples
+                        for sample in samples
                     )
                     writer.add_text("samples", text, *where)
                 writer.flush()
@@ -141,7 +141,7 @@ class WeightsAndBiases(Tracker):
                     continue
                 values: Record = {"updates": record["updates"], **dict(scalars(record))}
                 if samples := record.get("samples"):
-                    rows = [list(each.values()) for each in samples]
+                    rows = [list(sample.values()) for sample in samples]
                     values["samples"] = wandb.Table(list(samples[0]), rows)
                 run.log(values)
                 state["sent"] = place

@@ -30,7 +30,11 @@ def record(folder: Path, config: Config, data: Data, command: str) -> None:
     splits |= {n: data.examples(n) for n in evaluation.validation_sets + evaluation.test_sets}
     # The user's project and this package may be one repository, two, or none.
     repositories = {r["root"]: r for r in map(_git, [Path.cwd(), Path(__file__).parent]) if r}
-    packages = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
+    packages = {
+        package.name: package.version
+        for package in importlib.metadata.distributions()
+        if package.name
+    }
     start = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": command,

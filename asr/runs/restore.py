@@ -222,7 +222,7 @@ class Start:
                 load_weights(self.system, self.state[key], weights_path(path, best=best))
         per_epoch = len(plan_updates(self.data, self.config, last_epoch))
         self.state["progress"] = Progress(last_epoch, updates=last_epoch * per_epoch).state_dict()
-        self._aside["imported"] = [each for each in self.folder.results() if each.is_file()]
+        self._aside["imported"] = [file for file in self.folder.results() if file.is_file()]
         log.info(
             f"{path} has weights alone, so the last weights continue with the schedule set to "
             f"epoch {last_epoch}."

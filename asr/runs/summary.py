@@ -25,15 +25,15 @@ _CLIP_RATE, _CLIP_SECONDS = 16_000, 30
 
 
 def summarise_runs(paths: Sequence[Path], with_audio: bool) -> list[Run]:
-    folders = list({each.resolve(): each for path in paths for each in _runs_in(path)})
-    shared = Path(os.path.commonpath([each.parent for each in folders]))
-    return [_summarise(each, str(each.relative_to(shared)), with_audio) for each in folders]
+    folders = list({run.resolve(): run for path in paths for run in _runs_in(path)})
+    shared = Path(os.path.commonpath([run.parent for run in folders]))
+    return [_summarise(run, str(run.relative_to(shared)), with_audio) for run in folders]
 
 
 def _runs_in(path: Path) -> list[Path]:
     if (path / "config.json").is_file():
         return [path]
-    if not (found := [each.parent for each in sorted(path.glob("*/config.json"))]):
+    if not (found := [config.parent for config in sorted(path.glob("*/config.json"))]):
         raise InputError(f"{path} is no run folder: it has no config.json. Check the path.")
     return found
 

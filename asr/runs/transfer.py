@@ -12,7 +12,7 @@ from asr.text import Preprocessor
 def take_what_fits(system: System, tokens: list[str], source: Path) -> None:
     """`source` is a run folder, or the model's file in one."""
     folder, best = (source.parent, source.suffix == ".best") if source.is_file() else (source, True)
-    if not any(weights_path(folder, best=each).exists() for each in (False, True)):
+    if not any(weights_path(folder, best=is_best).exists() for is_best in (False, True)):
         raise InputError(f"--init_from: {folder} has no model.checkpoint. Give a run folder.")
     theirs, origin = read_preferred(folder, best)
     ours = system.state_dict()

@@ -47,7 +47,7 @@ def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool)
     """What an override brings in is the user's own choice."""
     is_foreign = reads_data and not _note(folder, saved).exists()
     named = _plugins(saved) + (_data_code(saved) if is_foreign else [])
-    if needed := [each for each in _plugins(config) + _data_code(config) if each in named]:
+    if needed := [code for code in _plugins(config) + _data_code(config) if code in named]:
         raise InputError(
             f"{folder / 'config.json'} asks to run code: {', '.join(needed)}. If you trust it, "
             "pass --trust_code (trust_code=True in Python)."
@@ -72,9 +72,9 @@ def _plugins(config: Config) -> list[str]:
 def _data_code(config: Config) -> list[str]:
     """A bare name means a module of ours, or one in the user's own working folder."""
     corpora = [config.data, *config.data.mix]
-    modules = [each.dataset for each in corpora if "/" in each.dataset]
+    modules = [corpus.dataset for corpus in corpora if "/" in corpus.dataset]
     return modules + [
-        f"the commands in {each.data_path}" for each in corpora if each.allow_commands
+        f"the commands in {corpus.data_path}" for corpus in corpora if corpus.allow_commands
     ]
 
 

@@ -55,7 +55,7 @@ def import_plugin(reference: str, key: str) -> Any:
     except (ImportError, SyntaxError) as error:
         raise InputError(f"{key}: {place} cannot be imported ({error}). Correct it.") from None
     if not hasattr(module, name):
-        known = [each for each, value in vars(module).items() if callable(value)]
+        known = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{key}: {place} has no {name}. {suggest(name, known)}")
     return getattr(module, name)
 

@@ -31,15 +31,17 @@ class Outcome:
 def write(folder: Path, outcomes: Sequence[Outcome], config: EvaluationConfig) -> list[Row]:
     """Write both files, and return the settings from the best down."""
     names = [*SCORES, *config.metrics]
-    scores = [_scores(each.folder, names) if each.status == "done" else {} for each in outcomes]
+    scores = [
+        _scores(outcome.folder, names) if outcome.status == "done" else {} for outcome in outcomes
+    ]
     runs = [
-        {"run": each.folder.name, **each.trial.settings, "seed": each.trial.seed}
-        | {"fold": each.trial.fold, "status": each.status, **own}
-        for each, own in zip(outcomes, scores)
+        {"run": outcome.folder.name, **outcome.trial.settings, "seed": outcome.trial.seed}
+        | {"fold": outcome.trial.fold, "status": outcome.status, **own}
+        for outcome, own in zip(outcomes, scores)
     ]
     groups: dict[tuple[tuple[str, str], ...], list[Row]] = {}
-    for each, own in zip(outcomes, scores):
-        groups.setdefault(tuple(each.trial.settings.items()), []).append(own)
+    for outcome, own in zip(outcomes, scores):
+        groups.setdefault(tuple(outcome.trial.settings.items()), []).append(own)
     summary = [dict(settings) | _spread(members) for settings, members in groups.items()]
 
     def rank(row: Row) -> tuple[int, float]:
@@ -61,7 +63,7 @@ def table(summary: Sequence[Row]) -> str:
         deviation = row[column.removesuffix("mean") + "std"]
         return f"{row[column]:.3f}" + ("" if deviation is None else f" ± {deviation:.3f}")
 
-    columns = [each for each in _columns(summary) if not each.endswith("_std")]
+    columns = [column for column in _columns(summary) if not column.endswith("_std")]
     header = [column.removesuffix("_mean") for column in columns]
     return as_columns([header, *([cell(row, column) for column in columns] for row in summary)])
 
@@ -97,7 +99,7 @@ def _scores(run: Path, names: list[str]) -> Row:
 def _spread(members: Sequence[Row]) -> Row:
     row: Row = {"runs": sum(map(bool, members))}
     for name in _columns(members):
-        values = [each[name] for each in members if each.get(name) is not None]
+        values = [member[name] for member in members if member.get(name) is not None]
         row[f"{name}_mean"] = statistics.fmean(values) if values else None
         row[f"{name}_std"] = statistics.stdev(values) if len(values) > 1 else None
     return row

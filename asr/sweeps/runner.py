@@ -34,16 +34,16 @@ class Sweep:
     def run(self, trials: Sequence[Trial], final: bool) -> int:
         """Return the exit status."""
         # A mistake in the last trial's config should not wait for the others to train.
-        configs = [self._checked_config(each.name, each.overrides) for each in trials]
+        configs = [self._checked_config(trial.name, trial.overrides) for trial in trials]
         if len({(c.evaluation.monitor, c.evaluation.direction) for c in configs}) > 1:
             raise InputError("Runs with different monitors cannot be ranked. Sweep each by itself.")
         with self._stop.listening(impatient=False, forward=self._forward):
-            outcomes = [results.Outcome(each, self.folder / each.name) for each in trials]
+            outcomes = [results.Outcome(trial, self.folder / trial.name) for trial in trials]
             for outcome in outcomes:
                 outcome.status = self._train(outcome.folder, outcome.trial.overrides)
                 ranking = results.write(self.folder, outcomes, configs[0].evaluation)
             print(results.table(ranking))
-            statuses = [each.status for each in outcomes]
+            statuses = [outcome.status for outcome in outcomes]
             if final and ranking[0]["runs"] and not self._stop.number:
                 statuses.append(self._train_final(ranking[0], trials[0]))
         print(f"The results are in {self.folder / 'results.csv'} and summary.csv beside it.")
@@ -65,7 +65,7 @@ class Sweep:
         if (saved / "config.json").exists():
             before, stored = load_config(saved / "config.json"), read_json(saved / "config.json")
             changes = differences(
-                *(as_the_run_had(each, stored).model_dump() for each in (before, config))
+                *(as_the_run_had(settings, stored).model_dump() for settings in (before, config))
             )
             if changed := [key for key in changes if not key.startswith(_HARMLESS)]:
                 raise InputError(
@@ -82,7 +82,7 @@ class Sweep:
         log.info(f"Training {run}")
         command = [sys.executable, "-m", "asr.train", f"--config={self.config}", *self.flags]
         command += [f"--checkpoint_path={run}", "--resume"]
-        command += [f"--override={each}" for each in self.overrides + overrides]
+        command += [f"--override={override}" for override in self.overrides + overrides]
         with writing(run):
             run.mkdir(parents=True, exist_ok=True)
             output = (run / "sweep.log").open("ab")

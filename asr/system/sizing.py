@@ -117,4 +117,4 @@ def _held_back(config: Config, system: System, num_ranks: int) -> float:
     optim, strategy = config.optim, config.distributed.strategy
     slots = 2 if optim.optimizer == "adamw" else 1 if optim.momentum else 0
     copies = slots / (1 if strategy == "ddp" else num_ranks) + (3 if optim.ema_decay else 2)
-    return copies * sum(each.nbytes for each in system.parameters() if each.requires_grad)
+    return copies * sum(weight.nbytes for weight in system.parameters() if weight.requires_grad)

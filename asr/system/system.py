@@ -99,7 +99,7 @@ class System(nn.Module):
     def frame_seconds(self) -> float:
         """The time between frames of emissions, found from the model's own arithmetic."""
         rate = self.frontend.sample_rate
-        lengths = torch.tensor([self.frontend.num_frames(rate * each) for each in (60, 660)])
+        lengths = torch.tensor([self.frontend.num_frames(rate * seconds) for seconds in (60, 660)])
         return 600 / int(self.model.output_lengths(lengths).diff())
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:

@@ -48,7 +48,7 @@ def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
     """The 95% interval of an error rate, from resampling utterances (Bisani and Ney, 2004)."""
     counts, rng = np.array([errors, words]), np.random.RandomState(0)
     draws = (counts[:, rng.randint(len(errors), size=len(errors))] for _ in range(_RESAMPLES))
-    rates = [100 * wrong / max(total, 1) for wrong, total in (each.sum(1) for each in draws)]
+    rates = [100 * wrong / max(total, 1) for wrong, total in (draw.sum(1) for draw in draws)]
     return np.percentile(rates, [2.5, 97.5]).tolist()
 
 

@@ -63,7 +63,7 @@ class PieceModel:
                 raise InputError(
                     "data.subword_sampling needs a unigram model, and this is not one."
                 )
-            scores = [sum(self._scores.get(piece, 0.0) for piece in each) for each in options]
+            scores = [sum(self._scores.get(piece, 0.0) for piece in option) for option in options]
             weights = [math.exp(exponent * (score - max(scores))) for score in scores]
             pieces += rng.choices(options, weights)[0]
         return pieces

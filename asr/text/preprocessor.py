@@ -45,8 +45,8 @@ class Preprocessor:
         self.prepend_wordsep = prepend_wordsep
         self.grapheme_targets = grapheme_targets
         self.text_config = text_config or TextConfig()
-        self.graphemes_to_index = {each: i for i, each in enumerate(self.graphemes)}
-        self.tokens_to_index = {each: i for i, each in enumerate(self.tokens)}
+        self.graphemes_to_index = {grapheme: i for i, grapheme in enumerate(self.graphemes)}
+        self.tokens_to_index = {token: i for i, token in enumerate(self.tokens)}
         self.target_index = self.graphemes_to_index if grapheme_targets else self.tokens_to_index
         self.producible = set(self.target_index)
         if grapheme_targets:

@@ -30,7 +30,7 @@ def read_tokens(path: Path, config: TextConfig) -> TokenTable:
             continue
         fields = [line] if line == " " else unicode_form(line, config).split()
         if fields:
-            rows.append((number, ["#" if each == "\\#" else each for each in fields]))
+            rows.append((number, ["#" if token == "\\#" else token for token in fields]))
     if not rows:
         raise InputError(f"{path} holds no tokens. Write one on each line.")
     if all(len(fields) == 2 and _NUMBER.fullmatch(fields[1]) for _, fields in rows):
@@ -50,7 +50,7 @@ def read_tokens(path: Path, config: TextConfig) -> TokenTable:
         tokens=[fields[0] for _, fields in rows],
         aliases={alias: fields[0] for _, fields in rows for alias in fields[1:]},
     )
-    separator = next((each for each in _OTHER_SEPARATORS if each in table.tokens), None)
+    separator = next((token for token in _OTHER_SEPARATORS if token in table.tokens), None)
     if separator and WORDSEP not in table.tokens:
         table.tokens[table.tokens.index(separator)] = WORDSEP
         table.aliases[separator] = WORDSEP

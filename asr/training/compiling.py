@@ -34,10 +34,10 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(forward, dynamic=True)
 
     def call(*arguments: Any, **named: Any) -> Any:
-        for each in (*arguments, *named.values()):
-            if isinstance(each, Tensor) and each.dim() > 2 and each.requires_grad:
+        for value in (*arguments, *named.values()):
+            if isinstance(value, Tensor) and value.dim() > 2 and value.requires_grad:
                 # Or a length that happens to equal the width would be tied to it.
-                torch._dynamo.mark_static(each, each.dim() - 1)
+                torch._dynamo.mark_static(value, value.dim() - 1)
         return compiled(*arguments, **named)
 
     return call

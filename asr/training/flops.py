@@ -81,7 +81,7 @@ def _count(system: System, stage: Stage, frames: int) -> int:
 @contextlib.contextmanager
 def _as_plain_products(system: System) -> Iterator[None]:
     """The libraries' attention and recurrent layers hide their products from the count."""
-    is_recurrent = any(isinstance(each, torch.nn.RNNBase) for each in system.modules())
+    is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in system.modules())
     libraries: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn] if is_recurrent else []
     with sdpa_kernel(SDPBackend.MATH), contextlib.ExitStack() as restoring:
         for library in libraries:

@@ -242,6 +242,6 @@ class TrainingJob(DataJob):
 
     def _own_callbacks(self) -> list[Callback]:
         return [
-            make_plugin(each.type, f"callbacks.{number}", Callback, **each.options)
-            for number, each in enumerate(self.config.callbacks)
+            make_plugin(callback.type, f"callbacks.{number}", Callback, **callback.options)
+            for number, callback in enumerate(self.config.callbacks)
         ]

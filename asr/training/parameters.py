@@ -30,9 +30,9 @@ def rules_for(system: nn.Module, config: Config) -> dict[str, Rule]:
             rate, decay = rate * ratio, optim.weight_decay if parameter.dim() > 1 else 0.0
         elif optim.crit_learning_rate is not None:
             rate = optim.crit_learning_rate
-        if not parameter.requires_grad or any(_matches(name, each) for each in optim.freeze):
+        if not parameter.requires_grad or any(_matches(name, pattern) for pattern in optim.freeze):
             frozen_for = math.inf
-        ratios = (ratio for each, ratio in optim.rate_ratios.items() if _matches(name, each))
+        ratios = (ratio for pattern, ratio in optim.rate_ratios.items() if _matches(name, pattern))
         rules[name] = Rule(rate * next(ratios, 1.0), decay, frozen_for)
     if all(rule.frozen_for for rule in rules.values()):
         raise InputError("optim.freeze leaves no parameter to train. Narrow its patterns.")
@@ -47,7 +47,9 @@ def apply_freezing(system: nn.Module, rules: dict[str, Rule], updates: int) -> N
 def _matches(name: str, pattern: str) -> bool:
     """A module's name stands for all in it, and `model.` may be left out."""
     names = (name, name.removeprefix("model."))
-    return any(fnmatchcase(each, form) for each in names for form in (pattern, f"{pattern}.*"))
+    return any(
+        fnmatchcase(candidate, form) for candidate in names for form in (pattern, f"{pattern}.*")
+    )
 
 
 def _check_patterns(key: str, patterns: list[str], names: list[str]) -> None:

@@ -25,7 +25,7 @@ def test_losses_gradients_and_decodes_match_gtn_applications(shared, use_pt):
         loss.backward()
         assert loss.item() == pytest.approx(case["loss"], rel=1e-5)
         expected = [case["emissions_grad"], *case["parameter_grads"].values()]
-        gradients = [emissions.grad[0], *(each.grad for each in criterion.parameters())]
+        gradients = [emissions.grad[0], *(parameter.grad for parameter in criterion.parameters())]
         torch.testing.assert_close(gradients, [*map(torch.tensor, expected)], rtol=0, atol=1e-5)
         assert criterion.viterbi(emissions)[0].tolist() == case["viterbi"]
 
@@ -36,7 +36,7 @@ def test_unpacking_undoes_packing(replabels, garbage):
     criterion, generator = ASG(2, replabels, garbage), torch.Generator().manual_seed(0)
     for length in range(20):
         target = torch.randint(2, (length,), generator=generator)
-        labels = [each for each in criterion.pack(target).tolist() if each != criterion.garbage]
+        labels = [label for label in criterion.pack(target).tolist() if label != criterion.garbage]
         assert criterion.unpack(labels) == target.tolist()
 
 

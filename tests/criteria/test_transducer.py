@@ -38,25 +38,25 @@ def results(criterion, emissions, targets, lengths):
     losses = criterion.loss(emissions, targets, lengths)
     weights = torch.linspace(0.5, 1.5, len(losses)).to(losses)
     gradients = torch.autograd.grad(losses, [emissions, *criterion.parameters()], weights)
-    return [each.detach().float().cpu() for each in (losses, *gradients)]
+    return [tensor.detach().float().cpu() for tensor in (losses, *gradients)]
 
 
 def test_losses_gradients_and_decodes_match_gtn_applications(shared, device):
     cases = map(
         json.loads, (shared / "reference/criteria.jsonl").read_text(encoding="utf-8").splitlines()
     )
-    cases = [each for each in cases if each["criterion_type"] == "transducer"]
+    cases = [case for case in cases if case["criterion_type"] == "transducer"]
     assert len(cases) == 24
     for case in cases:
-        index = {each: i for i, each in enumerate(case["graphemes"])}
+        index = {grapheme: i for i, grapheme in enumerate(case["graphemes"])}
         criterion = Transducer(case["tokens"], index, **case["criterion"]).to(device)
         criterion.load_state_dict({k: torch.tensor(v) for k, v in case["parameters"].items()})
         emissions = torch.tensor([case["emissions"]], device=device, requires_grad=True)
         loss = criterion(emissions, [torch.tensor(case["target"])])
         loss.backward()
         assert loss.item() == pytest.approx(case["loss"], abs=1e-4)
-        found = {name: each.grad.cpu() for name, each in criterion.named_parameters()}
-        wanted = {name: torch.tensor(each) for name, each in case["parameter_grads"].items()}
+        found = {name: parameter.grad.cpu() for name, parameter in criterion.named_parameters()}
+        wanted = {name: torch.tensor(values) for name, values in case["parameter_grads"].items()}
         found["x"], wanted["x"] = emissions.grad[0].cpu(), torch.tensor(case["emissions_grad"])
         torch.testing.assert_close(found, wanted, rtol=0, atol=2e-5)
         assert case["viterbi"] in (None, criterion.viterbi(emissions)[0].tolist())
@@ -79,7 +79,7 @@ def readings(path, blank, allow_repeats):
         for label, size in runs
         if label < len(TOKENS)
     ]
-    return ["".join(each) for each in itertools.product(*ways)]
+    return ["".join(pieces) for pieces in itertools.product(*ways)]
 
 
 @pytest.mark.parametrize(("blank", "allow_repeats"), KINDS)
@@ -93,7 +93,7 @@ def test_the_loss_sums_every_path_and_fits_says_when_there_is_none(blank, allow_
             for text in readings(path, blank, allow_repeats):
                 totals[text] = totals.get(text, 0) + chance
         for text in ["", "a", "aa", "bb", "aab", "abab", "aaaaa"]:
-            target = torch.tensor([GRAPHEMES[each] for each in text], dtype=torch.long)
+            target = torch.tensor([GRAPHEMES[letter] for letter in text], dtype=torch.long)
             loss = criterion.loss(emissions, [target], None).item()
             assert math.exp(-loss) == pytest.approx(totals.get(text, 0), rel=1e-4)
             assert criterion.fits(target, frames) == (text in totals)
@@ -103,7 +103,7 @@ def test_the_loss_sums_every_path_and_fits_says_when_there_is_none(blank, allow_
 @pytest.mark.parametrize(("blank", "allow_repeats"), KINDS[::3])
 def test_a_ragged_batch_equals_its_utterances_alone(device, blank, allow_repeats, ngram):
     criterion, lengths = make(blank, allow_repeats, ngram), [9, 1, 6]
-    targets = [torch.tensor(each) for each in ([0, 1, 0, 1], [1, 1, 1], [0, 0])]
+    targets = [torch.tensor(target) for target in ([0, 1, 0, 1], [1, 1, 1], [0, 0])]
     emissions = torch.randn(3, 9, criterion.num_outputs)
     for row, length in zip(emissions, lengths):
         row[length:] = math.nan
@@ -111,7 +111,7 @@ def test_a_ragged_batch_equals_its_utterances_alone(device, blank, allow_repeats
         criterion.to(device), emissions.to(device), targets, torch.tensor(lengths)
     )
     assert losses[1] == math.inf and not gradient[1].any()
-    assert all(each.isfinite().all() for each in (gradient, *rest))
+    assert all(tensor.isfinite().all() for tensor in (gradient, *rest))
     for row in (0, 2):
         alone = emissions[row, None, : lengths[row]].to(device)
         assert criterion.loss(alone, [targets[row]], None).item() == pytest.approx(

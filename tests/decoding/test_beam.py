@@ -63,15 +63,17 @@ def tokens_of(path, criterion):
 def brute_force(criterion, labels, scored):
     totals = collections.defaultdict(lambda: -np.inf)
     for path in itertools.product(range(scored.frames.shape[1]), repeat=len(scored.frames)):
-        text = as_words("".join(labels.tokens[each] for each in tokens_of(path, criterion)))
+        text = as_words("".join(labels.tokens[token] for token in tokens_of(path, criterion)))
         totals[text] = np.logaddexp(totals[text], score_of(path, *scored))
     return totals
 
 
 def assert_best(found, totals):
     best = sorted(totals, key=totals.get, reverse=True)[:5]
-    assert [each.text for each in found] == best
-    np.testing.assert_allclose([each.score for each in found], [totals[t] for t in best], atol=1e-4)
+    assert [hypothesis.text for hypothesis in found] == best
+    np.testing.assert_allclose(
+        [hypothesis.score for hypothesis in found], [totals[t] for t in best], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -96,7 +98,7 @@ def test_so_it_does_with_a_language_model_and_a_lexicon(tmp_path, name, closed):
     criterion, labels, scored = case(name, 7)
     totals = {}
     for text, score in brute_force(criterion, labels, scored).items():
-        state, words = lm.start(), [each if each in lm.words else "<unk>" for each in text.split()]
+        state, words = lm.start(), [word if word in lm.words else "<unk>" for word in text.split()]
         for word in [*words, "</s>"]:
             state, part = lm.score(state, word)
             score += 0.7 * (part - 2 * (word == "<unk>"))
@@ -137,7 +139,7 @@ def test_forced_alignment_is_the_best_path_that_spells_the_target(name):
 def test_a_narrow_band_follows_a_planted_path():
     rng = np.random.default_rng(0)
     target = rng.integers(3, size=400)
-    planted = [each for token in target for each in [token] * rng.integers(1, 4) + [3]]
+    planted = [label for token in target for label in [token] * rng.integers(1, 4) + [3]]
     scores = rng.normal(size=(len(planted), 4)) + 12 * np.eye(4)[planted]
     lattice = CTC(3).lattice(torch.from_numpy(target))
     assert lattice.labels[0, best_states(scores, None, lattice, band=32)].tolist() == planted

@@ -155,7 +155,7 @@ def test_every_format_and_a_broken_file_among_good_ones(project, learned):
     (folder / "b c.txt").write_text(f"{text}\r\n", encoding="utf-16")
     flags = ["--checkpoint_path", run, folder.parent]
     row = json.loads(project.call("transcribe", *flags, "--format", "json", "--nbest", 3))
-    assert [each["word"] for each in row["words"]] == text.split() and row["nbest"][0][
+    assert [word["word"] for word in row["words"]] == text.split() and row["nbest"][0][
         "text"
     ] == text
     start, end = (f"00:00:{row['words'][n][key]:06.3f}" for n, key in [(0, "start"), (-1, "end")])
@@ -205,7 +205,7 @@ def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corp
         results.append([summary["word_errors"], tuning, [row["hypothesis"] for row in rows]])
     assert results[0] == results[1] and "95% interval" in output
     assert tuning["split"] == "validation" and len(tuning["trials"]) > 10
-    assert tuning["trials"][0]["wer"] == min(each["wer"] for each in tuning["trials"])
+    assert tuning["trials"][0]["wer"] == min(trial["wer"] for trial in tuning["trials"])
     assert summary["decode"]["lm_weight"] == tuning["trials"][0]["lm_weight"]
     assert summary["word_errors"] == sum(
         analysis[k] for k in ("substitutions", "deletions", "insertions")
@@ -256,8 +256,8 @@ def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learne
         json.loads((out / "model.json").read_text(encoding="utf-8")),
         texts_and_samples(learned[1]),
     )
-    lengths = np.array([len(each) for each in clips])
-    batch = np.stack([np.pad(each, (0, lengths.max() - len(each))) for each in clips])
+    lengths = np.array([len(clip) for clip in clips])
+    batch = np.stack([np.pad(clip, (0, lengths.max() - len(clip))) for clip in clips])
     scores, counts = runtime.InferenceSession(out / "model.onnx").run(
         None, {"audio": batch, "lengths": lengths}
     )

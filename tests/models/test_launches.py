@@ -104,7 +104,9 @@ def test_the_compiler_sees_model_and_criterion_as_one_graph(model, criterion):
     compiled = torch.compile(step, fullgraph=True, backend=backend, dynamic=False)
     compiled(torch.empty(2, 16, 40, device="meta"), torch.tensor([40, 31]))[0].backward()
     assert len(graphs) == 1 and "ops.asr.collapse" in graphs[0].code
-    assert all(each.grad is not None for each in [*model.parameters(), *criterion.parameters()])
+    assert all(
+        parameter.grad is not None for parameter in [*model.parameters(), *criterion.parameters()]
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -17,7 +17,7 @@ GROUPS = [
 MODELS = {
     "tds": lambda dropout=0.0: TDS(8, 5, GROUPS, 5, dropout),
     "tds2d": lambda dropout=0.0: TDS2d(
-        8, 5, 2, [{**each, "stride": [2, 2]} for each in GROUPS], [3, 5], dropout
+        8, 5, 2, [{**group, "stride": [2, 2]} for group in GROUPS], [3, 5], dropout
     ),
     "conformer": lambda dropout=0.0: Conformer(8, 5, 8, 2, 2, 2, 5, 4, 3, dropout),
     "conformer by 6": lambda dropout=0.0: Conformer(8, 5, 8, 1, 1, 2, 3, 6, 3, dropout),
@@ -59,7 +59,7 @@ def test_the_fused_layers_have_the_gradients_of_the_plain_ones(name):
         torch.manual_seed(0)
         model, features = MODELS[name]().to(dtype), torch.randn(3, 8, 60).to(dtype)
         model(features, torch.tensor([60, 31, 47]))[0].sin().mean().backward()
-        gradients.append([each.grad.float() for each in model.parameters()])
+        gradients.append([parameter.grad.float() for parameter in model.parameters()])
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 

@@ -49,7 +49,7 @@ def test_the_report_in_a_browser(page_path):
         )
         assert seconds > 0.1
         text = page.inner_text("body")
-        assert all(each in text for each in (ATTACK, "<img src=x>", "$a^$ & <b>"))
+        assert all(literal in text for literal in (ATTACK, "<img src=x>", "$a^$ & <b>"))
         assert page.locator("script").count() == 0 and page.title().startswith("asr report")
         assert "criterion_type" in page.inner_text("#differences")
         assert "optim.epochs" not in page.inner_text("#differences")

@@ -66,7 +66,7 @@ def test_the_wandb_client_gets_each_record_once_under_one_run(project):
     files = sorted((project.folder / "run/wandb").glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     rows = [row for path in files for row in history(path) if "validation/cer" in row]
-    wanted = [(each["updates"], each["validation"]["cer"]) for each in project.epochs()]
+    wanted = [(epoch["updates"], epoch["validation"]["cer"]) for epoch in project.epochs()]
     assert [(row["updates"], row["validation/cer"]) for row in rows] == wanted
     assert all(row["samples.nrows"] == 3 for row in rows)
 

@@ -134,5 +134,5 @@ def test_a_conformer_trains_on_pieces_learned_at_the_start(project, criterion):
     tokens = (project.folder / "run/tokens.txt").read_text(encoding="utf-8").split()
     assert len(tokens) == 7 and max(map(len, tokens)) > 1
     project.train(*settings, "data.prepend_wordsep=true", "optim.epochs=3", "--restore")
-    losses = [each["validation"]["loss"] for each in project.epochs()]
+    losses = [epoch["validation"]["loss"] for epoch in project.epochs()]
     assert losses[-1] < losses[0]

@@ -74,8 +74,10 @@ def test_folds_part_the_speakers_and_cover_the_corpus(project):
         splits = Data(config.data, trial.fold).splits
         train, validation = (list(splits.usable(name)) for name in ("train", "validation"))
         assert len(train) + len(validation) == 22 and 5 <= len(validation) <= 10
-        assert not {each.speaker for each in train} & {each.speaker for each in validation}
-        held += [each.id for each in validation]
+        assert not {utterance.speaker for utterance in train} & {
+            utterance.speaker for utterance in validation
+        }
+        held += [utterance.id for utterance in validation]
     assert len(held) == len(set(held)) == 22
 
 
@@ -87,7 +89,7 @@ def test_a_mistake_in_any_trial_shows_before_the_first_one_trains(project):
 
 def test_grid_values_may_be_json_and_folders_stay_inside_the_sweep():
     trials = make_trials(['a=[1,2],{"b":[3,4]},../x,1e-3,"p,q",5x'], [], None)
-    assert [each.settings["a"] for each in trials] == [
+    assert [trial.settings["a"] for trial in trials] == [
         "[1,2]",
         '{"b":[3,4]}',
         "../x",
@@ -95,7 +97,7 @@ def test_grid_values_may_be_json_and_folders_stay_inside_the_sweep():
         '"p,q"',
         "5x",
     ]
-    assert len({each.name for each in trials}) == 6 and "/" not in json.dumps(
+    assert len({trial.name for trial in trials}) == 6 and "/" not in json.dumps(
         [t.name for t in trials]
     )
 
@@ -103,4 +105,4 @@ def test_grid_values_may_be_json_and_folders_stay_inside_the_sweep():
 def test_a_cell_that_starts_like_a_formula_stays_text():
     values = ["=1+1", "+A1", "-2+3", "@SUM(1)", "\t=1", "-0.5", -3, 'a,"b"']
     (row,) = csv.DictReader(as_csv([dict(enumerate(values))]).splitlines())
-    assert list(row.values()) == [*(f"'{each}" for each in values[:5]), "-0.5", "-3", 'a,"b"']
+    assert list(row.values()) == [*(f"'{value}" for value in values[:5]), "-0.5", "-3", 'a,"b"']

@@ -47,7 +47,9 @@ def test_the_schedules_have_their_shapes():
 def test_the_plateau_schedule_cuts_when_the_monitor_stalls(project):
     settings = ["optim.schedule=plateau", "optim.plateau_patience=2", "optim.epochs=7"]
     project.train(*settings, *scripted(project, 5, 6, 6, 4, 4, 4, 4))
-    assert [each["learning_rate"] for each in project.epochs()] == [0.02] * 3 + [0.01] * 3 + [0.005]
+    assert [epoch["learning_rate"] for epoch in project.epochs()] == [0.02] * 3 + [0.01] * 3 + [
+        0.005
+    ]
 
 
 def test_adamw_and_the_moving_average_are_pytorchs(assemble):
@@ -90,7 +92,9 @@ def test_a_budget_in_steps_validates_at_its_end_and_can_be_raised(project):
     settings += ["optim.epochs=null", "log.every_steps=4"]
     project.train(*settings, "optim.max_steps=11", run="whole")
     whole = records(project, "whole")
-    assert [(each["event"], each["updates"], bool(each.get("validation"))) for each in whole] == [
+    assert [
+        (record["event"], record["updates"], bool(record.get("validation"))) for record in whole
+    ] == [
         ("validation", 3, True),
         ("step", 4, False),
         ("epoch", 5, False),
@@ -129,7 +133,9 @@ def test_intervals_in_epochs_and_the_evaluations_batches(project):
         "evaluation.max_batches=3",
         'evaluation.validation_sets=["validation","test"]',
     )
-    scored = [each["validation"] and each["validation"]["utterances"] for each in project.epochs()]
+    scored = [
+        epoch["validation"] and epoch["validation"]["utterances"] for epoch in project.epochs()
+    ]
     assert scored == [None, 3, None, 3, 3]
     assert project.epochs()[-1]["other_validation"]["test"]["utterances"] == 3
     assert [f"Epoch {n} complete" in output for n in range(1, 6)] == [False] * 3 + [True] * 2
@@ -178,7 +184,7 @@ def test_early_stopping_a_callback_and_the_final_test_on_two_ranks(project):
     assert final["test"]["test"]["loss"] == pytest.approx(summary["loss"], rel=1e-5)
 
     project.train(*settings, "--restore")
-    assert [each["event"] for each in records(project)] == ["epoch"] * 5 + ["test"]
+    assert [record["event"] for record in records(project)] == ["epoch"] * 5 + ["test"]
 
 
 def test_one_rank_may_end_the_run_for_all(project):
@@ -191,7 +197,9 @@ def test_one_rank_may_end_the_run_for_all(project):
         encoding="utf-8",
     )
     project.train(f'callbacks=["{project.folder}/ender.py:Ender"]', ranks=2)
-    assert [(each["event"], each["updates"]) for each in records(project)] == [("validation", 3)]
+    assert [(record["event"], record["updates"]) for record in records(project)] == [
+        ("validation", 3)
+    ]
 
 
 def test_the_example_plug_ins_train_and_are_never_imported_unasked(project, corpus):

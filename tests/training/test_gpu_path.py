@@ -134,7 +134,9 @@ def test_rounded_shapes_change_no_loss_transcript_or_gradient(assemble, encoder,
     assert len(rounded.inputs) == 18 and rounded.inputs.shape[1] >= plain.inputs.shape[1]
     for batch in (plain, rounded):
         output = trainer.system(batch)
-        learning = [each for each in trainer.system.parameters() if each.requires_grad]
+        learning = [
+            parameter for parameter in trainer.system.parameters() if parameter.requires_grad
+        ]
         labels = [row[:count] for row, count in zip(output.labels, output.num_labels)]
         results.append([output.losses, labels, torch.autograd.grad(output.losses.sum(), learning)])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

@@ -152,7 +152,7 @@ def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(assemble):
     skipped = trainer.meter.take().skipped
     assert 0 in skipped and 23 not in skipped
     assert trainer.optimizer.state_dict()["loss_scaler"][0] == 2 ** (22 - len(skipped))
-    assert all(each.isfinite().all() for each in trainer.strategy.system.parameters())
+    assert all(parameter.isfinite().all() for parameter in trainer.strategy.system.parameters())
 
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])

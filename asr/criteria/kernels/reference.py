@@ -68,7 +68,7 @@ def sum_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor
 
 def sum_lattice(scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor) -> Tensor:
     """alpha[t, s] = x[t, label s] + logsumexp over k of (alpha[t - 1, source k] + arc[k, s])."""
-    labels, sources, starts, ends = (to_device(each, scores.device) for each in lattice[:4])
+    labels, sources, starts, ends = (to_device(part, scores.device) for part in lattice[:4])
     emitted = _scores(scores, lengths).gather(2, labels[:, None].expand(-1, scores.shape[1], -1))
     arcs = arcs.double().masked_fill(sources == NONE, _IMPOSSIBLE)
     places = sources.long().clamp_min(0).flatten(1)

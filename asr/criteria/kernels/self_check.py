@@ -53,7 +53,7 @@ def _results(
     if has_moves:
         inputs.append(normal(classes + 1, classes))
     if name == "asg_viterbi":
-        return [backend.asg_viterbi(*(each.detach() for each in inputs), lengths)]
+        return [backend.asg_viterbi(*(tensor.detach() for tensor in inputs), lengths)]
     if name == "ctc":
         sums = backend.ctc(*inputs, *targets, lengths, classes - 1)
     elif name == "asg":

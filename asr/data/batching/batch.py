@@ -40,17 +40,17 @@ class Batch:
         rounded: bool = False,
     ) -> None:
         self.stage = stage
-        self.failed = [each for each in examples if each.error]
-        rows = [each for each in examples if not each.error]
-        self.ids = [each.id for each in rows]
-        self.positions = [each.position for each in rows]
-        self.references = [each.reference for each in rows]
-        self.seconds = sum(each.seconds for each in rows)
-        self._targets = [each.target.numpy() for each in rows] or [torch.zeros(1).long().numpy()]
+        self.failed = [example for example in examples if example.error]
+        rows = [example for example in examples if not example.error]
+        self.ids = [row.id for row in rows]
+        self.positions = [row.position for row in rows]
+        self.references = [row.reference for row in rows]
+        self.seconds = sum(row.seconds for row in rows)
+        self._targets = [row.target.numpy() for row in rows] or [torch.zeros(1).long().numpy()]
 
         step = frontend.step_frames(stage)
         dummy = frontend.dummy_frames if stage is Stage.AUDIO else Frontend.dummy_frames
-        lengths = [each.num_frames for each in rows] or [dummy]
+        lengths = [row.num_frames for row in rows] or [dummy]
         steps, num_rows = -(-max(lengths) // step), len(lengths)
         if rounded:
             steps, num_rows = rounded_steps(steps), rounded_rows(num_rows)
@@ -61,7 +61,7 @@ class Batch:
         num_masks = len(rows[0].masks) if rows else 0
         self.masks = torch.zeros(num_rows, num_masks, 4, dtype=torch.long)
         if num_masks:
-            self.masks[: len(rows)] = torch.tensor([each.masks for each in rows])
+            self.masks[: len(rows)] = torch.tensor([row.masks for row in rows])
         keys = [zlib.crc32(name.encode(errors="replace")) for name in self.ids]
         self.dropout_keys = torch.tensor(keys + [0] * (num_rows - len(keys)))
 

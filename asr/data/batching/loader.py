@@ -73,7 +73,9 @@ class Updates(Dataset[list[Batch]]):
         price = partial(rounded_seconds, self.frontend.step_seconds) if self.rounded else mul
         sharing = self.seconds, self.num_ranks, self.max_seconds, price
         numbers = range(len(self.plan))[update * self.accumulate :][: self.accumulate]
-        return [each for n in numbers for each in share_out(self.plan[n], *sharing)[self.rank]]
+        return [
+            positions for n in numbers for positions in share_out(self.plan[n], *sharing)[self.rank]
+        ]
 
     def largest_share(self) -> tuple[int, float]:
         """About the most utterances, and the most padded audio, that a rank gets of a batch."""

@@ -99,7 +99,7 @@ class Corpus:
 
     @property
     def findings(self) -> list[Finding]:
-        return list(dict.fromkeys(each for index in self.indexes for each in index.findings))
+        return list(dict.fromkeys(finding for index in self.indexes for finding in index.findings))
 
     @property
     def fingerprint(self) -> str:

@@ -86,7 +86,7 @@ class Index(Records):
         self.identities = np.load(folder / "identities.npy", mmap_mode="r")
         self.meta = json.loads((folder / "index.json").read_bytes())
         self.characters: dict[str, int] = self.meta["characters"]
-        self.findings = [Finding(*each) for each in self.meta["findings"]]
+        self.findings = [Finding(*fields) for fields in self.meta["findings"]]
 
     def __getitem__(self, position: int) -> Utterance:
         utterance = super().__getitem__(position)

@@ -178,8 +178,8 @@ class Splits:
         return self._indexes[key]
 
     def _apply_on_error(self, split: str, findings: list[Finding]) -> None:
-        faults = [each for each in findings if each.kind != "duplicate id"]
-        if repeats := [each for each in findings if each.kind == "duplicate id"]:
+        faults = [finding for finding in findings if finding.kind != "duplicate id"]
+        if repeats := [finding for finding in findings if finding.kind == "duplicate id"]:
             self._say(f"{len(repeats):,} ids repeat in the {split} split, such as {repeats[0]}")
         if faults and self.config.on_error == "stop":
             more = f"{len(faults) - 1:,} more entries are faulty. " if len(faults) > 1 else ""
@@ -187,7 +187,7 @@ class Splits:
                 f"{faults[0]}\n{more}asr.check lists all faults; data.on_error=skip goes on anyway."
             )
         if faults:
-            listed = "".join(f"\n  {each}" for each in faults[:_LISTED])
+            listed = "".join(f"\n  {fault}" for fault in faults[:_LISTED])
             rest = "\n  asr.check lists the rest." if len(faults) > _LISTED else ""
             self._say(
                 f"Skipping {len(faults):,} faulty entries of the {split} split:{listed}{rest}"

@@ -46,7 +46,7 @@ def _merely_decodes(command: str) -> Audio | None:
     program = Path(program).name
     if program not in _FORMAT_OPTIONS or re.search(r"[|;&<>`*]|\$(?!\w|\{\w+\})", command):
         return None
-    switches, valued = (each.split() for each in _FORMAT_OPTIONS[program])
+    switches, valued = (names.split() for names in _FORMAT_OPTIONS[program])
     options, rest, remaining = {}, [], iter(words)
     for word in remaining:
         if word in valued:

@@ -47,7 +47,7 @@ def _floats(beside: Tensor, *shape: int) -> Tensor:
 
 def _keep(ctx: Any, *values: Any) -> None:
     """Keep tensors, which may be None, and after them the settings."""
-    tensors = [each for each in values if each is None or isinstance(each, Tensor)]
+    tensors = [value for value in values if value is None or isinstance(value, Tensor)]
     ctx.save_for_backward(*tensors)
     ctx.settings = values[len(tensors) :]
 
@@ -59,7 +59,9 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _needed(ctx: Any, *gradients: Tensor) -> Gradients:
     """The gradients of the first inputs, with None for all that need none."""
     padded = [*gradients, *[None] * len(ctx.needs_input_grad)]
-    return tuple(each if needed else None for each, needed in zip(padded, ctx.needs_input_grad))
+    return tuple(
+        gradient if needed else None for gradient, needed in zip(padded, ctx.needs_input_grad)
+    )
 
 
 @_operator

@@ -75,8 +75,8 @@ def _results(
     outputs = function(*arguments.values())
     outputs = [outputs] if isinstance(outputs, Tensor) else [o for o in outputs if o.requires_grad]
     generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(each.shape, generator=generator).to(each) for each in outputs]
+    weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
     results = [*outputs, *torch.autograd.grad(outputs, inputs, weights, retain_graph=True)]
     if name == "layer_norm":  # Its backward kernel has a variant for a sum that nothing reads.
         results += torch.autograd.grad(outputs[1], inputs, weights[1])
-    return [each.detach() for each in results]
+    return [result.detach() for result in results]

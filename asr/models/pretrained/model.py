@@ -67,7 +67,7 @@ class Pretrained(Model):
     ) -> tuple[Tensor, Tensor]:
         """`augment` masks the input of the first part that learns."""
         lengths = lengths_or_full(features, lengths)
-        learns = any(each.requires_grad for each in self.encoder.parameters())
+        learns = any(weight.requires_grad for weight in self.encoder.parameters())
         self.encoder.train(self.training and learns)
         encoded = self.cacheable_states(features, lengths, augment if learns else None)
         if augment and not learns:
@@ -89,7 +89,7 @@ class Pretrained(Model):
         shape = [self.encoder.width]
         if self.layer_weights is None:
             return F.layer_norm(states[-1], shape).transpose(1, 2)
-        normalised = torch.stack([F.layer_norm(each, shape) for each in states], -1)
+        normalised = torch.stack([F.layer_norm(state, shape) for state in states], -1)
         return (normalised * self.layer_weights.softmax(0)).sum(-1).transpose(1, 2)
 
     def emissions_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:

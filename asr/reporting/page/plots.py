@@ -65,7 +65,7 @@ def timing(runs: Sequence[Run]) -> str | None:
     """A bar for each rank, of the mean step in each run's last epoch."""
     bars = []
     for run in runs:
-        epochs = [each["ranks"] for each in run.records if each.get("ranks")]
+        epochs = [record["ranks"] for record in run.records if record.get("ranks")]
         ranks = list(enumerate(epochs[-1] if epochs else []))
         # Of many ranks, those that wait least are the ones that hold the others up.
         ranks.sort(key=lambda pair: pair[1]["phases"]["wait"]["mean_ms"])
@@ -103,11 +103,13 @@ def heat_map(transitions: Transitions) -> str:
 
 
 def _points(records: Sequence[Record], part: str, key: str) -> list[tuple[int, float]]:
-    records = [each for each in records if each.get(part)]
+    records = [record for record in records if record.get(part)]
     if key == "learning_rate":
-        return [(each["updates"], each[key]) for each in records if part == "train"]
+        return [(record["updates"], record[key]) for record in records if part == "train"]
     if part == "train":  # Epochs and intervals of steps average differently, so one kind is drawn.
-        kinds = ([each for each in records if each["event"] == kind] for kind in ("epoch", "step"))
+        kinds = (
+            [record for record in records if record["event"] == kind] for kind in ("epoch", "step")
+        )
         records = max(kinds, key=len)
     return [(r["updates"], r[part][key]) for r in records if r[part].get(key) is not None]
 

@@ -39,7 +39,10 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     configs = [dict(flatten(run.config)) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "model.architecture")
     rows = {
-        key: [json.dumps(each[key], ensure_ascii=False) if key in each else "" for each in configs]
+        key: [
+            json.dumps(config[key], ensure_ascii=False) if key in config else ""
+            for config in configs
+        ]
         for key in keys
     }
     return {key: values for key, values in rows.items() if len(set(values)) > 1}

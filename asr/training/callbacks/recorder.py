@@ -77,5 +77,5 @@ def _fields(validation: Validation | None) -> dict[str, Any]:
         "validation": scores,
         "other_validation": dict(others),
         "is_best": validation.improved,
-        "samples": [each.as_row() for each in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]],
+        "samples": [row.as_row() for row in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]],
     }

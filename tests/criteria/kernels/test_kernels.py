@@ -21,15 +21,17 @@ class Kernels:
     def run(self, name, emissions, transitions, targets, lengths):
         """The losses, and the gradients of a weighted sum of them."""
         inputs = [emissions] if name == "ctc" else [emissions, transitions]
-        inputs = [each.to(self.device).clone().requires_grad_() for each in inputs]
+        inputs = [tensor.to(self.device).clone().requires_grad_() for tensor in inputs]
         rest = [*padded_targets(inputs[0], targets), torch.tensor(lengths, device=self.device)]
         blank = [emissions.shape[2] - 1] * (name == "ctc")
         losses = getattr(self.module, name)(*inputs, *rest, *blank)
         gradients = torch.autograd.grad(losses, inputs, weights_for(losses))
-        return [each.detach().cpu() for each in (losses, *gradients)]
+        return [tensor.detach().cpu() for tensor in (losses, *gradients)]
 
     def viterbi(self, emissions, transitions, lengths):
-        inputs = (each.to(self.device) for each in (emissions, transitions, torch.tensor(lengths)))
+        inputs = (
+            tensor.to(self.device) for tensor in (emissions, transitions, torch.tensor(lengths))
+        )
         return self.module.asg_viterbi(*inputs).cpu()
 
 
@@ -103,13 +105,13 @@ def path_scores(emissions, transitions=None):
 @pytest.mark.parametrize("name", ["ctc", "asg"])
 def test_losses_and_gradients_are_those_of_enumerating_every_path(kernels, name, seed):
     case = random_case(seed, [5, 1, 4, 3, 2, 5], [3, 1, 0, 2, 3, 1], classes=3, scale=2)
-    emissions, transitions = (each.double().requires_grad_() for each in case[:2])
+    emissions, transitions = (tensor.double().requires_grad_() for tensor in case[:2])
     losses = []
     for row, target, length in zip(emissions, case[2], case[3]):
         paths, scores = path_scores(row[:length], transitions if name == "asg" else None)
         if name == "ctc":
             collapsed = [[c for c, _ in itertools.groupby(path) if c != 2] for path in paths]
-            ways = torch.tensor([each == target.tolist() for each in collapsed]).double()
+            ways = torch.tensor([labels == target.tolist() for labels in collapsed]).double()
         else:
             ways = torch.tensor([spellings(path, target.tolist()) for path in paths]).double()
         loss = scores.logsumexp(0) - (scores + ways.log()).logsumexp(0)

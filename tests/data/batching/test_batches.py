@@ -38,7 +38,9 @@ def test_silence_has_features_of_zero():
 @pytest.mark.parametrize("rate", [16000, 22050])
 def test_features_are_the_same_alone_in_a_batch_and_from_the_cache(corpus, open_data, rate):
     settings = {"augment": {"speeds": [0.9, 1.1]}, "sample_rate": rate}
-    plain, cached = (open_data(corpus, cache_features=each, **settings) for each in (False, True))
+    plain, cached = (
+        open_data(corpus, cache_features=is_cached, **settings) for is_cached in (False, True)
+    )
 
     def features(data, positions):
         examples = data.examples("train", True)
@@ -85,7 +87,10 @@ def test_every_utterance_is_in_one_batch_on_one_rank_within_the_limits(seed):
 
 def test_batches_have_similar_lengths_and_change_with_seed_and_epoch():
     seconds = np.random.default_rng(0).uniform(2, 16, 4000)
-    plans = [plan_epoch(seconds, 16, None, *each) for each in [(0, 0), (0, 0), (0, 1), (1, 0)]]
+    plans = [
+        plan_epoch(seconds, 16, None, *seed_and_epoch)
+        for seed_and_epoch in [(0, 0), (0, 0), (0, 1), (1, 0)]
+    ]
     batches = [{frozenset(plan[n]) for n in range(len(plan))} for plan in plans]
     assert batches[0] == batches[1] and not batches[0] & (batches[2] | batches[3])
     assert sum(16 * seconds[list(batch)].max() for batch in batches[0]) < 1.05 * seconds.sum()

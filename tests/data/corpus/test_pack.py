@@ -24,12 +24,12 @@ def test_shards_hold_the_corpus_exactly_and_a_batch_takes_one_stretch_of_each(pr
     config = load_config(project.config, ["data.dataset=auto", f"data.data_path={shards}"])
     packed, plain = Data(config.data, 0), Data(load_config(project.config).data, 0)
     for split in ("train", "validation", "test"):
-        found = {each.id: each for each in packed.splits.usable(split)}
-        for each in plain.splits.usable(split):
-            twin = found.pop(each.id)
-            assert twin.text == each.text
+        found = {utterance.id: utterance for utterance in packed.splits.usable(split)}
+        for utterance in plain.splits.usable(split):
+            twin = found.pop(utterance.id)
+            assert twin.text == utterance.text
             np.testing.assert_array_equal(
-                audio.load(twin.audio, 16000), audio.load(each.audio, 16000)
+                audio.load(twin.audio, 16000), audio.load(utterance.audio, 16000)
             )
         assert not found
     plan, corpus = (

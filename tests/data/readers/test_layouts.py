@@ -21,7 +21,10 @@ GAP = 4000
 @pytest.fixture(scope="module")
 def original(shared, open_data):
     corpus = open_data(shared / "an4", "an4").splits.whole("test")
-    return [(each, soundfile.read(each.audio.source, dtype="float32")[0]) for each in corpus]
+    return [
+        (utterance, soundfile.read(utterance.audio.source, dtype="float32")[0])
+        for utterance in corpus
+    ]
 
 
 def files(folder, original, suffix="wav", **options):
@@ -231,7 +234,7 @@ def test_a_layout_is_recognised_and_gives_the_same_utterances(
     module = write(tmp_path, original)
     corpus = open_data(tmp_path).splits.usable("test")
     assert f"layout of the dataset module {module}." in capfd.readouterr().err
-    found = {each.id: each for each in corpus}
+    found = {utterance.id: utterance for utterance in corpus}
     assert len(corpus) == len(found) == len(original) == 130
     for utterance, samples in original:
         read = audio.load(found[utterance.id].audio, 16000)

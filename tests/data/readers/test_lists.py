@@ -75,13 +75,15 @@ def test_audio_root_columns_and_splits_settle_what_cannot_be_guessed(tmp_path, c
         )
     settings = {"columns": {"audio": "clip", "text": "said"}, "splits": {"test": ["a", "b.csv"]}}
     data = open_data(tmp_path, "table", audio_root=str(corpus), **settings)
-    assert [each.text for each in data.splits.usable("test")] == ["a", "b"]
+    assert [utterance.text for utterance in data.splits.usable("test")] == ["a", "b"]
 
 
 @pytest.mark.parametrize("name", ["a.LST", "a.txt"])
 def test_a_wav2letter_list_is_known_under_another_suffix(root, open_data, name):
     (root / name).write_text("first train0.wav 900 some words\n", encoding="utf-8")
-    assert [each.text for each in open_data(root / name).splits.whole("train")] == ["some words"]
+    assert [utterance.text for utterance in open_data(root / name).splits.whole("train")] == [
+        "some words"
+    ]
 
 
 def test_a_users_reader_runs_at_each_start(root, open_data):
@@ -116,9 +118,11 @@ def test_without_a_validation_split_one_is_held_out(root, open_data, speakers):
         )
     splits = open_data(root, holdout=0.2).splits
     train, held = splits.usable("train"), splits.usable("validation")
-    assert len({each.id for each in train + held}) == len(train) + len(held) == 17
+    assert len({utterance.id for utterance in train + held}) == len(train) + len(held) == 17
     assert 2 <= len(held) <= 5
-    assert {each.speaker for each in train} & {each.speaker for each in held} <= {""}
+    assert {utterance.speaker for utterance in train} & {
+        utterance.speaker for utterance in held
+    } <= {""}
     with pytest.raises(InputError, match=r"dev\.json does not exist"):
         open_data(root, splits={"validation": ["dev"]}).splits.usable("validation")
 
@@ -167,4 +171,4 @@ def test_files_of_one_name_in_two_folders_get_two_ids(root, open_data):
         root / "test.json", [{"audio": f"{f}/test0.wav", "text": "a"} for f in ("corpus", "other")]
     )
     corpus = open_data(root).splits.usable("test")
-    assert [each.id for each in corpus] == ["test0-1", "test0-2"] and not corpus.findings
+    assert [utterance.id for utterance in corpus] == ["test0-1", "test0-2"] and not corpus.findings

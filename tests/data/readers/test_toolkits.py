@@ -16,7 +16,7 @@ SAMPLES = np.random.default_rng(0).integers(-9000, 9000, 32000) / np.float32(2**
 
 
 def loaded(data):
-    return [audio.load(each.audio, 16000) for each in data.splits.usable("test")]
+    return [audio.load(utterance.audio, 16000) for utterance in data.splits.usable("test")]
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_nemo_duration_cuts_a_longer_file_and_says_so(tmp_path, open_data, cap
     rows = [{"audio_filepath": "r.flac", "duration": d, "text": "a"} for d in (1.25, 1.96, 2000, 0)]
     write_rows(tmp_path / "test.json", rows)
     data = open_data(tmp_path, dataset)
-    assert [len(each) for each in loaded(data)] == [20000, 32000, 32000, 32000]
+    assert [len(samples) for samples in loaded(data)] == [20000, 32000, 32000, 32000]
     assert "1 of the 4 files checked are longer than their duration" in capfd.readouterr().err
     assert data.splits.usable("test").seconds.tolist() == [1.25, 2, 2, 2]
     assert len(loaded(open_data(tmp_path, dataset, duration_cuts=False))[0]) == 32000
@@ -75,6 +75,6 @@ def test_a_nemo_duration_cuts_a_longer_file_and_says_so(tmp_path, open_data, cap
     (shard,) = write_split(data.splits.usable("test"), tmp_path, "test", 10, skip=False)
     with tarfile.open(shard) as archive:
         packed = [
-            archive.extractfile(each).read() for each in archive if each.name.endswith("flac")
+            archive.extractfile(member).read() for member in archive if member.name.endswith("flac")
         ]
     assert packed.count((tmp_path / "r.flac").read_bytes()) == 3

@@ -127,18 +127,18 @@ def test_outputs_and_gradients_are_those_of_stock_layers(device, name, dtype, wi
     seeds = torch.tensor([5, 6, 2**33 + 7, 8])
     factors = reference.activate(torch.ones(4, FRAMES, width), None, lengths, seeds, 0.3, "none")
 
-    ours = [each.to(device, copy=True).requires_grad_() for each in inputs]
+    ours = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
     outputs = fused(lengths.to(device), Mask(0.3, seeds.to(device)), *ours)
-    weights = [with_nan_padding(torch.randn(each.shape)).to(each) for each in outputs]
+    weights = [with_nan_padding(torch.randn(output.shape)).to(output) for output in outputs]
     results = [*outputs, *torch.autograd.grad(outputs, ours, weights)]
 
-    exact = [each.double().requires_grad_() for each in inputs]
-    wanted = [torch.zeros(each.shape, dtype=torch.float64) for each in outputs]
+    exact = [tensor.double().requires_grad_() for tensor in inputs]
+    wanted = [torch.zeros(output.shape, dtype=torch.float64) for output in outputs]
     for row, length in enumerate(LENGTHS[:3]):
-        alone = [each[row, :length] if each.dim() == 3 else each for each in exact]
+        alone = [tensor[row, :length] if tensor.dim() == 3 else tensor for tensor in exact]
         for whole, part in zip(wanted, stock(factors[row, :length], *alone), strict=True):
             whole[row, :length] = part
-    weights = [each.cpu().double().nan_to_num(0) for each in weights]
+    weights = [weight.cpu().double().nan_to_num(0) for weight in weights]
     expected = [*wanted, *torch.autograd.grad(wanted, exact, weights)]
 
     assert outputs[-1].dtype == dtype
@@ -149,7 +149,7 @@ def test_outputs_and_gradients_are_those_of_stock_layers(device, name, dtype, wi
 @pytest.mark.parametrize("name", layers(4))
 def test_nan_in_an_utterance_is_never_hidden_and_stays_there(device, name):
     kinds, fused, _ = layers(8)[name]
-    inputs = [each.to(device) for each in random_inputs(kinds, torch.float32)]
+    inputs = [tensor.to(device) for tensor in random_inputs(kinds, torch.float32)]
     inputs[0][2, 3, 1] = math.nan
     output = fused(torch.tensor(LENGTHS, device=device), NO_MASK, *inputs)[0]
     assert output.isnan().flatten(1).any(1).tolist() == [False, False, True, False]
@@ -199,7 +199,9 @@ def test_the_operators_agree_with_their_schemas_and_fake_implementations(name, m
         kernels, "_run", lambda name, *values: calls.append((name, values)) or run(name, *values)
     )
     kinds, fused, _ = layers(8)[name]
-    inputs = [each.nan_to_num().requires_grad_() for each in random_inputs(kinds, torch.bfloat16)]
+    inputs = [
+        tensor.nan_to_num().requires_grad_() for tensor in random_inputs(kinds, torch.bfloat16)
+    ]
     fused(torch.tensor(LENGTHS), Mask(0.3, torch.arange(4)), *inputs)
     ((operator, arguments),) = calls
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]

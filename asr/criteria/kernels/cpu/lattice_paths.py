@@ -47,7 +47,7 @@ class LatticeSum(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         weights = weights.float()[:, None, None]
-        return *(each * weights for each in ctx.saved_tensors), None, None
+        return *(gradient * weights for gradient in ctx.saved_tensors), None, None
 
 
 @inner

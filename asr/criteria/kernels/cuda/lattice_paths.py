@@ -25,7 +25,7 @@ class LatticeSum(torch.autograd.Function):
         ctx: Any, scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor
     ) -> Tensor:
         labels, sources, starts, ends, exits = (
-            to_device(each, scores.device).long() for each in (*lattice[:4], lattice.exits)
+            to_device(part, scores.device).long() for part in (*lattice[:4], lattice.exits)
         )
         batch, frames, classes = scores.shape
         states = labels.shape[1]

@@ -29,7 +29,7 @@ def as_rows(hidden: Tensor | None) -> Tensor:
 def filling(*outputs: Tensor) -> Iterator[list[Tensor]]:
     """The outputs as rows. Those in float16 are written in float32 first."""
     wide = [out.float() if out.dtype == torch.float16 else out for out in outputs]
-    yield [as_rows(each) for each in wide]
+    yield [as_rows(output) for output in wide]
     for out, written in zip(outputs, wide):
         if out is not written:
             out.copy_(written)
