@@ -33,9 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def align(path: str) -> TranscribedFile | InputError:
         try:
-            transcript = recognizer.align(
-                path, _text_beside(path) if args.text is None else args.text
-            )
+            text = _text_beside(path) if args.text is None else args.text
+            transcript = recognizer.align(path, text)
             return TranscribedFile(path, transcript, audio.probe(Audio(path), math.inf).seconds)
         except InputError as error:
             return error

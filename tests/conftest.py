@@ -9,7 +9,7 @@ from asr.config import DataConfig
 from asr.data.dataset import Data
 from asr.support.log import log_to_console
 from asr.support.native import gpu
-from tests import helpers
+from tests import forked_ranks, helpers
 
 # Triton reads this when a kernel is defined. Without a GPU, its kernels run in its interpreter.
 if not torch.cuda.is_available():
@@ -44,7 +44,8 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture
-def project(tmp_path, corpus, capfd):
+def project(tmp_path, corpus, capfd, monkeypatch):
+    monkeypatch.setattr(torch.multiprocessing, "spawn", forked_ranks.spawn)
     return helpers.Project(tmp_path, corpus, capfd)
 
 

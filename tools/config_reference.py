@@ -23,7 +23,7 @@ def _tables(section: type[Section], title: str, prefix: str, seen: set[type]) ->
     for name, field in section.model_fields.items():
         if (inner := section_in(field.annotation)) and inner not in seen:
             seen.add(inner)
-            path = prefix + name + ".N" * (field.annotation is not inner)
+            path = prefix + name if field.annotation is inner else f"{prefix}{name}.N"
             below.append(_tables(inner, f"`{path}`", f"{path}.", seen))
         if field.description:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"

@@ -69,8 +69,8 @@ transformers.Wav2Vec2Model(config).save_pretrained(sys.argv[1])
 """
 _WRITE_DIGITS = """
 import sys
-from asr.config import load_config
 from asr.data.dataset import Data
+from asr.system.config import load_config
 Data(load_config(sys.argv[1]).data, seed=0).examples("validation")
 """
 

@@ -33,9 +33,8 @@ class TextConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.language is not None and not re.fullmatch(
-            r"[A-Za-z]{2,3}([-_]\w+)*", self.language
-        ):
+        code = r"[A-Za-z]{2,3}([-_]\w+)*"
+        if self.language is not None and not re.fullmatch(code, self.language):
             raise ValueError(f"language must be a code such as tr or de-AT, not {self.language}")
         return self
 

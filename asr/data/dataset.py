@@ -102,9 +102,8 @@ class Data:
 
     def rejected(self, split: str) -> int:
         """Entries of a split that `on_error: skip` left out, as they give no text to score."""
-        return (
-            sum(i.meta["rejected"] for i in self.splits.whole(split).indexes) if self.splits else 0
-        )
+        indexes = self.splits.whole(split).indexes if self.splits else []
+        return sum(index.meta["rejected"] for index in indexes)
 
     def texts(self) -> Iterator[str]:
         """The normalised training transcripts, one at a time."""
@@ -204,9 +203,8 @@ class Data:
             )
         except OSError as error:
             raise InputError(f"{config.dataset} cannot read its data: {error}.") from None
-        targets = range(
-            0 if config.lexicon or self.grapheme_targets else len(own.graphemes_to_index)
-        )
+        indexes_graphemes = not (config.lexicon or self.grapheme_targets)
+        targets = range(len(own.graphemes_to_index)) if indexes_graphemes else []
         if config.tokens and any(
             i >= own.num_tokens or own.to_text([i]) != own.tokens_to_text([i]) for i in targets
         ):

@@ -130,6 +130,5 @@ def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text(encoding="utf-8").splitlines() if cpuinfo.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return (
-        f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
-    )
+    name = names[0] if names else platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

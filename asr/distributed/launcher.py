@@ -89,7 +89,7 @@ def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:
         if None not in statuses:
             return max(status or 0 for status in statuses)
         # Loader workers inherit a rank's sentinel and may keep it open, so this also polls.
-        running = [p.sentinel for p, status in zip(ranks, statuses) if status is None]
+        running = [rank.sentinel for rank, status in zip(ranks, statuses) if status is None]
         multiprocessing.connection.wait(running, timeout=0.2)
 
     failure = Failure.first(store)

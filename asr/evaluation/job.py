@@ -45,6 +45,7 @@ from asr.system.system import System
 from asr.text import Preprocessor
 
 _DATA_ADVICE = "To score all of another corpus, give it as --data."
+_SPLIT_ADVICE = "Leave --split out to score all."
 # The keys of `data` that decide which utterances a split has.
 _CHOOSING = ("data_path", "splits", "audio_root", "columns", "num_samples", "fold")
 
@@ -61,9 +62,7 @@ class EvaluationOptions:
 
 class EvaluationJob(DataJob):
     def __init__(self, config: Config, folder: Path, options: EvaluationOptions) -> None:
-        if model_entry(
-            config
-        ).raw_audio():  # One pass is all that a cache of its states would save.
+        if model_entry(config).raw_audio():  # A cache of its states would save only one pass.
             data = config.data.model_copy(update={"cache_features": False})
             config = config.model_copy(update={"data": data})
         super().__init__(config)
@@ -117,9 +116,7 @@ class EvaluationJob(DataJob):
         try:
             self.open_splits(self.data)
         except MissingSplit as error:
-            advice = (
-                "Leave --split out to score all." if self.options.is_new_corpus else _DATA_ADVICE
-            )
+            advice = _SPLIT_ADVICE if self.options.is_new_corpus else _DATA_ADVICE
             raise InputError(f"{error} {advice}") from None
         except LostHoldout:
             if not self._is_other_data:

@@ -96,11 +96,8 @@ class Meter:
             nbest = decoded[row] if decoded else []
             best_path = self._criterion.unpack(labels[row, : num_labels[row]].tolist())
             text = nbest[0].text if nbest else self._to_words(best_path)
-            self._count(
-                ScoredUtterance(
-                    batch.positions[row], identifier, batch.references[row], text, nbest
-                )
-            )
+            position, reference = batch.positions[row], batch.references[row]
+            self._count(ScoredUtterance(position, identifier, reference, text, nbest))
             loss = float(losses[row])
             if not fits[row]:
                 counts.too_long += 1

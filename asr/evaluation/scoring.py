@@ -90,10 +90,8 @@ class Scorer:
         """All ranks get the tally. Sharded transitions, whole only in a pass, allow no decoder."""
         meter = Meter(system, self.data.hypothesis, training=False)
         for batch, output in self.passes(system, updates):
-            decoded = []
-            for nbest in (
-                decoder.decode(output.emissions, batch.packed.num_frames) if decoder else ()
-            ):
+            decoded, lengths = [], batch.packed.num_frames
+            for nbest in decoder.decode(output.emissions, lengths) if decoder else ():
                 self.group.pulse.arrive()
                 decoded.append([hypothesis._replace(path=[]) for hypothesis in nbest])
             meter.add(batch, copy_for_meter(output), decoded)

@@ -25,7 +25,7 @@ def find_files(names: Iterable[str]) -> list[tuple[str, Path]]:
     for name in names:
         path = Path(name)
         inside = sorted(path.rglob("[!.]*")) if os.path.isdir(name) else []  # noqa: PTH112
-        below = [p for p in inside if p.suffix.lower() in audio.SUFFIXES]
+        below = [file for file in inside if file.suffix.lower() in audio.SUFFIXES]
         # What is missing or holds no audio is reported in its turn, so the rest is still done.
         alone = [(name, Path(path.name or "recording"))]
         found += [(str(file), file.relative_to(path)) for file in below] or alone

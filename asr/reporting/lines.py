@@ -25,7 +25,7 @@ def validation(counts: ErrorCounts, best: Mapping[str, float]) -> str:
 
 
 def timing(milliseconds: Mapping[str, float]) -> str:
-    return "Timing Info: " + ", ".join(f"{k} : {v:.2f}ms" for k, v in milliseconds.items())
+    return "Timing Info: " + ", ".join(f"{name} : {ms:.2f}ms" for name, ms in milliseconds.items())
 
 
 _NAMES = {"loss": "Loss", "cer": "CER", "wer": "WER"}

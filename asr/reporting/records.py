@@ -30,8 +30,5 @@ def best_validation(records: list[Record]) -> Record | None:
     """The record of the validation that the best weights come from."""
     validations = [record for record in records if record.get("validation")]
     marked = [record for record in validations if record.get("is_best")]
-    return marked[-1] if marked else min(validations, key=_cer, default=None)
-
-
-def _cer(record: Record) -> float:
-    return record["validation"]["cer"]
+    lowest = min(validations, key=lambda record: record["validation"]["cer"], default=None)
+    return marked[-1] if marked else lowest

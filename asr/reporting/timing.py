@@ -107,8 +107,10 @@ def fallbacks(ranks: Sequence[RankTime]) -> list[str]:
 
 def bottleneck(ranks: Sequence[RankTime]) -> str:
     """One sentence with the setting that would help most."""
-    shares = [{name: t["share"] for name, t in rank["phases"].items()} for rank in ranks]
-    share, number, phase = max((s[p], -n, p) for n, s in enumerate(shares) for p in _ADVICE)
+    shares = [{name: time["share"] for name, time in rank["phases"].items()} for rank in ranks]
+    share, number, phase = max(
+        (own[phase], -number, phase) for number, own in enumerate(shares) for phase in _ADVICE
+    )
     starved, slowest = max((rank.get("starved_share", 0), -n) for n, rank in enumerate(ranks))
     # Waiting for launches swells every phase on the device, but for the wait for data.
     if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):

@@ -37,7 +37,7 @@ def scalars(record: Record) -> Iterator[tuple[str, float]]:
         "step" if event == "step" else "train": record.get("train"),
         "validation": record.get("validation"),
         **{f"validation_{k}": v for k, v in record.get("other_validation", {}).items()},
-        **{f"test_{k}": v for k, v in record.get("test", {}).items()},
+        **{f"test_{name}": scores for name, scores in record.get("test", {}).items()},
         "timing_ms": record.get("timing_ms"),
     }
     for group, values in groups.items():
@@ -99,15 +99,13 @@ class TensorBoard(Tracker):
                 for name, value in scalars(record):
                     writer.add_scalar(name, value, *where)
                 if samples := record.get("samples"):
-                    # Indented, Markdown shows a transcript as it is.
-                    text = "\n\n".join(
-                        "\n".join(
-                            f"    {key}: {' '.join(value.split())}" for key, value in sample.items()
-                        )
-                        for sample in samples
-                    )
-                    writer.add_text("samples", text, *where)
+                    writer.add_text("samples", "\n\n".join(map(_indented, samples)), *where)
                 writer.flush()
+
+
+def _indented(sample: dict[str, str]) -> str:
+    """Indented, Markdown shows a transcript as it is."""
+    return "\n".join(f"    {key}: {' '.join(value.split())}" for key, value in sample.items())
 
 
 class WeightsAndBiases(Tracker):

@@ -26,7 +26,7 @@ def as_text(result: TranscribedFile) -> str:
 
 def as_json_line(result: TranscribedFile) -> str:
     path, transcript = result.path, result.transcript
-    row = {"path": path, "text": transcript, "words": [w._asdict() for w in transcript.words]}
+    row = {"path": path, "text": transcript, "words": [word._asdict() for word in transcript.words]}
     if len(transcript.nbest) > 1:
         row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
     return as_json(row)

@@ -17,7 +17,7 @@ def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> l
     source = RunFolder(run)
     # The checkpoint from before the first update holds random weights.
     by_update = {
-        checkpoints.place_of(p)[1]: p for p in checkpoints.newest_first(source.checkpoints)
+        checkpoints.place_of(path)[1]: path for path in checkpoints.newest_first(source.checkpoints)
     }
     kept = [path for updates, path in by_update.items() if updates]
     if len(kept) < (last or 2):

@@ -198,9 +198,8 @@ class Start:
                 f"The tokens differ from those of {checkpoint} ({which}), so its weights would "
                 f"mean nothing. {advice}"
             )
-        if spelling and (
-            change := spelling_check.first_change(self.folder.path, spelling, self.data)
-        ):
+        change = spelling and spelling_check.first_change(self.folder.path, spelling, self.data)
+        if change:
             raise InputError(
                 f"This config spells targets in another way than {checkpoint}: {change}. {advice}"
             )

@@ -25,9 +25,8 @@ def open_vocabulary(
         lm_path = run / "lm.arpa"
     if lm_path:
         lm = open_lm(lm_path)
-        return Vocabulary(
-            match_words(lm, str(lm_path), preprocessor, saved.counts), lm, config.lexicon
-        )
+        words = match_words(lm, str(lm_path), preprocessor, saved.counts)
+        return Vocabulary(words, lm, config.lexicon)
     words = spellable(preprocessor.lexicon or saved.counts, preprocessor) if config.lexicon else {}
     if config.lexicon and not words:
         raise InputError(f"decode.lexicon: {run} lists no words. Give --lm or data.lexicon.")

@@ -44,10 +44,8 @@ def _decoded_lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(b"\x1f\x8b") else raw
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "surrogateescape")
-            size = 0
-            for number, line in enumerate(
-                iter(lambda: text.readline(2 * MAX_LINE_CHARACTERS), ""), 1
-            ):
+            lines, size = iter(lambda: text.readline(2 * MAX_LINE_CHARACTERS), ""), 0
+            for number, line in enumerate(lines, 1):
                 size += len(line)
                 if stream is not raw and size > _GZIP_ALLOWANCE + MAX_GZIP_RATIO * raw.tell():
                     raise InputError(

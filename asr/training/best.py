@@ -1,5 +1,6 @@
 """The best weights of a run. They are only replaced by weights that do better on the same data."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,14 +18,14 @@ from asr.system.feeding import DataFault
 Weights = dict[str, Tensor]
 
 
+@dataclass
 class Best:
     """All ranks must call each method together."""
 
-    def __init__(
-        self, weights: Weights | None, progress: Progress, scorer: Scorer, dtype: torch.dtype
-    ) -> None:
-        self.weights = weights  # Whole on rank 0.
-        self.progress, self.scorer, self.dtype = progress, scorer, dtype
+    weights: Weights | None  # Whole on rank 0.
+    progress: Progress
+    scorer: Scorer
+    dtype: torch.dtype
 
     def measure_under(self, conditions: list[Any]) -> None:
         """Make the best score one that a validation under these conditions can be compared with."""

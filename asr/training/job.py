@@ -115,9 +115,8 @@ class TrainingJob(DataJob):
     def _check_input(self, continues: bool) -> System:
         """Return the system that a new run would start from."""
         path = self.folder.path
-        self.config = config = resolve(
-            self.config, self.folder.saved_config() if continues else None
-        )
+        saved = self.folder.saved_config() if continues else None
+        self.config = config = resolve(self.config, saved)
         if continues and config.data.num_pieces and (path / "tokens.model").exists():
             self._pieces = Preprocessor.load(path)
             self._pieces.text_config = config.data.text
@@ -214,9 +213,8 @@ class TrainingJob(DataJob):
         if progress.position and state["batches"] != description["batches"]:
             log.info("The data or its batches have changed, so the unfinished epoch starts again.")
             progress.start_epoch(progress.epoch)
-        best = Best(
-            state["best_weights"], progress, Scorer(config, data, group, stop), system.dtype
-        )
+        scorer = Scorer(config, data, group, stop)
+        best = Best(state["best_weights"], progress, scorer, system.dtype)
         if self._has_other_best:
             best.weigh_against_files(self.folder)
         system.load_state_dict(state["weights"])
@@ -231,7 +229,7 @@ class TrainingJob(DataJob):
 
     def _callbacks(self, group: Group, description: State, progress: Progress) -> list[Callback]:
         config, folder, is_first = self.config, self.folder, group.rank == 0
-        saver = Saver(folder, config.checkpoint, description, progress)
+        saver = Saver(folder, description, progress)
         recorder = Recorder(folder, open_trackers(config, folder.path) if is_first else [])
         callbacks: list[Callback] = [ProgressBar()] if is_first and sys.stderr.isatty() else []
         callbacks += [Reporter(), recorder, EarlyStopping(), *self._own_callbacks(), saver]

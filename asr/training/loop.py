@@ -149,9 +149,8 @@ class Trainer:
             tallies, scores = self.scorer.validate(self.system)
         self.best.measure_under(self.scorer.conditions(tallies))
         improved = self.progress.note_validation(next(iter(scores.values())), self.config)
-        return Validation(
-            scores, improved, tallies, self.progress.position < self.updates_per_epoch
-        )
+        in_mid_epoch = self.progress.position < self.updates_per_epoch
+        return Validation(scores, improved, tallies, in_mid_epoch)
 
     def _validation_is_due(self, ending_epoch: int = 0) -> bool:
         every, updates = self.config.evaluation, self.progress.updates

@@ -33,12 +33,15 @@ class Optimizer:
         members: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in parameters.items():
             members.setdefault(strategy.rules[name][:2], []).append(parameter)
-        groups = [{"params": v, "top_rate": k[0], "weight_decay": k[1]} for k, v in members.items()]
+        groups = [
+            {"params": weights, "top_rate": rate, "weight_decay": decay}
+            for (rate, decay), weights in members.items()
+        ]
         kind, settings = _kind(config)
         self._outer, self._local = strategy.optimizers(kind, groups, lr=0.0, fused=True, **settings)
 
         # Left to the kernel, momentum is uninitialised memory if the first update is skipped.
-        ours = {id(p) for group in self._local.param_groups for p in group["params"]}
+        ours = {id(weight) for group in self._local.param_groups for weight in group["params"]}
         held = {name: (p, self._local.state[p]) for name, p in parameters.items() if id(p) in ours}
         is_adam = config.optimizer == "adamw"
         self._slots = {
@@ -71,7 +74,7 @@ class Optimizer:
     def step(self, divisor: float, update: int) -> Tensor:
         """Apply the gradients over `divisor`. Return 1 if they were not finite, and so skipped."""
         parameters = self._learning()
-        gradients = [p.grad for p in parameters.values() if p.grad is not None]
+        gradients = [weight.grad for weight in parameters.values() if weight.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         scale = self.loss_scale * divisor
         norm = self.strategy.whole_norm(norm) / scale

@@ -71,11 +71,9 @@ def test_a_signal_to_every_process_saves_and_prints_the_command_that_continues(
 
 @pytest.mark.parametrize("blow", ["second Ctrl-C", "launcher", "rank", "frozen rank"])
 def test_no_process_outlives_a_blow(project, blow):
-    settings = [
-        project.module(GATED),
-        "data.num_workers=1",
-        *["--timeout", 3] * (blow == "frozen rank"),
-    ]
+    settings = [project.module(GATED), "data.num_workers=1"]
+    if blow == "frozen rank":
+        settings += ["--timeout", 3]
     with project.started(*settings, ranks=2) as job:
         wait_for_the_gate(project, job)
         if blow == "second Ctrl-C":

@@ -25,7 +25,8 @@ def test_more_ranks_train_the_same_weights(project, criterion, ranks):
     """17 utterances in batches of 4 leave a last batch of 1, so some ranks have no share."""
     settings = [f"criterion_type={criterion}", "model.dropout=0", "data.augment.speeds=[0.9,1.1]"]
     project.train(*settings, run="one")
-    project.train(*settings, *["optim.max_seconds_per_rank=1"] * (ranks == 2), ranks=ranks)
+    micro_batches = ["optim.max_seconds_per_rank=1"] if ranks == 2 else []
+    project.train(*settings, *micro_batches, ranks=ranks)
     project.assert_same_weights("run", "one", 1e-4)
     assert all(tensor.any() for tensor in project.weights().values())
     for ours, single in zip(project.epochs(), project.epochs("one"), strict=True):

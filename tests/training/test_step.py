@@ -38,14 +38,10 @@ class NoHostReads(TorchDispatchMode):
 
 @pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
 def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(assemble, request, criterion):
-    trainer, updates = assemble(
-        f"criterion_type={criterion}",
-        *['criterion={"ngram":2}', "optim.optimizer=adamw", "optim.ema_decay=0.9"]
-        * (criterion == "transducer"),
-        "optim.precision=fp16",
-        "optim.batch_size=1",
-        "optim.accumulate=2",
-    )
+    settings = ["optim.precision=fp16", "optim.batch_size=1", "optim.accumulate=2"]
+    if criterion == "transducer":
+        settings += ['criterion={"ngram":2}', "optim.optimizer=adamw", "optim.ema_decay=0.9"]
+    trainer, updates = assemble(f"criterion_type={criterion}", *settings)
     request.getfixturevalue("interpreted")
     with NoHostReads():
         trainer.step(updates[0], 1, [])

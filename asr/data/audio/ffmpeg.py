@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -111,12 +112,15 @@ def _shortened_mu_law(av: Any, content: bytes, sphere: dict[str, str]) -> soundf
     Shorten codes each mu-law byte's rank by loudness (-128 to 127) as it would a linear sample. So
     the stream is relabelled as 16-bit, and the ranks that come out are mapped back to bytes.
     """
-    stream = bytearray(content[content.find(b"ajkg") :])
+    size = content.find(b"ajkg")
+    header, stream = content[:size], bytearray(content[size:])
     start = int.from_bytes(stream[5:7], "big")  # Its first 9 bits are the sample type.
     if start >> 7 != _MU_LAW_TYPE:
         raise ValueError("this kind of shortened mu-law needs converting with sph2pipe")
     stream[5:7] = (_LINEAR_TYPE << 7 | start % 2**7).to_bytes(2, "big")
-    with contextlib.closing(FFmpegDecoder(av, io.BytesIO(stream), sphere)) as decoder:
+    linear = re.sub(rb"-s\d+ (u|mu-)law,\S+", b"-s26 pcm,embedded-shorten-v2.00", header)
+    relabelled = io.BytesIO(linear.ljust(size)[:size] + stream)
+    with contextlib.closing(FFmpegDecoder(av, relabelled, sphere)) as decoder:
         ranks = np.rint(decoder.read(decoder.frames, "float32", True) * 2**15).astype(int)
     codes = np.where(ranks >= 0, 255 - ranks, ranks + 128).astype(np.uint8)
     # Blocks with a bit shift use other ranks. They are rare, and the checksum exposes them.

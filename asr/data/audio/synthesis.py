@@ -115,7 +115,7 @@ def _tracks(words: list[str], voice: Voice, rng: np.random.Generator) -> ndarray
         phones.append(pause._replace(milliseconds=rng.uniform(40, 180)))
     targets = np.array([[*p.formants, p.voicing, p.friction, p.friction_hz] for p in phones])
     targets[:, :3] *= rng.uniform(0.96, 1.04, (len(phones), 3))
-    lengths = [p.milliseconds * voice.pace * rng.uniform(0.85, 1.15) for p in phones]
+    lengths = [phone.milliseconds * voice.pace * rng.uniform(0.85, 1.15) for phone in phones]
     steps = np.repeat(
         targets, np.ceil(np.array(lengths) * SAMPLE_RATE / 1000 / _HOP).astype(int), 0
     )

@@ -22,9 +22,8 @@ def load_module(name: str) -> ModuleType:
         except (ImportError, SyntaxError) as error:
             fault = f"cannot be imported ({error})"
         # A module that means to follow the protocol must not be replaced for a missing import.
-        if not ours.is_file() or any(
-            x in own.read_bytes() for x in (b"class Preprocessor", b"def read_split")
-        ):
+        marks = (b"class Preprocessor", b"def read_split")
+        if not ours.is_file() or any(mark in own.read_bytes() for mark in marks):
             raise InputError(f"The dataset module {own} {fault}. See docs/data.md.")
         log.info(f"{own} {fault}, so the bundled {name} module is used.")
     if not ours.is_file():

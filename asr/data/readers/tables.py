@@ -75,7 +75,7 @@ def _document_entries(source: Source, path: Path) -> Iterator[tuple[str, Any]]:
         except (ValueError, RecursionError) as error:
             number = getattr(error, "lineno", 1)
             raise InputError(f"{path}, line {number}: {_not_json(error)}. Mend it.") from None
-        if isinstance(document, dict) and all(isinstance(v, dict) for v in document.values()):
+        if isinstance(document, dict) and all(isinstance(row, dict) for row in document.values()):
             document = [{"id": key, **value} for key, value in document.items()]
         entries += document if isinstance(document, list) else [document]
     return ((f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1))

@@ -111,7 +111,7 @@ def _points(records: Sequence[Record], part: str, key: str) -> list[tuple[int, f
             [record for record in records if record["event"] == kind] for kind in ("epoch", "step")
         )
         records = max(kinds, key=len)
-    return [(r["updates"], r[part][key]) for r in records if r[part].get(key) is not None]
+    return [(row["updates"], row[part][key]) for row in records if row[part].get(key) is not None]
 
 
 def _use_log_scale_if_wide(axes: Axes) -> None:

@@ -14,20 +14,12 @@ Compiled = Callable[..., Any]
 _IN_ORDER = {"contract"}
 _ANY_ORDER = {"contract", "reassoc", "nsz"}
 
-
-def inner(function: Compiled) -> Compiled:
-    """Compile a helper of kernels. It cannot allocate, so its array views cost no reference."""
-    return numba.njit(function, fastmath=_IN_ORDER, error_model="numpy", _nrt=False)
-
-
-def scalar(function: Compiled) -> Compiled:
-    """Compile a function of numbers into each loop that calls it, so that the loop vectorises."""
-    return numba.njit(function, fastmath=_IN_ORDER, error_model="numpy", forceinline=True)
-
-
-def reduction(function: Compiled) -> Compiled:
-    """Like `inner`, for a helper whose sums may be reordered into vector lanes."""
-    return numba.njit(function, fastmath=_ANY_ORDER, error_model="numpy", _nrt=False)
+# A helper of kernels. It cannot allocate, so its array views cost no reference.
+inner = numba.njit(fastmath=_IN_ORDER, error_model="numpy", _nrt=False)
+# Likewise, with sums that may be reordered into vector lanes.
+reduction = numba.njit(fastmath=_ANY_ORDER, error_model="numpy", _nrt=False)
+# A function of numbers. It is compiled into each loop that calls it, so that the loop vectorises.
+scalar = numba.njit(fastmath=_IN_ORDER, error_model="numpy", forceinline=True)
 
 
 def kernel(function: Compiled) -> Compiled:

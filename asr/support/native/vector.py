@@ -10,47 +10,25 @@ from numba.extending import intrinsic
 
 from asr.support.native.jit import scalar
 
-f32 = np.float32
+f32, u32 = np.float32, np.uint32
 
 TILE_ROWS = 4
 TILE_COLUMNS = 16
 
 
-@intrinsic
-def _shift_into_exponent(_context: Any, value: Any) -> Any:
-    """The float32 whose exponent field is the low byte of this float32's bits."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits = builder.bitcast(arguments[0], ir.IntType(32))
-        return builder.bitcast(builder.shl(bits, ir.IntType(32)(23)), ir.FloatType())
-
-    return types.float32(types.float32), generate
+@scalar
+def from_bfloat16(word: np.uint16) -> np.float32:
+    """The float32 whose upper half is this word."""
+    return u32(u32(word) << u32(16)).view(f32)
 
 
-@intrinsic
-def from_bfloat16(_context: Any, word: Any) -> Any:
-    """The float32 whose upper half is this uint16."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits = builder.zext(arguments[0], ir.IntType(32))
-        return builder.bitcast(builder.shl(bits, ir.IntType(32)(16)), ir.FloatType())
-
-    return types.float32(types.uint16), generate
-
-
-@intrinsic
-def to_bfloat16(_context: Any, value: Any) -> Any:
-    """A float32's upper half as a uint16, rounded to the nearest and on a tie to the even."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        number, integer = arguments[0], ir.IntType(32)
-        bits = builder.bitcast(number, integer)
-        odd = builder.and_(builder.lshr(bits, integer(16)), integer(1))
-        rounded = builder.lshr(builder.add(bits, builder.add(odd, integer(0x7FFF))), integer(16))
-        is_nan = builder.fcmp_unordered("uno", number, number)
-        return builder.trunc(builder.select(is_nan, integer(0x7FC0), rounded), ir.IntType(16))
-
-    return types.uint16(types.float32), generate
+@scalar
+def to_bfloat16(value: np.float32) -> np.uint16:
+    """A float32's upper half, rounded to the nearest and on a tie to the even."""
+    bits = f32(value).view(u32)
+    is_odd = u32(bits >> u32(16)) & u32(1)
+    rounded = u32(bits + u32(is_odd + u32(0x7FFF))) >> u32(16)
+    return np.uint16(u32(0x7FC0) if np.isnan(value) else u32(rounded))
 
 
 @intrinsic
@@ -77,7 +55,7 @@ def exp(x: np.float32) -> np.float32:
     series = f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040))
     series = f32(1 / 2) + r * (f32(1 / 6) + r * (f32(1 / 24) + r * series))
     series = f32(1) + r * (f32(1) + r * series)
-    result = series * _shift_into_exponent(rounded)
+    result = series * u32(f32(rounded).view(u32) << u32(23)).view(f32)  # That is 2**power.
     return f32(0) if x < f32(-50) else result
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from asr.config.schema import CheckpointConfig
 from asr.distributed.cluster import is_under_torchrun
 from asr.runs import checkpoints
 from asr.runs.progress import Progress
@@ -20,28 +19,22 @@ from asr.training.loop import Trainer
 
 
 class Saver(Callback):
-    def __init__(
-        self,
-        folder: RunFolder,
-        config: CheckpointConfig,
-        description: dict[str, Any],
-        progress: Progress,
-    ) -> None:
-        self.folder, self.config, self.description = folder, config, description
+    def __init__(self, folder: RunFolder, description: dict[str, Any], progress: Progress) -> None:
+        self.folder, self.description = folder, description
         self._saved = checkpoints.name_for(vars(progress))
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1, "saver")
         self._writing: Future[None] | None = None
 
     def before_step(self, trainer: Trainer) -> None:
-        minutes = self.config.every_minutes
+        minutes = trainer.config.checkpoint.every_minutes
         if minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes:
             trainer.request_save()
 
     def after_step(self, trainer: Trainer) -> None:
         if self._writing and self._writing.done():
             self._finish_writing()
-        interval = self.config.every_steps
+        interval = trainer.config.checkpoint.every_steps
         if trainer.save_agreed or (interval and trainer.progress.updates % interval == 0):
             self._save(trainer)
 
@@ -50,7 +43,7 @@ class Saver(Callback):
             self._save(trainer, is_best=True)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
-        interval = self.config.every_epochs
+        interval = trainer.config.checkpoint.every_epochs
         improved = bool(result.validation and result.validation.improved)
         if improved or (interval and result.epoch % interval == 0):
             self._save(trainer, improved)
@@ -83,7 +76,7 @@ class Saver(Callback):
         if trainer.rank:
             return
         state["best_weights"] = trainer.best.weights
-        write = functools.partial(self.folder.save, state, self.config.keep, is_best)
+        write = functools.partial(self.folder.save, state, trainer.config.checkpoint.keep, is_best)
         if outlasting:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
             call_outlasting(write)

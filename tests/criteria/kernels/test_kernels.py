@@ -23,7 +23,7 @@ class Kernels:
         inputs = [emissions] if name == "ctc" else [emissions, transitions]
         inputs = [tensor.to(self.device).clone().requires_grad_() for tensor in inputs]
         rest = [*padded_targets(inputs[0], targets), torch.tensor(lengths, device=self.device)]
-        blank = [emissions.shape[2] - 1] * (name == "ctc")
+        blank = [emissions.shape[2] - 1] if name == "ctc" else []
         losses = getattr(self.module, name)(*inputs, *rest, *blank)
         gradients = torch.autograd.grad(losses, inputs, weights_for(losses))
         return [tensor.detach().cpu() for tensor in (losses, *gradients)]

@@ -34,7 +34,7 @@ def test_public_samples_decode_whole_and_in_segments(shared, open_data, name):
     start, count = len(samples) // 2, len(samples) // 4
     segment, _ = audio.decode(Audio(path, start / rate, count / rate))
     np.testing.assert_allclose(
-        segment, samples[start : start + count], atol=0.02 * ("compr" in name)
+        segment, samples[start : start + count], atol=0.02 if "compressed" in name else 0
     )
 
 

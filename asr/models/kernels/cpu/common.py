@@ -10,9 +10,7 @@ from torch import Tensor
 
 from asr.models.dropout import FIRST_FACTOR, SECOND_FACTOR, WEYL_STEP, threshold_and_gain
 from asr.support.native.jit import inner, scalar
-from asr.support.native.vector import exp, f32, from_bfloat16, to_bfloat16
-
-u32 = np.uint32
+from asr.support.native.vector import exp, f32, from_bfloat16, to_bfloat16, u32
 
 
 def as_rows(hidden: Tensor | None) -> Tensor:
