@@ -18,6 +18,7 @@ SERVER.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.optim",
+        "transformers.models.wav2vec2.modeling_wav2vec2",
         "asr.training.job",
         "asr.evaluation.job",
         "asr.criteria.kernels.cpu",

@@ -17,7 +17,9 @@ import pytest
 import soundfile
 import torch
 
+from asr.inference.trained import load_system
 from asr.support import cli
+from asr.system.config import load_config
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -253,6 +255,20 @@ class Dataset(manifest.Dataset):
             {body}
         return features, target
 """
+
+
+@torch.no_grad()
+def assert_export_matches(project, samples):
+    """Export the run, and hold onnxruntime's scores of padded audio to PyTorch's."""
+    runtime, run = pytest.importorskip("onnxruntime"), project.folder / "run"
+    assert "within" in project.call("export", "--checkpoint_path", run)
+    inputs = {"audio": np.pad(samples, (0, 999))[None], "lengths": np.array([len(samples)])}
+    (scores,), (count,) = runtime.InferenceSession(run / "export/model.onnx").run(None, inputs)
+    system, _ = load_system(run, load_config(run / "config.json"), best=True)
+    features = system.frontend.alone(samples)[None]
+    emissions, lengths = system.model(features, torch.tensor(features.shape[2:]))
+    expected = system.criterion.path_scores(emissions, lengths).frames[0]
+    np.testing.assert_allclose(scores[:count], expected, atol=1e-3)
 
 
 def wait_until(condition, seconds=120):

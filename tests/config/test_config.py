@@ -6,12 +6,13 @@ import pytest
 import yaml
 from config_reference import render
 
+from asr.config.load import flatten
 from asr.support.errors import InputError
 from asr.system.config import load_config, parse_config
 from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
-from tests.helpers import ROOT, tiny_config
+from tests.helpers import ROOT, read_json, tiny_config
 
 RAW = tiny_config("/corpus")
 
@@ -87,6 +88,13 @@ def test_the_reference_page_is_the_schemas():
     assert (ROOT / "docs/config.md").read_text(encoding="utf-8") == render(), (
         "run tools/config_reference.py"
     )
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "tests/fixtures").glob("run-*/config.json")))
+def test_the_reference_page_has_every_key_that_a_stored_run_holds(path):
+    page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
+    keys = {key.rpartition(".")[2] for key, _ in flatten(read_json(path))}
+    assert [key for key in keys if f"{key}`" not in page and f"{key}.N`" not in page] == []
 
 
 def test_help_does_not_import_torch():

@@ -30,6 +30,19 @@ def test_losses_gradients_and_decodes_match_gtn_applications(shared, use_pt):
         assert criterion.viterbi(emissions)[0].tolist() == case["viterbi"]
 
 
+@pytest.mark.parametrize(
+    ("criterion", "labels"),
+    [
+        (ASG(2, 0, False), [0, 0, 0, 0, 1]),
+        (ASG(2, 1, False), [1, 0, 1, 0, 2]),
+        (ASG(2, 2, False), [2, 1, 2, 3]),
+        (ASG(2, 3, True), [5, 3, 5, 2, 5, 4, 5]),
+    ],
+)
+def test_repeats_become_the_first_classes_and_garbage_the_last(criterion, labels):
+    assert criterion.pack(torch.tensor([0, 0, 0, 0, 1])).tolist() == labels
+
+
 @pytest.mark.parametrize("garbage", [False, True])
 @pytest.mark.parametrize("replabels", [0, 1, 2, 5])
 def test_unpacking_undoes_packing(replabels, garbage):

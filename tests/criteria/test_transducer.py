@@ -119,16 +119,52 @@ def test_a_ragged_batch_equals_its_utterances_alone(device, blank, allow_repeats
         )
 
 
+def textbook_loss(emissions, text, parameters=None):
+    """For an optional blank with repeats. A state is a class with the letters that it covers."""
+    classes, places = len(TOKENS) + 1, range(len(text) + 1)
+    states = [(classes - 1, place, place) for place in places] + [
+        (label, place, place + len(piece))
+        for label, piece in enumerate(TOKENS)
+        for place in places
+        if text.startswith(piece, place)
+    ]
+    sources = [
+        [n for n, other in enumerate(states) if other == state or other[2] == state[1]]
+        for state in states
+    ]
+    sources = torch.tensor([row + [-1] * (len(TOKENS) + 2 - len(row)) for row in sources])
+    labels, firsts, lasts = torch.tensor(states).T
+    parameters = torch.zeros((classes + 1) ** 2).double() if parameters is None else parameters
+    start, moves, _, end = parameters.split([classes, classes**2, 1, classes])
+    moves = moves.view(classes, classes)
+    arcs = moves[labels[sources], labels[:, None]].masked_fill(sources < 0, -1e30)
+    first, *frames = emissions.unbind()
+    free = start + first
+    spelled = free[labels].masked_fill(firsts > 0, -1e30)
+    for frame in frames:
+        free = frame + (free[:, None] + moves).logsumexp(0)
+        spelled = frame[labels] + (spelled[sources] + arcs).logsumexp(1)
+    return (free + end).logsumexp(0) - (spelled + end[labels])[lasts == len(text)].logsumexp(0)
+
+
 @pytest.mark.parametrize("ngram", [0, 2])
 @pytest.mark.parametrize("scale", [1, 100])
-def test_long_and_sharp_emissions_stay_near_float64(ngram, scale):
+def test_long_and_sharp_emissions_stay_near_the_textbooks_recursion(ngram, scale):
     criterion = make("optional", True, ngram)
     emissions, lengths = scale * torch.randn(2, 1500, 6), torch.tensor([1500, 700])
     targets = [torch.randint(2, (size,)) for size in (60, 150)]
     ours = results(criterion, emissions, targets, lengths)
-    wanted = results(criterion.double(), emissions.double(), targets, lengths)
-    for found, exact in zip(ours, wanted):
-        torch.testing.assert_close(found, exact, rtol=1e-3, atol=1e-3 * exact.abs().max().item())
+    inputs = [x.detach().double().requires_grad_() for x in (emissions, *criterion.parameters())]
+    losses = torch.stack(
+        [
+            textbook_loss(row[:length], "".join("ab"[letter] for letter in target), *inputs[1:])
+            for row, length, target in zip(inputs[0], lengths, targets)
+        ]
+    )
+    wanted = [losses.detach(), *torch.autograd.grad(losses, inputs, torch.tensor([0.5, 1.5]))]
+    for found, exact in zip(ours, wanted, strict=True):
+        largest = exact.abs().max().item()
+        torch.testing.assert_close(found.double(), exact, rtol=1e-3, atol=1e-3 * largest)
 
 
 def test_with_letters_for_pieces_it_is_ctc():

@@ -9,13 +9,13 @@ from asr.config import DecodeConfig
 from asr.criteria import ASG, CTC, Transducer
 from asr.decoding.alignment import best_states
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import Labels, path_scores
+from asr.decoding.decoder import BestPath, Labels, path_scores
 from asr.decoding.lm.arpa import read_entries
-from asr.decoding.lm.estimate import estimate_arpa
 from asr.decoding.lm.models import NgramModel
 from asr.decoding.vocabulary import Vocabulary
 from asr.decoding.word_times import words_on
 from asr.text.normalise import as_words
+from tests.helpers import write_text
 
 LETTERS, PIECES = ["a", "b", "▁"], ["▁a", "b", "▁ab", "a"]
 CRITERIA = {
@@ -88,22 +88,46 @@ def test_a_wide_beam_finds_the_transcripts_that_brute_force_finds(name, seed):
         assert " ".join(word.text for word in words_on(path, scored.frames, labels)) == text
 
 
+# Logarithms to base 10: each word's probability and back-off weight, and the pairs'.
+UNIGRAMS = {
+    "<s>": (-99, -0.3),
+    "</s>": (-0.7, 0),
+    "<unk>": (-1.5, 0),
+    "a": (-0.6, -0.2),
+    "aa": (-1.1, -0.1),
+    "ab": (-0.5, -0.4),
+    "b": (-0.9, -0.25),
+}
+BIGRAMS = {("<s>", "a"): -0.4, ("a", "ab"): -0.2, ("ab", "b"): -0.5, ("ab", "</s>"): -0.3}
+ARPA = "\n".join(
+    [
+        f"\\data\\\nngram 1={len(UNIGRAMS)}\nngram 2={len(BIGRAMS)}\n\n\\1-grams:",
+        *(f"{score}\t{word}\t{backoff}" for word, (score, backoff) in UNIGRAMS.items()),
+        "\n\\2-grams:",
+        *(f"{score}\t{first} {second}" for (first, second), score in BIGRAMS.items()),
+        "\n\\end\\\n",
+    ]
+)
+
+
+def log_probability(words):
+    return np.log(10) * sum(
+        BIGRAMS.get((first, second), UNIGRAMS[first][1] + UNIGRAMS[second][0])
+        for first, second in itertools.pairwise(["<s>", *words, "</s>"])
+    )
+
+
 @pytest.mark.parametrize("closed", [False, True])
 @pytest.mark.parametrize("name", CRITERIA)
 def test_so_it_does_with_a_language_model_and_a_lexicon(tmp_path, name, closed):
-    (tmp_path / "lm").write_text(
-        estimate_arpa(["a ab", "ab ab b", "aa", "b a ab"], 2), encoding="utf-8"
-    )
-    lm = NgramModel(read_entries(tmp_path / "lm"))
+    lm = NgramModel(read_entries(write_text(tmp_path / "lm", ARPA)))
     criterion, labels, scored = case(name, 7)
     totals = {}
     for text, score in brute_force(criterion, labels, scored).items():
-        state, words = lm.start(), [word if word in lm.words else "<unk>" for word in text.split()]
-        for word in [*words, "</s>"]:
-            state, part = lm.score(state, word)
-            score += 0.7 * (part - 2 * (word == "<unk>"))
+        words = [word if word in UNIGRAMS else "<unk>" for word in text.split()]
         if not (closed and "<unk>" in words):
-            totals[text] = score + 0.4 * len(words)
+            lm_score = log_probability(words) - 2 * words.count("<unk>")
+            totals[text] = score + 0.7 * lm_score + 0.4 * len(words)
     config = DecodeConfig(**WIDE, lm_weight=0.7, word_score=0.4, unknown_score=-2.0)
     vocabulary = Vocabulary({word: word for word in lm.words}, lm, closed)
     assert_best(BeamSearch(criterion, labels.tokens, vocabulary, config).search(*scored), totals)
@@ -120,12 +144,31 @@ def test_a_beam_that_ends_inside_a_word_still_gives_a_transcript():
     assert beam.search(scores)[0].text == "a"
 
 
-@pytest.mark.parametrize("name", ["ctc", "asg", "garbage"])
-def test_forced_alignment_is_the_best_path_that_spells_the_target(name):
+@pytest.mark.parametrize("name", CRITERIA)
+def test_both_decoders_give_each_utterance_of_a_batch_its_best(name):
+    criterion, labels, _ = case(name, 1)
+    emissions, lengths = 1.5 * torch.randn(2, 4, criterion.num_outputs), torch.tensor([4, 3])
+
+    def to_words(tokens):
+        return as_words("".join(labels.tokens[token] for token in tokens))
+
+    beam = BeamSearch(criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE))
+    decoded = (d.decode(emissions, lengths) for d in (BestPath(criterion, to_words), beam))
+    rows = path_scores(criterion, emissions, lengths)
+    for scored, (greedy,), nbest in zip(rows, *decoded, strict=True):
+        paths = itertools.product(range(criterion.num_outputs), repeat=len(scored.frames))
+        best = max(paths, key=lambda path: score_of(path, *scored))
+        assert (tuple(greedy.path), greedy.text) == (best, to_words(tokens_of(best, criterion)))
+        assert_best(nbest, brute_force(criterion, labels, scored))
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"), [("ctc", [0, 0]), ("asg", [1, 0]), ("garbage", [4, 1, 4, 0, 4])]
+)
+def test_forced_alignment_is_the_best_path_that_spells_the_target(name, wanted):
     criterion, _, scored = case(name, 3)
     target = torch.tensor([0, 0])
     lattice = criterion.lattice(target)
-    wanted = criterion.pack(target).tolist()
     paths = [
         path
         for path in itertools.product(range(scored.frames.shape[1]), repeat=5)

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 
+import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -13,7 +14,14 @@ import asr
 from asr import train
 from asr.data import audio
 from asr.inference.windows import cut_windows
-from tests.helpers import CONFORMER, RNN, read_rows, tiny_config, write_corpus
+from tests.helpers import (
+    CONFORMER,
+    RNN,
+    assert_export_matches,
+    read_rows,
+    tiny_config,
+    write_corpus,
+)
 
 
 @pytest.fixture(scope="session")
@@ -137,13 +145,19 @@ def test_a_stream_is_the_whole_file(tmp_path, suffix):
             frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
             frame.rate = 16000
             container.mux([*stream.encode(frame), *stream.encode(None)])
+        with av.open(str(path)) as container:
+            expected = np.concatenate([frame.to_ndarray()[0] for frame in container.decode()])
     else:
         soundfile.write(path, samples, 16000)
+        expected = soundfile.read(path)[0]
     with audio.stream(audio.Audio(str(path)), 1.3) as (blocks, _):
         streamed = np.concatenate(list(blocks))
-    np.testing.assert_allclose(streamed, audio.decode(audio.Audio(str(path)))[0], atol=0.02)
+    for whole in (streamed, audio.decode(audio.Audio(str(path)))[0]):
+        # An AAC file's last frame is filled up, and its header says where the sound ends.
+        assert len(samples) <= len(whole) <= len(expected) < len(whole) + 1024
+        np.testing.assert_allclose(whole, expected[: len(whole)], atol=1e-4)
     segment = audio.decode(audio.Audio(str(path), 2.0, 1.0))[0]
-    np.testing.assert_allclose(segment, streamed[32000:48000], atol=0.02)
+    np.testing.assert_allclose(segment, expected[32000:48000], atol=0.02)
 
 
 def test_every_format_and_a_broken_file_among_good_ones(project, learned):
@@ -210,6 +224,8 @@ def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corp
     assert summary["word_errors"] == sum(
         analysis[k] for k in ("substitutions", "deletions", "insertions")
     )
+    theirs = jiwer.process_words(*([r[key] for r in rows] for key in ("reference", "hypothesis")))
+    assert summary["wer"] == pytest.approx(100 * theirs.wer)
     assert all(row["nbest"][0]["text"] == row["hypothesis"] for row in rows)
     assert (
         (run / "eval/test/reference.trn")
@@ -243,10 +259,9 @@ TDS2D = (
     ],
     ids=["tds", "tds2d", "rnn", "conformer"],
 )
-def test_every_model_exports_and_passes_its_check(project, settings):
-    pytest.importorskip("onnxruntime")
+def test_every_models_export_gives_pytorchs_scores(project, corpus, settings):
     project.train(*settings, "optim.max_steps=2")
-    assert "within" in project.call("export", "--checkpoint_path", project.folder / "run")
+    assert_export_matches(project, soundfile.read(corpus / "test0.wav", dtype="float32")[0])
 
 
 def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learned, monkeypatch):

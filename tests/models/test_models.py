@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import multiprocessing
@@ -53,14 +54,22 @@ def test_an_utterance_gives_the_same_emissions_alone_as_in_a_batch(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["tds", "tds2d", "conformer"])
-def test_the_fused_layers_have_the_gradients_of_the_plain_ones(name):
-    gradients = []
-    for dtype in (torch.float32, torch.float64):  # float64 takes the reference.
-        torch.manual_seed(0)
-        model, features = MODELS[name]().to(dtype), torch.randn(3, 8, 60).to(dtype)
-        model(features, torch.tensor([60, 31, 47]))[0].sin().mean().backward()
-        gradients.append([parameter.grad.float() for parameter in model.parameters()])
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+def test_each_parameters_gradient_is_the_slope_of_the_loss(name):
+    torch.manual_seed(0)
+    model, features = MODELS[name](), torch.randn(3, 8, 60)
+
+    def loss(network, inputs):
+        return network(inputs, torch.tensor([60, 31, 47]))[0].sin().mean()
+
+    exact = copy.deepcopy(model).double().requires_grad_(False)
+    loss(model, features).backward()
+    for parameter, moved in zip(model.parameters(), exact.parameters()):
+        direction, values = torch.randn_like(moved), []
+        for step in (1e-7, -2e-7, 1e-7):
+            moved += step * direction
+            values.append(loss(exact, features.double()).item())
+        slope = (values[0] - values[1]) / 2e-7
+        assert (parameter.grad * direction).sum().item() == pytest.approx(slope, 1e-3, 1e-5)
 
 
 def test_the_benchmarks_baseline_is_the_same_network():
@@ -104,7 +113,7 @@ def test_keyed_dropout_gives_an_utterance_the_same_mask_in_any_batch(name):
     assert not torch.allclose(alone(30_000), alone(40_000), atol=1e-3)
 
 
-def test_a_cpus_attention_in_bf16_is_near_that_in_float32():
+def test_a_cpus_attention_in_bf16_is_near_that_of_stock_layers_in_float32():
     torch.manual_seed(0)
     model, lengths = MODELS["conformer"](), torch.tensor([70, 20])
     for block in model.layers:
@@ -112,7 +121,11 @@ def test_a_cpus_attention_in_bf16_is_near_that_in_float32():
     features = torch.randn(2, 8, 70)
     with torch.autocast("cpu", torch.bfloat16):
         half = model(features, lengths)[0]
-    torch.testing.assert_close(half.float(), model(features, lengths)[0], rtol=0, atol=0.05)
+    stock = StockConformer(8, 5, 8, 2, 2, 2, 5, 4, 3, 0.0, [])
+    stock.load_state_dict(model.state_dict())
+    for row, length, emissions in zip(features, lengths, half):
+        (alone,) = stock(row[None, :, :length], length[None])[-1]
+        torch.testing.assert_close(emissions[: len(alone)].float(), alone, rtol=0, atol=0.05)
 
 
 def test_attention_sees_distances_and_not_positions():

@@ -6,6 +6,8 @@ import statistics
 
 import pytest
 import torch
+import torch.nn.functional as F
+from stock_models import StockConformer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr.criteria import CTC
@@ -103,6 +105,28 @@ def test_updates_are_those_of_a_plain_loop(assemble, clip):
         torch.nn.utils.clip_grad_norm_(plain.parameters(), clip)
         optimizer.step()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_each_term_of_the_loss_is_recorded_with_its_weight(project, assemble):
+    settings = [*CONFORMER, "model.dropout=0", "model.subsampling=4"]
+    settings += ["optim.batch_size=17", "optim.epochs=1"]
+    trainer, ((batch,),) = assemble(*settings)
+    stock = StockConformer(16, 5, 16, 2, 2, 4, 3, 4, 4, 0.0, [1])
+    stock.load_state_dict(trainer.system.model.state_dict())
+    features = batch.augment(batch.features(trainer.system.frontend, torch.device("cpu")))
+    losses = [
+        [
+            F.ctc_loss(x[0].log_softmax(-1), target, [x.shape[1]], [len(target)], 4).item()
+            for x in stock(row[None, :, :length], length[None])
+        ]
+        for row, length, target in zip(features, batch.lengths, batch.targets)
+    ]
+    inner, final = map(statistics.mean, zip(*losses))
+    project.train(*settings, "--overwrite")
+    recorded = project.epochs()[0]["train"]
+    assert [recorded[key] for key in ("loss_final", "loss_intermediate_1", "loss")] == (
+        pytest.approx([0.7 * final, 0.3 * inner, 0.7 * final + 0.3 * inner], rel=1e-4)
+    )
 
 
 def test_micro_batches_and_recomputation_change_no_weight(project):

@@ -1,4 +1,4 @@
-"""Every backend on the same cases: against brute force, PyTorch's CTC and float64."""
+"""Every backend on the same cases: against brute force, PyTorch's CTC and textbook recursions."""
 
 import itertools
 import math
@@ -59,21 +59,43 @@ def random_case(seed, lengths, counts, classes, scale=1.0, spread=1.0):
     return emissions, transitions, targets, lengths
 
 
+def textbook_asg(emissions, transitions, target):
+    """One utterance's loss, by the two recursions of Collobert et al. (2016)."""
+    starts, moves, never = transitions[0], transitions[1:], emissions.new_full([1], -1e30)
+    stays, advances = moves[target, target], moves[target[1:], target[:-1]]
+    first, *frames = emissions.unbind()
+    free = starts + first
+    spelled = torch.cat([free[target[:1]], never.expand(len(target) - 1)])
+    for frame in frames:
+        free = frame + (moves + free).logsumexp(1)
+        arrivals = torch.cat([never, spelled[:-1] + advances])
+        spelled = frame[target] + torch.logaddexp(spelled + stays, arrivals)
+    return free.logsumexp(0) - spelled[-1]
+
+
+def textbook_viterbi(emissions, transitions):
+    """Of equal scores, the lowest class wins."""
+    best, pointers = transitions[0] + emissions[0], []
+    for frame in emissions[1:]:
+        pointers.append((transitions[1:] + best).argmax(1))
+        best = frame + (transitions[1:] + best).max(1)
+    path = [best.argmax()]
+    for before in reversed(pointers):
+        path.append(before[path[-1]])
+    return path[::-1]
+
+
 def in_float64(name, emissions, transitions, targets, lengths):
+    inputs = [emissions.double().requires_grad_()]
     if name == "asg":
-        return Kernels(reference).run(
-            name, emissions.double(), transitions.double(), targets, lengths
-        )
-    logits = emissions.double().requires_grad_()
-    losses = F.ctc_loss(
-        logits.log_softmax(-1).transpose(0, 1),
-        torch.cat(targets),
-        lengths,
-        [len(target) for target in targets],
-        logits.shape[2] - 1,
-        "none",
-    )
-    return [losses.detach(), *torch.autograd.grad(losses, logits, weights_for(losses))]
+        inputs.append(transitions.double().requires_grad_())
+        rows = zip(inputs[0], lengths, targets)
+        losses = torch.stack([textbook_asg(row[:n], inputs[1], target) for row, n, target in rows])
+    else:
+        log_probs, blank = inputs[0].log_softmax(-1).transpose(0, 1), emissions.shape[2] - 1
+        counts = [len(target) for target in targets]
+        losses = F.ctc_loss(log_probs, torch.cat(targets), lengths, counts, blank, "none")
+    return [losses.detach(), *torch.autograd.grad(losses, inputs, weights_for(losses))]
 
 
 def assert_relatively_close(results, expected, tolerance):
@@ -218,10 +240,12 @@ def test_viterbi_finds_the_best_of_all_paths(kernels, seed):
 
 
 @pytest.mark.parametrize("scale", [0, 1, 100])
-def test_viterbi_over_many_classes_and_ties_equals_the_reference(kernels, scale):
+def test_viterbi_over_many_classes_and_ties_equals_the_textbooks(kernels, scale):
     emissions, transitions, _, lengths = random_case(7, [20, 0, 11], [], 150, scale, min(scale, 1))
-    expected = Kernels(reference).viterbi(emissions, transitions, lengths)
-    assert kernels.viterbi(emissions, transitions, lengths).equal(expected)
+    paths = kernels.viterbi(emissions, transitions, lengths)
+    for row, length, path in zip(emissions.numpy(), lengths, paths.tolist(), strict=True):
+        expected = textbook_viterbi(row[:length], transitions.numpy()) if length else []
+        assert path == expected + [0] * (20 - length)
 
 
 @pytest.mark.parametrize("dropped", [-1, 2])

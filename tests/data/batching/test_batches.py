@@ -14,7 +14,7 @@ from asr.data import Audio, audio
 from asr.data.batching import shapes
 from asr.data.batching.batch import Batch
 from asr.data.batching.loader import load_updates
-from asr.data.batching.plan import plan_epoch, share_out
+from asr.data.batching.plan import Plan, plan_epoch, share_out
 from asr.data.epochs import plan_updates
 from asr.data.features import augment
 from asr.data.features.frontend import LogMel
@@ -29,6 +29,22 @@ def test_features_match_gtn_applications(shared, bins):
     samples = audio.load(Audio(str(shared / "an4/wav/an4test_clstk/fcaw/an406-fcaw-b.wav")), 16000)
     expected = np.load(shared / f"reference/features_{bins}.npy")
     np.testing.assert_allclose(LogMel(bins, 16000).alone(samples), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 22050])
+def test_a_batchs_features_are_transformers_log_mel_standardised(corpus, open_data, rate):
+    theirs, size = pytest.importorskip("transformers.audio_utils"), rate // 40
+    filters = theirs.mel_filter_bank(size // 2 + 1, 16, 0, rate // 2, rate, mel_scale="htk")
+    data = open_data(corpus, sample_rate=rate)
+    examples = data.examples("test")
+    batch = Batch([examples.load(n, 0) for n in range(4)], data.frontend, examples.stage)
+    for name, features, length in zip(batch.ids, batch.features(data.frontend, CPU), batch.lengths):
+        samples = audio.load(Audio(str(corpus / f"{name}.wav")), rate)
+        window = theirs.window_function(size, "hann")
+        mel = theirs.spectrogram(samples, window, size, rate // 100, power=2, mel_filters=filters)
+        logs = np.log(mel + 1e-6)
+        expected = (logs - logs.mean()) / logs.std(ddof=1)
+        np.testing.assert_allclose(features[:, :length], expected, atol=1e-3)
 
 
 def test_silence_has_features_of_zero():
@@ -173,9 +189,8 @@ def test_rounded_micro_batches_stay_within_the_limit_and_are_even(seed):
 
 def test_the_largest_share_is_that_of_the_batches(corpus, open_data):
     updates = plan_updates(open_data(corpus), CONFIG, 0, num_ranks=3)
-    updates.plan = plan_epoch(updates.seconds, None, 4.0, 0, 0).first(3)
-    shares = [
-        (math.ceil(len(b) / 3), updates.seconds[b].max())
-        for b in map(updates.plan.__getitem__, range(3))
-    ]
-    assert updates.largest_share() == (max(n for n, _ in shares), max(n * s for n, s in shares))
+    updates.seconds = np.array([1, 1, 9, 1, 2, 1, 1, 1, 1, 1, 50.0])
+    order = np.arange(11)
+    updates.plan = Plan(order, order, np.array([[3, 10], [0, 3], [10, 11]])).first(2)
+    # A rank gets 3 of the first batch's 7, padded to 2 s, and 1 of the second's, of up to 9 s.
+    assert updates.largest_share() == (3, 9)

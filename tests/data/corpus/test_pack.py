@@ -1,6 +1,7 @@
 import io
 import json
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from asr.data import audio
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
 from asr.system.config import load_config
+from tests.helpers import read_json, read_rows
 
 
 @pytest.fixture
@@ -22,20 +24,15 @@ def shards(project):
 
 def test_shards_hold_the_corpus_exactly_and_a_batch_takes_one_stretch_of_each(project, shards):
     config = load_config(project.config, ["data.dataset=auto", f"data.data_path={shards}"])
-    packed, plain = Data(config.data, 0), Data(load_config(project.config).data, 0)
+    packed, source = Data(config.data, 0), Path(read_json(project.config)["data"]["data_path"])
     for split in ("train", "validation", "test"):
-        found = {utterance.id: utterance for utterance in packed.splits.usable(split)}
-        for utterance in plain.splits.usable(split):
-            twin = found.pop(utterance.id)
-            assert twin.text == utterance.text
-            np.testing.assert_array_equal(
-                audio.load(twin.audio, 16000), audio.load(utterance.audio, 16000)
-            )
+        found = {f"{utterance.id}.wav": utterance for utterance in packed.splits.usable(split)}
+        for row in read_rows(source / f"{split}.json"):
+            twin, samples = found.pop(row["audio"]), soundfile.read(source / row["audio"])[0]
+            assert twin.text == row["text"]
+            np.testing.assert_array_equal(audio.load(twin.audio, 16000), samples)
         assert not found
-    plan, corpus = (
-        plan_updates(packed, config, 0).plan,
-        packed.splits.usable("train"),
-    )
+    plan, corpus = plan_updates(packed, config, 0).plan, packed.splits.usable("train")
     for batch in map(plan.__getitem__, range(len(plan))):
         for shard in {corpus[i].audio.source for i in batch}:
             stretch = [i for i in batch if corpus[i].audio.source == shard]

@@ -4,8 +4,10 @@ import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
+import soundfile
 
 from asr.data import audio
 from asr.data.corpus import durations
@@ -42,7 +44,8 @@ def test_an_untidy_list_reads_like_a_clean_one(root, open_data, content):
     (root / "lists/test.csv").write_text(content, encoding="utf-8")
     (utterance,) = open_data(root / "lists", "table").splits.usable("test")
     assert (utterance.id, utterance.text) == ("train0", TEXT)
-    assert utterance.seconds == len(audio.load(utterance.audio, 16000)) / 16000
+    assert utterance.seconds == soundfile.info(root / "train0.wav").duration
+    assert (audio.load(utterance.audio, 16000) == soundfile.read(root / "train0.wav")[0]).all()
 
 
 @pytest.mark.parametrize(
@@ -103,9 +106,7 @@ def test_a_command_runs_only_when_the_config_allows_it(root, open_data):
     assert not (root / "ran").exists()
     (utterance,) = open_data(root, allow_commands=True).splits.usable("train")
     assert (root / "ran").exists()
-    assert (
-        audio.load(utterance.audio, 16000) == audio.load(audio.Audio(f"{root}/train0.wav"), 16000)
-    ).all()
+    assert (audio.load(utterance.audio, 16000) == soundfile.read(root / "train0.wav")[0]).all()
 
 
 @pytest.mark.parametrize("speakers", [0, 5])
@@ -148,6 +149,22 @@ def test_the_index_is_reused_until_a_list_or_its_audio_changes(root, open_data):
     assert index()[0].seconds == index()[1].seconds
     (index().folder / "records.bin").write_bytes(b"damaged")
     assert index()[16].id == "train16"
+
+
+@pytest.mark.parametrize("edited", ["datasets/manifest.py", "asr/data/readers/tables.py", None])
+def test_an_index_is_built_again_by_other_reading_code(root, open_data, monkeypatch, edited):
+    def folder():
+        return open_data(root, "manifest").splits.whole("train").indexes[0].folder
+
+    def upgraded(path, **options):
+        return read_text(path, **options) + ("# New." if edited and path == ROOT / edited else "")
+
+    def identity():
+        return (records := folder() / "records.bin"), records.stat().st_mtime_ns
+
+    before, read_text = identity(), Path.read_text
+    monkeypatch.setattr(Path, "read_text", upgraded)
+    assert (identity() != before) == bool(edited)
 
 
 def test_a_large_list_is_trusted_only_while_a_sample_agrees(root, open_data, monkeypatch):

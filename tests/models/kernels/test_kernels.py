@@ -3,13 +3,14 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from asr.models import kernels
 from asr.models.dropout import NO_MASK, Mask, draw_masks, keyed_dropout
-from asr.models.kernels import operators, reference, self_check
+from asr.models.kernels import operators, self_check
 from asr.models.layers import cast_together
 
 LENGTHS, FRAMES = [67, 1, 30, 0], 70
@@ -44,6 +45,20 @@ def rotary(hidden, angles):
         return torch.stack([turned.real, turned.imag], 2).flatten(1)
 
     return turn(query), turn(key), value
+
+
+def murmur_finaliser(bits):
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
+
+
+def dropout_factors(seeds, width, rate):
+    """Stored runs continue with these masks, so they may never change."""
+    steps = np.arange(FRAMES * width, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    bits = murmur_finaliser(murmur_finaliser(seeds.numpy().astype(np.uint32))[:, None] + steps)
+    is_kept = bits >> 8 >= round(rate * 2**24)
+    return torch.from_numpy(is_kept / (1 - rate)).view(len(seeds), FRAMES, width)
 
 
 def layers(width):
@@ -125,7 +140,7 @@ def test_outputs_and_gradients_are_those_of_stock_layers(device, name, dtype, wi
     kinds, fused, stock = layers(width)[name]
     inputs, lengths = random_inputs(kinds, dtype), torch.tensor(LENGTHS)
     seeds = torch.tensor([5, 6, 2**33 + 7, 8])
-    factors = reference.activate(torch.ones(4, FRAMES, width), None, lengths, seeds, 0.3, "none")
+    factors = dropout_factors(seeds, width, 0.3)
 
     ours = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
     outputs = fused(lengths.to(device), Mask(0.3, seeds.to(device)), *ours)

@@ -11,7 +11,7 @@ import asr
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.model import Pretrained
 from asr.support.errors import InputError
-from tests.helpers import save_encoder
+from tests.helpers import assert_export_matches, save_encoder
 
 transformers = pytest.importorskip("transformers")
 
@@ -92,7 +92,7 @@ def test_a_run_needs_its_encoders_source_no_more(project, encoder, corpus):
         (run / "eval/test/hypotheses.jsonl").read_text(encoding="utf-8").splitlines()[0]
     )
     assert asr.Recognizer.load(run).transcribe(corpus / "test0.wav") == first["hypothesis"]
-    assert "within" in project.call("export", "--checkpoint_path", run)
+    assert_export_matches(project, soundfile.read(corpus / "test0.wav", dtype="float32")[0])
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])

@@ -1,0 +1,33 @@
+"""Stored weights mean what they meant. `emissions.json` names the commit that gave each value."""
+
+import numpy as np
+import pytest
+import torch
+
+from asr.system.config import load_config
+from asr.system.system import System
+from asr.text import Preprocessor
+from tests.helpers import ROOT, read_json
+
+FIXTURES = ROOT / "tests/fixtures"
+PINNED = read_json(FIXTURES / "emissions.json")
+TIME = np.arange(3200)
+CHIRP_AND_NOISE = 0.3 * np.sin(TIME**2 / 2500) + 0.05 * np.sin(TIME**3 % 1009)
+
+
+def test_every_stored_run_is_pinned():
+    runs = {str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("checkpoints")}
+    assert runs == PINNED.keys()
+
+
+@pytest.mark.parametrize("name", PINNED)
+@torch.no_grad()
+def test_a_stored_run_gives_the_emissions_and_loss_that_its_release_gave(name):
+    run = FIXTURES / name
+    system = System(load_config(run / "config.json"), Preprocessor.load(run)).eval()
+    system.load_state_dict(torch.load(next(run.glob("checkpoints/*/state.pt")))["weights"])
+    features = system.frontend.alone(CHIRP_AND_NOISE.astype(np.float32))[None]
+    emissions, lengths = system.model(features, torch.tensor(features.shape[2:]))
+    np.testing.assert_allclose(emissions[0], PINNED[name]["emissions"], atol=5e-5)
+    loss = system.criterion(emissions, [torch.tensor([0, 1])], lengths)
+    assert loss.item() == pytest.approx(PINNED[name]["loss"], abs=1e-4)
