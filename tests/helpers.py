@@ -98,6 +98,11 @@ def read_json(path):
     return json.loads(path.read_bytes())
 
 
+def code_blocks(page, language="python"):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return [part.partition("```")[0] for part in text.split(f"```{language}\n")[1:]]
+
+
 def tiny_config(corpus):
     return {
         "data": {"dataset": "manifest", "data_path": str(corpus), "num_features": 16},

@@ -13,7 +13,7 @@ import pytest
 import soundfile
 import torch
 
-from tests.helpers import ROOT, read_rows, write_rows
+from tests.helpers import ROOT, code_blocks, read_rows, write_rows
 
 NUMBER = r"\d+\.\d{3}"
 SCORES = f"Loss {NUMBER}, CER {NUMBER}, WER {NUMBER}"
@@ -231,13 +231,7 @@ def test_a_module_whose_targets_would_not_mean_its_tokens_is_refused(project):
 
 def test_the_librarys_documented_example_runs():
     example = {}
-    exec(
-        (ROOT / "docs/library.md")
-        .read_text(encoding="utf-8")
-        .split("```python")[1]
-        .split("```")[0],
-        example,
-    )
+    exec(code_blocks("library.md")[0], example)
     assert len(example["tokens"]) == 2 and example["criterion"].transitions.grad.any()
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run ruff, mypy and the tests. Arguments go to pytest.
+# Run ruff, mypy and the tests. --quick leaves out the slow tests; other arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" dev
 ruff check .

@@ -24,7 +24,7 @@ def load_module(name: str) -> ModuleType:
         # A module that means to follow the protocol must not be replaced for a missing import.
         marks = (b"class Preprocessor", b"def read_split")
         if not ours.is_file() or any(mark in own.read_bytes() for mark in marks):
-            raise InputError(f"The dataset module {own} {fault}. See docs/data.md.")
+            raise InputError(f"The dataset module {own} {fault}. See docs/extending.md.")
         log.info(f"{own} {fault}, so the bundled {name} module is used.")
     if not ours.is_file():
         known = {p.stem for folder in (ours.parent, Path("datasets")) for p in folder.glob("*.py")}

@@ -12,7 +12,7 @@ import soundfile
 from asr.data import audio
 from asr.data.corpus import durations
 from asr.support.errors import InputError
-from tests.helpers import ROOT, read_rows, write_rows
+from tests.helpers import ROOT, code_blocks, read_rows, write_rows, write_text
 
 TEXT = '"No," she said; ok'
 
@@ -90,8 +90,7 @@ def test_a_wav2letter_list_is_known_under_another_suffix(root, open_data, name):
 
 
 def test_a_users_reader_runs_at_each_start(root, open_data):
-    page = (ROOT / "docs/data.md").read_text(encoding="utf-8")
-    (root / "reader.py").write_text(page.split("```python")[1].split("```")[0], encoding="utf-8")
+    write_text(root / "reader.py", code_blocks("extending.md")[2])
     for text in ("one", "two"):
         (root / "test.txt").write_text(f"train0.wav {text}\n", encoding="utf-8")
         (utterance,) = open_data(root, root / "reader.py").splits.usable("test")
