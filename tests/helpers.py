@@ -24,6 +24,12 @@ from asr.system.config import load_config
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 EXAMPLES = ROOT / "examples/plugins.py"
+BACKENDS = [
+    "numba",
+    "reference",
+    pytest.param("triton", marks=pytest.mark.slow),
+    pytest.param("gpu", marks=pytest.mark.gpu),
+]
 RNN = ["model_type=rnn", 'model={"cell_type":"GRU","hidden_size":4,"num_layers":1}']
 CONFORMER = [
     "model_type=conformer",

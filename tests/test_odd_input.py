@@ -86,6 +86,7 @@ def test_a_file_name_that_is_no_text_trains_and_is_reported(project, corpus):
     project.call("report", project.folder / "run", "--output", project.folder / "report.html")
 
 
+@pytest.mark.slow
 def test_the_commands_read_and_print_any_script_in_the_c_locale(project):
     corpus = project.own_corpus()
     rows = [
@@ -152,6 +153,7 @@ assert [word[:3] for word in found] == [word[:3] for word in expected]
 """
 
 
+@pytest.mark.slow
 def test_a_program_that_forks_after_it_has_transcribed_goes_on(project, corpus):
     project.train("optim.epochs=1", "criterion_type=asg")
     command = [sys.executable, "-c", FORKING, project.folder / "run", corpus / "test0.wav"]

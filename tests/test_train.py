@@ -235,6 +235,7 @@ def test_the_librarys_documented_example_runs():
     assert len(example["tokens"]) == 2 and example["criterion"].transitions.grad.any()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_the_log_file_does_not(project):
     ours, theirs = pty.openpty()
     command = [
@@ -255,6 +256,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_log_file_does_not(project):
     assert "\x1b" not in (project.folder / "run/train.log").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_a_bundled_recipe_from_another_folder(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

@@ -1,6 +1,7 @@
 """`provenance.json`: what each start of a run was made of."""
 
 import datetime
+import functools
 import importlib.metadata
 import platform
 import socket
@@ -30,11 +31,6 @@ def record(folder: Path, config: Config, data: Data, command: str) -> None:
     splits |= {n: data.examples(n) for n in evaluation.validation_sets + evaluation.test_sets}
     # The user's project and this package may be one repository, two, or none.
     repositories = {r["root"]: r for r in map(_git, [Path.cwd(), Path(__file__).parent]) if r}
-    packages = {
-        package.name: package.version
-        for package in importlib.metadata.distributions()
-        if package.name
-    }
     start = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": command,
@@ -42,7 +38,7 @@ def record(folder: Path, config: Config, data: Data, command: str) -> None:
         "config": config.model_dump(),
         "git": list(repositories.values()),
         "python": platform.python_version(),
-        "packages": dict(sorted(packages.items())),
+        "packages": _packages(),
         "hardware": _hardware(),
         "data": {
             name: {"utterances": len(examples), "fingerprint": examples.fingerprint}
@@ -78,6 +74,12 @@ def _git(folder: Path) -> dict[str, Any] | None:
         }
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+@functools.cache
+def _packages() -> dict[str, str]:
+    versions = {package.name: package.version for package in importlib.metadata.distributions()}
+    return {name: versions[name] for name in sorted(filter(None, versions))}
 
 
 def _hardware() -> dict[str, Any]:

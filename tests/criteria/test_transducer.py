@@ -7,12 +7,13 @@ import torch
 
 from asr.criteria import Transducer, base, ctc_loss, transducer
 from asr.criteria.kernels import cpu, reference
+from tests.helpers import BACKENDS
 
 TOKENS, GRAPHEMES = ["a", "b", "ab", "aa", "bab"], {"a": 0, "b": 1}
 KINDS = [("none", True), ("optional", True), ("optional", False), ("forced", True)]
 
 
-@pytest.fixture(params=["numba", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     if request.param == "gpu":
         return "cuda"

@@ -13,6 +13,8 @@ from fault_drill import drill, processes_in, ranks_of
 
 from tests.helpers import ROOT, wait_until, write_corpus
 
+pytestmark = pytest.mark.slow
+
 # Each item is noted, and from a rank's third on waits for the test to let it through.
 GATED = """
             with (HERE / "seen").open("a") as file:

@@ -15,6 +15,7 @@ from asr.distributed import device, neighbours
 from tests.helpers import wait_until
 
 
+@pytest.mark.slow
 def test_tasks_with_sruns_environment_train_one_model(project):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -66,6 +67,7 @@ def machines():
         yield [(name, f"10.77.0.{number}") for number, name in enumerate(names, 1)]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_finish_one_model_after_a_worker_is_killed(project, machines):
     pause = """
             if rank == 1 and self.calls == 12 and not (HERE / "victim").exists():
@@ -110,6 +112,7 @@ def test_two_torchrun_agents_finish_one_model_after_a_worker_is_killed(project, 
     assert [epoch["train"]["utterances"] for epoch in project.epochs()] == [17, 17]
 
 
+@pytest.mark.slow
 def test_ranks_find_their_network_though_the_first_machines_name_is_its_loopback(project, machines):
     """As on Debian, where a machine's own name is 127.0.1.1 to itself alone."""
     step = {
@@ -156,6 +159,7 @@ def with_start_up_code(project, code):
     return {"PYTHONPATH": str(project.folder)}
 
 
+@pytest.mark.slow
 def test_the_timeout_covers_the_first_collective_in_which_nccl_connects(project):
     code = """
 import time, torch.distributed as dist
@@ -167,6 +171,7 @@ dist.all_reduce = lambda *a, **k: time.sleep(999) if dist.get_rank() else all_re
     assert "no progress for 2 s" in job.output() and "NCCL_SOCKET_IFNAME" in job.output()
 
 
+@pytest.mark.slow
 def test_the_last_save_outlasts_torchruns_patience(project):
     slow_disk = """
             from asr.runs import checkpoints

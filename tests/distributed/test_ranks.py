@@ -64,6 +64,7 @@ class Spy(asr.Callback):
     ("strategy", "seen"),
     [("zero", "{torch.float32: 1, 'broadcast': 2}"), ("fsdp", "{torch.bfloat16: 1}")],
 )
+@pytest.mark.slow
 def test_zero_broadcasts_a_bucket_a_rank_and_fsdp_gathers_in_bf16(project, strategy, seen):
     (project.folder / "spy.py").write_text(_SPY, encoding="utf-8")
     spy = f"callbacks={json.dumps([f'{project.folder}/spy.py:Spy'])}"
@@ -87,6 +88,7 @@ def test_ddp_copies_a_buckets_gradients_together(project):
     assert names.count("aten::_foreach_copy_") == 1
 
 
+@pytest.mark.slow
 def test_an_idle_rank_under_fsdp_skips_a_cached_encoder_as_the_others_do(project, encoder):
     settings = [*encoder[1], "data.cache_features=true", "model.head=blstm", "model.hidden_size=4"]
     project.train(*settings, run="one")
@@ -110,6 +112,7 @@ def test_ranks_do_not_ask_about_each_audio_file_again(project, monkeypatch):
     assert asked and not [path for path in asked if path.endswith(".wav")]
 
 
+@pytest.mark.slow
 def test_any_number_of_ranks_gives_one_checkpoint_the_same_an4_counts(project, shared):
     folder, results = project.folder / "run", []
     folder.mkdir()
@@ -129,6 +132,7 @@ def test_any_number_of_ranks_gives_one_checkpoint_the_same_an4_counts(project, s
     assert [results[0][0][key] for key in ("utterances", "words", "characters")] == [91, 513, 1668]
 
 
+@pytest.mark.slow
 def test_a_run_passes_from_strategy_to_strategy_and_matches_ddp(project):
     settings = ["criterion_type=asg", "model.dropout=0", "optim.max_grad_norm=0.5"]
     project.train(*settings, "optim.epochs=3", run="plain")

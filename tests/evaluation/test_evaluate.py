@@ -83,6 +83,7 @@ def test_two_recordings_with_one_id_get_two_names(project, run, corpus, tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_a_read_only_run_is_scored_into_another_folder(run, corpus, tmp_path):
     # Root may write anywhere, until it gives up that capability.
     unprivileged = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []

@@ -87,6 +87,7 @@ def test_asg_over_a_thousand_classes_launches_nothing_for_each_frame():
 @pytest.mark.parametrize(
     ("model", "criterion"), [("tds", "asg"), ("conformer", "ctc"), ("tds", "transducer")]
 )
+@pytest.mark.slow
 def test_the_compiler_sees_model_and_criterion_as_one_graph(model, criterion):
     model, criterion = MODELS[model]().to("meta"), CRITERIA[criterion]().to("meta")
     targets = criterion.pack_batch([torch.tensor([0, 1, 1]), torch.tensor([2])], for_gpu=True)
@@ -116,6 +117,7 @@ def test_real_autocast_on_fake_cuda_tensors_gives_the_kernels_half_precision(nam
     assert (emissions.dtype, emissions.is_cuda) == (torch.bfloat16, True) and not gpu.fallbacks
 
 
+@pytest.mark.slow
 def test_every_triton_kernel_compiles_for_a100_and_h100_without_atomics():
     output = subprocess.check_output(
         [sys.executable, "tools/compile_kernels.py"], cwd=ROOT, text=True

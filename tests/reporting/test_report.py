@@ -22,6 +22,7 @@ def page_path(project):
     return project.folder / "out/report.html"
 
 
+@pytest.mark.slow
 def test_the_report_in_a_browser(page_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)):

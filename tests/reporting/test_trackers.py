@@ -48,6 +48,7 @@ def history(path):
     return [row for row in rows if row]
 
 
+@pytest.mark.slow
 def test_the_wandb_client_gets_each_record_once_under_one_run(project):
     pytest.importorskip("wandb")
     homes = dict.fromkeys(

@@ -31,6 +31,7 @@ def test_a_restored_run_has_the_bits_and_records_of_an_unbroken_one(project, ste
     assert records(project, "again") == records(project, "run")
 
 
+@pytest.mark.slow
 def test_three_ranks_restore_bit_for_bit(project):
     project.train(*OFTEN, ranks=3)
     project.rewind("run", "again", 4)
@@ -144,6 +145,7 @@ def test_loading_weights_runs_no_code(project):
     assert not (project.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_write_to_one_folder(project):
     with RunFolder(project.folder / "run").locked():
         assert (

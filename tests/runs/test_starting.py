@@ -53,6 +53,7 @@ def test_a_dry_run_leaves_nothing_and_touches_no_run(project):
     assert (project.folder / "run/train.log").read_text(encoding="utf-8") == before
 
 
+@pytest.mark.slow
 def test_overfitting_learns_its_batches_by_heart(project):
     settings = ["optim.optimizer=adamw", "optim.learning_rate=0.01", "optim.step_size=null"]
     project.train(

@@ -18,6 +18,7 @@ def table(path):
     return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failed_run_and_an_interruption(project):
     out = project.folder / "sweep"
     flags = ["--config", project.config, "--output", out, "--disable_cuda", "--seeds", 0, 1]

@@ -23,6 +23,7 @@ SKIP = [
         ("validation", 1, []),
     ],
 )
+@pytest.mark.slow
 def test_an_outage_saves_and_stops_with_nothing_spent(project, split, ranks, more):
     corpus = project.own_corpus(in_folders=True)
     there, away, settings = corpus / split, corpus / "away", [*SKIP, *more]

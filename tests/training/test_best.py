@@ -122,6 +122,7 @@ def test_a_restore_logs_the_rate_of_an_unbroken_run(project):
     ("name", "count"),
     [("SLURM_JOB_ID", "SLURM_RESTART_COUNT"), ("TORCHELASTIC_RUN_ID", "SLURM_RESTART_COUNT")],
 )
+@pytest.mark.slow
 def test_a_restart_continues_only_what_its_own_job_began(project, monkeypatch, name, count):
     def attempt(job, restarts, *words, status=0):
         monkeypatch.setenv(name, job)
@@ -180,6 +181,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_no_sequence_of_mishaps_loses_the_best_or_validates_on_trained_speech(
     project, seed, monkeypatch
 ):

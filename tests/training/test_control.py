@@ -73,6 +73,7 @@ def test_adamw_and_the_moving_average_are_pytorchs(assemble):
 
 
 @pytest.mark.parametrize("strategy", ["zero", "fsdp"])
+@pytest.mark.slow
 def test_adamw_and_its_average_continue_on_other_ranks(project, strategy):
     settings = [*ADAM, *CONFORMER, "model.dropout=0", "criterion_type=transducer"]
     settings += ['criterion={"blank":"optional","ngram":2}', "checkpoint.every_steps=3"]

@@ -176,6 +176,7 @@ def test_every_tensor_that_the_step_copies_to_the_device_was_pinned(assemble, mo
     assert len(copied) >= 10 and copied <= pinned
 
 
+@pytest.mark.slow
 def test_training_survives_a_small_dev_shm(project):
     mount = [
         "unshare",
@@ -197,6 +198,7 @@ def test_training_survives_a_small_dev_shm(project):
     project.assert_same_weights("run", "plain")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_fails_its_check_gives_way_and_is_named_in_every_report(
     project, interpreted, monkeypatch
 ):
@@ -269,6 +271,7 @@ def test_attention_makes_the_flops_grow_faster_than_the_length(assemble):
     assert long - 2 * medium + short == pytest.approx(2 * 2 * 2 * 16 * 2 * 3 * 500**2, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_gpu_checks_run_and_tell_a_wrong_result(tmp_path):
     import gpu_checks
 

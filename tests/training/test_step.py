@@ -39,6 +39,7 @@ class NoHostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
+@pytest.mark.slow
 def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(assemble, request, criterion):
     settings = ["optim.precision=fp16", "optim.batch_size=1", "optim.accumulate=2"]
     if criterion == "transducer":
@@ -152,6 +153,7 @@ def test_an_infinite_loss_with_a_finite_gradient_still_skips_the_update(assemble
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.slow
 def test_half_precision_trains_close_to_single(project, precision):
     """Rounding now and then sends so small a run its own way, hence the median of three seeds."""
     gaps = []
@@ -182,6 +184,7 @@ def test_auto_precision_looks_at_the_cpu(monkeypatch, native, dtype):
 
 
 @pytest.mark.parametrize("use_cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_the_compiled_model_trains_alike_and_compiles_once_for_all_lengths(assemble, use_cuda):
     settings = ["model.dropout=0", "optim.batch_size=3"]
     losses = []

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from asr.criteria.inputs import padded_targets
 from asr.criteria.kernels import cpu, reference, self_check
+from tests.helpers import BACKENDS
 
 
 class Kernels:
@@ -35,7 +36,7 @@ class Kernels:
         return self.module.asg_viterbi(*inputs).cpu()
 
 
-@pytest.fixture(params=["numba", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=BACKENDS)
 def kernels(request):
     if request.param in ("numba", "reference"):
         return Kernels(cpu if request.param == "numba" else reference)
@@ -156,6 +157,7 @@ def test_ragged_batches_match_float64(kernels, name, classes):
 
 @pytest.mark.parametrize("scale", [1, 100])
 @pytest.mark.parametrize("name", ["ctc", "asg"])
+@pytest.mark.slow
 def test_long_and_sharp_utterances_stay_within_a_thousandth(kernels, name, scale):
     frames = 200 if kernels.interpreted else 6000
     case = random_case(1, [frames], [frames // 10], 30, scale)

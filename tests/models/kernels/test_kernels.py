@@ -12,12 +12,13 @@ from asr.models import kernels
 from asr.models.dropout import NO_MASK, Mask, draw_masks, keyed_dropout
 from asr.models.kernels import operators, self_check
 from asr.models.layers import cast_together
+from tests.helpers import BACKENDS
 
 LENGTHS, FRAMES = [67, 1, 30, 0], 70
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-@pytest.fixture(params=["numba", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     if request.param == "triton":
         request.getfixturevalue("interpreted")

@@ -44,6 +44,7 @@ def test_a_batch_gives_the_librarys_states_of_each_utterance_alone(tmp_path, fam
         torch.testing.assert_close(emissions[row, :count], by_itself, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_ninth_layer_of_wav2vec2_base_is_the_librarys(shared):
     name = "facebook/wav2vec2-base-960h"
     try:
@@ -96,6 +97,7 @@ def test_a_run_needs_its_encoders_source_no_more(project, encoder, corpus):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+@pytest.mark.slow
 def test_an_encoder_that_is_unfrozen_learns_alike_on_two_ranks(project, encoder, strategy):
     source, settings = encoder
     settings = [*settings, "model.unfreeze_after=3", "model.rate_ratio=0.5", "model.layer=weighted"]
