@@ -16,13 +16,14 @@ from asr.text import Preprocessor
 class CriterionEntry(Entry):
     grapheme_targets: ClassVar[bool] = False  # Whether targets index graphemes, and not tokens.
     packs_ahead: ClassVar[bool] = True  # Whether a loader worker may pack its targets.
+    has_transitions: ClassVar[bool] = False  # Whether it has `transitions` for a report to draw.
 
     def build(self, preprocessor: Preprocessor) -> Criterion:
         raise NotImplementedError
 
-    def transition_names(self, tokens: list[str]) -> list[str] | None:
-        """A name for each class, if the criterion has `transitions` for a report to draw."""
-        return None
+    def transition_names(self, tokens: list[str]) -> list[str]:
+        """A name for each class of the transitions."""
+        return tokens
 
 
 class CTCConfig(CriterionEntry):
@@ -37,6 +38,7 @@ class CTCConfig(CriterionEntry):
 
 
 class ASGConfig(CriterionEntry):
+    has_transitions = True
     num_replabels: NonNegativeInt = 1
     """Labels that stand for one, two, ... more of the token before."""
     use_garbage: bool = True

@@ -75,11 +75,8 @@ def _clip(place: dict[str, Any] | None) -> bytes | None:
 
 def _transitions(folder: Path, config: Config) -> Transitions | None:
     paths = [weights_path(folder, "criterion", best) for best in (True, False)]
-    if (
-        not (found := [path for path in paths if path.exists()])
-        or not (folder / "text.json").exists()
-    ):
+    entry, found = criterion_entry(config), [path for path in paths if path.exists()]
+    if not (entry.has_transitions and found and (folder / "text.json").exists()):
         return None
-    if not (names := criterion_entry(config).transition_names(Preprocessor.load(folder).tokens)):
-        return None
+    names = entry.transition_names(Preprocessor.load(folder).tokens)
     return Transitions(names, load_safely(found[0])["transitions"][1:].float().numpy())

@@ -67,3 +67,10 @@ def test_a_run_without_its_corpus_or_any_record_still_has_a_report(project):
     page = (project.folder / "report.html").read_text(encoding="utf-8")
     assert "worst utterances" in page and "<audio" not in page
     assert "no run folder" in project.call("report", corpus, status=2)
+
+
+def test_a_run_without_transitions_needs_no_tokens_for_its_report(project):
+    project.train("optim.epochs=1")
+    (project.folder / "run/text.json").write_text("{", encoding="utf-8")
+    project.call("report", project.folder / "run", "--output", project.folder / "report.html")
+    assert "worst utterances" in (project.folder / "report.html").read_text(encoding="utf-8")
