@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr.config import DataConfig
 from asr.support import cli
 from asr.support.errors import InputError
 
@@ -50,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _overrides_for(path: str) -> list[str]:
     """Nothing that says how the run's own corpus is read or sampled applies to another."""
+    from asr.config import DataConfig
+
     if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
         raise InputError(f"--data {path} does not exist. Check the path.")
     keys = ["splits", "audio_root", "columns", "allow_commands", "duration_cuts", "mix"]

@@ -22,6 +22,7 @@ import soundfile
 import torch
 from benchmarking import Figure, hardware, record, report
 
+from asr.reporting.records import read_records
 from asr.support.parallel import available_cores
 
 _PARTS = ["tds", "conformer", "ranks"]
@@ -40,8 +41,7 @@ def train(flags: list[str], folder: Path, ranks: int, threads: int) -> dict[str,
     """The record of the median epoch."""
     where = ["--checkpoint_path", str(folder), "--world_size", str(ranks), "--overwrite"]
     run(["-m", "asr.train", *where, *flags], threads)
-    records = [json.loads(line) for line in (folder / "metrics.jsonl").open(encoding="utf-8")]
-    epochs = [record for record in records if record["event"] == "epoch"]
+    epochs = [record for record in read_records(folder) if record["event"] == "epoch"]
     epochs = sorted(epochs[1:] or epochs, key=seconds_of)
     return epochs[len(epochs) // 2]
 

@@ -94,8 +94,11 @@ class Meter:
         losses, labels, num_labels = map(terms.pop, ("losses", "labels", "counts"))
         for row, identifier in enumerate(batch.ids):
             nbest = decoded[row] if decoded else []
-            best_path = self._criterion.unpack(labels[row, : num_labels[row]].tolist())
-            text = nbest[0].text if nbest else self._to_words(best_path)
+            if nbest:
+                text = nbest[0].text
+            else:
+                best_path = labels[row, : num_labels[row]].tolist()
+                text = self._to_words(self._criterion.unpack(best_path))
             position, reference = batch.positions[row], batch.references[row]
             self._count(ScoredUtterance(position, identifier, reference, text, nbest))
             loss = float(losses[row])

@@ -36,9 +36,10 @@ class System(nn.Module):
         self.dtype = torch.float32  # Of the model's products.
         self.dropout_seed = 0  # With an utterance's id, it decides that utterance's masks.
         self._keys_dropout = config.optim.keyed_dropout or config.optim.compile
-        self.packs_ahead = criterion_entry(config).packs_ahead
+        criterion = criterion_entry(config)
+        self.packs_ahead = criterion.packs_ahead
         torch.default_generator.manual_seed(config.seed)
-        self.criterion = criterion_entry(config).build(preprocessor)
+        self.criterion = criterion.build(preprocessor)
         num_features, num_classes = config.data.num_features, self.criterion.num_outputs
         self.model = model_entry(config).build(num_features, num_classes, download)
 

@@ -12,9 +12,8 @@ from rapidfuzz.distance import Levenshtein
 from asr.text.counts import ErrorCounts
 from asr.text.scripts import has_words, units_of
 
-AlignedPair = tuple[
-    str | None, str | None
-]  # A reference's word and the hypothesis's; None for a gap.
+# A reference's word and the hypothesis's; None for a gap.
+AlignedPair = tuple[str | None, str | None]
 Row = dict[str, Any]  # With id, reference, hypothesis, speaker and seconds.
 Splitter = Callable[[str], list[str]]
 
@@ -69,7 +68,8 @@ def worst(rows: Sequence[Row], count: int, counted: Splitter, shown: Splitter) -
 
 def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     counted, shown = counted_and_shown(row["reference"] for row in rows)
-    confusions = collections.Counter(pair for pair in _pairs(rows, shown) if pair[0] != pair[1])
+    pairs = {split: _pairs(rows, split) for split in {counted, shown}}
+    confusions = collections.Counter(pair for pair in pairs[shown] if pair[0] != pair[1])
     by_speaker = collections.defaultdict(list)
     for row in rows:
         by_speaker[row["speaker"]].append(row)
@@ -82,7 +82,7 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     return {
         "headline": "cer" if counted is list else "wer",
         **_totals(rows),
-        **kinds(_pairs(rows, counted)),
+        **kinds(pairs[counted]),
         "wer_interval": interval(*_counts(rows, str.split)),
         "cer_interval": interval(*_counts(rows, list)),
         "by_speaker": {name: _totals(own) for name, own in sorted(by_speaker.items()) if name},

@@ -8,9 +8,8 @@ from pathlib import Path
 from asr.support.errors import InputError
 from asr.support.files import read_lines
 
-NgramEntry = tuple[
-    tuple[str, ...], float, float
-]  # The words, log10 probability and log10 back-off.
+# The words, log10 probability and log10 back-off.
+NgramEntry = tuple[tuple[str, ...], float, float]
 
 _COUNT = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")
 _SECTION = re.compile(r"\\(\d+)-grams:")
