@@ -11,13 +11,11 @@ import torch
 Compiled = Callable[..., Any]
 
 # The flags that assume finite numbers stay off: -inf is a score, and NaN must reach the loss.
+# So does reordering: a kernel from the cache would sum in another order than one just compiled.
 _IN_ORDER = {"contract"}
-_ANY_ORDER = {"contract", "reassoc", "nsz"}
 
 # A helper of kernels. It cannot allocate, so its array views cost no reference.
 inner = numba.njit(fastmath=_IN_ORDER, error_model="numpy", _nrt=False)
-# Likewise, with sums that may be reordered into vector lanes.
-reduction = numba.njit(fastmath=_ANY_ORDER, error_model="numpy", _nrt=False)
 # A function of numbers. It is compiled into each loop that calls it, so that the loop vectorises.
 scalar = numba.njit(fastmath=_IN_ORDER, error_model="numpy", forceinline=True)
 

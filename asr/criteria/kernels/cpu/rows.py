@@ -3,11 +3,12 @@
 import numpy as np
 from numpy import ndarray
 
-from asr.support.native.jit import inner, reduction
+from asr.support.native.jit import inner
+from asr.support.native.sums import row_sum
 from asr.support.native.vector import exp, maximum
 
 
-@reduction
+@inner
 def largest(row: ndarray) -> np.float32:
     peak = row[0]
     for i in range(len(row)):
@@ -15,13 +16,10 @@ def largest(row: ndarray) -> np.float32:
     return peak
 
 
-@reduction
+@inner
 def total(row: ndarray) -> float:
     """The sum in float64, which keeps the tiny terms beside a dominant one."""
-    result = 0.0
-    for i in range(len(row)):
-        result += row[i]
-    return result
+    return row_sum(row, 0.0)
 
 
 @inner

@@ -11,7 +11,8 @@ from torch import Tensor
 from asr.models.kernels.cpu import common
 from asr.models.kernels.cpu.common import as_rows, as_vector, counts_of, filling, mask_arguments
 from asr.models.kernels.reference import EPSILON
-from asr.support.native.jit import kernel, reduction
+from asr.support.native.jit import inner, kernel
+from asr.support.native.sums import row_dot, row_sum
 from asr.support.native.vector import f32
 
 
@@ -63,32 +64,23 @@ def layer_norm_backward(
     torch.sum(partial, 0, out=sums)
 
 
-@reduction
+@inner
 def _normalise(x: ndarray) -> np.float32:
     """In place. Return the reciprocal deviation."""
-    total = squares = f32(0)
+    mean = row_sum(x, f32(0)) / f32(len(x))
     for c in range(len(x)):
-        total += x[c]
-    mean = total / f32(len(x))
-    for c in range(len(x)):
-        centred = x[c] - mean
-        x[c] = centred
-        squares += centred * centred
-    reciprocal = f32(1) / f32(math.sqrt(squares / f32(len(x)) + f32(EPSILON)))
+        x[c] -= mean
+    reciprocal = f32(1) / f32(math.sqrt(row_dot(x, x) / f32(len(x)) + f32(EPSILON)))
     for c in range(len(x)):
         x[c] *= reciprocal
     return reciprocal
 
 
-@reduction
+@inner
 def _undo_norm(y: ndarray, norm_weight: ndarray, reciprocal: np.float32, g: ndarray) -> None:
-    plain = weighted = f32(0)
     for c in range(len(g)):
-        of_y = g[c] * norm_weight[c]
-        g[c] = of_y
-        plain += of_y
-        weighted += of_y * y[c]
-    plain, weighted = plain / f32(len(g)), weighted / f32(len(g))
+        g[c] *= norm_weight[c]
+    plain, weighted = row_sum(g, f32(0)) / f32(len(g)), row_dot(g, y) / f32(len(g))
     for c in range(len(g)):
         g[c] = (g[c] - plain - y[c] * weighted) * reciprocal
 
