@@ -7,7 +7,7 @@ from asr.support.cli import run
 from asr.support.errors import InputError, suggest
 
 COMMANDS = (
-    *("check", "wordpieces", "pack", "train", "sweep", "report", "average", "lm"),
+    *("check", "wordpieces", "pack", "train", "sweep", "report", "average", "convert", "lm"),
     *("evaluate", "transcribe", "align", "export"),
 )
 

@@ -58,24 +58,46 @@ def write_corpus(folder, sizes=(17, 5, 4), in_folders=False):
     return folder
 
 
-def save_encoder(folder, family="Wav2Vec2", **settings):
+_TINY = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+}
+_TINY_WHISPER = {
+    **{"d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 24},
+    **{"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 4, "vocab_size": 4},
+    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0),
+    **{"begin_suppress_tokens": None, "init_std": 0.2},
+}
+_TINY_CONVOLUTIONS = {
+    **{"conv_dim": [8] * 3, "conv_kernel": [20, 8, 8], "conv_stride": [10, 4, 8]},
+    **{"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2},
+}
+LARGE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}
+
+
+def save_encoder(folder, family="Wav2Vec2", kind="Model", **settings):
     library = pytest.importorskip("transformers")
-    config = getattr(library, f"{family}Config")(
-        hidden_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=24,
-        conv_dim=[8] * 3,
-        conv_kernel=[20, 8, 8],
-        conv_stride=[10, 4, 8],
-        num_conv_pos_embeddings=8,
-        num_conv_pos_embedding_groups=2,
-        **settings,
+    sizes = {"Whisper": _TINY_WHISPER, "Wav2Vec2Bert": _TINY}.get(
+        family, _TINY | _TINY_CONVOLUTIONS
     )
+    config = getattr(library, f"{family}Config")(**sizes | settings)
     torch.manual_seed(0)
-    model = getattr(library, f"{family}Model")(config)
+    model = getattr(library, f"{family}{kind}")(config)
     model.save_pretrained(folder)
     return model
+
+
+def save_ctc_model(folder, tokens, family="Wav2Vec2", **settings):
+    """A tiny CTC model and its tokenizer, as they are published. Its blank is `<pad>`."""
+    sizes = {"vocab_size": len(tokens), "pad_token_id": tokens.index("<pad>")}
+    model = save_encoder(folder, family, "ForCTC", initializer_range=0.3, **sizes, **settings)
+    vocabulary = json.dumps({token: number for number, token in enumerate(tokens)})
+    library = pytest.importorskip("transformers")
+    tokenizer = library.Wav2Vec2CTCTokenizer(str(write_text(folder / "vocab.json", vocabulary)))
+    tokenizer.save_pretrained(folder)
+    return model.eval(), tokenizer
 
 
 def write_rows(path, rows):
@@ -181,12 +203,11 @@ class Project:
             process.wait()
 
     def weights(self, run="run", ending=""):
-        parts = ("model", "criterion")
-        return {
-            f"{part}.{name}": tensor
-            for part in parts
-            for name, tensor in torch.load(self.folder / run / f"{part}.checkpoint{ending}").items()
-        }
+        files = [("model", path) for path in (self.folder / run).glob("encoder.checkpoint")]
+        files += [
+            (p, self.folder / run / f"{p}.checkpoint{ending}") for p in ("model", "criterion")
+        ]
+        return {f"{part}.{k}": v for part, path in files for k, v in torch.load(path).items()}
 
     def assert_same_weights(self, run, other, tolerance=0):
         torch.testing.assert_close(self.weights(run), self.weights(other), rtol=0, atol=tolerance)

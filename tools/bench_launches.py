@@ -38,7 +38,7 @@ from asr.system.config import load_config
 from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
-from asr.training.optimizer import Optimizer
+from asr.training.optim.optimizer import Optimizer
 from asr.training.parameters import rules_for
 from asr.training.strategy import Strategy
 

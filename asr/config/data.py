@@ -50,6 +50,8 @@ class AugmentConfig(Section):
     """The longest span, in frames."""
     time_share: Share = 0.2
     """The longest span, as a share of its utterance."""
+    consistency_weight: NonNegativeFloat = 0.0
+    """Train on two masked views, with their disagreement at this weight (CR-CTC), such as 0.2."""
     speeds: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], Field(min_length=1)] = [1.0]
     """Playback speeds to draw from, to the nearest 0.01, such as [0.9, 1.0, 1.1]."""
     noise_probability: Share = 0.0
@@ -128,6 +130,8 @@ class DataConfig(CorpusConfig):
     """Loader processes a rank. By default none on a CPU, and up to 8 beside a GPU."""
     cache_features: bool = False
     """Compute features, or a frozen encoder's outputs, once and keep them on disk."""
+    cache_precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """Of that encoder's products while it fills the cache. `auto` looks at the hardware."""
     cache_dir: AbsolutePath | None = None
     """Where indexes and features are cached. By default `asr` in the user's cache folder."""
 

@@ -41,14 +41,16 @@ class OptimConfig(Section):
     """The budget in passes over the training set."""
     max_steps: PositiveInt | None = None
     """The budget in updates. With `epochs`, the run ends when either is spent."""
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """`sgd` or `adamw`."""
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    """`sgd`, `adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     learning_rate: NonNegativeFloat
     """The model's highest rate."""
     crit_learning_rate: NonNegativeFloat | None = None
     """The criterion's highest rate; by default the model's."""
     momentum: Probability = 0.0
     """SGD's momentum."""
+    muon_momentum: Probability = 0.95
+    """Muon's momentum."""
     betas: Annotated[list[Probability], Field(min_length=2, max_length=2)] = [0.9, 0.98]
     """AdamW's decays of its two moments."""
     epsilon: PositiveFloat = 1e-8

@@ -104,8 +104,8 @@ class LogConfig(Section):
     """Log the training loss and error rates after this many updates."""
     every_epochs: PositiveInt = 1
     """Print an epoch's lines after this many. `metrics.jsonl` gets every epoch."""
-    timing_table: bool = True
-    """Print each rank's phases beside the `Timing Info` line."""
+    timing_table: bool | None = None
+    """Print each rank's phases in every epoch, or in none. By default, for a new bottleneck."""
     tensorboard: bool = False
     """Write TensorBoard's files into the run folder."""
     wandb: str | None = None

@@ -25,6 +25,9 @@ class Entry(Section):
     def settings(self) -> dict[str, Any]:
         return self.model_dump()
 
+    def changeable_keys(self) -> set[str]:
+        return set(self.free_keys)
+
 
 class Plugin(Entry):
     """A user's class, as `file.py:Name`. Its keys are checked against its constructor."""

@@ -40,13 +40,7 @@ class Criterion(nn.Module):
         """Each utterance's loss over its number of labels: their "mean", or with "none" all."""
         if reduction not in ("mean", "none"):
             raise ValueError(f"reduction is {reduction!r}; it must be 'mean' or 'none'.")
-        labels: Sequence[Tensor]
-        if isinstance(targets, PackedTargets):
-            labels, counts = targets, targets.counts
-        else:
-            labels = [self.pack(target) for target in targets]
-            counts = torch.tensor([len(row) for row in labels])
-        num_labels = to_device(counts, emissions.device).clamp_min(1)
+        labels, num_labels = labels_of(self, targets, emissions.device)
         losses = self.loss(emissions, labels, lengths) / num_labels
         return losses.mean() if reduction == "mean" else losses
 
@@ -101,6 +95,19 @@ class Criterion(nn.Module):
     def unpack(self, labels: list[int]) -> list[int]:
         """Turn the labels of a collapsed path into tokens."""
         return labels
+
+
+def labels_of(
+    criterion: Criterion, targets: Sequence[Tensor], device: torch.device
+) -> tuple[Sequence[Tensor], Tensor]:
+    """The packed targets, and what each one's loss is divided by."""
+    labels: Sequence[Tensor]
+    if isinstance(targets, PackedTargets):
+        labels, counts = targets, targets.counts
+    else:
+        labels = [criterion.pack(target) for target in targets]
+        counts = torch.tensor([len(row) for row in labels])
+    return labels, to_device(counts, device).clamp_min(1)
 
 
 def collapse(paths: Tensor, lengths: Tensor, silent: int | None) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ class CriterionEntry(Entry):
     grapheme_targets: ClassVar[bool] = False  # Whether targets index graphemes, and not tokens.
     packs_ahead: ClassVar[bool] = True  # Whether a loader worker may pack its targets.
     has_transitions: ClassVar[bool] = False  # Whether it has `transitions` for a report to draw.
+    takes_published_head: ClassVar[bool] = False  # Whether its classes are tokens, then a blank.
 
     def build(self, preprocessor: Preprocessor) -> Criterion:
         raise NotImplementedError
@@ -28,6 +29,7 @@ class CriterionEntry(Entry):
 
 class CTCConfig(CriterionEntry):
     free_keys = ("use_pt",)
+    takes_published_head = True
     use_pt: bool = False
     """Take the loss from PyTorch's own kernel."""
 
@@ -87,6 +89,7 @@ class PluginCriterion(Plugin, CriterionEntry):
     """It gets plain lists, and may keep state that a loader worker would lack."""
 
     packs_ahead = False
+    takes_published_head = True
     free_keys = CTCConfig.free_keys
 
     def build(self, preprocessor: Preprocessor) -> Criterion:

@@ -47,24 +47,28 @@ def cached(
     is_current: Callable[[Path], bool],
     build: Callable[[Path], None],
     load: Callable[[Path], Loaded],
+    continues: bool = False,
 ) -> Loaded:
     """Load `folder`, after `build` has filled it anew if it is missing or not current.
 
-    Processes that mapped the files of an outdated folder keep reading them.
+    Processes that mapped the files of an outdated folder keep reading them. If `build`
+    `continues`, it gets the folder as an unfinished one left it.
     """
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock"), fallback_to_soft=False):
             if not _usable(folder, is_current):
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir()
+                if not continues:
+                    shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(exist_ok=True)
                 try:
                     build(partial)
                     shutil.rmtree(folder, ignore_errors=True)
                     partial.rename(folder)
                 finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                    if not continues:
+                        shutil.rmtree(partial, ignore_errors=True)
             verified[str(folder)] = _stamp(folder)
             return load(folder)
     except OSError as error:

@@ -1,7 +1,7 @@
 """All the data of a job: its dataset module, preprocessor, front end and splits."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from asr.config import DataConfig
@@ -30,7 +30,7 @@ class Data:
     """`saved` is a run's own preprocessor; without it, one is made from the training text.
 
     The front end is log-mel unless one is given. With `grapheme_targets`, as the transducer needs,
-    targets index the graphemes rather than the tokens.
+    targets index the graphemes rather than the tokens. `published` are those of a head to keep.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Data:
         frontend: Frontend | None = None,
         grapheme_targets: bool = False,
         holdout: Holdout | Traces | None = None,
+        published: list[str] | None = None,
     ) -> None:
         self.config, self.seed, self.grapheme_targets = config, seed, grapheme_targets
         self.frontend = frontend or LogMel(
@@ -50,7 +51,7 @@ class Data:
         self.splits = (
             Splits(config, self.module, seed, holdout) if reads_utterances(self.module) else None
         )
-        self._saved = saved
+        self._saved, self._published = saved, published
         self._examples: dict[tuple[str, bool], Examples] = {}
         if not self.splits:
             self._refuse_audio_settings()
@@ -60,6 +61,8 @@ class Data:
         """What the run folder keeps. Of a module's own preprocessor, a copy of the tokens."""
         if self._saved:
             return self._saved
+        if self._published:
+            self.utterance_splits("A published head")
         if self.splits:
             characters = self.splits.whole("train").characters
             if not characters:
@@ -71,7 +74,12 @@ class Data:
                 pieces = train_pieces(
                     self.texts(), *keys, setting="data.num_pieces", tags=self.tags()
                 )
-            return Preprocessor.from_config(self.config, characters, self.grapheme_targets, pieces)
+            preprocessor = Preprocessor.from_config(
+                self.config, characters, self.grapheme_targets, pieces, self._published
+            )
+            if self._published:
+                _log_changes(preprocessor, self._published, characters)
+            return preprocessor
         own = self._own_preprocessor
         graphemes = sorted(own.graphemes_to_index, key=own.graphemes_to_index.get)
         return Preprocessor(
@@ -232,6 +240,20 @@ class Data:
                 f"{self.config.dataset} has a Dataset of its own, so these settings have no "
                 f"effect: {', '.join(f'data.{name}' for name in unused)}."
             )
+
+
+def _log_changes(preprocessor: Preprocessor, published: list[str], units: Iterable[str]) -> None:
+    if added := preprocessor.tokens[len(published) :]:
+        log.info(
+            f"The published head gains {len(added):,} tokens: {shortlist(map(repr, added), 30)}. "
+            "data.text can normalise away those that you do not want."
+        )
+    if other_case := sorted(preprocessor.aliases.keys() & set(units)):
+        first = other_case[0]
+        log.info(
+            f"The published head writes in one case, so {first!r} and its like count as "
+            f"{preprocessor.aliases[first]!r}, in targets and in scores."
+        )
 
 
 def explain_unknown(unit: str, config: DataConfig) -> str:

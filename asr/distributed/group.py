@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from asr.distributed import device, neighbours
 from asr.distributed.cluster import Cluster
@@ -94,6 +95,23 @@ class Group:
             self.pulse.arrive()
             dist.broadcast_object_list(box, src=0, group=self._hosts)
         return box[0]
+
+    def exchange(
+        self, outgoing: list[list[Tensor]], shapes: list[list[torch.Size]]
+    ) -> list[list[Tensor]]:
+        """Send each rank its float32 tensors, and get those of these shapes from each.
+
+        It is one collective on the device, for which the host does not wait.
+        """
+        nothing = torch.empty(0, device=self.device)
+        sent = torch.cat([nothing, *(tensor.flatten() for own in outgoing for tensor in own)])
+        sizes = [[shape.numel() for shape in own] for own in shapes]
+        totals = [sum(own) for own in sizes]
+        received = nothing.new_empty(sum(totals))
+        self.pulse.arrive()
+        dist.all_to_all_single(received, sent, totals, [sum(map(torch.numel, o)) for o in outgoing])
+        pieces = iter(received.split([size for own in sizes for size in own]))
+        return [[next(pieces).view(shape) for shape in own] for own in shapes]
 
     @contextlib.contextmanager
     def watched(self, at_least_seconds: float = 0) -> Iterator[None]:

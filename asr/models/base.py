@@ -20,7 +20,7 @@ class RawAudio(NamedTuple):
 
     sample_rate: int
     normalise: bool
-    steps: list[tuple[int, int]]  # The kernel and stride of each of the encoder's convolutions.
+    steps: list[tuple[int, int]]  # The size and stride of each window on the way to its frames.
     width: int  # Of the encoder's states.
 
 
@@ -58,7 +58,7 @@ class Model(nn.Module):
     def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
         """For `torch.compile`: the largest parts of each block that it handles well."""
         return [
-            (part, "forward") for block in self.blocks() or [self] for part in _compilable(block)
+            (part, "forward") for block in self.blocks() or [self] for part in compilable(block)
         ]
 
     def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -69,6 +69,10 @@ class Model(nn.Module):
         """Of a model that takes `RawAudio`: the encoder, whose states a cache can hold."""
         raise NotImplementedError
 
+    def cacheable_settings(self) -> list[str]:
+        """What decides those states beside its weights."""
+        return []
+
     def cacheable_states(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """[batch, 1, samples] to those states, [batch, width, frames]."""
         raise NotImplementedError
@@ -76,12 +80,16 @@ class Model(nn.Module):
     def emissions_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def lengths_from_states(self, lengths: Tensor) -> Tensor:
+        """The number of emission frames for each number of states."""
+        return lengths
 
-def _compilable(module: nn.Module) -> Iterator[nn.Module]:
+
+def compilable(module: nn.Module) -> Iterator[nn.Module]:
     is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
     if is_list or any(isinstance(layer, _NOT_COMPILED) for layer in module.modules()):
         for child in module.children():
-            yield from _compilable(child)
+            yield from compilable(child)
     elif list(module.parameters()):
         yield module
 
@@ -104,3 +112,13 @@ def zero_padding(hidden: Tensor, lengths: Tensor, time_axis: int) -> Tensor:
     shape = [1] * hidden.dim()
     shape[0], shape[time_axis] = padding.shape
     return hidden.masked_fill(padding.view(shape), 0)
+
+
+def with_new_classes(rows: Tensor, places: list[int], num_classes: int) -> Tensor:
+    """A last layer's weight or bias with its tokens' rows at these places, and its blank's last.
+
+    A new class gets the mean row. It scores the others' mean, and so changes no best path at first.
+    """
+    result = rows.mean(0).expand(num_classes, *rows.shape[1:]).clone()
+    result[[*places, -1]] = rows
+    return result

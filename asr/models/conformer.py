@@ -46,11 +46,16 @@ class Subsampling(nn.Module):
             hidden = convolve(hidden, conv.weight, conv.bias, (stride, 2))
             lengths = convolved_size(lengths, 3, stride)
             hidden = kernels.activate(hidden.flatten(2), None, lengths, "relu").view_as(hidden)
-        hidden = F.linear(hidden.flatten(2), self.projection.weight)
-        _, normed = kernels.layer_norm(
-            hidden, self.projection.bias, None, self.norm, lengths, _at_least_float32(hidden.dtype)
-        )
-        return normed, hidden.dtype
+        return project(hidden.flatten(2), self.projection, self.norm, lengths)
+
+
+def project(
+    hidden: Tensor, projection: nn.Linear, norm: nn.LayerNorm, lengths: Tensor
+) -> tuple[Tensor, torch.dtype]:
+    """The first block's input, and the type of the products."""
+    hidden = F.linear(hidden, projection.weight)
+    wide = _at_least_float32(hidden.dtype)
+    return kernels.layer_norm(hidden, projection.bias, None, norm, lengths, wide)[1], hidden.dtype
 
 
 def _numbered(layers: dict[int, nn.Module]) -> Any:
@@ -179,7 +184,10 @@ class ConformerBlock(nn.Module):
 
 
 class Conformer(Model):
-    """The outputs of `intermediate_layers` share the last layer (Lee and Watanabe, 2021)."""
+    """The outputs of `intermediate_layers` share the last layer (Lee and Watanabe, 2021).
+
+    With `self_conditioning`, the next block hears their predictions (Nozaki and Komatsu, 2021).
+    """
 
     def __init__(
         self,
@@ -195,19 +203,25 @@ class Conformer(Model):
         dropout: float = 0.1,
         intermediate_layers: Sequence[int] = (),
         intermediate_weight: float = 0.3,
+        self_conditioning: bool = False,
     ) -> None:
         super().__init__()
         if width % (2 * num_heads) or kernel_size % 2 == 0:
             raise ValueError("width must be a multiple of 2 * num_heads, and kernel_size odd.")
+        if self_conditioning and not intermediate_layers:
+            raise ValueError("self_conditioning needs intermediate_layers.")
         self.head_size = width // num_heads
         self.intermediate_layers = set(intermediate_layers)
         self.intermediate_weight = intermediate_weight if intermediate_layers else 0.0
-        self.subsampling = Subsampling(input_size, subsampling_channels, width, subsampling)
+        self.subsampling = self._make_subsampling(
+            input_size, subsampling_channels, width, subsampling
+        )
         self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(
             ConformerBlock(width, num_heads, expansion, kernel_size) for _ in range(num_layers)
         )
         self.linear = nn.Linear(width, output_size)
+        self.conditioning = nn.Linear(output_size, width) if self_conditioning else None
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         lengths = lengths_or_full(features, lengths)
@@ -247,6 +261,10 @@ class Conformer(Model):
             f"model.num_heads a multiple of {_HEAD_BYTES // 2}."
         ]
 
+    @staticmethod
+    def _make_subsampling(bins: int, channels: int, width: int, factor: int) -> Any:
+        return Subsampling(bins, channels, width, factor)
+
     def _encode(self, features: Tensor, lengths: Tensor) -> list[Tensor]:
         """The outputs of the intermediate blocks and of the last one."""
         lengths = lengths.to(features.device, torch.long, non_blocking=True)
@@ -265,6 +283,8 @@ class Conformer(Model):
             )
             if number in self.intermediate_layers or number == len(self.layers):
                 outputs.append(hidden)
+            if number in self.intermediate_layers and self.conditioning:
+                hidden = hidden + self.conditioning(self.linear(hidden).softmax(-1))
         return outputs
 
 

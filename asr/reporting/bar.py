@@ -5,6 +5,8 @@ import time
 from rich import progress
 from rich.console import Console
 
+from asr.support.log import clock
+
 _REDRAW_SECONDS = 0.2
 
 
@@ -30,11 +32,8 @@ class EpochBar:
         if now - self._drawn < _REDRAW_SECONDS:
             return
         elapsed, self._drawn = now - self._started, now
-        left = int(elapsed / (done - self._first) * (self._last - done))
-        text = (
-            f"loss {loss:.3f}  {audio_seconds / elapsed:,.0f} s of audio/s  "
-            f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
-        )
+        left = clock(elapsed / (done - self._first) * (self._last - done))
+        text = f"loss {loss:.3f}  {audio_seconds / elapsed:,.0f} s of audio/s  {left} left"
         self._bar.update(self._task, completed=done, description=text, refresh=True)
 
     def close(self) -> None:

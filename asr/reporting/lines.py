@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from asr.support.log import clock
 from asr.text.counts import ErrorCounts
 
 
@@ -18,6 +19,12 @@ def epoch_complete(
         f"Epoch {epoch} complete. nUpdates {updates}, {scores(counts)}, "
         f"Time {seconds:.3f} (s), LR {rate:.3f}"
     )
+
+
+def pace(rate: float, audio_speed: float, seconds_left: float) -> str:
+    """For people: the rate in `epoch_complete` has three decimals, which are often all zero."""
+    left = f", about {clock(seconds_left)} left" if seconds_left else ""
+    return f"Learning rate {rate:.3g}, {audio_speed:,.0f} s of audio a second{left}."
 
 
 def validation(counts: ErrorCounts, best: Mapping[str, float]) -> str:

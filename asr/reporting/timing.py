@@ -107,6 +107,15 @@ def fallbacks(ranks: Sequence[RankTime]) -> list[str]:
 
 def bottleneck(ranks: Sequence[RankTime]) -> str:
     """One sentence with the setting that would help most."""
+    return _diagnose(ranks)[1]
+
+
+def cause(ranks: Sequence[RankTime]) -> str:
+    """A name for the bottleneck, which stays the same while only its figures change."""
+    return _diagnose(ranks)[0]
+
+
+def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
     shares = [{name: time["share"] for name, time in rank["phases"].items()} for rank in ranks]
     share, number, phase = max(
         (own[phase], -number, phase) for number, own in enumerate(shares) for phase in _ADVICE
@@ -114,29 +123,32 @@ def bottleneck(ranks: Sequence[RankTime]) -> str:
     starved, slowest = max((rank.get("starved_share", 0), -n) for n, rank in enumerate(ranks))
     # Waiting for launches swells every phase on the device, but for the wait for data.
     if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):
-        return (
+        return "launches", (
             f"Bottleneck: the GPU of rank {-slowest} waits for the host's launches in "
             f"{starved:.0f}% of the passes: give each pass more audio, with a higher "
             "optim.batch_seconds (or batch_size) and optim.max_seconds_per_rank=auto."
         )
     if share >= _NOTABLE_SHARE:
         doing, advice = _ADVICE[phase]
-        return f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}."
+        return (
+            phase,
+            f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}.",
+        )
     # The others wait for the slowest rank, so what it waits for is the exchange itself.
     waits = [phases["wait"] for phases in shares]
     if max(waits) - min(waits) >= _NOTABLE_SHARE:
-        return (
+        return "slow rank", (
             f"Bottleneck: the others wait for rank {waits.index(min(waits))} up to "
             f"{max(waits):.0f}% of the step (wait): check its device, or make optim.batch_size a "
             "larger multiple of the number of ranks."
         )
     if min(waits) >= _NOTABLE_SHARE:
-        return (
+        return "exchange", (
             f"Bottleneck: exchanging gradients takes {min(waits):.0f}% of the step (wait): "
             "raise optim.batch_size or optim.accumulate."
         )
     model = statistics.fmean(phases["model_fwd"] + phases["bwd"] for phases in shares)
-    return (
+    return "model", (
         f"Bottleneck: the model takes {model:.0f}% of the step (model_fwd, bwd), as it should: "
         "optim.precision and optim.compile may shorten it."
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from asr.runs import checkpoints
 from asr.runs.run_folder import RunFolder
-from asr.runs.weights import usable_weights, weights_path, write_weights
+from asr.runs.weights import encoder_path, usable_weights, weights_path, write_weights
 from asr.support.errors import InputError
 from asr.support.files import refuse_to_replace, writing
 
@@ -27,12 +27,14 @@ def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> l
         )
     if RunFolder(output).checkpoints.exists():
         raise InputError(f"{output} holds a run in training. Choose another --output.")
-    copies = [output / path.name for path in source.description()]
+    files = [*source.description(), *run.glob(encoder_path(run).name)]
+    copies = [output / path.name for path in files]
     refuse_to_replace([weights_path(output), weights_path(output, best=True), *copies], overwrite)
     mean = _mean(kept[:last])
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)
-        for path in source.description():
+        encoder_path(output).unlink(missing_ok=True)
+        for path in files:
             shutil.copyfile(path, output / path.name)
         for best in (True, False):
             write_weights(output, mean, best)

@@ -7,12 +7,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from asr.runs.weights import load_safely, serialise
+from asr.runs.weights import encoder_path, load_safely, read_encoder, serialise, without_encoder
 from asr.support.errors import InputError
 from asr.support.files import check_version, flush_folder, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # That of a checkpoint which needs its run's encoder.checkpoint.
 
+_WEIGHTS = ("weights", "best_weights")
 _NAME = re.compile(r"epoch-(\d+)-step-(\d+)(-validated)?")
 
 
@@ -43,9 +44,16 @@ def publish(folder: Path, state: dict[str, Any]) -> Path:
     progress = state["progress"]
     final = folder / name_for(progress)
     partial = folder / ".partial"
-    content = serialise(state)
+    own = {key: without_encoder(folder.parent, state[key]) for key in _WEIGHTS if state[key]}
+    shares = any(len(weights) < len(state[key]) for key, weights in own.items())
+    encoder = {"encoder_sha256": _checksum(encoder_path(folder.parent))} if shares else {}
+    for name, best in own.get("best_weights", {}).items():
+        if name in own["weights"] and best.equal(own["weights"][name]):  # One copy serves both.
+            own["weights"][name] = best
+    content = serialise(state | own | encoder)
     manifest = {
-        "version": FORMAT_VERSION,
+        "version": FORMAT_VERSION if shares else 1,
+        **encoder,
         "position": progress["position"],
         "sha256": hashlib.sha256(content).hexdigest(),
     }
@@ -75,9 +83,10 @@ def verify(checkpoint: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((checkpoint / "manifest.json").read_bytes())
         check_version(manifest["version"], FORMAT_VERSION, checkpoint)
-        with (checkpoint / "state.pt").open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != manifest["sha256"]:
-                raise Damaged("state.pt does not match its checksum")
+        if _checksum(checkpoint / "state.pt") != manifest["sha256"]:
+            raise Damaged("state.pt does not match its checksum")
+        if "encoder_sha256" in manifest:
+            _check_encoder(encoder_path(checkpoint.parents[1]), manifest["encoder_sha256"])
         return {"position": int(manifest["position"])}
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{type(error).__name__}: {error}") from None
@@ -86,4 +95,23 @@ def verify(checkpoint: Path) -> dict[str, Any]:
 
 
 def load(checkpoint: Path) -> dict[str, Any]:
-    return load_safely(checkpoint / "state.pt")
+    """With whole weights."""
+    state = load_safely(checkpoint / "state.pt")
+    if state.pop("encoder_sha256", None):
+        encoder = read_encoder(checkpoint.parents[1])
+        state |= {key: encoder | state[key] for key in _WEIGHTS if state[key] is not None}
+    return state
+
+
+def _check_encoder(path: Path, expected: str) -> None:
+    """All checkpoints share this fault, so none of them is set aside for it."""
+    if not path.exists() or _checksum(path) != expected:
+        raise InputError(
+            f"{path} is missing or damaged. Copy it again, or take it from a new run that starts "
+            "as this one did, with --override optim.max_steps=1."
+        )
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,6 +1,7 @@
 """Decide which state a run starts from, and refuse a config that cannot continue it."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from asr.models.registry import model_entry
 from asr.runs import checkpoints, spelling_check
 from asr.runs.progress import Progress
 from asr.runs.run_folder import RunFolder
-from asr.runs.weights import load_weights, read_weights, weights_path
+from asr.runs.weights import load_weights, read_weights, weights_path, write_encoder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import writing
 from asr.support.log import log
@@ -43,6 +44,7 @@ _REWRITTEN = (
     "metrics.jsonl",
     "provenance.json",
     "worst.json",
+    "encoder.checkpoint",
     "criterion.checkpoint",
     "criterion.checkpoint.best",
 )
@@ -60,12 +62,14 @@ class Start:
             "progress": Progress().state_dict(),
         }
         self._source: Path | None = None
+        self._is_new = True
         self._aside: dict[str, list[Path]] = {}
         self.has_other_best = False  # Whether the folder's best weights are not the checkpoint's.
 
     def choose(self, mode: str, last_epoch: int | None) -> None:
         folder = self.folder
         if mode == "restore" or (mode == "resume" and folder.holds_a_run()):
+            self._is_new = False
             self._restore(last_epoch)
         elif last_epoch:
             raise InputError("--last_epoch needs --restore, and a run to continue.")
@@ -97,11 +101,21 @@ class Start:
         folder = self.folder
         self.state = describe(self.config, self.data) | self.state
         with writing(folder.checkpoints):
+            if self._is_new and (frozen := self._frozen_encoder()):
+                write_encoder(folder.path, frozen)
             source = self._source or checkpoints.publish(folder.checkpoints, self.state)
         self._set_aside("rewound")  # Only now, so that the folder is never without a checkpoint.
         self.has_other_best = folder.has_other_best(self.state)
         folder.rewind_to(self.state, with_best=not self.has_other_best)
         return source
+
+    def _frozen_encoder(self) -> State:
+        entry = model_entry(self.config)
+        return {
+            name: tensor
+            for name, tensor in self.state["weights"].items()
+            if entry.schedule_of(name.removeprefix("model."))[1] == math.inf
+        }
 
     def _set_aside(self, reason: str) -> None:
         if paths := self._aside.get(reason):
@@ -181,8 +195,10 @@ class Start:
         saved = as_the_run_had(saved, self.state["config"])
         changes = differences(saved.model_dump(), self.config.model_dump())
         lines = {k: f"  {k}: {json.dumps(a)} -> {json.dumps(b)}" for k, (a, b) in changes.items()}
-        free = [f"model.{key}" for key in model_entry(self.config).free_keys]
-        free += [f"criterion.{key}" for key in criterion_entry(self.config).free_keys]
+        entries = {"model": model_entry(self.config), "criterion": criterion_entry(self.config)}
+        free = [
+            f"{name}.{key}" for name, entry in entries.items() for key in entry.changeable_keys()
+        ]
         if fatal := [lines[key] for key in lines if key.startswith(_FIXED) and key not in free]:
             raise InputError(
                 f"The checkpoint {checkpoint} was trained with a model of another shape:\n"

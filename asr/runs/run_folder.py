@@ -127,9 +127,6 @@ class RunFolder:
 
     def save(self, state: dict[str, Any], keep: int, with_best: bool) -> None:
         with writing(self.checkpoints, _REASSURANCE):
-            for name, best in (state["best_weights"] or {}).items():
-                if best.equal(state["weights"][name]):  # A frozen encoder is then stored once.
-                    state["weights"][name] = best
             checkpoints.publish(self.checkpoints, state)
             self._write_weights(state, with_best)
             checkpoints.prune(self.checkpoints, keep)

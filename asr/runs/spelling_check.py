@@ -42,7 +42,7 @@ def advice(run: Path, saved: Config, config: Config, old: Preprocessor | None) -
     # The plain list of tokens says neither how pieces are chosen nor which tokens share an index.
     if old and old.pieces:
         wanted["data.tokens"] = str(run / "tokens.model")
-    elif old and set(old.aliases.values()) - {old.wordsep}:
+    elif old and saved.data.tokens and set(old.aliases.values()) - {old.wordsep}:
         wanted["data.tokens"] = saved.data.tokens
     else:
         wanted["data.tokens"] = str(run / "tokens.txt")

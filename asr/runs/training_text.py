@@ -1,7 +1,7 @@
 """What a run folder keeps of its training text, so that it decodes without its corpus."""
 
 import collections
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,9 @@ class TrainingText:
     lm_order: int | None  # Of the folder's lm.arpa.
     segmented: bool | None = None  # Whether spaces part the training text into words, if known.
 
+    def files(self) -> dict[str, str]:
+        return {"vocabulary.json": as_json({"version": FORMAT_VERSION, **vars(self)})}
+
 
 def survey(data: Data) -> TrainingText:
     """A module's own `Dataset` gives no text without its features, and so no words."""
@@ -41,8 +44,7 @@ def survey(data: Data) -> TrainingText:
 def files(config: Config, data: Data) -> dict[str, str]:
     order = None if config.decode.lm else config.decode.lm_order
     ngram = {"lm.arpa": estimate_arpa(data.texts(), order)} if order else {}
-    content = {"version": FORMAT_VERSION, **vars(survey(data)), "lm_order": order}
-    return ngram | {"vocabulary.json": as_json(content)}
+    return ngram | replace(survey(data), lm_order=order).files()
 
 
 def load(folder: Path) -> TrainingText:

@@ -1,4 +1,8 @@
-"""Plain state dicts: `model.checkpoint`, `criterion.checkpoint` and their `.best` twins."""
+"""Plain state dicts: `model.checkpoint`, `criterion.checkpoint` and their `.best` twins.
+
+A folder may also have `encoder.checkpoint`. Its other files then leave out each tensor that is the
+same in there, so that a frozen encoder is stored once.
+"""
 
 import io
 from pathlib import Path
@@ -21,10 +25,10 @@ def serialise(state: Any) -> memoryview:
     return buffer.getbuffer()
 
 
-def load_safely(path: Path) -> Any:
+def load_safely(path: Path, mapped: bool = False) -> Any:
     """Load tensors and plain values. No code in the file can run."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check --checkpoint_path.") from None
     except Exception as error:  # Damage shows as almost any kind of error.
@@ -38,29 +42,57 @@ def weights_path(folder: Path, part: str = "model", best: bool = False) -> Path:
     return folder / (f"{part}.checkpoint.best" if best else f"{part}.checkpoint")
 
 
+def encoder_path(folder: Path) -> Path:
+    return weights_path(folder, "encoder")
+
+
+def write_encoder(folder: Path, weights: dict[str, Tensor]) -> None:
+    write_atomically(encoder_path(folder), serialise(_part_of(weights, "model")))
+
+
+def read_encoder(folder: Path) -> dict[str, Tensor]:
+    path = encoder_path(folder)
+    return _read_part(path, "model", mapped=True) if path.exists() else {}
+
+
+def without_encoder(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    try:
+        stored = read_encoder(folder)
+    except InputError:  # Then the weights are kept whole.
+        return weights
+    return {k: v for k, v in weights.items() if not (k in stored and v.equal(stored[k]))}
+
+
 def usable_weights(state: dict[str, Any]) -> dict[str, Tensor]:
     """A checkpoint's weights, with the moving average in their place if the run keeps one."""
     return state["weights"] | state["optimizer"].get("average", {})
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor], best: bool) -> None:
+    weights = without_encoder(folder, weights)
     for part in _PARTS:
-        prefix = f"{part}."
-        state = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-        write_atomically(weights_path(folder, part, best), serialise(state))
+        write_atomically(weights_path(folder, part, best), serialise(_part_of(weights, part)))
+
+
+def _part_of(weights: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    prefix = f"{part}."
+    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
 def read_weights(folder: Path, best: bool) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
+    weights = read_encoder(folder)
     for part in _PARTS:
         path = weights_path(folder, part, best)
-        if part == "criterion" and not path.exists():  # CTC has no weights to miss.
-            continue
-        state = load_safely(path)
-        if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-            raise InputError(f"{path} is not a state dict. Save the {part}'s state_dict() there.")
-        weights |= {f"{part}.{str(k).removeprefix('module.')}": v for k, v in state.items()}
+        if part == "model" or path.exists():  # CTC has no weights to miss.
+            weights |= _read_part(path, part)
     return weights
+
+
+def _read_part(path: Path, part: str, mapped: bool = False) -> dict[str, Tensor]:
+    state = load_safely(path, mapped)
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise InputError(f"{path} is not a state dict. Save the {part}'s state_dict() there.")
+    return {f"{part}.{str(k).removeprefix('module.')}": v for k, v in state.items()}
 
 
 def read_preferred(folder: Path, best: bool) -> tuple[dict[str, Tensor], Path]:
@@ -80,6 +112,13 @@ def load_weights(system: nn.Module, weights: dict[str, Tensor], origin: Path) ->
     ]
     faults += [f"{name} is missing there" for name in expected if name not in weights]
     faults += [f"{name} has no place here" for name in weights if name not in expected]
+    lacks_encoder = not encoder_path(origin.parent).exists() and not any(
+        ".encoder." in k for k in weights
+    )
+    if lacks_encoder and any(name.startswith("model.encoder.") for name in expected):
+        raise InputError(
+            f"{origin} has no weights for the encoder. Copy the run's encoder.checkpoint beside it."
+        )
     if faults:
         raise InputError(
             f"The checkpoint {origin} has another shape than this config's model: "

@@ -58,6 +58,11 @@ def make_parser(name: str, description: str | None, config: bool = True) -> argp
     parser.add_argument(
         "--config", required=config, help="a JSON or YAML file, or a bundled recipe such as digits"
     )
+    add_override_flag(parser)
+    return parser
+
+
+def add_override_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--override",
         nargs="+",
@@ -66,7 +71,6 @@ def make_parser(name: str, description: str | None, config: bool = True) -> argp
         metavar="KEY.PATH=VALUE",
         help="change settings; each value is read as JSON, else as text",
     )
-    return parser
 
 
 def parse_with_files(

@@ -1,4 +1,4 @@
-"""Plain log lines, on standard error and in the run's log file."""
+"""Plain log lines, on standard error and in the run's log file. `debug` goes to the file alone."""
 
 import contextlib
 import functools
@@ -18,9 +18,10 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage() + "\n"
         # A closed terminal or a full disk must not end a run by way of its log.
-        with contextlib.suppress(OSError):
-            sys.stderr.write(line)  # Looked up each time, since a progress bar replaces it.
-            sys.stderr.flush()
+        if record.levelno > logging.DEBUG:
+            with contextlib.suppress(OSError):
+                sys.stderr.write(line)  # Looked up each time, since a progress bar replaces it.
+                sys.stderr.flush()
         self.early.append(line)
         self.flush()
 
@@ -36,7 +37,7 @@ _lines = _Lines()
 
 def log_to_console() -> None:
     log.addHandler(_lines)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)
     log.propagate = False
 
 
@@ -48,3 +49,8 @@ def log_to_file(path: Path | None) -> None:
 @functools.cache
 def log_once(message: str) -> None:
     log.warning(message)
+
+
+def clock(seconds: float) -> str:
+    whole = round(seconds)
+    return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"

@@ -1,9 +1,12 @@
 """Run a function over a corpus on all cores."""
 
 import collections
+import contextlib
 import itertools
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -11,10 +14,13 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
+from asr.support.log import clock, log
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _CHUNK = 16
+_LOG_SECONDS = 30
 
 
 def allowed_cores() -> list[int]:
@@ -30,23 +36,35 @@ def available_cores() -> int:
 def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], total: int, description: str
 ) -> Iterable[Result]:
-    """The results in order, with a progress bar on a terminal.
+    """The results in order, with a progress bar on a terminal, and elsewhere a line now and then.
 
     Threads are enough, since reading and decoding release the interpreter's lock.
     """
     results = _ordered_results(function, iter(items), min(available_cores(), 32))
     if not sys.stderr.isatty():
-        return results
+        return _logging_progress(results, total, description)
     return track(results, description, total, console=Console(stderr=True), transient=True)
+
+
+def _logging_progress(results: Iterator[Result], total: int, description: str) -> Iterator[Result]:
+    started = logged = time.monotonic()
+    for done, result in enumerate(results, 1):
+        yield result
+        if (now := time.monotonic()) - logged >= _LOG_SECONDS:
+            left, logged = clock((now - started) / done * (total - done)), now
+            log.info(f"{description}: {done:,} of {total:,}, {left} left.")
 
 
 def _ordered_results(
     function: Callable[[Item], Result], items: Iterator[Item], threads: int
 ) -> Iterator[Result]:
     pending: collections.deque[Future[list[Result]]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
+    ended = threading.Event()
+    with ThreadPoolExecutor(threads) as pool, contextlib.ExitStack() as ending:
+        ending.callback(ended.set)  # Ctrl-C then waits for one item a thread, not for the queue.
         while chunk := list(itertools.islice(items, _CHUNK)):
-            pending.append(pool.submit(list, map(function, chunk)))
+            wanted = itertools.takewhile(lambda _: not ended.is_set(), chunk)
+            pending.append(pool.submit(list, map(function, wanted)))
             # A short queue bounds the memory, however large the corpus.
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()

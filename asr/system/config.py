@@ -9,6 +9,7 @@ from asr.config.earlier import as_the_run_had
 from asr.config.load import read_config, validate_config
 from asr.criteria.registry import criterion_entry
 from asr.models.registry import model_entry
+from asr.support.errors import InputError
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -27,4 +28,8 @@ def resolve(config: Config, saved: dict[str, Any] | None = None) -> Config:
     if saved:
         config = as_the_run_had(config, saved)
     model = model_entry(config).resolved(config.data, saved.get("model", {}) if saved else {})
+    if model.published_tokens() and not criterion_entry(config).takes_published_head:
+        raise InputError(
+            "A published head was trained with CTC. Remove criterion_type, or model.head."
+        )
     return config.model_copy(update={"model": model.settings()})

@@ -115,6 +115,8 @@ class _Trials:
 def _held_back(config: Config, system: System, num_ranks: int) -> float:
     """The optimiser's state, the average, DDP's buckets, and an earlier micro-batch's gradients."""
     optim, strategy = config.optim, config.distributed.strategy
-    slots = 2 if optim.optimizer == "adamw" else 1 if optim.momentum else 0
+    slots = 2 if optim.optimizer != "sgd" else 1 if optim.momentum else 0
     copies = slots / (1 if strategy == "ddp" else num_ranks) + (3 if optim.ema_decay else 2)
+    if optim.optimizer == "muon":  # The updates, as they are sent and as they arrive.
+        copies += 2 if strategy != "fsdp" else 2 / num_ranks
     return copies * sum(weight.nbytes for weight in system.parameters() if weight.requires_grad)

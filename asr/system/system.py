@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from asr.config import Config
+from asr.criteria.base import labels_of
+from asr.criteria.consistency import consistency_loss
 from asr.criteria.registry import criterion_entry
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import Example
@@ -36,6 +38,7 @@ class System(nn.Module):
         self.dtype = torch.float32  # Of the model's products.
         self.dropout_seed = 0  # With an utterance's id, it decides that utterance's masks.
         self._keys_dropout = config.optim.keyed_dropout or config.optim.compile
+        self._consistency_weight = config.data.augment.consistency_weight
         criterion = criterion_entry(config)
         self.packs_ahead = criterion.packs_ahead
         torch.default_generator.manual_seed(config.seed)
@@ -53,12 +56,7 @@ class System(nn.Module):
         with phase("model_fwd"), self.autocast():
             weighted = self.emit(batch, features)
         with phase("crit_fwd"):
-            targets, lengths, _ = batch.packed
-            terms = {}
-            for name, (weight, emissions) in weighted.items():
-                if len(lengths) < len(emissions):  # The rest are filler rows.
-                    emissions = emissions[: len(lengths)]
-                terms[name] = weight * self.criterion(emissions, targets, lengths, "none")
+            terms, lengths = self._loss_terms(batch, weighted), batch.packed.num_frames
             losses = torch.stack(list(terms.values())).sum(0)
         # Decoding belongs in here, where sharded transitions are whole.
         with phase("metrics"), torch.no_grad():
@@ -76,6 +74,20 @@ class System(nn.Module):
                 return {"final": (1.0, self.model.emissions_from_states(states, batch.lengths))}
             return self.model.emissions_by_term(features, batch.lengths, batch.augment)
 
+    def _loss_terms(self, batch: Batch, weighted: LossTerms) -> dict[str, Tensor]:
+        targets, lengths, _ = batch.packed
+        terms = {}
+        for name, (weight, emissions) in weighted.items():
+            views = _views(emissions, batch)
+            first, *others = (self.criterion(view, targets, lengths, "none") for view in views)
+            terms[name] = weight / len(views) * sum(others, first)
+        if batch.num_views == 2:
+            first, second = _views(weighted["final"][1], batch)
+            _, num_labels = labels_of(self.criterion, targets, first.device)
+            divergence = consistency_loss(first, second, lengths) / num_labels
+            terms["consistency"] = self._consistency_weight * divergence
+        return terms
+
     def batch_of(self, examples: Sequence[Example], stage: Stage) -> Batch:
         """For a pass that no loader feeds."""
         batch = Batch(examples, self.frontend, stage)
@@ -85,7 +97,9 @@ class System(nn.Module):
     def output_lengths(self, batch: Batch) -> Tensor:
         """Without those of filler rows."""
         lengths = batch.lengths[: max(len(batch.ids), 1)]
-        return lengths if batch.stage is Stage.STATES else self.model.output_lengths(lengths)
+        if batch.stage is Stage.STATES:
+            return self.model.lengths_from_states(lengths)
+        return self.model.output_lengths(lengths)
 
     def pack(self, batch: Batch) -> Packed:
         """The host's work on a batch's targets. With `packs_ahead`, a loader worker may do it."""
@@ -107,3 +121,10 @@ class System(nn.Module):
         if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype)
+
+
+def _views(emissions: Tensor, batch: Batch) -> list[Tensor]:
+    """Each view's emissions, without those of filler rows."""
+    views = emissions.chunk(batch.num_views) if batch.num_views > 1 else [emissions]
+    count = len(batch.packed.num_frames)
+    return [view[:count] if count < len(view) else view for view in views]

@@ -15,7 +15,7 @@ from asr.support.files import read_lines, stored_json, write_atomically
 from asr.text.normalise import WORDSEP, as_words, normalise
 from asr.text.pieces import PieceModel
 from asr.text.tags import TAG, letters_and_tags
-from asr.text.tokens import TokenTable, read_lexicon, read_tokens
+from asr.text.tokens import TokenTable, extend_tokens, read_lexicon, read_tokens
 
 FORMAT_VERSION = 2
 
@@ -65,8 +65,12 @@ class Preprocessor:
         characters: Iterable[str],
         grapheme_targets: bool = False,
         pieces: PieceModel | None = None,
+        published: list[str] | None = None,
     ) -> "Preprocessor":
-        """`characters` are the training text's, with its tags. `pieces` were learned from it."""
+        """`characters` are the training text's, with its tags. `pieces` were learned from it.
+
+        `published` are the tokens of a head that the model comes with.
+        """
         units = {WORDSEP if unit == " " else unit for unit in characters}
         if config.prepend_wordsep or config.lexicon:
             units.add(WORDSEP)
@@ -75,6 +79,13 @@ class Preprocessor:
         if config.tokens:
             pieces = PieceModel.read(path := Path(config.tokens))
             table = TokenTable(pieces.pieces) if pieces else read_tokens(path, config.text)
+        if published:
+            if pieces or config.lexicon:
+                raise InputError(
+                    "A published head spells words letter by letter. Remove data.num_pieces, "
+                    "data.tokens and data.lexicon, or train a new head."
+                )
+            table = extend_tokens(published, units, table if config.tokens else None)
         if config.subword_sampling and (not pieces or config.lexicon):
             raise InputError(
                 "data.subword_sampling needs a sentencepiece model as data.tokens, or "

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -126,3 +127,30 @@ def _parse_entry(line: str, where: str) -> tuple[str, float, list[str]]:
     if not spelling:
         raise InputError(f"{where}: {word!r} has no spelling. Write its tokens after it.")
     return word, numbers[0] if numbers else 0.0, spelling
+
+
+def extend_tokens(
+    published: list[str], units: Collection[str], given: TokenTable | None
+) -> TokenTable:
+    """A published head's tokens, then the units that they lack, unless a table is `given`.
+
+    If the head writes in one case only, each letter also stands for that of the other case.
+    """
+    if given and given.tokens[: len(published)] != published:
+        raise InputError(
+            f"data.tokens must start with the published head's tokens ({shortlist(published)}). "
+            "Remove it, and the letters that they lack are added."
+        )
+    letters = "".join(token for token in published if len(token) == 1)
+    swapped = str.islower if letters.isupper() else str.isupper if letters.islower() else None
+
+    def in_its_case(unit: str) -> str:
+        is_letter = len(unit) == len(unit.swapcase()) == 1
+        return unit.swapcase() if is_letter and swapped and swapped(unit) else unit
+
+    table = given or TokenTable([*published, *sorted({*map(in_its_case, units)} - {*published})])
+    forms = {*units, *(token.swapcase() for token in table.tokens)} - {*table.tokens}
+    aliases = {
+        form: in_its_case(form) for form in sorted(forms) if in_its_case(form) in table.tokens
+    }
+    return TokenTable(table.tokens, aliases | table.aliases)

@@ -39,7 +39,7 @@ class ModelFlops:
 
     def __call__(self, batch: Batch, updates: int) -> float:
         quadratic = self._quadratics[max(start for start in self._quadratics if start <= updates)]
-        return float(quadratic(batch.lengths.numpy()[: len(batch.ids)]).sum())
+        return batch.num_views * float(quadratic(batch.lengths.numpy()[: len(batch.ids)]).sum())
 
 
 def peak_flops(where: torch.device, dtype: torch.dtype) -> float:

@@ -24,12 +24,13 @@ from asr.runs import checkpoints, holdout_file, provenance, training_text, trust
 from asr.runs.progress import Progress
 from asr.runs.restore import Start, State, describe
 from asr.runs.run_folder import RunFolder
-from asr.runs.transfer import take_what_fits
+from asr.runs.transfer import system_from
 from asr.support.files import as_json, writing
 from asr.support.imports import make_plugin
 from asr.support.log import log, log_to_file
 from asr.system import components
 from asr.system.config import resolve
+from asr.system.encoding import encoding_for_cache
 from asr.system.feeding import DataFault
 from asr.system.sizing import with_fitting_limit
 from asr.system.system import System
@@ -124,9 +125,10 @@ class TrainingJob(DataJob):
         load_metrics(config)
         self._own_callbacks()
         data = self.data
-        system = System(config, data.preprocessor, download=not continues)
         if self.options.init_from and not continues:
-            take_what_fits(system, data.preprocessor.tokens, self.options.init_from)
+            system = system_from(self.options.init_from, config, data.preprocessor)
+        else:
+            system = System(config, data.preprocessor, download=not continues)
         rules_for(system, config)
         if not (config.data.cache_features and data.frontend.cached_stage is Stage.STATES):
             self.open_splits(data)  # That cache must wait for the weights that the run starts from.
@@ -140,7 +142,8 @@ class TrainingJob(DataJob):
         start.choose(self.options.mode, self.options.last_epoch)
         if config.data.cache_features:
             where = torch.device("cuda" if self.options.use_cuda else "cpu")
-            with components.encoding_for_cache(data.frontend, system.model, where):
+            dtype = device.compute_dtype(config.data.cache_precision, where)
+            with encoding_for_cache(data.frontend, system.model, where, dtype):
                 self.open_splits(data)
         self._cache_key = data.frontend.cache_key
         self._pieces = data.preprocessor if config.data.num_pieces else None

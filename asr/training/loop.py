@@ -19,8 +19,8 @@ from asr.system.feeding import DataFault, Feeder, feed
 from asr.training.best import Best
 from asr.training.events import EpochResult, Validation
 from asr.training.flops import ModelFlops, peak_flops
-from asr.training.optimizer import Optimizer
-from asr.training.schedule import rate_factor
+from asr.training.optim.optimizer import Optimizer
+from asr.training.optim.schedule import rate_factor
 from asr.training.step import Step
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers

@@ -10,7 +10,7 @@ from asr.data.batching.batch import Batch
 from asr.distributed.memory import explaining_memory
 from asr.evaluation.meters import Meter, copy_for_meter
 from asr.system.feeding import DataFault, Fault
-from asr.training.optimizer import Optimizer
+from asr.training.optim.optimizer import Optimizer
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers
 

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Strategy:
 
     def __init__(self, system: System, group: Group, rules: dict[str, Rule]) -> None:
         self.system, self.group, self.rules = system, group, rules
+        self.shapes = {name: weight.shape for name, weight in system.named_parameters()}  # Whole.
         self.module: Any = self._wrap() if group.is_connected else system
         self.trained = list(system.parameters())  # Where the backward pass leaves gradients.
 
@@ -80,8 +82,40 @@ class Strategy:
         """Likewise for the optimiser's tensors, by parameter name."""
         return self.gather_parameters(local)
 
-    def local_part(self, whole: Tensor) -> Tensor:
-        return whole
+    def gather_owned(self, owned: Tensors) -> Tensors:
+        """Likewise for tensors that are each whole on one rank."""
+        return {k: v for part in self.group.gather(_to_host(owned)) for k, v in part.items()}
+
+    def take_local_parts(self, local: Tensors, whole: Tensors) -> None:
+        """Fill this rank's tensors from whole ones of the same name, where there are any."""
+        for name in local.keys() & whole.keys():
+            rows = self.rows_of(self.group.rank, len(whole[name])) if whole[name].dim() else ...
+            local[name].copy_(whole[name][rows])
+
+    def rows_of(self, rank: int, count: int) -> slice:
+        """Those that a rank holds of a parameter with so many."""
+        return slice(0, count)
+
+    def gradients_to_owners(self, owned: list[list[str]]) -> Tensors:
+        """The whole gradients of this rank's parameters. `owned` names those of each rank."""
+        return self._local_gradients(owned[self.group.rank])
+
+    def updates_from_owners(self, whole: Tensors, owned: list[list[str]]) -> Tensors:
+        """This rank's part of every update, in exchange for the whole ones of its parameters."""
+        if self.group.size == 1:
+            return whole
+        own, weights = owned[self.group.rank], self.local_parameters()
+        outgoing = [
+            [whole[name][self.rows_of(rank, len(whole[name]))] for name in own]
+            for rank in range(self.group.size)
+        ]
+        shapes = [[weights[name].shape for name in names] for names in owned]
+        incoming = self.group.exchange(outgoing, shapes)
+        return dict(zip(itertools.chain(*owned), itertools.chain(*incoming)))
+
+    def _local_gradients(self, names: Iterable[str]) -> Tensors:
+        weights = self.local_parameters()
+        return {name: found for name in names if (found := weights[name].grad) is not None}
 
 
 class ZeroStrategy(Strategy):
@@ -100,7 +134,7 @@ class ZeroStrategy(Strategy):
         return optimizer, optimizer.optim
 
     def gather_state(self, local: Tensors) -> Tensors:
-        return {k: v for part in self.group.gather(_to_host(local)) for k, v in part.items()}
+        return self.gather_owned(local)
 
 
 class ShardedStrategy(Strategy):
@@ -148,9 +182,21 @@ class ShardedStrategy(Strategy):
         parts = self.group.gather(_to_host(local))
         return {name: torch.cat([part[name] for part in parts]) for name in local if parts}
 
-    def local_part(self, whole: Tensor) -> Tensor:
-        rows = -(-len(whole) // self.group.size)
-        return whole[self.group.rank * rows :][:rows]
+    def rows_of(self, rank: int, count: int) -> slice:
+        rows = -(-count // self.group.size)
+        return slice(min(rank * rows, count), min((rank + 1) * rows, count))
+
+    def gradients_to_owners(self, owned: list[list[str]]) -> Tensors:
+        def shard_shape(name: str, rank: int) -> torch.Size:
+            count, *rest = self.shapes[name]
+            rows = self.rows_of(rank, count)
+            return torch.Size([rows.stop - rows.start, *rest])
+
+        own, gradients = owned[self.group.rank], self._local_gradients(itertools.chain(*owned))
+        outgoing = [[gradients[name] for name in names] for names in owned]
+        shapes = [[shard_shape(name, rank) for name in own] for rank in range(self.group.size)]
+        incoming = self.group.exchange(outgoing, shapes)
+        return {name: torch.cat(shards) for name, shards in zip(own, zip(*incoming))}
 
 
 def distribute(

@@ -28,6 +28,8 @@ class Batch:
     still run the model, to join the collectives. With `rounded`, silent filler rows and frames
     bring it to one of a few shapes. It is a plain class because FSDP copies the tensors of any
     container that it knows to the device.
+
+    With two views, the model gets all rows twice over, under other masks and other dropout.
     """
 
     packed: Packed  # Set by whoever feeds the batch to a criterion.
@@ -57,13 +59,20 @@ class Batch:
         frames = steps * step
         self.padded_seconds = self.seconds * num_rows * frames / sum(lengths)
 
-        self.lengths = torch.tensor(lengths + [min(lengths)] * (num_rows - len(lengths)))
+        views = [[row.masks for row in rows]]
+        if second := [row.second_masks for row in rows if row.second_masks is not None]:
+            views.append(second)
+        self.num_views, num_fillers = len(views), num_rows - len(rows)
+        lengths += [min(lengths)] * (num_rows - len(lengths))
+        self.lengths = torch.tensor(lengths * len(views))
         num_masks = len(rows[0].masks) if rows else 0
-        self.masks = torch.zeros(num_rows, num_masks, 4, dtype=torch.long)
+        masks = torch.zeros(len(views), num_rows, num_masks, 4, dtype=torch.long)
         if num_masks:
-            self.masks[: len(rows)] = torch.tensor([row.masks for row in rows])
-        keys = [zlib.crc32(name.encode(errors="replace")) for name in self.ids]
-        self.dropout_keys = torch.tensor(keys + [0] * (num_rows - len(keys)))
+            masks[:, : len(rows)] = torch.tensor(views)
+        self.masks = masks.flatten(0, 1)
+        names = [name.encode(errors="replace") for name in self.ids] + [b""] * num_fillers
+        keys = [zlib.crc32(name, view) for view in range(len(views)) for name in names]
+        self.dropout_keys = torch.tensor(keys)
 
         # A tensor, but an array while it travels through a pipe.
         self.inputs: Any = torch.zeros(num_rows, *frontend.row_shape(stage, frames))
@@ -77,9 +86,11 @@ class Batch:
     def features(self, frontend: Frontend, device: torch.device) -> Tensor:
         """[batch, bins, frames], without their masks."""
         inputs = self.inputs.to(device, non_blocking=True)
-        return (
-            frontend(inputs, self.lengths) if self.stage is Stage.AUDIO else inputs.transpose(1, 2)
-        )
+        if self.stage is Stage.AUDIO:
+            features = frontend(inputs, self.lengths[: len(inputs)])
+        else:
+            features = inputs.transpose(1, 2)
+        return features if self.num_views == 1 else torch.cat([features] * self.num_views)
 
     def augment(self, features: Tensor) -> Tensor:
         return apply_masks(features, self.masks)

@@ -38,6 +38,7 @@ class Example:
     num_frames: int = 0
     seconds: float = 0.0
     masks: list[MaskBounds] = field(default_factory=list)
+    second_masks: list[MaskBounds] | None = None  # Those of a second view, if it has one.
     error: str | None = None  # Why it has no inputs.
     is_absent: bool = False  # Whether the storage failed to deliver audio that it had at the start.
 
@@ -156,6 +157,8 @@ class CorpusExamples:
         if rng and not example.error:
             shape = self.frontend.mask_shape(example.inputs, example.num_frames)
             example.masks = draw_masks(config.augment, *shape, rng)
+            if config.augment.consistency_weight:
+                example.second_masks = draw_masks(config.augment, *shape, rng)
         return example
 
     def _fill_inputs(

@@ -2,12 +2,19 @@
 
 features.bin   float32 [frames, bins], utterance after utterance, each at every speed
 offsets.npy    the frame at which each starts; one without frames could not be read
+filled.npz     while the cache is filled: how much of it is safely on the disk
 """
 
+import contextlib
 import functools
 import hashlib
+import io
+import os
+import time
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -20,11 +27,13 @@ from asr.data.features.augment import change_speed
 from asr.data.features.frontend import Frontend
 from asr.data.hashing import digest
 from asr.data.utterance import Utterance
-from asr.support.files import file_state
+from asr.support.files import file_state, write_atomically
 from asr.support.log import log
 from asr.support.parallel import parallel_map
 
 VERSION = 1
+
+_NOTE_SECONDS = 10
 
 
 class FeatureCache:
@@ -70,17 +79,27 @@ def open_feature_cache(
         with torch.no_grad():
             return [frontend.to_cache(change_speed(samples, speed)).T.numpy() for speed in speeds]
 
+    def still_good(offsets: list[int]) -> int:
+        """The utterances of an unfinished cache before the first whose failure has passed."""
+        sizes = np.diff(offsets)[:: len(speeds)]
+        failed = (sizes == 0).nonzero()[0].tolist()
+        return next((position for position in failed if _decodes(corpus[position])), len(sizes))
+
     def build(folder: Path) -> None:
-        log.info(f"Caching the features of {len(corpus):,} utterances in {cache}.")
-        offsets, state = [0], audio_state()
-        with (folder / "features.bin").open("wb") as file:
-            for variants in parallel_map(compute, corpus, len(corpus), "Computing features"):
-                for rows in variants:
-                    file.write(rows.tobytes())
-                    offsets.append(offsets[-1] + len(rows))
-            size = file.tell()
-        np.save(folder / "offsets.npy", offsets)
-        (folder / "state").write_text(f"{VERSION} {state} {size}", encoding="ascii")
+        with (folder / "features.bin").open("ab") as file:
+            filling, total = _Filling(folder, file, audio_state()), len(corpus)
+            done = still_good(filling.offsets)
+            filling.keep(done * len(speeds))
+            ready = f", of which {done:,} are there already" if done else ""
+            log.info(f"Caching the features of {total:,} utterances in {cache}{ready}.")
+            rest = (corpus[position] for position in range(done, total))
+            for variants in parallel_map(compute, rest, total - done, "Computing features"):
+                filling.add(variants)
+            filling.note()
+            size = file.seek(0, os.SEEK_END)
+        np.save(folder / "offsets.npy", filling.offsets)
+        (folder / "state").write_text(f"{VERSION} {audio_state()} {size}", encoding="ascii")
+        (folder / "filled.npz").unlink()
 
     def is_current(folder: Path) -> bool:
         size = (folder / "features.bin").stat().st_size
@@ -93,9 +112,42 @@ def open_feature_cache(
     name = digest(
         VERSION, sources.hexdigest(), frontend.cache_key, frontend.sample_rate, list(speeds)
     )
-    return cached(
-        cache / "features" / name, is_current, build, lambda f: FeatureCache(f, len(speeds))
-    )
+    load = functools.partial(FeatureCache, num_speeds=len(speeds))
+    return cached(cache / "features" / name, is_current, build, load, continues=True)
+
+
+class _Filling:
+    """Appends to a cache's files, and notes every few seconds how far they are whole."""
+
+    def __init__(self, folder: Path, file: BinaryIO, state: str) -> None:
+        self._note, self._file, self._state = folder / "filled.npz", file, state
+        self._noted_at = time.monotonic()
+        self.offsets, self._ends = [0], [0]  # In frames, and in bytes.
+        unreadable = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
+        with contextlib.suppress(*unreadable), np.load(self._note) as noted:
+            if noted["state"] == state and noted["ends"][-1] <= file.seek(0, os.SEEK_END):
+                self.offsets, self._ends = noted["offsets"].tolist(), noted["ends"].tolist()
+
+    def keep(self, entries: int) -> None:
+        del self.offsets[entries + 1 :], self._ends[entries + 1 :]
+        self.note()
+        self._file.truncate(self._ends[-1])
+
+    def add(self, variants: list[ndarray]) -> None:
+        for rows in variants:
+            self._file.write(rows.tobytes())
+            self.offsets.append(self.offsets[-1] + len(rows))
+            self._ends.append(self._ends[-1] + rows.nbytes)
+        if time.monotonic() - self._noted_at >= _NOTE_SECONDS:
+            self.note()
+
+    def note(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        content = io.BytesIO()
+        np.savez(content, state=self._state, offsets=self.offsets, ends=self._ends)
+        write_atomically(self._note, content.getbuffer())
+        self._noted_at = time.monotonic()
 
 
 def _decodes(utterance: Utterance) -> bool:

@@ -12,7 +12,7 @@ from asr.support.errors import InputError
 
 
 class Waveform(Frontend):
-    """`steps` are the kernels and strides of the encoder's convolutions, and `width` its size."""
+    """`steps` are the sizes and strides of the encoder's windows, and `width` its states' size."""
 
     cached_stage = Stage.STATES
 
@@ -32,6 +32,9 @@ class Waveform(Frontend):
     def num_frames(self, num_samples: int) -> int:
         return max(num_samples, self.span)
 
+    def num_states(self, num_samples: int) -> int:
+        return (num_samples - self.span) // self.hop + 1
+
     def padded_size(self, num_frames: int) -> int:
         return num_frames
 
@@ -43,7 +46,7 @@ class Waveform(Frontend):
     def mask_shape(self, inputs: ndarray, num_frames: int) -> tuple[int, int]:
         """Masks fall on the encoder's channels and frames."""
         if inputs.ndim == 1:  # Its frames are samples.
-            num_frames = (num_frames - self.span) // self.hop + 1
+            num_frames = self.num_states(num_frames)
         return self.width, num_frames
 
     def prepare(self, samples: ndarray) -> ndarray:

@@ -1,83 +1,150 @@
-"""Describe and build Hugging Face's wav2vec 2.0, HuBERT and WavLM. No code of a model's is run."""
+"""Describe and build Hugging Face's models. No code of a model's is run."""
 
 import contextlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
+from asr.models.pretrained.encoder import Encoder
+from asr.models.pretrained.published import tokens_of
+from asr.models.pretrained.spectra import SAMPLE_RATE
+from asr.models.pretrained.w2v_bert import W2vBert
+from asr.models.pretrained.wav2vec2 import Wav2Vec2, WavLM
+from asr.models.pretrained.whisper import Whisper
 from asr.support.errors import InputError, shortlist
 from asr.support.files import check_version
 from asr.support.imports import import_extra
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
-_DROPOUTS = ("hidden_dropout", "attention_dropout", "activation_dropout", "feat_proj_dropout")
+
+class Family(NamedTuple):
+    prefix: str  # Of its classes in transformers.
+    encoder: type[Encoder]
+    unused: dict[str, Any] = {}  # noqa: RUF012  Settings that leave out what is never run.
+
+
+# By the `model_type` in a config.json. XLS-R and MMS have that of wav2vec 2.0.
+FAMILIES = {
+    "wav2vec2": Family("Wav2Vec2", Wav2Vec2),
+    "hubert": Family("Hubert", Wav2Vec2),
+    "wavlm": Family("WavLM", WavLM),
+    "wav2vec2-bert": Family("Wav2Vec2Bert", W2vBert),
+    "whisper": Family("Whisper", Whisper, {"decoder_layers": 0}),
+}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """All of an encoder but its weights."""
+    """All of a model but its weights."""
 
     family: str
     settings: dict[str, Any]  # Its transformers config.
     sample_rate: int
     normalise: bool  # Whether it expects each utterance at zero mean and unit variance.
     version: int = FORMAT_VERSION
+    language: str | None = None  # That of its adapters, if it has some for each of many.
+    tokens: list[str] | None = None  # Those of its own head but the blank, if that head is kept.
+    blank: int = 0  # In that head as it was published.
 
     @classmethod
-    def fetch(cls, name: str) -> "Architecture":
+    def fetch(
+        cls, name: str, language: str | None = None, with_head: bool = False
+    ) -> "Architecture":
         library = _library()
         with _fetching(name):
             settings, _ = library.PretrainedConfig.get_config_dict(name)
             if not settings:
                 raise OSError("it has no config.json")
         family = settings.get("model_type")
-        if family not in _FAMILIES or settings.get("conv_pos_batch_norm"):
+        if family not in FAMILIES or settings.get("conv_pos_batch_norm"):
             raise InputError(
-                f"model.name: {name} is a {family} model. Choose a wav2vec 2.0, HuBERT or WavLM "
-                "one without batch norm."
+                f"model.name: {name} is a {family} model. Choose a Whisper, w2v-BERT, wav2vec 2.0, "
+                "XLS-R, MMS, HuBERT or WavLM one without batch norm."
             )
-        try:
-            extractor = library.Wav2Vec2FeatureExtractor.from_pretrained(name)
-        except OSError:  # A folder from `model.save_pretrained` has no preprocessor_config.json.
-            extractor = library.Wav2Vec2FeatureExtractor()
-        return cls(family, settings, extractor.sampling_rate, extractor.do_normalize)
+        if language and not settings.get("adapter_attn_dim"):
+            raise InputError(f"model.language: {name} has no adapters for languages. Remove it.")
+        rate, normalise = SAMPLE_RATE, False
+        if FAMILIES[family].encoder.takes_raw_samples:
+            rate, normalise = _input_of(name)
+        architecture = cls(family, settings, rate, normalise, language=language)
+        return architecture._with_tokens(name) if with_head else architecture
 
     @classmethod
     def from_json(cls, text: str) -> "Architecture":
         with contextlib.suppress(ValueError, TypeError, KeyError):
             stored = json.loads(text)
             check_version(stored["version"], FORMAT_VERSION, "model.architecture")
-            if stored["family"] in _FAMILIES:
+            if stored["family"] in FAMILIES:
                 return cls(**stored)
         raise InputError("model.architecture is damaged. Remove that key.")
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
+    @property
+    def encoder(self) -> type[Encoder]:
+        return FAMILIES[self.family].encoder
+
     def config(self, dropout: float = 0.0) -> Any:
-        kind = getattr(_library(), f"{_FAMILIES[self.family]}Config")
+        kind = self._library_class("Config")
         # Other keys, such as an attention implementation, can name code to download.
         plain = kind().to_dict().keys()
         settings = {k: v for k, v in self.settings.items() if k in plain and k[0] != "_"}
-        return kind(**settings | dict.fromkeys(_DROPOUTS, float(dropout)))
+        dropouts = dict.fromkeys(self.encoder.dropout_keys, float(dropout))
+        return kind(**settings | dropouts | FAMILIES[self.family].unused)
 
-    def build(self, dropout: float, weights_from: str | None) -> Any:
+    def build(self, dropout: float, weights_from: str | None, with_head: bool = False) -> Any:
         """The transformers model, with the weights of this name or folder, or with random ones."""
-        kind, config = getattr(_library(), f"{_FAMILIES[self.family]}Model"), self.config(dropout)
+        # A language's file of adapters holds its head too.
+        kind = self._library_class("ForCTC" if with_head or self.language else "Model")
+        config = self.config(dropout)
         if weights_from is None:
+            config.vocab_size = len(self.tokens) + 1 if self.tokens else config.vocab_size
             return kind(config)
         with _fetching(weights_from):
             model, loading = kind.from_pretrained(
                 weights_from, config=config, output_loading_info=True
             )
-        if missing := sorted(set(loading["missing_keys"]) - {"masked_spec_embed"}):
+        if missing := sorted(k for k in loading["missing_keys"] if "masked_spec_embed" not in k):
             raise InputError(f"model.name: {weights_from} lacks {shortlist(missing, 2)}. Fetch it.")
+        if self.language:
+            with _fetching(weights_from, f"adapter.{self.language}.safetensors"):
+                model.load_adapter(self.language)
         return model.to(torch.float32)
+
+    def _with_tokens(self, name: str) -> "Architecture":
+        if not any(kind.endswith("ForCTC") for kind in self.settings.get("architectures") or []):
+            raise InputError(
+                f"model.name: {name} has no CTC head. Train a new one on it, with model.head set "
+                "to linear or conformer (docs/first_model.md)."
+            )
+        choice = {"target_lang": self.language} if self.language else {}
+        with _fetching(name, "a vocab.json" + (f" that has {self.language}" if choice else "")):
+            tokenizer = _library().Wav2Vec2CTCTokenizer.from_pretrained(name, **choice)
+        # Each language's head has a size of its own.
+        size = len(tokenizer.encoder) if self.language else self.config().vocab_size
+        if tokenizer.pad_token_id not in range(size):
+            raise InputError(f"model.name: the vocab.json of {name} is not its head's. Replace it.")
+        return replace(self, tokens=tokens_of(tokenizer, size), blank=tokenizer.pad_token_id)
+
+    def _library_class(self, suffix: str) -> Any:
+        return getattr(_library(), FAMILIES[self.family].prefix + suffix)
+
+
+def _input_of(name: str) -> tuple[int, bool]:
+    kind = _library().Wav2Vec2FeatureExtractor
+    with _fetching(name, "a whole preprocessor_config.json"):
+        try:
+            extractor = kind.from_pretrained(name)
+        except OSError as error:
+            if isinstance(error.__context__, ValueError):  # The file is there, and is not JSON.
+                raise
+            extractor = kind()  # A folder from `model.save_pretrained` has no such file.
+    return extractor.sampling_rate, extractor.do_normalize
 
 
 def _library() -> Any:
@@ -89,12 +156,12 @@ def _library() -> Any:
 
 
 @contextlib.contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def _fetching(name: str, needed: str = "config.json and the weights") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's client and the file readers each have their own kinds.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
             f"model.name: {name} cannot be loaded ({reason}). Give a Hugging Face name that you "
-            "can reach, or a folder with config.json and the weights."
+            f"can reach, or a folder with {needed}."
         ) from None

@@ -1,34 +1,18 @@
-"""A pretrained encoder of raw audio, under a linear or BLSTM head."""
+"""A pretrained encoder of raw audio, under its own head or a new one."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.base import Augment, LossTerms, Model, lengths_or_full, zero_padding
+from asr.models.base import Augment, LossTerms, Model, compilable, lengths_or_full, zero_padding
 from asr.models.layers import Dropout
-from asr.models.pretrained.encoder import Encoder
+from asr.models.pretrained.adapters import add_bottlenecks, add_low_rank
+from asr.models.pretrained.heads import BLSTM, ConformerHead
 from asr.models.pretrained.hub import Architecture
-from asr.models.recurrent import run_recurrent
+from asr.models.pretrained.published import LengthAdapter, take_head
 from asr.support.errors import InputError
-
-
-class BLSTM(nn.Module):
-    """One layer. Reversing each utterance within its length is faster than packing the batch."""
-
-    def __init__(self, input_size: int, hidden_size: int) -> None:
-        super().__init__()
-        self.forwards = nn.LSTM(input_size, hidden_size, batch_first=True)
-        self.backwards = nn.LSTM(input_size, hidden_size, batch_first=True)
-
-    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        frames = torch.arange(hidden.shape[1], device=hidden.device)
-        mirror = torch.where(frames < lengths[:, None], lengths[:, None] - 1 - frames, frames)
-
-        def reverse(values: Tensor) -> Tensor:
-            return values.gather(1, mirror[..., None].expand_as(values))
-
-        forwards = run_recurrent(self.forwards, hidden)[0]
-        return torch.cat([forwards, reverse(run_recurrent(self.backwards, reverse(hidden))[0])], 2)
 
 
 class Pretrained(Model):
@@ -48,6 +32,9 @@ class Pretrained(Model):
         hidden_size: int = 256,
         num_layers: int = 2,
         dropout: float = 0.1,
+        lora_rank: int | None = None,
+        adapters: bool = False,
+        **conformer_keys: Any,
     ) -> None:
         super().__init__()
         available = architecture.config().num_hidden_layers
@@ -55,12 +42,25 @@ class Pretrained(Model):
         if depth > available:
             raise InputError(f"model.layer is {depth}, and the encoder has {available}. Lower it.")
         with torch.random.fork_rng([]):  # The head starts alike, wherever the encoder comes from.
-            self.encoder = Encoder(architecture.build(dropout, name), depth)
+            source = architecture.build(dropout, name, with_head=head == "published")
+        self.encoder = architecture.encoder(source.base_model, depth)
         self.layer_weights = nn.Parameter(torch.zeros(depth + 1)) if layer == "weighted" else None
         widths = [self.encoder.width] + [2 * hidden_size] * (num_layers if head == "blstm" else 0)
         self.recurrent = nn.ModuleList(BLSTM(width, hidden_size) for width in widths[:-1])
         self.dropout = Dropout(dropout)
-        self.linear = nn.Linear(widths[-1], output_size)
+        self.length_adapter = LengthAdapter(source.base_model) if head == "published" else None
+        self.conformer: ConformerHead | None = None
+        if head == "conformer":
+            sizes = self.encoder.width, output_size, hidden_size, num_layers
+            self.conformer = ConformerHead(*sizes, dropout=dropout, **conformer_keys)
+        elif head == "published":
+            self.linear = take_head(source.lm_head, architecture.blank, output_size)
+        else:
+            self.linear = nn.Linear(widths[-1], output_size)
+        if adapters:
+            add_bottlenecks(self.encoder)
+        if lora_rank:
+            add_low_rank(self.encoder, lora_rank)
 
     def forward(
         self, features: Tensor, lengths: Tensor | None = None, augment: Augment | None = None
@@ -72,8 +72,8 @@ class Pretrained(Model):
         encoded = self.cacheable_states(features, lengths, augment if learns else None)
         if augment and not learns:
             encoded = augment(encoded)
-        lengths = self.output_lengths(lengths)
-        return self.emissions_from_states(encoded, lengths), lengths
+        lengths = self.encoder.output_lengths(lengths)
+        return self.emissions_from_states(encoded, lengths), self.lengths_from_states(lengths)
 
     def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
         return {"final": (1.0, self(features, lengths, augment)[0])}
@@ -81,12 +81,17 @@ class Pretrained(Model):
     def cacheable_part(self) -> nn.Module:
         return self.encoder
 
+    def cacheable_settings(self) -> list[str]:
+        return ["as published"] if self.length_adapter else []
+
     def cacheable_states(
         self, audio: Tensor, lengths: Tensor, augment: Augment | None = None
     ) -> Tensor:
         """What the head reads, [batch, width, frames]. Layers differ in scale, hence the norm."""
         states = self.encoder(audio, lengths, augment)
         shape = [self.encoder.width]
+        if self.length_adapter:
+            return states[-1].transpose(1, 2)
         if self.layer_weights is None:
             return F.layer_norm(states[-1], shape).transpose(1, 2)
         normalised = torch.stack([F.layer_norm(state, shape) for state in states], -1)
@@ -95,16 +100,38 @@ class Pretrained(Model):
     def emissions_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
         lengths = lengths.to(states.device, non_blocking=True)
         hidden = zero_padding(states.transpose(1, 2), lengths, time_axis=1)
+        if self.conformer:
+            return self.conformer(self.dropout(hidden, lengths).transpose(1, 2), lengths)[0]
+        if self.length_adapter:
+            hidden, lengths = (
+                self.length_adapter(hidden, lengths),
+                self.lengths_from_states(lengths),
+            )
         for layer in self.recurrent:
             hidden = layer(self.dropout(hidden, lengths), lengths)
         return self.linear(self.dropout(hidden, lengths))
 
+    def lengths_from_states(self, lengths: Tensor) -> Tensor:
+        shortening = self.conformer or self.length_adapter
+        return shortening.output_lengths(lengths) if shortening else lengths
+
     def output_lengths(self, lengths: Tensor) -> Tensor:
-        return self.encoder.output_lengths(lengths)
+        return self.lengths_from_states(self.encoder.output_lengths(lengths))
 
     def blocks(self) -> list[nn.Module]:
-        return list(self.encoder.layers)
+        return [*self.encoder.layers, *self._head_blocks()]
 
     def half_precision_blocks(self, device: torch.device) -> list[nn.Module]:
         # The encoder has PyTorch's layer norm, which on a CPU refuses half weights.
-        return self.blocks() if device.type == "cuda" else []
+        return self.blocks() if device.type == "cuda" else self._head_blocks()
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        parts = [part for layer in self.encoder.layers for part in compilable(layer)]
+        return [(part, "forward") for part in [*parts, *self._head_blocks()]]
+
+    def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        warnings = self.conformer.speed_warnings(device, dtype) if self.conformer else []
+        return [warning.replace("model.width", "model.hidden_size") for warning in warnings]
+
+    def _head_blocks(self) -> list[nn.Module]:
+        return self.conformer.blocks() if self.conformer else []

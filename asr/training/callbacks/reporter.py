@@ -1,8 +1,11 @@
 """The log lines."""
 
+import math
+
 from asr.evaluation.meters import Tally
 from asr.evaluation.scoring import log_omissions
 from asr.reporting import lines, timing
+from asr.runs.progress import Progress
 from asr.support.errors import shortlist
 from asr.support.log import log
 from asr.system import target_fit
@@ -18,6 +21,7 @@ class Reporter(Callback):
         self._named: set[str] = set()
         self._omitted: dict[str, tuple[int, int]] = {}
         self._has_trained = False
+        self._bottleneck: str | None = None
 
     def on_epoch_start(self, trainer: Trainer) -> None:
         if (epoch := trainer.progress.epoch + 1) % trainer.config.log.every_epochs == 0:
@@ -56,8 +60,8 @@ class Reporter(Callback):
         if result.validation:
             self._log_validation(trainer, result.validation)
         log.info(lines.timing(timing.timer_means(result.timing)))
-        if config.log.timing_table:
-            log.info(f"{timing.table(result.timing)}\n{timing.bottleneck(result.timing)}")
+        log.info(lines.pace(rate, timing.audio_speed(result.timing), _seconds_left(trainer, done)))
+        self._log_table(result.timing, config.log.timing_table)
         for sentence in timing.fallbacks(result.timing):
             log.warning(sentence)
 
@@ -67,6 +71,11 @@ class Reporter(Callback):
             log.info(f"All {progress.updates} updates are done. Raise optim.max_steps to go on.")
         elif not self._has_trained and optim.epochs and progress.epoch >= optim.epochs:
             log.info(f"All {progress.epoch} epochs are done. Raise optim.epochs to go on.")
+
+    def _log_table(self, ranks: list[timing.RankTime], is_asked_for: bool | None) -> None:
+        before, self._bottleneck = self._bottleneck, timing.cause(ranks)
+        is_shown = self._bottleneck != before if is_asked_for is None else is_asked_for
+        (log.info if is_shown else log.debug)(f"{timing.table(ranks)}\n{timing.bottleneck(ranks)}")
 
     def _log_validation(self, trainer: Trainer, validation: Validation) -> None:
         for number, (name, tally) in enumerate(validation.tallies.items()):
@@ -93,3 +102,11 @@ class Reporter(Callback):
                 f"{len(too_long)} training targets were too long for their frames, and left out of "
                 f"the loss{detail}."
             )
+
+
+def _seconds_left(trainer: Trainer, done: Progress) -> float:
+    """If the updates to come take as long as this epoch's."""
+    optim = trainer.config.optim
+    by_epochs = ((optim.epochs or math.inf) - done.epoch - 1) * done.position
+    updates = min(by_epochs, (optim.max_steps or math.inf) - done.updates)
+    return max(updates, 0) * done.seconds / done.position

@@ -11,11 +11,9 @@ import asr
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.model import Pretrained
 from asr.support.errors import InputError
-from tests.helpers import assert_export_matches, save_encoder
+from tests.helpers import LARGE, assert_export_matches, save_encoder
 
 transformers = pytest.importorskip("transformers")
-
-LARGE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}
 
 
 def build(name, **keys):

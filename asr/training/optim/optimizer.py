@@ -9,66 +9,41 @@ import torch
 from torch import Tensor
 
 from asr.config import OptimConfig
+from asr.training.optim.fused import Fused
+from asr.training.optim.muon import Muon
 from asr.training.strategy import Strategy, Tensors
 
 # The loss is a sum over the batch, not a mean, so the scale is lower than is usual.
 _FIRST_LOSS_SCALE = 2.0**8
 _STEPS_BEFORE_DOUBLING = 2000
-# Each optimiser's tensors of a parameter's shape: a checkpoint's name for them, and PyTorch's.
-_SLOTS = {
-    "sgd": {"momentum": "momentum_buffer"},
-    "adamw": {"first_moment": "exp_avg", "second_moment": "exp_avg_sq"},
-}
 
 
 class Optimizer:
-    """Fused SGD or AdamW, with clipping, a moving average and, for fp16, loss scaling.
+    """SGD, AdamW or Muon, with clipping, a moving average and, for fp16, loss scaling.
 
-    Unscaling and clipping are one divisor, which the fused kernel applies as it reads a gradient.
+    Unscaling and clipping are one divisor, which each of them applies as it reads a gradient.
     """
 
     def __init__(self, strategy: Strategy, config: OptimConfig) -> None:
         self.strategy, self.config = strategy, config
         parameters = self._learning()
-        members: dict[tuple[float, float], list[Tensor]] = {}
-        for name, parameter in parameters.items():
-            members.setdefault(strategy.rules[name][:2], []).append(parameter)
-        groups = [
-            {"params": weights, "top_rate": rate, "weight_decay": decay}
-            for (rate, decay), weights in members.items()
+        matrices = [name for name in parameters if strategy.rules[name].by_muon]
+        others = [name for name in parameters if not strategy.rules[name].by_muon]
+        self._parts: list[Muon | Fused] = [
+            kind(strategy, names, config)
+            for kind, names in [(Fused, others), (Muon, matrices)]
+            if names
         ]
-        kind, settings = _kind(config)
-        self._outer, self._local = strategy.optimizers(kind, groups, lr=0.0, fused=True, **settings)
-
-        # Left to the kernel, momentum is uninitialised memory if the first update is skipped.
-        ours = {id(weight) for group in self._local.param_groups for weight in group["params"]}
-        held = {name: (p, self._local.state[p]) for name, p in parameters.items() if id(p) in ours}
-        is_adam = config.optimizer == "adamw"
-        self._slots = {
-            slot: {
-                name: state.setdefault(key, torch.zeros_like(p))
-                for name, (p, state) in held.items()
-            }
-            for slot, key in _SLOTS[config.optimizer].items()
-            if is_adam or config.momentum
-        }
-        self._steps = {
-            name: state.setdefault("step", p.new_zeros(()))
-            for name, (p, state) in held.items()
-            if is_adam
-        }
         self._average = {k: p.detach().clone() for k, p in parameters.items() if config.ema_decay}
 
         self.scales_loss = strategy.system.dtype == torch.float16
         first_scale = _FIRST_LOSS_SCALE if self.scales_loss else 1.0
         self.loss_scale = torch.tensor(first_scale, device=strategy.group.device)
         self._good_steps = torch.zeros_like(self.loss_scale)
-        self.rate = 0.0
+        self.rate = self._rate_factor = 0.0
 
     def set_rate(self, factor: float) -> None:
-        self.rate = self.config.learning_rate * factor
-        for group in self._outer.param_groups:
-            group["lr"] = group["top_rate"] * factor
+        self.rate, self._rate_factor = self.config.learning_rate * factor, factor
 
     @torch.no_grad()
     def step(self, divisor: float, update: int) -> Tensor:
@@ -82,8 +57,8 @@ class Optimizer:
             scale = scale * ((norm + 1e-6) / self.config.max_grad_norm).clamp_min(1)
         # All ranks hold the same averaged gradients, so they decide alike.
         skipped = (~norm.isfinite()).float()
-        self._local.grad_scale, self._local.found_inf = scale, skipped
-        self._outer.step()
+        for part in self._parts:
+            part.step(self._rate_factor, scale, skipped)
         if self.config.ema_decay:
             # A short memory at first, or the average would hold on to the random start.
             decay = min(self.config.ema_decay, update / (update + 9))
@@ -110,23 +85,18 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Whole on rank 0. All ranks must call this."""
-        strategy = self.strategy
-        steps = strategy.group.gather({name: step.item() for name, step in self._steps.items()})
         scaler = [self.loss_scale.item(), self._good_steps.item()] if self.scales_loss else None
         return {
-            **{slot: strategy.gather_state(tensors) for slot, tensors in self._slots.items()},
-            "steps": {name: count for part in steps for name, count in part.items()},
-            "average": strategy.gather_parameters(self._average),
+            **{key: value for part in self._parts for key, value in part.state_dict().items()},
+            "average": self.strategy.gather_parameters(self._average),
             "loss_scaler": scaler,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """What the state lacks, as after a change of optimiser, starts afresh."""
-        for slot, tensors in (self._slots | {"average": self._average}).items():
-            for name in tensors.keys() & state.get(slot, {}).keys():
-                tensors[name].copy_(self.strategy.local_part(state[slot][name]))
-        for name, step in self._steps.items():
-            step.fill_(state.get("steps", {}).get(name, 0))
+        for part in self._parts:
+            part.load_state_dict(state)
+        self.strategy.take_local_parts(self._average, state.get("average", {}))
         if self.scales_loss and state.get("loss_scaler"):
             self.loss_scale.fill_(state["loss_scaler"][0])
             self._good_steps.fill_(state["loss_scaler"][1])
@@ -143,9 +113,3 @@ class Optimizer:
             own = parameters[name].clone()
             parameters[name].copy_(average)
             average.copy_(own)
-
-
-def _kind(config: OptimConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW, {"betas": tuple(map(float, config.betas)), "eps": config.epsilon}
-    return torch.optim.SGD, {"momentum": config.momentum}

@@ -1,0 +1,46 @@
+"""What the registry holds for each model: the keys of `model`, and a builder."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, PositiveInt
+
+from asr.config import DataConfig
+from asr.config.section import Entry
+from asr.models.base import Model, RawAudio
+
+
+class ModelEntry(Entry):
+    """Its methods answer what the trainer must know before the model is built."""
+
+    builder: ClassVar[Callable[..., Model]]  # Takes the numbers of features and classes, then keys.
+    free_keys: ClassVar[tuple[str, ...]] = ("dropout",)
+
+    def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
+        """Without `download`, pretrained weights are left random, for a checkpoint to fill."""
+        return type(self).builder(num_features, num_classes, **self.settings())
+
+    def resolved(self, data: DataConfig, saved_keys: dict[str, Any]) -> Self:
+        """With all that is left to a run's start filled in, from `saved_keys` if it continues."""
+        return self
+
+    def raw_audio(self) -> RawAudio | None:
+        """How the model takes its audio, or None if it takes log-mel features."""
+        return None
+
+    def published_tokens(self) -> list[str] | None:
+        """Those of a CTC head that the model comes with, which the run's tokens must start with."""
+        return None
+
+    def schedule_of(self, parameter: str) -> tuple[float, float]:
+        """The factor on a parameter's rate, and the updates for which it stays frozen."""
+        return 1.0, 0.0
+
+
+def _odd(size: int) -> int:
+    if size % 2 == 0:
+        raise ValueError(f"it must be odd to keep a block's shape, such as {size + 1}")
+    return size
+
+
+Odd = Annotated[PositiveInt, AfterValidator(_odd)]

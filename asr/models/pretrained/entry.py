@@ -1,0 +1,148 @@
+"""The keys of `model` for a pretrained encoder."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from asr.config import DataConfig
+from asr.config.section import Probability
+from asr.models.base import Model, RawAudio
+from asr.models.entry import ModelEntry, Odd
+from asr.models.pretrained.adapters import is_bottleneck, is_low_rank
+from asr.models.pretrained.hub import Architecture
+from asr.models.pretrained.model import Pretrained
+from asr.support.errors import InputError
+
+_NOT_THE_MODULES = {"name", "language", "frozen", "unfreeze_after", "rate_ratio", "architecture"}
+
+
+class PretrainedConfig(ModelEntry):
+    free_keys = ("dropout", "name", "frozen", "unfreeze_after", "rate_ratio")
+    name: Annotated[str, Field(min_length=1)]
+    """A Whisper, w2v-BERT or wav2vec 2.0 family model: its Hugging Face name, or a folder."""
+    language: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
+    """The language whose adapters an MMS model takes, such as `quy`."""
+    layer: NonNegativeInt | Literal["last", "weighted"] = "last"
+    """What the head reads: `last`, a layer's number (0 is the first one's input) or `weighted`."""
+    head: Literal["linear", "blstm", "conformer", "published"] = "linear"
+    """A new `linear`, `blstm` or `conformer` one, or the model's `published` CTC head."""
+    hidden_size: PositiveInt = 256
+    """The BLSTM's units a direction, or the conformer's width."""
+    num_layers: PositiveInt = 2
+    """The BLSTM's layers, or the conformer's blocks."""
+    num_heads: PositiveInt = 4
+    """The conformer's attention heads."""
+    expansion: PositiveInt = 4
+    """The conformer's feed-forward layers are this many times as wide."""
+    kernel_size: Odd = 15
+    """Of the conformer's depthwise convolution."""
+    subsampling: PositiveInt = 1
+    """The encoder's frames that make one of the conformer's."""
+    dropout: Probability = 0.1
+    """In the head. An encoder that is trained has it too."""
+    frozen: bool = True
+    """Keep the encoder's own weights as they are. Its first convolutions stay so in any case."""
+    unfreeze_after: PositiveInt | None = None
+    """Keep the encoder frozen for this many updates, and then train it."""
+    lora_rank: PositiveInt | None = None
+    """Train low-rank adapters of this rank beside the linear layers of the encoder's blocks."""
+    adapters: bool = False
+    """Train MMS's own bottleneck adapters, or new ones in an encoder such as XLS-R."""
+    rate_ratio: NonNegativeFloat = 1.0
+    """The rate of the encoder and its adapters over the head's."""
+    architecture: str | None = None
+    """Filled in when a run starts, so that its folder needs no download."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.head == "published" and self.layer != "last":
+            raise ValueError("the published head reads the last layer, so remove model.layer")
+        if self.head == "conformer" and self.hidden_size % (2 * self.num_heads):
+            raise ValueError(
+                f"hidden_size must be a multiple of {2 * self.num_heads}, twice num_heads"
+            )
+        if self.head != "conformer" and self.subsampling > 1:
+            raise ValueError("subsampling needs model.head set to conformer")
+        return self
+
+    def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
+        keys = self.model_dump(exclude=_NOT_THE_MODULES)
+        return Pretrained(
+            self._architecture(), self.name if download else None, num_classes, **keys
+        )
+
+    def resolved(self, data: DataConfig, saved_keys: dict[str, Any]) -> Self:
+        known = self.architecture or saved_keys.get("architecture")
+        if not (known and self._is_described_by(Architecture.from_json(known))):
+            known = Architecture.fetch(self.name, self.language, self.head == "published").to_json()
+        entry = self.model_copy(update={"architecture": known})
+        if (rate := entry._architecture().sample_rate) != data.sample_rate:
+            raise InputError(f"{self.name} takes audio at {rate} Hz. Set data.sample_rate to that.")
+        learns = self._frozen_for() < math.inf or self.lora_rank or self.adapters
+        if data.cache_features and (learns or self.layer == "weighted"):
+            raise InputError(
+                "data.cache_features keeps one layer of an encoder that stays frozen. Turn it off "
+                "to train the encoder or adapters in it, or to learn a weighted sum of its layers."
+            )
+        return entry
+
+    def raw_audio(self) -> RawAudio:
+        architecture = self._architecture()
+        config = architecture.config()
+        steps = architecture.encoder.steps_of(config)
+        return RawAudio(architecture.sample_rate, architecture.normalise, steps, config.hidden_size)
+
+    def published_tokens(self) -> list[str] | None:
+        return self._architecture().tokens if self.head == "published" else None
+
+    def schedule_of(self, parameter: str) -> tuple[float, float]:
+        if not parameter.startswith("encoder."):
+            return super().schedule_of(parameter)
+        is_adapter = is_low_rank(parameter) or (self.adapters and is_bottleneck(parameter))
+        return self.rate_ratio, 0 if is_adapter else self._frozen_for()
+
+    def _frozen_for(self) -> float:
+        return self.unfreeze_after or (math.inf if self.frozen else 0)
+
+    def _architecture(self) -> Architecture:
+        return Architecture.from_json(self.architecture or "")
+
+    def _is_described_by(self, architecture: Architecture) -> bool:
+        """A config that was copied from a run may since name another head or language."""
+        has_tokens = bool(architecture.tokens) or self.head != "published"
+        return has_tokens and architecture.language == self.language
+
+
+def fine_tuning_config(name: str) -> dict[str, Any]:
+    """The config of a converted model, which goes on training it gently once it has a corpus."""
+    return {
+        "data": {
+            "dataset": "auto",
+            "data_path": "data",
+            "augment": {
+                "frequency_width": 64,
+                "time_masks": 4,
+                "time_width": 10,
+                "time_share": 0.02,
+            },
+        },
+        "model_type": "pretrained",
+        "model": {
+            "name": name,
+            "head": "published",
+            "frozen": False,
+            "rate_ratio": 0.1,
+            "dropout": 0.05,
+        },
+        "optim": {
+            "batch_seconds": 60,
+            "epochs": 1,
+            "optimizer": "adamw",
+            "learning_rate": 1e-4,
+            "schedule": "linear",
+            "warmup_steps": 50,
+            "max_grad_norm": 1,
+            "precision": "auto",
+        },
+    }

@@ -1,0 +1,1 @@
+"""From gradients to updates: the optimisers and the schedule."""
