@@ -67,6 +67,24 @@ def test_the_log_lines_and_records_are_the_documented_ones(project):
     assert (last["train"]["utterances"], last["validation"]["utterances"]) == (17, 5)
 
 
+@pytest.mark.parametrize(
+    ("asked", "shown"), [("null", [1, 3]), ("true", [1, 2, 3, 4]), ("false", [])]
+)
+def test_the_timing_table_shows_when_it_is_news_and_the_log_file_has_all(project, asked, shown):
+    slow = project.module("time.sleep(0.03)")
+    slower = project.callback(
+        "after_step", "__import__('time').sleep(0.3 * (trainer.progress.epoch > 1))"
+    )
+    settings = ["optim.epochs=4", "optim.learning_rate=2e-4", "data.num_samples=8"]
+    output = project.train(slow, slower, *settings, f"log.timing_table={asked}")
+    epochs = output.split("started. ")[1:]
+    assert [number for number, text in enumerate(epochs, 1) if "Bottleneck" in text] == shown
+    assert re.search(r"^Learning rate 0.0001, [\d,]+ s of audio a second", epochs[1], re.MULTILINE)
+    assert "left" in epochs[2] and "left" not in epochs[3] and "rate 2.5e-05" in epochs[3]
+    assert 2 in shown or len(epochs[1].splitlines()) == 6
+    assert (project.folder / "run/train.log").read_text(encoding="utf-8").count("Bottleneck") == 4
+
+
 @pytest.mark.parametrize("criterion", ["ctc", "asg"])
 def test_it_learns_and_keeps_the_weights_with_the_best_cer(project, criterion):
     settings = [

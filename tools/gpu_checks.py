@@ -54,18 +54,34 @@ _MODELS: dict[str, dict[str, Any]] = {
         "criterion": {"blank": "optional", "ngram": 2},
     },
     "pretrained": {"model": {"head": "blstm", "hidden_size": 32, "dropout": 0, "frozen": False}},
+    "whisper with Muon": {
+        "model_type": "pretrained",
+        "model": {
+            "head": "conformer",
+            "hidden_size": 32,
+            "num_heads": 2,
+            "dropout": 0,
+            "lora_rank": 4,
+        },
+        "data": {"augment": {"consistency_weight": 0.2}},
+        "optim": {"optimizer": "muon"},
+    },
 }
 # Of a loss. Without its updates, a run would be off by several times the loosest of these.
 _TOLERANCES = {"fp32": 0.01, "bf16": 0.05, "fp16": 0.05}
 _SAVE_ENCODER = """
 import sys, torch, transformers
 torch.manual_seed(0)
-config = transformers.Wav2Vec2Config(
+whisper = transformers.WhisperConfig(
+    d_model=32, encoder_layers=2, encoder_attention_heads=2, encoder_ffn_dim=64, decoder_layers=0,
+)
+wav2vec2 = transformers.Wav2Vec2Config(
     hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64,
     conv_dim=[16] * 3, conv_kernel=[20, 8, 8], conv_stride=[10, 4, 8],
     num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2,
 )
-transformers.Wav2Vec2Model(config).save_pretrained(sys.argv[1])
+config = whisper if sys.argv[2].startswith("whisper") else wav2vec2
+transformers.AutoModel.from_config(config).save_pretrained(sys.argv[1])
 """
 _WRITE_DIGITS = """
 import sys
@@ -113,7 +129,8 @@ class Checks:
         for precision, model in itertools.product(_TOLERANCES, _MODELS):
             checks[f"{model} in {precision}"] = partial(self._precision, model, precision)
         backend = "NCCL" if self.device == "cuda" else "gloo"
-        for strategy, model in itertools.product(["ddp", "zero", "fsdp"], ["rnn", "conformer"]):
+        shared = ["rnn", "conformer", "whisper with Muon"]
+        for strategy, model in itertools.product(["ddp", "zero", "fsdp"], shared):
             checks[f"{model} under {strategy}, on {backend}"] = partial(
                 self._strategy, model, strategy
             )
@@ -179,19 +196,18 @@ class Checks:
 
     def _flags(self, model: str) -> list[str]:
         def write_config() -> Path:
-            keys = _MODELS[model]
-            if model == "pretrained":
+            keys: dict[str, Any] = {"model_type": model, "data": {}, "optim": {}} | _MODELS[model]
+            if keys["model_type"] == "pretrained":
                 if not importlib.util.find_spec("transformers"):
                     raise Skipped("it needs transformers")
-                self.python("-c", _SAVE_ENCODER, str(self.folder / "encoder"))
-                keys = {"model": keys["model"] | {"name": str(self.folder / "encoder")}}
+                self.python("-c", _SAVE_ENCODER, str(self.folder / model), model)
+                keys["model"] = keys["model"] | {"name": str(self.folder / model)}
             data = {"dataset": "digits", "data_path": str(self.folder / "digits")}
             data |= {"cache_dir": str(self.folder / "cache")}
             optim = {"batch_size": 19, "epochs": 3, "optimizer": "adamw", "learning_rate": 0.002}
             config = keys | {
-                "model_type": model,
-                "data": data | {"num_features": 32, "num_samples": 150},
-                "optim": optim | {"max_grad_norm": 5, "tf32": False},
+                "data": data | {"num_features": 32, "num_samples": 150} | keys["data"],
+                "optim": optim | {"max_grad_norm": 5, "tf32": False} | keys["optim"],
             }
             (path := self.folder / f"{model}.json").write_text(json.dumps(config), encoding="utf-8")
             return path

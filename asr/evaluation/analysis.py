@@ -8,6 +8,7 @@ from asr.data.batching.examples import CorpusExamples
 from asr.data.corpus.splits import EVERYTHING
 from asr.data.dataset import Data
 from asr.evaluation.meters import ScoredUtterance, Tally
+from asr.runs.run_folder import results_name
 from asr.support.files import as_json, write_atomically, writing
 from asr.text import mistakes
 
@@ -17,8 +18,7 @@ _WORST = 20
 
 
 def results_folder(run: Path, split: str) -> Path:
-    # A split may be named by a file's path, which must not lead out of the run folder.
-    return run / "eval" / (Path(split).name.strip(".") or "split")
+    return run / "eval" / results_name(split)
 
 
 def describe_data(data: Data, split: str) -> dict[str, Any]:

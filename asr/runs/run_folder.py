@@ -159,6 +159,11 @@ class RunFolder:
             write_weights(self.path, state["best_weights"], best=True)
 
 
+def results_name(split: str) -> str:
+    """Its folder under `eval`. A split may be named by a path, which must not lead out of there."""
+    return Path(split).name.strip(".") or "split"
+
+
 def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
 

@@ -1,6 +1,7 @@
 """Gather what a report shows of each run. Nothing that a run's config names is imported or run."""
 
 import io
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,14 @@ from asr.config import Config
 from asr.criteria.registry import criterion_entry
 from asr.data import audio
 from asr.data.utterance import Audio
-from asr.reporting.page.model import Run, Transitions
+from asr.reporting.page.model import Run, SplitErrors, Transitions
 from asr.reporting.records import read_records
+from asr.runs.run_folder import results_name
 from asr.runs.weights import load_safely, weights_path
 from asr.support.errors import InputError
-from asr.support.files import read_json
+from asr.support.files import read_json, read_lines
 from asr.system.config import load_config
-from asr.text import Preprocessor
+from asr.text import Preprocessor, mistakes
 
 _WORST = 8
 _CLIP_RATE, _CLIP_SECONDS = 16_000, 30
@@ -42,20 +44,40 @@ def _summarise(folder: Path, name: str, with_audio: bool) -> Run:
     config = load_config(folder / "config.json")
     run = Run(name, config.model_dump(), read_records(folder))
     run.transitions = _transitions(folder, config)
-    analyses = sorted(folder.glob("eval/*/analysis.json"), key=lambda path: path.stat().st_mtime)
-    sources = [*folder.glob("worst.json"), *analyses]
     try:
-        run.evaluations = [read_json(path) | {"split": path.parent.name} for path in analyses]
-        if sources:
-            newest = read_json(max(sources, key=lambda path: path.stat().st_mtime))
-            run.worst_split, run.worst = newest["split"], newest["worst"][:_WORST]
-        for row in run.worst:
+        run.splits = _splits(folder, config)
+        for row in (row for split in run.splits for row in split.worst):
+            row["characters"] = mistakes.align_within_words(row["reference"], row["hypothesis"])
             row["clip"] = _clip(row["audio"]) if with_audio else None
         if (folder / "provenance.json").exists():
             run.start = read_json(folder / "provenance.json")["starts"][-1]
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{folder} has a damaged JSON file ({error!r}). Copy it again.") from None
     return run
+
+
+def _splits(folder: Path, config: Config) -> list[SplitErrors]:
+    validated = [results_name(name) for name in config.evaluation.validation_sets]
+    splits = {}
+    for path in sorted(folder.glob("eval/*/analysis.json")):
+        name, analysis = path.parent.name, read_json(path)
+        rows = [row for listed in path.parent.glob("hypotheses.jsonl") for row in _rows(listed)]
+        confusions = mistakes.confusions(rows, list)
+        splits[name] = SplitErrors(
+            name, name in validated, analysis["worst"][:_WORST], analysis, confusions
+        )
+    if (latest := folder / "worst.json").exists():
+        found = read_json(latest)
+        name = results_name(found["split"])
+        split = splits.setdefault(name, SplitErrors(name, True, []))
+        evaluated = folder / "eval" / name / "analysis.json"
+        if not split.analysis or latest.stat().st_mtime > evaluated.stat().st_mtime:
+            split.worst = found["worst"][:_WORST]
+    return sorted(splits.values(), key=lambda split: not split.is_validation)
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for _, line in read_lines(path)]
 
 
 def _clip(place: dict[str, Any] | None) -> bytes | None:

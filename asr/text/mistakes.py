@@ -33,6 +33,22 @@ def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[
     return pairs
 
 
+def align_within_words(reference: str, hypothesis: str) -> list[list[AlignedPair]]:
+    """An alignment of the characters, in groups that end where both texts have a space."""
+    pairs = align(reference, hypothesis, list)
+    groups = itertools.groupby(pairs, key=lambda pair: pair == (" ", " "))
+    return [list(group) for is_space, group in groups if not is_space]
+
+
+def confusions(rows: Sequence[Row], split: Splitter) -> list[dict[str, Any]]:
+    """The commonest."""
+    counts = collections.Counter(pair for pair in _pairs(rows, split) if pair[0] != pair[1])
+    return [
+        {"reference": old, "hypothesis": new, "count": count}
+        for (old, new), count in counts.most_common(_CONFUSIONS)
+    ]
+
+
 def kinds(pairs: Sequence[AlignedPair]) -> dict[str, int]:
     deletions, insertions = (sum(pair[side] is None for pair in pairs) for side in (1, 0))
     wrong = sum(old != new for old, new in pairs)
@@ -68,8 +84,6 @@ def worst(rows: Sequence[Row], count: int, counted: Splitter, shown: Splitter) -
 
 def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     counted, shown = counted_and_shown(row["reference"] for row in rows)
-    pairs = {split: _pairs(rows, split) for split in {counted, shown}}
-    confusions = collections.Counter(pair for pair in pairs[shown] if pair[0] != pair[1])
     by_speaker = collections.defaultdict(list)
     for row in rows:
         by_speaker[row["speaker"]].append(row)
@@ -82,15 +96,12 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     return {
         "headline": "cer" if counted is list else "wer",
         **_totals(rows),
-        **kinds(pairs[counted]),
+        **kinds(_pairs(rows, counted)),
         "wer_interval": interval(*_counts(rows, str.split)),
         "cer_interval": interval(*_counts(rows, list)),
         "by_speaker": {name: _totals(own) for name, own in sorted(by_speaker.items()) if name},
         "by_duration": {name: _totals(own) for name, own in by_duration.items() if own},
-        "confusions": [
-            {"reference": old, "hypothesis": new, "count": count}
-            for (old, new), count in confusions.most_common(_CONFUSIONS)
-        ],
+        "confusions": confusions(rows, shown),
         "worst": worst(rows, num_worst, counted, shown),
     }
 

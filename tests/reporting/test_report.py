@@ -1,8 +1,9 @@
+import re
 import shutil
 
 import pytest
 
-from tests.helpers import read_rows, write_corpus, write_rows
+from tests.helpers import read_json, read_rows, write_corpus, write_rows
 
 pytest.importorskip("matplotlib")
 ATTACK = "<script>document.title='$x^$'</script>"
@@ -49,6 +50,10 @@ def test_the_report_in_a_browser(page_path):
             "async audio => { audio.muted = true; await audio.play(); return audio.duration }",
         )
         assert seconds > 0.1
+        shown = page.locator(".utterance .words:visible").first
+        assert page.is_checked("#by-characters")  # Nearly every word is wrong.
+        assert {len(cell) for cell in shown.locator("span").all_inner_texts()} == {1}
+        page.click("label[for=by-words]")
         text = page.inner_text("body")
         assert all(literal in text for literal in (ATTACK, "<img src=x>", "$a^$ & <b>"))
         assert page.locator("script").count() == 0 and page.title().startswith("asr report")
@@ -74,3 +79,21 @@ def test_a_run_without_transitions_needs_no_tokens_for_its_report(project):
     (project.folder / "run/text.json").write_text("{", encoding="utf-8")
     project.call("report", project.folder / "run", "--output", project.folder / "report.html")
     assert "worst utterances" in (project.folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_validation_and_test_each_keep_their_own_scores_and_utterances(project):
+    run, path = project.folder / "run", project.folder / "report.html"
+    project.train()
+    project.call("evaluate", "--checkpoint_path", run, "--split", "test")
+    project.call("report", run, "--output", path)
+    page = path.read_text(encoding="utf-8")
+    _, validation, test = page.split("<details class=")
+    assert validation.startswith('"validation"') and test.startswith('"test"')
+    names = [set(re.findall(r'class="name">([a-z]+)\d', part)) for part in (validation, test)]
+    assert names == [{"validation"}, {"test"}]
+    summary = read_json(run / "eval/test/summary.json")
+    cells = re.search(r'<td class="validation">(.*)<td class="test">(.*?)</table>', page, re.DOTALL)
+    assert "CER" not in cells[1] and f"CER {summary['cer']:.2f} (" in cells[2]
+    wrong = re.findall(r'<span class="by-characters">(\d+)', test)
+    assert sum(map(int, wrong)) == summary["character_errors"]
+    assert "confusions by-characters" in test

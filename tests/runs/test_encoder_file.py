@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import asr
-from tests.helpers import contents, read_json
+from tests.helpers import ROOT, contents, read_json
 
 
 def encoder_names(weights):
@@ -71,3 +71,16 @@ def test_a_lost_encoder_costs_no_checkpoint_and_the_advice_mends_it(project, enc
     project.train(*encoder[1], "optim.max_steps=1", run="new")
     shutil.copy(project.folder / "new/encoder.checkpoint", path)
     assert "Epoch 3 complete" in project.train(*encoder[1], "optim.epochs=3", "--restore")
+
+
+@pytest.mark.parametrize(("name", "version"), [("run-pretrained-1", 1), ("run-encoder-2", 2)])
+def test_a_stored_run_continues_in_its_own_layout(project, corpus, name, version):
+    """Commit 24a6322 wrote the first, whose `model.checkpoint` holds the encoder."""
+    pytest.importorskip("transformers")
+    run = shutil.copytree(ROOT / "tests/fixtures" / name, project.folder / "run")
+    project.config, before = ROOT / "tests/fixtures" / name / "config.json", project.weights()
+    project.train("--restore", f"data.data_path={corpus}", "optim.epochs=2")
+    assert read_json(project.checkpoints()[-1] / "manifest.json")["version"] == version
+    assert bool(encoder_names(torch.load(run / "model.checkpoint"))) == (version == 1)
+    after = project.weights()
+    assert [name for name in before if before[name].equal(after[name])] == encoder_names(before)

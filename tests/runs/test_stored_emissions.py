@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from asr.runs import checkpoints
 from asr.system.config import load_config
 from asr.system.system import System
 from asr.text import Preprocessor
@@ -24,8 +25,11 @@ def test_every_stored_run_is_pinned():
 @torch.no_grad()
 def test_a_stored_run_gives_the_emissions_and_loss_that_its_release_gave(name):
     run = FIXTURES / name
-    system = System(load_config(run / "config.json"), Preprocessor.load(run)).eval()
-    system.load_state_dict(torch.load(next(run.glob("checkpoints/*/state.pt")))["weights"])
+    config = load_config(run / "config.json")
+    if config.model_type == "pretrained":
+        pytest.importorskip("transformers")
+    system = System(config, Preprocessor.load(run)).eval()
+    system.load_state_dict(checkpoints.load(next(run.glob("checkpoints/*")))["weights"])
     features = system.frontend.alone(CHIRP_AND_NOISE.astype(np.float32))[None]
     emissions, lengths = system.model(features, torch.tensor(features.shape[2:]))
     np.testing.assert_allclose(emissions[0], PINNED[name]["emissions"], atol=5e-5)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from asr.criteria import CTC
 from asr.distributed import device
 from asr.support.native import gpu
-from tests.helpers import CONFORMER, RNN
+from tests.helpers import CONFORMER, RNN, save_encoder
 
 
 class HostRead(Exception):
@@ -55,6 +55,21 @@ def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(assemble, re
     )
     with pytest.raises(HostRead), NoHostReads():
         trainer.step(updates[1], 2, [])
+
+
+@pytest.mark.parametrize("family", [None, "Whisper", "Wav2Vec2Bert"])
+def test_muon_with_two_views_reads_nothing_on_the_host(assemble, tmp_path, family):
+    model = [*CONFORMER, "model.self_conditioning=true"]
+    if family:
+        save_encoder(tmp_path / "encoder", family)
+        keys = {"name": str(tmp_path / "encoder"), "head": "conformer", "hidden_size": 8}
+        model = ["model_type=pretrained", f"model={json.dumps(keys | {'lora_rank': 2})}"]
+    settings = ["optim.optimizer=muon", "optim.weight_decay=0.1", "optim.precision=bf16"]
+    trainer, updates = assemble(*model, *settings, "data.augment.consistency_weight=0.2")
+    with NoHostReads():
+        trainer.step(updates[0], 1, [])
+    assert not trainer.meter.take().skipped
+    assert any(map(torch.any, trainer.optimizer.state_dict()["muon_momentum"].values()))
 
 
 @pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])

@@ -14,12 +14,21 @@ class Transitions(NamedTuple):
 
 
 @dataclass
+class SplitErrors:
+    """Where a run goes wrong on one split."""
+
+    name: str
+    is_validation: bool  # Whether the run chose its best weights by it, or was tuned on it.
+    worst: list[dict[str, Any]]  # Each with its `alignment` by words, and one by `characters`.
+    analysis: dict[str, Any] | None = None  # An evaluation's; training's validation leaves none.
+    character_confusions: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
 class Run:
     name: str
     config: dict[str, Any]
     records: list[Record]
     start: dict[str, Any] | None = None  # The last entry of its provenance.
-    evaluations: list[dict[str, Any]] = field(default_factory=list)
-    worst_split: str = ""
-    worst: list[dict[str, Any]] = field(default_factory=list)
+    splits: list[SplitErrors] = field(default_factory=list)  # Those for validation first.
     transitions: Transitions | None = None

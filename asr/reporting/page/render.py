@@ -13,6 +13,7 @@ from asr.reporting.page import plots
 from asr.reporting.page.model import Run
 from asr.reporting.records import best_validation
 from asr.reporting.timing import fallbacks
+from asr.text.mistakes import AlignedPair
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -22,7 +23,7 @@ def render(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"data_url": _data_url, "number": _number}
+    environment.filters |= {"data_url": _data_url, "number": _number, "wrong": _wrong}
     return environment.get_template("page.html").render(
         runs=runs,
         differences=_differences(runs),
@@ -32,6 +33,7 @@ def render(runs: Sequence[Run]) -> str:
         heat_map=plots.heat_map,
         colour=plots.colour,
         best_validation=best_validation,
+        by_characters=_words_say_little(runs),
     )
 
 
@@ -46,6 +48,16 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
         for key in keys
     }
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def _words_say_little(runs: Sequence[Run]) -> bool:
+    """Where a third of the words are wrong, it is their letters that show what happened."""
+    bests = filter(None, (best_validation(run.records) for run in runs))
+    return min((best["validation"]["wer"] for best in bests), default=0) > 100 / 3
+
+
+def _wrong(words: list[list[AlignedPair]]) -> int:
+    return sum(said != heard for word in words for said, heard in word)
 
 
 def _fallbacks(run: Run) -> list[str]:

@@ -29,11 +29,9 @@ class Optimizer:
         parameters = self._learning()
         matrices = [name for name in parameters if strategy.rules[name].by_muon]
         others = [name for name in parameters if not strategy.rules[name].by_muon]
-        self._parts: list[Muon | Fused] = [
-            kind(strategy, names, config)
-            for kind, names in [(Fused, others), (Muon, matrices)]
-            if names
-        ]
+        self._parts: list[Muon | Fused] = [Fused(strategy, others, config)] if others else []
+        if matrices:
+            self._parts.append(Muon(strategy, matrices, config))
         self._average = {k: p.detach().clone() for k, p in parameters.items() if config.ema_decay}
 
         self.scales_loss = strategy.system.dtype == torch.float16
