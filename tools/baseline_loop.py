@@ -1,7 +1,7 @@
 """The loop that a PyTorch user would write for a recipe. It prints each epoch's seconds.
 
-Stock layers under autocast at the recipe's precision, length-sorted batches, features computed per
-item in a DataLoader, `ctc_loss`, and error counts in every step.
+Stock layers under autocast at the recipe's precision, PyTorch's own optimisers, length-sorted
+batches, features computed per item in a DataLoader, `ctc_loss`, and error counts in every step.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from asr.config import Config
+from asr.config import Config, OptimConfig
 from asr.data.dataset import Data
 from asr.distributed.device import compute_dtype
 from asr.system.config import load_config
@@ -68,18 +68,30 @@ def collate(items: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, list[Te
     return padded, torch.tensor([len(frames) for frames in features]), list(targets)
 
 
+def optimizers_of(model: nn.Module, optim: OptimConfig) -> list[torch.optim.Optimizer]:
+    rate = optim.learning_rate
+    if optim.optimizer == "sgd":
+        return [torch.optim.SGD(model.parameters(), rate, optim.momentum)]
+    if optim.optimizer == "adamw":
+        return [torch.optim.AdamW(model.parameters(), rate)]
+    matrices, rest = [], []
+    for name, parameter in model.named_parameters():
+        is_in_block = name.startswith(("layers.", "tds."))
+        (matrices if is_in_block and parameter.ndim == 2 else rest).append(parameter)
+    muon = torch.optim.Muon(matrices, rate, adjust_lr_fn="match_rms_adamw")
+    return [muon, torch.optim.AdamW(rest, rate)]
+
+
 def train(config: Config, device: torch.device) -> None:
     speech, optim = Speech(config), config.optim
     blank, dtype = len(speech.tokens), compute_dtype(optim.precision, device)
     kind: Any = {"tds": StockTDS, "conformer": StockConformer}[config.model_type]
     model = kind(config.data.num_features, blank + 1, **config.model).to(device)
-    optimizer: torch.optim.Optimizer
-    if optim.optimizer == "sgd":
-        optimizer = torch.optim.SGD(model.parameters(), optim.learning_rate, optim.momentum)
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), optim.learning_rate)
-    updates = max(optim.warmup_steps, 1)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / updates, 1))
+    optimizers, updates = optimizers_of(model, optim), max(optim.warmup_steps, 1)
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / updates, 1))
+        for optimizer in optimizers
+    ]
     batches = speech.batches(optim.batch_size, optim.batch_seconds)
     workers = 0 if device.type == "cpu" else 8
     for _ in range(optim.epochs or 1):
@@ -94,11 +106,12 @@ def train(config: Config, device: torch.device) -> None:
             spelled = torch.cat(targets).to(device), frames, sizes, blank
             losses = [F.ctc_loss(scores, *spelled, zero_infinity=True) for scores in log_probs]
             loss = torch.stack(losses).mean()
-            optimizer.zero_grad()
+            model.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), optim.max_grad_norm or 1e9)
-            optimizer.step()
-            schedule.step()
+            for optimizer, schedule in zip(optimizers, schedules):
+                optimizer.step()
+                schedule.step()
             total += loss.item()
             paths = log_probs[-1].argmax(-1).T.tolist()
             for path, count, target in zip(paths, frames.tolist(), targets):

@@ -141,6 +141,7 @@ class StockConformer(nn.Module):
         subsampling_channels: int,
         dropout: float,
         intermediate_layers: Sequence[int],
+        self_conditioning: bool = False,
         **_: Any,
     ) -> None:
         super().__init__()
@@ -153,6 +154,7 @@ class StockConformer(nn.Module):
             for _ in range(num_layers)
         )
         self.dropout, self.linear = nn.Dropout(dropout), nn.Linear(width, classes)
+        self.conditioning = nn.Linear(classes, width) if self_conditioning else None
 
     def forward(self, features: Tensor, lengths: Tensor) -> list[Tensor]:
         hidden = self.dropout(self.subsampling(features))
@@ -165,4 +167,6 @@ class StockConformer(nn.Module):
             hidden = block(hidden, is_audio, cos, sin)
             if number in self.scored:
                 emissions.append(self.linear(hidden))
+                if self.conditioning and number < len(self.layers):
+                    hidden = hidden + self.conditioning(emissions[-1].softmax(-1))
         return emissions

@@ -27,7 +27,9 @@ def convert(name: str, output: Path, overrides: Sequence[str], overwrite: bool) 
     weights = [weights_path(output, best=best) for best in (True, False)]
     refuse_to_replace([*weights, encoder_path(output), folder.config], overwrite)
 
-    config = resolve(parse_config(fine_tuning_config(name), overrides, "--override"))
+    # A config must name a corpus. This one is not there, so a command that reads it asks for one.
+    raw = fine_tuning_config(name, str(output / "your-corpus"))
+    config = resolve(parse_config(raw, overrides, "--override"))
     if not (tokens := model_entry(config).published_tokens()):
         raise InputError(
             "--override: asr.convert keeps the model's head, so leave model.head alone."

@@ -79,10 +79,13 @@ def test_the_benchmarks_baseline_is_the_same_network():
     torch.testing.assert_close(ours(features)[0], stock(features, None)[0], rtol=1e-4, atol=1e-4)
 
 
-def test_the_conformer_has_the_emissions_and_gradients_of_stock_layers():
+@pytest.mark.parametrize("conditioned", [False, True])
+def test_the_conformer_has_the_emissions_and_gradients_of_stock_layers(conditioned):
     torch.manual_seed(0)
     keys = (8, 5, 16, 2, 2, 2, 5, 4, 3, 0.0, [1])
-    ours, stock = Conformer(*keys), StockConformer(*keys)
+    ours, stock = (
+        kind(*keys, self_conditioning=conditioned) for kind in (Conformer, StockConformer)
+    )
     for parameter in ours.parameters():
         parameter.detach().add_(0.1 * torch.randn_like(parameter))
     stock.load_state_dict(ours.state_dict())

@@ -114,12 +114,12 @@ class PretrainedConfig(ModelEntry):
         return has_tokens and architecture.language == self.language
 
 
-def fine_tuning_config(name: str) -> dict[str, Any]:
+def fine_tuning_config(name: str, data_path: str) -> dict[str, Any]:
     """The config of a converted model, which goes on training it gently once it has a corpus."""
     return {
         "data": {
             "dataset": "auto",
-            "data_path": "data",
+            "data_path": data_path,
             "augment": {
                 "frequency_width": 64,
                 "time_masks": 4,

@@ -1,0 +1,37 @@
+"""The commands of docs/first_model.md, as they stand there, on a tiny encoder."""
+
+import shlex
+import shutil
+
+import pytest
+
+from tests.helpers import code_blocks, read_rows, save_encoder, write_text
+
+
+@pytest.mark.slow
+def test_the_guide_leads_from_recordings_to_transcripts(project, corpus, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    speaker = project.folder / "recordings/speaker1"
+    speaker.mkdir(parents=True)
+    rows = read_rows(corpus / "train.json")
+    for row in rows:
+        shutil.copy(corpus / row["audio"], speaker)
+        write_text((speaker / row["audio"]).with_suffix(".txt"), row["text"])
+    # A folder of that name comes before the hub's model.
+    save_encoder(project.folder / "openai/whisper-small", "Whisper", max_source_positions=100)
+    script = "".join(code_blocks("first_model.md", "sh"))
+    config = script.partition("<<'END'\n")[2].partition("END\n")[0]
+    write_text(project.folder / "mine.yaml", config.replace("epochs: 20", "epochs: 2"))
+
+    outputs = {}
+    for line in script.splitlines():
+        if line.startswith("python -m asr."):
+            command, *words = shlex.split(line.removeprefix("python -m asr."))
+            outputs[command] = project.call(command, *words)
+
+    assert list(outputs) == ["check", "train", "evaluate", "report", "transcribe"]
+    first, second = project.epochs("runs/mine")
+    assert second["train"]["loss"] < first["train"]["loss"]
+    assert "CER" in outputs["evaluate"]
+    assert "mine" in (project.folder / "mine.html").read_text(encoding="utf-8")
+    assert all(row["audio"] in outputs["transcribe"] for row in rows)
