@@ -1,5 +1,6 @@
 """The commands of docs/first_model.md, as they stand there, on a tiny encoder."""
 
+import re
 import shlex
 import shutil
 
@@ -21,7 +22,7 @@ def test_the_guide_leads_from_recordings_to_transcripts(project, corpus, monkeyp
     save_encoder(project.folder / "openai/whisper-small", "Whisper", max_source_positions=100)
     script = "".join(code_blocks("first_model.md", "sh"))
     config = script.partition("<<'END'\n")[2].partition("END\n")[0]
-    write_text(project.folder / "mine.yaml", config.replace("epochs: 20", "epochs: 2"))
+    write_text(project.folder / "mine.yaml", re.sub(r" epochs: \d+", " epochs: 2", config))
 
     outputs = {}
     for line in script.splitlines():
