@@ -74,7 +74,8 @@ def optimizers_of(model: nn.Module, optim: OptimConfig) -> list[torch.optim.Opti
         return [torch.optim.SGD(model.parameters(), rate, optim.momentum)]
     if optim.optimizer == "adamw":
         return [torch.optim.AdamW(model.parameters(), rate)]
-    matrices, rest = [], []
+    matrices: list[nn.Parameter] = []
+    rest: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         is_in_block = name.startswith(("layers.", "tds."))
         (matrices if is_in_block and parameter.ndim == 2 else rest).append(parameter)
