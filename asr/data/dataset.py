@@ -9,7 +9,7 @@ from asr.data.batching.examples import CorpusExamples, Examples
 from asr.data.cache import cache_root
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.holdout import Holdout, Traces
-from asr.data.corpus.splits import Splits
+from asr.data.corpus.splits import Splits, label
 from asr.data.features.cache import open_feature_cache
 from asr.data.features.frontend import Frontend, LogMel, Stage
 from asr.data.protocol import ModuleExamples, seed_global_generators
@@ -191,7 +191,7 @@ class Data:
             raise InputError(f"{utterance.origin}: {explain_unknown(unknown[0], self.config)}")
         if utterance:
             log.info(
-                f"The {split} split has characters that the tokens lack, such as "
+                f"The {label(split)} split has characters that the tokens lack, such as "
                 f"{shortlist(map(repr, dict.fromkeys(unknown)))} ({utterance.origin}). They count "
                 "as errors."
             )

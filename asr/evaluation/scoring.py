@@ -9,6 +9,7 @@ from torch import Tensor
 from asr.config import Config
 from asr.data.batching.batch import Batch
 from asr.data.batching.loader import Updates
+from asr.data.corpus.splits import label
 from asr.data.dataset import Data
 from asr.data.epochs import plan_evaluation, plan_updates
 from asr.data.hashing import digest
@@ -126,8 +127,8 @@ class Scorer:
 def log_omissions(tally: Tally, split: str) -> None:
     if tally.too_long:
         log.warning(
-            f"{len(tally.too_long)} {split} targets are too long for their frames, so they count "
-            f"in CER and WER but not in the loss: {shortlist(sorted(tally.too_long), 20)}."
+            f"{len(tally.too_long)} {label(split)} targets are too long for their frames, so they "
+            f"count in CER and WER but not in the loss: {shortlist(sorted(tally.too_long), 20)}."
         )
     for error in sorted(tally.unreadable):
-        log.warning(f"Scored as all wrong in the {split} split: {error}")
+        log.warning(f"Scored as all wrong in the {label(split)} split: {error}")

@@ -55,6 +55,14 @@ def test_data_scores_all_of_a_corpus_in_any_layout(project, run, corpus, tmp_pat
     assert contents(run) == before
 
 
+def test_messages_about_other_data_name_it_in_words(project, run, corpus, tmp_path):
+    row = read_rows(corpus / "test.json")[0]
+    rows = [row | {"audio": str(corpus / row["audio"]), "text": "\u0436"}]
+    write_rows(tmp_path / "monday.json", rows)
+    output = project.call("evaluate", "--checkpoint_path", run, "--data", tmp_path / "monday.json")
+    assert "The given split has characters that the tokens lack" in output
+
+
 def test_other_data_never_replaces_a_splits_results(project, run, corpus, tmp_path):
     new, before = as_folder(corpus, tmp_path / "new"), contents(run / "eval/validation")
     assert read_json(run / "eval/validation/summary.json")["data"]["path"] == str(

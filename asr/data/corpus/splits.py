@@ -25,6 +25,11 @@ EVERYTHING = "*"  # As a split's name, all the subsets of a corpus together.
 _LISTED = 20
 
 
+def label(split: str) -> str:
+    """The word before "split" in a message."""
+    return "given" if split == EVERYTHING else split
+
+
 class LostHoldout(InputError):
     """A run's validation set cannot be found in the corpus as it is now."""
 
@@ -91,7 +96,7 @@ class Splits:
             corpus = self._within_limits(corpus.select(~np.isnan(corpus.seconds)))
         if not len(corpus):
             raise InputError(
-                f"The {split} split of {self.config.data_path} has no usable utterance. "
+                f"The {label(split)} split of {self.config.data_path} has no usable utterance. "
                 "Run asr.check on this config to see why, or name its files in data.splits."
             )
         return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
@@ -100,7 +105,8 @@ class Splits:
         single = corpus.without_repeats()
         if repeats := len(corpus) - len(single):
             self._say(
-                f"{repeats:,} entries of the {split} split repeat an earlier one, and count once."
+                f"{repeats:,} entries of the {label(split)} split repeat an earlier one, and "
+                "count once."
             )
         return single
 
@@ -180,7 +186,9 @@ class Splits:
     def _apply_on_error(self, split: str, findings: list[Finding]) -> None:
         faults = [finding for finding in findings if finding.kind != "duplicate id"]
         if repeats := [finding for finding in findings if finding.kind == "duplicate id"]:
-            self._say(f"{len(repeats):,} ids repeat in the {split} split, such as {repeats[0]}")
+            self._say(
+                f"{len(repeats):,} ids repeat in the {label(split)} split, such as {repeats[0]}"
+            )
         if faults and self.config.on_error == "stop":
             more = f"{len(faults) - 1:,} more entries are faulty. " if len(faults) > 1 else ""
             raise InputError(
@@ -190,7 +198,8 @@ class Splits:
             listed = "".join(f"\n  {fault}" for fault in faults[:_LISTED])
             rest = "\n  asr.check lists the rest." if len(faults) > _LISTED else ""
             self._say(
-                f"Skipping {len(faults):,} faulty entries of the {split} split:{listed}{rest}"
+                f"Skipping {len(faults):,} faulty entries of the {label(split)} split:"
+                f"{listed}{rest}"
             )
 
     def _within_limits(self, corpus: Corpus) -> Corpus:
