@@ -188,6 +188,18 @@ def test_it_replaces_nothing_unasked_and_never_a_run_in_training_or_its_source(p
     assert "vocab.json" in convert(project, "--overwrite", status=2)
 
 
+@pytest.mark.parametrize(
+    ("file", "key", "value", "named"),
+    [("config.json", "vocab_size", "8", "'vocab_size'"), ("vocab.json", "A", "6", "vocab.json")],
+)
+def test_a_number_saved_as_text_in_a_models_file_is_refused(project, file, key, value, named):
+    save_ctc_model(project.folder / "model", TOKENS)
+    path = project.folder / "model" / file
+    write_text(path, json.dumps(json.loads(path.read_bytes()) | {key: value}))
+    assert named in convert(project, status=2)
+    assert not (project.folder / "run").exists()
+
+
 @pytest.mark.slow
 def test_wav2vec2_base_gives_the_librarys_transcripts_of_real_speech(project, shared):
     name, run = "facebook/wav2vec2-base-960h", project.folder / "run"

@@ -71,6 +71,8 @@ class Architecture:
         if FAMILIES[family].encoder.takes_raw_samples:
             rate, normalise = _input_of(name)
         architecture = cls(family, settings, rate, normalise, language=language)
+        with _fetching(name, "its config.json as it was published"):
+            architecture.config()  # The library checks the values.
         return architecture._with_tokens(name) if with_head else architecture
 
     @classmethod
@@ -127,7 +129,8 @@ class Architecture:
             tokenizer = _library().Wav2Vec2CTCTokenizer.from_pretrained(name, **choice)
         # Each language's head has a size of its own.
         size = len(tokenizer.encoder) if self.language else self.config().vocab_size
-        if tokenizer.pad_token_id not in range(size):
+        is_numbered = all(isinstance(number, int) for number in tokenizer.encoder.values())
+        if not is_numbered or tokenizer.pad_token_id not in range(size):
             raise InputError(f"model.name: the vocab.json of {name} is not its head's. Replace it.")
         return replace(self, tokens=tokens_of(tokenizer, size), blank=tokenizer.pad_token_id)
 
@@ -160,7 +163,7 @@ def _fetching(name: str, needed: str = "config.json and the weights") -> Iterato
     try:
         yield
     except Exception as error:  # The hub's client and the file readers each have their own kinds.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = str(error).strip().partition("\n")[0].rstrip(".:")
         raise InputError(
             f"model.name: {name} cannot be loaded ({reason}). Give a Hugging Face name that you "
             f"can reach, or a folder with {needed}."
