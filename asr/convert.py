@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_override_flag(parser)
     args = parser.parse_args(argv)
 
-    from asr.runs.conversion import convert
+    from asr.inference.conversion import convert
 
     language = [f"model.language={json.dumps(args.language)}"] if args.language else []
     preprocessor = convert(args.model, args.output, language + args.override, args.overwrite)

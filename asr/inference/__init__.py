@@ -1,1 +1,1 @@
-"""Put a finished run to use: transcribe, align and export."""
+"""Put a finished model to use: transcribe, align, export and convert."""
