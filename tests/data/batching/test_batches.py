@@ -1,6 +1,7 @@
 import collections
 import functools
 import math
+import multiprocessing
 import random
 import shutil
 
@@ -24,11 +25,20 @@ CPU = torch.device("cpu")
 CONFIG = load_config("digits", ["optim.batch_size=5"])
 
 
-@pytest.mark.parametrize("bins", [16, 80])
-def test_features_match_gtn_applications(shared, bins):
-    samples = audio.load(Audio(str(shared / "an4/wav/an4test_clstk/fcaw/an406-fcaw-b.wav")), 16000)
-    expected = np.load(shared / f"reference/features_{bins}.npy")
-    np.testing.assert_allclose(LogMel(bins, 16000).alone(samples), expected, atol=2e-5)
+def features_alone(path, bins):
+    return LogMel(bins, 16000).alone(audio.load(Audio(str(path)), 16000)).numpy()
+
+
+def test_features_match_gtn_applications(shared, monkeypatch):
+    # The reference holds the rounding of MKL's portable FFT, which is 2.3e-5 in its quietest bins.
+    # Some Intel processors get another FFT, unless a process is told otherwise before it starts.
+    monkeypatch.setenv("MKL_CBWR", "COMPATIBLE")
+    path = shared / "an4/wav/an4test_clstk/fcaw/an406-fcaw-b.wav"
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        for bins in (16, 80):
+            expected = np.load(shared / f"reference/features_{bins}.npy")
+            found = pool.apply_async(features_alone, (path, bins)).get(timeout=120)
+            np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 22050])
