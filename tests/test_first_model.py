@@ -1,6 +1,5 @@
 """The commands of docs/first_model.md, as they stand there, on a tiny encoder."""
 
-import re
 import shlex
 import shutil
 
@@ -22,7 +21,7 @@ def test_the_guide_leads_from_recordings_to_transcripts(project, corpus, monkeyp
     save_encoder(project.folder / "openai/whisper-small", "Whisper", max_source_positions=100)
     script = "".join(code_blocks("first_model.md", "sh"))
     config = script.partition("<<'END'\n")[2].partition("END\n")[0]
-    write_text(project.folder / "mine.yaml", re.sub(r" epochs: \d+", " epochs: 2", config))
+    write_text(project.folder / "mine.yaml", config)
 
     outputs = {}
     for line in script.splitlines():
@@ -31,8 +30,8 @@ def test_the_guide_leads_from_recordings_to_transcripts(project, corpus, monkeyp
             outputs[command] = project.call(command, *words)
 
     assert list(outputs) == ["check", "train", "evaluate", "report", "transcribe"]
-    first, second = project.epochs("runs/mine")
-    assert second["train"]["loss"] < first["train"]["loss"]
+    first, *_, last = project.epochs("runs/mine")
+    assert last["train"]["loss"] < 0.8 * first["train"]["loss"]
     assert "CER" in outputs["evaluate"]
     assert "mine" in (project.folder / "mine.html").read_text(encoding="utf-8")
     assert all(row["audio"] in outputs["transcribe"] for row in rows)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from asr.runs.checkpoints import FORMAT_VERSION
 from asr.runs.run_folder import RunFolder
 from tests.helpers import ROOT, contents, read_rows
 
@@ -130,7 +131,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(project, damage):
 def test_a_later_format_is_refused_and_left_alone(project):
     project.train()
     manifest = project.checkpoints()[-1] / "manifest.json"
-    manifest.write_text(json.dumps({"version": 2}), encoding="utf-8")
+    manifest.write_text(json.dumps({"version": FORMAT_VERSION + 1}), encoding="utf-8")
     assert "Upgrade" in project.train("--restore", status=2) and manifest.exists()
 
 

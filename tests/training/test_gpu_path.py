@@ -264,7 +264,7 @@ def test_the_reported_flops_are_those_of_the_products(assemble):
 def test_attention_makes_the_flops_grow_faster_than_the_length(assemble):
     trainer, _ = assemble(*CONFORMER)
     short, medium, long = (
-        trainer.flops(SimpleNamespace(ids=["a"], lengths=torch.tensor([frames])), 0)
+        trainer.flops(SimpleNamespace(ids=["a"], lengths=torch.tensor([frames]), num_views=1), 0)
         for frames in (1000, 2000, 3000)
     )
     # Two layers of width 16, each with two products, in three passes, on half the frames.
