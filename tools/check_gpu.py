@@ -7,6 +7,7 @@ status 1, as does a check that is UNFINISHED. SLOW is a right result below its t
 import argparse
 import importlib.util
 import json
+import re
 import sys
 import tempfile
 import time
@@ -65,11 +66,21 @@ class Report:
         self.say(verdict, figure.name, f"{figure.value:.3g} {target} {figure.detail}")
 
 
+def files_with_gpu_tests() -> list[str]:
+    """The other files import packages that a GPU's machine may lack."""
+    return [
+        str(path)
+        for path in sorted(ROOT.glob("tests/**/test_*.py"))
+        if re.search(r"mark\.gpu|BACKENDS", path.read_text(encoding="utf-8"))
+    ]
+
+
 def run_tests(checks: Checks) -> str:
-    if checks.device != "cuda" or not importlib.util.find_spec("pytest"):
-        raise Skipped("they need a GPU and pytest")
-    files = ["tests/criteria", "tests/models/test_kernels.py", "tests/engine/test_step.py"]
-    return checks.python("-m", "pytest", "-q", "-x", "-m", "gpu", *files).splitlines()[-1]
+    if checks.device != "cuda" or not all(map(importlib.util.find_spec, ["pytest", "jiwer"])):
+        raise Skipped("they need a GPU, pytest and jiwer")
+    flags = ["--numprocesses", "5"] if importlib.util.find_spec("xdist") else []
+    output = checks.python("-m", "pytest", "-q", "-m", "gpu", *flags, *files_with_gpu_tests())
+    return output.splitlines()[-1]
 
 
 def main() -> int:
@@ -90,7 +101,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         checks = Checks(Path(scratch), args.device, args.speech.resolve())
         checks.deadline = report.started + _RESULTS_SECONDS
-        everything = {"the kernels' tests": partial(run_tests, checks)} | checks.all()
+        everything = {"the GPU tests": partial(run_tests, checks)} | checks.all()
         chosen = {name: check for name, check in everything.items() if args.only in name}
         with ThreadPoolExecutor(min(max(available_cores() // 2, 2), 10)) as pool:
             list(pool.map(report.check, chosen, chosen.values()))

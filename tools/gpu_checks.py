@@ -66,6 +66,11 @@ _MODELS: dict[str, dict[str, Any]] = {
         "data": {"augment": {"consistency_weight": 0.2}},
         "optim": {"optimizer": "muon"},
     },
+    "whisper from a cache": {
+        "model_type": "pretrained",
+        "model": {"head": "conformer", "hidden_size": 32, "num_heads": 2},
+        "data": {"cache_features": True, "cache_precision": "auto"},
+    },
 }
 # Of a loss. Without its updates, a run would be off by several times the loosest of these.
 _TOLERANCES = {"fp32": 0.01, "bf16": 0.05, "fp16": 0.05}
@@ -179,17 +184,24 @@ class Checks:
     def _kill_and_resume(self) -> str:
         options = {"update": 17, "marker": str(self.folder / "killed")}
         callback = {"type": f"{__file__}:KillOnce", "options": options}
-        flags = [*self._flags("conformer"), "checkpoint.every_steps=3"]
+        flags = ["--deterministic", *self._flags("conformer"), "checkpoint.every_steps=3"]
         flags += [f"callbacks={json.dumps([callback])}", "optim.max_seconds_per_rank=auto"]
+        flags += ["optim.precision=bf16"]
         run = self._train(flags, status=-signal.SIGKILL)
         self._train([*flags, "--restore"], run)
-        return self._compare(run, "conformer", _TOLERANCES["fp32"])
+        restored, unbroken = (
+            torch.load(folder / "model.checkpoint") for folder in (run, self._train(flags))
+        )
+        if differing := [name for name in unbroken if not restored[name].equal(unbroken[name])]:
+            raise Wrong(f"{len(differing)} weights differ from an unbroken run's: {differing[0]}")
+        losses = self._compare(run, "conformer", _TOLERANCES["bf16"])
+        return f"an unbroken run's weights, bit for bit; {losses}"
 
     def _real_speech(self) -> str:
         if not (self.speech / "train.json").exists():
             raise Skipped(f"{self.speech} has no train.json; --speech names a manifest corpus")
         flags = ["--config", "librispeech/mini_conformer", "--override", "data.num_samples=80"]
-        flags += [f"data.data_path={self.speech}", f"data.cache_dir={self.folder / 'cache'}"]
+        flags += [f"data.data_path={self.speech}"]
         flags += ["optim.epochs=2", "optim.warmup_steps=10", "data.cache_features=false"]
         expected = _losses(self._train([*flags, "optim.precision=fp32", "--disable_cuda"]))
         return _held_to(expected, self._train(flags), _TOLERANCES["bf16"])
@@ -224,12 +236,10 @@ class Checks:
         status: int = 0,
     ) -> Path:
         run = run or self.folder / f"run{next(self._numbers)}"
-        where = [
-            "--checkpoint_path",
-            str(run),
-            *(["--disable_cuda"] if self.device == "cpu" else []),
-        ]
-        self.python(*launcher or [], "-m", "asr.train", *where, *flags, status=status)
+        where = ["--checkpoint_path", str(run)]
+        where += ["--disable_cuda"] if self.device == "cpu" else []
+        own_cache = ["--override", f"data.cache_dir={run}-cache"]
+        self.python(*launcher or [], "-m", "asr.train", *where, *flags, *own_cache, status=status)
         return run
 
     def _compare(self, run: Path, model: str, tolerance: float) -> str:

@@ -56,6 +56,25 @@ def test_a_moved_run_without_its_corpus_transcribes(project, learned, beam):
     assert output == "".join(f"{corpus / row['audio']}\t{row['text']}\n" for row in rows)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("beam", [False, True])
+def test_a_gpu_transcribes_aligns_and_evaluates_as_a_cpu_does(project, learned, beam):
+    run, corpus = learned
+    texts, recordings = texts_and_samples(corpus)
+    on_gpu, on_cpu = (asr.Recognizer.load(run, device=name, beam=beam) for name in ("cuda", "cpu"))
+    assert list(on_gpu.transcribe_many(recordings)) == texts
+    found, wanted = (
+        [time for word in recognizer.align(recordings[0], texts[0]).words for time in word[1:3]]
+        for recognizer in (on_gpu, on_cpu)
+    )
+    assert found == pytest.approx(wanted, abs=0.01)
+
+    flags = ["--checkpoint_path", run, "--data", corpus, "--split", "test"]
+    project.call("evaluate", *flags, "--output", project.folder / "eval", *["--beam"] * beam)
+    rows = read_rows(project.folder / "eval/hypotheses.jsonl")
+    assert [row["hypothesis"] for row in rows] == texts
+
+
 def test_arrays_in_any_form_transcribe_like_their_file(learned):
     recognizer, ((text, *_), (samples, *_)) = (
         asr.Recognizer.load(learned[0]),

@@ -290,6 +290,13 @@ def test_the_gpu_checks_run_and_tell_a_wrong_result(tmp_path):
         gpu_checks._held_to([2.0], tmp_path, 0.05)
 
 
+def test_the_gpu_checks_find_the_tests_of_both_kinds_of_kernel_and_of_the_step():
+    import check_gpu
+
+    wanted = ["criteria/kernels/test_kernels", "models/kernels/test_kernels", "training/test_step"]
+    assert {str(ROOT / f"tests/{name}.py") for name in wanted} < {*check_gpu.files_with_gpu_tests()}
+
+
 def test_a_missed_speed_is_slow_and_not_wrong(capsys):
     import check_gpu
     from benchmarking import Figure

@@ -26,7 +26,8 @@ _UNSPECIALISED = (
 def kernel(function: Callable[..., None]) -> Any:
     """Compile a kernel for its types, widths and block sizes alone, which the self-check covers."""
     names = [name for name in inspect.signature(function).parameters if name in _UNSPECIALISED]
-    return triton.jit(function, do_not_specialize=names)
+    in_profiles = function.__module__.rpartition(".")[2] + function.__name__
+    return triton.jit(function, do_not_specialize=names, repr=lambda _: in_profiles)
 
 
 def mask_arguments(lengths: Tensor, seeds: Tensor | None, rate: float) -> tuple[Any, ...]:
