@@ -133,7 +133,7 @@ def fine_tuning_config(name: str, data_path: str) -> dict[str, Any]:
             "head": "published",
             "frozen": False,
             "rate_ratio": 0.1,
-            "dropout": 0.05,
+            "dropout": 0.0,  # With any, a CPU's attention leaves its fused kernel.
         },
         "optim": {
             "batch_seconds": 60,
