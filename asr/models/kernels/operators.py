@@ -139,7 +139,8 @@ def _instance_norm_gradients(ctx: Any, gradient: Tensor, _of_moments: None) -> G
     of_hidden, of_residual, sums = instance_norm_backward(
         gradient, *ctx.saved_tensors, *ctx.settings
     )
-    return _needed(ctx, of_hidden, sums[0], of_residual, sums[1], sums[2])
+    of_bias, *of_norm = sums.unbind()
+    return _needed(ctx, of_hidden, of_bias, of_residual, *of_norm)
 
 
 instance_norm.register_autograd(_instance_norm_gradients, setup_context=_keep_for_instance_norm)
@@ -193,7 +194,8 @@ def _layer_norm_gradients(ctx: Any, of_total: Tensor | None, of_normed: Tensor |
     of_hidden, of_residual, sums = layer_norm_backward(
         of_normed, of_total, total, *saved, *ctx.settings
     )
-    return _needed(ctx, of_hidden, sums[0], of_residual, sums[1], sums[2])
+    of_bias, *of_norm = sums.unbind()
+    return _needed(ctx, of_hidden, of_bias, of_residual, *of_norm)
 
 
 layer_norm.register_autograd(_layer_norm_gradients, setup_context=_keep_for_layer_norm)

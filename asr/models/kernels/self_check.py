@@ -13,7 +13,7 @@ from asr.models.kernels import operators, reference
 from asr.support.native.gpu import assert_matches
 
 # More frames than one tile of any kernel, a few, and one.
-_LENGTHS = (70, 19, 1)
+_LENGTHS = (135, 19, 1)
 _FREE = ("lengths", "seeds", "dropout", "scale")  # No kernel is compiled for their values.
 
 

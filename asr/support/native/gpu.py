@@ -23,7 +23,18 @@ def takes_triton(tensor: Tensor) -> bool:
 
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device. Under its interpreter, tensors are on the host."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+    is_elsewhere = tensor.is_cuda and tensor.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(tensor.device) if is_elsewhere else contextlib.nullcontext()
+
+
+def tiles(size: int, tile: int) -> int:
+    """`triton.cdiv`, which on the host takes microseconds of each launch."""
+    return -(-size // tile)
+
+
+def power_of_two(size: int) -> int:
+    """Likewise `triton.next_power_of_2`."""
+    return 1 << (size - 1).bit_length()
 
 
 def is_sound(

@@ -171,6 +171,27 @@ def test_nan_in_an_utterance_is_never_hidden_and_stays_there(device, name):
     assert output.isnan().flatten(1).any(1).tolist() == [False, False, True, False]
 
 
+@pytest.mark.parametrize("taps", [1, 3, 15])
+def test_the_convolution_is_seamless_over_many_tiles_of_frames(device, taps):
+    torch.manual_seed(taps)
+    lengths = torch.tensor([259, 129])
+    inputs = torch.randn(2, 261, 6), torch.randn(6), torch.randn(3, taps)
+    weights = torch.randn(2, 261, 3)
+
+    def results(convolve, device):
+        leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
+        output = convolve(*leaves, lengths.to(device))
+        return [r.cpu() for r in (output, *torch.autograd.grad(output, leaves, weights.to(device)))]
+
+    def stock(hidden, bias, weight, lengths):
+        is_audio = (torch.arange(261) < lengths[:, None])[..., None]
+        gated = (F.glu(hidden + bias) * is_audio).mT
+        return F.conv1d(gated, weight[:, None], padding="same", groups=3).mT * is_audio
+
+    ours = results(kernels.gated_convolution, device)
+    torch.testing.assert_close(ours, results(stock, "cpu"), rtol=1e-4, atol=1e-4)
+
+
 def test_the_instance_norm_keeps_its_digits_far_from_zero(device):
     hidden = 1000 + torch.randn(1, 300, 3, generator=torch.Generator().manual_seed(0))
     norm = as_norm(torch.ones(3, device=device), torch.zeros(3, device=device))

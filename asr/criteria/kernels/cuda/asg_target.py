@@ -15,6 +15,7 @@ from asr.criteria.kernels.cuda.common import (
     sum_by_class,
     warps_for,
 )
+from asr.support.native.gpu import tiles
 from asr.support.native.operators import operator
 
 
@@ -34,7 +35,7 @@ def _sweep(*tensors: Tensor) -> None:
     _backward[batch,](
         counts, lengths, shares, posteriors, stays, frames, longest, size, num_warps=warps
     )
-    _occupancy[triton.cdiv(frames, 16), triton.cdiv(classes, tile), batch](
+    _occupancy[tiles(frames, 16), tiles(classes, tile), batch](
         labels, counts, lengths, posteriors, occupancy, frames, classes, longest, tile
     )
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import AllPaths
 from asr.criteria.kernels.cuda.common import FLOOR, NEVER, block_size, less_peak, load_moves
+from asr.support.native.gpu import tiles
 from asr.support.native.operators import operator
 
 _TILE = tl.constexpr(32)
@@ -47,8 +48,8 @@ def asg_wide(
 
 
 def _count(transitions: Tensor, lengths: Tensor, occupancy: Tensor, *rest: Tensor) -> None:
-    tiles = triton.cdiv(occupancy.shape[2], _TILE.value)
-    _count_moves[tiles, tiles](transitions, lengths, occupancy, *rest, *occupancy.shape)
+    side = tiles(occupancy.shape[2], _TILE.value)
+    _count_moves[side, side](transitions, lengths, occupancy, *rest, *occupancy.shape)
 
 
 @operator(_count)

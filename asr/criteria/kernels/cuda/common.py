@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
+from asr.support.native.gpu import power_of_two
+
 NEVER = tl.constexpr(float("-inf"))
 # Stands in for -inf in ASG's sums, where the difference of two would be NaN.
 FLOOR = tl.constexpr(-1e30)
 
 
 def block_size(count: int) -> int:
-    return max(triton.next_power_of_2(count), 32)
+    return max(power_of_two(count), 32)
 
 
 def warps_for(elements: int) -> int:

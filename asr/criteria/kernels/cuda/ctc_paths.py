@@ -20,6 +20,7 @@ from asr.criteria.kernels.cuda.common import (
     sum_by_class,
     warps_for,
 )
+from asr.support.native.gpu import tiles
 from asr.support.native.operators import operator
 
 
@@ -28,7 +29,7 @@ def _sweep(
 ) -> None:
     losses, normalisers, shares = outputs
     (batch, frames, classes), longest = logits.shape, labels.shape[1]
-    _normalise[triton.cdiv(frames, 16), batch](
+    _normalise[tiles(frames, 16), batch](
         logits, lengths, normalisers, frames, classes, min(block_size(classes), 256)
     )
     inputs, size = (logits, normalisers, labels, counts, lengths), block_size(longest + 1)
@@ -59,7 +60,7 @@ def _sweep_back(weights: Tensor, saved: list[Tensor], blank: int, gradient: Tens
         *targets, shares, posteriors, frames, longest, size, num_warps=warps_for(size)
     )
     sizes = frames, classes, longest, blank, tile
-    _gradient[triton.cdiv(frames, 16), triton.cdiv(classes, tile), batch](
+    _gradient[tiles(frames, 16), tiles(classes, tile), batch](
         logits, normalisers, *targets, posteriors, losses, weights, gradient, *sizes
     )
 

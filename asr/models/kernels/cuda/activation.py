@@ -1,7 +1,6 @@
 """dropout(activation(hidden + bias)), a tile of frames and channels to a program."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,8 +13,9 @@ from asr.models.kernels.cuda.common import (
     silu_slope,
     tile_of,
 )
+from asr.support.native.gpu import tiles
 
-_ROWS, _COLUMNS = tl.constexpr(32), tl.constexpr(128)
+_ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(128)
 
 
 def activate(
@@ -28,7 +28,7 @@ def activate(
     out: Tensor,
 ) -> None:
     mask = mask_arguments(lengths, seeds, dropout)
-    _forward[_grid(hidden)](hidden, bias, out, *mask, *hidden.shape[1:], activation, num_warps=8)
+    _forward[_grid(hidden)](hidden, bias, out, *mask, *hidden.shape[1:], activation, num_warps=2)
 
 
 def activate_backward(
@@ -43,7 +43,7 @@ def activate_backward(
     sums: Tensor,
 ) -> None:
     mask, grid = mask_arguments(lengths, seeds, dropout), _grid(hidden)
-    partial = sums.new_empty(grid[2] * grid[0], len(sums))
+    partial = sums.new_empty(grid[2] * grid[0], *sums.shape)
     _backward[grid](
         gradient,
         hidden,
@@ -53,14 +53,14 @@ def activate_backward(
         *mask,
         *hidden.shape[1:],
         activation,
-        num_warps=8,
+        num_warps=2,
     )
     torch.sum(partial, 0, out=sums)
 
 
 def _grid(hidden: Tensor) -> tuple[int, int, int]:
     batch, frames, width = hidden.shape
-    return triton.cdiv(frames, _ROWS.value), triton.cdiv(width, _COLUMNS.value), batch
+    return tiles(frames, _ROWS.value), tiles(width, _COLUMNS.value), batch
 
 
 @kernel

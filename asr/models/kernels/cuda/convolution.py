@@ -3,8 +3,9 @@
     gated[t] = value[t] * sigmoid(gate[t])
     out[t]   = sum over k of weight[k] * gated[t + k - taps // 2]
 
-The gate has a kernel of its own, or each tap would compute the sigmoid again. The backward pass is
-one kernel, in which each shifted tile of the gradient serves the input's gradient and one tap's.
+A thread takes one channel, and slides a window of frames along a span of them. The taps and the
+window are tuples, which live in registers, so each frame is read once and no sum crosses threads.
+Going back, a window of the gradient serves both the input's gradient and the taps'.
 """
 
 import torch
@@ -12,17 +13,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asr.models.kernels.cuda.common import kernel, read, read_vector, tile_of
+from asr.models.kernels.cuda.common import kernel, read
+from asr.support.native.gpu import tiles
 
-_ROWS, _COLUMNS = tl.constexpr(64), tl.constexpr(64)
+_SPAN, _COLUMNS = tl.constexpr(128), tl.constexpr(128)
+# The frames by which the window moves. Twice as many gain a tenth, and compile far more slowly.
+_STRIDE = tl.constexpr(4)
 
 
 def gated_convolution(
     hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Tensor, out: Tensor
 ) -> None:
-    gated, grid = torch.empty_like(out), _grid(out)
-    _gate[grid](hidden, bias, gated, lengths, *out.shape[1:], num_warps=8)
-    _convolve[grid](gated, weight, out, lengths, *out.shape[1:], weight.shape[1], num_warps=8)
+    _forward[_grid(out)](hidden, bias, weight, out, lengths, *out.shape[1:], weight.shape[1])
 
 
 def gated_convolution_backward(
@@ -35,61 +37,66 @@ def gated_convolution_backward(
     sums: Tensor,
 ) -> None:
     grid, sizes = _grid(gradient), (*gradient.shape[1:], weight.shape[1])
-    partial = sums.new_empty(grid[2] * grid[0], len(sums))
-    _backward[grid](
-        gradient, hidden, bias, weight, of_hidden, partial, lengths, *sizes, num_warps=8
-    )
+    partial = sums.new_empty(grid[2] * grid[1], *sums.shape)
+    _backward[grid](gradient, hidden, bias, weight, of_hidden, partial, lengths, *sizes)
     torch.sum(partial, 0, out=sums)
 
 
 def _grid(out: Tensor) -> tuple[int, int, int]:
     batch, frames, width = out.shape
-    return triton.cdiv(frames, _ROWS.value), triton.cdiv(width, _COLUMNS.value), batch
+    return tiles(width, _COLUMNS.value), tiles(frames, _SPAN.value), batch
 
 
 @triton.jit
-def _place() -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    t = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
-    return tl.program_id(2), t, tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+def _place(lengths: tl.tensor, frames: tl.tensor) -> tl.tuple:
+    """This program's utterance, its length, the first frame of the span, and the channels."""
+    b, c = tl.program_id(2).to(tl.int64), tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)
+    return b, tl.minimum(tl.load(lengths + b).to(tl.int32), frames), tl.program_id(1) * _SPAN, c
+
+
+@triton.jit
+def _rows(
+    pointers: tl.tensor,
+    step: tl.tensor,
+    first: tl.tensor,
+    count: tl.constexpr,
+    end: tl.tensor,
+    in_width: tl.tensor,
+) -> tl.tuple:
+    """`count` rows that lie `step` apart, with zeros for those before row 0 and from `end` on."""
+    rows: tl.tuple = ()
+    for i in tl.static_range(count):
+        wanted = in_width & (first + i >= 0) & (first + i < end)
+        rows += (read(pointers + (first + i) * step, wanted),)
+    return rows
 
 
 @triton.jit
 def _halves(
-    pointers: tl.tensor, bias: tl.tensor, c: tl.tensor, is_audio: tl.tensor, width: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The values, which are zero in the padding, and the sigmoids of their gates."""
-    value = read(pointers, is_audio) + read_vector(bias, c, width)
-    gate = read(pointers + width, is_audio) + read_vector(bias + width, c, width)
-    return tl.where(is_audio, value, 0.0), tl.sigmoid(gate)
-
-
-@triton.jit
-def _shifted(
-    pointers: tl.tensor, t: tl.tensor, c: tl.tensor, by: tl.tensor, end: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    wanted = ((t + by >= 0) & (t + by < end))[:, None] & (c < width)[None, :]
-    return read(pointers + by * width, wanted)
+    hidden: tl.tensor,
+    shifts: tl.tuple,
+    width: tl.tensor,
+    first: tl.tensor,
+    count: tl.constexpr,
+    length: tl.tensor,
+    in_width: tl.tensor,
+) -> tuple[tl.tuple, tl.tuple]:
+    """Of `count` frames: value * sigmoid(gate), which is zero in the padding, and that sigmoid."""
+    values = _rows(hidden, 2 * width, first, count, length, in_width)
+    gates = _rows(hidden + width, 2 * width, first, count, length, in_width)
+    gated: tl.tuple = ()
+    sigmoids: tl.tuple = ()
+    for i in tl.static_range(count):
+        sigmoids += (tl.sigmoid(gates[i] + shifts[1]),)
+        is_audio = (first + i >= 0) & (first + i < length)
+        gated += (tl.where(is_audio, (values[i] + shifts[0]) * sigmoids[i], 0.0),)
+    return gated, sigmoids
 
 
 @kernel
-def _gate(
+def _forward(
     hidden: tl.tensor,
     bias: tl.tensor,
-    gated: tl.tensor,
-    lengths: tl.tensor,
-    frames: tl.tensor,
-    width: tl.tensor,
-) -> None:
-    b, t, c = _place()
-    offsets, inside, is_audio = tile_of(lengths, b, t, c, frames, width)
-    wide = (b.to(tl.int64) * frames + t[:, None]) * 2 * width + c[None, :]
-    value, gate = _halves(hidden + wide, bias, c, is_audio, width)
-    tl.store(gated + offsets, value * gate, inside)
-
-
-@kernel
-def _convolve(
-    gated: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     lengths: tl.tensor,
@@ -97,13 +104,24 @@ def _convolve(
     width: tl.tensor,
     taps: tl.constexpr,
 ) -> None:
-    b, t, c = _place()
-    offsets, inside, is_audio = tile_of(lengths, b, t, c, frames, width)
-    mixed = tl.zeros((_ROWS, _COLUMNS), tl.float32)
-    for k in range(taps):
-        tap = read(weight + c * taps + k, c < width)[None, :]
-        mixed += tap * _shifted(gated + offsets, t, c, k - taps // 2, frames, width)
-    tl.store(out + offsets, tl.where(is_audio, mixed, 0.0), inside)
+    b, length, start, c = _place(lengths, frames)
+    in_width = c < width
+    hidden += b * frames * 2 * width + c
+    out += b * frames * width + c
+    shifts = _rows(bias + c, width, 0, 2, 2, in_width)
+    weights = _rows(weight + c * taps, 1, 0, taps, taps, in_width)
+
+    earlier = _halves(hidden, shifts, width, start - taps // 2, taps - 1, length, in_width)[0]
+    for t in range(start, tl.minimum(start + _SPAN, frames), _STRIDE):
+        later = _halves(hidden, shifts, width, t + taps // 2, _STRIDE, length, in_width)[0]
+        window = earlier + later
+        for i in tl.static_range(_STRIDE):
+            mixed = tl.zeros((_COLUMNS,), tl.float32)
+            for k in tl.static_range(taps):
+                mixed += weights[k] * window[i + k]
+            mixed = tl.where(t + i < length, mixed, 0.0)
+            tl.store(out + (t + i) * width, mixed, in_width & (t + i < frames))
+        earlier = window[_STRIDE:]
 
 
 @kernel
@@ -119,22 +137,41 @@ def _backward(
     width: tl.tensor,
     taps: tl.constexpr,
 ) -> None:
-    b, t, c = _place()
-    offsets, inside, is_audio = tile_of(lengths, b, t, c, frames, width)
-    wide = (b.to(tl.int64) * frames + t[:, None]) * 2 * width + c[None, :]
-    length = tl.minimum(tl.load(lengths + b).to(tl.int32), frames)
-    value, gate = _halves(hidden + wide, bias, c, is_audio, width)
-    gated = value * gate
-    partial += (b.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * (2 + taps) * width
+    b, length, start, c = _place(lengths, frames)
+    in_width = c < width
+    gradient += b * frames * width + c
+    hidden += b * frames * 2 * width + c
+    of_hidden += b * frames * 2 * width + c
+    shifts = _rows(bias + c, width, 0, 2, 2, in_width)
+    weights = _rows(weight + c * taps, 1, 0, taps, taps, in_width)
 
-    of_gated = tl.zeros((_ROWS, _COLUMNS), tl.float32)
-    for k in range(taps):
-        g = _shifted(gradient + offsets, t, c, taps // 2 - k, length, width)
-        of_gated += read(weight + c * taps + k, c < width)[None, :] * g
-        tl.store(partial + 2 * width + c * taps + k, tl.sum(g * gated, 0), c < width)
-    of_value = tl.where(is_audio, of_gated * gate, 0.0)
-    of_gate = of_value * value * (1 - gate)
-    tl.store(of_hidden + wide, of_value, inside)
-    tl.store(of_hidden + wide + width, of_gate, inside)
-    tl.store(partial + c, tl.sum(of_value, 0), c < width)
-    tl.store(partial + width + c, tl.sum(of_gate, 0), c < width)
+    zeros = tl.zeros((_COLUMNS,), tl.float32)
+    of_value_bias, of_gate_bias = zeros, zeros
+    of_weights: tl.tuple = ()
+    for _ in tl.static_range(taps):
+        of_weights += (zeros,)
+    earlier = _rows(gradient, width, start - taps // 2, taps - 1, length, in_width)
+    for t in range(start, tl.minimum(start + _SPAN, frames), _STRIDE):
+        window = earlier + _rows(gradient, width, t + taps // 2, _STRIDE, length, in_width)
+        gated, sigmoids = _halves(hidden, shifts, width, t, _STRIDE, length, in_width)
+        for i in tl.static_range(_STRIDE):
+            of_gated = zeros
+            sums: tl.tuple = ()
+            for k in tl.static_range(taps):
+                of_gated += weights[k] * window[i + taps - 1 - k]
+                sums += (of_weights[k] + gated[i] * window[i + taps - 1 - k],)
+            of_weights = sums
+            of_gated = tl.where(t + i < length, of_gated, 0.0)
+            of_value, of_gate = of_gated * sigmoids[i], of_gated * gated[i] * (1 - sigmoids[i])
+            of_frame, inside = of_hidden + (t + i) * 2 * width, in_width & (t + i < frames)
+            tl.store(of_frame, of_value, inside)
+            tl.store(of_frame + width, of_gate, inside)
+            of_value_bias += of_value
+            of_gate_bias += of_gate
+        earlier = window[_STRIDE:]
+
+    partial += (b * tl.num_programs(1) + tl.program_id(1)) * (2 + taps) * width
+    tl.store(partial + c, of_value_bias, in_width)
+    tl.store(partial + width + c, of_gate_bias, in_width)
+    for k in tl.static_range(taps):
+        tl.store(partial + 2 * width + c * taps + k, of_weights[k], in_width)

@@ -21,8 +21,9 @@ from asr.models.kernels.cuda.common import (
     silu_slope,
     tile_of,
 )
+from asr.support.native.gpu import power_of_two, tiles
 
-_SPAN = tl.constexpr(32)  # The frames whose parameter gradients one program adds up.
+_SPAN = tl.constexpr(16)  # The frames whose parameter gradients one program adds up.
 
 
 def layer_norm(
@@ -42,9 +43,9 @@ def layer_norm(
 ) -> None:
     batch, frames, width = hidden.shape
     inputs = hidden, bias, residual, norm_weight, norm_bias
-    mask, (rows, columns) = mask_arguments(lengths, seeds, dropout), _tile(width)
-    _forward[triton.cdiv(frames, rows), batch](
-        *inputs, total, normed, *mask, scale, frames, width, silu, rows, columns, num_warps=8
+    mask, (rows, columns, warps) = mask_arguments(lengths, seeds, dropout), _tile(width)
+    _forward[tiles(frames, rows), batch](
+        *inputs, total, normed, *mask, scale, frames, width, silu, rows, columns, num_warps=warps
     )
 
 
@@ -66,20 +67,21 @@ def layer_norm_backward(
     sums: Tensor,
 ) -> None:
     batch, frames, width = total.shape
-    spans = triton.cdiv(frames, _SPAN.value)
+    spans = tiles(frames, _SPAN.value)
     inputs = of_normed, of_total, total, norm_weight, norm_bias
     partial = sums.new_empty(batch * spans, *sums.shape)
     outputs = of_hidden, of_residual if has_residual else None, partial
-    mask = mask_arguments(lengths, seeds, dropout)
+    mask, (rows, columns, warps) = mask_arguments(lengths, seeds, dropout), _tile(width)
     _backward[spans, batch](
-        *inputs, *outputs, *mask, scale, frames, width, silu, *_tile(width), num_warps=8
+        *inputs, *outputs, *mask, scale, frames, width, silu, rows, columns, num_warps=warps
     )
     torch.sum(partial, 0, out=sums)
 
 
-def _tile(width: int) -> tuple[int, int]:
-    columns = triton.next_power_of_2(width)
-    return min(max(2048 // columns, 1), _SPAN.value), columns
+def _tile(width: int) -> tuple[int, int, int]:
+    """Rows, columns and warps. Small programs spend the least time in their sums over channels."""
+    columns = power_of_two(width)
+    return min(max(512 // columns, 1), _SPAN.value), columns, min(max(columns // 256, 2), 16)
 
 
 @triton.jit

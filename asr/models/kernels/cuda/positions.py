@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from asr.models.kernels.cuda.common import kernel, read, read_vector, tile_of
+from asr.support.native.gpu import power_of_two, tiles
 
-_ROWS = tl.constexpr(32)
+_ROWS = tl.constexpr(64)
 
 
 def rotary(
@@ -38,7 +39,7 @@ def rotary_backward(
     sums: Tensor,
 ) -> None:
     grid, sizes = _layout(of_query, turns)
-    partial = sums.new_empty(grid[2] * grid[0], len(sums))
+    partial = sums.new_empty(grid[2] * grid[0], *sums.shape)
     _backward[grid](of_query, of_key, of_value, turns, of_hidden, partial, lengths, *sizes)
     torch.sum(partial, 0, out=sums)
 
@@ -46,8 +47,8 @@ def rotary_backward(
 def _layout(query: Tensor, turns: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A program takes some frames of one head."""
     (batch, frames, width), half = query.shape, turns.shape[1] // 2
-    grid = triton.cdiv(frames, _ROWS.value), width // (2 * half), batch
-    return grid, (frames, width, half, triton.next_power_of_2(half))
+    grid = tiles(frames, _ROWS.value), width // (2 * half), batch
+    return grid, (frames, width, half, power_of_two(half))
 
 
 @triton.jit

@@ -20,8 +20,9 @@ from asr.models.kernels.cuda.common import (
     read_vector,
     tile_of,
 )
+from asr.support.native.gpu import tiles
 
-_ROWS, _COLUMNS = tl.constexpr(32), tl.constexpr(64)
+_ROWS, _COLUMNS = tl.constexpr(64), tl.constexpr(32)
 
 
 def instance_norm(
@@ -40,7 +41,7 @@ def instance_norm(
     batch, frames, width = hidden.shape
     inputs = hidden, bias, residual, norm_weight, norm_bias
     mask = mask_arguments(lengths, seeds, dropout)
-    _forward[triton.cdiv(width, _COLUMNS.value), batch](
+    _forward[tiles(width, _COLUMNS.value), batch](
         *inputs, out, moments, *mask, frames, width, relu, num_warps=8
     )
 
@@ -65,7 +66,7 @@ def instance_norm_backward(
     partial = sums.new_empty(batch, *sums.shape)
     outputs = of_hidden, None if residual is None else of_residual, partial
     mask = mask_arguments(lengths, seeds, dropout)
-    _backward[triton.cdiv(width, _COLUMNS.value), batch](
+    _backward[tiles(width, _COLUMNS.value), batch](
         *inputs, *outputs, *mask, frames, width, relu, num_warps=8
     )
     torch.sum(partial, 0, out=sums)
