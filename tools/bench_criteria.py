@@ -2,7 +2,7 @@
 
 import argparse
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from asr.criteria import Transducer, asg_loss, ctc_loss, transducer
 from asr.criteria.inputs import padded_targets
 from asr.criteria.kernels import reference
+from asr.criteria.targets import PackedTargets
 
 # (batch, frames, classes, target length): the highest CPU ratios for CTC and for ASG.
 CPU_TARGETS = {
@@ -28,7 +29,9 @@ def measure(shape: tuple[int, int, int, int], device: torch.device, rounds: int)
     torch.manual_seed(0)
     emissions = torch.randn(batch, frames, classes, device=device, requires_grad=True)
     transitions = torch.randn(classes + 1, classes, device=device, requires_grad=True)
-    targets = list(torch.randint(classes - 1, (batch, target_length)))
+    targets: Sequence[Tensor] = list(torch.randint(classes - 1, (batch, target_length)))
+    if device.type == "cuda":  # There the loader's workers pack them.
+        targets = PackedTargets(targets)
     lengths = torch.full((batch,), frames)
     labels, counts = padded_targets(emissions, targets)
 

@@ -120,6 +120,13 @@ class KillOnce(Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class LowLossScale(Callback):
+    """A run in fp16 skips updates until its loss scale fits, which a run in float32 does not."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        trainer.optimizer.loss_scale.fill_(8)
+
+
 class Checks:
     def __init__(self, folder: Path, device: str, speech: Path) -> None:
         self.folder, self.device, self.speech = folder, device, speech
@@ -171,6 +178,8 @@ class Checks:
 
     def _precision(self, model: str, precision: str) -> str:
         flags = [*self._flags(model), f"optim.precision={precision}"]
+        if precision == "fp16":
+            flags.append(f"callbacks={json.dumps([{'type': f'{__file__}:LowLossScale'}])}")
         return self._compare(self._train(flags), model, _TOLERANCES[precision])
 
     def _strategy(self, model: str, strategy: str) -> str:
