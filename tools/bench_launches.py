@@ -6,6 +6,7 @@ epoch over LibriSpeech's lengths shows how many shapes a rank meets.
 
 import argparse
 import contextlib
+import inspect
 import json
 import os
 import subprocess
@@ -110,7 +111,10 @@ def beside_commit(
     commit: str, config: Config, classes: int, shape: tuple[int, int, int], dtype: torch.dtype
 ) -> list[Figure]:
     model = model_entry(config).build(config.data.num_features, classes)
-    request = [type(model).__name__, config.model, classes, shape, str(dtype).partition(".")[2]]
+    # The earlier commit may lack a key, which matters only if it is not at its default.
+    parameters = inspect.signature(type(model)).parameters
+    keys = {key: value for key, value in config.model.items() if value != parameters[key].default}
+    request = [type(model).__name__, keys, classes, shape, str(dtype).partition(".")[2]]
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(
             ["git", "archive", commit, "asr"], cwd=TOOLS.parent, capture_output=True
