@@ -98,6 +98,8 @@ class DataConfig(CorpusConfig):
     """A file that spells words in tokens."""
     prepend_wordsep: bool = False
     """Start each target with the word separator."""
+    append_wordsep: bool | None = None
+    """End each target with it. By default, only under a published head that fairseq trained."""
     use_words: bool = False
     """Passed on to a dataset module's own `Preprocessor`."""
     subword_sampling: PositiveFloat | None = None

@@ -179,7 +179,7 @@ class Data:
     def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
         preprocessor = self.preprocessor
         letters = {unit.replace(" ", preprocessor.wordsep) for unit in corpus.characters}
-        if preprocessor.prepend_wordsep or preprocessor.lexicon:
+        if preprocessor.prepend_wordsep or preprocessor.append_wordsep or preprocessor.lexicon:
             letters.add(preprocessor.wordsep)
         aliases = {} if preprocessor.grapheme_targets else preprocessor.aliases
         # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
@@ -231,7 +231,7 @@ class Data:
         defaults = DataConfig.model_fields
         names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
         names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
-        names += ["train_on_validation", "centre_bins"]
+        names += ["train_on_validation", "centre_bins", "append_wordsep"]
         # A stored run's version of the text rules is no choice of the user's.
         text = self.config.text.model_copy(update={"version": 2, "tags": "token"})
         values = dict(self.config) | {"text": text}

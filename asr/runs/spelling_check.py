@@ -10,7 +10,7 @@ from asr.runs import training_text
 from asr.support.errors import InputError
 from asr.text import Preprocessor, normalise
 
-_KEYS = ("data.tokens", "data.lexicon", "data.prepend_wordsep", "data.text.")
+_KEYS = ("data.tokens", "data.lexicon", "data.prepend_wordsep", "data.append_wordsep", "data.text.")
 
 
 def stored_preprocessor(run: Path) -> Preprocessor | None:

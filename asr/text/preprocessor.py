@@ -38,11 +38,12 @@ class Preprocessor:
         prepend_wordsep: bool = False,
         grapheme_targets: bool = False,
         text_config: TextConfig | None = None,
+        append_wordsep: bool = False,
     ) -> None:
         self.tokens, self.aliases = table.tokens, table.aliases
         self.graphemes = list(graphemes)
         self.lexicon, self.pieces = lexicon, pieces
-        self.prepend_wordsep = prepend_wordsep
+        self.prepend_wordsep, self.append_wordsep = prepend_wordsep, append_wordsep
         self.grapheme_targets = grapheme_targets
         self.text_config = text_config or TextConfig()
         self.graphemes_to_index = {grapheme: i for i, grapheme in enumerate(self.graphemes)}
@@ -72,7 +73,10 @@ class Preprocessor:
         `published` are the tokens of a head that the model comes with.
         """
         units = {WORDSEP if unit == " " else unit for unit in characters}
-        if config.prepend_wordsep or config.lexicon:
+        append_wordsep = config.append_wordsep
+        if append_wordsep is None:
+            append_wordsep = _is_from_fairseq(published or [])
+        if config.prepend_wordsep or append_wordsep or config.lexicon:
             units.add(WORDSEP)
         graphemes = set("".join(units))
         table = TokenTable(pieces.pieces if pieces else sorted(units))
@@ -92,7 +96,7 @@ class Preprocessor:
                 "data.num_pieces, and no lexicon."
             )
         lexicon = read_lexicon(Path(config.lexicon), table, config.text) if config.lexicon else None
-        settings = config.prepend_wordsep, grapheme_targets, config.text
+        settings = config.prepend_wordsep, grapheme_targets, config.text, append_wordsep
         return cls(table, sorted(graphemes), lexicon, pieces, *settings)
 
     @property
@@ -109,6 +113,8 @@ class Preprocessor:
             units = self.pieces.sample(text, *sampling) if sampling else self.pieces.encode(text)
         if self.aliases and not self.grapheme_targets:
             units = [self.aliases.get(unit, unit) for unit in units]
+        if self.append_wordsep and units and units[-1] != WORDSEP:
+            units = [*units, WORDSEP]
         return [WORDSEP, *units] if self.prepend_wordsep else units
 
     def encode(self, units: Sequence[str]) -> Tensor:
@@ -159,6 +165,7 @@ class Preprocessor:
             "lexicon": self.lexicon,
             "sentencepiece": bool(self.pieces),
             "prepend_wordsep": self.prepend_wordsep,
+            "append_wordsep": self.append_wordsep,
             "grapheme_targets": self.grapheme_targets,
             "normalisation": self.text_config.model_dump(),
         }
@@ -185,6 +192,7 @@ class Preprocessor:
                 saved["prepend_wordsep"],
                 saved["grapheme_targets"],
                 TextConfig(**EARLIER_TEXT | saved["normalisation"]),
+                saved.get("append_wordsep", False),
             )
 
     def _spell_word(self, word: str, lexicon: dict[str, list[str]]) -> list[str]:
@@ -202,6 +210,14 @@ class Preprocessor:
             is_token = unit in self.tokens_to_index or unit in self.aliases
             units += list(unit) if not is_token and self.producible.issuperset(unit) else [unit]
         return [WORDSEP if unit == " " else unit for unit in units]
+
+
+def _is_from_fairseq(tokens: list[str]) -> bool:
+    """Its dictionaries open with four fixed entries, one of them the blank, which `tokens` lack.
+
+    Its letter targets end every word with the separator, the last one too.
+    """
+    return tokens[1:3] == ["</s>", "<unk>"] and WORDSEP in tokens
 
 
 def _load_pieces(folder: Path, tokens: list[str]) -> PieceModel:

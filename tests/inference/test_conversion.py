@@ -25,6 +25,7 @@ from tests.helpers import (
 transformers = pytest.importorskip("transformers")
 
 TOKENS = ["B", "<s>", "</s>", "<pad>", "<unk>", "|", "A", "Z"]  # The corpus has a, b and c.
+FAIRSEQ_TOKENS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABC"]
 SHORTENING = {"add_adapter": True, "num_adapter_layers": 2, "output_hidden_size": 12}
 
 
@@ -132,6 +133,26 @@ def test_fine_tuning_keeps_the_head_and_adds_the_letters_that_it_lacks(project, 
     project.train(*settings, "optim.learning_rate=0.01", "optim.epochs=3", "--restore", run="tuned")
     first, *_, last = (epoch["validation"]["loss"] for epoch in project.epochs("tuned"))
     assert last < first
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings", "target"),
+    [
+        (FAIRSEQ_TOKENS, [], "AB▁C▁"),
+        (FAIRSEQ_TOKENS, ["data.append_wordsep=false"], "AB▁C"),
+        (FAIRSEQ_TOKENS[::-1], [], "AB▁C"),
+        (FAIRSEQ_TOKENS[::-1], ["data.append_wordsep=true"], "AB▁C▁"),
+    ],
+)
+def test_targets_end_as_those_that_the_head_learned(project, corpus, tokens, settings, target):
+    save_ctc_model(project.folder / "model", tokens)
+    convert(project, "--override", f"data.data_path={corpus}", *settings)
+    project.config = project.folder / "run/config.json"
+    project.train("--init_from", project.folder / "run", "optim.max_steps=1", run="tuned")
+    for run in "run", "tuned":
+        preprocessor = Preprocessor.load(project.folder / run)
+        assert preprocessor.spell("ab c") == list(target)
+        assert preprocessor.reference("ab c") == "AB C" and preprocessor.spell("") == []
 
 
 def test_a_cache_holds_the_states_that_its_own_head_reads(project):

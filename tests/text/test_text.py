@@ -48,6 +48,14 @@ def test_graphemes_are_sorted_and_text_comes_back():
     assert made.to_text([3, 0, 1, 3, 2, 3]) == "ab▁c"
 
 
+def test_a_target_can_end_with_one_separator(tmp_path):
+    made = preprocessor("ab", append_wordsep=True)
+    assert made.to_index("ab a").tolist() == [0, 1, 2, 0, 2]
+    (tmp_path / "lexicon").write_text("ab a b ▁\n", encoding="utf-8")
+    made = preprocessor("ab", append_wordsep=True, lexicon=tmp_path / "lexicon")
+    assert made.to_index("ab a").tolist() == [0, 1, 2, 0, 2]
+
+
 def test_a_word_that_the_lexicon_lacks_is_spelled_by_letters(tmp_path):
     (tmp_path / "tokens").write_text("▁ab\nb\na\n▁\n", encoding="utf-8")
     (tmp_path / "lexicon").write_text("abb ▁ab b\n", encoding="utf-8")
