@@ -2,7 +2,7 @@
 
 import argparse
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -29,9 +29,8 @@ def measure(shape: tuple[int, int, int, int], device: torch.device, rounds: int)
     torch.manual_seed(0)
     emissions = torch.randn(batch, frames, classes, device=device, requires_grad=True)
     transitions = torch.randn(classes + 1, classes, device=device, requires_grad=True)
-    targets: Sequence[Tensor] = list(torch.randint(classes - 1, (batch, target_length)))
-    if device.type == "cuda":  # There the loader's workers pack them.
-        targets = PackedTargets(targets)
+    # Packed, as the loader's workers hand them over.
+    targets = PackedTargets(list(torch.randint(classes - 1, (batch, target_length))))
     lengths = torch.full((batch,), frames)
     labels, counts = padded_targets(emissions, targets)
 

@@ -107,12 +107,12 @@ def on_cpu(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
 def on_gpu(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
     """The targets are an H100's."""
 
-    def recipe(ranks: int, name: str = "conformer_ctc") -> list[str]:
+    def recipe(ranks: int) -> list[str]:
         seconds = args.seconds_a_gpu * ranks
         settings = librispeech_like(folder, utterances=round(_GPU_STEPS * seconds / 14))
         settings += [f"optim.batch_seconds={seconds}", "optim.epochs=2", "data.num_pieces=null"]
         settings += ["evaluation.every_epochs=null", "checkpoint.every_epochs=null", *args.override]
-        return ["--config", f"librispeech/{name}", "--override", *settings]
+        return ["--config", "librispeech/conformer_ctc", "--override", *settings]
 
     flags, where = recipe(1), folder / "run"
     epoch = train([*flags, "--profile", f"{_GPU_STEPS - 15}:{_GPU_STEPS - 10}"], where, 1, 1)
@@ -123,8 +123,8 @@ def on_gpu(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
     trace = json.loads((where / "profile/rank0.trace.json").read_text(encoding="utf-8"))
     yield Figure("% of a step with the GPU busy", busy_share(trace["traceEvents"]), "", at_least=95)
     yield beside_baseline("conformer", flags, epoch, args.device, 1, target=2)
-    tds = train(recipe(1, "tds_ctc"), where, 1, 1)["audio_seconds_per_second"]
-    yield Figure("TDS: hours of audio trained a GPU hour", tds, "")
+    tds = train([*flags, "--config", "librispeech/tds_ctc"], where, 1, 1)
+    yield Figure("TDS: hours of audio trained a GPU hour", tds["audio_seconds_per_second"], "")
     if (ranks := torch.cuda.device_count()) > 1:
         together = train(recipe(ranks), where, ranks, 1)["audio_seconds_per_second"]
         yield Figure(

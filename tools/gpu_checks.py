@@ -146,7 +146,8 @@ class Checks:
             checks[f"{model} under {strategy}, on {backend}"] = partial(
                 self._strategy, model, strategy
             )
-        checks["kill and resume"] = self._kill_and_resume
+        for precision in "fp32", "bf16":
+            checks[f"kill and resume in {precision}"] = partial(self._kill_and_resume, precision)
         checks["mini_conformer on real speech"] = self._real_speech
         return checks
 
@@ -179,7 +180,7 @@ class Checks:
     def _precision(self, model: str, precision: str) -> str:
         flags = [*self._flags(model), f"optim.precision={precision}"]
         if precision == "fp16":
-            flags.append(f"callbacks={json.dumps([{'type': f'{__file__}:LowLossScale'}])}")
+            flags.append(_callback_flag(LowLossScale))
         return self._compare(self._train(flags), model, _TOLERANCES[precision])
 
     def _strategy(self, model: str, strategy: str) -> str:
@@ -190,12 +191,10 @@ class Checks:
         run = self._train([*self._flags(model), *settings], launcher=launcher)
         return self._compare(run, model, _TOLERANCES["bf16"])
 
-    def _kill_and_resume(self) -> str:
-        options = {"update": 17, "marker": str(self.folder / "killed")}
-        callback = {"type": f"{__file__}:KillOnce", "options": options}
+    def _kill_and_resume(self, precision: str) -> str:
+        kill = _callback_flag(KillOnce, update=17, marker=str(self.folder / f"killed-{precision}"))
         flags = ["--deterministic", *self._flags("conformer"), "checkpoint.every_steps=3"]
-        flags += [f"callbacks={json.dumps([callback])}", "optim.max_seconds_per_rank=auto"]
-        flags += ["optim.precision=bf16"]
+        flags += [kill, "optim.max_seconds_per_rank=auto", f"optim.precision={precision}"]
         run = self._train(flags, status=-signal.SIGKILL)
         self._train([*flags, "--restore"], run)
         restored, unbroken = (
@@ -203,7 +202,7 @@ class Checks:
         )
         if differing := [name for name in unbroken if not restored[name].equal(unbroken[name])]:
             raise Wrong(f"{len(differing)} weights differ from an unbroken run's: {differing[0]}")
-        losses = self._compare(run, "conformer", _TOLERANCES["bf16"])
+        losses = self._compare(run, "conformer", _TOLERANCES[precision])
         return f"an unbroken run's weights, bit for bit; {losses}"
 
     def _real_speech(self) -> str:
@@ -260,6 +259,11 @@ class Checks:
             if key not in self._made:
                 self._made[key] = make()
             return self._made[key]
+
+
+def _callback_flag(kind: type[Callback], **options: Any) -> str:
+    callback = {"type": f"{__file__}:{kind.__name__}", "options": options}
+    return f"callbacks={json.dumps([callback])}"
 
 
 def _epochs(run: Path) -> list[dict[str, Any]]:
