@@ -1,10 +1,8 @@
 """All that differs between a CPU rank and a GPU rank."""
 
 import contextlib
-import ctypes
 import os
 import platform
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +13,6 @@ from numpy import ndarray
 from torch import Tensor
 
 Mark = float | torch.cuda.Event
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def claim(use_cuda: bool, local_rank: int, cores: float) -> torch.device:
@@ -31,12 +27,6 @@ def claim(use_cuda: bool, local_rank: int, cores: float) -> torch.device:
     # oneDNN generates code for each layer and shape, and by default keeps too few for an epoch.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "8192")
-    if sys.platform == "linux":
-        # By default glibc hands each large tensor back to the kernel, and the next step pays a
-        # page fault for every 4 kB of it.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
     return torch.device("cpu")
 
 

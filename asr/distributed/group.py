@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asr.distributed import device, neighbours
 from asr.distributed.cluster import Cluster
+from asr.distributed.heap import Heap
 from asr.distributed.watchdog import Pulse, watch
 from asr.support.parallel import available_cores
 
@@ -41,6 +42,7 @@ class Group:
             if not cluster.has_launcher:
                 neighbours.choose_interface(everyone, self.rank)
         self.device = device.claim(cluster.use_cuda, cluster.local_rank, self.cores)
+        self.heap = Heap(self.device)
         if store is not None:
             with watch(self.pulse, store, cluster, _CONNECTING_ADVICE):
                 self._connect(store)

@@ -16,6 +16,7 @@ from asr.data.batching.examples import Example
 from asr.data.batching.loader import PREFETCH, Updates, WorkerDied, load_updates
 from asr.distributed import device
 from asr.distributed.group import Group
+from asr.distributed.heap import Heap
 from asr.support.errors import InputError, RunError
 from asr.support.log import log_once
 from asr.system.system import System
@@ -37,14 +38,15 @@ class Feeder(Iterator[list[Batch]]):
     """At a fault it gives dummies, so that its rank can still join the others and report it."""
 
     def __init__(
-        self, updates: Updates, loader: Iterator[list[Batch]], first: int, on_error: str
+        self, updates: Updates, loader: Iterator[list[Batch]], first: int, on_error: str, heap: Heap
     ) -> None:
         self.fault: Fault | None = None
         self._updates, self._loader, self._on_error = updates, loader, on_error
-        self._numbers = iter(range(first, len(updates)))
+        self._numbers, self._heap = iter(range(first, len(updates))), heap
 
     def __next__(self) -> list[Batch]:
         number = next(self._numbers)
+        self._heap.trim_if_grown()
         try:
             return self._checked(next(self._loader), number)
         except (InputError, Outage, WorkerDied) as fault:
@@ -110,7 +112,7 @@ def feed(
         in_workers.through_pipes = True
     with contextlib.closing(load_updates(in_workers, first, workers, on_gpu)) as loader:
         packed = loader if in_workers.pack else map(updates.packed, loader)
-        yield Feeder(updates, packed, first, config.on_error)
+        yield Feeder(updates, packed, first, config.on_error, group.heap)
 
 
 def _fit_shared_memory(updates: Updates, workers: int, local_size: int) -> bool:
