@@ -17,7 +17,10 @@ from typing import Any, NoReturn
 from asr.support.errors import InputError, RunError
 from asr.support.log import log_to_console
 
-_BEAM_KEYS = ("beam_size", "lm", "lm_weight", "word_score", "nbest")
+_BEAM_KEYS = (
+    *("beam_size", "lm", "lm_weight", "word_score", "unknown_score", "spelling_weight"),
+    *("hotword_score", "nbest"),
+)
 _LARGEST = 10**9  # As seconds, the most that the libraries can wait for.
 
 
@@ -95,6 +98,10 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """For a command that uses a trained run. It takes the run's config unless given one."""
     parser.add_argument("--checkpoint_path", help="the run folder (default: runs/<config name>)")
     parser.add_argument("--load_last", action="store_true", help="the last weights, not the best")
+    add_trust_flag(parser)
+
+
+def add_trust_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust_code", action="store_true", help="run the code that the run's config names"
     )
@@ -132,12 +139,23 @@ def recognizer_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_beam_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group("beam search", "Each flag implies --beam.")
-    group.add_argument("--beam", action="store_true", help="search as the decode section says")
+    group = parser.add_argument_group("beam search", "Each flag but --no_beam implies --beam.")
+    group.add_argument(
+        "--beam", action="store_true", help="search as the run was tuned, else as its config says"
+    )
+    group.add_argument(
+        "--no_beam", action="store_true", help="take the best path, though the run was tuned"
+    )
     group.add_argument("--beam_size", type=at_least(1))
-    group.add_argument("--lm", help="a word-level ARPA or KenLM model")
+    group.add_argument("--lm", help="an ARPA or KenLM model of words, characters or pieces")
     group.add_argument("--lm_weight", type=at_least(0, float))
     group.add_argument("--word_score", type=float)
+    group.add_argument("--unknown_score", type=float)
+    group.add_argument("--spelling_weight", type=at_least(0, float))
+    group.add_argument(
+        "--hotwords", type=Path, metavar="FILE", help="words and phrases to favour, one a line"
+    )
+    group.add_argument("--hotword_score", type=at_least(0, float), help="for each of their letters")
     group.add_argument("--nbest", type=at_least(1), help="transcripts to report of each utterance")
     return group
 
@@ -145,6 +163,14 @@ def add_beam_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 def beam_overrides(args: argparse.Namespace) -> list[str]:
     values = {key: getattr(args, key) for key in _BEAM_KEYS}
     return [f"decode.{k}={json.dumps(v)}" for k, v in values.items() if v is not None]
+
+
+def wants_beam(parser: argparse.ArgumentParser, args: argparse.Namespace) -> bool | None:
+    """None leaves it to the run."""
+    asked = args.beam or args.hotwords or getattr(args, "tune", False) or beam_overrides(args)
+    if asked and args.no_beam:
+        parser.error("--no_beam rules out the other flags of the beam search. Remove it or them")
+    return True if asked else False if args.no_beam else None
 
 
 def add_rank_flags(parser: argparse.ArgumentParser) -> None:

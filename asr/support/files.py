@@ -14,6 +14,8 @@ from typing import Any
 
 from asr.support.errors import InputError, RunError
 
+Content = str | bytes | memoryview
+
 MAX_LINE_CHARACTERS = 2**24
 # Real manifests unpack to 5-50 times their size; a file made to exhaust memory, to 1,000 times.
 MAX_GZIP_RATIO = 500
@@ -100,16 +102,16 @@ def as_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite, ensure_ascii=False, indent=indent) + "\n"
 
 
-def as_bytes(content: str | bytes | memoryview) -> bytes | memoryview:
+def as_bytes(content: Content) -> bytes | memoryview:
     """UTF-8. A byte of a file's name that is no text becomes an escape, which JSON reads back."""
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
-def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
+def write_atomically(path: Path, content: Content | Iterator[Content]) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(as_bytes(content))
+            file.writelines(_parts(content))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -117,14 +119,19 @@ def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_output(path: Path, content: str | bytes) -> None:
+def write_output(path: Path, content: Content | Iterator[Content]) -> None:
     """Write a file that the user asked for, and any folder that it needs."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # Such as /dev/stdout, which must stay.
-            path.write_bytes(as_bytes(content))
+            with path.open("wb") as file:
+                file.writelines(_parts(content))
         else:
             write_atomically(path, content)
+
+
+def _parts(content: Content | Iterator[Content]) -> Iterator[bytes | memoryview]:
+    return map(as_bytes, content if isinstance(content, Iterator) else [content])
 
 
 def refuse_to_replace(paths: Iterable[Path], overwrite: bool) -> None:

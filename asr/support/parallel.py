@@ -4,23 +4,17 @@ import collections
 import contextlib
 import itertools
 import os
-import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import track
-
-from asr.support.log import clock, log
+from asr.support.progress import with_progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _CHUNK = 16
-_LOG_SECONDS = 30
 
 
 def allowed_cores() -> list[int]:
@@ -36,23 +30,12 @@ def available_cores() -> int:
 def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], total: int, description: str
 ) -> Iterable[Result]:
-    """The results in order, with a progress bar on a terminal, and elsewhere a line now and then.
+    """The results in order, with their progress shown.
 
     Threads are enough, since reading and decoding release the interpreter's lock.
     """
     results = _ordered_results(function, iter(items), min(available_cores(), 32))
-    if not sys.stderr.isatty():
-        return _logging_progress(results, total, description)
-    return track(results, description, total, console=Console(stderr=True), transient=True)
-
-
-def _logging_progress(results: Iterator[Result], total: int, description: str) -> Iterator[Result]:
-    started = logged = time.monotonic()
-    for done, result in enumerate(results, 1):
-        yield result
-        if (now := time.monotonic()) - logged >= _LOG_SECONDS:
-            left, logged = clock((now - started) / done * (total - done)), now
-            log.info(f"{description}: {done:,} of {total:,}, {left} left.")
+    return with_progress(results, description, total)
 
 
 def _ordered_results(

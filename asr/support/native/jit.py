@@ -18,6 +18,13 @@ _IN_ORDER = {"contract"}
 inner = numba.njit(fastmath=_IN_ORDER, error_model="numpy", _nrt=False)
 # A function of numbers. It is compiled into each loop that calls it, so that the loop vectorises.
 scalar = numba.njit(fastmath=_IN_ORDER, error_model="numpy", forceinline=True)
+# A helper that takes many arrays, which would cost more to pass than its work does.
+inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
+
+
+def serial(function: Compiled) -> Compiled:
+    """Compile a function of arrays that runs on its caller's thread, and lets other threads run."""
+    return _cached(function, _nrt=False)
 
 
 def kernel(function: Compiled) -> Compiled:
@@ -29,15 +36,7 @@ def kernel(function: Compiled) -> Compiled:
         ["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"],
         False,
     )
-
-    def compile_it(cache: bool) -> Compiled:
-        parallel = {**only_prange, "prange": True}
-        return numba.njit(function, parallel=parallel, nogil=True, error_model="numpy", cache=cache)
-
-    try:
-        compiled = compile_it(cache=True)
-    except RuntimeError:  # There is no writable folder for the cache.
-        compiled = compile_it(cache=False)
+    compiled = _cached(function, parallel={**only_prange, "prange": True})
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
@@ -45,6 +44,14 @@ def kernel(function: Compiled) -> Compiled:
         compiled(*[a.numpy(force=True) if isinstance(a, torch.Tensor) else a for a in arguments])
 
     return launch
+
+
+def _cached(function: Compiled, **options: Any) -> Compiled:
+    compile_it = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    try:
+        return compile_it(cache=True)
+    except RuntimeError:  # There is no writable folder for the cache.
+        return compile_it(cache=False)
 
 
 _numba_threads = 0

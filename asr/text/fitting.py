@@ -1,0 +1,65 @@
+"""Write a text from elsewhere as a run's tokens write it."""
+
+import re
+import unicodedata
+
+from asr.text.normalise import WORDSEP, as_words, lower, normalise
+from asr.text.preprocessor import Preprocessor
+from asr.text.tags import TAG
+
+_CURLY_APOSTROPHE = re.compile(r"(?<=\w)[’‘](?=\w)")
+
+
+class TextFitter:
+    """Beyond the run's normalisation, it changes only characters that the run cannot write.
+
+    A letter takes the case that the run has, and punctuation goes. A run that trained on text which
+    was already in capitals and bare has no setting that says so.
+    """
+
+    def __init__(self, preprocessor: Preprocessor) -> None:
+        self._preprocessor = preprocessor
+        self._tags = {token for token in preprocessor.tokens if TAG.fullmatch(token)}
+        self._letters = set("".join(set(preprocessor.tokens) - self._tags)) - {WORDSEP}
+        lexicon = preprocessor.lexicon
+        self._alphabet = set("".join(lexicon)) if lexicon else self._letters
+        self.changed: dict[str, str] = {}  # The characters that `fit` has replaced so far.
+        self._seen = {" ", *self._alphabet}
+        self._table: dict[int, str] = {}
+
+    def fit(self, text: str) -> str:
+        text = normalise(text, self._preprocessor.text_config)
+        if self._seen.issuperset(text) and not self._table:
+            return text
+        if "'" in self._alphabet and "’" not in self._alphabet:
+            text = _CURLY_APOSTROPHE.sub("'", text)
+        parts = TAG.split(text)
+        parts[::2] = map(self._translate, parts[::2])
+        return as_words("".join(parts))
+
+    def written(self, text: str) -> str:
+        """What the run's tokens spell for a normalised text."""
+        return self._preprocessor.reference(text)
+
+    def lacking(self, written: str) -> list[str]:
+        """The characters of a written text that no token has."""
+        if self._letters.issuperset(written):
+            return []
+        rest = "".join(part for part in TAG.split(written) if part not in self._tags)
+        return [letter for letter in dict.fromkeys(rest) if letter not in self._letters | {" "}]
+
+    def _translate(self, text: str) -> str:
+        for character in set(text) - self._seen:
+            self._seen.add(character)
+            if (other := self._stand_in(character)) != character:
+                self.changed[character] = self._table[ord(character)] = other
+        return text.translate(self._table)
+
+    def _stand_in(self, character: str) -> str:
+        preprocessor = self._preprocessor
+        if character in preprocessor.aliases and not preprocessor.lexicon:
+            return preprocessor.aliases[character]
+        if unicodedata.category(character).startswith("P"):
+            return " "
+        forms = lower(character, preprocessor.text_config), character.upper()
+        return next(filter(self._alphabet.issuperset, forms), character)
