@@ -20,29 +20,55 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FOLDER",
         help="for the results (default: in the run's `eval`)",
     )
-    cli.add_beam_flags(parser).add_argument(
-        "--tune", action="store_true", help="first find the two weights on the validation split"
+    parser.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="first calibrate word confidences on the validation split, and keep that in the run",
+    )
+    searching = cli.add_beam_flags(parser)
+    searching.add_argument(
+        "--tune", action="store_true", help="first find the weights on the validation split"
+    )
+    searching.add_argument(
+        "--save", action="store_true", help="keep the tuned search in the run, as its default"
     )
     cli.add_rank_flags(parser)
     args = parser.parse_args(argv)
-    folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
+    folder, beam = cli.used_run(parser, args), cli.wants_beam(parser, args)
     if args.data == "":
         parser.error("--data is empty. Give the path of a corpus")
     if args.data and args.tune and not args.split:
         parser.error("--tune would tune on the data that it scores. Give --split, or tune first")
+    if args.data and args.calibrate and not args.split:
+        parser.error("--calibrate would fit the data that it scores. Give --split")
+    if args.save and not args.tune:
+        parser.error("--save keeps what --tune finds. Add --tune")
 
     from asr.data.corpus.splits import EVERYTHING
     from asr.distributed.cluster import Cluster
     from asr.distributed.launcher import launch
     from asr.evaluation.job import EvaluationJob, EvaluationOptions
+    from asr.runs.decoding import tuned
     from asr.runs.trust import open_config
+    from asr.support.log import log
 
-    overrides = (_overrides_for(args.data) if args.data else []) + args.override + searching
+    overrides = (_overrides_for(args.data) if args.data else []) + args.override
+    overrides += cli.beam_overrides(args)
     config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
-    beam = bool(args.beam or args.tune or searching)
+    if beam is not False and (as_tuned := tuned.applied(config, folder, overrides)):
+        log.info("Searching as the run was tuned. --no_beam takes the best path.")
+        config, beam = as_tuned, True
     split = args.split or (EVERYTHING if args.data else "validation")
     options = EvaluationOptions(
-        split, not args.load_last, beam, args.tune, args.output, bool(args.data)
+        split,
+        best=not args.load_last,
+        beam=bool(beam),
+        tune=args.tune,
+        save=args.save,
+        calibrate=args.calibrate,
+        hotwords=args.hotwords,
+        output=args.output,
+        is_new_corpus=bool(args.data),
     )
     return launch(EvaluationJob(config, folder, options), Cluster.from_flags(args))
 

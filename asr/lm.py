@@ -1,31 +1,128 @@
-"""Estimate an n-gram language model from a config's training text."""
+"""Estimate an n-gram language model from text files or a run's training text."""
 
-from collections.abc import Sequence
+import argparse
+import functools
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from asr.support import cli
-from asr.support.files import refuse_to_replace, write_output
+from asr.support.errors import InputError
+from asr.support.files import refuse_to_replace, writing
+from asr.support.log import log
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("lm", __doc__)
-    parser.add_argument("--output", type=Path, required=True, help="the ARPA file to write")
+    args = _parse(argv)
+    refuse_to_replace([args.output], args.overwrite)
+    with writing(args.output):  # Before the work, which may take many minutes.
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+    if args.output.is_dir() or not (args.output.exists() or os.access(args.output.parent, os.W_OK)):
+        raise InputError(f"{args.output} cannot be written. Give a file as --output.")
+
+    from asr.config import Config
+    from asr.data.dataset import Data
+    from asr.runs import holdout_file
+    from asr.runs.decoding import estimation
+    from asr.runs.trust import open_config
+    from asr.system.config import load_config
+    from asr.text import Preprocessor
+
+    run = Path(args.checkpoint_path) if args.checkpoint_path else None
+
+    def settings(reads_data: bool) -> Config:
+        if not run:
+            return load_config(args.config, args.override)
+        return open_config(run, args.config, args.override, args.trust_code, reads_data)
+
+    @functools.cache
+    def data() -> Data:
+        config, holdout = settings(reads_data=True), holdout_file.load(run) if run else None
+        return Data(config.data, config.seed, saved, holdout=holdout)
+
+    config = settings(reads_data=False)
+    saved = Preprocessor.load(run) if run and (run / "text.json").exists() else None
+    texts: list[Iterable[str]] = [estimation.lines_of(args.text)] if args.text else []
+    if args.interpolate or not args.text:
+        texts.append(data().texts())
+    validation: Iterable[str] = estimation.lines_of(args.validation)
+    try:
+        if not args.validation:
+            validation = estimation.transcripts_of(data(), config.evaluation.validation_sets[0])
+    except InputError as error:
+        log.info(f"There is no perplexity without a validation text (see --validation). {error}")
+
+    order = args.order or (None if args.unit else config.decode.lm_order)
+    options = estimation.LmOptions(args.unit, order, args.num_pieces, args.prune, args.text_weight)
+    model, unit = estimation.estimate_lm(texts, validation, saved or data().preprocessor, options)
+    estimation.write_lm(args.output, model)
+    print(f"Wrote a {len(model.sizes)}-gram model to {args.output}.")
+    print(estimation.describe(model, unit, args.interpolate))
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = cli.make_parser("lm", __doc__, config=False)
+    parser.add_argument("--checkpoint_path", help="the run whose normalisation and corpus to use")
+    cli.add_trust_flag(parser)
     parser.add_argument(
-        "--order", type=int, choices=range(1, 7), help="default: decode.lm_order, else 3"
+        "--text", nargs="+", type=Path, metavar="FILE", help="a sentence a line, plain or gzipped"
+    )
+    parser.add_argument(
+        "--interpolate", action="store_true", help="mix in a model of the training transcripts"
+    )
+    parser.add_argument(
+        "--text_weight", type=float, help="--text's share of that mix (default: best on validation)"
+    )
+    parser.add_argument(
+        "--validation",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="FILE",
+        help="text to measure the model on (default: the validation split's transcripts)",
+    )
+    parser.add_argument(
+        "--unit",
+        choices=["words", "characters", "pieces"],
+        help="default: words, or characters in a script without spaces",
+    )
+    parser.add_argument(
+        "--num_pieces", type=cli.at_least(1), help="to learn (default: the run's pieces, else 1000)"
+    )
+    parser.add_argument(
+        "--order",
+        type=int,
+        choices=range(1, 13),
+        metavar="1..12",
+        help="default: decode.lm_order; else, or with --unit, 3 words, 4 pieces or 6 characters",
+    )
+    parser.add_argument(
+        "--prune",
+        nargs="+",
+        type=cli.at_least(0),
+        default=[0],
+        metavar="COUNT",
+        help="leave out n-grams seen no more often: a count for each order, such as 0 1 1",
+    )
+    parser.add_argument(
+        "--output", type=Path, required=True, help="the ARPA file to write; gzipped if named .gz"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a file that exists")
     args = parser.parse_args(argv)
-    refuse_to_replace([args.output], args.overwrite)
 
-    from asr.data.dataset import Data
-    from asr.decoding.lm.estimate import estimate_arpa
-    from asr.system.config import load_config
-
-    config = load_config(args.config, args.override)
-    order = args.order or config.decode.lm_order or 3
-    write_output(args.output, estimate_arpa(Data(config.data, config.seed).texts(), order))
-    print(f"Wrote a {order}-gram model to {args.output}.")
-    return 0
+    cli.used_run(parser, args)
+    args.interpolate |= args.text_weight is not None
+    args.unit = args.unit or (args.num_pieces and "pieces")
+    if args.interpolate and not args.text:
+        parser.error("there is only the training text, and nothing to mix it with. Give --text")
+    if args.text_weight is not None and not 0 <= args.text_weight <= 1:
+        parser.error("--text_weight must be from 0 to 1")
+    if args.num_pieces and args.unit != "pieces":
+        parser.error(f"--num_pieces does not go with --unit {args.unit}. Remove one")
+    if args.prune != sorted(args.prune):
+        parser.error("--prune's counts must not fall, since an n-gram needs its shorter ones")
+    return args
 
 
 if __name__ == "__main__":

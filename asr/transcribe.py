@@ -12,7 +12,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_recording_flags(parser, ["text", "json", "srt", "vtt", "ctm"])
     cli.add_beam_flags(parser)
     args = cli.parse_with_files(parser, argv)
-    folder, searching = cli.used_run(parser, args), cli.beam_overrides(args)
+    folder, beam = cli.used_run(parser, args), cli.wants_beam(parser, args)
 
     from asr.inference.recognizer import Recognizer
     from asr.inference.recordings import find_files
@@ -20,12 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.reporting.transcripts import TranscribedFile
 
     delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
-    args.override += searching
-    beam = bool(args.beam or searching)
+    args.override += cli.beam_overrides(args)
     recognizer = Recognizer.load(folder, beam=beam, **cli.recognizer_options(args))
+    results = recognizer.transcribe_many(delivery.paths, hotwords=args.hotwords)
     return delivery.send(
         result if isinstance(result, InputError) else TranscribedFile(path, result)
-        for path, result in zip(delivery.paths, recognizer.transcribe_many(delivery.paths))
+        for path, result in zip(delivery.paths, results)
     )
 
 

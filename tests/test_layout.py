@@ -57,6 +57,7 @@ def test_no_imports_form_a_circle():
 
 def test_folders_are_small_and_the_top_holds_only_commands():
     sizes = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    del sizes[PACKAGE]  # `python -m asr.NAME` needs each command there.
     assert [folder for folder, size in sizes.items() if size > 15] == []
     assert {path.stem for path in PACKAGE.glob("[!_]*.py")} == set(COMMANDS)
 

@@ -3,7 +3,7 @@
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Figure:
 
 
 def median_seconds(
-    contenders: dict[str, Callable[[], object]], device: torch.device, rounds: int
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, float]:
     """Time the contenders in turns, so that a busy spell of the machine slows them alike."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}

@@ -11,6 +11,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 _CORPUS = {"duration_cuts": False}
 _DATA = {**_CORPUS, "fill_batches": False, "vary_copies": False}
 _OPTIM = {"tf32": False, "keyed_dropout": False}
+_DECODE = {"lm_weight": 0.5, "spelling_weight": 0.0, "unknown_score": -10.0}
 EARLIER_TEXT: dict[str, Any] = {"version": 1, "tags": "letters"}
 
 
@@ -23,6 +24,7 @@ def as_the_run_had(config: Config, saved: dict[str, Any]) -> Config:
     sections = {
         "data": _inherit(config.data, data, _DATA).model_copy(update={"mix": mix, "text": text}),
         "optim": _inherit(config.optim, saved.get("optim", {}), _OPTIM),
+        "decode": _inherit(config.decode, saved.get("decode", {}), _DECODE),
     }
     return config.model_copy(update=sections)
 

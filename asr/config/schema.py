@@ -65,18 +65,26 @@ class DecodeConfig(Section):
     """Hypotheses kept at each frame."""
     beam_threshold: PositiveFloat = 25.0
     """Drop hypotheses whose log score is this far below the best."""
+    token_threshold: PositiveFloat | None = None
+    """Try no token this far below its frame's best. By default half of `beam_threshold`."""
+    blank_threshold: PositiveFloat | None = None
+    """Skip a frame whose blank leads by this much. By default a quarter of `beam_threshold`."""
     lexicon: bool = False
     """Allow only the words of the language model, else of `data.lexicon`, else of training."""
     lm: AbsolutePath | None = None
-    """A word-level language model, as ARPA text or a KenLM binary."""
+    """A language model of words, characters or pieces, as ARPA text or a KenLM binary."""
     lm_order: Annotated[int, Field(ge=1, le=6)] | None = None
     """Without `lm`, estimate an n-gram of this order from the training text."""
-    lm_weight: NonNegativeFloat = 0.5
+    lm_weight: NonNegativeFloat = 0.2
     """The factor on the language model's natural log probability."""
     word_score: float = 0.0
-    """Added for each word."""
-    unknown_score: float = -10.0
+    """Added for each word, or for each unit of a model of characters or pieces."""
+    unknown_score: float = 0.0
     """Added to the language model's log probability of a word that it lacks."""
+    spelling_weight: NonNegativeFloat = 1.0
+    """How much such a word costs by its spelling. At 0, each costs what `<unk>` does."""
+    hotword_score: NonNegativeFloat = 1.5
+    """Added for each letter of a hotword."""
     nbest: PositiveInt = 1
     """How many transcripts of each utterance to report."""
 

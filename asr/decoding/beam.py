@@ -4,180 +4,195 @@ A hypothesis is a text with the label of its last frame, and its score sums all 
 both. Texts are compared by their letters, so all ways to cut a word into pieces count together.
 """
 
-import heapq
+import copy
 import itertools
 import math
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
 from asr.config import DecodeConfig
 from asr.criteria import Criterion
-from asr.decoding.decoder import Hypothesis, Labels, path_scores
+from asr.decoding import frame_search
+from asr.decoding.decoder import Hypothesis, Labels, UtteranceScores, path_scores
+from asr.decoding.frame_search import NO_LABEL, Beam, Classes, Pruning, Scratch
+from asr.decoding.hotwords import Automaton, HotwordLists, build_automaton
+from asr.decoding.text_scores import HYPOTHESIS, Rules, Weights
+from asr.decoding.trie import code_points
 from asr.decoding.vocabulary import Vocabulary
 from asr.text import WORDSEP
 
-# A path this far below a full beam's worst hypothesis is not worth adding to any.
-_SLACK = 2.0
-
-
-@dataclass(eq=False, slots=True)
-class _Prefix:
-    words: tuple[str, ...]
-    partial: str
-    lm_state: Hashable
-    word_scores: float  # The weighted scores of the complete words.
-    with_lookahead: float  # The same, with the lookahead of the partial one.
-    after: dict[str, "_Prefix | None"] = field(default_factory=dict)
-
-
-_Key = tuple[_Prefix, int, str]  # With the last class, and the token that could be repeated.
-# The summed score, the best single contribution to it, and that one's path as nested pairs.
-_Beam = dict[_Key, list[Any]]
+_FEWEST_TOKENS = 32  # A frame tries as many tokens as the beam is wide, but at least these.
+_NO_TRANSITIONS = np.empty((0, 0), np.float32)
 
 
 class BeamSearch:
     def __init__(
-        self, criterion: Criterion, tokens: list[str], vocabulary: Vocabulary, config: DecodeConfig
-    ) -> None:
-        self.criterion, self.vocabulary, self.config = criterion, vocabulary, config
-        self.labels = Labels.of(criterion, tokens)
-
-    def decode(self, emissions: Tensor, lengths: Tensor) -> Iterator[list[Hypothesis]]:
-        return itertools.starmap(self.search, path_scores(self.criterion, emissions, lengths))
-
-    def search(self, scores: ndarray, transitions: ndarray | None = None) -> list[Hypothesis]:
-        """The best transcripts of `scores` [frames, classes], under ASG's `transitions` if any."""
-        texts = _Prefixes(self.vocabulary, self.config)
-        classes = scores.shape[1]
-        # Row j scores the moves from class j, and the last row, -1, the first label.
-        moves = [[0.0] * classes] * (classes + 1)
-        if transitions is not None:
-            moves = [*transitions[1:].T.tolist(), transitions[0].tolist()]
-        tops = [0.0] * (classes + 1) if transitions is None else list(map(max, moves))
-        beam: _Beam = {(texts.empty, -1, ""): [0.0, 0.0, None]}
-        for frame in scores:
-            order = (-frame).argsort(kind="stable")
-            beam = self._advance(beam, order.tolist(), frame[order].tolist(), moves, tops, texts)
-        return self._rank(beam, texts)
-
-    def with_weights(self, lm_weight: float, word_score: float) -> "BeamSearch":
-        config = self.config.model_copy(update={"lm_weight": lm_weight, "word_score": word_score})
-        return BeamSearch(self.criterion, list(self.labels.tokens), self.vocabulary, config)
-
-    def _advance(
         self,
-        beam: _Beam,
-        labels: list[int],
-        scores: list[float],
-        moves: list[list[float]],
-        tops: list[float],
-        texts: "_Prefixes",
-    ) -> _Beam:
-        """`labels` and `scores` are one frame's, from the best down."""
-        config, write = self.config, self.labels.write
-        following: _Beam = {}
-        kept: list[float] = []  # A heap of the best ranks so far.
-        floor = best = -math.inf
-        for (text, last, repeatable), (score, _, path) in beam.items():
-            upper_bound = score + text.word_scores + max(config.word_score, 0) + tops[last]
-            for label, emitted in zip(labels, scores):
-                if upper_bound + emitted < floor:
-                    break
-                written, next_repeatable = (
-                    ("", repeatable) if label == last else write(label, repeatable)
-                )
-                if not (longer := texts.extend(text, written) if written else text):
-                    continue
-                total, key = score + emitted + moves[last][label], (longer, label, next_repeatable)
-                if entry := following.get(key):
-                    entry[0] = _log_add(entry[0], total)
-                    if total > entry[1]:
-                        entry[1:] = total, (label, path)
-                    continue
-                following[key] = [total, total, (label, path)]
-                best = max(best, rank := total + longer.with_lookahead)
-                floor = max(floor, best - config.beam_threshold)
-                if len(kept) < config.beam_size:
-                    heapq.heappush(kept, rank)
-                else:
-                    heapq.heappushpop(kept, rank)
-                    floor = max(floor, kept[0] - _SLACK)
-        ranked = sorted(following.items(), key=lambda item: -item[1][0] - item[0][0].with_lookahead)
-        return dict(ranked[: config.beam_size])
+        criterion: Criterion,
+        tokens: list[str],
+        vocabulary: Vocabulary,
+        config: DecodeConfig,
+        segmented: bool = True,
+    ) -> None:
+        """`segmented` says whether spaces part the run's text into words."""
+        self.criterion, self.vocabulary, self.config = criterion, vocabulary, config
+        self.labels, self.segmented = Labels.of(criterion, tokens), segmented
+        self.classes = _classes(self.labels)
+        self.hotwords: HotwordLists = {}
+        self._for_all = self._no_hotwords = build_automaton([], segmented)
 
-    def _rank(self, beam: _Beam, texts: "_Prefixes") -> list[Hypothesis]:
-        ended = [(texts.extend(text, WORDSEP), entry) for (text, _, _), entry in beam.items()]
-        whole = [(text, entry) for text, entry in ended if text]
+    def with_settings(self, **settings: float) -> "BeamSearch":
+        changed = copy.copy(self)
+        changed.config = self.config.model_copy(update=settings)
+        return changed
+
+    def with_hotwords(self, lists: HotwordLists) -> "BeamSearch":
+        changed = copy.copy(self)
+        changed.hotwords = lists
+        changed._for_all = build_automaton(lists.get(None, []), self.segmented)
+        return changed
+
+    @property
+    def needs_lm(self) -> bool:
+        """Whether it would find anything else without its language model."""
+        config, vocabulary = self.config, self.vocabulary
+        counts_its_units = bool(config.word_score) and not vocabulary.scores_words
+        return bool(vocabulary.lm and (config.lm_weight or vocabulary.closed or counts_its_units))
+
+    def decode(
+        self, emissions: Tensor, lengths: Tensor, ids: Sequence[str] = ()
+    ) -> Iterator[list[Hypothesis]]:
+        return self.search_all(path_scores(self.criterion, emissions, lengths), ids)
+
+    def search_all(
+        self, utterances: Sequence[UtteranceScores], ids: Sequence[str] = ()
+    ) -> Iterator[list[Hypothesis]]:
+        """On as many threads as PyTorch has."""
+        columns = (*zip(*utterances), ids or itertools.repeat(None)) if utterances else ((),)
+        if (threads := min(torch.get_num_threads(), len(utterances))) < 2:
+            yield from map(self.search, *columns)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                yield from pool.map(self.search, *columns)
+
+    def search(
+        self, scores: ndarray, transitions: ndarray | None = None, name: str | None = None
+    ) -> list[Hypothesis]:
+        """The best transcripts of `scores` [frames, classes], under ASG's `transitions` if any."""
+        search = self.start(transitions, name)
+        search.feed(scores)
+        return search.best()
+
+    def start(self, transitions: ndarray | None = None, name: str | None = None) -> "Search":
+        """`name` is the utterance's id, if it may have hotwords of its own."""
+        hotwords = self._for_all
+        if not self.config.hotword_score:
+            hotwords = self._no_hotwords
+        elif name is not None and name in self.hotwords:
+            hotwords = build_automaton(self.hotwords[name], self.segmented)
+        return Search(self, hotwords, transitions)
+
+
+class Search:
+    """One utterance's search. However its frames are cut into chunks, the result is the same."""
+
+    def __init__(self, owner: BeamSearch, hotwords: Automaton, transitions: ndarray | None) -> None:
+        config, history = owner.config, owner.vocabulary.history
+        weights = Weights.of(config)
+        if len(hotwords.earned) == 1:  # There are none, so no label can gain by them.
+            weights = weights._replace(hotword_score=0.0)
+        self._owner, self._rules = owner, Rules(owner.vocabulary.tables, hotwords, weights)
+        self._transitions = _NO_TRANSITIONS
+        if transitions is not None:
+            self._transitions = np.ascontiguousarray(transitions, np.float32)
+        self._pruning = _pruning(config, self._transitions)
+
+        width = config.beam_size
+        self._beam = Beam(np.zeros(width, HYPOTHESIS), np.tile(history, (width, 1)))
+        self._scratch = _scratch(width, len(owner.classes.separators), len(history))
+        self._size = 1
+        self._trails: list[ndarray] = []
+        frame_search.start(self._rules, self._beam)
+
+    def feed(self, scores: ndarray) -> None:
+        classes = self._owner.classes
+        if scores.shape[1:] != classes.separators.shape:
+            raise ValueError(f"The scores need {len(classes.separators)} classes a frame.")
+        self._trails.append(np.empty((len(scores), len(self._beam.hypotheses), 2), np.int32))
+        self._size = frame_search.advance(
+            self._rules,
+            classes,
+            self._pruning,
+            np.ascontiguousarray(scores, np.float32),
+            self._transitions,
+            self._beam,
+            self._size,
+            self._scratch,
+            self._trails[-1],
+        )
+
+    def best(self) -> list[Hypothesis]:
+        """The transcripts if the utterance ended here. More frames may still be fed."""
+        ended = Beam(*(part[: self._size].copy() for part in self._beam))
+        is_allowed = np.empty(self._size, bool)
+        frame_search.finish(self._rules, ended, is_allowed)
+        texts, scores = ended.hypotheses["text"], ended.hypotheses["paths"]
+        scores = scores + ended.hypotheses["settled"]
+        places = (-scores).argsort(kind="stable")
         # If all are in the middle of a word, that is better written than lost.
-        whole = whole or [(texts.close(text), entry) for (text, _, _), entry in beam.items()]
-        totals: dict[str, float] = {}
-        paths: dict[str, Any] = {}
-        for text, (score, _, path) in whole:
-            score += text.word_scores + self.config.lm_weight * self.vocabulary.finish(
-                text.lm_state
-            )
-            name = " ".join(text.words)
-            totals[name] = _log_add(totals.get(name, -math.inf), score)
-            paths.setdefault(name, path)
-        best = sorted(totals, key=lambda name: -totals[name])[: self.config.nbest]
-        return [Hypothesis(name, totals[name], _unwind(paths[name])) for name in best]
+        places = places[is_allowed[places]] if is_allowed.any() else places
+
+        _, firsts, groups = np.unique(texts[places], return_index=True, return_inverse=True)
+        totals = np.full(len(firsts), -math.inf)
+        with np.errstate(invalid="ignore"):  # A model that has diverged emits NaN.
+            np.logaddexp.at(totals, groups, scores[places])
+        best = np.lexsort([firsts, -totals])[: self._owner.config.nbest]
+        paths = (self._path(place) for place in places[firsts[best]].tolist())
+        return [
+            Hypothesis(self._owner.labels.text_of(path), total, path)
+            for path, total in zip(paths, totals[best].tolist())
+        ]
+
+    def _path(self, place: int) -> list[int]:
+        path = np.empty(end := sum(map(len, self._trails)), np.int32)
+        for trail in reversed(self._trails):
+            place = frame_search.unwind(trail, place, path[end - len(trail) : end])
+            end -= len(trail)
+        return path.tolist()
 
 
-class _Prefixes:
-    """One object for each text that a search has met."""
-
-    def __init__(self, vocabulary: Vocabulary, config: DecodeConfig) -> None:
-        self.vocabulary, self.config = vocabulary, config
-        self.empty = _Prefix((), "", vocabulary.start(), 0.0, 0.0)
-        self._known: dict[tuple[tuple[str, ...], str], _Prefix] = {((), ""): self.empty}
-
-    def extend(self, text: _Prefix, written: str) -> _Prefix | None:
-        """None if the lexicon forbids it."""
-        if written not in text.after:
-            text.after[written] = self._extend(text, written)
-        return text.after[written]
-
-    def close(self, text: _Prefix) -> _Prefix:
-        config, vocabulary, words = self.config, self.vocabulary, (*text.words, text.partial)
-        if (words, "") not in self._known:
-            state, score = vocabulary.score(text.lm_state, text.partial)
-            if vocabulary.lm and text.partial not in vocabulary.words:
-                score += config.unknown_score
-            word_scores = text.word_scores + config.lm_weight * score + config.word_score
-            self._known[words, ""] = _Prefix(words, "", state, word_scores, word_scores)
-        return self._known[words, ""]
-
-    def _extend(self, text: _Prefix, written: str) -> _Prefix | None:
-        vocabulary, config = self.vocabulary, self.config
-        for number, letters in enumerate(written.split(WORDSEP)):
-            if number and text.partial:
-                if vocabulary.closed and text.partial not in vocabulary.words:
-                    return None
-                text = self.close(text)
-            key = text.words, text.partial + letters
-            if key not in self._known:
-                if (lookahead := vocabulary.lookahead.get(key[1])) is None:
-                    if vocabulary.closed:
-                        return None
-                    lookahead = vocabulary.unknown + config.unknown_score if vocabulary.lm else 0.0
-                with_lookahead = text.word_scores + config.lm_weight * lookahead
-                self._known[key] = _Prefix(*key, text.lm_state, text.word_scores, with_lookahead)
-            text = self._known[key]
-        return text
+def _classes(labels: Labels) -> Classes:
+    written = [""] * labels.num_replabels + list(labels.tokens)
+    if labels.silent is not None:
+        written.append("")
+    separators = np.array([token.count(WORDSEP) for token in written])
+    silent = NO_LABEL if labels.silent is None else labels.silent
+    return Classes(*code_points(written), separators, silent, labels.num_replabels)
 
 
-def _log_add(a: float, b: float) -> float:
-    high, low = (a, b) if a > b else (b, a)
-    return high if low == -math.inf else high + math.log1p(math.exp(low - high))
+def _pruning(config: DecodeConfig, transitions: ndarray) -> Pruning:
+    """Tokens are chosen by their frame's scores alone, so allow for what a transition makes up."""
+    spread = float(np.ptp(transitions)) if len(transitions) else 0.0
+    return Pruning(
+        float(config.beam_threshold),
+        (config.token_threshold or config.beam_threshold / 2) + spread,
+        (config.blank_threshold or config.beam_threshold / 4) + spread,
+    )
 
 
-def _unwind(path: Any) -> list[int]:
-    labels = []
-    while path:
-        label, path = path
-        labels.append(label)
-    return labels[::-1]
+def _scratch(width: int, num_classes: int, history_size: int) -> Scratch:
+    num_labels = 1 + min(num_classes, max(width, _FEWEST_TOKENS))
+    most = width * num_labels
+    return Scratch(
+        np.empty(num_labels, np.int64),
+        Beam(np.empty(most, HYPOTHESIS), np.empty((most, history_size), np.int32)),
+        np.empty(most, np.uint64),
+        np.full(2 ** (1 + most.bit_length()), -1, np.int32),
+        np.empty(most, np.int64),
+        np.empty(width),
+    )

@@ -1,5 +1,6 @@
 """The one route from emissions to words, and the simplest decoder on it."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -10,17 +11,24 @@ from torch import Tensor
 
 from asr.criteria import Criterion
 from asr.support.errors import InputError
+from asr.text.normalise import as_words
 
 
 class Hypothesis(NamedTuple):
     text: str
     score: float | None  # None if the decoder ranks no alternatives.
     path: list[int]  # The class of each frame, on a likely path that spells the text.
+    evidence: ndarray | None = None  # For the confidence of each word, if that is measured.
 
 
 class Decoder(Protocol):
-    def decode(self, emissions: Tensor, lengths: Tensor) -> Iterator[list[Hypothesis]]:
-        """For each utterance of [batch, frames, classes], its hypotheses from the best down."""
+    def decode(
+        self, emissions: Tensor, lengths: Tensor, ids: Sequence[str] = ()
+    ) -> Iterator[list[Hypothesis]]:
+        """For each utterance of [batch, frames, classes], its hypotheses from the best down.
+
+        `ids` name the utterances, where each may have hotwords of its own.
+        """
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,9 @@ class BestPath:
     criterion: Criterion
     to_words: Callable[[list[int]], str]
 
-    def decode(self, emissions: Tensor, lengths: Tensor) -> Iterator[list[Hypothesis]]:
+    def decode(
+        self, emissions: Tensor, lengths: Tensor, ids: Sequence[str] = ()
+    ) -> Iterator[list[Hypothesis]]:
         paths = self.criterion.best_paths(emissions, lengths.to(emissions.device)).tolist()
         for tokens, path, length in zip(self.criterion.viterbi(emissions, lengths), paths, lengths):
             yield [Hypothesis(self.to_words(tokens.tolist()), None, path[:length])]
@@ -39,6 +49,9 @@ class UtteranceScores(NamedTuple):
 
     frames: ndarray
     transitions: ndarray | None
+
+    def log_probabilities(self) -> ndarray:
+        return torch.from_numpy(self.frames).log_softmax(-1).numpy()
 
 
 @torch.no_grad()
@@ -75,3 +88,10 @@ class Labels:
             return repeatable * (label + 1), ""
         token = self.tokens[label - self.num_replabels]
         return token, token if self.num_replabels else ""
+
+    def text_of(self, path: Sequence[int]) -> str:
+        parts, repeatable = [], ""
+        for label, _ in itertools.groupby(path):
+            written, repeatable = self.write(label, repeatable)
+            parts.append(written)
+        return as_words("".join(parts))

@@ -1,40 +1,20 @@
-"""What a beam search knows of words: which are allowed, and what each one scores."""
+"""Match a language model's words, or its smaller units, to what a run's tokens write."""
 
-import math
-from collections.abc import Hashable, Iterable, Mapping
+import collections
+from collections.abc import Iterable, Mapping
 
-from asr.decoding.lm.estimate import END, UNKNOWN
-from asr.decoding.lm.models import LanguageModel
+from asr.decoding.lm.ngrams import NgramModel
+from asr.decoding.vocabulary import Vocabulary
 from asr.support.errors import InputError, shortlist
+from asr.support.log import log
 from asr.text import WORDSEP, Preprocessor, normalise
+from asr.text.fitting import TextFitter
+from asr.text.tags import TAG
 
-_LEAST_MATCH = 0.5
-
-
-class Vocabulary:
-    """`words` maps each word, as the tokens write it, to the language model's name for it."""
-
-    def __init__(self, words: Mapping[str, str], lm: LanguageModel | None, closed: bool) -> None:
-        self.words, self.lm, self.closed = words, lm, closed
-        empty = lm.start(at_sentence_start=False) if lm else None
-        self.unknown = lm.score(empty, UNKNOWN)[1] if lm else 0.0
-        # The best score of a word that starts so. Without it, a hypothesis in the middle of a word
-        # would outrank those whose words are already scored.
-        self.lookahead: dict[str, float] = {}
-        for written, name in words.items():
-            score = lm.score(empty, name)[1] if lm else 0.0
-            for size in range(1, len(written) + 1):
-                if score > self.lookahead.get(written[:size], -math.inf):
-                    self.lookahead[written[:size]] = score
-
-    def start(self) -> Hashable:
-        return self.lm.start() if self.lm else None
-
-    def score(self, state: Hashable, written: str) -> tuple[Hashable, float]:
-        return self.lm.score(state, self.words.get(written, UNKNOWN)) if self.lm else (None, 0.0)
-
-    def finish(self, state: Hashable) -> float:
-        return self.lm.score(state, END)[1] if self.lm else 0.0
+# Shares of the training text.
+_LEAST_MATCH, _USUAL_MATCH = 0.2, 0.5
+# What other toolkits write between the words of a character model.
+_SEPARATORS = ("|", "<space>", "<sp>")
 
 
 def spellable(names: Iterable[str], preprocessor: Preprocessor) -> dict[str, str]:
@@ -42,41 +22,85 @@ def spellable(names: Iterable[str], preprocessor: Preprocessor) -> dict[str, str
     return _written_forms(((name, name) for name in names), preprocessor)
 
 
-def match_words(
-    lm: LanguageModel, name: str, preprocessor: Preprocessor, counts: Mapping[str, int]
-) -> dict[str, str]:
-    """The model's words in the run's case and spelling. `counts` are of the training words."""
-    cases = [
-        _written_forms(((change(word), word) for word in lm.words), preprocessor)
-        for change in (str, str.lower, str.upper)
-    ]
-    usual = {preprocessor.reference(word): count for word, count in counts.items()}
+def vocabulary_of(
+    lm: NgramModel,
+    name: str,
+    preprocessor: Preprocessor,
+    counts: Mapping[str, int],
+    closed: bool,
+    segmented: bool,
+) -> Vocabulary:
+    """`counts` are of the training words, and `segmented` says whether they really are words."""
+    is_of_letters = all(len(word) == 1 or TAG.fullmatch(word) for word in lm.words)
+    has_separator = any(
+        WORDSEP in word or (is_of_letters and word in _SEPARATORS) for word in lm.words
+    )
+    if not has_separator and (segmented or counts):
+        usual = {preprocessor.reference(word): count for word, count in counts.items()}
+        words, share = _in_best_case(lm, preprocessor, usual)
+        if share >= _USUAL_MATCH or (segmented and not is_of_letters):
+            _check(lm, name, share, [word for word in usual if word not in words], "words")
+            return Vocabulary(words, lm, closed)
 
-    def share(words: Mapping[str, str]) -> float:
-        if not usual:
-            return len(words) / max(len(lm.words), 1)
-        return sum(count for word, count in usual.items() if word in words) / sum(usual.values())
+    letters: collections.Counter[str] = collections.Counter()
+    for word, count in counts.items():
+        letters.update(dict.fromkeys(preprocessor.reference(word), count))
+    units, share = _in_best_case(lm, preprocessor, letters, as_units=True)
+    covered = set("".join(units))
+    _check(lm, name, share, [letter for letter in letters if letter not in covered], "characters")
+    words = spellable(preprocessor.lexicon or counts, preprocessor) if closed else {}
+    return Vocabulary(words, lm, closed, units)
 
-    if share(words := max(cases, key=share)) < _LEAST_MATCH:
-        missing = shortlist(word for word in usual if word not in words)
-        found = (
-            f"it has {share(words):.0%} of the training text's words, and lacks {missing}"
-            if usual
-            else f"the run's tokens can write {share(words):.0%} of them"
-        )
+
+def _in_best_case(
+    lm: NgramModel, preprocessor: Preprocessor, usual: Mapping[str, int], as_units: bool = False
+) -> tuple[dict[str, str], float]:
+    """The model's entries by their written form, and their share of `usual`.
+
+    Without such counts, it is the share of the entries that the tokens can write.
+    """
+    best: tuple[dict[str, str], float] = {}, 0.0
+    tried: list[list[str]] = []
+    for change in (str, str.lower, str.upper):
+        if (changed := list(map(change, lm.words))) in tried:
+            continue
+        tried.append(changed)
+        found = _written_forms(zip(changed, lm.words), preprocessor, as_units)
+        covered = set("".join(found)) if as_units else found.keys()
+        share = len(found) / max(len(lm.words), 1)
+        if usual:
+            share = sum(usual[key] for key in usual if key in covered) / sum(usual.values())
+        best = max(best, (found, share), key=lambda pair: pair[1])
+    return best
+
+
+def _check(lm: NgramModel, name: str, share: float, missing: list[str], kind: str) -> None:
+    found = (
+        f"it has {share:.0%} of the training text's {kind}, and lacks {shortlist(missing)}"
+        if missing
+        else f"the run's tokens can write {share:.0%} of them"
+    )
+    if share < _LEAST_MATCH:
         raise InputError(
             f"The words of {name} ({shortlist(lm.words)}) do not match the run's: {found}. Give a "
-            "word-level model of the same language, or make one with asr.lm."
+            "model of the same language, or make one with asr.lm."
         )
-    return words
+    if share < _USUAL_MATCH:
+        log.warning(f"The words of {name} hardly match the run's: {found}.")
 
 
-def _written_forms(pairs: Iterable[tuple[str, str]], preprocessor: Preprocessor) -> dict[str, str]:
-    letters = set("".join(preprocessor.tokens)) - {WORDSEP}
+def _written_forms(
+    pairs: Iterable[tuple[str, str]], preprocessor: Preprocessor, as_units: bool = False
+) -> dict[str, str]:
+    fitter = TextFitter(preprocessor)
     forms: dict[str, str] = {}
     for word, name in pairs:
-        written = preprocessor.reference(normalise(word, preprocessor.text_config))
+        opening = WORDSEP if as_units and (word[0] == WORDSEP or name in _SEPARATORS) else ""
+        letters = "" if opening and name in _SEPARATORS else word
+        letters = fitter.written(normalise(letters, preprocessor.text_config))
+        written = opening + letters
+        is_writable = written and " " not in letters and not fitter.lacking(letters)
         # A word that needed no change wins over one that normalises to the same.
-        if written and letters.issuperset(written) and (written not in forms or written == name):
+        if is_writable and (written not in forms or written == name):
             forms[written] = name
     return forms

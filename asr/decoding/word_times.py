@@ -1,12 +1,13 @@
 """Turn a path into words, with their frames and confidences."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from numpy import ndarray
 
+from asr.decoding.confidence import Evidence
 from asr.decoding.decoder import Labels
 from asr.text import WORDSEP
 
@@ -15,7 +16,7 @@ class FramedWord(NamedTuple):
     text: str
     start: float  # In frames. The characters of one token share its frames evenly.
     end: float
-    confidence: float  # That of the least certain token, since one wrong token makes it wrong.
+    evidence: Evidence
     spaced: bool  # Whether a space comes before it.
 
 
@@ -38,20 +39,34 @@ def words_on(
 
     `split` cuts what stands between two separators into the units that get times.
     """
-    words: list[FramedWord] = []
     letters = _letters_on(path, log_probabilities, labels, runs or path)
-    for is_separator, group in itertools.groupby(letters, lambda letter: letter.text == WORDSEP):
-        if is_separator:
-            continue
-        word, done = list(group), 0
-        for unit in split("".join(letter.text for letter in word)):
-            own = word[done : done + len(unit)]
-            start = own[0].start if done else own[0].token_frames[0]
-            end = own[-1].end if done + len(unit) < len(word) else own[-1].token_frames[1]
-            confidence = math.exp(min(letter.log_probability for letter in own))
-            words.append(FramedWord(unit, start, end, confidence, spaced=not done))
-            done += len(unit)
+    units = list(_units(letters, split))
+    on_path = log_probabilities[np.arange(len(path)), np.array(path, int)].tolist()
+    ends = [0, *(own[-1].token_frames[1] for own, _, _ in units)]
+    starts = [*(own[0].token_frames[0] for own, _, _ in units), len(path)]
+    words = []
+    for place, (own, is_first, is_last) in enumerate(units):
+        first, last = starts[place], ends[place + 1]
+        tokens = [letter.log_probability for letter in own]
+        around = on_path[min(ends[place], first) : max(starts[place + 1], last)]
+        evidence = Evidence(
+            min(tokens), sum(tokens) / len(own), min(around), len(own), last - first
+        )
+        start, end = first if is_first else own[0].start, last if is_last else own[-1].end
+        text = "".join(letter.text for letter in own)
+        words.append(FramedWord(text, start, end, evidence, spaced=is_first))
     return words
+
+
+def _units(
+    letters: Iterator[_Letter], split: Callable[[str], list[str]]
+) -> Iterator[tuple[list[_Letter], bool, bool]]:
+    """Each unit's letters, and whether it is the first and the last of its word."""
+    for is_separator, group in itertools.groupby(letters, lambda letter: letter.text == WORDSEP):
+        word, done = [] if is_separator else list(group), 0
+        for unit in split("".join(letter.text for letter in word)):
+            yield word[done : done + len(unit)], not done, done + len(unit) == len(word)
+            done += len(unit)
 
 
 def _letters_on(
@@ -64,7 +79,7 @@ def _letters_on(
         written, repeatable = labels.write(label, repeatable)
         if not written:
             continue
-        best = log_probabilities[frames, label].max()
+        best = float(log_probabilities[frames, label].max())
         for place, letter in enumerate(written):
             start = first + len(frames) * place / len(written)
             end = first + len(frames) * (place + 1) / len(written)

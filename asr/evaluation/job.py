@@ -6,33 +6,34 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from asr.config import Config
 from asr.config.load import differences
 from asr.data.corpus.holdout import Holdout, Traces
-from asr.data.corpus.splits import LostHoldout
+from asr.data.corpus.splits import LostHoldout, label
 from asr.data.dataset import Data
 from asr.data.epochs import plan_evaluation
 from asr.data.hashing import digest
 from asr.data.readers.source import MissingSplit
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import BestPath, Decoder
-from asr.decoding.lm.estimate import estimate_arpa
-from asr.decoding.vocabulary import Vocabulary
+from asr.decoding.confidence import Calibration
+from asr.decoding.decoder import BestPath, Decoder, Labels
 from asr.distributed import device
 from asr.distributed.group import Group
 from asr.distributed.jobs import DataJob
 from asr.distributed.signals import StopRequest
 from asr.evaluation import tuning
 from asr.evaluation.analysis import describe_data, results_folder, write_results
+from asr.evaluation.calibration import JudgedWords, WithEvidence
 from asr.evaluation.meters import Tally
-from asr.evaluation.scoring import Scorer, load_metrics, log_omissions
+from asr.evaluation.scoring import Scorer, Scores, load_metrics, log_omissions
+from asr.evaluation.searcher import Searcher
 from asr.models.registry import model_entry
 from asr.reporting import lines, mistakes
-from asr.runs import holdout_file, search, training_text
+from asr.runs import holdout_file, training_text
+from asr.runs.decoding import calibrations
 from asr.runs.weights import load_weights, read_preferred, serialise
 from asr.support.errors import InputError
 from asr.support.files import as_json, read_json, write_output, writing
@@ -43,6 +44,7 @@ from asr.system.feeding import DataFault
 from asr.system.sizing import with_fitting_limit
 from asr.system.system import System
 from asr.text import Preprocessor
+from asr.text.scripts import units_of
 
 _DATA_ADVICE = "To score all of another corpus, give it as --data."
 _SPLIT_ADVICE = "Leave --split out to score all."
@@ -56,6 +58,9 @@ class EvaluationOptions:
     best: bool = True
     beam: bool = False
     tune: bool = False
+    save: bool = False
+    calibrate: bool = False
+    hotwords: Path | None = None
     output: Path | None = None
     is_new_corpus: bool = False
 
@@ -69,8 +74,7 @@ class EvaluationJob(DataJob):
         self.folder, self.options = folder, options
         self._is_other_data = options.is_new_corpus or _is_other_data(config, folder, options.split)
         self._holdout: Holdout | Traces | None = holdout_file.load(folder)
-        self._vocabulary: Vocabulary | None = None
-        self._ngram: str | None = None
+        self._searcher: Searcher | None = None
 
     def open_data(self) -> Data:
         saved = Preprocessor.load(self.folder) if (self.folder / "text.json").exists() else None
@@ -83,7 +87,7 @@ class EvaluationJob(DataJob):
 
     def open_splits(self, data: Data) -> None:
         data.examples(self.options.split)
-        if self.options.tune:
+        if self.options.tune or self.options.calibrate:
             data.examples(self.config.evaluation.validation_sets[0])
 
     @contextlib.contextmanager
@@ -92,13 +96,14 @@ class EvaluationJob(DataJob):
         self.output = self.options.output or self._default_output()
         load_metrics(self.config)
         weights, self.origin = read_preferred(self.folder, self.options.best)
-        self._system(weights)
+        calibrations.load(self.folder, self._system(weights), self.options.beam, quietly=True)
         self.weights = serialise(weights).tobytes()  # A run in progress may replace the files.
         if self.options.beam:
-            order = None if self.config.decode.lm else self.config.decode.lm_order
-            if order and order != training_text.load(self.folder).lm_order:
-                self._ngram = estimate_arpa(self.data.texts(), order)
-            self._open_vocabulary()
+            self._searcher = Searcher(self.config, self.folder, self.data, self.options.hotwords)
+            self._searcher.check_ids(self.data, self.options.split)
+        if self.options.save or self.options.calibrate:
+            with writing(self.folder, advice="Copy the run to a folder that you can write to."):
+                tempfile.TemporaryFile(dir=self.folder).close()
         with writing(self.output, advice="Give a folder that you can write to as --output."):
             self.output.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.output).close()
@@ -148,54 +153,71 @@ class EvaluationJob(DataJob):
             config = with_fitting_limit(config, system.eval(), batches, group, training=False)
         scorer, settings = Scorer(config, self.data, group, stop), {}
         decoder: Decoder = BestPath(system.criterion, self.data.hypothesis)
-        words = self._open_vocabulary() if self.options.beam else None
+        beam = self._searcher.beam(system.criterion) if self._searcher else None
         with group.watched():
-            if words:
-                beam = BeamSearch(
-                    system.criterion, self.data.preprocessor.tokens, words, config.decode
-                )
+            if beam:
                 decoder = beam = self._tuned(beam, system, scorer) if self.options.tune else beam
                 settings["decode"] = beam.config.model_dump()
-            tally = scorer.score(system, scorer.plan(split), decoder)
-            scores = scorer.summary(tally) | settings
+            tally, confidence = self._score(system, scorer, decoder)
+            scores = scorer.summary(tally) | confidence | settings
         if group.rank == 0:
             self._report(tally, scores)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_vocabulary": None}
+    def _tuned(self, beam: BeamSearch, system: System, scorer: Scorer) -> BeamSearch:
+        found = tuning.tune(beam, system, scorer, self.config.evaluation.validation_sets[0])
+        beam = beam.with_settings(**found.best)
+        log.info(found)
+        if beam.vocabulary.lm and not beam.needs_lm:
+            log.info("The search is best without this language model.")
+        if scorer.group.rank == 0:
+            write_output(self.output / "tuning.json", as_json(found.stored(), indent=1))
+            if self._searcher and self.options.save:
+                self._searcher.save(beam)
+                log.info(f"{self.folder} now searches so by default.")
+        return beam
 
-    def _report(self, tally: Tally, scores: dict[str, Any]) -> None:
+    def _score(self, system: System, scorer: Scorer, decoder: Decoder) -> tuple[Tally, Scores]:
+        """With the quality of the words' confidences, if they are calibrated."""
+        options, preprocessor = self.options, self.data.preprocessor
+
+        def tally_of(split: str) -> Tally:
+            return scorer.score(system, scorer.plan(split), decoder, f"Scoring {label(split)}")
+
+        calibration = calibrations.load(self.folder, system, options.beam, options.calibrate)
+        if not (calibration or options.calibrate):
+            return tally_of(options.split), {}
+        is_segmented = training_text.load(self.folder).is_segmented(preprocessor)
+        units = str.split if is_segmented else units_of
+        labels = Labels.of(system.criterion, preprocessor.tokens)
+        decoder = WithEvidence(decoder, system.criterion, labels, units)
+        tally = tally_of(options.split)
+        if options.calibrate or not calibration:
+            split = self.config.evaluation.validation_sets[0]
+            words = JudgedWords.of(tally if split == options.split else tally_of(split), units)
+            if not len(words.is_right):
+                log.warning(f"The run writes no word on {split}, so nothing is calibrated.")
+                return tally, {}
+            calibration = Calibration.fit(*words)
+            if scorer.group.rank == 0:
+                calibrations.save(self.folder, system, options.beam, calibration)
+            log.info(f"{self.folder} now keeps confidences calibrated on {split}.")
+        return tally, {"confidence": JudgedWords.of(tally, units).measure(calibration)}
+
+    def _report(self, tally: Tally, scores: Scores) -> None:
         split = self.options.split
         log_omissions(tally, split)
+        if self._searcher and self._searcher.hotwords:
+            scores["hotwords"] = self._searcher.listed_rates(tally)
         analysis = write_results(self.output, self.data, split, tally, scores)
         print(f"{analysis['split']}: {lines.scores(tally.counts)}")
         for name in self.config.evaluation.metrics:
             print(f"{name}: {scores[name]:.3f}")
         print(mistakes.describe(analysis))
+        if isinstance(scores.get("hotwords"), dict):
+            print(mistakes.describe_hotwords(scores["hotwords"]))
+        if isinstance(scores.get("confidence"), dict):
+            print(mistakes.describe_confidences(scores["confidence"]))
         print(f"The transcripts of {tally.counts.utterances:,} utterances are in {self.output}.")
-
-    def _tuned(self, beam: BeamSearch, system: System, scorer: Scorer) -> BeamSearch:
-        split = self.config.evaluation.validation_sets[0]
-        trials = tuning.tune(beam, system, scorer, split)
-        lm_weight, word_score, wer = trials[0]
-        log.info(
-            f"Of {len(trials)} trials on {split}, --lm_weight {lm_weight:g} --word_score "
-            f"{word_score:g} gives the lowest WER, {wer:.3f}."
-        )
-        if scorer.group.rank == 0:
-            content = {"split": split, "trials": [trial._asdict() for trial in trials]}
-            write_output(self.output / "tuning.json", as_json(content, indent=1))
-        return beam.with_weights(lm_weight, word_score)
-
-    def _open_vocabulary(self) -> Vocabulary:
-        if not self._vocabulary:
-            with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".arpa") as file:
-                print(self._ngram or "", file=file, flush=True)
-                ngram = Path(file.name) if self._ngram else None
-                self._vocabulary = search.open_vocabulary(
-                    self.config.decode, self.folder, self.data.preprocessor, ngram
-                )
-        return self._vocabulary
 
     def _system(self, weights: dict[str, torch.Tensor]) -> System:
         system = System(self.config, self.data.preprocessor)

@@ -21,6 +21,7 @@ from asr.evaluation.meters import Meter, Tally, copy_for_meter
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_plugin
 from asr.support.log import log
+from asr.support.progress import with_progress
 from asr.system.feeding import DataFault, feed
 from asr.system.system import Output, System
 from asr.text.counts import ErrorCounts
@@ -87,12 +88,14 @@ class Scorer:
             own = {name: float(metric(*map(list, texts))) for name, metric in self.metrics.items()}
         return tally.counts.summary() | self.group.broadcast(own)
 
-    def score(self, system: System, updates: Updates, decoder: Decoder | None = None) -> Tally:
+    def score(
+        self, system: System, updates: Updates, decoder: Decoder | None = None, task: str = ""
+    ) -> Tally:
         """All ranks get the tally. Sharded transitions, whole only in a pass, allow no decoder."""
         meter = Meter(system, self.data.hypothesis, training=False)
-        for batch, output in self.passes(system, updates):
+        for batch, output in self.passes(system, updates, task):
             decoded, lengths = [], batch.packed.num_frames
-            for nbest in decoder.decode(output.emissions, lengths) if decoder else ():
+            for nbest in decoder.decode(output.emissions, lengths, batch.ids) if decoder else ():
                 self.group.pulse.arrive()
                 decoded.append([hypothesis._replace(path=[]) for hypothesis in nbest])
             meter.add(batch, copy_for_meter(output), decoded)
@@ -101,11 +104,15 @@ class Scorer:
         return tally
 
     @torch.no_grad()
-    def passes(self, system: System, updates: Updates) -> Iterator[tuple[Batch, Output]]:
+    def passes(
+        self, system: System, updates: Updates, task: str = ""
+    ) -> Iterator[tuple[Batch, Output]]:
+        """A `task` that has a name shows its progress."""
         group, stop = self.group, self.stop
         system.eval()
         with feed(updates, self.config.data, group, system) as loader:
-            for batches in loader:
+            shown = bool(task) and group.rank == 0
+            for batches in with_progress(loader, task, len(updates), shown):
                 votes = group.start_sum([loader.fault is not None, *stop.votes()])
                 for batch in batches:
                     group.pulse.arrive()

@@ -1,69 +1,141 @@
 """Find a beam search's weights, over all ranks."""
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+from asr.config import DecodeConfig
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import UtteranceScores, path_scores
+from asr.decoding.text_scores import Weights
 from asr.evaluation.scoring import Scorer
+from asr.evaluation.spool import Spool
+from asr.support.progress import with_progress
 from asr.system.system import System
 from asr.text.counts import ErrorCounts
 
-_LM_WEIGHTS = (0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
+FORMAT_VERSION = 1
+
+Step = dict[str, float]
+
+_LM_WEIGHTS = (0.0, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
 _PATIENCE = 3
-
-SearchWeights = tuple[float, float]
-
-
-class TuningTrial(NamedTuple):
-    lm_weight: float
-    word_score: float
-    wer: float
+_WORD_STEPS: list[Step] = [{"word_score": step} for step in (-1, 1, 2)]
+# With fewer in the validation set, a hotword can only do harm there, and its score would fall to 0.
+_FEWEST_HOTWORDS = 20
 
 
-def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> list[TuningTrial]:
-    """The best trial comes first.
+class Tuning(NamedTuple):
+    split: str
+    rate: str  # "wer", or "cer" where the text has no words.
+    searched: list[str]  # The weights that matter to this search.
+    trials: list[dict[str, float]]  # Those weights, with `wer` and `cer`. The best comes first.
 
-    A heavier language model taxes each word, and wants a higher word score. So this raises the
-    weight step by step, and at each step looks for the word score from where it last was.
-    """
-    group, start = scorer.group, (beam.config.lm_weight, beam.config.word_score)
-    utterances: list[tuple[str, UtteranceScores]] = []
-    for batch, output in scorer.passes(system, scorer.plan(split)):
-        scores = path_scores(system.criterion, output.emissions, batch.packed.num_frames)
-        utterances += zip(batch.references, scores)
-    trials = []
+    @property
+    def best(self) -> dict[str, float]:
+        return {name: self.trials[0][name] for name in self.searched}
 
-    @functools.cache
-    def rate(weights: SearchWeights) -> float:
-        weighted, counts = beam.with_weights(*weights), ErrorCounts()
-        for reference, scores in utterances:
-            group.pulse.arrive()
-            counts.add_transcript(reference, weighted.search(*scores)[0].text)
-        scorer.stop.raise_if_agreed(group.start_sum(scorer.stop.votes())())
-        trials.append(
-            TuningTrial(*weights, sum(group.all_gather(counts), ErrorCounts()).summary()["wer"])
+    def stored(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **self._asdict()}
+
+    def __str__(self) -> str:
+        flags = " ".join(f"--{name} {value:g}" for name, value in self.best.items())
+        return (
+            f"Of {len(self.trials)} trials on {self.split}, {flags} gives the lowest "
+            f"{self.rate.upper()}, {self.trials[0][self.rate]:.3f}."
         )
-        return trials[-1].wer
 
-    def ranking(weights: SearchWeights) -> tuple[float, ...]:
+
+def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> Tuning:
+    group, rates = scorer.group, ["wer", "cer"] if beam.segmented else ["cer", "wer"]
+    start = Weights.of(beam.config)
+    trials: dict[Weights, dict[str, float]] = {}
+    progress = with_progress(itertools.count(), "Trying weights", None, shown=group.rank == 0)
+
+    def ranking(weights: Weights) -> tuple[float, ...]:
+        if weights not in trials:
+            next(progress)
+            counts = _errors(beam.with_settings(**weights._asdict()), spool, scorer).summary()
+            trials[weights] = {rate: counts[rate] for rate in rates}
         # Many tie on a small split, and the one nearest the start is then the safest.
-        return rate(weights), abs(weights[0] - start[0]), abs(weights[1] - start[1])
+        return *trials[weights].values(), *(abs(new - old) for new, old in zip(weights, start))
 
-    best, word_score, misses = start, 0.0, 0
-    for lm_weight in _LM_WEIGHTS if beam.vocabulary.lm else start[:1]:
-        word_score = _descend(lambda score, weight=lm_weight: ranking((weight, score)), word_score)
-        best = min(best, (lm_weight, word_score), key=ranking)
-        misses = 0 if rate((lm_weight, word_score)) <= rate(best) else misses + 1
+    with Spool() as spool:
+        spool.fill(system, scorer, split)
+        has_hotwords = sum(group.all_gather(_hotwords_said(beam, spool))) >= _FEWEST_HOTWORDS
+        steps = _fine_steps(beam, has_hotwords)
+        moved = {"lm_weight", *(name for step in steps for name in step)}
+        searched = [name for name in Weights._fields if name in moved]
+        usual = start._replace(**{name: getattr(DecodeConfig(), name) for name in searched})
+        rough = _raise_lm_weight(ranking, usual) if beam.vocabulary.lm else start
+        _descend(ranking, min(start, _descend(ranking, rough, _WORD_STEPS), key=ranking), steps)
+    progress.close()
+
+    rows = [
+        {name: getattr(weights, name) for name in searched} | trials[weights]
+        for weights in sorted(trials, key=ranking)
+    ]
+    return Tuning(split, rates[0], searched, rows)
+
+
+def _errors(beam: BeamSearch, spool: Spool, scorer: Scorer) -> ErrorCounts:
+    counts, group = ErrorCounts(), scorer.group
+    for ids, references, utterances in spool:
+        for reference, found in zip(references, beam.search_all(utterances, ids)):
+            group.pulse.arrive()
+            counts.add_transcript(reference, found[0].text)
+    scorer.stop.raise_if_agreed(group.start_sum(scorer.stop.votes())())
+    return sum(group.all_gather(counts), ErrorCounts())
+
+
+def _hotwords_said(beam: BeamSearch, spool: Spool) -> int:
+    gap, lists = " " if beam.segmented else "", beam.hotwords
+    return sum(
+        f"{gap}{phrase}{gap}" in f" {reference} "
+        for ids, references, _ in (spool if lists else ())
+        for name, reference in zip(ids, references)
+        for phrase in lists.get(name, lists.get(None, []))
+    )
+
+
+def _fine_steps(beam: BeamSearch, has_hotwords: bool) -> list[Step]:
+    vocabulary = beam.vocabulary
+    steps: list[Step] = [{"word_score": 0.5}]
+    if vocabulary.lm:
+        steps += [{"lm_weight": 0.05}, {"lm_weight": 0.15, "word_score": 0.5}]
+    if vocabulary.lm and not vocabulary.closed:
+        steps += [{"unknown_score": 2}]
+    if vocabulary.scores_words and not vocabulary.closed:
+        # The second leaves an unknown word of the usual length as it was.
+        steps += [{"spelling_weight": 0.125}, {"spelling_weight": 0.25, "unknown_score": 2}]
+    if has_hotwords:
+        steps += [{"hotword_score": 0.5}]
+    return [*steps, *({name: -size for name, size in step.items()} for step in steps)]
+
+
+def _raise_lm_weight(ranking: Callable[[Weights], Any], usual: Weights) -> Weights:
+    """A heavier language model taxes each word, and wants a higher word score.
+
+    So this raises the weight step by step, and at each step looks for the word score from where it
+    last was. The first step is no model at all.
+    """
+    best, latest, misses = usual._replace(lm_weight=0.0), usual, 0
+    for lm_weight in _LM_WEIGHTS:
+        latest = _descend(ranking, latest._replace(lm_weight=lm_weight), _WORD_STEPS)
+        misses = 0 if ranking(latest)[0] <= ranking(best)[0] else misses + 1
+        best = min(best, latest, key=ranking)
         if misses == _PATIENCE:
             break
-    return sorted(trials, key=lambda trial: (trial[:2] != best, trial.wer))
+    return best
 
 
-def _descend(ranking: Callable[..., tuple[float, ...]], word_score: float) -> float:
-    while True:
-        nearby = [word_score + step for step in (0, -1, 1, 2)]
-        if (better := min(nearby, key=ranking)) == word_score:
-            return word_score
-        word_score = better
+def _descend(ranking: Callable[[Weights], Any], weights: Weights, steps: list[Step]) -> Weights:
+    while (better := min([weights, *_nearby(weights, steps)], key=ranking)) != weights:
+        weights = better
+    return weights
+
+
+def _nearby(weights: Weights, steps: Iterable[Step]) -> Iterator[Weights]:
+    for step in steps:
+        moved = weights._replace(**{k: round(getattr(weights, k) + v, 3) for k, v in step.items()})
+        if min(moved.lm_weight, moved.spelling_weight, moved.hotword_score) >= 0:
+            yield moved

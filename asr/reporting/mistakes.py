@@ -37,6 +37,28 @@ def describe(analysis: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def describe_hotwords(rates: dict[str, Any]) -> str:
+    return (
+        f"B-WER {_number(rates['b_wer'], 2)}% on {rates['listed_words']:,} listed words, and U-WER "
+        f"{_number(rates['u_wer'], 2)}% on the others."
+    )
+
+
+def describe_confidences(found: dict[str, Any]) -> str:
+    calibrated, before = (
+        ", ".join(f"{name.upper()} {_number(scores[name], 3)}" for name in ("auc", "nce", "ece"))
+        for scores in (found, found["uncalibrated"])
+    )
+    return (
+        f"Confidences of {found['words']:,} words, {found['wrong']:,} of them wrong: {calibrated} "
+        f"(uncalibrated {before})."
+    )
+
+
+def _number(value: float | None, places: int) -> str:
+    return "-" if value is None else f"{value:.{places}f}"
+
+
 def _aligned(pairs: Sequence[Sequence[str | None]]) -> str:
     columns = [("  said:", "  heard:", "")]
     for old, new in pairs:

@@ -59,6 +59,7 @@ class RunFolder:
         """What training and evaluation have written here."""
         names = ["checkpoints", "*.checkpoint", "*.checkpoint.best", "metrics.jsonl", "eval"]
         names += ["provenance.json", "worst.json", "tensorboard", "wandb"]
+        names += ["decode.json", "decode-*.lm", "confidence.json"]
         return [path for name in names for path in self.path.glob(name)]
 
     def write_description(self, files: Mapping[str, str | bytes], inputs: Iterable[Path]) -> None:

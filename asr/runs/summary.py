@@ -64,7 +64,7 @@ def _splits(folder: Path, config: Config) -> list[SplitErrors]:
         rows = [row for listed in path.parent.glob("hypotheses.jsonl") for row in _rows(listed)]
         confusions = mistakes.confusions(rows, list)
         splits[name] = SplitErrors(
-            name, name in validated, analysis["worst"][:_WORST], analysis, confusions
+            name, name in validated, analysis["worst"][:_WORST], analysis, confusions, path.parent
         )
     if (latest := folder / "worst.json").exists():
         found = read_json(latest)

@@ -8,8 +8,11 @@ import numpy as np
 
 from asr.config import Config
 from asr.data.dataset import Data
-from asr.decoding.lm.estimate import estimate_arpa
+from asr.decoding.lm.arpa import as_arpa
+from asr.decoding.lm.estimate import estimate
+from asr.decoding.lm.units import as_sentences
 from asr.support.files import as_json, stored_json
+from asr.text import WORDSEP, Preprocessor
 from asr.text.scripts import has_words
 
 FORMAT_VERSION = 1
@@ -24,6 +27,11 @@ class TrainingText:
     longest_seconds: float | None
     lm_order: int | None  # Of the folder's lm.arpa.
     segmented: bool | None = None  # Whether spaces part the training text into words, if known.
+
+    def is_segmented(self, preprocessor: Preprocessor) -> bool:
+        if self.segmented is None:  # The run is from before that was noted.
+            return WORDSEP in preprocessor.tokens and has_words([" ".join(self.counts)])
+        return self.segmented
 
     def files(self) -> dict[str, str]:
         return {"vocabulary.json": as_json({"version": FORMAT_VERSION, **vars(self)})}
@@ -41,9 +49,14 @@ def survey(data: Data) -> TrainingText:
     return TrainingText(dict(counts.most_common()), float(corpus.seconds.max()), None, segmented)
 
 
+def own_ngram(data: Data, order: int) -> str:
+    """A model of the training text, as ARPA text."""
+    return "".join(as_arpa(estimate([as_sentences(data.texts())], order)))
+
+
 def files(config: Config, data: Data) -> dict[str, str]:
     order = None if config.decode.lm else config.decode.lm_order
-    ngram = {"lm.arpa": estimate_arpa(data.texts(), order)} if order else {}
+    ngram = {"lm.arpa": own_ngram(data, order)} if order else {}
     return ngram | replace(survey(data), lm_order=order).files()
 
 

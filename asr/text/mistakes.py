@@ -106,6 +106,32 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     }
 
 
+def listed_rates(
+    texts: Sequence[tuple[str, str]], lists: Iterable[Sequence[str]]
+) -> dict[str, float | None]:
+    """B-WER and U-WER (Le et al., 2021), for references and hypotheses that each have hotwords.
+
+    B-WER is the errors on listed words, insertions of them too, over the listed words that were
+    said. U-WER is the same for all other words.
+    """
+    _, split = counted_and_shown(reference for reference, _ in texts)
+    words, errors = collections.Counter[bool](), collections.Counter[bool]()
+    listed: set[str] = set()
+    latest = None
+    for (reference, hypothesis), phrases in zip(texts, lists):
+        if phrases is not latest:
+            listed, latest = {word for phrase in phrases for word in split(phrase)}, phrases
+        for said, heard in align(reference, hypothesis, split):
+            words[(said or heard) in listed] += said is not None
+            errors[(said or heard) in listed] += said != heard
+    return {
+        "b_wer": 100 * errors[True] / words[True] if words[True] else None,
+        "u_wer": 100 * errors[False] / words[False] if words[False] else None,
+        "listed_words": words[True],
+        "listed_word_errors": errors[True],
+    }
+
+
 def _pairs(rows: Sequence[Row], split: Splitter) -> list[AlignedPair]:
     return [pair for row in rows for pair in align(row["reference"], row["hypothesis"], split)]
 

@@ -1,5 +1,7 @@
 import collections
+import functools
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ from asr.criteria import ASG, CTC, Transducer
 from asr.decoding.alignment import best_states
 from asr.decoding.beam import BeamSearch
 from asr.decoding.decoder import BestPath, Labels, path_scores
-from asr.decoding.lm.arpa import read_entries
-from asr.decoding.lm.models import NgramModel
+from asr.decoding.lm.arpa import as_arpa, read_arpa
+from asr.decoding.lm.estimate import estimate
+from asr.decoding.lm.units import characters, into_pieces
 from asr.decoding.vocabulary import Vocabulary
 from asr.decoding.word_times import words_on
 from asr.text.normalise import as_words
+from tests.decoding import plain_search as plain
 from tests.helpers import write_text
 
 LETTERS, PIECES = ["a", "b", "▁"], ["▁a", "b", "▁ab", "a"]
@@ -23,6 +27,7 @@ CRITERIA = {
     "pieces": (PIECES, lambda: ctc_over(PIECES)),
     "asg": (LETTERS, lambda: ASG(3, 1, use_garbage=False)),
     "garbage": (LETTERS, lambda: ASG(3, 1, use_garbage=True)),
+    "repeats": (LETTERS, lambda: ASG(3, 2, use_garbage=False)),
     "transducer": (
         PIECES,
         lambda: Transducer(PIECES, {"a": 0, "b": 1, "▁": 2}, "optional", ngram=2),
@@ -84,7 +89,7 @@ def test_a_wide_beam_finds_the_transcripts_that_brute_force_finds(name, seed):
         criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE)
     ).search(*scored)
     assert_best(found, brute_force(criterion, labels, scored))
-    for text, _, path in found:
+    for text, _, path, _ in found:
         assert " ".join(word.text for word in words_on(path, scored.frames, labels)) == text
 
 
@@ -120,7 +125,7 @@ def log_probability(words):
 @pytest.mark.parametrize("closed", [False, True])
 @pytest.mark.parametrize("name", CRITERIA)
 def test_so_it_does_with_a_language_model_and_a_lexicon(tmp_path, name, closed):
-    lm = NgramModel(read_entries(write_text(tmp_path / "lm", ARPA)))
+    lm = read_arpa(write_text(tmp_path / "lm", ARPA))
     criterion, labels, scored = case(name, 7)
     totals = {}
     for text, score in brute_force(criterion, labels, scored).items():
@@ -128,9 +133,168 @@ def test_so_it_does_with_a_language_model_and_a_lexicon(tmp_path, name, closed):
         if not (closed and "<unk>" in words):
             lm_score = log_probability(words) - 2 * words.count("<unk>")
             totals[text] = score + 0.7 * lm_score + 0.4 * len(words)
-    config = DecodeConfig(**WIDE, lm_weight=0.7, word_score=0.4, unknown_score=-2.0)
+    weights = {"lm_weight": 0.7, "word_score": 0.4, "unknown_score": -2.0, "spelling_weight": 0.0}
+    config = DecodeConfig(**WIDE, **weights)
     vocabulary = Vocabulary({word: word for word in lm.words}, lm, closed)
     assert_best(BeamSearch(criterion, labels.tokens, vocabulary, config).search(*scored), totals)
+
+
+WEIGHTS = {"lm_weight": 0.7, "word_score": 0.4, "unknown_score": -1.0, "spelling_weight": 0.8}
+HOTWORDS = ["ba", "a b", "b", "b b", "aab"]
+
+
+@functools.cache
+def every_text(name):
+    criterion, labels, scored = case(name, 5)
+    return criterion, labels, scored, brute_force(criterion, labels, scored)
+
+
+def assert_as_brute_force(name, vocabulary, config, score_text, hotwords=(), segmented=True):
+    criterion, labels, scored, totals = every_text(name)
+    beam = BeamSearch(criterion, labels.tokens, vocabulary, config, segmented)
+    found = beam.with_hotwords({None: list(hotwords)}).search(*scored)
+    assert_best(found, {text: score + score_text(text) for text, score in totals.items()})
+
+
+def arpa_of(sentences, order):
+    return "".join(as_arpa(estimate([sentences], order)))
+
+
+def random_texts(seed, count=30, letters="ab"):
+    rng = random.Random(seed)
+    words = ["".join(rng.choices(letters, k=rng.randint(1, 3))) for _ in range(7)]
+    return [" ".join(rng.choices(words, k=rng.randint(1, 4))) for _ in range(count)]
+
+
+def word_model(folder, config, hotwords=(), seed=0):
+    """A vocabulary, and the plain score of a text under it."""
+    arpa = arpa_of(map(str.split, random_texts(seed)), 3)
+    lm = read_arpa(write_text(folder / "lm", arpa))
+    spelling = plain.PlainLm(arpa_of(map(list, lm.words), 5))
+    vocabulary = Vocabulary({word: word for word in lm.words}, lm, config.lexicon)
+    return vocabulary, plain.word_scorer(plain.PlainLm(arpa), spelling, config, hotwords)
+
+
+@pytest.mark.parametrize("hotwords", [[], ["bab", "abb", "b"]])
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize("name", CRITERIA)
+def test_so_it_does_when_unknown_words_cost_by_their_spelling(tmp_path, name, closed, hotwords):
+    config = DecodeConfig(**WIDE, **WEIGHTS, lexicon=closed)
+    vocabulary, score_text = word_model(tmp_path, config, hotwords)
+    assert_as_brute_force(name, vocabulary, config, score_text, hotwords)
+
+
+CUTTERS = {
+    "characters": characters,
+    "characters without a separator": lambda text: list(text.replace(" ", "")),
+    "characters that lack one": lambda text: characters(text.replace("b", "a")),
+    "pieces": into_pieces(["▁", "a", "b", "▁a", "▁aba", "bb", "abba", "bab"]),
+    "segmented words": lambda text: [word for word in text.split() if word != "a"],
+}
+
+
+@pytest.mark.parametrize("units", CUTTERS)
+@pytest.mark.parametrize("name", ["ctc", "repeats", "transducer"])
+def test_so_it_does_with_a_model_of_smaller_units(tmp_path, name, units):
+    config = DecodeConfig(**WIDE, **WEIGHTS)
+    for seed in range(3):
+        arpa = arpa_of(map(CUTTERS[units], random_texts(seed)), 4)
+        lm = read_arpa(write_text(tmp_path / "lm", arpa))
+        vocabulary = Vocabulary({}, lm, False, {unit: unit for unit in lm.words})
+        score_text = plain.unit_scorer(plain.PlainLm(arpa), config)
+        assert_as_brute_force(name, vocabulary, config, score_text)
+
+
+@pytest.mark.parametrize("gap", [" ", ""])
+@pytest.mark.parametrize("name", CRITERIA)
+def test_only_whole_matches_of_hotwords_keep_their_bonus(name, gap):
+    config = DecodeConfig(**WIDE, hotword_score=0.9)
+
+    def bonus(text):
+        return 0.9 * plain.hotword_letters(text, HOTWORDS, gap)
+
+    assert_as_brute_force(name, Vocabulary({}, None, False), config, bonus, HOTWORDS, bool(gap))
+
+
+def spiky(labels, num_classes, seed, frames=40):
+    """Like a trained model's: most frames are sure, and many of them are silent."""
+    rng = np.random.default_rng(seed)
+    planted = rng.integers(num_classes, size=frames)
+    if labels.silent is not None:
+        planted[rng.random(frames) < 0.5] = labels.silent
+    logits = rng.normal(size=(frames, num_classes))
+    logits[range(frames), planted] += rng.choice([3, 16, 16], frames)
+    return torch.from_numpy(logits).log_softmax(-1).float().numpy()
+
+
+@pytest.mark.parametrize("name", CRITERIA)
+def test_the_usual_pruning_finds_what_the_plain_search_finds(tmp_path, name):
+    config = DecodeConfig(**WEIGHTS, beam_size=64)
+    vocabulary, score_text = word_model(tmp_path, config)
+    criterion, labels, (_, transitions) = case(name, 2)
+    for seed in range(2):
+        frames = spiky(labels, criterion.num_outputs, seed, 25)
+        totals = plain.plain_search(labels, frames, transitions, score_text, 256)
+        (found,) = BeamSearch(criterion, labels.tokens, vocabulary, config).search(
+            frames, transitions
+        )
+        assert found.text == max(totals, key=totals.get)
+        assert found.score == pytest.approx(totals[found.text], abs=0.01)
+
+
+@pytest.mark.parametrize("name", CRITERIA)
+def test_chunks_and_threads_change_nothing(tmp_path, name, monkeypatch):
+    config = DecodeConfig(**WEIGHTS, beam_size=6, nbest=3)
+    criterion, labels, (_, transitions) = case(name, 2)
+    beam = BeamSearch(criterion, labels.tokens, word_model(tmp_path, config)[0], config)
+    beam = beam.with_hotwords({None: HOTWORDS})
+    utterances = [(spiky(labels, criterion.num_outputs, seed), transitions) for seed in range(8)]
+    alone = [beam.search(*utterance) for utterance in utterances]
+    for seed, ((frames, _), whole) in enumerate(zip(utterances, alone)):
+        search, done = beam.start(transitions), 0
+        for chunk in np.split(frames, np.sort(np.random.default_rng(seed).integers(41, size=6))):
+            search.feed(chunk)
+            done += len(chunk)
+            assert search.best() == beam.search(frames[:done], transitions)
+        assert search.best() == whole
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert list(beam.search_all(utterances)) == alone
+
+
+def test_a_language_model_does_not_glue_unknown_words(tmp_path):
+    tokens = list("abcd▁")
+    path = [tokens.index(letter) for letter in "cdcd▁dcdc▁cdc"]
+    logits = 8 * torch.eye(6)[path]
+    logits[[4, 9], 5] = 5  # Each space could also be a blank.
+    sentences = map(str.split, ["ab ba abc dab cad", "bad cab ab ab dad"])
+    lm = read_arpa(write_text(tmp_path / "lm", arpa_of(sentences, 2)))
+    vocabulary = Vocabulary({word: word for word in lm.words}, lm, False)
+    beam = BeamSearch(ctc_over(tokens), tokens, vocabulary, DecodeConfig())
+    scores = logits.log_softmax(-1).numpy()
+    assert beam.search(scores)[0].text == "cdcd dcdc cdc"
+    flat = beam.with_settings(lm_weight=0.5, spelling_weight=0.0, unknown_score=-10.0)
+    assert flat.search(scores)[0].text == "cdcddcdccdc"
+
+
+def test_an_utterance_has_its_own_hotwords_and_a_begun_one_stays_in_a_narrow_beam():
+    logits = torch.tensor([[2, 0, -9, -9], [-9, -9, -9, 9], [2, 0, -9, -9], [-9, -9, -9, 9.0]])
+    config = DecodeConfig(beam_size=1, hotword_score=3.0)
+    beam = BeamSearch(ctc_over(LETTERS), LETTERS, Vocabulary({}, None, False), config)
+    beam = beam.with_hotwords({"one": ["bb"], "two": ["ab"]})
+    found = beam.decode(logits.expand(3, 4, 4), torch.tensor([4] * 3), ["one", "two", "three"])
+    assert [best.text for (best,) in found] == ["bb", "ab", "aa"]
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.parametrize("name", CRITERIA)
+def test_scores_that_are_not_finite_and_no_frames_still_give_a_path(name, value):
+    criterion, labels, (frames, transitions) = case(name, 0)
+    beam = BeamSearch(criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig())
+    assert beam.search(frames[:0], transitions)[0][:3] == ("", 0.0, [])
+    for spoiled in (0, 2):
+        frames[spoiled] = value
+        path = beam.search(frames, transitions)[0].path
+        assert len(path) == 5 and set(path) <= set(range(criterion.num_outputs))
 
 
 def test_a_beam_that_ends_inside_a_word_still_gives_a_transcript():

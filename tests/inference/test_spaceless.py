@@ -9,6 +9,7 @@ from rapidfuzz.distance import Levenshtein
 
 import asr
 from asr import train
+from asr.decoding.lm.loading import open_lm
 from tests.helpers import (
     CONFORMER,
     read_json,
@@ -80,6 +81,30 @@ def test_a_ctm_has_each_character_and_subtitles_have_short_lines(project, han):
     assert "".join(lines) == text and max(map(len, lines)) == 21
 
 
+@pytest.mark.parametrize("flags", [[], ["--unit", "words"], ["--num_pieces", 6]])
+def test_a_model_of_characters_segmented_words_or_pieces_steers_the_search(project, han, flags):
+    run, recording, text = han
+    lm, spaced = project.folder / "lm.arpa", text.replace("和", " 和 ")
+    lines = spaced if "words" in flags else text
+    given = write_text(project.folder / "text.txt", f"{lines}\n" * 3)
+    estimating = ["lm", "--checkpoint_path", run, "--text", given, "--output", lm, *flags]
+    project.call(*estimating)
+    transcribing = ["transcribe", "--checkpoint_path", run, recording, "--lm", lm]
+    assert Levenshtein.distance(project.call(*transcribing).split("\t")[1].strip(), text) <= 2
+    # Against the audio, a model without 人 drives it out.
+    write_text(given, f"{lines}\n".replace("人", "") * 3)
+    project.call(*estimating, "--overwrite")
+    assert "人" in text and "人" not in project.call(*transcribing, "--unknown_score", -300)
+
+
+def test_a_hotword_matches_inside_a_text_without_spaces(han):
+    run, recording, text = han
+    recognizer = asr.Recognizer.load(run, overrides=["decode.hotword_score=30"])
+    assert (
+        "人人" not in text and "人人" in recognizer.transcribe(recording, hotwords=["人人"])[1:-1]
+    )
+
+
 def test_errors_are_analysed_by_characters(project, han):
     corpus = in_script(project.own_corpus(), "han")
     rows = read_rows(corpus / "test.json")
@@ -95,7 +120,7 @@ def test_errors_are_analysed_by_characters(project, han):
     assert confusions == [{"reference": "山", "hypothesis": rows[0]["text"][0], "count": 1}]
 
 
-def test_thai_is_aligned_with_its_marks_and_has_no_words_for_an_ngram(project):
+def test_thai_is_aligned_with_its_marks_and_its_ngram_is_of_characters(project):
     corpus = in_script(project.own_corpus(), "thai")
     project.train("optim.epochs=1")
     flags = ["--checkpoint_path", project.folder / "run", corpus / "train0.wav", "--format", "json"]
@@ -103,4 +128,5 @@ def test_thai_is_aligned_with_its_marks_and_has_no_words_for_an_ngram(project):
     assert [word["word"] for word in row["words"]] == ["วั", "นี้", "ก", "ม", "วั"]
     assert row["text"] == "วันี้กมวั"
     output = project.call("lm", "--config", project.config, "--output", project.folder / "lm.arpa")
-    assert "This text has no words" in output
+    assert "This text has no words" in output and "It is of characters" in output
+    assert sorted(open_lm(project.folder / "lm.arpa").words) == sorted(set("วันี้กม"))

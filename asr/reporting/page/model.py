@@ -1,6 +1,7 @@
 """What the page is given of a run."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy import ndarray
@@ -22,6 +23,7 @@ class SplitErrors:
     worst: list[dict[str, Any]]  # Each with its `alignment` by words, and one by `characters`.
     analysis: dict[str, Any] | None = None  # An evaluation's; training's validation leaves none.
     character_confusions: list[dict[str, Any]] = field(default_factory=list)
+    evaluation: Path | None = None  # The folder with its transcripts.
 
 
 @dataclass

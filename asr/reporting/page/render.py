@@ -2,18 +2,22 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from asr.config.load import flatten
+from asr.reporting import comparison
 from asr.reporting.page import plots
 from asr.reporting.page.model import Run
 from asr.reporting.records import best_validation
 from asr.reporting.timing import fallbacks
+from asr.support.errors import InputError
 from asr.text.mistakes import AlignedPair
+
+_CHANGED = 3
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -27,6 +31,9 @@ def render(runs: Sequence[Run]) -> str:
     return environment.get_template("page.html").render(
         runs=runs,
         differences=_differences(runs),
+        comparisons=list(_comparisons(runs)),
+        as_interval=comparison.as_interval,
+        verdict=comparison.verdict,
         curves=plots.curves(runs),
         timing=plots.timing(runs),
         fallbacks=_fallbacks,
@@ -48,6 +55,25 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
         for key in keys
     }
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def _comparisons(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
+    """Each evaluation beside that of the first run with a split of its name.
+
+    `found` is their comparison, or `reason` says why there is none.
+    """
+    firsts: dict[str, tuple[int, Path]] = {}
+    for number, run in enumerate(runs):
+        for split in run.splits:
+            if not split.evaluation:
+                continue
+            first, folder = firsts.setdefault(split.name, (number, split.evaluation))
+            if first != number:
+                pair = {"split": split.name, "first": first, "second": number}
+                try:
+                    yield pair | {"found": comparison.compare(folder, split.evaluation, _CHANGED)}
+                except InputError as error:
+                    yield pair | {"reason": str(error)}
 
 
 def _words_say_little(runs: Sequence[Run]) -> bool:

@@ -2,32 +2,46 @@
 
 from pathlib import Path
 
-from asr.config import DecodeConfig
-from asr.decoding.lm.models import open_lm
-from asr.decoding.vocabulary import Vocabulary, match_words, spellable
+from asr.config import Config
+from asr.decoding.lm.loading import open_lm
+from asr.decoding.matching import spellable, vocabulary_of
+from asr.decoding.vocabulary import Vocabulary
 from asr.runs import training_text
 from asr.support.errors import InputError
+from asr.support.log import log_once
 from asr.text import Preprocessor
 
 
+def lm_file(config: Config, run: Path) -> Path | None:
+    if config.decode.lm:
+        return Path(config.decode.lm)
+    if not (order := config.decode.lm_order):
+        return None
+    if training_text.load(run).lm_order != order:
+        raise InputError(f"{run} holds no {order}-gram. Make one with asr.lm, and give it as --lm.")
+    return run / "lm.arpa"
+
+
 def open_vocabulary(
-    config: DecodeConfig, run: Path, preprocessor: Preprocessor, lm_path: Path | None = None
+    config: Config, run: Path, preprocessor: Preprocessor, lm_path: Path | None
 ) -> Vocabulary:
-    """`lm_path` stands in for the run's own n-gram."""
-    saved = training_text.load(run)
-    if config.lm:
-        lm_path = Path(config.lm)
-    elif config.lm_order and not lm_path:
-        if saved.lm_order != config.lm_order:
-            raise InputError(
-                f"{run} holds no {config.lm_order}-gram. Make one with asr.lm, and give it as --lm."
-            )
-        lm_path = run / "lm.arpa"
-    if lm_path:
-        lm = open_lm(lm_path)
-        words = match_words(lm, str(lm_path), preprocessor, saved.counts)
-        return Vocabulary(words, lm, config.lexicon)
-    words = spellable(preprocessor.lexicon or saved.counts, preprocessor) if config.lexicon else {}
-    if config.lexicon and not words:
+    saved, closed = training_text.load(run), config.decode.lexicon
+    if closed and not (lm_path or preprocessor.lexicon or saved.counts):
         raise InputError(f"decode.lexicon: {run} lists no words. Give --lm or data.lexicon.")
-    return Vocabulary(words, None, config.lexicon)
+    if lm_path:
+        lm, segmented = open_lm(lm_path, config.data.cache_dir), saved.is_segmented(preprocessor)
+        vocabulary = vocabulary_of(lm, str(lm_path), preprocessor, saved.counts, closed, segmented)
+    else:
+        words = spellable(preprocessor.lexicon or saved.counts, preprocessor) if closed else {}
+        vocabulary = Vocabulary(words, None, closed)
+    if closed and not vocabulary.num_words:
+        raise InputError(
+            f"decode.lexicon: {run} lists no words that it can write. Give data.lexicon, or a "
+            "model of words as --lm."
+        )
+    if vocabulary.scores_words and not closed and not config.decode.spelling_weight:
+        log_once(
+            "With decode.spelling_weight 0, long unknown words cost no more than short ones, which "
+            "glues words together. Try --spelling_weight 1 --unknown_score 0, or --tune."
+        )
+    return vocabulary

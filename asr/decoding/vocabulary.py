@@ -1,0 +1,185 @@
+"""What a beam search knows of words: which are allowed, and what each one scores."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from asr.decoding.lm.estimate import estimate
+from asr.decoding.lm.ngrams import NO_WORD, NgramModel, Ngrams, score_after
+from asr.decoding.trie import NO_NODE, ROOT, Trie, build_trie, child
+from asr.support.native.jit import serial
+from asr.text import WORDSEP
+
+_SPELLING_ORDER = 5
+_MOST_UNKNOWN = 0.5
+
+
+class Lookup(NamedTuple):
+    """Words or units by their letters."""
+
+    trie: Trie
+    numbers: ndarray  # The language model's number for each node's string, or NO_WORD.
+    # The best score of a word that starts so. Without it, a hypothesis in the middle of a word
+    # would outrank those whose words are already scored.
+    lookaheads: ndarray
+
+
+class Spelling(NamedTuple):
+    """A model of the letters in a word, from the known words, for the unknown ones."""
+
+    model: Ngrams
+    numbers: ndarray  # The model's number for each code point.
+    so_far: ndarray  # The score of each node's letters in the trie of words.
+    # Added to `<unk>`'s score, it gives that of all unknown words together.
+    all_unknown: float
+
+
+class Cuts(NamedTuple):
+    """Where no longer unit fits, a node's string is cut into units, and a rest that may grow.
+
+    This is the longest match from the left, in linear time (Song et al., 2021).
+    """
+
+    starts: ndarray  # [nodes + 1], into `units`
+    units: ndarray
+    rests: ndarray
+    has_separator: bool
+    starts_with_separator: bool  # Also before a sentence's first word, as pieces do.
+
+
+class Tables(NamedTuple):
+    """What the kernels read. Those that a search has no use for are empty."""
+
+    lm: Ngrams
+    lm_history: int  # How many words back it looks.
+    words: Lookup
+    closed: bool
+    scores_words: bool
+    spelling: Spelling
+    rare_word: float  # The score of the language model's median word.
+    scores_units: bool
+    units: Lookup
+    cuts: Cuts
+
+
+class Vocabulary:
+    def __init__(
+        self,
+        words: Mapping[str, str],
+        lm: NgramModel | None,
+        closed: bool,
+        units: Mapping[str, str] | None = None,
+    ) -> None:
+        """`words` maps each word, as the tokens write it, to the language model's name for it.
+
+        `units` does so in its place for a model whose units no separator parts.
+        """
+        self.lm, self.closed, self.scores_words = lm, closed, bool(lm and not units)
+        self.num_words, lm = len(words), lm or _no_model()
+        by_letters = _lookup(words, lm if self.scores_words else None)
+        known = lm.arrays.unigrams[[lm.numbers[word] for word in lm.words], 0]
+        rare_word = float(np.median(known)) if len(known) else 0.0
+        spelled = words if self.scores_words else {}
+        self.spelling_model = _spelling_model(spelled)
+        self.all_unknown = _all_unknown(lm, rare_word)
+        unit_lookup = _lookup(units or {}, lm)
+        self.tables = Tables(
+            lm.arrays,
+            lm.order - 1,
+            by_letters,
+            closed,
+            self.scores_words,
+            _spelling(self.spelling_model, by_letters.trie, self.all_unknown),
+            rare_word,
+            bool(units),
+            unit_lookup,
+            _cuts(unit_lookup, units or {}, lm.arrays.unknown),
+        )
+        # A hypothesis keeps the last words, and then the last letters of its word.
+        self.history = np.concatenate([lm.history(), self.spelling_model.history()])
+
+
+def _no_model() -> NgramModel:
+    return NgramModel.from_log10([], 1, np.zeros((0, 2)), [])
+
+
+def _lookup(names: Mapping[str, str], lm: NgramModel | None) -> Lookup:
+    trie, nodes = build_trie(list(names))
+    numbers = np.full(len(trie.letters), NO_WORD, np.int32)
+    lookaheads = np.full(len(trie.letters), -np.inf, np.float32)
+    numbers[nodes] = [lm.numbers[name] for name in names.values()] if lm else 0
+    lookaheads[nodes] = lm.arrays.unigrams[numbers[nodes], 0] if lm else 0
+    _raise_to_best_child(trie.parents, lookaheads)
+    lookaheads[ROOT] = 0
+    return Lookup(trie, numbers, lookaheads)
+
+
+@serial
+def _raise_to_best_child(parents: ndarray, scores: ndarray) -> None:
+    for node in range(len(parents) - 1, 0, -1):
+        scores[parents[node]] = max(scores[parents[node]], scores[node])
+
+
+def _spelling_model(words: Collection[str]) -> NgramModel:
+    """Each word counts once: new words are spelled like rare ones, not like common ones."""
+    return estimate([map(list, words)], _SPELLING_ORDER).as_model() if words else _no_model()
+
+
+def _all_unknown(lm: NgramModel, rare_word: float) -> float:
+    """Most toolkits give `<unk>` the probability of one unseen word, and not of all of them.
+
+    All are about as likely as the rare words together, as in Good and Turing's estimate.
+    """
+    together = min(rare_word + math.log(max(len(lm.words), 1)), math.log(_MOST_UNKNOWN))
+    return max(together - float(lm.arrays.unigrams[lm.arrays.unknown, 0]), 0.0)
+
+
+def _spelling(model: NgramModel, trie: Trie, all_unknown: float) -> Spelling:
+    points = [ord(letter) for letter in model.words]
+    # The last place stands for all higher code points.
+    numbers = np.full(max(points, default=0) + 2, model.arrays.unknown, np.int32)
+    numbers[points] = [model.numbers[letter] for letter in model.words]
+    spelling = Spelling(model.arrays, numbers, np.zeros(len(trie.letters), np.float32), all_unknown)
+    if points:
+        _score_nodes(spelling, trie, model.history())
+    return spelling
+
+
+@serial
+def _score_nodes(spelling: Spelling, trie: Trie, history: ndarray) -> None:
+    for node in range(1, len(trie.letters)):
+        history[:] = NO_WORD
+        before = trie.parents[node]
+        for back in range(len(history)):
+            if before == ROOT:
+                history[back] = spelling.model.start
+                break
+            history[back], before = spelling.numbers[trie.letters[before]], trie.parents[before]
+        score = score_after(spelling.model, history, spelling.numbers[trie.letters[node]])
+        spelling.so_far[node] = spelling.so_far[trie.parents[node]] + score
+
+
+def _cuts(lookup: Lookup, units: Collection[str], unknown: int) -> Cuts:
+    trie = Trie(*(part.tolist() for part in lookup.trie))
+    cut_off: list[list[int]] = [[]]
+    rests = [ROOT]
+    for node, number in enumerate(lookup.numbers.tolist()[1:], 1):
+        parent, letter, found = trie.parents[node], trie.letters[node], NO_NODE
+        own = [number] if number != NO_WORD else []
+        if not own:
+            while parent != ROOT and found == NO_NODE:
+                own, parent = own + cut_off[parent], rests[parent]
+                found = child.py_func(trie, parent, letter)
+            own += [unknown] if found == NO_NODE else []
+        cut_off.append(own)
+        rests.append(max(found, ROOT))
+    return Cuts(
+        np.cumsum([0, *map(len, cut_off)]),
+        np.array([number for own in cut_off for number in own], np.int32),
+        np.array(rests, np.int32),
+        any(WORDSEP in unit for unit in units),
+        any(unit.startswith(WORDSEP) and unit != WORDSEP for unit in units),
+    )

@@ -1,0 +1,95 @@
+"""Whether two systems' error rates on the same utterances differ by more than chance.
+
+A speaker's utterances go wrong together, so a speaker is one block of the bootstrap (Liu and Peng,
+2020). With the ten speakers of a usual test set, drawing blocks with replacement finds far too many
+differences. So this is a wild bootstrap, which gives each block's difference a random sign and
+size. The interval holds the true differences that the same test would not reject.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+# With fewer, no outcome is rare enough to be significant.
+FEWEST_BLOCKS = 5
+
+_RESAMPLES = 1999
+_LEVEL = 0.05
+_WEIGHTS = np.sqrt([0.5, 1, 1.5] * 2) * np.repeat([-1, 1], 3)  # Webb's six, for few blocks.
+_CELLS_AT_ONCE = 2**21
+_HALVINGS = 30
+
+
+class Difference(NamedTuple):
+    """The second rate less the first, in points."""
+
+    value: float
+    interval: list[float]  # 95%. It has no bounds where the data say nothing.
+    p_value: float
+    is_significant: bool
+    resampled: str  # "speakers" or "utterances"
+    blocks: int
+
+
+def paired_bootstrap(
+    first: Sequence[int], second: Sequence[int], lengths: Sequence[int], speakers: Sequence[str]
+) -> Difference:
+    """For each utterance: its errors in both systems, its length, and its speaker if known."""
+    by_speaker = len(set(speakers) - {""}) >= FEWEST_BLOCKS
+    numbers: dict[object, int] = {}
+    blocks = [
+        numbers.setdefault(speaker if by_speaker and speaker else place, len(numbers))
+        for place, speaker in enumerate(speakers)
+    ]
+    gains, sizes = np.bincount(blocks, np.subtract(second, first)), np.bincount(blocks, lengths)
+    value, p_value_of = gains.sum() / max(sizes.sum(), 1), _test(gains, sizes)
+    p_value, interval = p_value_of(0), [-math.inf, math.inf]
+    if len(gains) >= FEWEST_BLOCKS:
+        farthest = 1 + 10 * np.abs(gains / sizes.clip(1)).max()
+        interval = [_last_accepted(p_value_of, value, value + far) for far in (-farthest, farthest)]
+    if (differing := np.count_nonzero(gains)) < FEWEST_BLOCKS:  # No better than a sign test.
+        p_value = max(p_value, min(2.0 ** (1 - differing), 1))
+        interval = [min(interval[0], 0), max(interval[1], 0)]
+    return Difference(
+        float(100 * value),
+        [round(float(100 * bound), 6) + 0.0 for bound in interval],
+        float(p_value),
+        bool(p_value <= _LEVEL),
+        "speakers" if by_speaker else "utterances",
+        len(gains),
+    )
+
+
+def _test(gains: ndarray, sizes: ndarray) -> Callable[[float], float]:
+    """The p-value of any true difference.
+
+    A block's residual is its gain less that difference times its size. The statistic is the sum of
+    the weighted residuals, squared, over the sum of their squares. Both are polynomials in the
+    difference, so the weights are drawn once.
+    """
+    linear = np.column_stack([gains, -sizes])
+    quadratic = np.column_stack([gains**2, -2 * gains * sizes, sizes**2])
+    rng, rows = np.random.RandomState(0), max(_CELLS_AT_ONCE // len(gains), 1)
+    terms = [np.hstack([linear.sum(0), quadratic.sum(0)])]  # The first row is what was observed.
+    for done in range(0, _RESAMPLES, rows):
+        weights = rng.choice(_WEIGHTS, (min(rows, _RESAMPLES - done), len(gains)))
+        terms.append(np.hstack([weights @ linear, weights**2 @ quadratic]))
+    sums, squares = np.hsplit(np.vstack(terms), [2])
+
+    def p_value(true: float) -> float:
+        statistics = (sums @ [1, true]) ** 2 / (squares @ [1, true, true**2]).clip(1e-12)
+        return float(np.mean(statistics >= statistics[0] * (1 - 1e-9)))
+
+    return p_value
+
+
+def _last_accepted(p_value_of: Callable[[float], float], inside: float, outside: float) -> float:
+    if p_value_of(outside) > _LEVEL:
+        return math.copysign(math.inf, outside - inside)
+    for _ in range(_HALVINGS):
+        middle = (inside + outside) / 2
+        inside, outside = (middle, outside) if p_value_of(middle) > _LEVEL else (inside, middle)
+    return inside
