@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
     if args.text is not None and len(delivery.paths) > 1:
         raise InputError("--text is for one recording. For more, put a .txt file beside each.")
-    recognizer = Recognizer.load(folder, **cli.recognizer_options(args))
+    recognizer = Recognizer.load(folder, beam=False, **cli.recognizer_options(args))
 
     def align(path: str) -> TranscribedFile | InputError:
         try:

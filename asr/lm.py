@@ -53,8 +53,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.info(f"There is no perplexity without a validation text (see --validation). {error}")
 
     order = args.order or (None if args.unit else config.decode.lm_order)
-    options = estimation.LmOptions(args.unit, order, args.num_pieces, args.prune, args.text_weight)
-    model, unit = estimation.estimate_lm(texts, validation, saved or data().preprocessor, options)
+    options = estimation.LmOptions(
+        args.unit,
+        order,
+        args.num_pieces,
+        args.prune,
+        args.text_weight,
+        bool(args.text or args.validation),
+    )
+    model, unit = estimation.estimate_lm(
+        texts, validation, lambda: saved or data().preprocessor, options
+    )
     estimation.write_lm(args.output, model)
     print(f"Wrote a {len(model.sizes)}-gram model to {args.output}.")
     print(estimation.describe(model, unit, args.interpolate))

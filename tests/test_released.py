@@ -104,3 +104,22 @@ def test_a_run_with_text_format_2_and_a_holdout_continues(project):
         "--restore", "optim.epochs=2", *settings
     )
     assert [row["id"] for row in project.evaluate()[1]] == ["train4", "train6"]
+
+
+DECODING = ROOT / "tests/fixtures/decoding-1"  # What --tune --save --calibrate added to that run.
+
+
+def test_a_released_run_searches_with_its_flat_cost_of_unknown_words(project, released):
+    """The scores are those of the search in Python, which the release had."""
+    (lm,) = DECODING.glob("*.lm")
+    overrides = [f"decode.lm={lm}", "decode.nbest=2", "decode.beam_size=200"]
+    recognizer = asr.Recognizer.load(released[0], beam=True, overrides=overrides)
+    found = dict(recognizer.transcribe(project.folder / "corpus/test0.wav").nbest)
+    assert found == pytest.approx({"ab ba ab ba": -36.4853, "ab cab ab ba": -37.2152}, abs=1e-3)
+
+
+def test_a_tuned_search_and_its_calibration_of_version_1_open(project, released):
+    run = shutil.copytree(DECODING, released[0], dirs_exist_ok=True)
+    words = asr.Recognizer.load(run).transcribe(project.folder / "corpus/test0.wav").words
+    found = {word.word: word.confidence for word in words}
+    assert found == pytest.approx({"ab": 0.7683, "ba": 0.4223}, abs=1e-3)

@@ -75,8 +75,8 @@ class DecodeConfig(Section):
     """A language model of words, characters or pieces, as ARPA text or a KenLM binary."""
     lm_order: Annotated[int, Field(ge=1, le=6)] | None = None
     """Without `lm`, estimate an n-gram of this order from the training text."""
-    lm_weight: NonNegativeFloat = 0.2
-    """The factor on the language model's natural log probability."""
+    lm_weight: NonNegativeFloat = 0.15
+    """The factor on the language model's natural log probability. A weak recogniser wants more."""
     word_score: float = 0.0
     """Added for each word, or for each unit of a model of characters or pieces."""
     unknown_score: float = 0.0

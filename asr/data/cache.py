@@ -48,11 +48,12 @@ def cached(
     build: Callable[[Path], None],
     load: Callable[[Path], Loaded],
     continues: bool = False,
+    setting: str = "data.cache_dir",
 ) -> Loaded:
     """Load `folder`, after `build` has filled it anew if it is missing or not current.
 
     Processes that mapped the files of an outdated folder keep reading them. If `build`
-    `continues`, it gets the folder as an unfinished one left it.
+    `continues`, it gets the folder as an unfinished one left it. `setting` moves the cache.
     """
     partial = folder.with_suffix(".partial")
     try:
@@ -76,7 +77,7 @@ def cached(
         if not (at_fault.is_relative_to(folder.parent) or folder.is_relative_to(at_fault)):
             raise InputError(f"{at_fault} cannot be read: {error.strerror}. Check it.") from None
         raise InputError(
-            f"The cache {folder} cannot be built: {error}. Free some space or set data.cache_dir."
+            f"The cache {folder} cannot be built: {error}. Free some space or set {setting}."
         ) from None
 
 

@@ -24,6 +24,7 @@ from asr.decoding.hotwords import Automaton, HotwordLists, build_automaton
 from asr.decoding.text_scores import HYPOTHESIS, Rules, Weights
 from asr.decoding.trie import code_points
 from asr.decoding.vocabulary import Vocabulary
+from asr.support.errors import InputError
 from asr.text import WORDSEP
 
 _FEWEST_TOKENS = 32  # A frame tries as many tokens as the beam is wide, but at least these.
@@ -113,8 +114,16 @@ class Search:
         self._pruning = _pruning(config, self._transitions)
 
         width = config.beam_size
-        self._beam = Beam(np.zeros(width, HYPOTHESIS), np.tile(history, (width, 1)))
-        self._scratch = _scratch(width, len(owner.classes.separators), len(history))
+        try:
+            self._scratch = _scratch(width, len(owner.classes.separators), len(history))
+            self._beam = Beam(
+                np.zeros(width, HYPOTHESIS), np.empty((width, len(history)), np.int32)
+            )
+        except (MemoryError, ValueError):
+            raise InputError(
+                f"A beam of {width:,} does not fit in memory. Lower --beam_size."
+            ) from None
+        self._beam.histories[0] = history
         self._size = 1
         self._trails: list[ndarray] = []
         frame_search.start(self._rules, self._beam)

@@ -5,6 +5,7 @@ are a promise, which keeps the hypothesis in the beam and is lost if the match f
 """
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from numpy import ndarray
 from asr.decoding.trie import NO_NODE, ROOT, SEPARATOR, Trie, build_trie, child
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_lines
+from asr.support.log import log
 from asr.support.native.jit import inlined, serial
 from asr.text import WORDSEP
 from asr.text.fitting import TextFitter
@@ -36,7 +38,7 @@ def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
     lines = list(read_lines(path))
     if not lines:
         raise InputError(f"{path} holds no hotwords. Write a word or a phrase on each line.")
-    if not lines[0][1].lstrip().startswith('{"'):
+    if not re.match(r'\s*\{\s*"', lines[0][1]):
         return {None: as_written(((f"line {n}", line) for n, line in lines), fitter, str(path))}
     lists: HotwordLists = {}
     for number, line in lines:
@@ -57,17 +59,21 @@ def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
 
 def as_written(entries: Iterable[tuple[str, str]], fitter: TextFitter, origin: str) -> list[str]:
     """Phrases, each with its place, as the run's tokens write them."""
-    found, faults = [], []
+    found, faults, changed = [], [], []
     for place, phrase in entries:
         found.append(written := fitter.written(fitter.fit(phrase)))
         if phrase.strip() and (not written or fitter.lacking(written)):
             lacking = "".join(fitter.lacking(written or phrase))
             faults.append(f"{phrase.strip()!r} ({place}, for {lacking!r})")
+        elif not fitter.dropped.isdisjoint(phrase):
+            changed.append(f"{phrase.strip()!r} as {written!r}")
     if faults:
         raise InputError(
             f"{origin}: the run's tokens cannot spell {shortlist(faults, 20)}. Write each as the "
             "training texts would, with numbers in words, or remove it."
         )
+    if changed:
+        log.warning(f"{origin}: the run's tokens lack punctuation, and write {shortlist(changed)}.")
     return list(filter(None, found))
 
 

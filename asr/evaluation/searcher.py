@@ -65,7 +65,9 @@ class Searcher:
 
     def _open_vocabulary(self) -> Vocabulary:
         with self._lm_file() as path:
-            return search.open_vocabulary(self._config, self._run, self._preprocessor, path)
+            return search.open_vocabulary(
+                self._config, self._run, self._preprocessor, path, is_temporary=bool(self._ngram)
+            )
 
     @contextlib.contextmanager
     def _lm_file(self) -> Iterator[Path | None]:

@@ -23,7 +23,8 @@ class TextFitter:
         self._letters = set("".join(set(preprocessor.tokens) - self._tags)) - {WORDSEP}
         lexicon = preprocessor.lexicon
         self._alphabet = set("".join(lexicon)) if lexicon else self._letters
-        self.changed: dict[str, str] = {}  # The characters that `fit` has replaced so far.
+        self.recased: set[str] = set()  # What `fit` has changed so far.
+        self.dropped: set[str] = set()
         self._seen = {" ", *self._alphabet}
         self._table: dict[int, str] = {}
 
@@ -52,7 +53,8 @@ class TextFitter:
         for character in set(text) - self._seen:
             self._seen.add(character)
             if (other := self._stand_in(character)) != character:
-                self.changed[character] = self._table[ord(character)] = other
+                self._table[ord(character)] = other
+                (self.dropped if other == " " else self.recased).add(character)
         return text.translate(self._table)
 
     def _stand_in(self, character: str) -> str:

@@ -39,6 +39,12 @@ def test_hotwords_are_given_at_the_call_and_pass_the_lexicon(project, learned):
     (hotwords := project.folder / "names.txt").write_text("Aba\r\n\r\n", encoding="utf-16")
     flags = ["--checkpoint_path", run, recording, "--hotwords", hotwords]
     assert "aba" in project.call("transcribe", *flags, "--hotword_score", 6).split()
+    assert "write 'a&b' as 'a b'" in project.call(
+        "transcribe", *flags, "--hotwords", write_text(project.folder / "marks.txt", "a&b")
+    )
+    assert "Lower --beam_size" in project.call(
+        "transcribe", *flags, "--beam_size", 10**15, status=2
+    )
     assert project.call("transcribe", *flags, "--hotword_score", 0) == f"{recording}\t{text}\n"
 
 

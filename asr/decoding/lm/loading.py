@@ -18,10 +18,10 @@ FORMAT_VERSION = 1
 _CACHED_BYTES = 2**20
 
 
-def open_lm(path: Path, cache_dir: str | None = None) -> NgramModel:
+def open_lm(path: Path, is_temporary: bool = False) -> NgramModel:
     if not path.is_file():
         raise InputError(f"The language model {path} does not exist. Correct --lm or decode.lm.")
-    if path.stat().st_size < _CACHED_BYTES:
+    if is_temporary or path.stat().st_size < _CACHED_BYTES:
         return _read(path)
     origin = {"version": FORMAT_VERSION, "file": file_state(str(path))}
 
@@ -40,8 +40,9 @@ def open_lm(path: Path, cache_dir: str | None = None) -> NgramModel:
         stored = json.loads((folder / "model.json").read_bytes())
         return NgramModel(stored["names"], stored["order"], *_arrays(folder))
 
-    folder = cache_root(cache_dir) / "lm" / digest(str(path.resolve()))
-    return cached(folder, is_current, build, load)
+    # Not under data.cache_dir, which a moved run's config may name on another machine.
+    folder = cache_root(None) / "lm" / digest(str(path.resolve()))
+    return cached(folder, is_current, build, load, setting="XDG_CACHE_HOME")
 
 
 def _read(path: Path) -> NgramModel:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from asr.data.batching.examples import CorpusExamples
 from asr.data.dataset import Data
 from asr.decoding.lm import units
 from asr.decoding.lm.arpa import as_arpa
@@ -35,6 +34,7 @@ class LmOptions:
     num_pieces: int | None
     prune: Sequence[int]
     text_weight: float | None
+    reads_files: bool  # Whether any text is from outside the corpus.
 
 
 def lines_of(paths: Sequence[Path]) -> Iterator[str]:
@@ -46,35 +46,43 @@ def lines_of(paths: Sequence[Path]) -> Iterator[str]:
 
 
 def transcripts_of(data: Data, split: str) -> list[str]:
+    if data.splits:
+        return [utterance.text for utterance in data.splits.usable(split, training=False)]
     examples = data.examples(split)
-    if isinstance(examples, CorpusExamples):
-        return [utterance.text for utterance in examples.corpus]
     return [examples.load(position, 0).reference for position in range(len(examples))]
 
 
 def estimate_lm(
     texts: list[Iterable[str]],
     validation: Iterable[str],
-    preprocessor: Preprocessor,
+    preprocessor: Callable[[], Preprocessor],
     options: LmOptions,
 ) -> tuple[Estimate, str]:
-    """The model, and its unit. Of two texts, the second is the training transcripts."""
-    fitter = TextFitter(preprocessor)
-    first, *others = (filter(None, map(fitter.fit, text)) for text in texts)
-    unit, normalised = (options.unit, first) if options.unit else units.usual_unit(first)
-    sample = list(itertools.islice(normalised, _PIECE_SAMPLE if unit == "pieces" else 1))
+    """The model, and its unit. Of two texts, the second is the training transcripts.
+
+    A model of the transcripts' words needs no tokens, which a config may not have yet.
+    """
+    fitter = TextFitter(preprocessor()) if options.reads_files else None
+    if fitter:
+        texts = [filter(None, map(fitter.fit, text)) for text in texts]
+        validation = map(fitter.fit, validation)
+    unit, first = (options.unit, iter(texts[0])) if options.unit else units.usual_unit(texts[0])
+    sample = list(itertools.islice(first, _PIECE_SAMPLE if unit == "pieces" else 1))
     if not sample:
         raise InputError("The text has no words to estimate a language model from.")
-    cut = _cutter(unit, sample, options.num_pieces, preprocessor)
-    counted = with_progress(itertools.chain(sample, normalised), "Counting sentences", None)
+    cut: units.Cutter = str.split
+    if unit != "words":
+        cut = _cutter(unit, sample, options.num_pieces, preprocessor())
+    counted = with_progress(itertools.chain(sample, first), "Counting sentences", None)
     model = estimate(
-        [map(cut, text) for text in (counted, *others)],
+        [map(cut, text) for text in (counted, *texts[1:])],
         options.order or _USUAL_ORDERS[unit],
         options.prune,
-        map(cut, map(fitter.fit, validation)),
+        map(cut, validation),
         options.text_weight,
     )
-    _log_misfits(model, unit, fitter)
+    if fitter:
+        _log_misfits(model, unit, fitter)
     return model, unit
 
 
@@ -100,10 +108,8 @@ def describe(model: Estimate, unit: str, is_mixed: bool) -> str:
 
 def _cutter(
     unit: str, sample: list[str], num_pieces: int | None, preprocessor: Preprocessor
-) -> Callable[[str], list[str]]:
-    """Words stay as the texts have them. Smaller units are of what the tokens write."""
-    if unit == "words":
-        return str.split
+) -> units.Cutter:
+    """Characters and pieces are those of what the tokens write."""
     space = " " if WORDSEP in "".join(preprocessor.tokens) else ""
 
     def written(text: str) -> str:
@@ -119,11 +125,9 @@ def _cutter(
 
 
 def _log_misfits(model: Estimate, unit: str, fitter: TextFitter) -> None:
-    recased = sorted(old for old, new in fitter.changed.items() if new != " ")
-    dropped = sorted(old for old, new in fitter.changed.items() if new == " ")
-    if recased:
+    if recased := sorted(fitter.recased):
         log.info(f"Written in the case of the run's tokens: {shortlist(recased, 10)}.")
-    if dropped:
+    if dropped := sorted(fitter.dropped):
         log.info(f"Left out, since the run's tokens lack them: {' '.join(dropped)}")
     names = model.names[len(MARKERS) :]
     if foreign := [name for name in names if fitter.lacking(fitter.written(name).strip(WORDSEP))]:

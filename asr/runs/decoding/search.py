@@ -23,13 +23,17 @@ def lm_file(config: Config, run: Path) -> Path | None:
 
 
 def open_vocabulary(
-    config: Config, run: Path, preprocessor: Preprocessor, lm_path: Path | None
+    config: Config,
+    run: Path,
+    preprocessor: Preprocessor,
+    lm_path: Path | None,
+    is_temporary: bool = False,
 ) -> Vocabulary:
     saved, closed = training_text.load(run), config.decode.lexicon
     if closed and not (lm_path or preprocessor.lexicon or saved.counts):
         raise InputError(f"decode.lexicon: {run} lists no words. Give --lm or data.lexicon.")
     if lm_path:
-        lm, segmented = open_lm(lm_path, config.data.cache_dir), saved.is_segmented(preprocessor)
+        lm, segmented = open_lm(lm_path, is_temporary), saved.is_segmented(preprocessor)
         vocabulary = vocabulary_of(lm, str(lm_path), preprocessor, saved.counts, closed, segmented)
     else:
         words = spellable(preprocessor.lexicon or saved.counts, preprocessor) if closed else {}

@@ -176,18 +176,19 @@ def test_every_kind_of_binary_scores_as_in_kenlm_and_damage_is_explained(tmp_pat
 
 
 def test_a_large_model_is_mapped_from_the_cache_until_its_file_changes(arpa, tmp_path, monkeypatch):
-    expected, cache = score(open_lm(arpa), "ax bz"), str(tmp_path / "cache")
+    expected = score(open_lm(arpa), "ax bz")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(loading, "_CACHED_BYTES", 0)
-    open_lm(arpa, cache)
+    open_lm(arpa)
     with monkeypatch.context() as patch:
         patch.delattr(loading, "read_arpa")
-        again = open_lm(arpa, cache)
+        again = open_lm(arpa)
     assert isinstance(again.arrays.longer.base, np.memmap) and score(again, "ax bz") == expected
     del again
-    os.truncate(next(tmp_path.glob("cache/lm/*/longer.npy")), 200)
-    assert score(open_lm(arpa, cache), "ax bz") == expected
+    os.truncate(next(tmp_path.glob("asr/lm/*/longer.npy")), 200)
+    assert score(open_lm(arpa), "ax bz") == expected
     saved(estimated(OTHERS), arpa)
-    assert "aq" in open_lm(arpa, cache).words
+    assert "aq" in open_lm(arpa).words
 
 
 def test_an4s_own_model_loads_as_it_is(shared):

@@ -53,6 +53,12 @@ def test_characters_and_pieces_have_the_separator(project, make):
     assert "▁abba" in make("--text", text, "--num_pieces", 5)[0].words
 
 
+def test_a_config_needs_no_tokens_for_a_model_of_its_transcripts(project):
+    flags = ["--output", project.folder / "lm", "--override", "data.tokens=not-made-yet.model"]
+    assert "perplexity on" in project.call("lm", "--config", project.config, *flags)
+    assert open_lm(project.folder / "lm").words == ["ab", "abba", "ba", "cab"]
+
+
 def test_wrong_input_is_explained_and_leaves_no_file(project, make):
     good, empty = (
         write_text(project.folder / "good", "ab"),
