@@ -13,6 +13,7 @@ from asr.text.tags import TAG
 
 # Shares of the training text.
 _LEAST_MATCH, _USUAL_MATCH = 0.2, 0.5
+_PIECE_SHARE = 0.05  # More entries than this start with the separator, unless by accident.
 # What other toolkits write between the words of a character model.
 _SEPARATORS = ("|", "<space>", "<sp>")
 
@@ -32,13 +33,16 @@ def vocabulary_of(
 ) -> Vocabulary:
     """`counts` are of the training words, and `segmented` says whether they really are words."""
     is_of_letters = all(len(word) == 1 or TAG.fullmatch(word) for word in lm.words)
-    has_separator = any(
-        WORDSEP in word or (is_of_letters and word in _SEPARATORS) for word in lm.words
-    )
-    if not has_separator and (segmented or counts):
+    separators = {WORDSEP, *(_SEPARATORS if is_of_letters else ())}
+    is_of_pieces = sum(word[:1] == WORDSEP for word in lm.words) > _PIECE_SHARE * len(lm.words)
+    if not is_of_pieces and separators.isdisjoint(lm.words) and (segmented or counts):
         usual = {preprocessor.reference(word): count for word, count in counts.items()}
         words, share = _in_best_case(lm, preprocessor, usual)
-        if share >= _USUAL_MATCH or (segmented and not is_of_letters):
+        if is_of_letters:  # They are words only if the training text has no longer ones.
+            is_of_words = bool(usual) and all(len(word) == 1 for word in usual)
+        else:
+            is_of_words = segmented or share >= _USUAL_MATCH
+        if is_of_words:
             _check(lm, name, share, [word for word in usual if word not in words], "words")
             return Vocabulary(words, lm, closed)
 
@@ -95,7 +99,7 @@ def _written_forms(
     fitter = TextFitter(preprocessor)
     forms: dict[str, str] = {}
     for word, name in pairs:
-        opening = WORDSEP if as_units and (word[0] == WORDSEP or name in _SEPARATORS) else ""
+        opening = WORDSEP if as_units and (word[:1] == WORDSEP or name in _SEPARATORS) else ""
         letters = "" if opening and name in _SEPARATORS else word
         letters = fitter.written(normalise(letters, preprocessor.text_config))
         written = opening + letters

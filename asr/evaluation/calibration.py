@@ -13,6 +13,7 @@ from asr.decoding.confidence import Calibration, Evidence, confidences, quality
 from asr.decoding.decoder import Decoder, Hypothesis, Labels, path_scores
 from asr.decoding.word_times import words_on
 from asr.evaluation.meters import Tally
+from asr.support.errors import InputError
 from asr.text.mistakes import Splitter, align
 
 
@@ -31,6 +32,11 @@ class WithEvidence:
         utterances = path_scores(self.criterion, emissions, lengths)
         for (best, *rest), scores in zip(self.decoder.decode(emissions, lengths, ids), utterances):
             words = words_on(best.path, scores.log_probabilities(), self.labels, split=self.split)
+            if [word.text for word in words] != self.split(best.text):
+                raise InputError(
+                    "Confidences need a criterion whose best path spells its transcript, and this "
+                    "one decodes otherwise. Use --beam, or leave --calibrate out."
+                )
             rows = np.array([word.evidence for word in words], np.float32)
             yield [best._replace(evidence=rows.reshape(-1, len(Evidence._fields))), *rest]
 

@@ -201,6 +201,7 @@ def test_an4s_own_model_loads_as_it_is(shared):
     ("text", "segmented", "is_of_words"),
     [
         ("yes no", True, True),
+        (" ".join(["yes no ▁stray", *(f"a{letter}" for letter in LETTERS[:-1])]), True, True),
         ("Y E S | N O", True, False),
         ("y e s <space> n o", True, False),
         ("y e s n o", True, False),
@@ -212,7 +213,7 @@ def test_a_models_units_are_told_from_its_entries(tmp_path, text, segmented, is_
     lm = open_lm(saved(estimated([text]), tmp_path / "lm"))
     tables = matched(lm, {"yes": 2, "no": 1}, segmented).tables
     assert (tables.scores_words, tables.scores_units) == (is_of_words, not is_of_words)
-    assert tables.cuts.has_separator == any(mark in text for mark in "|<▁")
+    assert tables.cuts.has_separator == (not is_of_words and any(mark in text for mark in "|<▁"))
 
 
 @pytest.mark.parametrize(
