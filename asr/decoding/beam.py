@@ -111,7 +111,7 @@ class Search:
         self._transitions = _NO_TRANSITIONS
         if transitions is not None:
             self._transitions = np.ascontiguousarray(transitions, np.float32)
-        self._pruning = _pruning(config, self._transitions)
+        self._pruning = _pruning(config, self._transitions, bool(owner.vocabulary.lm))
 
         width = config.beam_size
         try:
@@ -184,13 +184,14 @@ def _classes(labels: Labels) -> Classes:
     return Classes(*code_points(written), separators, silent, labels.num_replabels)
 
 
-def _pruning(config: DecodeConfig, transitions: ndarray) -> Pruning:
+def _pruning(config: DecodeConfig, transitions: ndarray, has_lm: bool) -> Pruning:
     """Tokens are chosen by their frame's scores alone, so allow for what a transition makes up."""
     spread = float(np.ptp(transitions)) if len(transitions) else 0.0
     return Pruning(
         float(config.beam_threshold),
         (config.token_threshold or config.beam_threshold / 2) + spread,
         (config.blank_threshold or config.beam_threshold / 4) + spread,
+        drops_outranked=has_lm and config.lm_weight > 0 and config.nbest == 1,
     )
 
 

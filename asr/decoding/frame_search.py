@@ -30,6 +30,7 @@ class Pruning(NamedTuple):
     beam_threshold: float
     token_threshold: float
     blank_threshold: float
+    drops_outranked: bool
 
 
 class Beam(NamedTuple):
@@ -84,6 +85,8 @@ def advance(
             found = _expand(
                 rules, classes, pruning, frame, transitions, beam, size, labels, scratch
             )
+            if found > len(beam.hypotheses) and pruning.drops_outranked:
+                _drop_outranked(scratch, found)
             if found:
                 size = _keep_best(scratch, found, pruning.beam_threshold, beam)
             else:  # The lexicon forbids all that is likely.
@@ -273,6 +276,32 @@ def _add_paths(text: Any, paths: float, parent: int) -> None:
 @inlined
 def _rank(text: Any) -> float:
     return text.paths + text.settled + text.lookahead + text.promised
+
+
+@inlined
+def _drop_outranked(scratch: Scratch, count: int) -> None:
+    """Texts that differ only further back than the language model looks have the same future.
+
+    All but the best of them would only crowd other texts out of a full beam.
+    """
+    candidates, histories = scratch.candidates
+    for place in range(count):
+        text = candidates[place]
+        key = _mixed(np.uint64(text.label), 2 * (text.repeatable + 1) + text.in_word)
+        for part in text.word_node, text.unit_node, text.hotword_node:
+            key = _mixed(key, part)
+        for word in histories[place]:
+            key = _mixed(key, word)
+        slot = scratch.taken[place] = _slot(scratch, key)
+        scratch.keys[place] = key
+        if scratch.slots[slot] < 0 or _rank(text) > _rank(candidates[scratch.slots[slot]]):
+            scratch.slots[slot] = place
+    for place in range(count):
+        leader = candidates[scratch.slots[scratch.taken[place]]]
+        if _rank(candidates[place]) < _rank(leader):
+            candidates[place].paths = -np.inf
+    for place in range(count):
+        scratch.slots[scratch.taken[place]] = -1
 
 
 @inlined

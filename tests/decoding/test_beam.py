@@ -235,11 +235,11 @@ def test_the_usual_pruning_finds_what_the_plain_search_finds(tmp_path, name):
     for seed in range(2):
         frames = spiky(labels, criterion.num_outputs, seed, 25)
         totals = plain.plain_search(labels, frames, transitions, score_text, 256)
-        (found,) = BeamSearch(criterion, labels.tokens, vocabulary, config).search(
-            frames, transitions
-        )
-        assert found.text == max(totals, key=totals.get)
+        beam = BeamSearch(criterion, labels.tokens, vocabulary, config)
+        found, alone = (beam.with_settings(nbest=n).search(frames, transitions)[0] for n in (2, 1))
+        assert found.text == alone.text == max(totals, key=totals.get)
         assert found.score == pytest.approx(totals[found.text], abs=0.01)
+        assert alone.score < found.score + 0.01  # It may have lost some of the text's paths.
 
 
 @pytest.mark.parametrize("name", CRITERIA)
@@ -259,6 +259,21 @@ def test_chunks_and_threads_change_nothing(tmp_path, name, monkeypatch):
         assert search.best() == whole
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert list(beam.search_all(utterances)) == alone
+
+
+def test_a_narrow_beam_finds_more_when_it_need_not_keep_alternatives(tmp_path):
+    config = DecodeConfig(**WEIGHTS, beam_size=8)
+    beam = BeamSearch(ctc_over(LETTERS), LETTERS, word_model(tmp_path, config)[0], config)
+    utterances = [spiky(beam.labels, 4, seed, 150) for seed in range(30)]
+    best, alone, with_alternatives = (
+        [search.search(frames)[0].text for frames in utterances]
+        for search in (
+            beam.with_settings(beam_size=500, nbest=2),
+            beam,
+            beam.with_settings(nbest=2),
+        )
+    )
+    assert sum(map(str.__eq__, best, alone)) > sum(map(str.__eq__, best, with_alternatives))
 
 
 def test_a_language_model_does_not_glue_unknown_words(tmp_path):
