@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     validation: Iterable[str] = estimation.lines_of(args.validation)
     try:
         if not args.validation:
-            validation = estimation.transcripts_of(data(), config.evaluation.validation_sets[0])
+            validation = list(data().texts(config.evaluation.validation_sets[0], training=False))
     except InputError as error:
         log.info(f"There is no perplexity without a validation text (see --validation). {error}")
 

@@ -113,11 +113,11 @@ class Data:
         indexes = self.splits.whole(split).indexes if self.splits else []
         return sum(index.meta["rejected"] for index in indexes)
 
-    def texts(self) -> Iterator[str]:
-        """The normalised training transcripts, one at a time."""
+    def texts(self, split: str = "train", training: bool = True) -> Iterator[str]:
+        """The normalised transcripts, one at a time."""
         if self.splits:
-            return (utterance.text for utterance in self.splits.usable("train", training=True))
-        examples = self.examples("train")
+            return (utterance.text for utterance in self.splits.usable(split, training))
+        examples = self.examples(split)
         return (examples.load(i, 0).reference for i in range(len(examples)))
 
     def tags(self) -> list[str]:

@@ -83,8 +83,7 @@ class Vocabulary:
         known = lm.arrays.unigrams[[lm.numbers[word] for word in lm.words], 0]
         rare_word = float(np.median(known)) if len(known) else 0.0
         spelled = words if self.scores_words else {}
-        self.spelling_model = _spelling_model(spelled)
-        self.all_unknown = _all_unknown(lm, rare_word)
+        spelling_model = _spelling_model(spelled)
         unit_lookup = _lookup(units or {}, lm)
         self.tables = Tables(
             lm.arrays,
@@ -92,14 +91,14 @@ class Vocabulary:
             by_letters,
             closed,
             self.scores_words,
-            _spelling(self.spelling_model, by_letters.trie, self.all_unknown),
+            _spelling(spelling_model, by_letters.trie, _all_unknown(lm, rare_word)),
             rare_word,
             bool(units),
             unit_lookup,
             _cuts(unit_lookup, units or {}, lm.arrays.unknown),
         )
         # A hypothesis keeps the last words, and then the last letters of its word.
-        self.history = np.concatenate([lm.history(), self.spelling_model.history()])
+        self.history = np.concatenate([lm.history(), spelling_model.history()])
 
 
 def _no_model() -> NgramModel:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from asr.data.dataset import Data
 from asr.decoding.lm import units
 from asr.decoding.lm.arpa import as_arpa
 from asr.decoding.lm.estimate import Estimate, estimate
@@ -43,13 +42,6 @@ def lines_of(paths: Sequence[Path]) -> Iterator[str]:
         if not path.is_fifo() and not next(read_lines(path), None):
             raise InputError(f"{path} holds no text. Write a sentence on each line.")
     return (line for path in paths for _, line in read_lines(path))
-
-
-def transcripts_of(data: Data, split: str) -> list[str]:
-    if data.splits:
-        return [utterance.text for utterance in data.splits.usable(split, training=False)]
-    examples = data.examples(split)
-    return [examples.load(position, 0).reference for position in range(len(examples))]
 
 
 def estimate_lm(
