@@ -70,8 +70,8 @@ def test_an_encoders_cache_shows_progress_and_continues_after_a_kill(project, en
     slow = """
 import time
 from asr.data.features import cache, waveform
-from asr.support import parallel
-cache._NOTE_SECONDS = parallel._LOG_SECONDS = 0
+from asr.support import progress
+cache._NOTE_SECONDS = progress._LOG_SECONDS = 0
 to_cache = waveform.Waveform.to_cache
 waveform.Waveform.to_cache = lambda *arguments: time.sleep(0.1) or to_cache(*arguments)
 from asr import Callback
