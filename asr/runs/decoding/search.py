@@ -30,8 +30,6 @@ def open_vocabulary(
     is_temporary: bool = False,
 ) -> Vocabulary:
     saved, closed = training_text.load(run), config.decode.lexicon
-    if closed and not (lm_path or preprocessor.lexicon or saved.counts):
-        raise InputError(f"decode.lexicon: {run} lists no words. Give --lm or data.lexicon.")
     if lm_path:
         lm, segmented = open_lm(lm_path, is_temporary), saved.is_segmented(preprocessor)
         vocabulary = vocabulary_of(lm, str(lm_path), preprocessor, saved.counts, closed, segmented)
