@@ -1,8 +1,11 @@
 """Find a beam search's weights, over all ranks."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+from rapidfuzz.distance import Levenshtein
 
 from asr.config import DecodeConfig
 from asr.decoding.beam import BeamSearch
@@ -29,16 +32,23 @@ class Tuning(NamedTuple):
     rate: str  # "wer", or "cer" where the text has no words.
     searched: list[str]  # The weights that matter to this search.
     trials: list[dict[str, float]]  # Those weights, with `wer` and `cer`. The best comes first.
+    chosen: int  # The first trial, or that of the given weights if it beats them only by chance.
 
     @property
     def best(self) -> dict[str, float]:
-        return {name: self.trials[0][name] for name in self.searched}
+        return {name: self.trials[self.chosen][name] for name in self.searched}
 
     def stored(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **self._asdict()}
 
     def __str__(self) -> str:
         flags = " ".join(f"--{name} {value:g}" for name, value in self.best.items())
+        if self.chosen:
+            return (
+                f"Of {len(self.trials)} trials on {self.split}, the lowest {self.rate.upper()} is "
+                f"{self.trials[0][self.rate]:.3f}. That is within chance of the "
+                f"{self.trials[self.chosen][self.rate]:.3f} of {flags}, so these stay."
+            )
         return (
             f"Of {len(self.trials)} trials on {self.split}, {flags} gives the lowest "
             f"{self.rate.upper()}, {self.trials[0][self.rate]:.3f}."
@@ -68,23 +78,46 @@ def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> Tuning
         usual = start._replace(**{name: getattr(DecodeConfig(), name) for name in searched})
         rough = _raise_lm_weight(ranking, usual) if beam.vocabulary.lm else start
         _descend(ranking, min(start, _descend(ranking, rough, _WORD_STEPS), key=ranking), steps)
+        ranked = sorted(trials, key=ranking)
+        first, second = (beam.with_settings(**each._asdict()) for each in (start, ranked[0]))
+        # Doing without the model needs no proof.
+        stays = second.needs_lm == first.needs_lm and not _beats(second, first, spool, scorer)
     progress.close()
 
     rows = [
-        {name: getattr(weights, name) for name in searched} | trials[weights]
-        for weights in sorted(trials, key=ranking)
+        {name: getattr(weights, name) for name in searched} | trials[weights] for weights in ranked
     ]
-    return Tuning(split, rates[0], searched, rows)
+    return Tuning(split, rates[0], searched, rows, ranked.index(start) if stays else 0)
+
+
+def _beats(beam: BeamSearch, other: BeamSearch, spool: Spool, scorer: Scorer) -> bool:
+    """By more than the standard error of their difference, paired by utterance.
+
+    The best of dozens of trials is partly the luckiest, and its luck does not carry over.
+    """
+    units, gain, squares = str.split if beam.segmented else list, 0, 0
+    for reference, *texts in _searched([other, beam], spool, scorer):
+        before, after = (Levenshtein.distance(units(reference), units(text)) for text in texts)
+        gain, squares = gain + before - after, squares + (before - after) ** 2
+    gain, squares = map(sum, zip(*scorer.group.all_gather((gain, squares))))
+    return gain > math.sqrt(squares)
 
 
 def _errors(beam: BeamSearch, spool: Spool, scorer: Scorer) -> ErrorCounts:
-    counts, group = ErrorCounts(), scorer.group
+    counts = ErrorCounts()
+    for reference, text in _searched([beam], spool, scorer):
+        counts.add_transcript(reference, text)
+    return sum(scorer.group.all_gather(counts), ErrorCounts())
+
+
+def _searched(beams: list[BeamSearch], spool: Spool, scorer: Scorer) -> Iterator[list[str]]:
+    """Each of this rank's references, and then what each beam finds for it."""
     for ids, references, utterances in spool:
-        for reference, found in zip(references, beam.search_all(utterances, ids)):
-            group.pulse.arrive()
-            counts.add_transcript(reference, found[0].text)
-    scorer.stop.raise_if_agreed(group.start_sum(scorer.stop.votes())())
-    return sum(group.all_gather(counts), ErrorCounts())
+        results = (beam.search_all(utterances, ids) for beam in beams)
+        for reference, *found in zip(references, *results):
+            scorer.group.pulse.arrive()
+            yield [reference, *(nbest[0].text for nbest in found)]
+    scorer.stop.raise_if_agreed(scorer.group.start_sum(scorer.stop.votes())())
 
 
 def _hotwords_said(beam: BeamSearch, spool: Spool) -> int:

@@ -117,6 +117,18 @@ def test_a_tuned_search_is_kept_with_its_model_and_becomes_the_default(
     )
 
 
+def test_a_gain_on_one_utterance_is_chance_and_moves_no_weight(project, run, learned, misheard):
+    corpus, said = project.folder / "corpus", read_rows(learned[1] / "validation.json")
+    changed = [row for row in read_rows(corpus / "validation.json") if row not in said]
+    write_rows(corpus / "validation.json", changed[:1])
+    text = "\n".join(row["text"] for row in read_rows(corpus / "train.json"))
+    flags = [*misheard, *make_lm(project, run, text * 20)]
+    given, tuned = (project.evaluate(*flags, *more)[0] for more in ([], ["--tune"]))
+    found = read_json(project.folder / "scored/tuning.json")
+    assert tuned == given and found["trials"][found["chosen"]]["wer"] == given["wer"]
+    assert found["trials"][0]["wer"] < given["wer"]
+
+
 def test_tuning_finds_that_a_harmful_model_is_best_left_out(project, run, learned):
     # The model knows the words, and scores them far below any other.
     unigrams = [

@@ -221,7 +221,7 @@ def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corp
     assert results[0] == results[1] and "95% interval" in output
     assert tuning["split"] == "validation" and len(tuning["trials"]) > 10
     assert tuning["trials"][0]["wer"] == min(trial["wer"] for trial in tuning["trials"])
-    assert summary["decode"]["lm_weight"] == tuning["trials"][0]["lm_weight"]
+    assert summary["decode"]["lm_weight"] == tuning["trials"][tuning["chosen"]]["lm_weight"]
     assert summary["word_errors"] == sum(
         analysis[k] for k in ("substitutions", "deletions", "insertions")
     )
