@@ -66,7 +66,7 @@ class DecodeConfig(Section):
     beam_threshold: PositiveFloat = 25.0
     """Drop hypotheses whose log score is this far below the best."""
     token_threshold: PositiveFloat | None = None
-    """Try no token this far below its frame's best. By default half of `beam_threshold`."""
+    """Try no token this far below its frame's best. By default it follows `beam_threshold`."""
     blank_threshold: PositiveFloat | None = None
     """Skip a frame whose blank leads by this much. By default a quarter of `beam_threshold`."""
     lexicon: bool = False

@@ -28,6 +28,7 @@ from asr.support.errors import InputError
 from asr.text import WORDSEP
 
 _FEWEST_TOKENS = 32  # A frame tries as many tokens as the beam is wide, but at least these.
+_MOST_LETTERS = 100  # More classes are pieces or the like, of which dozens are fairly likely.
 _NO_TRANSITIONS = np.empty((0, 0), np.float32)
 
 
@@ -111,7 +112,7 @@ class Search:
         self._transitions = _NO_TRANSITIONS
         if transitions is not None:
             self._transitions = np.ascontiguousarray(transitions, np.float32)
-        self._pruning = _pruning(config, self._transitions, bool(owner.vocabulary.lm))
+        self._pruning = _pruning(owner, self._transitions)
 
         width = config.beam_size
         try:
@@ -184,12 +185,14 @@ def _classes(labels: Labels) -> Classes:
     return Classes(*code_points(written), separators, silent, labels.num_replabels)
 
 
-def _pruning(config: DecodeConfig, transitions: ndarray, has_lm: bool) -> Pruning:
+def _pruning(search: BeamSearch, transitions: ndarray) -> Pruning:
     """Tokens are chosen by their frame's scores alone, so allow for what a transition makes up."""
+    config, has_lm = search.config, bool(search.vocabulary.lm)
+    share = 1 / 2 if len(search.labels.tokens) <= _MOST_LETTERS else 1 / 4
     spread = float(np.ptp(transitions)) if len(transitions) else 0.0
     return Pruning(
         float(config.beam_threshold),
-        (config.token_threshold or config.beam_threshold / 2) + spread,
+        (config.token_threshold or share * config.beam_threshold) + spread,
         (config.blank_threshold or config.beam_threshold / 4) + spread,
         drops_outranked=has_lm and config.lm_weight > 0 and config.nbest == 1,
     )

@@ -61,6 +61,15 @@ def score_of(path, frames, transitions):
     return score
 
 
+@pytest.mark.parametrize(("num_tokens", "is_tried"), [(100, True), (101, False)])
+def test_an_unlikely_token_is_tried_among_letters_and_not_among_pieces(num_tokens, is_tried):
+    tokens, frame = [chr(0x4E00 + n) for n in range(num_tokens)], np.full(num_tokens + 1, -20.0)
+    frame[:2] = 0, -9
+    no_words, config = Vocabulary({}, None, False), DecodeConfig(nbest=9)
+    found = BeamSearch(ctc_over(tokens), tokens, no_words, config).search(frame[None])
+    assert (tokens[1] in [hypothesis.text for hypothesis in found]) == is_tried
+
+
 def tokens_of(path, criterion):
     return criterion.unpack([k for k, _ in itertools.groupby(path) if k != criterion.silent])
 
