@@ -79,9 +79,10 @@ def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> Tuning
         rough = _raise_lm_weight(ranking, usual) if beam.vocabulary.lm else start
         _descend(ranking, min(start, _descend(ranking, rough, _WORD_STEPS), key=ranking), steps)
         ranked = sorted(trials, key=ranking)
-        first, second = (beam.with_settings(**each._asdict()) for each in (start, ranked[0]))
+        best = beam.with_settings(**ranked[0]._asdict())
         # Doing without the model needs no proof.
-        stays = second.needs_lm == first.needs_lm and not _beats(second, first, spool, scorer)
+        needs_proof = ranked[0] != start and best.needs_lm == beam.needs_lm
+        stays = needs_proof and not _beats(best, beam, spool, scorer)
     progress.close()
 
     rows = [
