@@ -27,6 +27,7 @@ from asr.decoding.lm.loading import open_lm
 from asr.decoding.matching import spellable
 from asr.inference.trained import load_system
 from asr.inference.window_encoder import WindowEmissions, WindowEncoder
+from asr.runs import training_text
 from asr.runs.decoding.search import open_vocabulary
 from asr.runs.trust import open_config
 from asr.support.files import read_lines
@@ -91,7 +92,7 @@ class Flashlight:
 def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> list[Figure]:
     config = open_config(run)
     system, preprocessor = load_system(run, config, best=True)
-    fitter = TextFitter(preprocessor)
+    fitter, saved = TextFitter(preprocessor), training_text.load(run)
     rows = [json.loads(line) for _, line in read_lines(manifest)]
     rows = random.Random(0).sample(rows, min(limit, len(rows)))
     started, files = time.perf_counter(), [manifest.parent / row["audio"] for row in rows]
@@ -110,7 +111,8 @@ def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> lis
 
     def best_beam(closed: bool) -> BeamSearch:
         decode = config.decode.model_copy(update={"lexicon": closed})
-        words = open_vocabulary(config.model_copy(update={"decode": decode}), run, preprocessor, lm)
+        settings = config.model_copy(update={"decode": decode})
+        words = open_vocabulary(settings, run, saved, preprocessor, lm)
         beam = BeamSearch(system.criterion, preprocessor.tokens, words, decode)
         beams = (beam.with_settings(lm_weight=weight, word_score=score) for weight, score in GRID)
         return min(beams, key=lambda beam: wer(runner(beam)))

@@ -27,9 +27,10 @@ class Searcher:
         self._config, self._run, self._preprocessor = config, run, data.preprocessor
         self._hotwords_file = hotwords
         self.hotwords = read_hotwords(hotwords, TextFitter(data.preprocessor)) if hotwords else {}
-        saved, order = training_text.load(run), None if config.decode.lm else config.decode.lm_order
-        self._segmented = saved.is_segmented(data.preprocessor)
-        is_lacking = order and order != saved.lm_order
+        self._saved = training_text.load(run)
+        self._segmented = self._saved.is_segmented(data.preprocessor)
+        order = None if config.decode.lm else config.decode.lm_order
+        is_lacking = order and order != self._saved.lm_order
         self._ngram = training_text.own_ngram(data, order) if order and is_lacking else None
         self._vocabulary: Vocabulary | None = self._open_vocabulary()
 
@@ -64,15 +65,16 @@ class Searcher:
         return vars(self) | {"_vocabulary": None}
 
     def _open_vocabulary(self) -> Vocabulary:
+        is_temporary = bool(self._ngram)
         with self._lm_file() as path:
             return search.open_vocabulary(
-                self._config, self._run, self._preprocessor, path, is_temporary=bool(self._ngram)
+                self._config, self._run, self._saved, self._preprocessor, path, is_temporary
             )
 
     @contextlib.contextmanager
     def _lm_file(self) -> Iterator[Path | None]:
         if not self._ngram:
-            yield search.lm_file(self._config, self._run)
+            yield search.lm_file(self._config, self._run, self._saved)
             return
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".arpa") as file:
             print(self._ngram, file=file, flush=True)

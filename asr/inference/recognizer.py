@@ -48,7 +48,7 @@ class Recognizer:
         beam: bool,
         window_seconds: float | None,
     ) -> None:
-        saved = training_text.load(run)
+        self._saved = saved = training_text.load(run)
         self._run, self._config = run, config
         self._system, self._preprocessor = system, preprocessor
         # Unless the training text was segmented into words, each character gets its times.
@@ -111,7 +111,8 @@ class Recognizer:
     @functools.cached_property
     def _beam(self) -> BeamSearch:
         config, run, preprocessor = self._config, self._run, self._preprocessor
-        words = search.open_vocabulary(config, run, preprocessor, search.lm_file(config, run))
+        lm_path = search.lm_file(config, run, self._saved)
+        words = search.open_vocabulary(config, run, self._saved, preprocessor, lm_path)
         criterion = self._system.criterion
         return BeamSearch(criterion, preprocessor.tokens, words, config.decode, self._segmented)
 

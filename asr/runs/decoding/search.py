@@ -6,18 +6,18 @@ from asr.config import Config
 from asr.decoding.lm.loading import open_lm
 from asr.decoding.matching import spellable, vocabulary_of
 from asr.decoding.vocabulary import Vocabulary
-from asr.runs import training_text
+from asr.runs.training_text import TrainingText
 from asr.support.errors import InputError
 from asr.support.log import log_once
 from asr.text import Preprocessor
 
 
-def lm_file(config: Config, run: Path) -> Path | None:
+def lm_file(config: Config, run: Path, saved: TrainingText) -> Path | None:
     if config.decode.lm:
         return Path(config.decode.lm)
     if not (order := config.decode.lm_order):
         return None
-    if training_text.load(run).lm_order != order:
+    if saved.lm_order != order:
         raise InputError(f"{run} holds no {order}-gram. Make one with asr.lm, and give it as --lm.")
     return run / "lm.arpa"
 
@@ -25,11 +25,12 @@ def lm_file(config: Config, run: Path) -> Path | None:
 def open_vocabulary(
     config: Config,
     run: Path,
+    saved: TrainingText,
     preprocessor: Preprocessor,
     lm_path: Path | None,
     is_temporary: bool = False,
 ) -> Vocabulary:
-    saved, closed = training_text.load(run), config.decode.lexicon
+    closed = config.decode.lexicon
     if lm_path:
         lm, segmented = open_lm(lm_path, is_temporary), saved.is_segmented(preprocessor)
         vocabulary = vocabulary_of(lm, str(lm_path), preprocessor, saved.counts, closed, segmented)
