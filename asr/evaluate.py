@@ -1,12 +1,9 @@
 """Score a run's checkpoint on a split or a new corpus, and analyse its errors."""
 
-import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from asr.support import cli
-from asr.support.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="first calibrate word confidences on the validation split, and keep that in the run",
     )
+    cli.add_chunk_flag(parser, "score as a stream with chunks of this length would hear it")
     searching = cli.add_beam_flags(parser)
     searching.add_argument(
         "--tune", action="store_true", help="first find the weights on the validation split"
@@ -44,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.save and not args.tune:
         parser.error("--save keeps what --tune finds. Add --tune")
 
+    from asr.config.load import overrides_for_other_data
     from asr.data.corpus.splits import EVERYTHING
     from asr.distributed.cluster import Cluster
     from asr.distributed.launcher import launch
@@ -52,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.runs.trust import open_config
     from asr.support.log import log
 
-    overrides = (_overrides_for(args.data) if args.data else []) + args.override
+    overrides = (overrides_for_other_data(args.data) if args.data else []) + args.override
     overrides += cli.beam_overrides(args)
     config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
     if beam is not False and (as_tuned := tuned.applied(config, folder, overrides)):
@@ -67,23 +66,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         save=args.save,
         calibrate=args.calibrate,
         hotwords=args.hotwords,
+        chunk_seconds=args.chunk_seconds,
         output=args.output,
         is_new_corpus=bool(args.data),
     )
     return launch(EvaluationJob(config, folder, options), Cluster.from_flags(args))
-
-
-def _overrides_for(path: str) -> list[str]:
-    """Nothing that says how the run's own corpus is read or sampled applies to another."""
-    from asr.config import DataConfig
-
-    if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
-        raise InputError(f"--data {path} does not exist. Check the path.")
-    keys = ["splits", "audio_root", "columns", "allow_commands", "duration_cuts", "mix"]
-    keys += ["num_samples", "folds", "fold", "cache_features"]
-    settings = {key: DataConfig.model_fields[key].default for key in keys}
-    settings |= {"dataset": "auto", "data_path": path}
-    return [f"data.{key}={json.dumps(value)}" for key, value in settings.items()]
 
 
 if __name__ == "__main__":

@@ -30,26 +30,34 @@ BACKENDS = [
     pytest.param("triton", marks=pytest.mark.slow),
     pytest.param("gpu", marks=pytest.mark.gpu),
 ]
+WORDS = ("ab", "ba", "cab", "abba")
 RNN = ["model_type=rnn", 'model={"cell_type":"GRU","hidden_size":4,"num_layers":1}']
 CONFORMER = [
     "model_type=conformer",
     'model={"width":16,"num_layers":2,"num_heads":2,"kernel_size":3,"subsampling":2,'
     '"subsampling_channels":4,"intermediate_layers":[1]}',
 ]
+IN_CHUNKS = [
+    *CONFORMER,
+    "model.streaming=true",
+    "model.full_context_share=0",
+    "model.chunk_seconds=[0.1,0.2]",
+]
 
 
-def write_corpus(folder, sizes=(17, 5, 4), in_folders=False):
+def write_corpus(folder, sizes=(17, 5, 4), in_folders=False, gap=0, words=WORDS):
+    """`gap` is the samples of quiet on each side of a tone."""
     rng = np.random.default_rng(0)
     folder.mkdir(exist_ok=True)
     for split, size in zip(["train", "validation", "test"], sizes):
         rows = []
         for number in range(size):
-            text = " ".join(rng.choice(["ab", "ba", "cab", "abba"], rng.integers(1, 4)))
+            text = " ".join(rng.choice(words, rng.integers(1, 4)))
             tones = [
                 np.sin(np.arange(rng.integers(1200, 2000)) * (0.2 + 0.5 * " abc".index(letter)))
                 for letter in text
             ]
-            samples = 0.3 * np.concatenate(tones)
+            samples = 0.3 * np.concatenate([np.pad(tone, gap) for tone in tones])
             name = f"{split}/{split}{number}.wav" if in_folders else f"{split}{number}.wav"
             (folder / name).parent.mkdir(exist_ok=True)
             soundfile.write(folder / name, samples + rng.normal(0, 0.01, len(samples)), 16000)
@@ -108,6 +116,20 @@ def write_rows(path, rows):
 
 def read_rows(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def texts_and_samples(corpus):
+    rows = read_rows(corpus / "test.json")
+    return [r["text"] for r in rows], [
+        soundfile.read(corpus / r["audio"], dtype="float32")[0] for r in rows
+    ]
+
+
+def with_pauses(clips, noise):
+    """One recording, and the seconds at which each clip starts and ends in it."""
+    rng = np.random.default_rng(0)
+    parts = [part for clip in clips for part in (rng.normal(0, noise, 24000), clip)]
+    return np.concatenate(parts), np.cumsum([len(part) for part in parts]).reshape(-1, 2) / 16000
 
 
 def contents(folder):

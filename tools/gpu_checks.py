@@ -34,6 +34,10 @@ _MODELS: dict[str, dict[str, Any]] = {
     "conformer": {
         "model": {"width": 64, "num_layers": 2, "num_heads": 2, "intermediate_layers": [1]},
     },
+    "streaming conformer": {
+        "model_type": "conformer",
+        "model": {"width": 64, "num_layers": 2, "num_heads": 2, "streaming": True},
+    },
     "rnn": {
         "model": {
             "cell_type": "LSTM",

@@ -60,6 +60,10 @@ class AugmentConfig(Section):
     """The range of signal-to-noise ratios."""
     noise_path: AbsolutePath | None = None
     """A folder of noise recordings. Without one, the noise is white."""
+    pause_probability: Share = 0.0
+    """The chance that an utterance gets a stretch of silence or noise before or after it."""
+    pause_seconds: Annotated[float, Field(gt=0, le=600)] = 4.0
+    """The longest such stretch."""
 
 
 class CorpusConfig(Section):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import typing
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
+from asr.config.data import DataConfig
 from asr.config.schema import Config
 from asr.config.section import Section
 from asr.support.errors import InputError, suggest
@@ -165,3 +167,14 @@ def section_in(annotation: Any) -> type[Section] | None:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(section_in, typing.get_args(annotation))), None)
+
+
+def overrides_for_other_data(path: str) -> list[str]:
+    """Nothing that says how the run's own corpus is read or sampled applies to another."""
+    if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
+        raise InputError(f"--data {path} does not exist. Check the path.")
+    keys = ["splits", "audio_root", "columns", "allow_commands", "duration_cuts", "mix"]
+    keys += ["num_samples", "folds", "fold", "cache_features"]
+    settings = {key: DataConfig.model_fields[key].default for key in keys}
+    settings |= {"dataset": "auto", "data_path": path}
+    return [f"data.{key}={json.dumps(value)}" for key, value in settings.items()]

@@ -42,6 +42,7 @@ from asr.system import components
 from asr.system.config import load_config
 from asr.system.feeding import DataFault
 from asr.system.sizing import with_fitting_limit
+from asr.system.streaming import hear_in_chunks
 from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.scripts import units_of
@@ -61,6 +62,7 @@ class EvaluationOptions:
     save: bool = False
     calibrate: bool = False
     hotwords: Path | None = None
+    chunk_seconds: float | None = None
     output: Path | None = None
     is_new_corpus: bool = False
 
@@ -151,7 +153,10 @@ class EvaluationJob(DataJob):
         if config.optim.max_seconds_per_rank == "auto":
             batches = plan_evaluation(self.data, config, split, None, group.rank, group.size)
             config = with_fitting_limit(config, system.eval(), batches, group, training=False)
-        scorer, settings = Scorer(config, self.data, group, stop), {}
+        scorer = Scorer(config, self.data, group, stop)
+        settings: Scores = {}
+        if (chunking := system.model.chunking) and chunking.in_evaluation:
+            settings["chunk_seconds"] = round(chunking.in_evaluation * chunking.frame_seconds, 6)
         decoder: Decoder = BestPath(system.criterion, self.data.hypothesis)
         beam = self._searcher.beam(system.criterion) if self._searcher else None
         with group.watched():
@@ -222,6 +227,8 @@ class EvaluationJob(DataJob):
     def _system(self, weights: dict[str, torch.Tensor]) -> System:
         system = System(self.config, self.data.preprocessor)
         load_weights(system, weights, self.origin)
+        if self.options.chunk_seconds is not None:
+            hear_in_chunks(system.model, self.options.chunk_seconds)
         return system
 
 

@@ -6,6 +6,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from asr.models.chunking import Chunking
+from asr.support.past import Past, Shapes
+
 SizeT = TypeVar("SizeT", int, Tensor)
 Augment = Callable[[Tensor], Tensor]  # SpecAugment's masks, on [batch, channels, frames].
 LossTerms = dict[str, tuple[float, Tensor]]  # Each term's weight in the loss, and its emissions.
@@ -30,6 +33,8 @@ class Model(nn.Module):
     It needs `forward` and `output_lengths`. The other methods' names are long because they would
     hide a subclass's layers of the same name.
     """
+
+    chunking: Chunking | None = None  # Of a model that can stream.
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map [batch, bins, frames] to emissions [batch, frames', classes] and their lengths.
@@ -64,6 +69,14 @@ class Model(nn.Module):
     def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         """What in this model's shape makes it slow there."""
         return []
+
+    def emissions_of_chunk(self, features: Tensor, lengths: Tensor, past: Past) -> Tensor:
+        """Of a model with `chunking`: a stream's step. Only the last chunk may hold padding."""
+        raise NotImplementedError
+
+    def past_shapes(self) -> Shapes:
+        """What that step keeps, without the batch's axis."""
+        raise NotImplementedError
 
     def cacheable_part(self) -> nn.Module:
         """Of a model that takes `RawAudio`: the encoder, whose states a cache can hold."""

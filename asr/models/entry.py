@@ -8,6 +8,7 @@ from pydantic import AfterValidator, PositiveInt
 from asr.config import DataConfig
 from asr.config.section import Entry
 from asr.models.base import Model, RawAudio
+from asr.support.errors import InputError
 
 
 class ModelEntry(Entry):
@@ -28,9 +29,21 @@ class ModelEntry(Entry):
         """How the model takes its audio, or None if it takes log-mel features."""
         return None
 
+    def streams(self) -> bool:
+        """Whether it must get features that depend on no later audio."""
+        return self.settings().get("streaming") is True
+
     def published_tokens(self) -> list[str] | None:
         """Those of a CTC head that the model comes with, which the run's tokens must start with."""
         return None
+
+    def for_transformers(self, model: Model) -> Any:
+        """The model that this entry built, as one of that library's."""
+        raise InputError(
+            "transformers holds a wav2vec 2.0, XLS-R, MMS, HuBERT or WavLM encoder whose one layer "
+            "a linear or published head reads, and this run's model is another. Use --format onnx "
+            "or sherpa."
+        )
 
     def schedule_of(self, parameter: str) -> tuple[float, float]:
         """The factor on a parameter's rate, and the updates for which it stays frozen."""

@@ -63,7 +63,11 @@ def rows_in(hidden: Tensor, lengths: Tensor) -> Tensor:
 
 
 def convolve(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int]
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: tuple[int, int],
+    time_padding: int | None = None,
 ) -> Tensor:
     """Convolve [batch, frames, height, channels] with [out, in, kernel frames, kernel height].
 
@@ -72,7 +76,7 @@ def convolve(
     """
     if weight.shape[1] == 1:  # Or the gradient's stride on that axis differs, and DDP warns of it.
         weight = weight.squeeze(1).unsqueeze(1)
-    padding = (weight.shape[2] // 2, weight.shape[3] // 2)
+    padding = (weight.shape[2] // 2 if time_padding is None else time_padding, weight.shape[3] // 2)
     return F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1)
 
 

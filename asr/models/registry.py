@@ -6,6 +6,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -93,7 +94,10 @@ class RNNConfig(ModelEntry):
 
 class ConformerConfig(ModelEntry):
     builder = Conformer
-    free_keys = ("dropout", "intermediate_layers", "intermediate_weight")
+    free_keys = (
+        *("dropout", "intermediate_layers", "intermediate_weight"),
+        *("chunk_seconds", "left_seconds", "full_context_share"),
+    )
     width: PositiveInt = 256
     """Channels of each block."""
     num_layers: PositiveInt = 12
@@ -116,6 +120,14 @@ class ConformerConfig(ModelEntry):
     """Their joint share of the training loss."""
     self_conditioning: bool = False
     """Add what those blocks predict to the next block's input."""
+    streaming: bool = False
+    """Train it for live speech too: in chunks, on features that depend on no later audio."""
+    chunk_seconds: Annotated[list[PositiveFloat], Field(min_length=2, max_length=2)] = [0.16, 1.28]
+    """The range from which an update draws the size of its chunks."""
+    left_seconds: Annotated[float, Field(gt=0, le=600)] = 2.56
+    """How far before its chunk each block's attention reaches."""
+    full_context_share: Probability = 0.5
+    """The share of updates without chunks."""
 
     def changeable_keys(self) -> set[str]:
         fixed = {"intermediate_layers"} if self.self_conditioning else set()
@@ -127,6 +139,8 @@ class ConformerConfig(ModelEntry):
             raise ValueError(f"width must be a multiple of {2 * self.num_heads}, twice num_heads")
         if any(layer >= self.num_layers for layer in self.intermediate_layers):
             raise ValueError(f"intermediate_layers must be below num_layers, {self.num_layers}")
+        if self.chunk_seconds[0] > self.chunk_seconds[1]:
+            raise ValueError("chunk_seconds must give the shortest chunk first")
         if self.self_conditioning and not self.intermediate_layers:
             raise ValueError(
                 "self_conditioning needs intermediate_layers. Name one, such as the middle"

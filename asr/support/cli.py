@@ -128,13 +128,19 @@ def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> 
         metavar="SECONDS",
         help="longer recordings are cut; by default 1.5 times the longest training utterance",
     )
+    parser.add_argument(
+        "--vad", choices=["silero"], help="a voice activity detector, to leave out music and noises"
+    )
     parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
 
 
+def add_chunk_flag(parser: argparse._ActionsContainer, purpose: str) -> None:
+    parser.add_argument("--chunk_seconds", type=at_least(0, float), metavar="SECONDS", help=purpose)
+
+
 def recognizer_options(args: argparse.Namespace) -> dict[str, Any]:
-    same = {
-        key: getattr(args, key) for key in ("config", "load_last", "trust_code", "window_seconds")
-    }
+    keys = "config", "load_last", "trust_code", "window_seconds", "vad"
+    same = {key: getattr(args, key) for key in keys}
     return same | {"overrides": args.override, "device": "cpu" if args.disable_cuda else None}
 
 

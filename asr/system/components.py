@@ -5,6 +5,7 @@ from asr.criteria.registry import criterion_entry
 from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.dataset import Data
 from asr.data.features.frontend import Frontend, LogMel
+from asr.data.features.live import LiveLogMel
 from asr.data.features.waveform import Waveform
 from asr.models.registry import model_entry
 from asr.text import Preprocessor
@@ -13,7 +14,8 @@ from asr.text import Preprocessor
 def make_frontend(config: Config) -> Frontend:
     if raw_audio := model_entry(config).raw_audio():
         return Waveform(*raw_audio)
-    return LogMel(config.data.num_features, config.data.sample_rate, config.data.centre_bins)
+    kind = LiveLogMel if model_entry(config).streams() else LogMel
+    return kind(config.data.num_features, config.data.sample_rate, config.data.centre_bins)
 
 
 def open_data(
@@ -21,4 +23,7 @@ def open_data(
 ) -> Data:
     frontend, grapheme_targets = make_frontend(config), criterion_entry(config).grapheme_targets
     published = model_entry(config).published_tokens()
-    return Data(config.data, config.seed, saved, frontend, grapheme_targets, holdout, published)
+    data = Data(config.data, config.seed, saved, frontend, grapheme_targets, holdout, published)
+    if model_entry(config).streams():
+        data.utterance_splits("A model that streams")
+    return data

@@ -36,7 +36,7 @@ class System(nn.Module):
         super().__init__()
         self.frontend = make_frontend(config)
         self.dtype = torch.float32  # Of the model's products.
-        self.dropout_seed = 0  # With an utterance's id, it decides that utterance's masks.
+        self.dropout_seed = 0  # An update's. It decides its chunks, and with ids its masks.
         self._keys_dropout = config.optim.keyed_dropout or config.optim.compile
         self._consistency_weight = config.data.augment.consistency_weight
         criterion = criterion_entry(config)
@@ -68,6 +68,8 @@ class System(nn.Module):
         keys = None
         if self.training and (self._keys_dropout or not features.is_cpu):
             keys = batch.dropout_keys.to(features.device, non_blocking=True) + self.dropout_seed
+        if self.training and self.model.chunking:
+            self.model.chunking.draw(self.dropout_seed)
         with keyed_dropout(keys):
             if batch.stage is Stage.STATES:
                 states = batch.augment(features)

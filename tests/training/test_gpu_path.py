@@ -25,7 +25,7 @@ from asr.models.recurrent import keep_weights_in_place
 from asr.support.native import gpu
 from asr.system.feeding import feed
 from asr.training import timers
-from tests.helpers import CONFORMER, ROOT
+from tests.helpers import CONFORMER, IN_CHUNKS, ROOT
 from tests.helpers import RNN as RNN_SETTINGS
 
 CUDA = torch.device("cuda", 3)
@@ -122,9 +122,10 @@ def test_heads_that_reach_no_fused_attention_are_named(width, warns):
     assert model.speed_warnings(torch.device("cpu"), torch.bfloat16) == []
 
 
-@pytest.mark.parametrize("model", ["tds", "rnn", "conformer", "pretrained"])
+@pytest.mark.parametrize("model", ["tds", "rnn", "conformer", "chunks", "pretrained"])
 def test_rounded_shapes_change_no_loss_transcript_or_gradient(assemble, encoder, model):
     settings = {"tds": [], "rnn": RNN_SETTINGS, "conformer": CONFORMER, "pretrained": encoder[1]}
+    settings["chunks"] = IN_CHUNKS
     trainer, _ = assemble(*settings[model], "optim.batch_size=17", "data.augment.speeds=[0.55]")
     updates, results = (
         replace(plan_updates(trainer.data, trainer.config, 0), pack=trainer.system.pack),

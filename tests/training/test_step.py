@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from asr.criteria import CTC
 from asr.distributed import device
 from asr.support.native import gpu
-from tests.helpers import CONFORMER, RNN, save_encoder
+from tests.helpers import CONFORMER, IN_CHUNKS, RNN, save_encoder
 
 
 class HostRead(Exception):
@@ -73,7 +73,7 @@ def test_muon_with_two_views_reads_nothing_on_the_host(assemble, tmp_path, famil
 
 
 @pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
-@pytest.mark.parametrize("model", [[], RNN, CONFORMER])
+@pytest.mark.parametrize("model", [[], RNN, CONFORMER, IN_CHUNKS])
 def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
     """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""
     trainer, updates = assemble(f"criterion_type={criterion}", *model)

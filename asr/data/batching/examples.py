@@ -18,6 +18,7 @@ from asr.data.features.augment import (
     Noise,
     change_speed,
     draw_masks,
+    draw_pauses,
     draw_speeds,
     utterance_rng,
 )
@@ -115,7 +116,13 @@ class CorpusExamples:
         seconds = np.nan_to_num(self.corpus.seconds, nan=1.0)
         if self.copies:
             seconds = seconds[self.copies.positions]
-        return seconds / np.array(self._speeds)[self._draw_speeds(self._keys, epoch)]
+        speeds = np.array(self._speeds)[self._draw_speeds(self._keys, epoch)]
+        return seconds / speeds + self._draw_pauses(self._keys, epoch)
+
+    def _draw_pauses(self, keys: ndarray, epoch: int) -> ndarray:
+        if self.seed is None or not self.config.augment.pause_probability:
+            return np.zeros(1)
+        return draw_pauses(keys, self.config.augment, self.seed, epoch)
 
     def _draw_speeds(self, keys: ndarray, epoch: int) -> ndarray:
         if len(self._speeds) == 1:
@@ -146,8 +153,8 @@ class CorpusExamples:
             position, utterance.id, self.preprocessor.reference(utterance.text), target
         )
         try:
-            choice = self._draw_speeds(key, epoch)[0]
-            self._fill_inputs(example, utterance, choice, rng)
+            choice, pause = self._draw_speeds(key, epoch)[0], self._draw_pauses(key, epoch)[0]
+            self._fill_inputs(example, utterance, choice, float(pause), rng)
         except audio.AudioError as error:
             # Raised in a worker, it would reach the user inside a traceback.
             example.error = f"{utterance.origin}: {error}"
@@ -162,19 +169,28 @@ class CorpusExamples:
         return example
 
     def _fill_inputs(
-        self, example: Example, utterance: Utterance, choice: int, rng: random.Random | None
+        self,
+        example: Example,
+        utterance: Utterance,
+        choice: int,
+        pause_seconds: float,
+        rng: random.Random | None,
     ) -> None:
         speed = self._speeds[choice]
-        rows = self.cache.get(example.position, choice) if self.cache else None
+        rows = (
+            self.cache.get(example.position, choice) if self.cache and not pause_seconds else None
+        )
         if rows is None:
             samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speed)
             if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
                 message = "its audio was unreadable when the features were cached. Start again."
                 raise audio.AudioError(message, is_absent=True)
+            if rng and pause_seconds:
+                samples = self._noise.with_pause(samples, pause_seconds, rng)
         if self.cache:
             example.inputs = self.frontend.to_cache(samples).T.numpy() if rows is None else rows
             example.num_frames = len(example.inputs)
-            example.seconds = (utterance.seconds or 0) / speed
+            example.seconds = (utterance.seconds or 0) / speed + pause_seconds
             return
         if rng and self.config.augment.noise_probability:
             samples = self._noise.add(samples, rng)

@@ -17,6 +17,10 @@ from asr.support.errors import InputError
 # One masked rectangle: first bin, last bin + 1, first frame, last frame + 1.
 MaskBounds = tuple[int, int, int, int]
 
+_ZEROS_SHARE = 0.2  # Of pauses.
+_RECORDED_SHARE = 0.7  # Of the others, if there are recordings.
+_PAUSE_SNR_DB = (5, 50)
+
 
 def utterance_rng(seed: int, epoch: int, identifier: str) -> random.Random:
     return random.Random(f"{seed}/{epoch}/{identifier}".encode(errors="replace"))
@@ -58,8 +62,17 @@ def draw_speeds(keys: ndarray, num_speeds: int, seed: int, epoch: int) -> ndarra
 
     A whole corpus is drawn at once, so that batches are planned on the lengths they will have.
     """
-    bits = keys.astype(np.uint64) + np.uint64(utterance_rng(seed, epoch, "").getrandbits(63))
-    return ((scramble(bits) >> np.uint64(33)) % np.uint64(num_speeds)).astype(np.intp)
+    return (_draw_bits(keys, utterance_rng(seed, epoch, "")) % num_speeds).astype(np.intp)
+
+
+def draw_pauses(keys: ndarray, config: AugmentConfig, seed: int, epoch: int) -> ndarray:
+    """The seconds without speech that each utterance gains, drawn in the same way."""
+    shares = _draw_bits(keys, random.Random(f"{seed}/{epoch}")) / 2**31
+    return (1 - shares / config.pause_probability).clip(min=0) * config.pause_seconds
+
+
+def _draw_bits(keys: ndarray, rng: random.Random) -> ndarray:
+    return scramble(keys.astype(np.uint64) + np.uint64(rng.getrandbits(63))) >> np.uint64(33)
 
 
 def change_speed(samples: ndarray, speed: float) -> ndarray:
@@ -71,7 +84,7 @@ class Noise:
     def __init__(self, config: AugmentConfig, sample_rate: int) -> None:
         self.config, self.sample_rate = config, sample_rate
         self.recordings: list[tuple[str, float]] = []
-        if config.noise_path and config.noise_probability:
+        if config.noise_path and (config.noise_probability or config.pause_probability):
             found = sorted(Path(config.noise_path).rglob("[!.]*"))
             paths = [str(path) for path in found if path.suffix.lower() in audio.SUFFIXES]
             self.recordings = [(path, audio.probe(Audio(path)).seconds) for path in paths]
@@ -87,14 +100,38 @@ class Noise:
     def add(self, samples: ndarray, rng: random.Random) -> ndarray:
         if rng.random() >= self.config.noise_probability:
             return samples
-        if self.recordings:
-            path, seconds = rng.choice(self.recordings)
-            wanted = min(len(samples) / self.sample_rate, seconds)
-            excerpt = Audio(path, rng.uniform(0, seconds - wanted), wanted)
-            noise = np.resize(audio.load(excerpt, self.sample_rate), len(samples))
+        noise = self._recorded(len(samples), rng) if self.recordings else _white(len(samples), rng)
+        return samples + _below(samples, noise, rng.uniform(*self.config.noise_snr_db))
+
+    def with_pause(self, samples: ndarray, seconds: float, rng: random.Random) -> ndarray:
+        """Zeros, or noise from faint to nearly as loud as the speech, before it or after."""
+        size, kind = max(round(seconds * self.sample_rate), 1), rng.random()
+        if kind < _ZEROS_SHARE:
+            pause = np.zeros(size, np.float32)
         else:
-            generator = np.random.default_rng(rng.getrandbits(64))
-            noise = generator.standard_normal(len(samples), np.float32)
-        ratio = 10 ** (rng.uniform(*self.config.noise_snr_db) / 10)
-        gain = np.sqrt(np.mean(samples**2) / (ratio * np.mean(noise**2) + 1e-20))
-        return samples + np.float32(gain) * noise
+            is_recorded = self.recordings and rng.random() < _RECORDED_SHARE
+            noise = self._recorded(size, rng) if is_recorded else _coloured(size, rng)
+            pause = _below(samples, noise, rng.uniform(*_PAUSE_SNR_DB))
+        return np.concatenate([pause, samples] if rng.random() < 0.5 else [samples, pause])
+
+    def _recorded(self, size: int, rng: random.Random) -> ndarray:
+        path, seconds = rng.choice(self.recordings)
+        wanted = min(size / self.sample_rate, seconds)
+        excerpt = Audio(path, rng.uniform(0, seconds - wanted), wanted)
+        return np.resize(audio.load(excerpt, self.sample_rate), size)
+
+
+def _white(size: int, rng: random.Random) -> ndarray:
+    return np.random.default_rng(rng.getrandbits(64)).standard_normal(size, np.float32)
+
+
+def _coloured(size: int, rng: random.Random) -> ndarray:
+    """From white noise to a rumble, whose power falls with the square of the frequency."""
+    spectrum = np.fft.rfft(_white(1 << size.bit_length(), rng))
+    frequencies = np.linspace(0, 1, len(spectrum)).clip(min=0.005)
+    return np.fft.irfft(spectrum / frequencies ** rng.random())[:size].astype(np.float32)
+
+
+def _below(speech: ndarray, noise: ndarray, decibels: float) -> ndarray:
+    power = 10 ** (decibels / 10) * np.mean(noise**2)
+    return np.float32(np.sqrt(np.mean(speech**2) / (power + 1e-20))) * noise

@@ -8,6 +8,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from asr.support.spectra import frames_of, power_spectrum
+
 
 class Stage(enum.Enum):
     """What an example's inputs are."""
@@ -98,11 +100,8 @@ class LogMel(Frontend):
 
     def forward(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """Prepared audio [batch, samples] to [batch, bins, frames], with zeros in the padding."""
-        spectrum = torch.fft.rfft(audio.unfold(1, self.fft_size, self.hop) * self.window)
-        return self.from_power(spectrum.real.square() + spectrum.imag.square(), lengths)
-
-    def from_power(self, power: Tensor, lengths: Tensor) -> Tensor:
-        """The same from the power spectra, [batch, frames, frequencies]."""
+        frames = frames_of(audio, self.fft_size, self.hop)
+        power = power_spectrum(frames * self.window, self.fft_size)
         features = (power @ self.filters).add_(1e-6).log_()
         lengths = lengths.to(power.device, non_blocking=True)[:, None, None]
         padding = torch.arange(features.shape[1], device=power.device)[:, None] >= lengths

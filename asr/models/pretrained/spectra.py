@@ -1,11 +1,12 @@
 """Mel spectra, for the encoders that were trained on them."""
 
 import importlib
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from asr.support.spectra import frames_of, power_spectrum
 
 SAMPLE_RATE = 16_000
 
@@ -29,22 +30,11 @@ class FilterBank(nn.Module):
 
     def frames(self, audio: Tensor, hop: int) -> Tensor:
         """[batch, 1, samples] to [batch, frames, window]."""
-        if not torch.onnx.is_in_onnx_export():
-            return audio[:, 0].unfold(1, self.size, hop)
-        starts = torch.arange((audio.shape[2] - self.size) // hop + 1) * hop
-        return audio[:, 0][:, starts[:, None] + torch.arange(self.size)]
+        return frames_of(audio[:, 0], self.size, hop)
 
     def forward(self, frames: Tensor) -> Tensor:
         """The power in each bin, [batch, frames, bins], in float32 under any autocast."""
-        windowed = frames * self.window
-        if torch.onnx.is_in_onnx_export():  # Not every runtime has a Fourier transform.
-            turns = torch.outer(torch.arange(self.size), torch.arange(self.fft_size // 2 + 1))
-            angles = turns.double() * 2 * math.pi / self.fft_size
-            real, imaginary = windowed @ angles.cos().float(), windowed @ angles.sin().float()
-        else:
-            spectrum = torch.fft.rfft(windowed, self.fft_size)
-            real, imaginary = spectrum.real, spectrum.imag
-        power = real.square() + imaginary.square()
+        power = power_spectrum(frames * self.window, self.fft_size)
         if power.is_meta:
             return power @ self.filters
         with torch.autocast(power.device.type, enabled=False):

@@ -175,6 +175,23 @@ def test_noise_is_added_at_the_ratio_asked_for(corpus, recorded):
     assert np.mean(speech**2) / np.mean(noise**2) == pytest.approx(100, rel=0.01)
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_pauses_are_planned_for_and_leave_the_speech_and_its_text(corpus, open_data, cached):
+    pauses = {"pause_probability": 0.5, "pause_seconds": 2.0}
+    data = open_data(corpus, augment=pauses, cache_features=cached)
+    examples, plain = data.examples("train", training=True), open_data(corpus).examples("train")
+    added = []
+    for epoch in range(6):
+        for position, planned in enumerate(examples.seconds(epoch)):
+            example, bare = examples.load(position, epoch), plain.load(position, epoch)
+            assert example.num_frames / 100 == pytest.approx(planned, abs=0.011)
+            assert example.reference == bare.reference
+            assert cached or bare.inputs[200:-400].tobytes() in example.inputs.tobytes()
+            added.append(planned - bare.seconds)
+    assert 35 < np.count_nonzero(np.round(added, 6)) < 67 and 1.7 < max(added) <= 2
+    np.testing.assert_array_equal(data.examples("train").seconds(0), plain.seconds(0))
+
+
 def test_centred_bins_lose_a_channels_colour():
     noise = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
     coloured = np.convolve(noise, [1, 0.8], "same").astype(np.float32)

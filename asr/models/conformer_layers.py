@@ -1,0 +1,251 @@
+"""The conformer's subsampling and its blocks.
+
+Given a `Past`, each takes one chunk of a stream, and finds there what it needs of earlier ones.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asr.models import kernels
+from asr.models.base import convolved_size, zero_padding
+from asr.models.dropout import Mask
+from asr.models.layers import cast_together, convolve
+from asr.support.past import Past, Shapes
+
+_TIME_STRIDES = {1: (1, 1), 2: (2, 1), 3: (3, 1), 4: (2, 2), 6: (2, 3), 8: (2, 2, 2)}
+# In bf16 a CPU's fused attention takes nearly twice as long as plain products, which are used while
+# their quadratic memory is small.
+_MOST_UNFUSED_FRAMES = 512
+
+
+class Subsampling(nn.Module):
+    """3 x 3 convolutions that each halve the bins, then a projection and a norm.
+
+    One with a stride sees nothing beyond the frames that it replaces. If `causal`, one without a
+    stride is moved back by a frame, so that it does not either.
+    """
+
+    causal = False
+
+    def __init__(self, bins: int, channels: int, width: int, factor: int) -> None:
+        super().__init__()
+        if factor not in _TIME_STRIDES:
+            raise ValueError(f"subsampling must be one of {list(_TIME_STRIDES)}, not {factor}.")
+        self.strides = _TIME_STRIDES[factor]
+        inputs = [1] + [channels] * (len(self.strides) - 1)
+        self.convs = nn.ModuleList(nn.Conv2d(in_channels, channels, 3) for in_channels in inputs)
+        self._past_shapes = []
+        for stride, in_channels in zip(self.strides, inputs):
+            self._past_shapes.append((2 if stride == 1 else 1, bins, in_channels))
+            bins = convolved_size(bins, 3, 2)
+        self.projection = nn.Linear(bins * channels, width)
+        self.norm = nn.LayerNorm(width)
+        for conv in self.convs.modules():
+            if isinstance(conv, nn.Conv2d):
+                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+
+    def forward(
+        self, features: Tensor, lengths: Tensor, past: Past | None = None
+    ) -> tuple[Tensor, torch.dtype]:
+        """[batch, bins, frames] to [batch, frames', width], and the type of the products."""
+        hidden = zero_padding(features.transpose(1, 2), lengths, time_axis=1)[..., None]
+        for conv, stride in zip(self.convs, self.strides):
+            assert isinstance(conv, nn.Conv2d)
+            if past:
+                hidden = convolve(past.before(hidden), conv.weight, conv.bias, (stride, 2), 0)
+            elif self.causal and stride == 1:
+                delayed = F.pad(hidden, (0, 0, 0, 0, 2, 0))
+                hidden = convolve(delayed, conv.weight, conv.bias, (stride, 2), 0)
+            else:
+                hidden = convolve(hidden, conv.weight, conv.bias, (stride, 2))
+            lengths = convolved_size(lengths, 3, stride)
+            hidden = kernels.activate(hidden.flatten(2), None, lengths, "relu").view_as(hidden)
+        return project(hidden.flatten(2), self.projection, self.norm, lengths)
+
+    def past_shapes(self) -> Shapes:
+        return self._past_shapes
+
+
+def project(
+    hidden: Tensor, projection: nn.Linear, norm: nn.LayerNorm, lengths: Tensor
+) -> tuple[Tensor, torch.dtype]:
+    """The first block's input, and the type of the products."""
+    hidden = F.linear(hidden, projection.weight)
+    wide = _at_least_float32(hidden.dtype)
+    return kernels.layer_norm(hidden, projection.bias, None, norm, lengths, wide)[1], hidden.dtype
+
+
+def _numbered(layers: dict[int, nn.Module]) -> Any:
+    """Layers under the numbers that they have in checkpoints."""
+    return nn.ModuleDict({str(number): layer for number, layer in layers.items()})
+
+
+def _feed_forward(width: int, inner: int) -> Any:
+    return _numbered(
+        {0: nn.LayerNorm(width), 1: nn.Linear(width, inner), 4: nn.Linear(inner, width)}
+    )
+
+
+class Attention(nn.Module):
+    """Self-attention whose queries and keys are turned by their position (Su et al., 2021)."""
+
+    def __init__(self, width: int, num_heads: int) -> None:
+        super().__init__()
+        self.num_heads, self.head_size = num_heads, width // num_heads
+        self.norm = nn.LayerNorm(width)
+        self.inputs = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, width)
+
+    def forward(
+        self,
+        projected: Tensor,
+        lengths: Tensor,
+        attention_bias: Tensor,
+        turns: Tensor,
+        past: Past | None = None,
+    ) -> Tensor:
+        """What lies between the products with the two weights."""
+        frames, width = projected.shape[1], self.output.in_features
+        if past:  # Keys are kept unturned, so that positions stay small however long the stream.
+            keys_and_values = past.before(projected[..., width:])
+            earlier = keys_and_values.shape[1] - frames
+            queries = F.pad(projected[..., :width], (0, 0, earlier, 0))
+            projected, lengths = torch.cat([queries, keys_and_values], 2), lengths + earlier
+        query, key, value = (
+            part.unflatten(2, (self.num_heads, self.head_size)).transpose(1, 2)
+            for part in kernels.rotary(projected, self.inputs.bias, turns, lengths)
+        )
+        query = query[:, :, -frames:] if past else query
+        if query.is_cpu and query.dtype == torch.bfloat16 and frames <= _MOST_UNFUSED_FRAMES:
+            scores = (query * self.head_size**-0.5) @ key.transpose(2, 3)
+            attended = scores.add_(attention_bias).softmax(-1) @ value
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value, attention_bias)
+        return attended.transpose(1, 2).flatten(2)
+
+
+class Convolution(nn.Module):
+    """A gated, depthwise convolution. A layer norm stands where the paper has a batch norm."""
+
+    def __init__(self, width: int, kernel_size: int) -> None:
+        super().__init__()
+        self.gated = _numbered({0: nn.LayerNorm(width), 1: nn.Linear(width, 2 * width)})
+        self.depthwise = nn.Conv1d(width, width, kernel_size, groups=width)
+        self.output = _numbered({0: nn.LayerNorm(width), 2: nn.Linear(width, width)})
+
+    def forward(
+        self, projected: Tensor, lengths: Tensor, chunk_frames: int = 0, past: Past | None = None
+    ) -> Tensor:
+        """What lies between the products with the two weights."""
+        taps, gate_bias = self.depthwise.weight.squeeze(1), self.gated["1"].bias
+        if past:  # Kept with their bias, the zeros before a stream are zeros after the gate too.
+            joined, reach = past.before(projected + gate_bias), taps.shape[1] // 2
+            no_bias = torch.zeros_like(gate_bias)
+            mixed = kernels.gated_convolution(joined, no_bias, taps, lengths + reach)[:, reach:]
+        elif chunk_frames:
+            mixed = _convolve_in_chunks(projected, gate_bias, taps, lengths, chunk_frames)
+        else:
+            mixed = kernels.gated_convolution(projected, gate_bias, taps, lengths)
+        bias, norm, dtype = self.depthwise.bias, self.output["0"], projected.dtype
+        return kernels.layer_norm(mixed, bias, None, norm, lengths, dtype, silu=True)[1]
+
+
+def _convolve_in_chunks(
+    projected: Tensor, bias: Tensor, taps: Tensor, lengths: Tensor, chunk_frames: int
+) -> Tensor:
+    """The taps that look ahead stop at the end of their chunk (Li et al., 2023)."""
+    frames, size = projected.shape[1], taps.shape[1]
+    looks_ahead = torch.arange(size, device=taps.device) > size // 2
+    behind = kernels.gated_convolution(projected, bias, taps * ~looks_ahead, lengths)
+
+    num_chunks = (frames + chunk_frames - 1) // chunk_frames
+    starts = torch.arange(num_chunks, device=lengths.device) * chunk_frames
+    own_lengths = (lengths[:, None] - starts).clamp(0, chunk_frames).flatten()
+    padded = F.pad(projected, (0, 0, 0, num_chunks * chunk_frames - frames))
+    chunks = padded.view(-1, chunk_frames, padded.shape[2])
+    ahead = kernels.gated_convolution(chunks, bias, taps * looks_ahead, own_lengths)
+    return behind + ahead.view(len(behind), -1, behind.shape[2])[:, :frames]
+
+
+class ConformerBlock(nn.Module):
+    """Feed-forward, attention, convolution and feed-forward modules, each added to its input.
+
+    Each is a norm and two linear layers with something between them. Matrix products alternate with
+    fused layers, which add the biases too: the one after a module also takes the next one's norm.
+    """
+
+    num_masks = 6
+
+    def __init__(self, width: int, num_heads: int, expansion: int, kernel_size: int) -> None:
+        super().__init__()
+        self.first = _feed_forward(width, expansion * width)
+        self.attention = Attention(width, num_heads)
+        self.convolution = Convolution(width, kernel_size)
+        self.second = _feed_forward(width, expansion * width)
+        self.norm = nn.LayerNorm(width)
+        # Each module starts small, or together they drown the audio and training stalls on blanks.
+        for last in self._linear_layers()[1::2]:
+            for parameter in last.parameters():
+                parameter.detach().mul_(0.1)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        lengths: Tensor,
+        attention_bias: Tensor,
+        turns: Tensor,
+        masks: Sequence[Mask],
+        chunk_frames: int = 0,
+        past: Past | None = None,
+    ) -> Tensor:
+        """Products have the type of `attention_bias`, and the residual stream that of `hidden`."""
+        layers, dtype = self._linear_layers(), attention_bias.dtype
+        weights = dict(zip(layers, cast_together([layer.weight for layer in layers], dtype)))
+
+        def product(layer: nn.Linear, inputs: Tensor) -> Tensor:
+            return F.linear(inputs, weights[layer])
+
+        def feed_forward(layer: nn.Linear, normed: Tensor, mask: Mask) -> Tensor:
+            return kernels.activate(product(layer, normed), layer.bias, lengths, "silu", mask)
+
+        def add(
+            layer: nn.Linear, inner: Tensor, mask: Mask, scale: float, norm: nn.Module
+        ) -> tuple[Tensor, Tensor]:
+            update, wanted = product(layer, inner), hidden.dtype if norm is self.norm else dtype
+            return kernels.layer_norm(
+                update, layer.bias, hidden, norm, lengths, wanted, mask, scale
+            )
+
+        first, attention, convolution = self.first, self.attention, self.convolution
+        hidden, normed = kernels.layer_norm(hidden, None, None, first["0"], lengths, dtype)
+
+        inner = feed_forward(first["1"], normed, masks[0])
+        hidden, normed = add(first["4"], inner, masks[1], 0.5, attention.norm)
+
+        inner = attention(product(attention.inputs, normed), lengths, attention_bias, turns, past)
+        hidden, normed = add(attention.output, inner, masks[2], 1.0, convolution.gated["0"])
+
+        inner = convolution(product(convolution.gated["1"], normed), lengths, chunk_frames, past)
+        hidden, normed = add(convolution.output["2"], inner, masks[3], 1.0, self.second["0"])
+
+        inner = feed_forward(self.second["1"], normed, masks[4])
+        return add(self.second["4"], inner, masks[5], 0.5, self.norm)[1]
+
+    def past_shapes(self, left_frames: int) -> Shapes:
+        width, _, size = self.convolution.depthwise.weight.shape
+        return [(left_frames, 2 * width), (size // 2, 2 * width)]
+
+    def _linear_layers(self) -> list[nn.Linear]:
+        attention, convolution = self.attention, self.convolution
+        return [
+            *(self.first["1"], self.first["4"], attention.inputs, attention.output),
+            *(convolution.gated["1"], convolution.output["2"], self.second["1"], self.second["4"]),
+        ]
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32

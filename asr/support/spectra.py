@@ -1,0 +1,23 @@
+"""Power spectra. In an exported graph they take only operations that every runtime has."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def frames_of(audio: Tensor, size: int, hop: int) -> Tensor:
+    """[batch, samples] to [batch, frames, size]."""
+    if not torch.onnx.is_in_onnx_export():
+        return audio.unfold(1, size, hop)
+    starts = torch.arange((audio.shape[1] - size) // hop + 1) * hop
+    return audio[:, starts[:, None] + torch.arange(size)]
+
+
+def power_spectrum(frames: Tensor, fft_size: int) -> Tensor:
+    if torch.onnx.is_in_onnx_export():
+        turns = torch.outer(torch.arange(frames.shape[-1]), torch.arange(fft_size // 2 + 1))
+        angles = (turns % fft_size).float() * (2 * math.pi / fft_size)
+        return (frames @ angles.cos()).square() + (frames @ angles.sin()).square()
+    spectrum = torch.fft.rfft(frames, fft_size)
+    return spectrum.real.square() + spectrum.imag.square()
