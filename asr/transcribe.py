@@ -1,9 +1,14 @@
-"""Transcribe recordings of any length with a trained run."""
+"""Transcribe recordings of any length, or live speech, with a trained run."""
 
+import argparse
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from asr.support import cli
 from asr.support.errors import InputError
+
+if TYPE_CHECKING:
+    from asr.inference.recognizer import Recognizer
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -11,22 +16,80 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_run_flags(parser)
     cli.add_recording_flags(parser, ["text", "json", "srt", "vtt", "ctm"])
     cli.add_beam_flags(parser)
+    _add_stream_flags(parser)
     args = cli.parse_with_files(parser, argv)
     folder, beam = cli.used_run(parser, args), cli.wants_beam(parser, args)
+    _check_stream_flags(parser, args)
 
     from asr.inference.recognizer import Recognizer
     from asr.inference.recordings import find_files
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import TranscribedFile
 
-    delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
     args.override += cli.beam_overrides(args)
+    if args.stream:
+        return _stream(Recognizer.load(folder, beam=beam, **cli.recognizer_options(args)), args)
+    delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
     recognizer = Recognizer.load(folder, beam=beam, **cli.recognizer_options(args))
     results = recognizer.transcribe_many(delivery.paths, hotwords=args.hotwords)
     return delivery.send(
         result if isinstance(result, InputError) else TranscribedFile(path, result)
         for path, result in zip(delivery.paths, results)
     )
+
+
+def _add_stream_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("live speech")
+    group.add_argument(
+        "--stream", action="store_true", help="transcribe FILE as it comes; - is standard input"
+    )
+    cli.add_chunk_flag(group, "the audio that the model waits for (default: 0.64)")
+    group.add_argument(
+        "--pause_seconds",
+        type=cli.at_least(0, float),
+        metavar="SECONDS",
+        help="a pause this long ends an utterance (default: 0.8)",
+    )
+    group.add_argument(
+        "--sample_rate",
+        type=cli.at_least(1000),
+        metavar="HZ",
+        help="of raw samples, which are 16-bit, little-endian and mono (default: the model's)",
+    )
+
+
+def _check_stream_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if not args.stream:
+        if "-" in args.files:
+            parser.error("standard input is read as a stream. Add --stream")
+        for name in ("chunk_seconds", "pause_seconds", "sample_rate"):
+            if getattr(args, name) is not None:
+                parser.error(f"--{name} is for a stream. Add --stream")
+    elif len(args.files) > 1:
+        parser.error("--stream takes one recording, or - for standard input")
+    elif args.format not in ("text", "json") or args.output or args.window_seconds or args.vad:
+        parser.error(
+            "--stream prints text or json, and takes no --output, --window_seconds or --vad"
+        )
+
+
+def _stream(recognizer: "Recognizer", args: argparse.Namespace) -> int:
+    from asr.inference.recordings import open_live
+    from asr.reporting.live import LivePrinter
+    from asr.support.processes import stopping_between
+
+    names = [name for name in ("chunk_seconds", "pause_seconds") if getattr(args, name) is not None]
+    options = {name: getattr(args, name) for name in names} | {"hotwords": args.hotwords}
+    recognizer.stream(**options)  # Its faults show before anyone has to speak.
+    printer = LivePrinter(args.format)
+    with open_live(args.files[0], args.sample_rate or recognizer.sample_rate) as (blocks, rate):
+        stream = recognizer.stream(rate, **options)
+        try:
+            for block in stopping_between(blocks):
+                printer.show(stream.feed(block))
+        finally:  # What was said before Ctrl-C, or before a fault in the input, is not lost.
+            printer.show(stream.finish())
+    return 0
 
 
 if __name__ == "__main__":

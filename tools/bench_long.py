@@ -1,12 +1,15 @@
-"""Transcribe a split's files one by one, joined with pauses into one recording, and ten times that.
+"""Join a split's utterances into long recordings in hard ways, beside their WER one by one.
 
-Each length runs in a process of its own, so that its peak memory is its own.
+LibriSpeech's make a recording of each chapter, and any others one of each 40. Time and memory are
+measured at two lengths, each in a process of its own.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -14,36 +17,68 @@ import numpy as np
 import soundfile
 import torch
 from benchmarking import Figure, hardware, report
+from numpy import ndarray
 
 from asr import Recognizer
-from asr.data import audio
+from asr.data import Utterance, audio
 from asr.data.dataset import Data
 from asr.distributed import memory
+from asr.support import cli
 from asr.system.config import load_config
 from asr.text.counts import ErrorCounts
 
 _RATE = 16_000
-# Seconds, and the deviation of the noise in them.
-_PAUSES = {"0.5 s of zeros": (0.5, 0.0), "1 s of hiss": (1.0, 3e-4), "0.3 s of hiss": (0.3, 3e-4)}
 
 
-def wer(references: list[str], hypotheses: list[str]) -> float:
+def hiss(seconds: float, level: float) -> ndarray:
+    return np.random.default_rng(0).normal(0, level, round(seconds * _RATE)).astype(np.float32)
+
+
+def joined(gap: ndarray, quieter_db: float = 0) -> Callable[[list[ndarray]], ndarray]:
+    """Every second utterance is that much quieter."""
+    gains = 1, 10 ** (-quieter_db / 20)
+    return lambda clips: np.concatenate(
+        [part for clip, gain in zip(clips, itertools.cycle(gains)) for part in (gain * clip, gap)]
+    )
+
+
+_CLICK = np.resize(np.float32([0.9, -0.9]), _RATE // 100)
+JOINS = {
+    "hiss": joined(hiss(1, 3e-3)),
+    "zeros": joined(hiss(1, 0)),
+    "clicks": joined(np.concatenate([hiss(0.5, 3e-4), _CLICK, hiss(0.5, 3e-4)])),
+    "quieter": joined(hiss(1, 1e-4), 30),
+    "loud_hiss": joined(hiss(1, 3e-2)),
+    "short_hiss": joined(hiss(0.3, 3e-4)),
+    "no_gap": joined(hiss(0, 0)),
+    "clicks_no_gap": joined(_CLICK),
+    "quieter_no_gap": joined(hiss(0, 0), 30),
+}
+
+
+def wer(references: Iterable[str], hypotheses: Iterable[str]) -> float:
     counts = ErrorCounts()
     for reference, hypothesis in zip(references, hypotheses, strict=True):
         counts.add_transcript(reference, hypothesis)
     return counts.summary()["wer"]
 
 
-def joined(clips: list[np.ndarray], seconds: float, noise: float) -> np.ndarray:
-    rng = np.random.default_rng(0)
-    pauses = rng.normal(0, noise, (len(clips), round(seconds * _RATE))).astype(np.float32)
-    return np.concatenate([part for pair in zip(clips, pauses) for part in pair])
+def in_recordings(utterances: list[Utterance]) -> list[list[Utterance]]:
+    def chapter(utterance: Utterance) -> str:
+        return utterance.id.rpartition("-")[0]
+
+    if all(
+        utterance.id.replace("-", "").isdigit() and chapter(utterance) for utterance in utterances
+    ):
+        in_order = sorted(utterances, key=lambda utterance: utterance.id)
+        return [list(group) for _, group in itertools.groupby(in_order, chapter)]
+    return [utterances[start : start + 40] for start in range(0, len(utterances), 40)]
 
 
 def cost(run: Path, path: Path) -> tuple[float, float]:
     """The seconds that transcribing takes, and the process's peak memory."""
     recognizer = Recognizer.load(run, device="cpu")
-    recognizer.transcribe(np.random.default_rng(0).normal(0, 0.1, _RATE))
+    recognizer.transcribe(np.concatenate([hiss(1, 0.1), hiss(1, 0.001)]), _RATE)
     started = time.perf_counter()
     recognizer.transcribe(path)
     return time.perf_counter() - started, memory.peak_mb(torch.device("cpu"))
@@ -77,22 +112,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--split", default="test")
+    parser.add_argument("--joins", nargs="+", choices=JOINS, default=list(JOINS)[:4])
+    parser.add_argument("--utterances", type=int, help="the first of each recording; default: all")
+    parser.add_argument("--vad", choices=["silero"])
     parser.add_argument("--only_errors", action="store_true", help="leave out time and memory")
+    cli.add_override_flag(parser)
     args = parser.parse_args()
-    config = load_config(args.run / "config.json")
+    config = load_config(args.run / "config.json", args.override)
     corpus = Data(config.data, config.seed).utterance_splits("This benchmark").usable(args.split)
-    clips, texts = (
-        [audio.load(utterance.audio, _RATE) for utterance in corpus],
-        [utterance.text for utterance in corpus],
-    )
-    recognizer = Recognizer.load(args.run, device="cpu")
-    alone, figures = wer(texts, [recognizer.transcribe(clip, _RATE) for clip in clips]), []
-    for name, pause in _PAUSES.items():
-        together = wer([" ".join(texts)], [recognizer.transcribe(joined(clips, *pause), _RATE)])
+    groups = [group[: args.utterances] for group in in_recordings(list(corpus))]
+    clips = [[audio.load(utterance.audio, _RATE) for utterance in group] for group in groups]
+    texts = [" ".join(utterance.text for utterance in group) for group in groups]
+
+    uncut = Recognizer.load(args.run, device="cpu", window_seconds=3600)
+    alone = wer(texts, (" ".join(map(str, uncut.transcribe_many(own, _RATE))) for own in clips))
+    recognizer, figures = Recognizer.load(args.run, device="cpu", vad=args.vad), []
+    for name in args.joins:
+        together = wer(texts, (recognizer.transcribe(JOINS[name](own), _RATE) for own in clips))
         detail = f"{together:.2f}% joined, {alone:.2f}% one by one"
-        figures.append(Figure(f"WER points lost, with {name}", together - alone, detail, 3))
+        print(f"{name}: {detail}", flush=True)
+        figures.append(Figure(f"WER points lost, with {name}", together - alone, detail, 1))
+    for name, level in ("zeros", 0), ("hiss", 0.03):
+        words = recognizer.transcribe(hiss(60, level), _RATE).words
+        figures.append(Figure(f"words in a minute of {name}", len(words), "", 0))
     if not args.only_errors:
-        figures += growth(args.run, joined(clips, *_PAUSES["1 s of hiss"]))
+        figures += growth(args.run, JOINS["hiss"](list(itertools.chain(*clips))[:130]))
     report(f"{args.run} on {hardware(torch.device('cpu'))}", figures)
 
 

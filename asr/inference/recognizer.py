@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,13 +13,16 @@ from numpy import ndarray
 from asr.config import Config
 from asr.decoding.alignment import best_states
 from asr.decoding.beam import BeamSearch
-from asr.decoding.confidence import Calibration, confidences
+from asr.decoding.confidence import Calibration
 from asr.decoding.decoder import BestPath, Decoder, Labels, UtteranceScores
 from asr.decoding.hotwords import as_written, read_hotwords
-from asr.decoding.word_times import FramedWord, words_on
+from asr.inference.chunk_encoder import ChunkEncoder
+from asr.inference.cutting.silero import Silero
 from asr.inference.recordings import Recording
+from asr.inference.stream import Stream
 from asr.inference.trained import load_system
 from asr.inference.window_encoder import WindowEmissions, WindowEncoder
+from asr.inference.wording import Wording
 from asr.runs import training_text
 from asr.runs.decoding import calibrations, search, tuned
 from asr.runs.trust import open_config
@@ -29,7 +31,6 @@ from asr.system.system import System
 from asr.text import WORDSEP, Preprocessor, normalise
 from asr.text.fitting import TextFitter
 from asr.text.normalise import lower
-from asr.text.scripts import joins_without_space, units_of
 from asr.text.transcripts import Transcript, Word
 
 # Words and phrases, or the path of a file with one on each line.
@@ -47,16 +48,18 @@ class Recognizer:
         preprocessor: Preprocessor,
         beam: bool,
         window_seconds: float | None,
+        vad: str | None = None,
     ) -> None:
         self._saved = saved = training_text.load(run)
         self._run, self._config = run, config
         self._system, self._preprocessor = system, preprocessor
-        # Unless the training text was segmented into words, each character gets its times.
         self._segmented = saved.is_segmented(preprocessor)
-        self._split = str.split if self._segmented else units_of
-        self._labels = Labels.of(system.criterion, preprocessor.tokens)
+        self._wording = Wording(Labels.of(system.criterion, preprocessor.tokens), self._segmented)
         window_seconds = window_seconds or min(max(1.5 * (saved.longest_seconds or 16), 6), 40)
-        self._encoder = WindowEncoder(system, min(window_seconds, _LONGEST_WINDOW))
+        if vad not in (None, "silero"):
+            raise InputError(f'vad is {vad!r}. Give "silero" or None.')
+        detector = Silero() if vad else None
+        self._encoder = WindowEncoder(system, min(window_seconds, _LONGEST_WINDOW), detector)
         self._decoder = self._beam if beam else BestPath(system.criterion, preprocessor.words_of)
         self._biased: dict[tuple[str, ...], BeamSearch] = {}  # For the latest hotwords.
         self._calibrations: dict[bool, Calibration | None] = {}
@@ -73,10 +76,12 @@ class Recognizer:
         window_seconds: float | None = None,
         config: str | None = None,
         trust_code: bool = False,
+        vad: str | None = None,
     ) -> "Recognizer":
         """`beam` searches as the run was tuned, else as its config says, after any `overrides`.
 
-        By default there is a beam if the run keeps a tuned search.
+        By default there is a beam if the run keeps a tuned search. With `vad`, the model hears only
+        what that voice activity detector takes for speech.
         """
         folder = Path(run)
         settings = open_config(folder, config, overrides, trust_code)
@@ -84,7 +89,7 @@ class Recognizer:
         system, preprocessor = load_system(folder, settings, best=not load_last)
         system.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         beam = bool(as_tuned) if beam is None else beam
-        return cls(folder, as_tuned or settings, system, preprocessor, beam, window_seconds)
+        return cls(folder, as_tuned or settings, system, preprocessor, beam, window_seconds, vad)
 
     def transcribe(
         self, recording: Recording, sample_rate: int | None = None, hotwords: Hotwords = None
@@ -103,10 +108,37 @@ class Recognizer:
     ) -> Iterator[Transcript | InputError]:
         """In batches, and in order. An unreadable recording gives its error in its place."""
         decoder = self._decoder_for(hotwords)
+        windows = self._encoder.encode(recordings, sample_rate, decoder)
+        return self._transcripts(windows, self._calibration_for(decoder))
+
+    def stream(
+        self,
+        sample_rate: int | None = None,
+        hotwords: Hotwords = None,
+        *,
+        chunk_seconds: float | None = None,
+        pause_seconds: float = 0.8,
+    ) -> Stream:
+        """For samples as they come. A pause of `pause_seconds` ends an utterance."""
+        rate = self.sample_rate if sample_rate is None else sample_rate
+        if not (1000 <= rate <= 10**6 and rate == int(rate)):
+            raise InputError(f"sample_rate is {rate}. Give the samples a second, such as 16000.")
+        if not 0 < pause_seconds <= _LONGEST_WINDOW:
+            raise InputError(f"pause_seconds is {pause_seconds}. Give a number above 0.")
+        encoder = ChunkEncoder(self._system, chunk_seconds, int(rate))
+        decoder = self._decoder_for(hotwords)
+        calibration = self._calibration_for(decoder)
+        return Stream(self._system, encoder, decoder, self._wording, calibration, pause_seconds)
+
+    @property
+    def sample_rate(self) -> int:
+        """The model's own."""
+        return self._system.frontend.sample_rate
+
+    def _calibration_for(self, decoder: Decoder) -> Calibration | None:
         if (beam := isinstance(decoder, BeamSearch)) not in self._calibrations:
             self._calibrations[beam] = calibrations.load(self._run, self._system, beam)
-        windows = self._encoder.encode(recordings, sample_rate, decoder)
-        return self._transcripts(windows, self._calibrations[beam])
+        return self._calibrations[beam]
 
     @functools.cached_property
     def _beam(self) -> BeamSearch:
@@ -150,23 +182,15 @@ class Recognizer:
                 words, spaced, lists = [], [], []
                 continue
             lists.append([(h.text, h.score) for h in window.hypotheses if h.score is not None])
-            path, frames = window.hypotheses[0].path, window.scores.log_probabilities()
-            found = words_on(path, frames, self._labels, split=self._split)
-            timed = _timed(found, window.times, calibration)
-            for place, (framed, word) in enumerate(zip(found, timed)):
+            path = window.hypotheses[0].path
+            found = self._wording.words(path, window.scores, window.times, calibration)
+            for place, (word, has_space) in enumerate(found):
                 if window.keep[0] <= (word.start + word.end) / 2 < window.keep[1]:
-                    starts_window = bool(words) and place == 0
+                    is_join = bool(words) and place == 0
                     spaced.append(
-                        self._has_space(words[-1], word) if starts_window else framed.spaced
+                        self._wording.has_space(words[-1], word) if is_join else has_space
                     )
                     words.append(word.after(words[-1]) if words else word)
-
-    def _has_space(self, before: Word, after: Word) -> bool:
-        """At a join between two windows, where the model has not said."""
-        if self._segmented:
-            return True
-        can_write_one = WORDSEP in self._preprocessor.tokens
-        return can_write_one and not joins_without_space(before.word, after.word)
 
     def align(self, recording: Recording, text: str, sample_rate: int | None = None) -> Transcript:
         """The words of a known text, normalised as in training, with their times."""
@@ -187,18 +211,21 @@ class Recognizer:
         if not text:
             return Transcript([])
         lattice = self._system.criterion.lattice(preprocessor.encode(preprocessor.spell(text)))
-        if not len(times) or (states := best_states(*scores, lattice)) is None:
+        if not len(times):
+            raise InputError(
+                "The recording holds no speech, only silence or steady noise. Check it."
+            )
+        if (states := best_states(*scores, lattice)) is None:
             raise InputError(
                 "The text is too long for the audio, or is not what it says. Check it."
             )
         path = lattice.labels[0, states].tolist()
-        found = words_on(path, scores.log_probabilities(), self._labels, states, self._split)
-        words = list(_timed(found, times))
-        names = self._split(text)
+        found = list(self._wording.words(path, scores, times, runs=states))
+        words, names = [word for word, _ in found], self._wording.split(text)
         if len(words) == len(names):  # A lexicon of phones writes them otherwise.
             words = [word._replace(word=name) for word, name in zip(words, names)]
         in_order = itertools.accumulate(words, lambda before, word: word.after(before))
-        return Transcript(in_order, spaced=[framed.spaced for framed in found])
+        return Transcript(in_order, spaced=[has_space for _, has_space in found])
 
     def _join(
         self, stream: Iterable[WindowEmissions | InputError | None]
@@ -217,13 +244,3 @@ class Recognizer:
                 transitions = window.scores.transitions
         joined = np.concatenate(frames) if frames else np.empty((0, 0))
         return np.concatenate(times), UtteranceScores(joined, transitions)
-
-
-def _timed(
-    found: list[FramedWord], times: ndarray, calibration: Calibration | None = None
-) -> Iterator[Word]:
-    for word, confidence in zip(found, confidences([word.evidence for word in found], calibration)):
-        first, last = math.floor(word.start), math.ceil(word.end) - 1
-        start = float(np.interp(word.start - first, [0, 1], times[first]))
-        end = float(np.interp(word.end - last, [0, 1], times[last]))
-        yield Word(word.text, round(start, 3), round(end, 3), round(float(confidence), 4))

@@ -1,15 +1,19 @@
 """The recordings that a user hands to a trained model: files, folders and arrays."""
 
 import contextlib
+import io
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
 from asr.data import audio
+from asr.data.audio.piped import read_pipe
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
 
@@ -48,14 +52,42 @@ def open_recording(recording: Recording, rate: int) -> Iterator[tuple[Iterator[n
         yield (samples[at : at + _BLOCK] for at in range(0, len(samples), _BLOCK)), rate
 
 
+@contextlib.contextmanager
+def open_live(name: str, raw_rate: int) -> Iterator[tuple[Iterator[ndarray], int]]:
+    """The same for a stream, where `-` is standard input."""
+    if name != "-":
+        with open_recording(name, raw_rate) as opened:
+            yield opened
+    elif sys.stdin.isatty():
+        raise InputError("Standard input is a terminal. Pipe audio into it, as from `arecord`.")
+    else:
+        yield read_pipe(cast(io.BufferedIOBase, sys.stdin.buffer), raw_rate)
+
+
+def as_piece(piece: ndarray | Tensor) -> ndarray:
+    """A stream's next samples, as mono. They may be fewer than their channels, or none."""
+    samples = _as_floats(piece, may_be_empty=True)
+    if samples.ndim == 1:
+        return samples
+    return samples.mean(0 if samples.shape[1] > _MAX_CHANNELS else 1)
+
+
 def _as_mono(recording: ndarray | Tensor) -> ndarray:
-    samples = np.asarray(recording.detach().cpu() if isinstance(recording, Tensor) else recording)
-    shape = list(samples.shape)
+    samples = _as_floats(recording, may_be_empty=False)
+    if samples.ndim == 1:
+        return samples
+    return audio.mix_channels(samples if samples.shape[1] < len(samples) else samples.T, "an array")
+
+
+def _as_floats(given: ndarray | Tensor, may_be_empty: bool) -> ndarray:
+    if isinstance(given, bytes | bytearray):
+        raise InputError('The samples are bytes. Give numpy.frombuffer(them, "<i2"), if 16-bit.')
+    samples = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
     if samples.dtype in (np.int16, np.int32):
         samples = samples / np.float32(-float(np.iinfo(samples.dtype).min))
-    if samples.ndim == 2 and 0 < min(shape) <= _MAX_CHANNELS and samples.dtype.kind == "f":
-        samples = audio.mix_channels(samples if shape[1] < shape[0] else samples.T, "an array")
-    if samples.ndim != 1 or samples.dtype.kind != "f" or not len(samples):
+    shape = list(samples.shape)
+    has_a_form = len(shape) == 1 or (len(shape) == 2 and min(shape) <= _MAX_CHANNELS)
+    if not has_a_form or samples.dtype.kind != "f" or not (samples.size or may_be_empty):
         raise InputError(
             f"The samples are {samples.dtype} of shape {shape}. Give floats, int16 or int32 as "
             "[samples], [samples, channels] or [channels, samples]."

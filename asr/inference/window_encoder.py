@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from numpy import ndarray
 
@@ -11,8 +10,10 @@ from asr.data import audio
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.decoding.decoder import Decoder, Hypothesis, UtteranceScores, path_scores
+from asr.inference.cutting.silero import Silero
+from asr.inference.cutting.windows import Window, cut_windows
 from asr.inference.recordings import Recording, open_recording
-from asr.inference.windows import Window, cut_windows
+from asr.inference.wording import frame_times
 from asr.support.errors import InputError
 from asr.system.system import System
 
@@ -30,8 +31,8 @@ class WindowEmissions(NamedTuple):
 
 
 class WindowEncoder:
-    def __init__(self, system: System, window_seconds: float) -> None:
-        self.system, self.window_seconds = system, window_seconds
+    def __init__(self, system: System, window_seconds: float, vad: Silero | None = None) -> None:
+        self.system, self.window_seconds, self._vad = system, window_seconds, vad
         self.sample_rate, self._frame_seconds = system.frontend.sample_rate, system.frame_seconds()
         system.frontend.frame_multiple *= _COARSER
 
@@ -57,7 +58,11 @@ class WindowEncoder:
                 with open_recording(recording, sample_rate or self.sample_rate) as (blocks, rate):
                     for window in cut_windows(blocks, rate, self.window_seconds):
                         samples = audio.resample(window.samples, rate, self.sample_rate)
-                        yield window._replace(samples=samples)
+                        window = window._replace(samples=samples)
+                        if self._vad:
+                            yield from self._vad.speech_in(window, self.sample_rate)
+                        else:
+                            yield window
                 yield None
             except InputError as error:
                 yield error
@@ -90,7 +95,6 @@ class WindowEncoder:
         lengths = system.output_lengths(batch)
         decoded = decoder.decode(emissions, lengths) if decoder else iter(())
         for window, scores in zip(windows, path_scores(system.criterion, emissions, lengths)):
-            edges = np.arange(len(scores.frames) + 1) * self._frame_seconds
-            edges = window.start + edges.clip(max=len(window.samples) / self.sample_rate)
-            times = np.column_stack([edges[:-1], edges[1:]])
+            end = window.start + len(window.samples) / self.sample_rate
+            times = frame_times(window.start, len(scores.frames), self._frame_seconds, end)
             yield WindowEmissions(window.keep, times, scores, next(decoded, []))

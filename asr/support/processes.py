@@ -1,4 +1,4 @@
-"""Tie child processes to their parent's life, or let one outlast it."""
+"""Tie child processes to their parent's life, let one outlast it, and stop at a safe point."""
 
 import ctypes
 import os
@@ -6,13 +6,39 @@ import pickle
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from asr.support.errors import RunError
+
+Item = TypeVar("Item")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 _PR_SET_PDEATHSIG = 1
+
+
+def stopping_between(items: Iterable[Item]) -> Iterator[Item]:
+    """SIGINT or SIGTERM ends the program while it waits for an item, and never while it has one."""
+    pending, is_waiting = 0, True
+
+    def stop(number: int, _frame: object) -> None:
+        nonlocal pending
+        pending = number
+        if is_waiting:
+            sys.exit(128 + number)
+
+    before = {number: signal.signal(number, stop) for number in STOP_SIGNALS[:2]}
+    try:
+        for item in items:
+            is_waiting = False
+            yield item
+            is_waiting = True
+            if pending:
+                stop(pending, None)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def die_with_parent(parent: int) -> None:

@@ -47,6 +47,42 @@ class Transcript(str):
         return str(self)
 
 
+class LiveTranscript(Transcript):
+    """A stream's text so far: `utterances` that never change again, and a `partial` one that may.
+
+    Each is made from the one before by copying, so that a long stream takes no more work a chunk.
+    """
+
+    utterances: list[Transcript]
+    partial: Transcript
+
+    @classmethod
+    def empty(cls) -> "LiveTranscript":
+        return _live("", [], [], [], Transcript([]))
+
+    def with_final(self, utterance: Transcript) -> "LiveTranscript":
+        return _live(*self._joined(utterance), [*self.utterances, utterance], Transcript([]))
+
+    def with_partial(self, utterance: Transcript) -> "LiveTranscript":
+        return _live(*self._joined(utterance), self.utterances.copy(), utterance)
+
+    def _joined(self, utterance: Transcript) -> tuple[str, list[Word], list[bool]]:
+        gap = " " if self and utterance and utterance.spaced[0] else ""
+        return self + gap + utterance, self.words + utterance.words, self.spaced + utterance.spaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _live, (self.text, self.words, self.spaced, self.utterances, self.partial)
+
+
+def _live(
+    text: str, words: list[Word], spaced: list[bool], done: list[Transcript], partial: Transcript
+) -> LiveTranscript:
+    made = str.__new__(LiveTranscript, text)
+    made.words, made.spaced, made.nbest = words, spaced, []
+    made.utterances, made.partial = done, partial
+    return made
+
+
 def join_words(words: Iterable[Word], spaced: Iterable[bool]) -> str:
     parts = (f" {word.word}" if has_space else word.word for word, has_space in zip(words, spaced))
     return "".join(parts).lstrip(" ")

@@ -4,6 +4,9 @@ import math
 import re
 from typing import IO
 
+UNKNOWN_SIZE = (
+    0x7FFF0000  # A program that writes to a pipe cannot go back, and states this or more.
+)
 _MOST_PADDING = 4096  # Bytes after the samples.
 
 
@@ -11,8 +14,7 @@ def promised_size(header: bytes) -> int:
     """The size that a WAV or SPHERE header states. libsndfile reads a shorter file silently."""
     if data := _data_chunk(header):
         start, size = data
-        # A program that writes to a pipe cannot go back, and states a huge size instead.
-        return 0 if size >= 0x7FFF0000 else start + size
+        return 0 if size >= UNKNOWN_SIZE else start + size
     fields = sphere_fields(header)
     if fields and "embedded" not in fields.get("sample_coding", ""):
         keys = ("sample_count", "channel_count", "sample_n_bytes")

@@ -1,0 +1,79 @@
+"""Audio that arrives through a pipe, as WAV or as bare samples, read as soon as it is there."""
+
+import io
+import math
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import soundfile
+from numpy import ndarray
+
+from asr.data.audio.headers import UNKNOWN_SIZE
+from asr.support.errors import InputError
+from asr.support.log import log
+
+# By a WAV header's format tag and bits.
+_SUBTYPES = {
+    **{(1, 8): "PCM_U8", (1, 16): "PCM_16", (1, 24): "PCM_24", (1, 32): "PCM_32"},
+    **{(3, 32): "FLOAT", (3, 64): "DOUBLE", (6, 8): "ALAW", (7, 8): "ULAW"},
+}
+_EXTENSIBLE = 0xFFFE
+_OTHER_FORMATS = (b"fLaC", b"OggS", b"ID3", b"FORM", b"NIST", b".snd", b"\x1aE\xdf\xa3", b"RIFX")
+_ADVICE = "Pipe it through: ffmpeg -i - -f wav -"
+
+
+class _Layout(NamedTuple):
+    sample_rate: int
+    channels: int = 1
+    subtype: str = "PCM_16"
+    frame_bytes: int = 2
+    total_bytes: float = math.inf
+
+
+def read_pipe(pipe: io.BufferedIOBase, raw_rate: int) -> tuple[Iterator[ndarray], int]:
+    """Blocks of [samples, channels] and their rate. Without a header they are 16-bit and mono."""
+    start = pipe.read(12)
+    if not start:
+        raise InputError("Standard input is empty. Pipe WAV or raw samples into it.")
+    if start.startswith(_OTHER_FORMATS) or start[4:8] == b"ftyp":
+        raise InputError(f"Standard input is neither WAV nor raw samples. {_ADVICE}")
+    if start[:4] in (b"RIFF", b"RF64") and start[8:] == b"WAVE":
+        layout, start = _read_header(pipe), b""
+    else:
+        layout = _Layout(raw_rate)
+    return _blocks(pipe, layout, start), layout.sample_rate
+
+
+def _read_header(pipe: io.BufferedIOBase) -> _Layout:
+    """libsndfile cannot be told that the first bytes are gone, nor read past a stated size of 0."""
+    form = b""
+    try:
+        while (chunk := struct.unpack("<4sI", pipe.read(8)))[0] != b"data":
+            content = pipe.read(chunk[1] + chunk[1] % 2)
+            form = content if chunk[0] == b"fmt " else form
+        tag, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", form)
+        (tag,) = struct.unpack_from("<H", form, 24) if tag == _EXTENSIBLE else (tag,)
+    except struct.error:
+        raise InputError("Standard input ends in its WAV header. Check what writes it.") from None
+    if (tag, bits) not in _SUBTYPES or not (channels and rate):
+        raise InputError(f"Standard input is WAV of a kind that cannot be streamed. {_ADVICE}")
+    size = chunk[1] if 0 < chunk[1] < UNKNOWN_SIZE else math.inf
+    return _Layout(rate, channels, _SUBTYPES[tag, bits], channels * bits // 8, size)
+
+
+def _blocks(pipe: io.BufferedIOBase, layout: _Layout, held: bytes) -> Iterator[ndarray]:
+    left = layout.total_bytes
+    while True:
+        if whole := len(held) // layout.frame_bytes * layout.frame_bytes:
+            with soundfile.SoundFile(
+                io.BytesIO(held[:whole]), "r", *layout[:3], endian="LITTLE", format="RAW"
+            ) as block:
+                yield block.read(dtype="float32", always_2d=True)
+        if not (left and (arrived := pipe.read1(int(min(left, 2**16))))):
+            break
+        held, left = held[whole:] + arrived, left - len(arrived)
+    if 0 < left < math.inf:
+        log.warning("Standard input ended before all the samples that its WAV header states.")
+    elif not left and len(pipe.read(2**16)) == 2**16:
+        log.warning(f"Standard input goes on past the size that its WAV header states. {_ADVICE}")

@@ -1,0 +1,1 @@
+"""Find the speech in a recording, and cut it into windows."""

@@ -1,0 +1,52 @@
+"""Turn a run's paths into words with their times, confidences and spaces."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy import ndarray
+
+from asr.decoding.confidence import Calibration, confidences
+from asr.decoding.decoder import Labels, UtteranceScores
+from asr.decoding.word_times import words_on
+from asr.text import WORDSEP
+from asr.text.scripts import joins_without_space, units_of
+from asr.text.transcripts import Word
+
+
+class Wording:
+    """Unless the training text was `segmented` into words, each character gets its times."""
+
+    def __init__(self, labels: Labels, segmented: bool) -> None:
+        self.labels, self.segmented = labels, segmented
+        self.split = str.split if segmented else units_of
+
+    def words(
+        self,
+        path: Sequence[int],
+        scores: UtteranceScores,
+        times: ndarray,
+        calibration: Calibration | None = None,
+        runs: Sequence[int] | None = None,
+    ) -> Iterator[tuple[Word, bool]]:
+        """Each word, and whether a space comes before it. `times` are as `frame_times` gives."""
+        found = words_on(path, scores.log_probabilities(), self.labels, runs, self.split)
+        for word, chance in zip(found, confidences([word.evidence for word in found], calibration)):
+            first, last = math.floor(word.start), math.ceil(word.end) - 1
+            start = float(np.interp(word.start - first, [0, 1], times[first]))
+            end = float(np.interp(word.end - last, [0, 1], times[last]))
+            timed = Word(word.text, round(start, 3), round(end, 3), round(float(chance), 4))
+            yield timed, word.spaced
+
+    def has_space(self, before: Word, after: Word) -> bool:
+        """At a join between two windows or utterances, where the model has not said."""
+        if self.segmented:
+            return True
+        can_write_one = WORDSEP in self.labels.tokens
+        return can_write_one and not joins_without_space(before.word, after.word)
+
+
+def frame_times(start: float, num_frames: int, frame_seconds: float, end: float) -> ndarray:
+    """[frames, 2]: each frame's start and end, none beyond `end`."""
+    edges = (start + np.arange(num_frames + 1) * frame_seconds).clip(max=end)
+    return np.column_stack([edges[:-1], edges[1:]])
