@@ -1,33 +1,88 @@
-"""Export a run to ONNX, and check the export against PyTorch."""
+"""Export a run for another runtime, and check the export in that runtime."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from asr.support import cli
+from asr.support.errors import InputError
 from asr.support.files import refuse_to_replace
+from asr.support.log import log
+
+_FILES = {
+    "onnx": "model.onnx model.json text.json tokens.txt tokens.model lexicon.txt lm.arpa",
+    "sherpa": "model.onnx tokens.txt",
+    "transformers": "model.safetensors config.json vocab.json tokenizer_config.json README.md",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("export", __doc__, config=False)
     cli.add_run_flags(parser)
-    parser.add_argument("--output", type=Path, help="a folder (default: the run's `export`)")
+    parser.add_argument(
+        "--format", type=str.lower, choices=_FILES, default="onnx", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--output", type=Path, help="a folder (default: the run's `export` or `export-FORMAT`)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    parser.add_argument("--int8", action="store_true", help="keep ONNX weights in 8 bits")
+    parser.add_argument(
+        "--data", metavar="PATH", help="speech to check it on (default: the validation split)"
+    )
+    context = parser.add_mutually_exclusive_group()
+    cli.add_chunk_flag(context, "of a streaming model's chunks (default: 0.64)")
+    context.add_argument(
+        "--offline", action="store_true", help="export a streaming model for whole utterances"
+    )
     args = parser.parse_args(argv)
     folder = cli.used_run(parser, args)
-    output = args.output or folder / "export"
-    names = ["model.onnx", "model.json"]
-    if output.resolve() != folder.resolve():  # The run folder has the rest already.
-        names += ["text.json", "tokens.txt", "tokens.model", "lexicon.txt", "lm.arpa"]
-    refuse_to_replace([output / name for name in names], args.overwrite)
+    if args.int8 and args.format == "transformers":
+        parser.error("--int8 is for the formats onnx and sherpa")
+    output = args.output or folder / (
+        "export" if args.format == "onnx" else f"export-{args.format}"
+    )
+    _refuse_to_replace(output, folder, args.format, args.overwrite)
 
-    from asr.inference.exporting import export
+    from asr.config.load import overrides_for_other_data
+    from asr.data.corpus.splits import EVERYTHING
+    from asr.inference.exports.base import SourceRun
+    from asr.inference.exports.job import export, speech_of
     from asr.inference.trained import load_system
     from asr.runs.trust import open_config
+    from asr.system.streaming import hear_in_chunks
 
     config = open_config(folder, args.config, args.override, args.trust_code)
-    error = export(*load_system(folder, config, best=not args.load_last), config, folder, output)
-    print(f"Wrote {output / 'model.onnx'}. In onnxruntime it is within {error:.1e} of PyTorch.")
+    system, preprocessor = load_system(folder, config, best=not args.load_last)
+    streams = args.chunk_seconds is not None or bool(system.model.chunking and not args.offline)
+    if streams:
+        hear_in_chunks(system.model, args.chunk_seconds)
+    source = SourceRun(
+        folder, config, system, preprocessor, not args.load_last, args.chunk_seconds, streams
+    )
+    overrides = (overrides_for_other_data(args.data) if args.data else []) + args.override
+    try:
+        reading = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
+        speech = speech_of(source, reading, EVERYTHING if args.data else None)
+    except InputError as error:  # A run need not have its corpus.
+        if args.data:
+            raise
+        speech = []
+        if args.int8:
+            log.warning(f"What int8 costs is not measured. Give speech as --data, since: {error}")
+    print(export(source, args.format, args.int8, output, speech))
     return 0
+
+
+def _refuse_to_replace(output: Path, run: Path, form: str, overwrite: bool) -> None:
+    names = _FILES[form].split()
+    if form != "onnx" and (output / "text.json").exists():
+        raise InputError(
+            f"{output} holds a run or an export of ours, whose files this format's would replace. "
+            "Give another folder as --output."
+        )
+    if output.resolve() == run.resolve():  # The run folder has the rest already.
+        names = names[:2]
+    refuse_to_replace([output / name for name in names], overwrite)
 
 
 if __name__ == "__main__":

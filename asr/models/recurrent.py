@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+_ONNX_GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}  # PyTorch's, in ONNX's order.
+
 
 def run_recurrent(layer: Callable[..., Any], inputs: Any, *rest: Any, **named: Any) -> Any:
     """Call a recurrent layer, in float32 where a GPU's autocast asks for bf16.
@@ -39,6 +41,34 @@ def run_one_layer(stack: nn.RNNBase, number: int, inputs: PackedSequence) -> Pac
     settings = stack.bias, 1, 0.0, stack.training, stack.bidirectional
     outputs = function(inputs.data, inputs.batch_sizes, state, weights, *settings)[0]
     return PackedSequence(outputs, inputs.batch_sizes)
+
+
+def as_onnx(stack: nn.RNNBase, hidden: Tensor, lengths: Tensor) -> Tensor:
+    """For an export: ONNX's own layers, which take lengths. `hidden` is [batch, frames, ...]."""
+    kind = stack.mode.partition("_")[0]
+    order, num_directions = _ONNX_GATES[kind], 1 + stack.bidirectional
+    attributes: dict[str, Any] = {"hidden_size": stack.hidden_size}
+    attributes["direction"] = "bidirectional" if stack.bidirectional else "forward"
+    attributes |= {"linear_before_reset": 1} if kind == "GRU" else {}
+
+    def reordered(gates: Tensor) -> Tensor:
+        return torch.cat(
+            [gates[place * stack.hidden_size :][: stack.hidden_size] for place in order]
+        )
+
+    hidden = hidden.transpose(0, 1)
+    for number in range(stack.num_layers):
+        directions: Any = stack.all_weights[number * num_directions :][:num_directions]
+        inputs, states, *biases = (
+            torch.stack([*map(reordered, same)]) for same in zip(*directions)
+        )
+        shape = hidden.shape[0], num_directions, hidden.shape[1], stack.hidden_size
+        arguments = hidden, inputs, states, torch.cat(biases, 1), lengths.int()
+        outputs = torch.onnx.ops.symbolic(
+            kind, arguments, attributes, dtype=hidden.dtype, shape=shape
+        )
+        hidden = outputs.transpose(1, 2).flatten(2)
+    return hidden.transpose(0, 1)
 
 
 def keep_weights_in_place(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
 from asr.models.dropout import drops_by_batch
 from asr.models.layers import Dropout
-from asr.models.recurrent import allow_scattered_weights, run_one_layer, run_recurrent
+from asr.models.recurrent import allow_scattered_weights, as_onnx, run_one_layer, run_recurrent
 
 Size2d = int | Sequence[int]
 
@@ -81,6 +81,8 @@ class RNN(Model):
         return lengths
 
     def _recur(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return as_onnx(self.rnn, hidden, lengths)
         # Left to sort by itself, the packing copies its order from the device and waits.
         descending, order = lengths.cpu().clamp_min(1).sort(descending=True)
         order, undo = torch.stack([order, order.argsort()]).to(hidden.device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""Transcribing, aligning, beam search and export, with a model that has learned the tones."""
+"""Transcribing, aligning and beam search, with a model that has learned the tones."""
 
 import json
 import pickle
@@ -12,20 +12,7 @@ import torch
 
 import asr
 from asr.data import audio
-from asr.inference.windows import cut_windows
-from tests.helpers import (
-    CONFORMER,
-    RNN,
-    assert_export_matches,
-    read_rows,
-)
-
-
-def texts_and_samples(corpus):
-    rows = read_rows(corpus / "test.json")
-    return [r["text"] for r in rows], [
-        soundfile.read(corpus / r["audio"], dtype="float32")[0] for r in rows
-    ]
+from tests.helpers import read_rows, texts_and_samples, with_pauses
 
 
 @pytest.mark.parametrize("beam", [[], ["--beam"]])
@@ -79,13 +66,6 @@ def test_arrays_in_any_form_transcribe_like_their_file(learned):
             recognizer.transcribe(wrong)
 
 
-def with_pauses(clips, noise):
-    """One recording, and the seconds at which each clip starts and ends in it."""
-    rng = np.random.default_rng(0)
-    parts = [part for clip in clips for part in (rng.normal(0, noise, 24000), clip)]
-    return np.concatenate(parts), np.cumsum([len(part) for part in parts]).reshape(-1, 2) / 16000
-
-
 def test_a_long_recording_is_transcribed_and_aligned_with_the_right_times(learned):
     recognizer, (texts, clips) = asr.Recognizer.load(learned[0]), texts_and_samples(learned[1])
     recording, bounds = with_pauses(clips, 0)
@@ -97,43 +77,6 @@ def test_a_long_recording_is_transcribed_and_aligned_with_the_right_times(learne
         assert result == " ".join(texts)
         for word, (start, end) in zip(result.words, spans):
             assert start - 0.02 <= word.start < word.end <= end + 0.02 and 0 < word.confidence <= 1
-
-
-def test_minutes_of_hiss_or_silence_give_the_model_nothing_to_imagine(corpus):
-    clip, rng = texts_and_samples(corpus)[1][0], np.random.default_rng(0)
-    parts = [rng.normal(0, 0.001, 16000 * 60), clip, np.zeros(16000 * 60)]
-    (window,) = cut_windows(parts, 16000, 6)
-    assert window.start == pytest.approx(59.75, abs=0.02) and len(window.samples) < len(clip) + 4400
-
-
-def test_windows_end_in_pauses_and_lose_no_quiet_speaker(corpus):
-    clips = [
-        clip * gain for clip, gain in zip(texts_and_samples(corpus)[1] * 3, [1, 0.02, 0.3] * 4)
-    ]
-    recording, bounds = with_pauses(clips, 0.0003)
-    found = [
-        (w.start, w.start + len(w.samples) / 16000) for w in cut_windows([recording], 16000, 6)
-    ]
-    wanted = np.add(bounds, [-0.25, 0.25]).clip(max=bounds.max())
-    np.testing.assert_allclose(found, wanted, atol=0.03)
-
-
-def test_windows_cover_unbroken_sound_once_and_hold_little_of_it():
-    rng, taken = np.random.default_rng(0), []
-
-    def blocks():
-        for second in range(300):
-            taken.append(second)
-            yield rng.normal(0, 0.1, 8000) * (1.2 + np.sin(np.arange(8000) * np.pi / 1000))
-
-    reached = -np.inf
-    for window in cut_windows(blocks(), 8000, 10):
-        end = window.start + len(window.samples) / 8000
-        assert window.keep[0] == reached and end - window.start <= 10
-        assert len(taken) - window.start <= 22
-        assert window.start <= max(reached - 0.9, 0) and (window.keep[1] + 0.9 <= end or end == 300)
-        reached = window.keep[1]
-    assert reached == np.inf and end == 300
 
 
 @pytest.mark.parametrize("suffix", ["flac", "mp3", "m4a"])
@@ -242,55 +185,3 @@ def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corp
     assert "95%" in project.call(
         "evaluate", "--checkpoint_path", run, "--beam", "--override", "decode.lm_order=2"
     )
-
-
-TDS2D = (
-    '{"depth":2,"tds_groups":[{"channels":2,"num_blocks":1,"stride":[2,2]}],'
-    '"kernel_size":[3,3],"dropout":0.1}'
-)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        ["criterion_type=asg"],
-        ["model_type=tds2d", f"model={TDS2D}", "data.sample_rate=8000"],
-        [*RNN, "model.bidirectional=true", "model.cell_type=LSTM"],
-        [*CONFORMER, "criterion_type=transducer", "criterion.ngram=2", "data.centre_bins=true"],
-    ],
-    ids=["tds", "tds2d", "rnn", "conformer"],
-)
-def test_every_models_export_gives_pytorchs_scores(project, corpus, settings):
-    project.train(*settings, "optim.max_steps=2")
-    assert_export_matches(project, soundfile.read(corpus / "test0.wav", dtype="float32")[0])
-
-
-def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learned, monkeypatch):
-    runtime, out = pytest.importorskip("onnxruntime"), project.folder / "export"
-    project.call("export", "--checkpoint_path", learned[0], "--output", out)
-    described, (texts, clips) = (
-        json.loads((out / "model.json").read_text(encoding="utf-8")),
-        texts_and_samples(learned[1]),
-    )
-    lengths = np.array([len(clip) for clip in clips])
-    batch = np.stack([np.pad(clip, (0, lengths.max() - len(clip))) for clip in clips])
-    scores, counts = runtime.InferenceSession(out / "model.onnx").run(
-        None, {"audio": batch, "lengths": lengths}
-    )
-    for path, count, text in zip(scores.argmax(-1), counts, texts):
-        kept = [
-            c
-            for n, c in enumerate(path[:count])
-            if c != described["silent_class"] and (not n or c != path[n - 1])
-        ]
-        assert (
-            "".join(described["tokens"][c] for c in kept).replace("▁", " ").split() == text.split()
-        )
-
-    # Now PyTorch pads with zeros where the graph reflects.
-    monkeypatch.setattr(
-        "asr.data.features.frontend.LogMel.prepare", lambda self, samples: np.pad(samples, 200)
-    )
-    flags = ["--checkpoint_path", learned[0], "--output", project.folder / "wrong"]
-    assert "not kept" in project.call("export", *flags, status=1)
-    assert not list((project.folder / "wrong").iterdir())

@@ -12,6 +12,7 @@ from asr.models.entry import ModelEntry, Odd
 from asr.models.pretrained.adapters import is_bottleneck, is_low_rank
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.model import Pretrained
+from asr.models.pretrained.publishing import for_ctc
 from asr.support.errors import InputError
 
 _NOT_THE_MODULES = {"name", "language", "frozen", "unfreeze_after", "rate_ratio", "architecture"}
@@ -85,6 +86,11 @@ class PretrainedConfig(ModelEntry):
                 "data.cache_features keeps one layer of an encoder that stays frozen. Turn it off "
                 "to train the encoder or adapters in it, or to learn a weighted sum of its layers."
             )
+        if data.cache_features and data.augment.pause_probability:
+            raise InputError(
+                "Pauses are added to audio, and a cache of the encoder's states has none. Remove "
+                "data.augment.pause_probability, or set data.cache_features to false."
+            )
         return entry
 
     def raw_audio(self) -> RawAudio:
@@ -95,6 +101,14 @@ class PretrainedConfig(ModelEntry):
 
     def published_tokens(self) -> list[str] | None:
         return self._architecture().tokens if self.head == "published" else None
+
+    def for_transformers(self, model: Model) -> Any:
+        architecture = self._architecture()
+        is_linear = self.head in ("linear", "published") and self.layer != "weighted"
+        if not (is_linear and architecture.encoder.takes_raw_samples):
+            return super().for_transformers(model)
+        assert isinstance(model, Pretrained)
+        return for_ctc(model, architecture)
 
     def schedule_of(self, parameter: str) -> tuple[float, float]:
         if not parameter.startswith("encoder."):

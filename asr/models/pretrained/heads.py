@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.conformer import Conformer, project
-from asr.models.recurrent import run_recurrent
+from asr.models.conformer import Conformer
+from asr.models.conformer_layers import project
+from asr.models.recurrent import as_onnx, run_recurrent
 
 
 class BLSTM(nn.Module):
@@ -23,8 +24,13 @@ class BLSTM(nn.Module):
         def reverse(values: Tensor) -> Tensor:
             return values.gather(1, mirror[..., None].expand_as(values))
 
-        forwards = run_recurrent(self.forwards, hidden)[0]
-        return torch.cat([forwards, reverse(run_recurrent(self.backwards, reverse(hidden))[0])], 2)
+        def run(layer: nn.LSTM, inputs: Tensor) -> Tensor:
+            if torch.compiler.is_exporting():
+                return as_onnx(layer, inputs, lengths)
+            return run_recurrent(layer, inputs)[0]
+
+        forwards = run(self.forwards, hidden)
+        return torch.cat([forwards, reverse(run(self.backwards, reverse(hidden)))], 2)
 
 
 class FrameStacking(nn.Module):
@@ -36,7 +42,9 @@ class FrameStacking(nn.Module):
         self.projection = nn.Linear(factor * input_size, width)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, states: Tensor, lengths: Tensor) -> tuple[Tensor, torch.dtype]:
+    def forward(
+        self, states: Tensor, lengths: Tensor, _past: None = None
+    ) -> tuple[Tensor, torch.dtype]:
         """The padding of `states`, [batch, width, frames], must be zeros."""
         (factor,), hidden = self.strides, states.transpose(1, 2)
         if factor > 1:

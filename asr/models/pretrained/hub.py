@@ -92,7 +92,7 @@ class Architecture:
         return FAMILIES[self.family].encoder
 
     def config(self, dropout: float = 0.0) -> Any:
-        kind = self._library_class("Config")
+        kind = self.library_class("Config")
         # Other keys, such as an attention implementation, can name code to download.
         plain = kind().to_dict().keys()
         settings = {k: v for k, v in self.settings.items() if k in plain and k[0] != "_"}
@@ -102,7 +102,7 @@ class Architecture:
     def build(self, dropout: float, weights_from: str | None, with_head: bool = False) -> Any:
         """The transformers model, with the weights of this name or folder, or with random ones."""
         # A language's file of adapters holds its head too.
-        kind = self._library_class("ForCTC" if with_head or self.language else "Model")
+        kind = self.library_class("ForCTC" if with_head or self.language else "Model")
         config = self.config(dropout)
         if weights_from is None:
             config.vocab_size = len(self.tokens) + 1 if self.tokens else config.vocab_size
@@ -134,7 +134,7 @@ class Architecture:
             raise InputError(f"model.name: the vocab.json of {name} is not its head's. Replace it.")
         return replace(self, tokens=tokens_of(tokenizer, size), blank=tokenizer.pad_token_id)
 
-    def _library_class(self, suffix: str) -> Any:
+    def library_class(self, suffix: str) -> Any:
         return getattr(_library(), FAMILIES[self.family].prefix + suffix)
 
 

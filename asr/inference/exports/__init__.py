@@ -1,0 +1,1 @@
+"""Hand a run to other runtimes. docs/export.md gives the formats."""

@@ -1,0 +1,69 @@
+"""A system as graphs from audio to path scores, with the host's share of the features in them."""
+
+import torch
+from torch import Tensor, nn
+
+from asr.data.features.frontend import LogMel
+from asr.data.features.live import LiveLogMel
+from asr.data.features.waveform import Waveform
+from asr.inference.chunk_encoder import ChunkStep
+from asr.models.base import zero_padding
+from asr.system.system import System
+
+
+class WholeGraph(nn.Module):
+    """Padded utterances [batch, samples] and their lengths, to scores and their lengths."""
+
+    def __init__(self, system: System) -> None:
+        super().__init__()
+        self.system = system
+
+    def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        frontend = self.system.frontend
+        if isinstance(frontend, LogMel):
+            half = frontend.fft_size // 2
+            audio = _mirrored(audio, lengths, half, half, repeats_edge=False)
+            lengths = 1 + (lengths - frontend.fft_size % 2) // frontend.hop
+        elif isinstance(frontend, LiveLogMel):
+            audio = _mirrored(audio, lengths, frontend.lead, frontend.span, repeats_edge=True)
+            lengths = (lengths + frontend.hop // 2) // frontend.hop
+        else:
+            assert isinstance(frontend, Waveform)
+            audio = _standardised(audio, lengths) if frontend.normalise else audio
+        emissions, lengths = self.system.model(frontend(audio, lengths), lengths)
+        return self.system.criterion.path_scores(emissions, lengths).frames, lengths
+
+
+class ChunkGraph(nn.Module):
+    """A window of each stream, the samples of its chunk and its state, to scores and the next."""
+
+    def __init__(self, system: System, chunk_seconds: float | None) -> None:
+        super().__init__()
+        self.step, self.criterion = ChunkStep(system, chunk_seconds), system.criterion
+
+    def forward(self, audio: Tensor, lengths: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+        frontend = self.step.frontend
+        lengths = (lengths + frontend.hop // 2) // frontend.hop
+        return self.from_banks(frontend.filter_banks(audio), lengths, state)
+
+    def from_banks(self, banks: Tensor, lengths: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+        emissions, state = self.step(banks, lengths, state)
+        lengths = self.step.model.output_lengths(lengths)
+        return self.criterion.path_scores(emissions, lengths).frames, lengths, state
+
+
+def _mirrored(
+    audio: Tensor, lengths: Tensor, before: int, after: int, repeats_edge: bool
+) -> Tensor:
+    """Each row, mirrored at its own two ends."""
+    places, last = torch.arange(-before, audio.shape[1] + after), lengths[:, None] - 1
+    places = torch.where(places < 0, -places - int(repeats_edge), places)
+    places = torch.where(places > last, 2 * last - places + int(repeats_edge), places)
+    return audio.gather(1, places.clamp_min(0))
+
+
+def _standardised(audio: Tensor, lengths: Tensor) -> Tensor:
+    counts = lengths[:, None]
+    mean = zero_padding(audio, lengths, 1).sum(1, True) / counts
+    centred = zero_padding(audio - mean, lengths, 1)
+    return centred / (centred.square().sum(1, True) / counts + 1e-7).sqrt()

@@ -1,0 +1,123 @@
+"""Our own ONNX format: one graph from audio to path scores, whole or a chunk at a time."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from asr.criteria.kernels import backend_for
+from asr.decoding.decoder import Labels
+from asr.inference.exports.base import Export, SourceRun, Transcriber, difference, noise
+from asr.inference.exports.graphs import ChunkGraph, WholeGraph
+from asr.inference.exports.onnx_files import OnnxSession, write_graph
+from asr.support.files import as_json
+from asr.text import WORDSEP
+
+WHOLE_VERSION, STREAMING_VERSION = 1, 2
+
+# Unlike the traced batch in size and in length, so that a shape frozen into the graph shows.
+_TRACED_SECONDS, _CHECKED_SECONDS = [1.0, 0.7], [[0.53], [1.31, 4.207, 2.5]]
+_BATCH = {0: "batch"}
+
+
+class WholeOnnx(Export):
+    runtime = "onnxruntime"
+
+    def write(self, folder: Path) -> None:
+        source = self.source
+        self._write_graph(folder / self.main_file)
+        (folder / "model.json").write_text(as_json(self._description()), encoding="utf-8")
+        source.preprocessor.save(folder)
+        if source.config.decode.lm_order and (source.run / "lm.arpa").exists():
+            shutil.copyfile(source.run / "lm.arpa", folder / "lm.arpa")
+
+    def largest_error(self, folder: Path) -> float:
+        """Of each utterance in a batch, against PyTorch on that utterance alone."""
+        session, errors = OnnxSession(folder / self.main_file), []
+        for seconds in _CHECKED_SECONDS:
+            audio, lengths = noise(seconds, self.source.sample_rate)
+            for samples, length, found in zip(audio, lengths, self._run(session, audio, lengths)):
+                errors.append(difference(found, self.source.scores(samples[:length])))
+        return float(np.max(errors))
+
+    def transcriber(self, folder: Path) -> Transcriber:
+        session, source = OnnxSession(folder / self.main_file), self.source
+        labels = Labels.of(source.system.criterion, source.preprocessor.tokens)
+        transitions = source.transitions()
+
+        def transcribe(samples: ndarray) -> str:
+            (found,) = self._run(session, samples[None], np.array([len(samples)]))
+            scores, lengths = torch.from_numpy(found)[None], torch.tensor([len(found)])
+            if transitions is None:
+                return labels.text_of(found.argmax(1).tolist())
+            paths = backend_for("asg_viterbi", scores).asg_viterbi(scores, transitions, lengths)
+            return labels.text_of(paths[0].tolist())
+
+        return transcribe
+
+    def _write_graph(self, path: Path) -> None:
+        audio, lengths = noise(_TRACED_SECONDS, self.source.sample_rate)
+        inputs = {"audio": (audio, _BATCH | {1: "samples"}), "lengths": (lengths, _BATCH)}
+        outputs = {"scores": _BATCH | {1: "frames"}, "num_frames": _BATCH}
+        write_graph(WholeGraph(self.source.system), inputs, outputs, path)
+
+    def _run(self, session: OnnxSession, audio: ndarray, lengths: ndarray) -> list[ndarray]:
+        return [row[:count] for row, count in zip(*session.run(audio, lengths))]
+
+    def _description(self) -> dict[str, Any]:
+        source, transitions = self.source, self.source.transitions()
+        return {
+            "version": WHOLE_VERSION,
+            "sample_rate": source.sample_rate,
+            "frame_seconds": source.system.frame_seconds(),
+            "tokens": source.preprocessor.tokens,
+            "word_separator": WORDSEP,
+            "silent_class": source.system.criterion.silent,
+            "num_replabels": source.system.criterion.num_replabels,
+            "transitions": None if transitions is None else transitions.tolist(),
+            "decode": source.config.decode.model_dump(),
+        }
+
+
+class StreamingOnnx(WholeOnnx):
+    def __init__(self, source: SourceRun) -> None:
+        super().__init__(source)
+        self._graph = ChunkGraph(source.system, source.chunk_seconds)
+
+    def _write_graph(self, path: Path) -> None:
+        step = self._graph.step
+        inputs = {
+            "audio": (np.zeros((2, step.window_samples), np.float32), _BATCH),
+            "lengths": (np.full(2, step.shift_samples), _BATCH),
+            "state": (np.zeros((2, step.state_size), np.float32), _BATCH),
+        }
+        outputs = dict.fromkeys(["scores", "num_frames", "next_state"], _BATCH)
+        write_graph(self._graph, inputs, outputs, path)
+
+    def _run(self, session: OnnxSession, audio: ndarray, lengths: ndarray) -> list[ndarray]:
+        step, lead = self._graph.step, self._graph.step.frontend.lead
+        shift, window, longest = step.shift_samples, step.window_samples, lengths.max()
+        rows = [
+            np.pad(row[:length], (lead, longest - length + window), "symmetric")
+            for row, length in zip(audio, lengths)
+        ]
+        state = np.zeros((len(rows), step.state_size), np.float32)
+        chunks = []
+        for start in range(0, longest, shift):
+            windows = np.stack([row[start : start + window] for row in rows])
+            scores, counts, state = session.run(windows, (lengths - start).clip(0, shift), state)
+            chunks.append([row[:count] for row, count in zip(scores, counts)])
+        return [np.concatenate(parts) for parts in zip(*chunks)]
+
+    def _description(self) -> dict[str, Any]:
+        step = self._graph.step
+        streaming = {
+            "lead_samples": step.frontend.lead,
+            "window_samples": step.window_samples,
+            "shift_samples": step.shift_samples,
+            "state_size": step.state_size,
+        }
+        return super()._description() | {"version": STREAMING_VERSION, "streaming": streaming}
