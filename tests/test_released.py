@@ -11,8 +11,10 @@ import asr
 from asr.text import Preprocessor
 from tests.helpers import (
     ROOT,
+    code_blocks,
     read_json,
     read_rows,
+    texts_and_samples,
     write_corpus,
     write_rows,
     write_text,
@@ -104,6 +106,21 @@ def test_a_run_with_text_format_2_and_a_holdout_continues(project):
         "--restore", "optim.epochs=2", *settings
     )
     assert [row["id"] for row in project.evaluate()[1]] == ["train4", "train6"]
+
+
+def test_a_stored_streaming_run_continues_and_streams_what_its_export_does(project, corpus):
+    pytest.importorskip("onnxruntime")
+    run = shutil.copytree(ROOT / "tests/fixtures/run-streaming-1", project.folder / "run")
+    assert read_json(run / "export/model.json")["version"] == 2
+    exec(code_blocks("export.md")[0], manual := {})
+    recognizer = asr.Recognizer.load(run)
+    for clip in texts_and_samples(corpus)[1]:
+        stream = recognizer.stream(chunk_seconds=0.08, pause_seconds=9)
+        stream.feed(clip)
+        assert manual["transcribe"](run / "export", clip) == stream.finish() != ""
+    project.config = run / "config.json"
+    output = project.train("--restore", f"data.data_path={corpus}", "optim.epochs=2")
+    assert "1 epochs and 5 updates are done" in output
 
 
 DECODING = ROOT / "tests/fixtures/decoding-1"  # What --tune --save --calibrate added to that run.
