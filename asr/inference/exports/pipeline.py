@@ -1,5 +1,6 @@
 """A folder that transformers' pipeline for speech recognition loads."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,8 @@ class TransformersFolder(Export):
         self._write_tokenizer(folder)
         card = model_card(source.run, source.config, source.best)
         (folder / "README.md").write_text(card, encoding="utf-8")
+        # safetensors lets only the owner read it, and a server often runs as another user.
+        shutil.copymode(folder / "README.md", folder / self.main_file)
 
     def largest_error(self, folder: Path) -> float:
         pipeline, rate = self._pipeline(folder), self.source.sample_rate
