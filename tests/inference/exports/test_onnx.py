@@ -1,7 +1,5 @@
 """Our own ONNX format, in onnxruntime."""
 
-import json
-
 import numpy as np
 import pytest
 import soundfile
@@ -15,6 +13,7 @@ from tests.helpers import (
     ROOT,
     assert_export_matches,
     code_blocks,
+    read_json,
     texts_and_samples,
     write_text,
 )
@@ -43,10 +42,7 @@ def test_every_models_export_gives_pytorchs_scores(project, corpus, settings):
 def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learned, monkeypatch):
     runtime, out = pytest.importorskip("onnxruntime"), project.folder / "export"
     project.call("export", "--checkpoint_path", learned[0], "--output", out)
-    described, (texts, clips) = (
-        json.loads((out / "model.json").read_text(encoding="utf-8")),
-        texts_and_samples(learned[1]),
-    )
+    described, (texts, clips) = read_json(out / "model.json"), texts_and_samples(learned[1])
     lengths = np.array([len(clip) for clip in clips])
     batch = np.stack([np.pad(clip, (0, lengths.max() - len(clip))) for clip in clips])
     scores, counts = runtime.InferenceSession(out / "model.onnx").run(
@@ -66,7 +62,8 @@ def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learne
     monkeypatch.setattr(
         "asr.data.features.frontend.LogMel.prepare", lambda self, samples: np.pad(samples, 200)
     )
-    flags = ["--checkpoint_path", learned[0], "--output", project.folder / "wrong"]
+    project.train("optim.max_steps=1")
+    flags = ["--checkpoint_path", project.folder / "run", "--output", project.folder / "wrong"]
     assert "not kept" in project.call("export", *flags, status=1)
     assert not list((project.folder / "wrong").iterdir())
 
@@ -111,7 +108,7 @@ class Mine(Model):
 @pytest.mark.parametrize(
     "settings",
     [
-        [*CONFORMER, "model.width=96", "model.num_layers=3", "model.subsampling_channels=32"],
+        [*CONFORMER, "model.width=128", "model.subsampling_channels=32"],
         [*RNN, "model.hidden_size=192", "model.num_layers=2"],
     ],
     ids=["conformer", "rnn"],
