@@ -42,7 +42,7 @@ def joined(gap: ndarray, quieter_db: float = 0) -> Callable[[list[ndarray]], nda
     )
 
 
-_CLICK = np.resize(np.float32([0.9, -0.9]), _RATE // 100)
+_CLICK = np.resize(np.array([0.9, -0.9], np.float32), _RATE // 100)
 JOINS = {
     "hiss": joined(hiss(1, 3e-3)),
     "zeros": joined(hiss(1, 0)),

@@ -1,4 +1,5 @@
 import gzip
+import json
 import shutil
 
 import pytest
@@ -8,13 +9,16 @@ from asr.decoding.lm.loading import open_lm
 from asr.text import Preprocessor
 from asr.text.fitting import TextFitter
 from asr.text.tokens import TokenTable
-from tests.helpers import ROOT, write_text
+from tests.helpers import ROOT, read_json, write_text
 
 
 @pytest.fixture
 def make(project):
     """Runs the command for a run over a, b and c whose corpus is gone."""
     run = shutil.copytree(ROOT / "tests/fixtures/run-format-1-adamw", project.folder / "run")
+    config = read_json(run / "config.json")
+    config["data"]["data_path"] = str(project.folder / "gone")
+    write_text(run / "config.json", json.dumps(config))
 
     def make(*flags, name="lm.arpa", status=0):
         flags = ["--checkpoint_path", run, "--output", project.folder / name, "--overwrite", *flags]
