@@ -18,6 +18,8 @@ from tests.helpers import (
     write_text,
 )
 
+# An export's time grows with the number of blocks.
+ONE_BLOCK = [*CONFORMER, "model.num_layers=1", "model.intermediate_layers=[]"]
 TDS2D = (
     '{"depth":2,"tds_groups":[{"channels":2,"num_blocks":1,"stride":[2,2]}],'
     '"kernel_size":[3,3],"dropout":0.1}'
@@ -30,7 +32,7 @@ TDS2D = (
         ["criterion_type=asg"],
         ["model_type=tds2d", f"model={TDS2D}", "data.sample_rate=8000"],
         [*RNN, "model.bidirectional=true", "model.cell_type=LSTM"],
-        [*CONFORMER, "criterion_type=transducer", "criterion.ngram=2", "data.centre_bins=true"],
+        [*ONE_BLOCK, "criterion_type=transducer", "criterion.ngram=2", "data.centre_bins=true"],
     ],
     ids=["tds", "tds2d", "rnn", "conformer"],
 )
@@ -108,7 +110,7 @@ class Mine(Model):
 @pytest.mark.parametrize(
     "settings",
     [
-        [*CONFORMER, "model.width=128", "model.subsampling_channels=32"],
+        [*ONE_BLOCK, "model.width=192", "model.subsampling_channels=32"],
         [*RNN, "model.hidden_size=192", "model.num_layers=2"],
     ],
     ids=["conformer", "rnn"],
