@@ -20,10 +20,8 @@ class Chunking:
         self.subsampling, self.frame_seconds = subsampling, subsampling * _FEATURE_SECONDS
         self.fewest, self.most = map(self.frames_in, chunk_seconds)
         self.usual = min(max(self.frames_in(_USUAL_SECONDS), self.fewest), self.most)
-        self.left_frames, self._full_context_share = (
-            self.frames_in(left_seconds),
-            full_context_share,
-        )
+        self.left_frames = self.frames_in(left_seconds)
+        self._full_context_share = full_context_share
         self.in_evaluation = self._in_training = 0
 
     def frames_in(self, seconds: float) -> int:

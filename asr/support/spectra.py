@@ -21,3 +21,10 @@ def power_spectrum(frames: Tensor, fft_size: int) -> Tensor:
         return (frames @ angles.cos()).square() + (frames @ angles.sin()).square()
     spectrum = torch.fft.rfft(frames, fft_size)
     return spectrum.real.square() + spectrum.imag.square()
+
+
+def triangles(hz: Tensor, corners: Tensor) -> Tensor:
+    """[frequencies, bins]: filters of height one, each over three corners in a row."""
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    rising, falling = (hz[:, None] - left) / (peak - left), (right - hz[:, None]) / (right - peak)
+    return torch.minimum(rising, falling).clamp_min(0)

@@ -4,9 +4,8 @@ import math
 import re
 from typing import IO
 
-UNKNOWN_SIZE = (
-    0x7FFF0000  # A program that writes to a pipe cannot go back, and states this or more.
-)
+# A program that writes to a pipe cannot go back, and states this or more.
+UNKNOWN_SIZE = 0x7FFF0000
 _MOST_PADDING = 4096  # Bytes after the samples.
 
 

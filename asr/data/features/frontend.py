@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from asr.support.spectra import frames_of, power_spectrum
+from asr.support.spectra import frames_of, power_spectrum, triangles
 
 
 class Stage(enum.Enum):
@@ -121,6 +121,4 @@ def _mel_filters(num_frequencies: int, highest_hz: int, num_bins: int) -> Tensor
     """[frequencies, bins]: triangles of height one, evenly spaced on HTK's mel scale."""
     mels = torch.linspace(0, 2595 * math.log10(1 + highest_hz / 700), num_bins + 2)
     corners, hz = 700 * (10 ** (mels / 2595) - 1), torch.linspace(0, highest_hz, num_frequencies)
-    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
-    rising, falling = (hz[:, None] - left) / (peak - left), (right - hz[:, None]) / (right - peak)
-    return torch.minimum(rising, falling).clamp_min(0)
+    return triangles(hz, corners)

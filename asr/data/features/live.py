@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asr.data.features.frontend import Frontend
 from asr.support.past import Past, Shapes
-from asr.support.spectra import frames_of, power_spectrum
+from asr.support.spectra import frames_of, power_spectrum, triangles
 
 _PREEMPHASIS = 0.97
 _GUARD = 2.0**-24  # Added before the logarithm.
@@ -90,7 +90,5 @@ def _slaney_filters(num_frequencies: int, highest_hz: float, num_bins: int) -> T
     top = 15 + math.log(highest_hz / 1000) / step if highest_hz > 1000 else highest_hz * 0.015
     mels = torch.linspace(0, top, num_bins + 2, dtype=torch.float64)
     corners = torch.where(mels > 15, 1000 * ((mels - 15) * step).exp(), mels / 0.015)
-    hz = torch.linspace(0, highest_hz, num_frequencies, dtype=torch.float64)[:, None]
-    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
-    heights = torch.minimum((hz - left) / (peak - left), (right - hz) / (right - peak))
-    return (heights.clamp_min(0) * 2 / (right - left)).float()
+    hz = torch.linspace(0, highest_hz, num_frequencies, dtype=torch.float64)
+    return (triangles(hz, corners) * 2 / (corners[2:] - corners[:-2])).float()
