@@ -77,10 +77,14 @@ def test_the_next_block_hears_the_intermediate_predictions_in_evaluation_too():
     torch.testing.assert_close(emissions[1, : counts[1]], model(features[1:, :, :17])[0][0])
 
 
-def test_a_self_conditioned_run_exports_and_keeps_its_intermediate_layers(project):
+def test_a_self_conditioned_run_exports(project):
+    project.train(*CONFORMER, "model.self_conditioning=true", "optim.epochs=1")
+    assert_export_matches(project, torch.randn(5000).numpy())
+
+
+def test_a_self_conditioned_run_keeps_its_intermediate_layers(project):
     settings = [*CONFORMER, "model.self_conditioning=true", "model.num_layers=3"]
     project.train(*settings, "optim.epochs=1")
-    assert_export_matches(project, torch.randn(5000).numpy())
     moved = project.train(*settings, "model.intermediate_layers=[2]", "--restore", status=2)
     assert "another shape" in moved
     assert "needs intermediate" in project.train(

@@ -113,7 +113,8 @@ def test_whisper_tiny_is_the_librarys_on_real_speech(shared):
 
 @pytest.mark.parametrize("family", ["Whisper", "Wav2Vec2Bert"])
 def test_it_trains_a_conformer_head_alike_from_its_cache_and_exports(project, corpus, family):
-    save_encoder(project.folder / "encoder", family, max_source_positions=100)
+    one_layer = {"encoder_layers" if family == "Whisper" else "num_hidden_layers": 1}
+    save_encoder(project.folder / "encoder", family, max_source_positions=100, **one_layer)
     keys = {"name": str(project.folder / "encoder"), "head": "conformer", "hidden_size": 8}
     keys |= {"num_layers": 1, "num_heads": 2, "kernel_size": 3, "subsampling": 2}
     settings = ["model_type=pretrained", f"model={json.dumps(keys)}", "optim.epochs=1"]
