@@ -8,7 +8,7 @@ from asr.support.errors import InputError, suggest
 
 COMMANDS = (
     *("check", "wordpieces", "pack", "train", "sweep", "report", "average", "convert", "lm"),
-    *("evaluate", "compare", "transcribe", "align", "export"),
+    *("evaluate", "compare", "transcribe", "align", "segment", "label", "audit", "export"),
 )
 
 

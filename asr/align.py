@@ -6,7 +6,7 @@ from pathlib import Path
 
 from asr.support import cli
 from asr.support.errors import InputError
-from asr.support.files import read_text
+from asr.support.log import log
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +14,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_run_flags(parser)
     cli.add_recording_flags(parser, ["ctm", "textgrid", "json", "srt", "vtt"])
     parser.add_argument(
-        "--text", help="what one recording says; by default the .txt or .lab file beside each"
+        "--text", help="what one recording says; by default the text or subtitles beside each"
+    )
+    parser.add_argument(
+        "--every_word", action="store_true", help="give a time also to words that seem unspoken"
     )
     args = cli.parse_with_files(parser, argv)
     folder = cli.used_run(parser, args)
@@ -22,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.data import audio
     from asr.data.utterance import Audio
     from asr.inference.recognizer import Recognizer
-    from asr.inference.recordings import find_files
+    from asr.inference.recordings import find_files, read_known_text, text_beside
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import TranscribedFile
 
@@ -33,22 +36,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def align(path: str) -> TranscribedFile | InputError:
         try:
-            text = _text_beside(path) if args.text is None else args.text
-            transcript = recognizer.align(path, text)
+            text = args.text
+            if text is None:  # Without the recording, reading it says what is wrong.
+                text = read_known_text(text_beside(path)) if Path(path).is_file() else ""
+            transcript = recognizer.align(path, text, every_word=args.every_word)
+            for omission in transcript.omissions():
+                log.warning(f"{path}: {omission}")
             return TranscribedFile(path, transcript, audio.probe(Audio(path), math.inf).seconds)
         except InputError as error:
             return error
 
     return delivery.send(map(align, delivery.paths))
-
-
-def _text_beside(recording: str) -> str:
-    if not Path(recording).is_file():
-        return ""  # Reading the audio says what is wrong.
-    paths = [Path(recording).with_suffix(suffix) for suffix in (".txt", ".TXT", ".lab")]
-    if not (found := [path for path in paths if path.is_file()]):
-        raise InputError(f"{recording} has no text. Write it in {paths[0]}, or give --text.")
-    return read_text(found[0])
 
 
 if __name__ == "__main__":

@@ -42,35 +42,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.save and not args.tune:
         parser.error("--save keeps what --tune finds. Add --tune")
 
-    from asr.config.load import overrides_for_other_data
-    from asr.data.corpus.splits import EVERYTHING
     from asr.distributed.cluster import Cluster
     from asr.distributed.launcher import launch
-    from asr.evaluation.job import EvaluationJob, EvaluationOptions
-    from asr.runs.decoding import tuned
-    from asr.runs.trust import open_config
-    from asr.support.log import log
+    from asr.evaluation.job import EvaluationJob
 
-    overrides = (overrides_for_other_data(args.data) if args.data else []) + args.override
-    overrides += cli.beam_overrides(args)
-    config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
-    if beam is not False and (as_tuned := tuned.applied(config, folder, overrides)):
-        log.info("Searching as the run was tuned. --no_beam takes the best path.")
-        config, beam = as_tuned, True
-    split = args.split or (EVERYTHING if args.data else "validation")
-    options = EvaluationOptions(
-        split,
+    job = EvaluationJob.of_run(
+        folder,
+        args.config,
+        args.override + cli.beam_overrides(args),
+        args.trust_code,
+        data=args.data,
+        split=args.split,
+        beam=beam,
         best=not args.load_last,
-        beam=bool(beam),
         tune=args.tune,
         save=args.save,
         calibrate=args.calibrate,
         hotwords=args.hotwords,
         chunk_seconds=args.chunk_seconds,
         output=args.output,
-        is_new_corpus=bool(args.data),
     )
-    return launch(EvaluationJob(config, folder, options), Cluster.from_flags(args))
+    return launch(job, Cluster.from_flags(args))
 
 
 if __name__ == "__main__":

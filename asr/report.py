@@ -20,8 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.output.is_file() and args.output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{args.output} exists, and is no HTML file. Choose another --output.")
-    for module in ("matplotlib", "jinja2"):
-        import_extra(module, "report", "asr.report")
+    import_extra("matplotlib", "report", "asr.report")
 
     from asr.reporting.page.render import render
     from asr.runs.summary import summarise_runs

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from asr.data import Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES
+from asr.data.readers import annotations
 from asr.support.errors import InputError
 
 _LIST_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".lst", ".manifest")
@@ -49,12 +50,16 @@ def recognise(source: Source) -> str:
         return layout
     if has("*/*/*/*.trans.txt", "LibriSpeech/*/*/*/*.trans.txt", "*/*/*.trans.txt"):
         return "librispeech"
+    recordings = [path for path in top + below if path.suffix.lower() in SUFFIXES]
     stems = {path.with_suffix("") for path in below if path.suffix.lower() in SUFFIXES}
     beside = any(
         stem.with_name(stem.name + end).exists() for stem in stems for end in (".txt", ".lab")
     )
     if beside and not (lists and "train" in lists[0].name):
         return "folder"
+    is_annotated = any(annotations.by_recording(top + below, recordings))
+    if is_annotated and not any(_lists_audio(source, path) for path in lists):
+        return "annotations"
     if lists := lists or [path for path in top if path.suffix == ".txt"]:
         return _layout_of_file(source, lists[0])
     if ".tar" in suffixes:
@@ -76,8 +81,18 @@ def recognise(source: Source) -> str:
     )
 
 
+def _lists_audio(source: Source, path: Path) -> bool:
+    """A table of speakers, or a video's details, does not."""
+    start = " ".join(line for _, line in itertools.islice(source.lines(path), 3)).lower()
+    return "train" in path.name or (
+        not path.name.endswith(".info.json") and any(suffix in start for suffix in SUFFIXES)
+    )
+
+
 def _layout_of_file(source: Source, path: Path) -> str:
     name = path.name.lower()
+    if name.endswith(annotations.SUFFIXES):
+        return "annotations"
     if name.endswith((".parquet", ".tar")):
         return "parquet" if name.endswith(".parquet") else "webdataset"
     lines = [line for _, line in itertools.islice(source.lines(path), 50)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES
 from asr.data.corpus.shards import listed_shards
-from asr.data.readers.columns import as_name, as_seconds
+from asr.data.readers.columns import as_name, as_seconds, kind_labelled_by
 from asr.support.errors import InputError
 
 
@@ -55,7 +55,8 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
             continue
         where = Audio(str(path), kind="member", place=f"{audio.offset_data}:{audio.size}")
         speaker, seconds = as_name(details.get("speaker")), as_seconds(details.get("duration"))
-        yield Utterance(as_name(details.get("id", key)), where, text, speaker, seconds, origin)
+        kind = kind_labelled_by(details.get("labelled_by"))
+        yield kind(as_name(details.get("id", key)), where, text, speaker, seconds, origin)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

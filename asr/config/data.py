@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from asr.config.section import AbsolutePath, Names, Reference, Section, Share
+from asr.config.section import AbsolutePath, Names, Reference, Section, Share, Words
 
 Role = Literal["audio", "text", "id", "speaker", "duration", "offset", "start", "end", "channel"]
 
@@ -77,6 +77,8 @@ class CorpusConfig(Section):
     """The folder that relative audio paths, and placeholders such as `{root}`, start from."""
     columns: dict[Role, str] = {}
     """Which column or key holds what, where the usual names do not settle it. "" reads none."""
+    tiers: Words = []
+    """The tiers of annotation files to read, such as ["tx@*"], or the language of subtitles."""
     allow_commands: bool = False
     """Run the shell commands in a `wav.scp` or a Lhotse source."""
     duration_cuts: bool = True
@@ -112,6 +114,8 @@ class DataConfig(CorpusConfig):
     augment: AugmentConfig = AugmentConfig()
     mix: list[CorpusConfig] = []
     """Further corpora to train on."""
+    exclude: AbsolutePath | None = None
+    """A file of the ids of utterances to leave out of training, such as `asr.audit` writes."""
     num_samples: PositiveInt | None = None
     """Use a random subset of this size of each split."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1

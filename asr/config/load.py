@@ -173,8 +173,8 @@ def overrides_for_other_data(path: str) -> list[str]:
     """Nothing that says how the run's own corpus is read or sampled applies to another."""
     if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
         raise InputError(f"--data {path} does not exist. Check the path.")
-    keys = ["splits", "audio_root", "columns", "allow_commands", "duration_cuts", "mix"]
-    keys += ["num_samples", "folds", "fold", "cache_features"]
+    keys = ["splits", "audio_root", "columns", "tiers", "allow_commands", "duration_cuts"]
+    keys += ["mix", "exclude", "num_samples", "folds", "fold", "cache_features"]
     settings = {key: DataConfig.model_fields[key].default for key in keys}
     settings |= {"dataset": "auto", "data_path": path}
     return [f"data.{key}={json.dumps(value)}" for key, value in settings.items()]

@@ -42,6 +42,8 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
     for name in names or splits.names():
         corpus, result = splits.whole(name), SplitSurvey(name)
         surveyor.findings += corpus.findings
+        if name in config.evaluation.validation_sets:
+            surveyor.findings += filter(None, [splits.model_labels_in(name)])
         for decoded in parallel_map(_decode, corpus, len(corpus), f"Reading {name}"):
             surveyor.inspect(decoded, result)
         result.speakers.discard("")

@@ -108,6 +108,11 @@ class Data:
             )
         return self.splits
 
+    def check_fit_to_validate(self, splits: Iterable[str]) -> None:
+        for split in splits:
+            if self.splits:
+                self.splits.check_fit_to_validate(split)
+
     def rejected(self, split: str) -> int:
         """Entries of a split that `on_error: skip` left out, as they give no text to score."""
         indexes = self.splits.whole(split).indexes if self.splits else []
@@ -138,6 +143,11 @@ class Data:
             self._check_spelling(corpus)
         else:
             corpus = self.splits.each_once(corpus, split)
+            if count := corpus.model_labelled.sum():
+                log.warning(
+                    f"A model labelled {count:,} texts of the {label(split)} split, so their "
+                    "scores measure agreement with that model."
+                )
         self._check_alphabet(corpus, split, training)
         cache = None
         if config.cache_features:
@@ -231,7 +241,7 @@ class Data:
         defaults = DataConfig.model_fields
         names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
         names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
-        names += ["train_on_validation", "centre_bins", "append_wordsep"]
+        names += ["train_on_validation", "centre_bins", "append_wordsep", "exclude"]
         # A stored run's version of the text rules is no choice of the user's.
         text = self.config.text.model_copy(update={"version": 2, "tags": "token"})
         values = dict(self.config) | {"text": text}

@@ -24,3 +24,9 @@ class Utterance(NamedTuple):
     # The length that the corpus states. It plans batches, and never cuts audio.
     seconds: float | None = None
     origin: str = ""  # The file and line that describe it, for messages.
+
+
+class ModelLabelled(Utterance):
+    """One whose text a model wrote. It may be trained on, and is never validated on."""
+
+    __slots__ = ()

@@ -20,7 +20,7 @@ class FramedWord(NamedTuple):
     spaced: bool  # Whether a space comes before it.
 
 
-class _Letter(NamedTuple):
+class Letter(NamedTuple):
     text: str
     start: float
     end: float
@@ -32,14 +32,10 @@ def words_on(
     path: Sequence[int],
     log_probabilities: ndarray,
     labels: Labels,
-    runs: Sequence[int] | None = None,
     split: Callable[[str], list[str]] = str.split,
 ) -> list[FramedWord]:
-    """`runs` changes where a new token begins; by default that is where the class does.
-
-    `split` cuts what stands between two separators into the units that get times.
-    """
-    letters = _letters_on(path, log_probabilities, labels, runs or path)
+    """`split` cuts what stands between two separators into the units that get times."""
+    letters = letters_on(path, log_probabilities, labels, path)
     units = list(_units(letters, split))
     on_path = log_probabilities[np.arange(len(path)), np.array(path, int)].tolist()
     ends = [0, *(own[-1].token_frames[1] for own, _, _ in units)]
@@ -59,8 +55,8 @@ def words_on(
 
 
 def _units(
-    letters: Iterator[_Letter], split: Callable[[str], list[str]]
-) -> Iterator[tuple[list[_Letter], bool, bool]]:
+    letters: Iterator[Letter], split: Callable[[str], list[str]]
+) -> Iterator[tuple[list[Letter], bool, bool]]:
     """Each unit's letters, and whether it is the first and the last of its word."""
     for is_separator, group in itertools.groupby(letters, lambda letter: letter.text == WORDSEP):
         word, done = [] if is_separator else list(group), 0
@@ -69,9 +65,10 @@ def _units(
             done += len(unit)
 
 
-def _letters_on(
+def letters_on(
     path: Sequence[int], log_probabilities: ndarray, labels: Labels, runs: Sequence[int]
-) -> Iterator[_Letter]:
+) -> Iterator[Letter]:
+    """A new token begins where `runs` changes."""
     repeatable = ""
     for _, run in itertools.groupby(range(len(path)), runs.__getitem__):
         frames = list(run)
@@ -83,4 +80,4 @@ def _letters_on(
         for place, letter in enumerate(written):
             start = first + len(frames) * place / len(written)
             end = first + len(frames) * (place + 1) / len(written)
-            yield _Letter(letter, start, end, best, (first, frames[-1] + 1))
+            yield Letter(letter, start, end, best, (first, frames[-1] + 1))

@@ -19,6 +19,7 @@ class Cluster:
     backend: str = "gloo"
     url: str | None = None
     timeout: float = 600
+    is_called: bool = False  # Whether the process is a Python caller's, which we must not end.
     # These are set once this process is a rank.
     rank: int | None = None
     local_rank: int = 0

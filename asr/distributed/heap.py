@@ -41,5 +41,14 @@ class Heap:
             self._libc.malloc_trim(0)
 
 
+def give_back() -> None:
+    """For a process that goes on after its job: glibc's own limits again, and the free memory."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**17)
+        libc.malloc_trim(0)
+
+
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

@@ -7,9 +7,10 @@ import multiprocessing.resource_tracker
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import NoReturn, Protocol
 
 import torch.distributed as dist
@@ -34,14 +35,35 @@ class Job(Protocol):
 
 def launch(job: Job, cluster: Cluster) -> int:
     """Return the exit status."""
-    if cluster.rank is not None and (cluster.size > 1 or is_under_torchrun()):
+    if _is_started_by_others(cluster):
         _be_rank(job, cluster)
     with job.prepared():
         if cluster.size > 1:
             return _spawn(job, cluster)
-        stop = StopRequest()
+        stop = StopRequest(cluster.is_called)
         with stop.listening(impatient=True):
             return _run(job, Group(cluster), stop)
+
+
+def call(job: Job, cluster: Cluster) -> None:
+    """`launch` for a program that goes on afterwards, on every rank if torchrun started it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        status = (
+            _be_called_rank(job, cluster)
+            if _is_started_by_others(cluster)
+            else launch(job, cluster)
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if status == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    if status:  # A scheduler wants the whole program to end.
+        raise SystemExit(status)
+
+
+def _is_started_by_others(cluster: Cluster) -> bool:
+    return cluster.rank is not None and (cluster.size > 1 or is_under_torchrun())
 
 
 def _run(job: Job, group: Group, stop: StopRequest) -> int:
@@ -65,10 +87,12 @@ def _spawn(job: Job, cluster: Cluster) -> int:
     # Starting the tracker unblocks signals, so that comes first.
     multiprocessing.resource_tracker.ensure_running()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    stop = StopRequest()
+    stop = StopRequest(cluster.is_called)
     try:
-        arguments = (job, cluster, os.getpid())
-        ranks += torch.multiprocessing.spawn(_be_child, arguments, cluster.size, False).processes
+        arguments = (job, replace(cluster, is_called=False), os.getpid())
+        with _without_main() if cluster.is_called else contextlib.nullcontext():
+            started = torch.multiprocessing.spawn(_be_child, arguments, cluster.size, False)
+        ranks += started.processes
         with stop.listening(impatient=True, forward=forward):
             return _supervise(ranks, store)
     finally:
@@ -77,6 +101,16 @@ def _spawn(job: Job, cluster: Cluster) -> int:
             process.kill()
         for process in ranks:
             process.join()
+
+
+@contextlib.contextmanager
+def _without_main() -> Iterator[None]:
+    """A spawned process would first run the caller's script again, and with it the call."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:
@@ -117,30 +151,45 @@ def _be_child(rank: int, job: Job, cluster: Cluster, launcher: int) -> NoReturn:
 
 
 def _be_rank(job: Job, cluster: Cluster) -> NoReturn:
-    assert cluster.rank is not None
-    if cluster.rank:
-        log.setLevel(logging.CRITICAL)
     if is_under_torchrun():
         die_with_parent(os.getppid())
-    store, stop = None, StopRequest()
     with contextlib.ExitStack() as stack:
-        try:
-            # Our launcher passes on a Ctrl-C that the terminal has already sent to every rank.
-            stack.enter_context(stop.listening(impatient=not cluster.has_launcher))
-            meet = rendezvous.connect_to_launcher if cluster.has_launcher else rendezvous.meet
-            store = meet(cluster)
-            group = Group(cluster, store)
-            if not cluster.has_launcher:
-                if cluster.rank == 0:
-                    stack.enter_context(job.prepared())
-                job = group.all_gather(job)[0]
-            status = _run(job, group, stop)
-            group.all_gather(None)  # A launcher that sees one rank end may kill the rest.
-        except BaseException as error:
-            failure = Failure.of(error, cluster.rank)
-            failure.report(store, cluster.has_launcher)
-            status = failure.status
+        ending = _take_part(job, cluster, stack)
         # Destructors of process groups can wait for ever on a rank that is gone.
         with contextlib.suppress(OSError):
             sys.stdout.flush()
-        os._exit(status)
+        os._exit(ending.status if isinstance(ending, Failure) else ending)
+
+
+def _be_called_rank(job: Job, cluster: Cluster) -> int:
+    with contextlib.ExitStack() as stack:
+        if isinstance(ending := _take_part(job, cluster, stack), Failure):
+            raise ending.as_error()
+    dist.destroy_process_group()
+    return ending
+
+
+def _take_part(job: Job, cluster: Cluster, stack: contextlib.ExitStack) -> int | Failure:
+    assert cluster.rank is not None
+    if cluster.rank:
+        log.setLevel(logging.CRITICAL)
+    store, stop = None, StopRequest(cluster.is_called)
+    try:
+        # Our launcher passes on a Ctrl-C that the terminal has already sent to every rank.
+        stack.enter_context(stop.listening(impatient=not cluster.has_launcher))
+        meet = rendezvous.connect_to_launcher if cluster.has_launcher else rendezvous.meet
+        store = meet(cluster)
+        group = Group(cluster, store)
+        if not cluster.has_launcher:
+            if cluster.rank == 0:
+                stack.enter_context(job.prepared())
+            vars(job).update(vars(group.all_gather(job)[0]))
+        status = _run(job, group, stop)
+        group.all_gather(None)  # A launcher that sees one rank end may kill the rest.
+    except BaseException as error:
+        if cluster.is_called and isinstance(error, KeyboardInterrupt):
+            raise
+        failure = Failure.of(error, cluster.rank)
+        failure.report(store, cluster.has_launcher or cluster.is_called)
+        return failure
+    return status

@@ -18,8 +18,9 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    def __init__(self, is_called: bool = False) -> None:
         self.number: int | None = None
+        self._is_called = is_called
 
     def votes(self) -> list[int]:
         """One count a signal, to be summed over the ranks."""
@@ -35,10 +36,12 @@ class StopRequest:
     def listening(
         self, impatient: bool, forward: Callable[[int], None] | None = None
     ) -> Iterator[None]:
-        """If `impatient`, a second Ctrl-C ends this process, and with it its children."""
+        """If `impatient`, a second Ctrl-C ends this process, or only the call, and the ranks."""
 
         def handle(number: int, _frame: object) -> None:
             if impatient and number == signal.SIGINT and self.number is not None:
+                if self._is_called:
+                    raise KeyboardInterrupt
                 os._exit(128 + number)
             if impatient and self.number is None:
                 with contextlib.suppress(OSError):

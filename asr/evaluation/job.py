@@ -1,28 +1,23 @@
 """The evaluation job."""
 
 import contextlib
-import io
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 
 from asr.config import Config
-from asr.config.load import differences
-from asr.data.corpus.holdout import Holdout, Traces
-from asr.data.corpus.splits import LostHoldout, label
+from asr.config.load import overrides_for_other_data
+from asr.data.corpus.splits import EVERYTHING, label
 from asr.data.dataset import Data
-from asr.data.epochs import plan_evaluation
 from asr.data.hashing import digest
-from asr.data.readers.source import MissingSplit
 from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Calibration
 from asr.decoding.decoder import BestPath, Decoder, Labels
-from asr.distributed import device
 from asr.distributed.group import Group
-from asr.distributed.jobs import DataJob
 from asr.distributed.signals import StopRequest
 from asr.evaluation import tuning
 from asr.evaluation.analysis import describe_data, results_folder, write_results
@@ -30,27 +25,17 @@ from asr.evaluation.calibration import JudgedWords, WithEvidence
 from asr.evaluation.meters import Tally
 from asr.evaluation.scoring import Scorer, Scores, load_metrics, log_omissions
 from asr.evaluation.searcher import Searcher
-from asr.models.registry import model_entry
+from asr.evaluation.trained_job import TrainedJob
 from asr.reporting import lines, mistakes
-from asr.runs import holdout_file, training_text
-from asr.runs.decoding import calibrations
-from asr.runs.weights import load_weights, read_preferred, serialise
+from asr.runs import training_text
+from asr.runs.decoding import calibrations, tuned
+from asr.runs.trust import open_config
 from asr.support.errors import InputError
 from asr.support.files import as_json, read_json, write_output, writing
 from asr.support.log import log
-from asr.system import components
-from asr.system.config import load_config
-from asr.system.feeding import DataFault
-from asr.system.sizing import with_fitting_limit
 from asr.system.streaming import hear_in_chunks
 from asr.system.system import System
-from asr.text import Preprocessor
 from asr.text.scripts import units_of
-
-_DATA_ADVICE = "To score all of another corpus, give it as --data."
-_SPLIT_ADVICE = "Leave --split out to score all."
-# The keys of `data` that decide which utterances a split has.
-_CHOOSING = ("data_path", "splits", "audio_root", "columns", "num_samples", "fold")
 
 
 @dataclass(frozen=True)
@@ -67,39 +52,49 @@ class EvaluationOptions:
     is_new_corpus: bool = False
 
 
-class EvaluationJob(DataJob):
+class EvaluationJob(TrainedJob):
     def __init__(self, config: Config, folder: Path, options: EvaluationOptions) -> None:
-        if model_entry(config).raw_audio():  # A cache of its states would save only one pass.
-            data = config.data.model_copy(update={"cache_features": False})
-            config = config.model_copy(update={"data": data})
-        super().__init__(config)
-        self.folder, self.options = folder, options
-        self._is_other_data = options.is_new_corpus or _is_other_data(config, folder, options.split)
-        self._holdout: Holdout | Traces | None = holdout_file.load(folder)
+        super().__init__(config, folder, options.split, options.is_new_corpus)
+        self.options = options
         self._searcher: Searcher | None = None
 
-    def open_data(self) -> Data:
-        saved = Preprocessor.load(self.folder) if (self.folder / "text.json").exists() else None
-        if not saved and self.options.is_new_corpus and not self.config.data.tokens:
-            raise InputError(
-                f"{self.folder} does not store its tokens, and another corpus would give others. "
-                "Set data.tokens to a file that lists them."
-            )
-        return components.open_data(self.config, saved, self._holdout)
+    @classmethod
+    def of_run(
+        cls,
+        folder: Path,
+        given_config: str | None,
+        overrides: list[str],
+        trust_code: bool,
+        *,
+        data: str | None,
+        split: str | None,
+        beam: bool | None,
+        **options: Any,
+    ) -> Self:
+        """`data` is another corpus. A `beam` of None leaves the search to the run."""
+        is_new = data is not None
+        overrides = ([] if data is None else overrides_for_other_data(data)) + overrides
+        config = open_config(folder, given_config, overrides, trust_code, reads_data=True)
+        if beam is not False and (as_tuned := tuned.applied(config, folder, overrides)):
+            log.info("Searching as the run was tuned. --no_beam takes the best path.")
+            config, beam = as_tuned, True
+        split = split or (EVERYTHING if is_new else "validation")
+        chosen = EvaluationOptions(split, beam=bool(beam), is_new_corpus=is_new, **options)
+        return cls(config, folder, chosen)
 
     def open_splits(self, data: Data) -> None:
-        data.examples(self.options.split)
+        super().open_splits(data)
         if self.options.tune or self.options.calibrate:
+            data.check_fit_to_validate(self.config.evaluation.validation_sets[:1])
             data.examples(self.config.evaluation.validation_sets[0])
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
-        self._open_scored_data()
+        self.open_scored_data()
         self.output = self.options.output or self._default_output()
         load_metrics(self.config)
-        weights, self.origin = read_preferred(self.folder, self.options.best)
-        calibrations.load(self.folder, self._system(weights), self.options.beam, quietly=True)
-        self.weights = serialise(weights).tobytes()  # A run in progress may replace the files.
+        best, beam = self.options.best, self.options.beam
+        calibrations.load(self.folder, self.read_weights(best), beam, quietly=True)
         if self.options.beam:
             self._searcher = Searcher(self.config, self.folder, self.data, self.options.hotwords)
             self._searcher.check_ids(self.data, self.options.split)
@@ -112,33 +107,12 @@ class EvaluationJob(DataJob):
             (self.output / "tuning.json").unlink(missing_ok=True)
         yield
 
-    def run(self, group: Group, stop: StopRequest) -> None:
-        try:
-            with device.using_tf32(self.config.optim.tf32):
-                self._evaluate(group, stop)
-        except DataFault as fault:
-            raise fault.error from None
-
-    def _open_scored_data(self) -> None:
-        try:
-            self.open_splits(self.data)
-        except MissingSplit as error:
-            advice = _SPLIT_ADVICE if self.options.is_new_corpus else _DATA_ADVICE
-            raise InputError(f"{error} {advice}") from None
-        except LostHoldout:
-            if not self._is_other_data:
-                raise
-            self._holdout = self._data = None  # It is another corpus, with a holdout of its own.
-            self.open_splits(self.data)
-        if self._is_other_data and self.data.splits and self.data.splits.holdout.unit:
-            log.info(_DATA_ADVICE)
-
     def _default_output(self) -> Path:
         """`eval/SPLIT`, unless other data would replace the results that are there."""
         scored = describe_data(self.data, self.options.split)
         usual = results_folder(self.folder, scored["split"])
         if not self.options.is_new_corpus:
-            if not self._is_other_data or not (usual / "summary.json").exists():
+            if not self.is_other_data or not (usual / "summary.json").exists():
                 return usual
             with contextlib.suppress(InputError, LookupError, TypeError):
                 if read_json(usual / "summary.json")["data"] == scored:
@@ -146,14 +120,8 @@ class EvaluationJob(DataJob):
         name = Path(scored["path"]).name
         return usual.with_name(f"{usual.name}-{name}-{digest(scored)[:8]}")
 
-    def _evaluate(self, group: Group, stop: StopRequest) -> None:
-        weights = torch.load(io.BytesIO(self.weights), weights_only=True)
-        system, split = self._system(weights).to(group.device), self.options.split
-        config = self.config
-        if config.optim.max_seconds_per_rank == "auto":
-            batches = plan_evaluation(self.data, config, split, None, group.rank, group.size)
-            config = with_fitting_limit(config, system.eval(), batches, group, training=False)
-        scorer = Scorer(config, self.data, group, stop)
+    def score(self, group: Group, stop: StopRequest) -> None:
+        system, scorer = self.system_and_scorer(group, stop)
         settings: Scores = {}
         if (chunking := system.model.chunking) and chunking.in_evaluation:
             settings["chunk_seconds"] = round(chunking.in_evaluation * chunking.frame_seconds, 6)
@@ -224,20 +192,8 @@ class EvaluationJob(DataJob):
             print(mistakes.describe_confidences(scores["confidence"]))
         print(f"The transcripts of {tally.counts.utterances:,} utterances are in {self.output}.")
 
-    def _system(self, weights: dict[str, torch.Tensor]) -> System:
-        system = System(self.config, self.data.preprocessor)
-        load_weights(system, weights, self.origin)
+    def system_with(self, weights: dict[str, torch.Tensor]) -> System:
+        system = super().system_with(weights)
         if self.options.chunk_seconds is not None:
             hear_in_chunks(system.model, self.options.chunk_seconds)
         return system
-
-
-def _is_other_data(config: Config, run: Path, split: str) -> bool:
-    if "/" in split:
-        return True
-    try:
-        saved = load_config(run / "config.json")
-    except InputError:
-        return False
-    changes = differences(saved.data.model_dump(), config.data.model_dump())
-    return any(key.startswith(_CHOOSING) for key in changes)

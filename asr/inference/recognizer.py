@@ -1,23 +1,25 @@
 """A trained run, put to use. It needs the run folder and nothing else."""
 
+import contextlib
 import functools
-import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy import ndarray
 
 from asr.config import Config
-from asr.decoding.alignment import best_states
+from asr.data.hashing import digest
 from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Calibration
-from asr.decoding.decoder import BestPath, Decoder, Labels, UtteranceScores
+from asr.decoding.decoder import BestPath, Decoder, Labels
 from asr.decoding.hotwords import as_written, read_hotwords
+from asr.inference.aligner import Aligner
 from asr.inference.chunk_encoder import ChunkEncoder
+from asr.inference.coverage import Alignment, account_for
 from asr.inference.cutting.silero import Silero
+from asr.inference.reading import Reading
 from asr.inference.recordings import Recording
 from asr.inference.stream import Stream
 from asr.inference.trained import load_system
@@ -27,16 +29,18 @@ from asr.runs import training_text
 from asr.runs.decoding import calibrations, search, tuned
 from asr.runs.trust import open_config
 from asr.support.errors import InputError, shortlist
+from asr.support.log import log
 from asr.system.system import System
-from asr.text import WORDSEP, Preprocessor, normalise
+from asr.text import Preprocessor
 from asr.text.fitting import TextFitter
-from asr.text.normalise import lower
+from asr.text.known import KnownWord, known_words
 from asr.text.transcripts import Transcript, Word
 
 # Words and phrases, or the path of a file with one on each line.
 Hotwords = Iterable[str] | os.PathLike[str] | None
 
 _LONGEST_WINDOW = 1e9  # Seconds. It stands in for infinity.
+_FEWEST_FOUND = 0.02  # Of a text's words. With fewer, the model does not know this speech.
 
 
 class Recognizer:
@@ -51,7 +55,7 @@ class Recognizer:
         vad: str | None = None,
     ) -> None:
         self._saved = saved = training_text.load(run)
-        self._run, self._config = run, config
+        self._run, self._config, self._vad = run, config, vad
         self._system, self._preprocessor = system, preprocessor
         self._segmented = saved.is_segmented(preprocessor)
         self._wording = Wording(Labels.of(system.criterion, preprocessor.tokens), self._segmented)
@@ -61,6 +65,7 @@ class Recognizer:
         detector = Silero() if vad else None
         self._encoder = WindowEncoder(system, min(window_seconds, _LONGEST_WINDOW), detector)
         self._decoder = self._beam if beam else BestPath(system.criterion, preprocessor.words_of)
+        self._aligner = Aligner(system.criterion, preprocessor, self._wording.labels)
         self._biased: dict[tuple[str, ...], BeamSearch] = {}  # For the latest hotwords.
         self._calibrations: dict[bool, Calibration | None] = {}
 
@@ -192,55 +197,70 @@ class Recognizer:
                     )
                     words.append(word.after(words[-1]) if words else word)
 
-    def align(self, recording: Recording, text: str, sample_rate: int | None = None) -> Transcript:
-        """The words of a known text, normalised as in training, with their times."""
+    def align(
+        self,
+        recording: Recording,
+        text: str,
+        sample_rate: int | None = None,
+        *,
+        every_word: bool = False,
+    ) -> Alignment:
+        """The words of a known text, as the run writes them, with their times.
+
+        Words that are not spoken are left out, unless `every_word` is to have a time.
+        """
+        with self._read(recording, text, sample_rate) as (reading, words):
+            if not words:
+                return Alignment([])
+            if not every_word:
+                found = self._aligner.find(reading, words)
+                if sum(map(bool, found.places)) >= _FEWEST_FOUND * len(words):
+                    return account_for(reading, words, found)
+            forced = self._aligner.force(reading, words)
+            if not every_word:
+                log.warning(
+                    "The model hears almost none of this text in its recording, so the times are "
+                    "those of the least bad fit. Check that the two belong together."
+                )
+            return account_for(reading, words, forced)
+
+    def find_spoken(self, recording: Recording, text: str) -> Alignment:
+        """For `asr.segment`: as `align`, but no word is ever forced."""
+        with self._read(recording, text, None) as (reading, words):
+            if not words:
+                raise InputError("The text has no words. Check it.")
+            return account_for(reading, words, self._aligner.find(reading, words))
+
+    def fingerprint(self) -> str:
+        """For a job that continues: it changes with all that decides the results."""
+        is_beam = isinstance(self._decoder, BeamSearch)
+        settings = self._config.decode.model_dump() if is_beam else None
+        calibration = calibrations.load(self._run, self._system, is_beam, quietly=True)
+        weights = calibrations.fingerprint(self._system)
+        return digest(weights, settings, calibration, self._encoder.window_seconds, self._vad)
+
+    def call_before_each_batch(self, function: Callable[[], None]) -> None:
+        """For a job, which must show that it gets on, and stop when it is asked to."""
+        self._encoder.before_batch = function
+
+    @contextlib.contextmanager
+    def _read(
+        self, recording: Recording, text: str, sample_rate: int | None
+    ) -> Iterator[tuple[Reading, list[KnownWord]]]:
         preprocessor = self._preprocessor
-        if any("\ud800" <= character <= "\udfff" for character in text):
-            raise InputError("The text holds bytes that are not UTF-8. Convert it with iconv.")
-        text = normalise(text, preprocessor.text_config)
-        if not self._segmented and WORDSEP in preprocessor.unknown(text):
-            text = text.replace(" ", "")  # Such as where its lines ended.
-        forms = (text, lower(text, preprocessor.text_config), text.lower(), text.upper())
-        text = next((form for form in forms if not preprocessor.unknown(form)), text)
-        if unknown := dict.fromkeys(preprocessor.unknown(text)):
+        words = known_words(text, preprocessor, self._segmented)
+        if words and not any(word.is_spellable for word in words):
+            unknown = dict.fromkeys(c for word in words for c in preprocessor.unknown(word.text))
             raise InputError(
                 f"The text has {shortlist(map(repr, unknown))}, which the run's tokens lack. "
                 "Write it as the training texts are, with numbers in words."
             )
-        times, scores = self._join(self._encoder.encode([recording], sample_rate, None))
-        if not text:
-            return Transcript([])
-        lattice = self._system.criterion.lattice(preprocessor.encode(preprocessor.spell(text)))
-        if not len(times):
-            raise InputError(
-                "The recording holds no speech, only silence or steady noise. Check it."
-            )
-        if (states := best_states(*scores, lattice)) is None:
-            raise InputError(
-                "The text is too long for the audio, or is not what it says. Check it."
-            )
-        path = lattice.labels[0, states].tolist()
-        found = list(self._wording.words(path, scores, times, runs=states))
-        words, names = [word for word, _ in found], self._wording.split(text)
-        if len(words) == len(names):  # A lexicon of phones writes them otherwise.
-            words = [word._replace(word=name) for word, name in zip(words, names)]
-        in_order = itertools.accumulate(words, lambda before, word: word.after(before))
-        return Transcript(in_order, spaced=[has_space for _, has_space in found])
-
-    def _join(
-        self, stream: Iterable[WindowEmissions | InputError | None]
-    ) -> tuple[ndarray, UtteranceScores]:
-        """One recording's frames, each from the window that speaks for it."""
-        times, frames, transitions = [np.empty((0, 2))], [], None
-        for window in stream:
-            if isinstance(window, InputError):
-                raise window
-            if window:
-                kept = (window.keep[0] <= window.times[:, 0]) & (
-                    window.times[:, 0] < window.keep[1]
+        best_path = BestPath(self._system.criterion, preprocessor.words_of)
+        with tempfile.TemporaryFile() as file:
+            windows = self._encoder.encode([recording], sample_rate, best_path)
+            reading = Reading(windows, self._wording.labels, file)
+            if words and not len(reading):
+                raise InputError(
+                    "The recording holds no speech, only silence or steady noise. Check it."
                 )
-                times.append(window.times[kept])
-                frames.append(window.scores.frames[kept])
-                transitions = window.scores.transitions
-        joined = np.concatenate(frames) if frames else np.empty((0, 0))
-        return np.concatenate(times), UtteranceScores(joined, transitions)
+            yield reading, words

@@ -1,4 +1,4 @@
-"""The recordings that a user hands to a trained model: files, folders and arrays."""
+"""What a user hands to a trained model: files, folders and arrays, and the texts beside them."""
 
 import contextlib
 import io
@@ -14,13 +14,16 @@ from torch import Tensor
 
 from asr.data import audio
 from asr.data.audio.piped import read_pipe
+from asr.data.readers.annotations.subtitles import read_subtitles
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
+from asr.support.files import read_text
 
 Recording = str | os.PathLike[str] | ndarray | Tensor
 
 _MAX_CHANNELS = 32
 _BLOCK = 2**18
+_TEXT_SUFFIXES, _SUBTITLE_SUFFIXES = (".txt", ".lab"), (".vtt", ".srt")
 
 
 def find_files(names: Iterable[str]) -> list[tuple[str, Path]]:
@@ -36,15 +39,34 @@ def find_files(names: Iterable[str]) -> list[tuple[str, Path]]:
     return found
 
 
+def check_is_file(recording: str | os.PathLike[str]) -> None:
+    if os.path.isdir(recording):  # noqa: PTH112
+        suffixes = " ".join(sorted(audio.SUFFIXES))
+        raise InputError(f"{recording} is a folder that holds no audio ({suffixes}).")
+    if not os.path.exists(recording):  # noqa: PTH110
+        raise InputError(f"{recording} does not exist. Check the path.")
+
+
+def text_beside(recording: str) -> Path:
+    suffixes = [form for own in _TEXT_SUFFIXES + _SUBTITLE_SUFFIXES for form in (own, own.upper())]
+    paths = [Path(recording).with_suffix(suffix) for suffix in suffixes]
+    if not (found := [path for path in paths if path.is_file()]):
+        raise InputError(f"{recording} has no text. Write it in {paths[0]}, or give --text.")
+    return found[0]
+
+
+def read_known_text(path: Path) -> str:
+    """Of subtitles only the words count, since their times are seldom exact."""
+    if path.suffix.lower() in _SUBTITLE_SUFFIXES:
+        return "\n".join(cue.text for cue in read_subtitles(path).annotations)
+    return read_text(path)
+
+
 @contextlib.contextmanager
 def open_recording(recording: Recording, rate: int) -> Iterator[tuple[Iterator[ndarray], int]]:
     """Blocks of mono float32 samples, and their rate. `rate` is that of an array."""
     if isinstance(recording, str | os.PathLike):
-        if os.path.isdir(recording):  # noqa: PTH112
-            suffixes = " ".join(sorted(audio.SUFFIXES))
-            raise InputError(f"{recording} is a folder that holds no audio ({suffixes}).")
-        if not os.path.exists(recording):  # noqa: PTH110
-            raise InputError(f"{recording} does not exist. Check the path.")
+        check_is_file(recording)
         with audio.stream(Audio(os.fspath(recording))) as opened:
             yield opened
     else:

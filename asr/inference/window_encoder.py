@@ -1,6 +1,6 @@
 """Run the windows of recordings through a model, in batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ class WindowEncoder:
     def __init__(self, system: System, window_seconds: float, vad: Silero | None = None) -> None:
         self.system, self.window_seconds, self._vad = system, window_seconds, vad
         self.sample_rate, self._frame_seconds = system.frontend.sample_rate, system.frame_seconds()
+        self.before_batch: Callable[[], None] | None = None
         system.frontend.frame_multiple *= _COARSER
 
     def encode(
@@ -75,6 +76,8 @@ class WindowEncoder:
         order = sorted(windows, key=lambda place: -len(windows[place].samples))
         results: dict[int, WindowEmissions] = {}
         while order:
+            if self.before_batch:
+                self.before_batch()
             shortest = len(windows[order[0]].samples) * 2 // 3
             chosen = [place for place in order if len(windows[place].samples) >= shortest]
             chosen = chosen[: _CPU_ROWS if self.system.device.type == "cpu" else None]

@@ -27,16 +27,12 @@ class Wording:
         scores: UtteranceScores,
         times: ndarray,
         calibration: Calibration | None = None,
-        runs: Sequence[int] | None = None,
     ) -> Iterator[tuple[Word, bool]]:
         """Each word, and whether a space comes before it. `times` are as `frame_times` gives."""
-        found = words_on(path, scores.log_probabilities(), self.labels, runs, self.split)
+        found = words_on(path, scores.log_probabilities(), self.labels, self.split)
         for word, chance in zip(found, confidences([word.evidence for word in found], calibration)):
-            first, last = math.floor(word.start), math.ceil(word.end) - 1
-            start = float(np.interp(word.start - first, [0, 1], times[first]))
-            end = float(np.interp(word.end - last, [0, 1], times[last]))
-            timed = Word(word.text, round(start, 3), round(end, 3), round(float(chance), 4))
-            yield timed, word.spaced
+            start, end = seconds_at(word.start, word.end, times)
+            yield Word(word.text, start, end, round(float(chance), 4)), word.spaced
 
     def has_space(self, before: Word, after: Word) -> bool:
         """At a join between two windows or utterances, where the model has not said."""
@@ -44,6 +40,13 @@ class Wording:
             return True
         can_write_one = WORDSEP in self.labels.tokens
         return can_write_one and not joins_without_space(before.word, after.word)
+
+
+def seconds_at(start: float, end: float, times: ndarray) -> tuple[float, float]:
+    """The times of a span of frames, which need not be whole."""
+    first, last = math.floor(start), math.ceil(end) - 1
+    begins = float(np.interp(start - first, [0, 1], times[first]))
+    return round(begins, 3), round(float(np.interp(end - last, [0, 1], times[last])), 3)
 
 
 def frame_times(start: float, num_frames: int, frame_seconds: float, end: float) -> ndarray:

@@ -1,17 +1,14 @@
 """Gather what a report shows of each run. Nothing that a run's config names is imported or run."""
 
-import io
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import soundfile
-
 from asr.config import Config
 from asr.criteria.registry import criterion_entry
-from asr.data import audio
+from asr.data.audio.clips import clip_of
 from asr.data.utterance import Audio
 from asr.reporting.page.model import Run, SplitErrors, Transitions
 from asr.reporting.records import read_records
@@ -23,7 +20,6 @@ from asr.system.config import load_config
 from asr.text import Preprocessor, mistakes
 
 _WORST = 8
-_CLIP_RATE, _CLIP_SECONDS = 16_000, 30
 
 
 def summarise_runs(paths: Sequence[Path], with_audio: bool) -> list[Run]:
@@ -48,7 +44,7 @@ def _summarise(folder: Path, name: str, with_audio: bool) -> Run:
         run.splits = _splits(folder, config)
         for row in (row for split in run.splits for row in split.worst):
             row["characters"] = mistakes.align_within_words(row["reference"], row["hypothesis"])
-            row["clip"] = _clip(row["audio"]) if with_audio else None
+            row["clip"] = clip_of(Audio(**row["audio"])) if with_audio and row["audio"] else None
         if (folder / "provenance.json").exists():
             run.start = read_json(folder / "provenance.json")["starts"][-1]
     except (LookupError, TypeError, ValueError) as error:
@@ -78,21 +74,6 @@ def _splits(folder: Path, config: Config) -> list[SplitErrors]:
 
 def _rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for _, line in read_lines(path)]
-
-
-def _clip(place: dict[str, Any] | None) -> bytes | None:
-    """The start of an utterance as FLAC, if its audio is a file that is still there."""
-    if not place or place["kind"] == "command" or not Path(place["source"]).is_file():
-        return None
-    try:
-        whole = Audio(**place)
-        excerpt = whole._replace(duration_seconds=min(audio.probe(whole).seconds, _CLIP_SECONDS))
-        samples = audio.load(excerpt, _CLIP_RATE)
-    except InputError:
-        return None
-    clip = io.BytesIO()
-    soundfile.write(clip, samples.clip(-1, 1), _CLIP_RATE, format="FLAC")
-    return clip.getvalue()
 
 
 def _transitions(folder: Path, config: Config) -> Transitions | None:

@@ -122,6 +122,32 @@ def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> 
         "--output", type=Path, help="a folder that gets a file a recording; by default, print"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+    _add_window_flags(parser)
+    parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
+
+
+def add_manifest_flags(parser: argparse.ArgumentParser, min_score: float) -> None:
+    """For a command that cuts recordings into utterances."""
+    parser.add_argument("files", nargs="+", metavar="FILE", help="audio, or a folder of it")
+    parser.add_argument("--output", type=Path, required=True, metavar="MANIFEST", help="JSON lines")
+    parser.add_argument("--overwrite", action="store_true", help="replace a manifest that exists")
+    parser.add_argument(
+        "--min_score",
+        type=at_least(0, float),
+        default=min_score,
+        help="leave out utterances with a lower score, from 0 to 1 (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max_seconds",
+        type=at_least(2, float),
+        default=15.0,
+        help="the longest utterance (default: %(default)s)",
+    )
+    _add_window_flags(parser)
+    add_rank_flags(parser)
+
+
+def _add_window_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--window_seconds",
         type=at_least(4, float),
@@ -131,7 +157,6 @@ def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> 
     parser.add_argument(
         "--vad", choices=["silero"], help="a voice activity detector, to leave out music and noises"
     )
-    parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
 
 
 def add_chunk_flag(parser: argparse._ActionsContainer, purpose: str) -> None:

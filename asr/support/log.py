@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 log = logging.getLogger("asr")
@@ -39,6 +40,20 @@ def log_to_console() -> None:
     log.addHandler(_lines)
     log.setLevel(logging.DEBUG)
     log.propagate = False
+
+
+@contextlib.contextmanager
+def logging_to_console() -> Iterator[None]:
+    """The same for a while, in a program that has its own ideas of logging."""
+    handlers, level, propagates = log.handlers.copy(), log.level, log.propagate
+    was_disabled, log.disabled = log.disabled, False
+    log_to_console()
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate, log.disabled = handlers, propagates, was_disabled
+        log.setLevel(level)
+        _lines.path, _lines.early = None, []
 
 
 def log_to_file(path: Path | None) -> None:

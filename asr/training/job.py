@@ -123,8 +123,9 @@ class TrainingJob(DataJob):
             self._pieces.text_config = config.data.text
         self._holdout = holdout_file.load(path) if continues else None
         load_metrics(config)
-        self._own_callbacks()
+        self.own_callbacks()
         data = self.data
+        data.check_fit_to_validate(config.evaluation.validation_sets)
         if self.options.init_from and not continues:
             system = system_from(self.options.init_from, config, data.preprocessor)
         else:
@@ -235,13 +236,13 @@ class TrainingJob(DataJob):
         saver = Saver(folder, description, progress)
         recorder = Recorder(folder, open_trackers(config, folder.path) if is_first else [])
         callbacks: list[Callback] = [ProgressBar()] if is_first and sys.stderr.isatty() else []
-        callbacks += [Reporter(), recorder, EarlyStopping(), *self._own_callbacks(), saver]
+        callbacks += [Reporter(), recorder, EarlyStopping(), *self.own_callbacks(), saver]
         callbacks += [Unfreezing(), FinalTest(recorder)]
         if self.options.profile:
             callbacks.append(Profiler(folder.path / "profile", *self.options.profile))
         return callbacks
 
-    def _own_callbacks(self) -> list[Callback]:
+    def own_callbacks(self) -> list[Callback]:
         return [
             make_plugin(callback.type, f"callbacks.{number}", Callback, **callback.options)
             for number, callback in enumerate(self.config.callbacks)

@@ -86,6 +86,10 @@ class Corpus:
         return self._column([index.shards for index in self.indexes])
 
     @property
+    def model_labelled(self) -> ndarray:
+        return self._column([index.model_labelled for index in self.indexes])
+
+    @property
     def weights(self) -> ndarray | None:
         if set(self.index_weights) == {1.0}:
             return None

@@ -8,6 +8,7 @@ keys.npy      a hash of its id
 identities.npy  a hash that stays the same when the list is reordered, or the corpus moved
 speakers.npy  a hash of its speaker, or 0
 shards.npy    a hash of the archive that holds its audio, or 0
+labelled.npy  whether a model wrote its text
 index.json    the version, what it was built from, the alphabet and the findings
 """
 
@@ -20,10 +21,10 @@ from typing import Any
 
 import numpy as np
 
-from asr.data.utterance import Audio, Utterance
+from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.errors import Finding
 
-VERSION = 2
+VERSION = 3
 
 
 def pack_record(utterance: Utterance) -> bytes:
@@ -84,12 +85,15 @@ class Index(Records):
             for name in ("seconds", "flags", "keys", "speakers", "shards")
         )
         self.identities = np.load(folder / "identities.npy", mmap_mode="r")
+        self.model_labelled = np.load(folder / "labelled.npy", mmap_mode="r")
         self.meta = json.loads((folder / "index.json").read_bytes())
         self.characters: dict[str, int] = self.meta["characters"]
         self.findings = [Finding(*fields) for fields in self.meta["findings"]]
 
     def __getitem__(self, position: int) -> Utterance:
         utterance = super().__getitem__(position)
+        if self.model_labelled[position]:
+            utterance = ModelLabelled(*utterance)
         suffix = f"-{position + 1}" if self._flags[position] else ""
         return utterance._replace(id=utterance.id + suffix, seconds=float(self.seconds[position]))
 

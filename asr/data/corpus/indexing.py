@@ -23,7 +23,7 @@ from asr.data.corpus.index import VERSION, Index, Records, pack_record
 from asr.data.hashing import digest
 from asr.data.readers.modules import is_bundled
 from asr.data.readers.source import Source
-from asr.data.utterance import Audio, Utterance
+from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.files import file_state
 from asr.text import normalise
 from asr.text.normalise import without_invisible
@@ -82,6 +82,7 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
     np.save(folder / "identities.npy", np.frombuffer(columns.identities, "<u8"))
     np.save(folder / "speakers.npy", columns.speakers)
     np.save(folder / "shards.npy", columns.shards)
+    np.save(folder / "labelled.npy", np.array(columns.model_labelled, bool))
     meta = {
         "version": VERSION,
         "reusable": source.reusable,
@@ -105,7 +106,8 @@ def _named(
     `tags` counts those of the texts as they were written.
     """
     config, with_invisible = source.text, []
-    for identifier, where, text, speaker, seconds, origin in utterances:
+    for utterance in utterances:
+        identifier, where, text, speaker, seconds, origin = utterance
         if "\0" in f"{identifier}{where.source}{text}{speaker}":
             source.reject(origin, "it holds a NUL character. Remove that.")
             continue
@@ -123,7 +125,8 @@ def _named(
             identifier = os.path.splitext(where.source.rpartition("/")[2])[0]  # noqa: PTH122
             identifier += f"-{where.offset_seconds:.2f}" if where.offset_seconds else ""
         text = normalise(text, config)
-        yield Utterance(identifier, where, text, speaker, seconds, origin or identifier), unnamed
+        kind = ModelLabelled if isinstance(utterance, ModelLabelled) else Utterance
+        yield kind(identifier, where, text, speaker, seconds, origin or identifier), unnamed
     if with_invisible:
         source.note(
             f"Invisible marks, such as zero-width spaces, are dropped from {len(with_invisible):,} "
@@ -152,6 +155,7 @@ class _Columns:
         self.seconds = array.array("d")
         self.ids = array.array("q")
         self.unnamed = array.array("b")
+        self.model_labelled = array.array("b")
         self.keys = array.array("I")
         self.speakers = array.array("I")
         self.shards = array.array("I")
@@ -185,6 +189,7 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
             columns.ids.append(hash(utterance.id))
             columns.keys.append(zlib.crc32(utterance.id.encode(errors="replace")))
             columns.unnamed.append(unnamed)
+            columns.model_labelled.append(isinstance(utterance, ModelLabelled))
             columns.identities += _identity(utterance, unnamed, root)
             columns.speakers.append(zlib.crc32(utterance.speaker.encode(errors="replace")))
             columns.shards.append(_shard(where) if where.place else 0)

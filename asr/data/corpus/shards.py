@@ -11,7 +11,7 @@ import soundfile
 from asr.data import audio
 from asr.data.corpus.corpus import Corpus
 from asr.data.readers.source import MissingSplit, Source
-from asr.data.utterance import Audio, Utterance
+from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.errors import InputError
 from asr.support.files import stored_json, write_atomically
 from asr.support.log import log
@@ -86,6 +86,8 @@ def _sample(utterance: Utterance) -> dict[str, bytes] | str:
     else:
         suffix, content = _encode_losslessly(samples, rate)
     details = {"id": utterance.id, "speaker": utterance.speaker, "duration": len(samples) / rate}
+    if isinstance(utterance, ModelLabelled):
+        details["labelled_by"] = "model"
     return {suffix: content, ".txt": utterance.text.encode(), ".json": json.dumps(details).encode()}
 
 

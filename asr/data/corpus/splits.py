@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from asr.config import CorpusConfig, DataConfig
 from asr.data.cache import cache_root
-from asr.data.corpus import holdout
+from asr.data.corpus import exclusion, holdout
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.everything import read_everything
 from asr.data.corpus.holdout import Holdout, Traces
@@ -92,6 +92,10 @@ class Splits:
         """
         corpus = self.whole(split)
         self._apply_on_error(split, corpus.findings)
+        if split == "train" and self.config.exclude:
+            corpus = self._without_excluded(corpus, Path(self.config.exclude))
+        elif split == "validation":
+            self.check_fit_to_validate(split)
         if training:
             corpus = self._within_limits(corpus.select(~np.isnan(corpus.seconds)))
         if not len(corpus):
@@ -100,6 +104,21 @@ class Splits:
                 "Run asr.check on this config to see why, or name its files in data.splits."
             )
         return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
+
+    def check_fit_to_validate(self, split: str) -> None:
+        if finding := self.model_labels_in(split):
+            raise InputError(str(finding))
+
+    def model_labels_in(self, split: str) -> Finding | None:
+        corpus = self.whole(split)
+        if not len(positions := corpus.model_labelled.nonzero()[0]):
+            return None
+        message = (
+            f"a model labelled it, as it did {len(positions):,} texts of the {label(split)} split "
+            "in all. Scores on them measure agreement with that model, and not errors. Add them "
+            'to data.mix instead, or correct them and remove their "labelled_by".'
+        )
+        return Finding("model-labelled", corpus[positions[0]].origin, message)
 
     def each_once(self, corpus: Corpus, split: str) -> Corpus:
         single = corpus.without_repeats()
@@ -125,8 +144,8 @@ class Splits:
             return train + validation if config.train_on_validation else train, validation
         pool = train if validation is None else train + validation
         if not self.holdout.unit:
-            self.holdout = self._choose_holdout(pool)
-        held = self.holdout.mask(pool)
+            self.holdout = self._choose_holdout(self._fit_to_hold_out(pool))
+        held = self.holdout.mask(pool) & ~pool.model_labelled
         if config.folds:
             self._say(
                 f"Fold {config.fold} holds out {held.sum():,} utterances, by {self.holdout.unit}."
@@ -140,6 +159,14 @@ class Splits:
             self._say("There is no validation split, and too little audio to hold any out.")
         validation = Corpus(pool.indexes, None, held.nonzero()[0])
         return pool if config.train_on_validation else pool.select(~held), validation
+
+    def _fit_to_hold_out(self, pool: Corpus) -> Corpus:
+        if len(pool) and pool.model_labelled.all():
+            raise InputError(
+                f"A model labelled all of {self.config.data_path}, so none of it can be held out "
+                "for validation. Make transcribed speech data.data_path, and add this to data.mix."
+            )
+        return pool.select(~pool.model_labelled)
 
     def _choose_holdout(self, pool: Corpus) -> Holdout:
         config, stored = self.config, self.stored
@@ -201,6 +228,12 @@ class Splits:
                 f"Skipping {len(faults):,} faulty entries of the {label(split)} split:"
                 f"{listed}{rest}"
             )
+
+    def _without_excluded(self, corpus: Corpus, path: Path) -> Corpus:
+        is_excluded, unknown = exclusion.find(corpus, exclusion.read_ids(path))
+        rest = f" It has no {shortlist(unknown)}, which the list names too." if unknown else ""
+        self._say(f"{path} leaves out {is_excluded.sum():,} utterances of the train split.{rest}")
+        return corpus.select(~is_excluded)
 
     def _within_limits(self, corpus: Corpus) -> Corpus:
         seconds = corpus.seconds

@@ -8,7 +8,7 @@ from typing import Any
 from asr.data.readers.segments import Cutter, Layout, as_seconds
 from asr.data.readers.source import Source
 from asr.data.readers.tables import read_rows
-from asr.data.utterance import Utterance
+from asr.data.utterance import ModelLabelled, Utterance
 
 # The first name that a list has wins. SpeechBrain's own come first, as its lists have many others.
 _NAMES = {
@@ -22,6 +22,7 @@ _NAMES = {
     "start": "start start_time",
     "end": "end stop end_time",
     "channel": "channel channel_selector",
+    "labelled_by": "labelled_by",
 }
 
 
@@ -78,7 +79,8 @@ def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterat
                 continue
             name, speaker = as_name(cells.get("id")), as_name(cells.get("speaker"))
             seconds = as_seconds(cells.get("duration"))
-            yield Utterance(name, where, str(text), speaker, seconds, origin)
+            kind = kind_labelled_by(cells.get("labelled_by"))
+            yield kind(name, where, str(text), speaker, seconds, origin)
     cutter.note()
 
 
@@ -91,6 +93,10 @@ def choose_columns(names: Iterable[str], source: Source, path: Path) -> Layout:
                 f"{' or '.join(found[role][1:])}. data.columns chooses."
             )
     return {role: candidates[0] for role, candidates in found.items() if candidates}
+
+
+def kind_labelled_by(value: Any) -> type[Utterance]:
+    return ModelLabelled if value == "model" else Utterance
 
 
 def as_name(value: Any) -> str:

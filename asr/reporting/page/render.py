@@ -1,34 +1,25 @@
-"""Fill the page's template. Jinja escapes every value, and the page holds no script."""
+"""What the report's template is given."""
 
-import base64
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from asr.config.load import flatten
 from asr.reporting import comparison
 from asr.reporting.page import plots
 from asr.reporting.page.model import Run
+from asr.reporting.page.templates import fill
 from asr.reporting.records import best_validation
 from asr.reporting.timing import fallbacks
 from asr.support.errors import InputError
-from asr.text.mistakes import AlignedPair
 
 _CHANGED = 3
 
 
 def render(runs: Sequence[Run]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"data_url": _data_url, "number": _number, "wrong": _wrong}
-    return environment.get_template("page.html").render(
+    return fill(
+        "page.html",
         runs=runs,
         differences=_differences(runs),
         comparisons=list(_comparisons(runs)),
@@ -82,19 +73,6 @@ def _words_say_little(runs: Sequence[Run]) -> bool:
     return min((best["validation"]["wer"] for best in bests), default=0) > 100 / 3
 
 
-def _wrong(words: list[list[AlignedPair]]) -> int:
-    return sum(said != heard for word in words for said, heard in word)
-
-
 def _fallbacks(run: Run) -> list[str]:
     epochs = [record["ranks"] for record in run.records if record.get("ranks")]
     return fallbacks(epochs[-1] if epochs else [])
-
-
-def _data_url(content: str | bytes, kind: str = "image/svg+xml") -> str:
-    encoded = base64.b64encode(content.encode() if isinstance(content, str) else content)
-    return f"data:{kind};base64,{encoded.decode()}"
-
-
-def _number(value: Any, places: int = 2) -> str:
-    return f"{value:,.{places}f}" if isinstance(value, int | float) else "–"

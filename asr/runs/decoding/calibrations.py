@@ -18,7 +18,7 @@ _SAMPLED = 64  # Values of each parameter.
 
 
 def save(run: Path, system: nn.Module, beam: bool, calibration: Calibration) -> None:
-    own = {"weights": _fingerprint(system), **calibration._asdict()}
+    own = {"weights": fingerprint(system), **calibration._asdict()}
     stored = _read(run) | {"version": FORMAT_VERSION, _key(beam): own}
     write_output(run / _NAME, as_json(stored, indent=2))
 
@@ -29,7 +29,7 @@ def load(run: Path, system: nn.Module, beam: bool, quietly: bool = False) -> Cal
         return None
     with stored_json(run / _NAME, FORMAT_VERSION) as stored:
         own = stored.get(_key(beam))
-        if own and own["weights"] == _fingerprint(system):
+        if own and own["weights"] == fingerprint(system):
             return Calibration.of(own["bias"], own["coefficients"])
     if not quietly:
         other = "other weights" if own else "the best path" if beam else "a beam search"
@@ -51,6 +51,6 @@ def _read(run: Path) -> dict[str, Any]:
         return stored
 
 
-def _fingerprint(system: nn.Module) -> str:
+def fingerprint(system: nn.Module) -> str:
     samples = [values.flatten()[:_SAMPLED] for _, values in sorted(system.named_parameters())]
     return hashlib.sha256(torch.cat(samples).float().numpy(force=True).tobytes()).hexdigest()[:24]

@@ -1,8 +1,9 @@
 """Decorators that compile with numba, and keep its threads in step with PyTorch's."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -70,6 +71,23 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
+
+
+@contextlib.contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Put the thread counts of PyTorch and numba back afterwards."""
+    global _numba_threads
+    torch_threads, numba_threads = torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS
+    with contextlib.suppress(ValueError):  # It has no pool yet, and asking would start one.
+        numba.threading_layer()
+        numba_threads = numba.get_num_threads()
+    try:
+        yield
+    finally:
+        if _numba_threads:
+            numba.set_num_threads(numba_threads)
+            _numba_threads = numba_threads
+        torch.set_num_threads(torch_threads)
 
 
 def _match_threads() -> None:

@@ -1,0 +1,1 @@
+"""Training and evaluating as calls from Python."""

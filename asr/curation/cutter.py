@@ -1,0 +1,54 @@
+"""Cut a run of timed words into utterances, at its longest pauses and at the ends of sentences."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from asr.text.transcripts import Word
+
+# A token's frames lie inside its sound, so an utterance takes in this much of each pause around it.
+_MARGIN_SECONDS = 0.5
+_LONGEST_PAUSE, _SHORT_SECONDS = 2.0, 4.0
+
+
+class Cut(NamedTuple):
+    words: slice
+    start: float  # Seconds.
+    end: float
+
+
+def cut(
+    words: Sequence[Word],
+    sentence_ends: Sequence[bool],
+    bounds: tuple[float, float],
+    longest: float,
+) -> list[Cut]:
+    """The cuts of least cost, within `bounds`. Only one word alone may exceed `longest`."""
+    middles = [(one.end + other.start) / 2 for one, other in zip(words, words[1:])]  # noqa: RUF007
+    limits = [bounds[0], *middles, bounds[1]]
+    starts = [max(word.start - _MARGIN_SECONDS, at) for word, at in zip(words, limits)]
+    ends = [min(word.end + _MARGIN_SECONDS, at) for word, at in zip(words, limits[1:])]
+    pauses = [other.start - one.end for one, other in zip(words, words[1:])]  # noqa: RUF007
+    costs, firsts = [0.0], [0]  # Of cutting the first so many words, and where the last cut starts.
+    for last in range(len(words)):
+        best, choice = math.inf, last
+        for first in range(last, -1, -1):
+            seconds = ends[last] - starts[first]
+            if first < last and (seconds > longest or pauses[first] > _LONGEST_PAUSE):
+                break
+            cost = costs[first] + 2 * max(1 - seconds / min(_SHORT_SECONDS, longest), 0) ** 2
+            cost += _cost_of_cutting(pauses[first - 1], sentence_ends[first - 1]) if first else 0
+            best, choice = min((best, choice), (cost, first))
+        costs.append(best)
+        firsts.append(choice)
+    cuts, end = [], len(words)
+    while end:
+        first = firsts[end]
+        cuts.append(Cut(slice(first, end), round(starts[first], 3), round(ends[end - 1], 3)))
+        end = first
+    return cuts[::-1]
+
+
+def _cost_of_cutting(pause: float, ends_sentence: bool) -> float:
+    """Below 0 from about half a second, or at a sentence's end; steep where speech runs on."""
+    return 0.75 - 1.5 * min(pause, 1) + 3 * math.exp(-max(pause, 0) / 0.08) - 1.25 * ends_sentence

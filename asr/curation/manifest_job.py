@@ -1,0 +1,249 @@
+"""Turn recordings into a manifest, on any number of ranks, and continue after a kill."""
+
+import argparse
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from asr.curation.journal import Journal, PartResult
+from asr.data import audio
+from asr.data.hashing import digest
+from asr.data.utterance import Audio
+from asr.distributed.group import Group
+from asr.distributed.signals import Stopped, StopRequest
+from asr.inference.recognizer import Recognizer
+from asr.inference.recordings import check_is_file, find_files
+from asr.support import cli
+from asr.support.errors import InputError
+from asr.support.files import as_json, file_state, refuse_to_replace, write_output
+from asr.support.log import clock, log
+from asr.support.parallel import parallel_map
+from asr.support.progress import with_progress
+
+_SHORTEST_SECONDS = 0.5
+_FAULTS_SHOWN = 20
+
+Counts = collections.defaultdict[str, float]
+
+
+class Part(NamedTuple):
+    """A recording, or a stretch of one, that is done whole or not at all."""
+
+    path: str  # Absolute.
+    name: str  # What the ids of its utterances start with.
+    speaker: str
+    seconds: float  # Of the whole recording.
+    key: str  # Changes with all that the part's result is made from.
+    number: int = 0
+    num_parts: int = 1
+
+
+@dataclass(frozen=True)
+class ManifestOptions:
+    run: Path
+    files: Sequence[str]
+    output: Path
+    overwrite: bool
+    min_score: float
+    max_seconds: float
+    recognizer: dict[str, Any]  # The arguments of `Recognizer.load`.
+
+    @classmethod
+    def from_flags(cls, run: Path, args: argparse.Namespace, beam: bool | None) -> Self:
+        if args.min_score > 1:
+            raise InputError(f"--min_score is {args.min_score:g}. Give a score from 0 to 1.")
+        recognizer = cli.recognizer_options(args) | {"beam": beam}
+        limits = args.min_score, args.max_seconds
+        return cls(run, args.files, args.output, args.overwrite, *limits, recognizer)
+
+
+class ManifestJob:
+    task = ""  # Its name in the progress bar.
+
+    def __init__(self, options: ManifestOptions) -> None:
+        self.options, self._journal = options, Journal(options.output)
+        self._recognizer: Recognizer | None = None
+        self._faults: list[str] = []
+
+    def parts_of(self, whole: Part) -> list[Part]:
+        raise NotImplementedError
+
+    def grouped(self, parts: list[Part]) -> list[list[Part]]:
+        """What a rank takes at once."""
+        return [[part] for part in parts]
+
+    def work(self, recognizer: Recognizer, parts: list[Part]) -> list[PartResult | InputError]:
+        raise NotImplementedError
+
+    def left_out(self, counts: Counts) -> Iterator[str]:
+        """What of the input became no utterance at all."""
+        raise NotImplementedError
+
+    def settings(self) -> list[object]:
+        return [self.task, self.options.max_seconds]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recognizer": None}
+
+    def _load(self, device: object) -> Recognizer:
+        arguments: dict[str, Any] = self.options.recognizer | {"device": device}
+        return Recognizer.load(self.options.run, **arguments)
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        options = self.options
+        if options.output.is_dir():
+            raise InputError(f"--output {options.output} is a folder. Name a file in it.")
+        if not self._journal.exists():  # Or the manifest is this job's own, of an earlier try.
+            refuse_to_replace([options.output], options.overwrite)
+        self._parts = self._find_parts()
+        if not self._parts:
+            raise self._error_for(self._faults)
+        self._recognizer = self._load("cpu")
+        self.check(self._recognizer)
+        self._fingerprint = self._recognizer.fingerprint()
+        with self._journal.opened(digest(self._fingerprint, self.settings()), options.overwrite):
+            done = self._journal.places()
+            groups = [[p for p in own if p.key not in done] for own in self.grouped(self._parts)]
+            self._groups = list(filter(None, groups))
+            if count := sum(part.key in done for part in self._parts):
+                log.info(f"Continuing: {count:,} of {len(self._parts):,} parts are done already.")
+            yield
+
+    def check(self, recognizer: Recognizer) -> None:
+        """Raise what would spoil every part."""
+
+    def _find_parts(self) -> list[Part]:
+        files = {os.path.abspath(path): name for path, name in find_files(self.options.files)}  # noqa: PTH100
+        top = Path(os.path.commonpath([Path(path).parent for path in files]))
+        stems = collections.Counter(Path(path).with_suffix("") for path in files if Path(path).name)
+
+        def parts_of_file(path: str) -> list[Part] | InputError:
+            try:
+                check_is_file(path)
+                seconds, inside = (
+                    audio.probe(Audio(path), math.inf).seconds,
+                    Path(path).relative_to(top),
+                )
+                name = inside if stems[Path(path).with_suffix("")] > 1 else inside.with_suffix("")
+                speaker = "/".join(files[path].parts[:-1][:1])  # As in a folder corpus.
+                key = digest(path, file_state(path)[:2])
+                return self.parts_of(Part(path, str(name), speaker, seconds, key))
+            except InputError as error:
+                return error
+
+        parts = []
+        for found in parallel_map(parts_of_file, files, len(files), "Opening the recordings"):
+            if isinstance(found, InputError):
+                self._faults.append(str(found))
+            else:
+                parts += found
+        return parts
+
+    def run(self, group: Group, stop: StopRequest) -> None:
+        recognizer, self._recognizer = self._recognizer, None
+        if not recognizer or group.device.type != "cpu":
+            recognizer = self._load(group.device)
+        if recognizer.fingerprint() != self._fingerprint:
+            raise InputError(f"{self.options.run} has just changed. Use a copy of it.")
+
+        def get_on() -> None:
+            group.pulse.arrive()
+            if stop.number:
+                raise Stopped(stop.number)
+
+        recognizer.call_before_each_batch(get_on)
+        faults: list[str] = []
+        with group.watched():
+            with contextlib.suppress(Stopped):
+                self._do_share(recognizer, group, get_on, faults)
+            if stop.number and group.store:  # The other ranks then take no more.
+                group.store.add("manifest/next", len(self._groups))
+            ends = group.all_gather((stop.number, faults))
+        if numbers := [number for number, _ in ends if number]:
+            log.info("Stopped. The same command continues from here.")
+            raise Stopped(numbers[0])
+        if group.rank == 0:
+            self._finish(self._faults + sorted(fault for _, own in ends for fault in own))
+
+    def _do_share(
+        self, recognizer: Recognizer, group: Group, get_on: Callable[[], None], faults: list[str]
+    ) -> None:
+        """A rank takes the next group when it is free, so that none waits for a slow one."""
+        take: Callable[[], int] = itertools.count(1).__next__
+        if group.store:
+            take = functools.partial(group.store.add, "manifest/next", 1)
+        own, total = take(), len(self._groups)
+        for number in with_progress(range(1, total + 1), self.task, total, group.rank == 0):
+            if number == own:
+                get_on()
+                parts, done = self._groups[number - 1], {}
+                for part, result in zip(parts, self.work(recognizer, parts)):
+                    if isinstance(result, PartResult):
+                        done[part.key] = result
+                    else:
+                        named = "" if part.path in str(result) else f"{part.path}: "
+                        faults.append(f"{named}{result}")
+                self._journal.add(done)
+                own = take()
+
+    def _finish(self, faults: list[str]) -> None:
+        options, counts = self.options, Counts(float)
+        write_output(options.output, self._lines(counts))
+        print(
+            f"{options.output} has {counts['kept']:,.0f} utterances: "
+            f"{clock(counts['kept_seconds'])} of {clock(counts['seconds'])} of audio."
+        )
+        for kind, reason in [
+            ("unsure", f"with a score below {options.min_score:g}"),
+            ("misfit", f"under {_SHORTEST_SECONDS:g} s or over {options.max_seconds:g} s"),
+        ]:
+            if counts[kind]:
+                amount = f"{counts[kind]:,.0f} utterances ({counts[f'{kind}_seconds']:,.1f} s)"
+                print(f"Left out: {amount} {reason}.")
+        for line in self.left_out(counts):
+            print(f"Left out: {line}.")
+        if faults:
+            again = "Mend or remove them, and the same command does only what is missing."
+            raise InputError(f"{self._error_for(faults)}\n{again}")
+        if counts["missing"]:
+            raise InputError(
+                f"{self._journal.folder} lacks some ranks' work. Give all one storage."
+            )
+        self._journal.remove()
+
+    def _lines(self, counts: Counts) -> Iterator[str]:
+        results = self._journal.read(part.key for part in self._parts)
+        for part, result in zip(self._parts, results):
+            counts["seconds"] += part.seconds / part.num_parts
+            if not result:
+                counts["missing"] += 1
+                continue
+            for note in result.notes:
+                log.info(f"{part.path}: {note}")
+            for name, count in result.counts.items():
+                counts[name] += count
+            for row in result.rows:
+                fits = _SHORTEST_SECONDS <= row["duration"] <= self.options.max_seconds
+                is_sure = row["score"] >= self.options.min_score
+                kind = "misfit" if not fits else "kept" if is_sure else "unsure"
+                counts[kind] += 1
+                counts[f"{kind}_seconds"] += row["duration"]
+                if kind == "kept":
+                    name = f"{part.name}-{round(1000 * row['offset']):08}"
+                    speaker = {"speaker": part.speaker} if part.speaker else {}
+                    yield as_json({"id": name, "audio": part.path, **row, **speaker})
+
+    @staticmethod
+    def _error_for(faults: list[str]) -> InputError:
+        distinct = list(dict.fromkeys(faults))
+        more = len(distinct) - _FAULTS_SHOWN
+        rest = [f"{more:,} more recordings are faulty."] if more > 0 else []
+        return InputError("\n".join(distinct[:_FAULTS_SHOWN] + rest))

@@ -1,0 +1,68 @@
+"""Cut long recordings and their texts into utterances."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from asr.curation.cutter import cut
+from asr.curation.journal import PartResult
+from asr.curation.manifest_job import Counts, ManifestJob, ManifestOptions, Part
+from asr.data.hashing import digest
+from asr.inference.coverage import Stretch
+from asr.inference.recognizer import Recognizer
+from asr.inference.recordings import read_known_text, text_beside
+from asr.support.errors import InputError
+from asr.text.transcripts import Word, join_words
+
+
+class SegmentJob(ManifestJob):
+    task = "Segmenting"
+
+    def __init__(self, options: ManifestOptions, text: Path | None) -> None:
+        super().__init__(options)
+        self._text = text
+
+    def _text_of(self, part: Part) -> str:
+        path = self._text or text_beside(part.path)
+        if not (text := read_known_text(path)).strip():
+            raise InputError(f"{path} has no text. Write in it what {part.path} says.")
+        return text
+
+    def parts_of(self, whole: Part) -> list[Part]:
+        return [whole._replace(key=digest(whole.key, self._text_of(whole)))]
+
+    def work(self, recognizer: Recognizer, parts: list[Part]) -> list[PartResult | InputError]:
+        (part,) = parts
+        try:
+            alignment = recognizer.find_spoken(part.path, self._text_of(part))
+        except InputError as error:
+            return [error]
+        rows = [row for stretch in alignment.stretches for row in self._rows(stretch, part)]
+        counts = {
+            "untranscribed": sum(end - start for start, end in alignment.untranscribed),
+            "unspoken": alignment.num_unspoken,
+            "unspellable": len(alignment.unspellable),
+        }
+        return [PartResult(rows, counts, list(alignment.omissions()))]
+
+    def _rows(self, stretch: Stretch, part: Part) -> Iterator[dict[str, Any]]:
+        known = stretch.words
+        words = [Word(word.text, *place) for word, place in zip(known, stretch.places)]
+        earliest = max((stretch.after + words[0].start) / 2, 0)
+        latest = min((words[-1].end + stretch.before) / 2, part.seconds)
+        ends = [word.ends_sentence for word in known]
+        for own, start, end in cut(words, ends, (earliest, latest), self.options.max_seconds):
+            text = join_words(words[own], [word.spaced for word in known[own]])
+            yield {
+                "offset": start,
+                "duration": round(end - start, 3),
+                "text": text,
+                "score": round(math.exp(-max(sum(stretch.regrets[own]), 0) / len(text)), 4),
+                "original": "".join(word.original for word in known[own]).strip(),
+            }
+
+    def left_out(self, counts: Counts) -> Iterator[str]:
+        yield f"{counts['untranscribed']:,.1f} s of speech that the text lacks"
+        yield f"{counts['unspoken']:,.0f} words of text that are not spoken"
+        yield f"{counts['unspellable']:,.0f} words that the run cannot spell, with their speech"

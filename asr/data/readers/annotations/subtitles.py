@@ -1,0 +1,132 @@
+"""SubRip and WebVTT subtitles, by way of srt and webvtt-py. Only what is said stays in a cue."""
+
+import html
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from asr.data.readers.annotations.tier import Annotation, Tier
+from asr.support.errors import InputError
+from asr.support.files import read_text
+from asr.support.imports import import_extra
+from asr.text.scripts import joins_without_space
+
+_VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^>]+)>")
+# Other words in angle brackets, such as <unk>, are tags of the text.
+_MARKUP = re.compile(
+    r"<rt>.*?(?:</rt>|(?=</ruby>))"  # A reading aid above the text.
+    r"|</?(?:b|i|u|s|c|v|em|strong|font|span|lang|ruby)(?:[.\s][^>]*)?>"
+    r"|<[\d:.]+>"  # A word's time.
+    r"|\{\\[^}]*\}|\{/?[biu]\}|\{[A-Za-z]:[^}]*\}"  # SubStation's and MicroDVD's styles.
+    r"|[♪♫♬♩]",
+    re.IGNORECASE,
+)
+_LINE_BREAK = re.compile(r"\n|\\[Nn]|<br\s*/?>", re.IGNORECASE)
+_TURN = re.compile(r"^(?:[-‐–—](?!\d)|>>+)\s*")
+_NAME = re.compile(r"^(\w[\w .'-]{1,24}):(?:\s+|$)")
+_DESCRIPTION = re.compile(r"^\([^()]*\)\s*")
+_TIMES = re.compile(r"\s*[\d:,.]*\d:\d[\d:,.]*\s*[-–—]+ ?>|.*-->.*\d:\d")
+
+
+class _Cue(NamedTuple):
+    start: float
+    end: float
+    content: str
+
+
+def read_subtitles(path: Path, name: str = "subtitles") -> Tier:
+    text = re.sub(r"(?m)[ \t]+$", "", read_text(path))
+    is_vtt = text.lstrip().startswith("WEBVTT") or path.suffix.lower() == ".vtt"
+    timed = [number for number, line in enumerate(text.split("\n"), 1) if _TIMES.match(line)]
+    cues = _vtt_cues(path, text) if is_vtt else _srt_cues(path, text)
+    if len(cues) < len(timed):  # Both libraries pass over a cue whose times they cannot read.
+        raise _unreadable(path, text, timed, is_vtt)
+    lines = [_lines_of(cue.content) for cue in cues]
+    notes = []
+    if _are_rolling(lines):
+        notes.append("Where each cue repeats the line before it, that line is read once.")
+        pairs = itertools.pairwise([[], *lines])
+        lines = [own[1:] if own[:1] == before[-1:] else own for before, own in pairs]
+    has_lower_case = any(letter.islower() for own in lines for letter in "".join(own))
+    annotations = []
+    for number, cue, own in zip(itertools.chain(timed, itertools.repeat(0)), cues, lines):
+        said, names = _spoken(own, has_lower_case)
+        if said != _joined(own):
+            notes.append("In subtitles, a dash, a NAME: or a (sound) that opens a line is no text.")
+        voices = {html.unescape(voice).strip() for voice in _VOICE.findall(cue.content)} or names
+        if said:
+            speaker = "+".join(sorted(voices))
+            annotations.append(Annotation(*cue[:2], said, speaker, f"{path}, line {number}"))
+    return Tier(name, path, annotations, notes=list(dict.fromkeys(notes)))
+
+
+def _srt_cues(path: Path, text: str) -> list[_Cue]:
+    srt = import_extra("srt", "annotations", f"Reading {path}")
+    try:
+        cues = list(srt.parse(text.strip()))
+    except srt.SRTParseError as error:
+        number = text.count("\n", 0, len(text) - len(text.lstrip()) + error.expected_start) + 1
+        raise InputError(
+            f"{path}, line {number}: no cue starts here. Write a number, then times such as "
+            "00:00:01,500 --> 00:00:03,000."
+        ) from None
+    return [_Cue(cue.start.total_seconds(), cue.end.total_seconds(), cue.content) for cue in cues]
+
+
+def _vtt_cues(path: Path, text: str) -> list[_Cue]:
+    webvtt = import_extra("webvtt", "annotations", f"Reading {path}")
+    if not text.lstrip().startswith("WEBVTT"):
+        raise InputError(f"{path} does not start with WEBVTT. Add that line, or name it .srt.")
+    # YouTube leaves a line of only a space before a cue's text.
+    text = re.sub(r"(-->.*\n)\n+(?!\n|.*-->|.*\n.*-->|NOTE\b)", r"\1", text.lstrip())
+    try:
+        cues = webvtt.from_string(text).captions
+    except (webvtt.errors.MalformedCaptionError, ValueError):
+        return []
+    return [
+        _Cue(
+            cue.start_time.in_milliseconds() / 1e3,
+            cue.end_time.in_milliseconds() / 1e3,
+            cue.raw_text,
+        )
+        for cue in cues
+    ]
+
+
+def _unreadable(path: Path, text: str, timed: list[int], is_vtt: bool) -> InputError:
+    clock = r"(\d+:)?[0-5]\d:[0-5]\d\.\d{3}" if is_vtt else r"\d+:\d+:\d+[,.]\d+"
+    lines, right = text.split("\n"), re.compile(rf"{clock} --> {clock}(?!\S)")
+    number = next((number for number in timed if not right.match(lines[number - 1])), timed[0])
+    example = "00:00:01,500 --> 00:00:03,000".replace(",", "." if is_vtt else ",")
+    return InputError(f"{path}, line {number}: these times cannot be read. Write {example}.")
+
+
+def _lines_of(content: str) -> list[str]:
+    lines = (html.unescape(_MARKUP.sub("", line)) for line in _LINE_BREAK.split(content))
+    return [line for line in (" ".join(line.split()) for line in lines) if line]
+
+
+def _are_rolling(lines: list[list[str]]) -> bool:
+    """Live and automatic captions scroll: a line comes again, above the next."""
+    pairs = [(before, own) for before, own in itertools.pairwise(lines) if len(own) > 1]
+    return sum(own[:1] == before[-1:] for before, own in pairs) > len(pairs) / 2
+
+
+def _spoken(lines: list[str], has_lower_case: bool) -> tuple[str, set[str]]:
+    """What is said, and by whom. A name shows only as capitals in a file that has small letters."""
+    said, names = [], set()
+    for line in lines:
+        line = _TURN.sub("", line)
+        if (name := _NAME.match(line)) and name[1].isupper() and has_lower_case:
+            names.add(name[1])
+            line = line[name.end() :]
+        said.append(_DESCRIPTION.sub("", line))
+    return _joined(said), names
+
+
+def _joined(lines: list[str]) -> str:
+    text = ""
+    for line in filter(None, lines):
+        text += line if not text or joins_without_space(text, line) else f" {line}"
+    return text

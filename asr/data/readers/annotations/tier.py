@@ -1,0 +1,76 @@
+"""What every kind of annotation file is read as, and the choice among its tiers."""
+
+import fnmatch
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from asr.support.errors import InputError, shortlist
+
+# Tiers that share more of their time describe the same speech, where two speakers would take turns.
+_MOST_SHARED = 0.5
+_NO_ONE = {
+    *("default", "text", "tx", "transcript", "transcription", "ortho", "orthography", "speech"),
+    *("word", "words", "phrase", "phrases", "sentence", "sentences", "utterance", "utterances"),
+}
+
+
+class Annotation(NamedTuple):
+    start: float  # Seconds.
+    end: float
+    text: str
+    speaker: str
+    origin: str
+
+
+class Tier(NamedTuple):
+    name: str
+    path: Path
+    annotations: list[Annotation]  # Those with a text.
+    is_dependent: bool = False  # Whether it comments on another, as a translation does.
+    notes: Sequence[str] = ()  # What the log should say of how it was read.
+
+
+def speaker_named(tier: str) -> str:
+    """`tx@Ann` and `Ann - words` are Ann's, and a name such as `transcript` is no one's."""
+    name, _, kind = tier.rpartition("@")[2].partition(" - ")
+    name = name if kind in ("words", "phones") else tier.rpartition("@")[2]
+    return "" if name.lower() in _NO_ONE else name
+
+
+def choose_tiers(tiers: Sequence[Tier], patterns: Sequence[str], fix: str) -> list[Tier]:
+    """Those that the patterns name; without any, those that depend on no other."""
+    names = shortlist((repr(tier.name) for tier in tiers), 20)
+    if patterns:
+        chosen = [tier for tier in tiers if any(_matches(tier.name, one) for one in patterns)]
+        if tiers and not chosen:
+            wanted = " or ".join(map(repr, patterns))
+            raise InputError(f"{tiers[0].path} has no tier {wanted}, only {names}. {fix}")
+        return chosen
+    written = [tier for tier in tiers if tier.annotations]
+    chosen = [tier for tier in written if not tier.is_dependent] or written
+    for first, second in itertools.combinations(chosen, 2):
+        if _shared_seconds(first, second) > _MOST_SHARED * max(_seconds(first), _seconds(second)):
+            raise InputError(
+                f"{first.path}: the tiers {first.name!r} and {second.name!r} cover the same "
+                f"speech, so one may be a translation or phones. Its tiers are {names}. {fix}"
+            )
+    return chosen
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _seconds(*tiers: Tier) -> float:
+    """The time that any of their annotations covers."""
+    total, reached = 0.0, 0.0
+    for start, end in sorted(own[:2] for tier in tiers for own in tier.annotations):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+def _shared_seconds(first: Tier, second: Tier) -> float:
+    return _seconds(first) + _seconds(second) - _seconds(first, second)

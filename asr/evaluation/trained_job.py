@@ -1,0 +1,112 @@
+"""What the jobs share that run a trained system over one split."""
+
+import io
+from pathlib import Path
+
+import torch
+
+from asr.config import Config
+from asr.config.load import differences
+from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.corpus.splits import LostHoldout
+from asr.data.dataset import Data
+from asr.data.epochs import plan_evaluation
+from asr.data.readers.source import MissingSplit
+from asr.distributed import device
+from asr.distributed.group import Group
+from asr.distributed.jobs import DataJob
+from asr.distributed.signals import StopRequest
+from asr.evaluation.scoring import Scorer
+from asr.models.registry import model_entry
+from asr.runs import holdout_file
+from asr.runs.weights import load_weights, read_preferred, serialise
+from asr.support.errors import InputError
+from asr.support.log import log
+from asr.system import components
+from asr.system.config import load_config
+from asr.system.feeding import DataFault
+from asr.system.sizing import with_fitting_limit
+from asr.system.system import System
+from asr.text import Preprocessor
+
+_DATA_ADVICE = "To score all of another corpus, give it as --data."
+_SPLIT_ADVICE = "Leave --split out to score all."
+# The keys of `data` that decide which utterances a split has.
+_CHOOSING = ("data_path", "splits", "audio_root", "columns", "tiers", "num_samples", "fold")
+
+
+class TrainedJob(DataJob):
+    def __init__(self, config: Config, folder: Path, split: str, is_new_corpus: bool) -> None:
+        if model_entry(config).raw_audio():  # A cache of its states would save only one pass.
+            data = config.data.model_copy(update={"cache_features": False})
+            config = config.model_copy(update={"data": data})
+        super().__init__(config)
+        self.folder, self.split, self.is_new_corpus = folder, split, is_new_corpus
+        self.is_other_data = is_new_corpus or _is_other_data(config, folder, split)
+        self._holdout: Holdout | Traces | None = holdout_file.load(folder)
+
+    def open_data(self) -> Data:
+        saved = Preprocessor.load(self.folder) if (self.folder / "text.json").exists() else None
+        if not saved and self.is_new_corpus and not self.config.data.tokens:
+            raise InputError(
+                f"{self.folder} does not store its tokens, and another corpus would give others. "
+                "Set data.tokens to a file that lists them."
+            )
+        return components.open_data(self.config, saved, self._holdout)
+
+    def open_splits(self, data: Data) -> None:
+        data.examples(self.split)
+
+    def open_scored_data(self) -> None:
+        try:
+            self.open_splits(self.data)
+        except MissingSplit as error:
+            advice = _SPLIT_ADVICE if self.is_new_corpus else _DATA_ADVICE
+            raise InputError(f"{error} {advice}") from None
+        except LostHoldout:
+            if not self.is_other_data:
+                raise
+            self._holdout = self._data = None  # It is another corpus, with a holdout of its own.
+            self.open_splits(self.data)
+        if self.is_other_data and self.data.splits and self.data.splits.holdout.unit:
+            log.info(_DATA_ADVICE)
+
+    def read_weights(self, best: bool) -> System:
+        """Keep them for the ranks, since a run in progress may replace the files."""
+        weights, self._origin = read_preferred(self.folder, best)
+        self._weights = serialise(weights).tobytes()
+        return self.system_with(weights)
+
+    def system_with(self, weights: dict[str, torch.Tensor]) -> System:
+        system = System(self.config, self.data.preprocessor)
+        load_weights(system, weights, self._origin)
+        return system
+
+    def system_and_scorer(self, group: Group, stop: StopRequest) -> tuple[System, Scorer]:
+        weights = torch.load(io.BytesIO(self._weights), weights_only=True)
+        system, config = self.system_with(weights).to(group.device), self.config
+        if config.optim.max_seconds_per_rank == "auto":
+            batches = plan_evaluation(self.data, config, self.split, None, group.rank, group.size)
+            config = with_fitting_limit(config, system.eval(), batches, group, training=False)
+        return system, Scorer(config, self.data, group, stop)
+
+    def run(self, group: Group, stop: StopRequest) -> None:
+        try:
+            with device.using_tf32(self.config.optim.tf32):
+                self.score(group, stop)
+        except DataFault as fault:
+            raise fault.error from None
+
+    def score(self, group: Group, stop: StopRequest) -> None:
+        raise NotImplementedError
+
+
+def _is_other_data(config: Config, run: Path, split: str) -> bool:
+    if "/" in split:
+        return True
+    try:
+        saved = load_config(run / "config.json")
+    except InputError:
+        return False
+    changes = differences(saved.data.model_dump(), config.data.model_dump())
+    return any(key.startswith(_CHOOSING) for key in changes)

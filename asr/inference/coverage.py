@@ -1,0 +1,160 @@
+"""An alignment: which words of a text were found, and what of text and speech is left over."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy import ndarray
+
+from asr.inference.aligner import Found, Place
+from asr.inference.reading import Reading
+from asr.support.errors import shortlist
+from asr.support.log import clock
+from asr.text.known import KnownWord
+from asr.text.transcripts import Transcript, Word
+
+# Fewer letters, between words that were not found, may agree with other speech by chance.
+_FEWEST_LETTERS = 15
+# The most that a character such as a digit takes to say.
+_LETTERS_A_CHARACTER = 12
+_PAUSE_SECONDS = 1.0  # A longer one is no part of the speech around it.
+
+
+class Stretch(NamedTuple):
+    """Words that follow each other in both the text and the speech."""
+
+    words: list[KnownWord]
+    places: list[Place]
+    regrets: list[float]  # In nats, from each word's start to the next one's.
+    after: float  # The end of other speech before it, in seconds, or -inf.
+    before: float  # The start of other speech after it, or inf.
+
+
+class Alignment(Transcript):
+    """The words that were found.
+
+    `unspoken` has each passage of the text that was not, and `untranscribed` the start and end of
+    each passage of speech that the text lacks.
+    """
+
+    unspoken: list[str]
+    untranscribed: list[tuple[float, float]]
+    unspellable: list[str]
+    stretches: list[Stretch]
+    num_unspoken: int  # Words.
+
+    def __new__(cls, *transcript: Any) -> Self:
+        made = super().__new__(cls, *transcript)
+        made.unspoken, made.untranscribed, made.unspellable, made.stretches = [], [], [], []
+        made.num_unspoken = 0
+        return made
+
+    def omissions(self) -> Iterator[str]:
+        """A sentence for each kind."""
+        if spans := self.untranscribed:
+            seconds = sum(end - start for start, end in spans)
+            where = shortlist(f"{clock(start)}-{clock(end)}" for start, end in spans)
+            yield f"The text does not cover {seconds:,.1f} s of speech, at {where}."
+        if self.unspoken:
+            shown = (repr(text if len(text) <= 40 else f"{text[:37]}...") for text in self.unspoken)
+            yield f"{self.num_unspoken:,} words of the text were not found: {shortlist(shown, 3)}."
+        if words := self.unspellable:
+            distinct = shortlist(map(repr, dict.fromkeys(words)))
+            yield f"The run cannot spell {len(words):,} words: {distinct}."
+
+
+def account_for(reading: Reading, words: Sequence[KnownWord], found: Found) -> Alignment:
+    places, regrets = list(found.places), found.regrets.copy()
+    _drop_chance_matches(words, places, regrets, reading)
+    is_other = np.isnan(regrets[reading.letter_frames])
+    other = reading.times[reading.letter_frames[is_other]]  # Of each letter that no word explains.
+    stretches = list(_stretches(words, places, other, reading.times, np.nan_to_num(regrets)))
+    other = _place_unspellable(words, places, other)
+
+    timed = [Word(word.text, *place) for word, place in zip(words, places) if place]
+    in_order = itertools.accumulate(timed, lambda before, word: word.after(before))
+    spaced = [word.spaced for word, place in zip(words, places) if place]
+    alignment = Alignment(in_order, (), spaced)
+    alignment.stretches = stretches
+    alignment.unspellable = [word.text for word in words if not word.is_spellable]
+    for run in _runs([place is None for place in places]):
+        if count := sum(words[number].is_spellable for number in run):
+            passage = "".join(words[number].original for number in run).strip()
+            alignment.unspoken.append(passage or words[run[0]].text)
+            alignment.num_unspoken += count
+    alignment.untranscribed = _passages(other, [place.start for place in places if place])
+    return alignment
+
+
+def _runs(mask: Sequence[bool]) -> list[range]:
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return [range(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+
+
+def _drop_chance_matches(
+    words: Sequence[KnownWord], places: list[Place | None], regrets: ndarray, reading: Reading
+) -> None:
+    is_lost = [word.is_spellable and not place for word, place in zip(words, places)]
+    for run in _runs([not lost for lost in is_lost]):
+        is_between = run.start > 0 and run.stop < len(words)
+        if is_between and sum(len(words[number].text) for number in run) < _FEWEST_LETTERS:
+            for number in run:
+                if place := places[number]:
+                    first, last = reading.times[:, 1].searchsorted([place.start, place.end])
+                    places[number], regrets[first : last + 1] = None, np.nan
+
+
+def _stretches(
+    words: Sequence[KnownWord],
+    places: list[Place | None],
+    other: ndarray,
+    times: ndarray,
+    regrets: ndarray,
+) -> Iterator[Stretch]:
+    totals, centres = np.r_[0, regrets.cumsum(dtype=float)], times.mean(1)
+    edges = np.vstack([[-np.inf] * 2, other, [np.inf] * 2])
+    found = [(number, place) for number, place in enumerate(places) if place]
+    passed = other[:, 0].searchsorted([place.start for _, place in found]).tolist()
+    keys = [(number - rank, count) for rank, ((number, _), count) in enumerate(zip(found, passed))]
+    first = 0
+    for (_, count), group in itertools.groupby(keys):
+        last = first + len(list(group))
+        own = [place for _, place in found[first:last]]
+        bounds = centres.searchsorted([*(place.start for place in own), own[-1].end])
+        after = max(edges[count, 1], found[first - 1][1].end if first else -np.inf)
+        before = min(edges[count + 1, 0], found[last][1].start if last < len(found) else np.inf)
+        own_words = [words[number] for number, _ in found[first:last]]
+        yield Stretch(own_words, own, np.diff(totals[bounds]).tolist(), after, before)
+        first = last
+
+
+def _place_unspellable(
+    words: Sequence[KnownWord], places: list[Place | None], other: ndarray
+) -> ndarray:
+    """Give them the speech between their neighbours, if it could be theirs. Return what is left."""
+    is_left = np.ones(len(other), bool)
+    for run in _runs([place is None for place in places]):
+        if any(words[number].is_spellable for number in run):
+            continue
+        before, after = places[run.start - 1 : run.start], places[run.stop : run.stop + 1]
+        start = before[0].end if before and before[0] else -np.inf
+        end = after[0].start if after and after[0] else np.inf
+        first, last = other.mean(1).searchsorted([start, end])
+        sizes = np.cumsum([0, *(len(words[number].text) for number in run)])
+        if 0 < last - first <= _LETTERS_A_CHARACTER * sizes[-1]:
+            bounds = np.interp(sizes, [0, sizes[-1]], [other[first, 0], other[last - 1, 1]]).round(
+                3
+            )
+            for number, own in zip(run, itertools.pairwise(bounds.tolist())):
+                places[number] = Place(*own, 0.0)
+            is_left[first:last] = False
+    return other[is_left]
+
+
+def _passages(letters: ndarray, word_starts: list[float]) -> list[tuple[float, float]]:
+    """The letters' times, joined where neither a word nor a long pause comes between."""
+    is_break = np.diff(np.searchsorted(word_starts, letters[:, 0])) > 0
+    is_break |= letters[1:, 0] - letters[:-1, 1] > _PAUSE_SECONDS
+    parts = np.split(letters.round(3), is_break.nonzero()[0] + 1)
+    return [(float(part[0, 0]), float(part[-1, 1])) for part in parts if len(part)]
