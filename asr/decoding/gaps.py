@@ -126,18 +126,21 @@ def _forward(
         for gap in range(len(edge_costs)):
             in_gap[now, gap] = in_gap[then, gap]
         for state in range(len(labels)):
-            margin, best = margins[frame, labels[state]], -np.inf
+            margin, inside[now, state] = margins[frame, labels[state]], -np.inf
             for arc in range(len(sources)):
                 if sources[arc, state] != NONE:
                     step = max(margin + arcs[arc, state] - own_moves[frame], -MOST_REGRET)
-                    if (score := inside[then, sources[arc, state]] + step) > best:
-                        best, choices[frame, state] = score, arc
-            if (gap := entries[state]) != NONE:
+                    score = inside[then, sources[arc, state]] + step
+                    if score > inside[now, state]:
+                        inside[now, state], choices[frame, state] = score, arc
+            gap = entries[state]
+            if gap != NONE:
                 score = in_gap[then, gap] - edge_costs[gap] - switch_costs[frame]
-                if (score := score + max(margin, -MOST_REGRET)) > best:
-                    best, choices[frame, state] = score, _FROM_GAP
-            inside[now, state] = best
-            if (gap := exits[state]) != NONE:
+                score += max(margin, -MOST_REGRET)
+                if score > inside[now, state]:
+                    inside[now, state], choices[frame, state] = score, _FROM_GAP
+            gap = exits[state]
+            if gap != NONE:
                 score = inside[then, state] - edge_costs[gap] - switch_costs[frame]
                 if score > in_gap[now, gap]:
                     in_gap[now, gap], gap_choices[frame, gap] = score, state
