@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FILE",
         help="one recording's text or subtitles; by default the file of its name beside each",
     )
-    cli.add_manifest_flags(parser, min_score=0.3)
+    cli.add_manifest_flags(parser, min_score=0.2)
     args = cli.parse_with_files(parser, argv)
     folder = cli.used_run(parser, args)
 

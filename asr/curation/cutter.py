@@ -29,6 +29,7 @@ def cut(
     starts = [max(word.start - _MARGIN_SECONDS, at) for word, at in zip(words, limits)]
     ends = [min(word.end + _MARGIN_SECONDS, at) for word, at in zip(words, limits[1:])]
     pauses = [other.start - one.end for one, other in zip(words, words[1:])]  # noqa: RUF007
+    openings = [0.0, *map(_cost_of_cutting, pauses, sentence_ends)]
     costs, firsts = [0.0], [0]  # Of cutting the first so many words, and where the last cut starts.
     for last in range(len(words)):
         best, choice = math.inf, last
@@ -36,9 +37,10 @@ def cut(
             seconds = ends[last] - starts[first]
             if first < last and (seconds > longest or pauses[first] > _LONGEST_PAUSE):
                 break
-            cost = costs[first] + 2 * max(1 - seconds / min(_SHORT_SECONDS, longest), 0) ** 2
-            cost += _cost_of_cutting(pauses[first - 1], sentence_ends[first - 1]) if first else 0
-            best, choice = min((best, choice), (cost, first))
+            shortness = max(1 - seconds / min(_SHORT_SECONDS, longest), 0)
+            best, choice = min(
+                (best, choice), (costs[first] + openings[first] + 2 * shortness**2, first)
+            )
         costs.append(best)
         firsts.append(choice)
     cuts, end = [], len(words)

@@ -13,10 +13,12 @@ from numpy import ndarray
 
 from asr.criteria.lattice import NONE, Lattice
 from asr.decoding.decoder import Labels, UtteranceScores
-from asr.support.native.jit import serial
+from asr.support.native.jit import scalar, serial
 
 # One frame's. A confident model that mishears a name would otherwise rather skip it.
 MOST_REGRET = 5.0
+_BEYOND = 0.03  # The share that counts of any more, so that an unheard word takes its best frames.
+_OF_SILENCE = 0.95  # A frame in a gap costs at most this share of its regret as silence.
 
 _FROM_GAP = 255  # Beyond any arc's number.
 _STAYED, _SKIPPED = -1, -2
@@ -35,6 +37,7 @@ class Spelling(NamedTuple):
     lattice: Lattice
     before: ndarray
     after: ndarray
+    silent: int | None  # The class that writes nothing.
 
     @classmethod
     def of(cls, lattice: Lattice, labels: Labels) -> "Spelling":
@@ -49,7 +52,7 @@ class Spelling(NamedTuple):
             before.append(start)
             after.append(start + len(written) if start >= 0 else -1)
             repeatable.append(repeat)
-        return cls(lattice, np.array(before), np.array(after))
+        return cls(lattice, np.array(before), np.array(after), labels.silent)
 
 
 def states_with_gaps(
@@ -65,9 +68,12 @@ def states_with_gaps(
         arcs += scores.transitions[1 + labels, labels[sources]]
         own_moves[1:] = scores.transitions[1 + best[1:], best[:-1]]
     margins = scores.frames - scores.frames[np.arange(len(best)), best][:, None]
+    if spelling.silent is not None:  # Or a blank at a word's edge would take in doubtful speech.
+        as_silence = -_OF_SILENCE * margins[:, spelling.silent].clip(max=0)
+        costs = costs._replace(frames=np.minimum(costs.frames, as_silence))
     entries, exits = (_gap_at(places, spans) for places in (spelling.before, spelling.after))
     inside, in_gap = np.full((2, len(labels)), -np.inf), np.zeros((2, len(spans) + 1))
-    inside[0, starts] = (margins[0, labels[starts]]).clip(-MOST_REGRET)
+    inside[0, starts] = margins[0, labels[starts]].clip(-MOST_REGRET)
     in_gap[0] = -costs.frames[0] - np.r_[0, costs.words.cumsum()]
     choices = np.zeros((len(best), len(labels)), np.uint8)
     gap_choices = np.full((len(best), len(spans) + 1), _STAYED, np.int32)
@@ -102,6 +108,11 @@ def _gap_at(places: ndarray, spans: ndarray) -> ndarray:
     return np.where(np.r_[0, spans[:, 1]][gaps] <= places, gaps, NONE)
 
 
+@scalar
+def _softened(margin: float) -> float:
+    return max(margin, _BEYOND * (margin + MOST_REGRET) - MOST_REGRET)
+
+
 @serial
 def _forward(
     margins: ndarray,
@@ -129,14 +140,14 @@ def _forward(
             margin, inside[now, state] = margins[frame, labels[state]], -np.inf
             for arc in range(len(sources)):
                 if sources[arc, state] != NONE:
-                    step = max(margin + arcs[arc, state] - own_moves[frame], -MOST_REGRET)
+                    step = _softened(margin + arcs[arc, state] - own_moves[frame])
                     score = inside[then, sources[arc, state]] + step
                     if score > inside[now, state]:
                         inside[now, state], choices[frame, state] = score, arc
             gap = entries[state]
             if gap != NONE:
                 score = in_gap[then, gap] - edge_costs[gap] - switch_costs[frame]
-                score += max(margin, -MOST_REGRET)
+                score += _softened(margin)
                 if score > inside[now, state]:
                     inside[now, state], choices[frame, state] = score, _FROM_GAP
             gap = exits[state]

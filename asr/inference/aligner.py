@@ -24,10 +24,13 @@ from asr.support.errors import InputError
 from asr.text import WORDSEP, Preprocessor
 from asr.text.known import KnownWord
 
-# Costs are in nats. A letter that is heard in a gap, and one of the text that is passed over:
-_HEARD_LETTER, _SKIPPED_LETTER = 1.2, 1.0
-# Each end of a gap costs this, and more inside a sentence and where the speech does not pause.
-_EDGE, _INSIDE_SENTENCE, _NO_PAUSE = 4.0, 2.0, 3.0
+# Costs are in nats. A token that is heard in a gap, and one of the text that is passed over, each
+# times the root of its letters: a longer piece must not be cheaper to ignore than to account for.
+_HEARD_TOKEN, _SKIPPED_TOKEN = 1.6, 1.4
+# Each end of a gap. One who wants each word's time would rather have a doubtful word than lose it,
+# and one who wants to train on the words would not.
+TO_KEEP_WORDS, TO_DOUBT_WORDS = 10.0, 1.0
+_INSIDE_SENTENCE, _NO_PAUSE = 2.0, 3.0  # An end costs this much more there.
 _PAUSE_SECONDS = 0.25
 
 _PIECE_SECONDS, _PIECE_LETTERS, _CONTEXT_WORDS = 30, 500, 3
@@ -71,7 +74,7 @@ class Aligner:
         places = dict(zip(numbers, own.places))
         return Found([places.get(number) for number in range(len(words))], own.regrets)
 
-    def find(self, reading: Reading, words: Sequence[KnownWord]) -> Found:
+    def find(self, reading: Reading, words: Sequence[KnownWord], edge_cost: float) -> Found:
         written = functools.cache(self._written)
         letters = [as_letters(written(word.text)) if word.is_spellable else "" for word in words]
         sizes = np.array(list(map(len, letters)))
@@ -83,7 +86,8 @@ class Aligner:
             numbers = before.word + _near_the_ends(sizes[before.word : after.word], _END_LETTERS)
             if not sizes[numbers].any():
                 continue
-            own = self._search(reading, frames, [words[n] for n in numbers], sizes[numbers])
+            searched = [words[number] for number in numbers]
+            own = self._search(reading, frames, searched, sizes[numbers], edge_cost)
             for number, place in zip(numbers, own.places):
                 if first.word <= number < last.word:
                     found.places[number] = place
@@ -92,7 +96,12 @@ class Aligner:
         return found
 
     def _search(
-        self, reading: Reading, frames: ndarray, words: list[KnownWord], sizes: ndarray
+        self,
+        reading: Reading,
+        frames: ndarray,
+        words: list[KnownWord],
+        sizes: ndarray,
+        edge_cost: float,
     ) -> Found:
         spelled = np.flatnonzero([word.is_spellable for word in words])
         spelling, spans = self._spell([words[number] for number in spelled])
@@ -101,11 +110,15 @@ class Aligner:
         is_inside = np.array([False, *(not words[number].ends_sentence for number in spelled)])
         is_inside[-1] = False
         heard = reading.letter_frames.searchsorted([frames, frames + 1])
+        # A transducer spells in letters and writes in pieces, so the model's own pace bounds this.
+        letters, pace = sizes[spelled].clip(1), reading.letters_a_token
+        units = [len(self._preprocessor.spell(words[number].text)) for number in spelled]
+        tokens = np.minimum(units, np.ceil(letters / pace))
         costs = GapCosts(
-            frames=_HEARD_LETTER * (heard[1] - heard[0]),
+            frames=_HEARD_TOKEN * np.sqrt(heard[1] - heard[0]),
             switches=_NO_PAUSE * ~_in_a_pause(reading, heard[0]),
-            edges=np.where(is_free, -_NO_PAUSE, _EDGE + _INSIDE_SENTENCE * is_inside).clip(0),
-            words=_SKIPPED_LETTER * sizes[spelled].clip(1),
+            edges=np.where(is_free, 0, edge_cost + _INSIDE_SENTENCE * is_inside),
+            words=_SKIPPED_TOKEN * np.sqrt(letters * tokens),
         )
         scores = reading.scores(frames)
         states = states_with_gaps(scores, reading.path[frames], spelling, spans, costs)

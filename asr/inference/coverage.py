@@ -26,7 +26,8 @@ class Stretch(NamedTuple):
 
     words: list[KnownWord]
     places: list[Place]
-    regrets: list[float]  # In nats, from each word's start to the next one's.
+    # From each word's start to the next one's. Over the letters, their sum is the nats a token.
+    regrets: list[float]
     after: float  # The end of other speech before it, in seconds, or -inf.
     before: float  # The start of other speech after it, or inf.
 
@@ -69,7 +70,8 @@ def account_for(reading: Reading, words: Sequence[KnownWord], found: Found) -> A
     _drop_chance_matches(words, places, regrets, reading)
     is_other = np.isnan(regrets[reading.letter_frames])
     other = reading.times[reading.letter_frames[is_other]]  # Of each letter that no word explains.
-    stretches = list(_stretches(words, places, other, reading.times, np.nan_to_num(regrets)))
+    regrets = np.nan_to_num(regrets) * reading.letters_a_token
+    stretches = list(_stretches(words, places, other, reading.times, regrets))
     other = _place_unspellable(words, places, other)
 
     timed = [Word(word.text, *place) for word, place in zip(words, places) if place]

@@ -45,6 +45,9 @@ class Reading:
         self.times = np.concatenate(times)  # [frames, 2]: each frame's start and end, in seconds
         self.path = np.concatenate(paths)  # The model's own best.
         self.letters, self.letter_frames = _letters_on(self.path, labels)
+        self.letters_a_token = max(len(self.letters), 1) / max(
+            len(np.unique(self.letter_frames)), 1
+        )
 
     def __len__(self) -> int:
         return len(self.path)

@@ -15,7 +15,7 @@ from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Calibration
 from asr.decoding.decoder import BestPath, Decoder, Labels
 from asr.decoding.hotwords import as_written, read_hotwords
-from asr.inference.aligner import Aligner
+from asr.inference.aligner import TO_DOUBT_WORDS, TO_KEEP_WORDS, Aligner
 from asr.inference.chunk_encoder import ChunkEncoder
 from asr.inference.coverage import Alignment, account_for
 from asr.inference.cutting.silero import Silero
@@ -213,7 +213,7 @@ class Recognizer:
             if not words:
                 return Alignment([])
             if not every_word:
-                found = self._aligner.find(reading, words)
+                found = self._aligner.find(reading, words, TO_KEEP_WORDS)
                 if sum(map(bool, found.places)) >= _FEWEST_FOUND * len(words):
                     return account_for(reading, words, found)
             forced = self._aligner.force(reading, words)
@@ -229,7 +229,8 @@ class Recognizer:
         with self._read(recording, text, None) as (reading, words):
             if not words:
                 raise InputError("The text has no words. Check it.")
-            return account_for(reading, words, self._aligner.find(reading, words))
+            found = self._aligner.find(reading, words, TO_DOUBT_WORDS)
+            return account_for(reading, words, found)
 
     def fingerprint(self) -> str:
         """For a job that continues: it changes with all that decides the results."""
