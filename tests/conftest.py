@@ -51,6 +51,12 @@ def corpus(tmp_path_factory):
     return helpers.write_corpus(tmp_path_factory.mktemp("corpus"))
 
 
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory):
+    """A run folder that has been moved, and the corpus's new place."""
+    return helpers.learn(tmp_path_factory.mktemp("learned"))
+
+
 @pytest.fixture
 def project(tmp_path, corpus, capfd, monkeypatch):
     monkeypatch.setattr(torch.multiprocessing, "spawn", forked_ranks.spawn)

@@ -17,6 +17,7 @@ import pytest
 import soundfile
 import torch
 
+from asr import train
 from asr.inference.trained import load_system
 from asr.support import cli
 from asr.system.config import load_config
@@ -171,6 +172,18 @@ def tiny_config(corpus):
             "max_grad_norm": 5,
         },
     }
+
+
+def learn(home, *overrides, **corpus):
+    config = tiny_config(write_corpus(home / "gone", (48, 6, 12), **corpus))
+    config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
+    config["decode"] = {"lexicon": True, "lm_order": 2}
+    (home / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    settings = [*CONFORMER, "model.dropout=0", "optim.optimizer=adamw", "optim.learning_rate=0.01"]
+    settings += ["optim.epochs=25", "optim.schedule=cosine", "evaluation.monitor=loss"]
+    flags = ["--config", str(home / "config.json"), "--checkpoint_path", str(home / "first")]
+    assert train.main([*flags, "--disable_cuda", "--override", *settings, *overrides]) == 0
+    return (home / "first").rename(home / "run"), (home / "gone").rename(home / "corpus")
 
 
 class Project:

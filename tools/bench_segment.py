@@ -121,7 +121,9 @@ def main() -> None:
             figures.append(Figure("% of the words in their segment", share, "", at_least=98))
     length, seconds, memory = np.divide(measured[-1], measured[0])
     detail = f"{length:.1f} times the length"
-    figures.append(Figure("time for 10 times the length", 10 * seconds / length, detail, at_most=11))
+    figures.append(
+        Figure("time for 10 times the length", 10 * seconds / length, detail, at_most=11)
+    )
     figures.append(Figure("memory, long over short", memory, detail))
     report(hardware(torch.device("cpu")), figures)
 

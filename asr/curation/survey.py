@@ -1,6 +1,7 @@
 """Read every utterance of a config's splits, and find what would spoil a run."""
 
 import collections
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from asr.config import Config
 from asr.data import audio
 from asr.data.corpus.splits import Splits
 from asr.data.dataset import Data, explain_unknown
+from asr.data.readers.source import MissingSplit
 from asr.data.utterance import Utterance
 from asr.reporting.corpus import SplitSurvey
 from asr.support.errors import Finding, InputError, shortlist
@@ -42,8 +44,6 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
     for name in names or splits.names():
         corpus, result = splits.whole(name), SplitSurvey(name)
         surveyor.findings += corpus.findings
-        if name in config.evaluation.validation_sets:
-            surveyor.findings += filter(None, [splits.model_labels_in(name)])
         for decoded in parallel_map(_decode, corpus, len(corpus), f"Reading {name}"):
             surveyor.inspect(decoded, result)
         result.speakers.discard("")
@@ -56,6 +56,10 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
             listed = shortlist((f"{tag} x{count:,}" for tag, count in tags.most_common()), 20)
             result.notes.append(f"tags, {effect} (data.text.tags chooses): {listed}")
         results.append(result)
+    for name in config.evaluation.validation_sets:
+        if not names or name in names:
+            with contextlib.suppress(MissingSplit):
+                surveyor.findings += filter(None, [splits.model_labels_in(name)])
     return results, list(dict.fromkeys(surveyor.findings))
 
 

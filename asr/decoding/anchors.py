@@ -79,7 +79,7 @@ def _chain(seeds: ndarray, size: int, scores: ndarray, before: ndarray, leaders:
         for other in range(max(seed - _LOOK_BACK, 0), seed):
             heard, text = seeds[seed, 0] - seeds[other, 0], seeds[seed, 1] - seeds[other, 1]
             score = scores[other] + min(size, heard, text) - _DRIFT_COST * abs(heard - text)
-            if heard > 0 and text > 0 and score > scores[seed]:
+            if heard > 0 and text > 0 and score >= scores[seed]:  # The nearest wins a tie.
                 scores[seed], before[seed] = score, other
         node = seeds[seed, 1] + 1
         while node < len(leaders):

@@ -31,7 +31,7 @@ class GapCosts(NamedTuple):
     words: ndarray  # [words]: of passing over that word
 
 
-class Spelling(NamedTuple):
+class SpelledLattice(NamedTuple):
     """A lattice with, for each state, the letters that are written before it and with it."""
 
     lattice: Lattice
@@ -40,7 +40,7 @@ class Spelling(NamedTuple):
     silent: int | None  # The class that writes nothing.
 
     @classmethod
-    def of(cls, lattice: Lattice, labels: Labels) -> "Spelling":
+    def of(cls, lattice: Lattice, labels: Labels) -> "SpelledLattice":
         before: list[int] = []
         after: list[int] = []  # Both are -1 for a state that no path reaches.
         repeatable: list[str] = []
@@ -56,7 +56,11 @@ class Spelling(NamedTuple):
 
 
 def states_with_gaps(
-    scores: UtteranceScores, best: ndarray, spelling: Spelling, spans: ndarray, costs: GapCosts
+    scores: UtteranceScores,
+    best: ndarray,
+    spelling: SpelledLattice,
+    spans: ndarray,
+    costs: GapCosts,
 ) -> ndarray:
     """The state of each frame, or NONE in a gap.
 

@@ -16,7 +16,7 @@ from asr.criteria.lattice import NONE
 from asr.decoding.alignment import best_states
 from asr.decoding.anchors import find_anchors
 from asr.decoding.decoder import Labels, UtteranceScores
-from asr.decoding.gaps import MOST_REGRET, GapCosts, Spelling, states_with_gaps
+from asr.decoding.gaps import MOST_REGRET, GapCosts, SpelledLattice, states_with_gaps
 from asr.decoding.word_times import Letter, letters_on
 from asr.inference.reading import Reading, as_letters
 from asr.inference.wording import seconds_at
@@ -129,7 +129,7 @@ class Aligner:
     def _written(self, word: str) -> str:
         return "".join(self._preprocessor.spell(word)).strip(WORDSEP)
 
-    def _spell(self, words: list[KnownWord]) -> tuple[Spelling, ndarray]:
+    def _spell(self, words: list[KnownWord]) -> tuple[SpelledLattice, ndarray]:
         """With [words, 2]: where each word's letters start and end in the spelling."""
         preprocessor = self._preprocessor
         text = "".join(" " * word.spaced + word.text for word in words).lstrip()
@@ -140,14 +140,14 @@ class Aligner:
             start = max(written.find(own, end), end)
             spans.append((start, end := min(start + len(own), len(written))))
         lattice = self._criterion.lattice(preprocessor.encode(units))
-        return Spelling.of(lattice, self._labels), np.array(spans)
+        return SpelledLattice.of(lattice, self._labels), np.array(spans)
 
     def _read_off(
         self,
         reading: Reading,
         frames: ndarray,
         scores: UtteranceScores,
-        spelling: Spelling,
+        spelling: SpelledLattice,
         spans: ndarray,
         states: ndarray,
     ) -> Found:

@@ -1,0 +1,81 @@
+import html
+import math
+import shutil
+
+import pytest
+import soundfile
+import torch
+
+from asr.criteria import CTC
+from asr.curation.suspicion import CERTAIN, judge
+from asr.data.batching.batch import Batch, Packed
+from asr.data.batching.examples import Example
+from asr.data.features.frontend import LogMel, Stage
+from asr.system.system import Output
+from asr.text import Preprocessor
+from asr.text.tokens import TokenTable
+from tests.helpers import read_rows, write_rows
+
+EVIL = "<img/src=x/onerror=alert(1)>"
+
+
+def audit(project, run, *words, name="audit"):
+    output = project.folder / f"{name}.jsonl"
+    project.call("audit", "--checkpoint_path", run, "--output", output, "--disable_cuda", *words)
+    return read_rows(output)
+
+
+def test_planted_faults_come_first_on_any_ranks_and_can_be_excluded(project, learned, open_data):
+    corpus = shutil.copytree(learned[1], project.folder / "corpus")
+    rows = sorted(read_rows(corpus / "train.json"), key=lambda row: -len(row["text"]))
+    rows[0] |= {"text": rows[0]["text"].split()[0], "id": EVIL}
+    rows[20]["text"] += " cab"
+    rows[-1]["text"] = "cab " * 40
+    write_rows(corpus / "train.json", rows)
+    flags = ["--data", corpus / "train.json", "--min_score", 1, "--top", 5]
+    ranked = audit(project, learned[0], *flags)
+
+    planted = [rows[-1]["audio"][:-4], EVIL, rows[20]["audio"][:-4]]
+    assert len(ranked) == 48 and sorted(row["id"] for row in ranked[:3]) == sorted(planted)
+    assert ranked[0]["score"] == CERTAIN and "too long" in ranked[0]["error"]
+    assert [row["reference"] != row["hypothesis"] for row in ranked] == [True] * 3 + [False] * 45
+    on_two = audit(project, learned[0], *flags, "--world_size", 2, name="two")
+    assert [row["id"] for row in on_two[:3]] == [row["id"] for row in ranked[:3]]
+    assert {r["id"]: r["score"] for r in on_two} == pytest.approx(
+        {r["id"]: r["score"] for r in ranked}, abs=0.01
+    )
+
+    page = (project.folder / "audit.html").read_text(encoding="utf-8")
+    assert page.count("<audio") == 5 and EVIL not in page and EVIL in html.unescape(page)
+    data = open_data(corpus, exclude=str(project.folder / "audit.exclude.txt"))
+    kept = {utterance.id for utterance in data.splits.usable("train")}
+    assert kept == {row["id"] for row in ranked[3:]}
+    flags = ["--checkpoint_path", learned[0], "--output", project.folder / "audit.jsonl"]
+    assert "--overwrite" in project.call("audit", *flags, status=2)
+
+
+@pytest.mark.parametrize("criterion", ["asg", "transducer"])
+def test_a_runs_own_training_split_is_audited_with_its_criterion(project, criterion):
+    corpus = project.own_corpus()
+    (project.folder / "bad.txt").write_text("train0\n", encoding="utf-8")
+    exclude = f"data.exclude={project.folder / 'bad.txt'}"
+    project.train(f"criterion_type={criterion}", "optim.epochs=1", exclude)
+    soundfile.write(corpus / "train1.wav", [], 16000)
+    ranked = audit(project, project.folder / "run", "--override", "data.on_error=skip")
+    assert len(ranked) == 17 and ranked[0]["id"] == "train1" and "no samples" in ranked[0]["error"]
+    assert all(0 <= row["score"] < CERTAIN for row in ranked[1:])
+
+
+def test_hard_audio_is_less_suspect_than_a_wrong_word_though_its_loss_is_higher():
+    preprocessor, criterion = Preprocessor(TokenTable(list("abc▁")), "abc▁"), CTC(4)
+    said = torch.eye(5)[[0, 4, 1, 4, 2, 4, 3, 4] * 5 + [0, 4]]
+    texts = ["abc abc abc abc abc a", "abc abc abc abc abb a"]
+    emissions, lengths = torch.stack([1.2 * said, 9 * said]), torch.tensor([42, 42])
+    targets = list(map(preprocessor.to_index, texts))
+    examples = [Example(n, "id", texts[n], targets[n], torch.zeros(1, 4), 1) for n in range(2)]
+    batch = Batch(examples, LogMel(4, 16000, False), Stage.FEATURES)
+    batch.packed = Packed(targets, lengths, torch.ones(2, dtype=torch.bool))
+    losses = criterion.loss(emissions, targets, lengths)
+    hard, wrong = judge(batch, Output(losses, {}, None, None, emissions), criterion, preprocessor)
+    assert losses[0] > losses[1] and hard.score == 0
+    assert wrong.score == pytest.approx(9 / math.sqrt(21), abs=0.3)

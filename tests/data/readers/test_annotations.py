@@ -1,0 +1,230 @@
+"""Long recordings with ELAN, TextGrid and subtitle files beside them."""
+
+import random
+
+import numpy as np
+import pytest
+import soundfile
+
+from asr.support.errors import InputError
+from tests.helpers import write_rows, write_text
+
+pympi = pytest.importorskip("pympi")
+praatio = pytest.importorskip("praatio.textgrid")
+
+TURNS = {
+    "Ann": [(0.5, 1.25, 'she said "né" & <left>'), (4.0, 5.5, "ari ari")],
+    "Bo": [(1.2, 3.0, "ไม่ใช่ item [2]:")],
+}
+EXPECTED = sorted((*turn, name) for name, turns in TURNS.items() for turn in turns)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    soundfile.write(tmp_path / "talk.wav", np.random.default_rng(0).normal(0, 0.1, 80000), 8000)
+    return tmp_path
+
+
+@pytest.fixture
+def read(folder, open_data):
+    def read(path=folder, **settings):
+        settings |= {"text": {"tags": "letters"}}
+        corpus = open_data(path, train_on_validation=True, **settings).splits.usable("train")
+        return sorted(
+            (start, round(start + seconds, 6), own.text, own.speaker)
+            for own in corpus
+            for start, seconds in [own.audio[1:3]]
+        )
+
+    return read
+
+
+def make_eaf(turns=TURNS):
+    eaf = pympi.Eaf()
+    eaf.add_linguistic_type("gloss", "Symbolic_Association", timealignable=False)
+    for name, own in turns.items():
+        eaf.add_tier(f"tier of {name}", part=name)
+        eaf.add_tier(f"ft@{name}", "gloss", parent=f"tier of {name}")
+        for start, end, text in own:
+            eaf.add_annotation(f"tier of {name}", round(start * 1000), round(end * 1000), text)
+            eaf.add_ref_annotation(f"ft@{name}", f"tier of {name}", start * 1000 + 1, "in English")
+    return eaf
+
+
+def write_grid(path, turns=TURNS, form="long_textgrid"):
+    grid = praatio.Textgrid()
+    for name, own in turns.items():
+        grid.addTier(praatio.IntervalTier(name, own, 0, 10))
+    grid.addTier(praatio.PointTier("tones", [(1.0, "H*")], 0, 10))
+    grid.save(str(path), form, includeBlankSpaces=True, minimumIntervalLength=None)
+
+
+def test_elan_gives_its_independent_tiers_or_those_that_are_named(folder, read):
+    make_eaf().to_file(folder / "talk.eaf")
+    assert read() == read(folder / "talk.eaf") == EXPECTED
+    assert read(tiers="ft@*") == [(*turn[:2], "in English", turn[3]) for turn in EXPECTED]
+    with pytest.raises(InputError, match=r"talk.eaf has no tier 'tx', only .*'ft@Ann'.*data.tiers"):
+        read(tiers=["tx"])
+
+
+def test_elans_time_origin_shifts_the_times(folder, read):
+    eaf = make_eaf()
+    eaf.add_linked_file("file:///C:/films/talk.mp4", mimetype="video/mp4", time_origin=9000)
+    eaf.add_linked_file("file:///C:/my%20sounds/Talk.wav", time_origin=2000)
+    eaf.to_file(folder / "talk.eaf")
+    assert read() == [(start + 2, end + 2, *rest) for start, end, *rest in EXPECTED]
+
+
+def test_the_words_of_a_subdivision_are_joined_in_their_order(folder, read):
+    eaf = make_eaf({"Ann": [(1.0, 2.0, "a b c")]})
+    eaf.add_tier("symbolic", "gloss", parent="tier of Ann")
+    eaf.add_tier("timed", parent="tier of Ann")
+    parent, (first, last, *_) = next(iter(eaf.tiers["tier of Ann"][0].items()))
+    for key, before, text in [("a93", "a92", "c"), ("a91", None, "a"), ("a92", "a91", "b")]:
+        eaf.tiers["symbolic"][1][key] = (parent, text, before, None)
+    eaf.timeslots["ts99"] = None
+    eaf.tiers["timed"][0].update(a94=(first, "ts99", "a", None), a95=("ts99", last, "b c", None))
+    eaf.to_file(folder / "talk.eaf")
+    assert read(tiers="symbolic") == read(tiers="timed") == [(1.0, 2.0, "a b c", "Ann")]
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid", "normal", "short", "binary"])
+def test_textgrids_in_each_form_of_both_libraries(folder, read, form):
+    if form.endswith("textgrid"):
+        write_grid(folder / "talk.TextGrid", form=form)
+    else:
+        grid = pympi.TextGrid(xmax=10)
+        for name, turns in TURNS.items():
+            tier = grid.add_tier(name)
+            for turn in turns:
+                tier.add_interval(*turn)
+        grid.to_file(folder / "talk.TextGrid", mode=form)
+    assert read() == EXPECTED
+
+
+def test_any_label_and_time_of_a_textgrid_reads_back(folder, read):
+    rng, parts = (
+        random.Random(0),
+        ['"', '""', "\n", "\n\n", " ", "a", "é", "-5", "1e-3", "xmax = 2"],
+    )
+    times = [1e-05, *sorted(round(rng.uniform(1, 10), 3) for _ in range(39))]
+    texts = [f"a{''.join(rng.choices(parts, k=5))}b" for _ in range(20)]
+    turns = list(zip(times[::2], times[1::2], texts))
+    write_grid(folder / "talk.TextGrid", {"transcript": turns})
+    assert read() == [(start, end, " ".join(text.split()), "") for start, end, text in turns]
+
+
+def test_tiers_that_cover_the_same_speech_must_be_chosen_among(folder, read):
+    phones = [(0.5, 1.0, "S"), (4.0, 5.0, "AA")]
+    write_grid(folder / "talk.TextGrid", {"Ann - words": TURNS["Ann"], "Ann - phones": phones})
+    with pytest.raises(InputError, match=r"'Ann - words' and 'Ann - phones' cover .*data\.tiers"):
+        read()
+    assert read(tiers="* - words") == [turn for turn in EXPECTED if turn[3] == "Ann"]
+
+
+SRT = """1
+00:00:00,500 --> 00:00:01,250 X1:40 X2:600 Y1:20 Y2:50
+{\\an8}<i>It is</i> <font color="#ffff00">1 < 2
+&amp; <unk>.</font>
+
+2
+00:00:01.300 --> 00:00:03,000
+- ANN: (sighs) Yes?\\N- No.
+
+3
+00:00:03,000 --> 00:00:04,000
+♪ ♪
+
+4
+00:00:04,000 --> 00:00:05,500
+今日は
+晴れ
+"""
+VTT = """WEBVTT - a title
+Kind: captions
+
+STYLE
+::cue(b) { color: red }
+
+NOTE nothing --> that is said
+
+intro
+00:00.500 --> 00:01.250 align:start position:10%
+<b.loud>It<00:00:00.700><c> is</c></b> 1 &lt; 2
+&amp;&nbsp;&lt;unk&gt;.
+
+00:00:01.300 --> 00:00:03.000
+<v.first ANN>Yes?</v>
+&gt;&gt; No.
+
+00:04.000 --> 00:05.500
+<ruby>今日<rt>きょう</rt></ruby>は
+晴れ
+"""
+CUES = [(0.5, 1.25, "It is 1 < 2 & <unk>.", ""), (1.3, 3.0, "Yes? No.", "ANN")]
+CUES += [(4.0, 5.5, "今日は晴れ", "")]
+
+
+@pytest.mark.parametrize(("name", "text"), [("talk.srt", SRT), ("TALK.en-GB.VTT", VTT)], ids=[0, 1])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_markup_is_no_text(folder, read, name, text, encoding):
+    (folder / name).write_bytes(text.replace("\n", " \r\n").encode(encoding))
+    assert read() == CUES
+
+
+def test_the_lines_of_rolling_captions_are_read_once(folder, read):
+    cues = [" \nwe<00:00:01.100><c> go</c>", "we go\n ", "we go\nhome", "home\n ", "home\nnow"]
+    times = ["01.000", "02.000", "02.010", "03.000", "03.010", "04.000"]
+    blocks = [f"00:{a} --> 00:{b}\n{cue}\n\n" for a, b, cue in zip(times, times[1:], cues)]
+    write_text(folder / "talk.en.vtt", "WEBVTT\n\n" + "".join(blocks))
+    write_rows(folder / "talk.info.json", [{"title": "A talk", "filename": "talk.wav"}])
+    assert read() == [(1.0, 2.0, "we go", ""), (2.01, 3.0, "home", ""), (3.01, 4.0, "now", "")]
+
+
+def test_subtitles_in_two_languages_are_two_tiers_and_an_export_is_no_second_text(folder, read):
+    write_text(folder / "talk.en.srt", SRT)
+    write_text(folder / "talk.de.vtt", VTT.replace("Yes", "Ja"))
+    with pytest.raises(InputError, match="cover the same speech"):
+        read()
+    assert read(tiers="en") == CUES
+    make_eaf().to_file(folder / "talk.eaf")
+    assert read() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("talk.srt", SRT.replace("00:00:03,000 -->", "00:03 -->"), "line 11: these times"),
+        ("talk.srt", f"Made by me\n\n{SRT}", "line 1: no cue starts here"),
+        ("talk.srt", SRT.replace("05,500", "03,500"), "line 15: it ends before it starts"),
+        ("talk.srt", SRT.replace("05,500", "15,500"), "line 15: .* lies outside"),
+        ("talk.vtt", VTT.replace("00:04.000", "00:04,000"), "line 18: these times"),
+        ("talk.vtt", VTT.replace("WEBVTT", ""), "does not start with WEBVTT"),
+        ("talk.eaf", "<ANNOTATION_DOCUMENT>", "no whole ELAN file .*line 1"),
+        ("talk.TextGrid", 'File type = "ooTextFile"\n', "no whole TextGrid"),
+    ],
+    ids=range(8),
+)
+def test_a_broken_file_is_named(folder, read, name, text, message):
+    write_text(folder / name, text)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read()
+
+
+def test_nothing_is_passed_over_in_silence_and_a_change_is_seen(folder, read):
+    write_text(folder / "talk.srt", SRT)
+    assert read() == CUES
+    write_text(folder / "talk.srt", SRT.replace("Yes", "Well"))
+    assert read()[1][2] == "Well? No."
+    write_text(folder / "other.srt", SRT)
+    with pytest.raises(InputError, match=r"other\.srt: it has no audio"):
+        read()
+    (folder / "other.srt").rename(folder / "other.wav")
+    with pytest.raises(InputError, match=r"other\.wav: it has no annotation file"):
+        read()
+
+
+def test_a_list_of_audio_comes_before_subtitles_beside_it(folder, open_data):
+    write_text(folder / "talk.srt", SRT)
+    write_rows(folder / "clips.json", [{"audio": "talk.wav", "text": "listed"}])
+    assert list(open_data(folder).texts()) == ["listed"]
