@@ -5,7 +5,7 @@ from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio.parquet import open_parquet
-from asr.data.readers.columns import as_name, as_seconds, choose_columns
+from asr.data.readers.columns import as_name, as_seconds, choose_columns, kind_labelled_by
 from asr.support.errors import InputError
 
 
@@ -20,15 +20,16 @@ def _read_file(source: Source, path: Path) -> Iterator[Utterance]:
     with open_parquet(str(path)) as file:
         names = file.schema_arrow.names
         layout = choose_columns(names, source, path)
-        audio, text, identifier, speaker, duration = map(
-            layout.get, ["audio", "text", "id", "speaker", "duration"]
+        columns = list(
+            map(layout.get, ["audio", "text", "id", "speaker", "duration", "labelled_by"])
         )
+        audio, text, identifier, speaker, duration, labelled_by = columns
         if not audio or not text:
             raise InputError(
                 f"{path} has the columns {', '.join(names)}. Say in data.columns which "
                 "hold the audio and the text."
             )
-        wanted = [name for name in (audio, text, identifier, speaker, duration) if name]
+        wanted = [name for name in columns if name]
         number = 0
         for group in range(file.num_row_groups):
             rows = file.read_row_group(group, wanted, use_threads=False).to_pylist()
@@ -45,9 +46,8 @@ def _read_file(source: Source, path: Path) -> Iterator[Utterance]:
                     where = Audio(source.locate(cell["path"], path))
                 name = as_name(row.get(identifier)) or Path(cell.get("path") or "").stem
                 seconds = as_seconds(row.get(duration))
-                yield Utterance(
-                    name, where, str(row[text]), as_name(row.get(speaker)), seconds, origin
-                )
+                kind = kind_labelled_by(row.get(labelled_by))
+                yield kind(name, where, str(row[text]), as_name(row.get(speaker)), seconds, origin)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -13,8 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-
+from asr.runs.run_folder import acquire_lock
 from asr.support.errors import InputError
 from asr.support.files import as_bytes, as_json, stored_json, write_atomically, writing
 
@@ -41,17 +40,16 @@ class Journal:
     @contextlib.contextmanager
     def opened(self, settings: str, overwrite: bool) -> Iterator[None]:
         """Take the folder for one job. Work under other settings goes only if it may."""
-        with contextlib.ExitStack() as stack:
-            with writing(self.folder):
-                self.folder.mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(FileLock(self.folder / "lock", timeout=2))
-                except Timeout:
-                    raise InputError(
-                        f"Another job is writing to {self.folder}. Stop it, or choose another "
-                        "--output."
-                    ) from None
-                if self._stored_settings() != settings:
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / "lock").open("ab")
+        with lock:
+            if not acquire_lock(lock.fileno()):
+                raise InputError(
+                    f"Another job is writing to {self.folder}. Stop it, or choose another --output."
+                )
+            if self._stored_settings() != settings:
+                with writing(self.folder):
                     self._start_afresh(settings, overwrite)
             yield
 

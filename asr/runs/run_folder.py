@@ -103,7 +103,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a+b", buffering=0)
         with lock:
-            if not _acquire(lock.fileno()):
+            if not acquire_lock(lock.fileno()):
                 lock.seek(0)
                 raise InputError(
                     f"Another run is writing to {self.path} ({lock.read().decode()}). "
@@ -169,7 +169,7 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
 
 
-def _acquire(descriptor: int) -> bool:
+def acquire_lock(descriptor: int) -> bool:
     """Unlike a `FileLock`, this lock also passes to the forked process that writes a last save."""
     try:
         if not lock_descriptor(descriptor, blocking=False):

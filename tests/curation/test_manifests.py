@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from asr.curation import labelling
 from asr.curation.journal import Journal
+from asr.runs import run_folder
 from tests.helpers import ROOT, read_rows, texts_and_samples, with_pauses, write_text
 
 
@@ -142,6 +143,7 @@ def test_it_continues_where_it_was_stopped(project, make, talk, monkeypatch, how
     monkeypatch.setattr(Journal, "add", add_and_stop)
     assert make("label", path, status=130)[1] is None
     assert "other weights or settings" in make("label", path, "--max_seconds", 9, status=2)[0]
+    monkeypatch.setattr(run_folder, "_LOCK_WAIT_SECONDS", 0)
     with FileLock(project.folder / "made.json.progress/lock"):
         assert "Another job is writing" in make("label", path, status=2)[0]
     before = len(calls)
