@@ -58,15 +58,16 @@ def recognise(source: Source) -> str:
     if beside and not (lists and "train" in lists[0].name):
         return "folder"
     is_annotated = any(annotations.by_recording(top + below, recordings))
-    if is_annotated and not any(_lists_audio(source, path) for path in lists):
-        return "annotations"
-    if lists := lists or [path for path in top if path.suffix == ".txt"]:
+    lists = lists or [path for path in top if path.suffix == ".txt"]
+    if lists and (not is_annotated or any(_lists_audio(source, path) for path in lists)):
         return _layout_of_file(source, lists[0])
     if ".tar" in suffixes:
         return "webdataset"
     if len(inside := source.entries(root)) == 1 and inside[0].is_dir():
         source.root = inside[0]  # Archives often unpack into a folder in a folder.
         return recognise(source)
+    if is_annotated:
+        return "annotations"
     hint = ""
     if found := [
         p

@@ -21,7 +21,7 @@ _BEYOND = 0.03  # The share that counts of any more, so that an unheard word tak
 _OF_SILENCE = 0.95  # A frame in a gap costs at most this share of its regret as silence.
 
 _FROM_GAP = 255  # Beyond any arc's number.
-_STAYED, _SKIPPED = -1, -2
+_STAYED, _SKIPPED = NONE, NONE - 1  # How a path came to a gap, if from no state.
 
 
 class GapCosts(NamedTuple):

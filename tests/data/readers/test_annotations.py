@@ -120,6 +120,11 @@ def test_tiers_that_cover_the_same_speech_must_be_chosen_among(folder, read):
     with pytest.raises(InputError, match=r"'Ann - words' and 'Ann - phones' cover .*data\.tiers"):
         read()
     assert read(tiers="* - words") == [turn for turn in EXPECTED if turn[3] == "Ann"]
+    write_grid(folder / "talk.TextGrid", {"Ann": TURNS["Ann"], "English": [(0.5, 1.25, "so far")]})
+    with pytest.raises(InputError, match="'Ann' and 'English' cover"):
+        read()
+    write_grid(folder / "talk.TextGrid", {"Ann": TURNS["Ann"], "Bo": [(4.2, 4.5, "mhm")]})
+    assert len(read()) == 3
 
 
 SRT = """1
@@ -227,4 +232,9 @@ def test_nothing_is_passed_over_in_silence_and_a_change_is_seen(folder, read):
 def test_a_list_of_audio_comes_before_subtitles_beside_it(folder, open_data):
     write_text(folder / "talk.srt", SRT)
     write_rows(folder / "clips.json", [{"audio": "talk.wav", "text": "listed"}])
+    assert list(open_data(folder).texts()) == ["listed"]
+    files, inner = [*folder.iterdir()], folder / "unpacked"
+    inner.mkdir()
+    for path in files:
+        path.rename(inner / path.name)
     assert list(open_data(folder).texts()) == ["listed"]

@@ -49,7 +49,7 @@ def _read_tier(eaf: Any, name: str, path: Path, shift: int) -> Tier:
         texts[_times_of(eaf, key)].append(text)
     for key in _in_order(referring):
         texts[_times_of(eaf, key)].append(referring[key][1])
-    speaker = _participant(eaf, name) or speaker_named(name)
+    speaker = _speaker_of(eaf, name)
     annotations = []
     for times, parts in sorted(texts.items()):
         if text := " ".join(" ".join(parts).split()):
@@ -59,10 +59,12 @@ def _read_tier(eaf: Any, name: str, path: Path, shift: int) -> Tier:
     return Tier(name, path, annotations, is_dependent=bool(attributes.get("PARENT_REF")))
 
 
-def _participant(eaf: Any, name: str) -> str:
+def _speaker_of(eaf: Any, name: str) -> str:
     attributes = eaf.tiers[name][2]
-    own, parent = (attributes.get("PARTICIPANT") or "").strip(), attributes.get("PARENT_REF")
-    return _participant(eaf, parent) or speaker_named(parent) if parent and not own else own
+    if participant := (attributes.get("PARTICIPANT") or "").strip():
+        return participant
+    parent = attributes.get("PARENT_REF")
+    return _speaker_of(eaf, parent) if parent else speaker_named(name)
 
 
 def _in_order(referring: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ _MOST_SHARED = 0.5
 _NO_ONE = {
     *("default", "text", "tx", "transcript", "transcription", "ortho", "orthography", "speech"),
     *("word", "words", "phrase", "phrases", "sentence", "sentences", "utterance", "utterances"),
+    "ref",
 }
 
 
@@ -34,8 +35,7 @@ class Tier(NamedTuple):
 
 def speaker_named(tier: str) -> str:
     """`tx@Ann` and `Ann - words` are Ann's, and a name such as `transcript` is no one's."""
-    name, _, kind = tier.rpartition("@")[2].partition(" - ")
-    name = name if kind in ("words", "phones") else tier.rpartition("@")[2]
+    name = tier.rpartition("@")[2].removesuffix(" - words").removesuffix(" - phones")
     return "" if name.lower() in _NO_ONE else name
 
 
@@ -51,7 +51,7 @@ def choose_tiers(tiers: Sequence[Tier], patterns: Sequence[str], fix: str) -> li
     written = [tier for tier in tiers if tier.annotations]
     chosen = [tier for tier in written if not tier.is_dependent] or written
     for first, second in itertools.combinations(chosen, 2):
-        if _shared_seconds(first, second) > _MOST_SHARED * max(_seconds(first), _seconds(second)):
+        if _cover_the_same(first, second):
             raise InputError(
                 f"{first.path}: the tiers {first.name!r} and {second.name!r} cover the same "
                 f"speech, so one may be a translation or phones. Its tiers are {names}. {fix}"
@@ -72,5 +72,10 @@ def _seconds(*tiers: Tier) -> float:
     return total
 
 
-def _shared_seconds(first: Tier, second: Tier) -> float:
-    return _seconds(first) + _seconds(second) - _seconds(first, second)
+def _cover_the_same(first: Tier, second: Tier) -> bool:
+    """Most of the time of both, or the very times of one, as an unfinished translation does."""
+    seconds = [_seconds(first), _seconds(second)]
+    times = [{own[:2] for own in tier.annotations} for tier in (first, second)]
+    if len(times[0] & times[1]) > _MOST_SHARED * min(map(len, times)):
+        return True
+    return sum(seconds) - _seconds(first, second) > _MOST_SHARED * max(seconds)
