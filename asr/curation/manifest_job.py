@@ -86,6 +86,9 @@ class ManifestJob:
         """What of the input became no utterance at all."""
         raise NotImplementedError
 
+    def note_progress(self, seconds: float) -> None:
+        """The model has come this far in the part at hand."""
+
     def settings(self) -> list[object]:
         return [self.task, self.options.max_seconds]
 
@@ -154,8 +157,9 @@ class ManifestJob:
         if recognizer.fingerprint() != self._fingerprint:
             raise InputError(f"{self.options.run} has just changed. Use a copy of it.")
 
-        def get_on() -> None:
+        def get_on(seconds: float = 0.0) -> None:
             group.pulse.arrive()
+            self.note_progress(seconds)
             if stop.number:
                 raise Stopped(stop.number)
 

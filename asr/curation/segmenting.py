@@ -1,6 +1,7 @@
 """Cut long recordings and their texts into utterances."""
 
 import math
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from asr.inference.coverage import Stretch
 from asr.inference.recognizer import Recognizer
 from asr.inference.recordings import read_known_text, text_beside
 from asr.support.errors import InputError
+from asr.support.log import clock, log
 from asr.text.transcripts import Word, join_words
+
+_LOG_SECONDS = 60
 
 
 class SegmentJob(ManifestJob):
@@ -22,6 +26,8 @@ class SegmentJob(ManifestJob):
     def __init__(self, options: ManifestOptions, text: Path | None) -> None:
         super().__init__(options)
         self._text = text
+        self._part: Part | None = None
+        self._logged_at = 0.0
 
     def _text_of(self, part: Part) -> str:
         path = self._text or text_beside(part.path)
@@ -34,6 +40,7 @@ class SegmentJob(ManifestJob):
 
     def work(self, recognizer: Recognizer, parts: list[Part]) -> list[PartResult | InputError]:
         (part,) = parts
+        self._part, self._logged_at = part, time.monotonic()
         try:
             alignment = recognizer.find_spoken(part.path, self._text_of(part))
         except InputError as error:
@@ -45,6 +52,11 @@ class SegmentJob(ManifestJob):
             "unspellable": len(alignment.unspellable),
         }
         return [PartResult(rows, counts, list(alignment.omissions()))]
+
+    def note_progress(self, seconds: float) -> None:
+        if seconds and self._part and time.monotonic() - self._logged_at >= _LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            log.info(f"{self._part.path}: {clock(seconds)} of {clock(self._part.seconds)}.")
 
     def _rows(self, stretch: Stretch, part: Part) -> Iterator[dict[str, Any]]:
         known = stretch.words

@@ -240,8 +240,8 @@ class Recognizer:
         weights = calibrations.fingerprint(self._system)
         return digest(weights, settings, calibration, self._encoder.window_seconds, self._vad)
 
-    def call_before_each_batch(self, function: Callable[[], None]) -> None:
-        """For a job, which must show that it gets on, and stop when it is asked to."""
+    def call_before_each_batch(self, function: Callable[[float], None]) -> None:
+        """For a job, to show that it gets on and to stop. It is told the seconds that are done."""
         self._encoder.before_batch = function
 
     @contextlib.contextmanager

@@ -34,7 +34,7 @@ class WindowEncoder:
     def __init__(self, system: System, window_seconds: float, vad: Silero | None = None) -> None:
         self.system, self.window_seconds, self._vad = system, window_seconds, vad
         self.sample_rate, self._frame_seconds = system.frontend.sample_rate, system.frame_seconds()
-        self.before_batch: Callable[[], None] | None = None
+        self.before_batch: Callable[[float], None] | None = None
         system.frontend.frame_multiple *= _COARSER
 
     def encode(
@@ -77,7 +77,7 @@ class WindowEncoder:
         results: dict[int, WindowEmissions] = {}
         while order:
             if self.before_batch:
-                self.before_batch()
+                self.before_batch(next(iter(windows.values())).start)
             shortest = len(windows[order[0]].samples) * 2 // 3
             chosen = [place for place in order if len(windows[place].samples) >= shortest]
             chosen = chosen[: _CPU_ROWS if self.system.device.type == "cpu" else None]

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 from filelock import FileLock
 
-from asr.curation import labelling
+from asr.curation import labelling, segmenting
 from asr.curation.journal import Journal
 from asr.runs import run_folder
 from tests.helpers import ROOT, read_rows, texts_and_samples, with_pauses, write_text
@@ -72,14 +72,17 @@ def test_a_script_becomes_utterances_that_a_corpus_reads(project, make, talk, op
     assert "--overwrite" in make("segment", path, "--text", script, status=2)[0]
 
 
-def test_subtitles_give_their_words_and_not_their_times(make, talk):
+def test_subtitles_give_their_words_and_not_their_times(make, talk, monkeypatch):
     pytest.importorskip("srt")
     path, texts, bounds = talk
     cues = (
         f"{n}\n00:09:{n:02},000 --> 00:09:{n:02},500\n<i>{t}</i>\n\n" for n, t in enumerate(texts)
     )
     write_text(path.with_suffix(".srt"), "".join(cues))
-    assert_hold(make("segment", path.parent)[1], texts, bounds)
+    monkeypatch.setattr(segmenting, "_LOG_SECONDS", 0)
+    output, rows = make("segment", path.parent)
+    assert_hold(rows, texts, bounds)
+    assert "talk.wav: 0:00:01 of 0:00:2" in output
 
 
 def test_a_recording_that_lacks_its_text_costs_no_other_its_work(project, make, talk):
