@@ -82,7 +82,7 @@ def test_subtitles_give_their_words_and_not_their_times(make, talk, monkeypatch)
     monkeypatch.setattr(segmenting, "_LOG_SECONDS", 0)
     output, rows = make("segment", path.parent)
     assert_hold(rows, texts, bounds)
-    assert "talk.wav: 0:00:01 of 0:00:2" in output
+    assert "talk.wav: 0:00:02 of 0:00:26." in output
 
 
 def test_a_recording_that_lacks_its_text_costs_no_other_its_work(project, make, talk):
