@@ -9,8 +9,6 @@ from asr.data.readers.annotations.tier import Tier, choose_tiers
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_extra
 
-_FIX = "Name those with the transcript in data.tiers."
-
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
     import_extra("pympi", "annotations", f"Reading {source.root}")  # That is no file's fault.
@@ -52,7 +50,7 @@ def _chosen_tiers(
         source.depends_on(path)
     try:
         tiers, unread = annotations.read_tiers(paths, recording)
-        chosen = choose_tiers(tiers, source.config.tiers, _FIX)
+        chosen = choose_tiers(tiers, source.config.tiers)
     except InputError as error:
         source.reject(str(recording), str(error))
         return []

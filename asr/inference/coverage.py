@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from asr.inference.aligner import Found, Place
+from asr.inference.cutting.sound import runs_of
 from asr.inference.reading import Reading
 from asr.support.errors import shortlist
 from asr.support.log import clock
@@ -90,8 +91,7 @@ def account_for(reading: Reading, words: Sequence[KnownWord], found: Found) -> A
 
 
 def _runs(mask: Sequence[bool]) -> list[range]:
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    return [range(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+    return [range(start, end) for start, end in runs_of(np.array(mask))]
 
 
 def _drop_chance_matches(
@@ -135,14 +135,14 @@ def _place_unspellable(
     words: Sequence[KnownWord], places: list[Place | None], other: ndarray
 ) -> ndarray:
     """Give them the speech between their neighbours, if it could be theirs. Return what is left."""
-    is_left = np.ones(len(other), bool)
+    is_left, centres = np.ones(len(other), bool), other.mean(1)
     for run in _runs([place is None for place in places]):
         if any(words[number].is_spellable for number in run):
             continue
         before, after = places[run.start - 1 : run.start], places[run.stop : run.stop + 1]
         start = before[0].end if before and before[0] else -np.inf
         end = after[0].start if after and after[0] else np.inf
-        first, last = other.mean(1).searchsorted([start, end])
+        first, last = centres.searchsorted([start, end])
         sizes = np.cumsum([0, *(len(words[number].text) for number in run)])
         if 0 < last - first <= _LETTERS_A_CHARACTER * sizes[-1]:
             bounds = np.interp(sizes, [0, sizes[-1]], [other[first, 0], other[last - 1, 1]]).round(

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import re
-import zlib
 from pathlib import Path
 
 import numpy as np
 from numpy import ndarray
 
 from asr.data.corpus.corpus import Corpus
+from asr.data.corpus.index import key_of
 from asr.support.errors import InputError
 from asr.support.files import read_lines
 
@@ -34,7 +34,7 @@ def find(corpus: Corpus, ids: list[str]) -> tuple[ndarray, list[str]]:
     """A mask of the utterances with these ids, and the ids that none has."""
     # A key hashes the id without the number that tells files of one name apart.
     forms = {form for name in ids for form in (name, name.rpartition("-")[0])}
-    keys = [zlib.crc32(form.encode(errors="replace")) for form in forms]
+    keys = list(map(key_of, forms))
     wanted, found, mask = set(ids), set(), np.isin(corpus.keys, keys)
     for position in mask.nonzero()[0].tolist():
         name = corpus[position].id

@@ -15,6 +15,7 @@ index.json    the version, what it was built from, the alphabet and the findings
 import itertools
 import json
 import mmap
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,10 @@ from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.errors import Finding
 
 VERSION = 3
+
+
+def key_of(identifier: str) -> int:
+    return zlib.crc32(identifier.encode(errors="replace"))
 
 
 def pack_record(utterance: Utterance) -> bytes:

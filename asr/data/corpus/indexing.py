@@ -19,7 +19,7 @@ from asr.config import CorpusConfig, TextConfig
 from asr.data import audio
 from asr.data.cache import cached
 from asr.data.corpus.durations import measure
-from asr.data.corpus.index import VERSION, Index, Records, pack_record
+from asr.data.corpus.index import VERSION, Index, Records, key_of, pack_record
 from asr.data.hashing import digest
 from asr.data.readers.modules import is_bundled
 from asr.data.readers.source import Source
@@ -187,7 +187,7 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
             columns.offsets.append(end)
             columns.seconds.append(where.duration_seconds or utterance.seconds or math.nan)
             columns.ids.append(hash(utterance.id))
-            columns.keys.append(zlib.crc32(utterance.id.encode(errors="replace")))
+            columns.keys.append(key_of(utterance.id))
             columns.unnamed.append(unnamed)
             columns.model_labelled.append(isinstance(utterance, ModelLabelled))
             columns.identities += _identity(utterance, unnamed, root)

@@ -10,6 +10,7 @@ from asr.support.errors import InputError, shortlist
 
 # Tiers that share more of their time describe the same speech, where two speakers would take turns.
 _MOST_SHARED = 0.5
+_FIX = "Name those with the transcript in data.tiers."
 _NO_ONE = {
     *("default", "text", "tx", "transcript", "transcription", "ortho", "orthography", "speech"),
     *("word", "words", "phrase", "phrases", "sentence", "sentences", "utterance", "utterances"),
@@ -39,14 +40,14 @@ def speaker_named(tier: str) -> str:
     return "" if name.lower() in _NO_ONE else name
 
 
-def choose_tiers(tiers: Sequence[Tier], patterns: Sequence[str], fix: str) -> list[Tier]:
+def choose_tiers(tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
     """Those that the patterns name; without any, those that depend on no other."""
     names = shortlist((repr(tier.name) for tier in tiers), 20)
     if patterns:
         chosen = [tier for tier in tiers if any(_matches(tier.name, one) for one in patterns)]
         if tiers and not chosen:
             wanted = " or ".join(map(repr, patterns))
-            raise InputError(f"{tiers[0].path} has no tier {wanted}, only {names}. {fix}")
+            raise InputError(f"{tiers[0].path} has no tier {wanted}, only {names}. {_FIX}")
         return chosen
     written = [tier for tier in tiers if tier.annotations]
     chosen = [tier for tier in written if not tier.is_dependent] or written
@@ -54,7 +55,7 @@ def choose_tiers(tiers: Sequence[Tier], patterns: Sequence[str], fix: str) -> li
         if _cover_the_same(first, second):
             raise InputError(
                 f"{first.path}: the tiers {first.name!r} and {second.name!r} cover the same "
-                f"speech, so one may be a translation or phones. Its tiers are {names}. {fix}"
+                f"speech, so one may be a translation or phones. Its tiers are {names}. {_FIX}"
             )
     return chosen
 
