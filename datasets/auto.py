@@ -33,6 +33,12 @@ def recognise(source: Source) -> str:
     lists = [p for p in top if Path(p.name.removesuffix(".gz")).suffix.lower() in _LIST_SUFFIXES]
     lists.sort(key=lambda path: "train" not in path.name)
 
+    recordings = [path for path in top + below if path.suffix.lower() in SUFFIXES]
+    is_annotated = any(annotations.by_recording(top + below, recordings))
+    # Beside annotation files, metadata is often a spreadsheet or an archive's XML.
+    ends = (".csv*", ".tsv*", ".jsonl*", ".txt*") if is_annotated else (".*",)
+    metadata = [f"{place}metadata{end}" for place in ("", "train/", "data/train/") for end in ends]
+
     def has(*patterns: str) -> bool:
         return any(any(root.glob(pattern)) for pattern in patterns)
 
@@ -44,20 +50,18 @@ def recognise(source: Source) -> str:
         "librispeech": "train-clean-100.json" in names,
         "lhotse": any("cuts" in path.name or "supervision" in path.name for path in lists),
         "parquet": ".parquet" in suffixes,
-        "table": has("metadata.*", "train/metadata.*", "data/train/metadata.*"),
+        "table": has(*metadata),
     }
     if layout := next((name for name, found in evidence.items() if found), None):
         return layout
     if has("*/*/*/*.trans.txt", "LibriSpeech/*/*/*/*.trans.txt", "*/*/*.trans.txt"):
         return "librispeech"
-    recordings = [path for path in top + below if path.suffix.lower() in SUFFIXES]
     stems = {path.with_suffix("") for path in below if path.suffix.lower() in SUFFIXES}
     beside = any(
         stem.with_name(stem.name + end).exists() for stem in stems for end in (".txt", ".lab")
     )
     if beside and not (lists and "train" in lists[0].name):
         return "folder"
-    is_annotated = any(annotations.by_recording(top + below, recordings))
     lists = lists or [path for path in top if path.suffix == ".txt"]
     if lists and (not is_annotated or any(_lists_audio(source, path) for path in lists)):
         return _layout_of_file(source, lists[0])

@@ -229,6 +229,15 @@ def test_nothing_is_passed_over_in_silence_and_a_change_is_seen(folder, read):
         read()
 
 
+def test_a_spreadsheet_of_metadata_is_no_list_of_audio(folder, open_data):
+    write_text(folder / "talk.srt", SRT)
+    subtitles = list(open_data(folder).texts())
+    (folder / "metadata.xlsx").write_bytes(b"PK\x03\x04")
+    assert list(open_data(folder).texts()) == subtitles
+    write_text(folder / "metadata.csv", "file_name,text\ntalk.wav,listed\n")
+    assert list(open_data(folder).texts()) == ["listed"]
+
+
 def test_a_list_of_audio_comes_before_subtitles_beside_it(folder, open_data):
     write_text(folder / "talk.srt", SRT)
     write_rows(folder / "clips.json", [{"audio": "talk.wav", "text": "listed"}])
