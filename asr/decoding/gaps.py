@@ -20,7 +20,6 @@ MOST_REGRET = 5.0
 _BEYOND = 0.03  # The share that counts of any more, so that an unheard word takes its best frames.
 _OF_SILENCE = 0.95  # A frame in a gap costs at most this share of its regret as silence.
 
-_FROM_GAP = 255  # Beyond any arc's number.
 _STAYED, _SKIPPED = NONE, NONE - 1  # How a path came to a gap, if from no state.
 
 
@@ -79,7 +78,8 @@ def states_with_gaps(
     inside, in_gap = np.full((2, len(labels)), -np.inf), np.zeros((2, len(spans) + 1))
     inside[0, starts] = margins[0, labels[starts]].clip(-MOST_REGRET)
     in_gap[0] = -costs.frames[0] - np.r_[0, costs.words.cumsum()]
-    choices = np.zeros((len(best), len(labels)), np.uint8)
+    # An arc's number, or one beyond the last for a way in from a gap.
+    choices = np.zeros((len(best), len(labels)), np.min_scalar_type(len(sources)))
     gap_choices = np.full((len(best), len(spans) + 1), _STAYED, np.int32)
     graph = labels, sources, arcs, entries, exits
     _forward(margins, own_moves, *graph, *costs, inside, in_gap, choices, gap_choices)
@@ -99,7 +99,7 @@ def states_with_gaps(
             while gap_choices[frame, gap] == _SKIPPED:
                 gap -= 1
             state = int(gap_choices[frame, gap])
-        elif choices[frame, state] == _FROM_GAP:
+        elif choices[frame, state] == len(sources):
             state, gap = NONE, entries[state]
         else:
             state = int(sources[choices[frame, state], state])
@@ -153,7 +153,7 @@ def _forward(
                 score = in_gap[then, gap] - edge_costs[gap] - switch_costs[frame]
                 score += _softened(margin)
                 if score > inside[now, state]:
-                    inside[now, state], choices[frame, state] = score, _FROM_GAP
+                    inside[now, state], choices[frame, state] = score, len(sources)
             gap = exits[state]
             if gap != NONE:
                 score = inside[then, state] - edge_costs[gap] - switch_costs[frame]
