@@ -6,6 +6,7 @@ from pathlib import Path
 from asr.data import Audio, Source, Utterance, audio, protocol_classes
 from asr.data.readers import annotations
 from asr.data.readers.annotations.tier import Tier, choose_tiers
+from asr.data.utterance import speaker_by_folder
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_extra
 
@@ -70,7 +71,7 @@ def _chosen_tiers(
 def _utterances(source: Source, recording: Path, tier: Tier, inside: Path) -> Iterator[Utterance]:
     for note in tier.notes:
         source.note(note)
-    folder = "/".join(inside.parts[:-1][:1])  # It usually holds one speaker.
+    folder = speaker_by_folder(inside)
     for start, end, text, speaker, origin in tier.annotations:
         if end <= start:
             source.reject(origin, "it ends before it starts, or as it does. Correct its times.")

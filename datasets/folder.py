@@ -6,6 +6,7 @@ from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES, AudioError, try_probe
+from asr.data.utterance import speaker_by_folder
 from asr.support.errors import InputError
 
 _TEXT_ENDINGS = (".txt", ".lab", ".normalized.txt")
@@ -29,8 +30,7 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
             continue
         if source.text.version > 1:
             text = _without_sample_range(source, text, path, transcript)
-        # Folders below the split usually hold one speaker each.
-        speaker = "/".join(path.relative_to(top).parts[:-1][:1])
+        speaker = speaker_by_folder(path.relative_to(top))
         yield Utterance("", Audio(str(path)), text, speaker, origin=str(transcript))
 
     voiced = {(path.parent, path.name.partition(".")[0].lower()) for path in recordings}

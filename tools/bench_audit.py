@@ -10,10 +10,10 @@ import collections
 import json
 import random
 from pathlib import Path
-from typing import Any
+
+from benchmarking import Row, read_rows
 
 FAULTS = ("swapped", "cut", "added")
-Row = dict[str, Any]
 
 
 def with_fault(fault: str, text: str, other: str, rng: random.Random) -> str:
@@ -46,10 +46,6 @@ def count(planted: list[Row], ranked: list[Row]) -> None:
         found = collections.Counter(faults[row["id"]] for row in top if row["id"] in faults)
         kinds = ", ".join(f"{found[fault]} of {totals[fault]} {fault}" for fault in FAULTS)
         print(f"top {share:.0%}: {found.total() / len(faults):.1%} of the faults ({kinds})")
-
-
-def read_rows(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ that of a forced alignment of its own utterance, which is found for the first sp
 """
 
 import argparse
-import json
 import os
 import random
 import subprocess
@@ -15,12 +14,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
 import torch
-from benchmarking import Figure, hardware, report
+from benchmarking import Figure, Row, hardware, read_rows, report
 from rapidfuzz.distance import Levenshtein
 
 from asr import Recognizer
@@ -28,7 +27,6 @@ from asr.data import audio
 from asr.data.utterance import Audio
 
 RATE = 16_000
-Row = dict[str, Any]
 
 
 class Said(NamedTuple):
@@ -87,10 +85,6 @@ def right_share(segments: list[Row], said: list[Said], recognizer: Recognizer) -
         blocks = Levenshtein.editops(row["text"].split(), inside).as_matching_blocks()
         right, total = right + sum(b.size for b in blocks), total + len(row["text"].split())
     return right / total
-
-
-def read_rows(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def main() -> None:

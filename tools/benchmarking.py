@@ -6,12 +6,15 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
 from asr.distributed.device import processor_name
+
+Row = dict[str, Any]  # A line of a manifest.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ def median_seconds(
                 torch.cuda.synchronize(device)
             samples[name].append(time.perf_counter() - started)
     return {name: statistics.median(seconds[2:]) for name, seconds in samples.items()}
+
+
+def read_rows(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def hardware(device: torch.device) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 from asr.curation.journal import Journal, PartResult
 from asr.data import audio
 from asr.data.hashing import digest
-from asr.data.utterance import Audio
+from asr.data.utterance import Audio, speaker_by_folder
 from asr.distributed.group import Group
 from asr.distributed.signals import Stopped, StopRequest
 from asr.inference.recognizer import Recognizer
@@ -136,7 +136,7 @@ class ManifestJob:
                     Path(path).relative_to(top),
                 )
                 name = inside if stems[Path(path).with_suffix("")] > 1 else inside.with_suffix("")
-                speaker = "/".join(files[path].parts[:-1][:1])  # As in a folder corpus.
+                speaker = speaker_by_folder(files[path])
                 key = digest(path, file_state(path)[:2])
                 return self.parts_of(Part(path, str(name), speaker, seconds, key))
             except InputError as error:

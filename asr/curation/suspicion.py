@@ -34,7 +34,8 @@ def judge(
     if not batch.ids:
         return
     emissions, lengths = output.emissions.float(), batch.packed.num_frames
-    tokens = [row.tolist() for row in criterion.viterbi(emissions, lengths)]
+    paths = zip(output.labels.tolist(), output.num_labels.tolist())
+    tokens = [criterion.unpack(labels[:count]) for labels, count in paths]
     readings = list(map(torch.tensor, tokens))
     if preprocessor.grapheme_targets:
         units = ("".join(preprocessor.tokens[token] for token in row) for row in tokens)

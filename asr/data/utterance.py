@@ -1,5 +1,6 @@
 """What a corpus reader produces. They hold no samples, and are tuples to be cheap in bulk."""
 
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 
@@ -30,3 +31,8 @@ class ModelLabelled(Utterance):
     """One whose text a model wrote. It may be trained on, and is never validated on."""
 
     __slots__ = ()
+
+
+def speaker_by_folder(inside: Path) -> str:
+    """Given a recording's path in its corpus: the subfolders usually hold one speaker each."""
+    return inside.parts[0] if len(inside.parts) > 1 else ""

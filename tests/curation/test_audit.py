@@ -76,6 +76,7 @@ def test_hard_audio_is_less_suspect_than_a_wrong_word_though_its_loss_is_higher(
     batch = Batch(examples, LogMel(4, 16000, False), Stage.FEATURES)
     batch.packed = Packed(targets, lengths, torch.ones(2, dtype=torch.bool))
     losses = criterion.loss(emissions, targets, lengths)
-    hard, wrong = judge(batch, Output(losses, {}, None, None, emissions), criterion, preprocessor)
+    output = Output(losses, {}, *criterion.decode(emissions), emissions)
+    hard, wrong = judge(batch, output, criterion, preprocessor)
     assert losses[0] > losses[1] and hard.score == 0
     assert wrong.score == pytest.approx(9 / math.sqrt(21), abs=0.3)
