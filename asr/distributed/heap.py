@@ -13,17 +13,12 @@ _SPARE_SHARE, _SPARE_BYTES = 0.25, 2**29
 
 
 class Heap:
-    """glibc's. On a GPU rank, and on other systems, it is left alone."""
+    """glibc's. It is left alone on a GPU rank, on other systems, and in a job that never trims."""
 
     def __init__(self, device: torch.device) -> None:
         self._libc = ctypes.CDLL(None) if device.type == "cpu" and sys.platform == "linux" else None
         self._needed = 0  # The most that the rank has held one step after a trim.
         self._is_trimmed = True
-        if self._libc:
-            # By default each large tensor goes back to the kernel, and the next step pays a page
-            # fault for every 4 kB of it.
-            self._libc.mallopt(_M_MMAP_MAX, 0)
-            self._libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
     def trim_if_grown(self) -> None:
         """Call it between steps.
@@ -33,6 +28,11 @@ class Heap:
         """
         if not self._libc:
             return
+        if not self._needed:
+            # By default each large tensor goes back to the kernel, and the next step pays a page
+            # fault for every 4 kB of it.
+            self._libc.mallopt(_M_MMAP_MAX, 0)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
         held = resident_bytes()
         if self._is_trimmed:
             self._needed = max(self._needed, held)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import subprocess
 import sys
 
 import pytest
@@ -50,3 +51,21 @@ def trims_of(monkeypatch, gigabytes, device="cpu"):
 def test_only_growth_beyond_the_largest_step_is_trimmed(monkeypatch, gigabytes, trimmed_after):
     assert list(trims_of(monkeypatch, gigabytes)) == trimmed_after
     assert not list(trims_of(monkeypatch, gigabytes, "cuda"))
+
+
+KEPT = """
+import torch
+from asr.distributed import heap
+
+own = heap.Heap(torch.device("cpu"))
+for _ in range(2):
+    before = heap.resident_bytes()
+    torch.ones(2**27, dtype=torch.uint8)
+    print(heap.resident_bytes() - before > 2**26)
+    own.trim_if_grown()
+"""
+
+
+def test_freed_memory_is_kept_only_by_a_job_that_trims():
+    result = subprocess.run([sys.executable, "-c", KEPT], capture_output=True, check=True)
+    assert result.stdout.split() == [b"False", b"True"]
