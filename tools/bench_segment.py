@@ -118,7 +118,7 @@ def main() -> None:
     figures.append(
         Figure("time for 10 times the length", 10 * seconds / length, detail, at_most=11)
     )
-    figures.append(Figure("memory, long over short", memory, detail))
+    figures.append(Figure("memory, long over short", memory, detail, at_most=2))
     report(hardware(torch.device("cpu")), figures)
 
 
