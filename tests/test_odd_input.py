@@ -41,10 +41,18 @@ def test_two_recordings_never_share_a_name_in_a_ctm(project, transcribe, corpus,
     for path in paths:
         write_text(path.with_suffix(".txt"), "ab")
         shutil.copy(corpus / "test0.wav", path)
-    flags = ["--checkpoint_path", project.folder / "run"]
+    flags = ["--checkpoint_path", project.folder / "run", "--every_word"]
     names = [line.split()[0] for line in project.call("align", *flags, *paths).splitlines()]
     assert names == ["first/take", "second/take", "other"]
     assert "would both be called" in transcribe(paths[0], paths[0], "--format", "ctm", status=2)
+
+
+def test_a_text_that_is_not_heard_is_forced_and_its_recording_named(project, transcribe, corpus):
+    recording = corpus / "test0.wav"
+    flags = ["--checkpoint_path", project.folder / "run", recording, "--text", "ab"]
+    output = project.call("align", *flags)
+    assert f"hears almost none of the text in {recording}," in output
+    assert project.call("align", *flags, "--every_word") in output
 
 
 @pytest.mark.parametrize("share", [0, 0.5])

@@ -218,9 +218,10 @@ class Recognizer:
                     return account_for(reading, words, found)
             forced = self._aligner.force(reading, words)
             if not every_word:
+                name = recording if isinstance(recording, str | os.PathLike) else "the recording"
                 log.warning(
-                    "The model hears almost none of this text in its recording, so the times are "
-                    "those of the least bad fit. Check that the two belong together."
+                    f"The model hears almost none of the text in {name}, so the times are those of "
+                    "the least bad fit. Check that the two belong together."
                 )
             return account_for(reading, words, forced)
 
