@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from asr.config import Config
-from asr.curation.suspicion import Suspicion, judge
+from asr.curation.suspicion import Suspicion, judge, ranking
 from asr.data.audio.clips import clip_of
 from asr.data.batching.examples import CorpusExamples
 from asr.data.corpus.corpus import Corpus
@@ -68,12 +68,12 @@ class AuditJob(TrainedJob):
                 found += judge(batch, output, system.criterion, self.data.preprocessor)
             found = [suspicion for own in group.gather(found) for suspicion in own]
         if group.rank == 0:
-            self._write(sorted(found, key=lambda own: (-own.score, own.position)))
+            examples = self.data.examples(self.split)
+            assert isinstance(examples, CorpusExamples)
+            self._write(ranking(found, examples.corpus.seconds), examples.corpus)
 
-    def _write(self, ranked: list[Suspicion]) -> None:
-        options, examples = self.options, self.data.examples(self.split)
-        assert isinstance(examples, CorpusExamples)
-        corpus = examples.corpus
+    def _write(self, ranked: list[Suspicion], corpus: Corpus) -> None:
+        options = self.options
         write_output(options.output, (as_json(_row(own, corpus)) for own in ranked))
         ids = [corpus[own.position].id for own in ranked if own.score >= options.min_score]
         write_output(self._list, "".join(f"{name}\n" for name in ids))

@@ -1,13 +1,17 @@
 """How likely a transcript is wrong: how much better the model's own reading fits the audio.
 
 A loss alone is high for hard audio too, which no text fits. The difference of two losses is not.
+A model soon learns to say nothing where its training text lacks words, so a text that is short for
+its audio is suspect as well.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 
 from asr.criteria import Criterion
 from asr.data.batching.batch import Batch
@@ -15,6 +19,10 @@ from asr.system.system import Output
 from asr.text import Preprocessor
 
 CERTAIN = 1000.0  # The score of audio that cannot be read, or that is too short for its text.
+# Pauses and slow speech make a text sparse too, so this alone must not exclude it.
+MAX_SPARSENESS = 4.0
+_SPREAD_PER_MAD = 1.4826  # Of a normal distribution.
+_LEAST_SPREAD = 0.5  # For a corpus that is too small or too even to tell.
 
 
 class Suspicion(NamedTuple):
@@ -23,6 +31,7 @@ class Suspicion(NamedTuple):
     hypothesis: str
     score: float
     regret: float = 0.0  # The difference of the losses, in nats.
+    sparseness: float = 0.0  # By how many standard deviations beyond one the text is too short.
     error: str = ""
 
 
@@ -54,3 +63,26 @@ def judge(
         else:
             error = "The text is too long for the audio."
             yield Suspicion(position, reference, hypothesis, CERTAIN, error=error)
+
+
+def ranking(found: Sequence[Suspicion], seconds: ndarray) -> list[Suspicion]:
+    """The most suspect first, with sparseness in the scores. `seconds` has each position's."""
+    judged = [own for own in found if not own.error]
+    letters = np.array([len(own.reference) for own in judged])
+    sparseness = _sparseness(letters, seconds[[own.position for own in judged]])
+    scored = [
+        own._replace(score=round(own.score + sparse, 3), sparseness=round(sparse, 3))
+        for own, sparse in zip(judged, sparseness.tolist())
+    ]
+    scored += [own for own in found if own.error]
+    return sorted(scored, key=lambda own: (-own.score, own.position))
+
+
+def _sparseness(letters: ndarray, seconds: ndarray) -> ndarray:
+    """Medians give the usual rate of speech and its spread, which wrong texts hardly move."""
+    if not len(letters):
+        return letters
+    expected = np.median(letters / seconds) * seconds
+    missing = (expected - letters) / np.sqrt(expected + 1)
+    spread = max(_SPREAD_PER_MAD * np.median(abs(missing)), _LEAST_SPREAD)
+    return np.clip(missing / spread - 1, 0, MAX_SPARSENESS)

@@ -2,12 +2,13 @@ import html
 import math
 import shutil
 
+import numpy as np
 import pytest
 import soundfile
 import torch
 
 from asr.criteria import CTC
-from asr.curation.suspicion import CERTAIN, judge
+from asr.curation.suspicion import CERTAIN, MAX_SPARSENESS, Suspicion, judge, ranking
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import Example
 from asr.data.features.frontend import LogMel, Stage
@@ -47,6 +48,8 @@ def test_planted_faults_come_first_on_any_ranks_and_can_be_excluded(project, lea
 
     page = (project.folder / "audit.html").read_text(encoding="utf-8")
     assert page.count("<audio") == 5 and EVIL not in page and EVIL in html.unescape(page)
+    assert [row["id"] for row in ranked if row["sparseness"] >= 1] == [EVIL]
+    assert page.count("Listen for words that it lacks") == 1
     data = open_data(corpus, exclude=str(project.folder / "audit.exclude.txt"))
     kept = {utterance.id for utterance in data.splits.usable("train")}
     assert kept == {row["id"] for row in ranked[3:]}
@@ -80,3 +83,26 @@ def test_hard_audio_is_less_suspect_than_a_wrong_word_though_its_loss_is_higher(
     hard, wrong = judge(batch, output, criterion, preprocessor)
     assert losses[0] > losses[1] and hard.score == 0
     assert wrong.score == pytest.approx(9 / math.sqrt(21), abs=0.3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cut_text_that_the_model_has_learned_comes_first_but_is_not_excluded(seed):
+    rng = np.random.default_rng(seed)
+    seconds, rate = rng.uniform(1, 15, 200), rng.uniform(5, 16)
+    letters = rate * seconds + rng.normal(size=200) * np.sqrt(rate * seconds)
+    seconds[:3], letters[:3] = 15, [7 * rate, 0, 30 * rate]
+    texts = ["a" * max(round(count), 0) for count in letters]
+    found = [Suspicion(number, text, text, 0) for number, text in enumerate(texts)]
+    unreadable = Suspicion(200, "a", "", CERTAIN, error="No such file.")
+    first, *others = ranking([*found, unreadable], np.append(seconds, math.nan))
+    assert first == unreadable and {own.position for own in others[:2]} == {0, 1}
+    assert others[0].score == others[0].sparseness == MAX_SPARSENESS
+    scores = {own.position: own.score for own in others}
+    assert scores[2] == 0 and list(scores.values()).count(0) > 150
+
+
+def test_the_ranking_of_no_text_or_of_even_texts_is_that_of_the_model():
+    unreadable = Suspicion(0, "a", "", CERTAIN, error="No such file.")
+    assert ranking([unreadable], np.array([math.nan])) == [unreadable]
+    even = [Suspicion(number, "a" * 20, "", number) for number in range(3)]
+    assert ranking(even, np.array([2, 2, 2.1])) == even[::-1]
