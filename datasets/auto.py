@@ -9,6 +9,7 @@ from pathlib import Path
 from asr.data import Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES
 from asr.data.readers import annotations
+from asr.data.readers.columns import is_list
 from asr.support.errors import InputError
 
 _LIST_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".lst", ".manifest")
@@ -37,7 +38,8 @@ def recognise(source: Source) -> str:
     is_annotated = any(annotations.by_recording(top + below, recordings))
     # Beside annotation files, metadata is often a spreadsheet or an archive's XML.
     ends = (".csv*", ".tsv*", ".jsonl*", ".txt*") if is_annotated else (".*",)
-    metadata = [f"{place}metadata{end}" for place in ("", "train/", "data/train/") for end in ends]
+    places = ("", "train/", "data/train/")
+    metadata = [p for place in places for end in ends for p in root.glob(f"{place}metadata{end}")]
 
     def has(*patterns: str) -> bool:
         return any(any(root.glob(pattern)) for pattern in patterns)
@@ -50,7 +52,7 @@ def recognise(source: Source) -> str:
         "librispeech": "train-clean-100.json" in names,
         "lhotse": any("cuts" in path.name or "supervision" in path.name for path in lists),
         "parquet": ".parquet" in suffixes,
-        "table": has(*metadata),
+        "table": any(not is_annotated or is_list(source, path) for path in metadata),
     }
     if layout := next((name for name, found in evidence.items() if found), None):
         return layout
@@ -63,7 +65,7 @@ def recognise(source: Source) -> str:
     if beside and not (lists and "train" in lists[0].name):
         return "folder"
     lists = lists or [path for path in top if path.suffix == ".txt"]
-    if lists and (not is_annotated or any(_lists_audio(source, path) for path in lists)):
+    if lists and (not is_annotated or any(_lists_texts(source, path) for path in lists)):
         return _layout_of_file(source, lists[0])
     if ".tar" in suffixes:
         return "webdataset"
@@ -86,12 +88,15 @@ def recognise(source: Source) -> str:
     )
 
 
-def _lists_audio(source: Source, path: Path) -> bool:
-    """A table of speakers, or a video's details, does not."""
+def _lists_texts(source: Source, path: Path) -> bool:
+    """A table of speakers or of recordings, or a video's details, does not."""
+    if "train" in path.name:
+        return True
+    is_table = path.suffix.lower() in (".csv", ".tsv") or path.stem == "metadata"
+    if is_table and not is_list(source, path):
+        return False
     start = " ".join(line for _, line in itertools.islice(source.lines(path), 3)).lower()
-    return "train" in path.name or (
-        not path.name.endswith(".info.json") and any(suffix in start for suffix in SUFFIXES)
-    )
+    return not path.name.endswith(".info.json") and any(suffix in start for suffix in SUFFIXES)
 
 
 def _layout_of_file(source: Source, path: Path) -> str:

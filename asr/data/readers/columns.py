@@ -7,7 +7,7 @@ from typing import Any
 
 from asr.data.readers.segments import Cutter, Layout, as_seconds
 from asr.data.readers.source import Source
-from asr.data.readers.tables import read_rows
+from asr.data.readers.tables import MissingHeader, Row, read_rows
 from asr.data.utterance import ModelLabelled, Utterance
 
 # The first name that a list has wins. SpeechBrain's own come first, as its lists have many others.
@@ -44,16 +44,29 @@ def find_columns(names: Iterable[str], source: Source) -> dict[str, list[str]]:
     }
 
 
-def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterator[Utterance]:
-    """The utterances of a JSON or delimited list with an audio and a text column."""
-
+def _rows_of(source: Source, path: Path) -> Iterator[Row]:
     def is_header(names: list[str]) -> bool:
         found = find_columns(names, source)
         return bool(found["audio"] and found["text"])
 
+    return read_rows(source, path, is_header)
+
+
+def is_list(source: Source, path: Path) -> bool:
+    """Whether it is JSON, or a table with an audio and a text column."""
+    try:
+        _rows_of(source, path)
+    except MissingHeader:
+        return False
+    return True
+
+
+def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterator[Utterance]:
+    """The utterances of a JSON or delimited list with an audio and a text column."""
+
     def rows(reader: Source) -> Iterator[tuple[str, Layout, dict[str, Any]]]:
         layouts: dict[tuple[str, ...], Layout] = {}
-        for origin, row in read_rows(reader, path, is_header):
+        for origin, row in _rows_of(reader, path):
             if (layout := layouts.get(names := tuple(row))) is None:
                 layout = layouts[names] = choose_columns(names, reader, path)
             cells = {role: row[column] for role, column in layout.items()}

@@ -22,6 +22,10 @@ _JSON_START = re.compile(r'\s*(?=[{[])(\[\s*)?(\{\s*("|$|})|$|])')
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
+class MissingHeader(InputError):
+    """A file is neither JSON nor a table with the columns that are needed."""
+
+
 def read_rows(source: Source, path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
     """The content decides between JSON and a table, whatever the suffix."""
     lines, origin = source.lines(path), None
@@ -35,7 +39,7 @@ def read_rows(source: Source, path: Path, is_header: Callable[[list[str]], bool]
                 quoted = line.startswith('"') or delimiter in ",;"
                 return _table_rows(source, path, header, delimiter, quoted, lines)
     if origin:
-        raise InputError(
+        raise MissingHeader(
             f"{origin}: neither JSON nor a header that names an audio and a text column. Add a "
             "header such as `audio,text`, or name them in data.columns."
         )

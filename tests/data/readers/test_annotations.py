@@ -238,6 +238,20 @@ def test_a_spreadsheet_of_metadata_is_no_list_of_audio(folder, open_data):
     assert list(open_data(folder).texts()) == ["listed"]
 
 
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.tsv", "metadata.txt", "sessions.csv"])
+@pytest.mark.parametrize("table", ["speaker,age\nAnn,61\n", "file;speaker\ntalk.wav;Ann\n"])
+def test_a_table_without_texts_leaves_them_to_the_annotations(folder, read, name, table):
+    write_text(folder / "talk.srt", SRT)
+    write_text(folder / name, table)
+    assert read() == CUES
+
+
+def test_a_table_whose_text_column_is_named_comes_before_subtitles(folder, open_data):
+    write_text(folder / "talk.srt", SRT)
+    write_text(folder / "metadata.csv", "file,spelling\ntalk.wav,listed\n")
+    assert list(open_data(folder, columns={"text": "spelling"}).texts()) == ["listed"]
+
+
 def test_a_list_of_audio_comes_before_subtitles_beside_it(folder, open_data):
     write_text(folder / "talk.srt", SRT)
     write_rows(folder / "clips.json", [{"audio": "talk.wav", "text": "listed"}])
