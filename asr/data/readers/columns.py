@@ -58,7 +58,7 @@ def is_list(source: Source, path: Path) -> bool:
         _rows_of(source, path)
     except MissingHeader:
         return False
-    return True
+    return any(source.lines(path))  # An empty file has no header to miss.
 
 
 def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterator[Utterance]:

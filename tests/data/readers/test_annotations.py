@@ -239,7 +239,7 @@ def test_a_spreadsheet_of_metadata_is_no_list_of_audio(folder, open_data):
 
 
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.tsv", "metadata.txt", "sessions.csv"])
-@pytest.mark.parametrize("table", ["speaker,age\nAnn,61\n", "file;speaker\ntalk.wav;Ann\n"])
+@pytest.mark.parametrize("table", ["speaker,age\nAnn,61\n", "file;speaker\ntalk.wav;Ann\n", "\n"])
 def test_a_table_without_texts_leaves_them_to_the_annotations(folder, read, name, table):
     write_text(folder / "talk.srt", SRT)
     write_text(folder / name, table)
