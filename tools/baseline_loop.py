@@ -1,4 +1,4 @@
-"""The loop that a PyTorch user would write for a recipe. It prints each epoch's seconds.
+"""The loop that a PyTorch user would write for a recipe. It prints each epoch's timings.
 
 Stock layers under autocast at the recipe's precision, PyTorch's own optimisers, length-sorted
 batches, features computed per item in a DataLoader, `ctc_loss`, and error counts in every step.
@@ -6,14 +6,16 @@ batches, features computed per item in a DataLoader, `ctc_loss`, and error count
 
 import argparse
 import itertools
+import json
 import math
 import random
-import time
+import statistics
 from typing import Any
 
 import soundfile
 import torch
 import torch.nn.functional as F
+from benchmarking import hold_device
 from rapidfuzz.distance import Levenshtein
 from stock_models import StockConformer, StockTDS
 from torch import Tensor, nn
@@ -22,8 +24,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from asr.config import Config, OptimConfig
 from asr.data.dataset import Data
-from asr.distributed.device import compute_dtype
+from asr.distributed.device import compute_dtype, default_workers
+from asr.support.parallel import available_cores
 from asr.system.config import load_config
+from asr.training.timers import Timers
 
 
 class Speech(Dataset[tuple[Tensor, Tensor]]):
@@ -83,7 +87,7 @@ def optimizers_of(model: nn.Module, optim: OptimConfig) -> list[torch.optim.Opti
     return [muon, torch.optim.AdamW(rest, rate)]
 
 
-def train(config: Config, device: torch.device) -> None:
+def train(config: Config, device: torch.device, hold_last_epoch: bool) -> None:
     speech, optim = Speech(config), config.optim
     blank, dtype = len(speech.tokens), compute_dtype(optim.precision, device)
     kind: Any = {"tds": StockTDS, "conformer": StockConformer}[config.model_type]
@@ -94,34 +98,58 @@ def train(config: Config, device: torch.device) -> None:
         for optimizer in optimizers
     ]
     batches = speech.batches(optim.batch_size, optim.batch_seconds)
-    workers = 0 if device.type == "cpu" else 8
-    for _ in range(optim.epochs or 1):
-        started, total, errors = time.perf_counter(), 0.0, 0
-        random.shuffle(batches)
-        loader = DataLoader(speech, batch_sampler=batches, collate_fn=collate, num_workers=workers)
-        for features, lengths, targets in loader:
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                emissions = model(features.to(device), lengths)
+    workers, on_gpu = default_workers(device, available_cores()), device.type == "cuda"
+    loader = DataLoader(
+        speech,
+        batch_sampler=batches,
+        collate_fn=collate,
+        num_workers=workers,
+        pin_memory=on_gpu,
+        persistent_workers=on_gpu,
+    )
+    timers = Timers(device)
+
+    def step(features: Tensor, lengths: Tensor, targets: list[Tensor]) -> tuple[float, int]:
+        with timers.phase("features"):
+            features = features.to(device, non_blocking=True)
+        with (
+            timers.phase("model_fwd"),
+            torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+        ):
+            emissions = model(features, lengths)
+        with timers.phase("crit_fwd"):
             log_probs = [scores.float().log_softmax(-1).transpose(0, 1) for scores in emissions]
             frames, sizes = -(-lengths // model.stride), torch.tensor([len(t) for t in targets])
             spelled = torch.cat(targets).to(device), frames, sizes, blank
             losses = [F.ctc_loss(scores, *spelled, zero_infinity=True) for scores in log_probs]
             loss = torch.stack(losses).mean()
+        with timers.phase("bwd"):
             model.zero_grad()
             loss.backward()
+        with timers.phase("optim"):
             nn.utils.clip_grad_norm_(model.parameters(), optim.max_grad_norm or 1e9)
             for optimizer, schedule in zip(optimizers, schedules):
                 optimizer.step()
                 schedule.step()
-            total += loss.item()
-            paths = log_probs[-1].argmax(-1).T.tolist()
-            for path, count, target in zip(paths, frames.tolist(), targets):
-                labels = (label for label, _ in itertools.groupby(path[:count]) if label != blank)
-                heard = "".join(speech.tokens[label] for label in labels)
-                said = "".join(speech.tokens[label] for label in target.tolist())
-                errors += Levenshtein.distance(said, heard)
-                errors += Levenshtein.distance(said.split("▁"), heard.split("▁"))
-        print(time.perf_counter() - started, total / len(batches), errors)
+        paths, errors = log_probs[-1].argmax(-1).T.tolist(), 0
+        for path, count, target in zip(paths, frames.tolist(), targets):
+            labels = (label for label, _ in itertools.groupby(path[:count]) if label != blank)
+            heard = "".join(speech.tokens[label] for label in labels)
+            said = "".join(speech.tokens[label] for label in target.tolist())
+            errors += Levenshtein.distance(said, heard)
+            errors += Levenshtein.distance(said.split("▁"), heard.split("▁"))
+        return loss.item(), errors
+
+    for epoch in range(1, (optim.epochs or 1) + 1):
+        if hold_last_epoch and epoch == optim.epochs:
+            hold_device(timers)
+        timers.reset()
+        timers.audio_seconds = sum(speech.seconds)
+        random.shuffle(batches)
+        with timers.phase("train_total"):
+            losses, errors = zip(*(step(*batch) for batch in loader))
+        scores = {"loss": statistics.fmean(losses), "errors": sum(errors)}
+        print(json.dumps(scores | timers.summary()), flush=True)
 
 
 if __name__ == "__main__":
@@ -129,5 +157,6 @@ if __name__ == "__main__":
     parser.add_argument("--config", required=True)
     parser.add_argument("--override", nargs="*", default=[])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--hold_last_epoch", action="store_true", help="for the busy share")
     args = parser.parse_args()
-    train(load_config(args.config, args.override), torch.device(args.device))
+    train(load_config(args.config, args.override), torch.device(args.device), args.hold_last_epoch)

@@ -1,7 +1,8 @@
 """Trace a recipe's step as a GPU would run it, and print its operations, bytes and matrix FLOPs.
 
-No GPU and no corpus is needed. The model's passes stand beside those of an earlier commit, and an
-epoch over LibriSpeech's lengths shows how many shapes a rank meets.
+No GPU and no corpus is needed. The model's passes stand beside those of an earlier commit. A step
+under DDP, with a stand-in for CUDA graphs, shows what Python still launches when it is replayed,
+and an epoch over LibriSpeech's lengths how many shapes a rank meets.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,27 +23,37 @@ from unittest import mock
 
 import numpy as np
 import torch
-from benchmarking import Figure, report
-from launch_tracing import AsOnAGpu, Count, counting, trace_model
+from benchmarking import Figure, read_rows, report
+from graph_double import GraphDouble, PoolDouble, as_on_a_gpu
+from launch_tracing import AsOnAGpu, Count, counting, is_kernel, trace_model
 from numpy import ndarray
 from rich.console import Console
 from rich.table import Table
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr.config import Config
+from asr.criteria.targets import rounded_width
+from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.data.batching.plan import plan_epoch, share_out
 from asr.data.batching.shapes import rounded_rows, rounded_steps
 from asr.data.features.frontend import Stage
+from asr.distributed.cluster import Cluster
+from asr.distributed.group import Group
+from asr.evaluation.meters import Meter, copy_for_meter
 from asr.models.registry import model_entry
 from asr.support import cli
 from asr.support.errors import InputError
 from asr.system.config import load_config
 from asr.system.system import System
 from asr.text import Preprocessor
+from asr.text.pieces import train_pieces
 from asr.text.tokens import TokenTable
 from asr.training.optim.optimizer import Optimizer
 from asr.training.parameters import rules_for
-from asr.training.strategy import Strategy
+from asr.training.step import Step
+from asr.training.strategy import Strategy, distribute
+from asr.training.timers import Timers
 
 TOOLS = Path(__file__).resolve().parent
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -76,20 +88,69 @@ class _Phases:
         )
 
 
+def _system(config: Config, num_tokens: int) -> System:
+    tokens = [chr(0x4E00 + number) for number in range(num_tokens)]
+    return System(config, Preprocessor(TokenTable(tokens), tokens))
+
+
+def _batch(system: System, num_tokens: int, rows: int, seconds: float) -> Batch:
+    frontend = system.frontend
+    samples = np.random.default_rng(0).random(round(seconds * frontend.sample_rate), np.float32)
+    target = torch.arange(round(_TOKENS_A_SECOND * seconds)) % num_tokens
+    inputs = frontend.prepare(samples), frontend.num_frames(len(samples))
+    example = Example(0, "", "", target, *inputs, seconds, masks=[(0, 0, 0, 0)])
+    return system.batch_of([example] * rows, Stage.AUDIO)
+
+
+def replayed_launches(config: Config, num_tokens: int) -> Counter[str]:
+    """What Python launches in a replayed step under DDP, by name. It is the same for any batch.
+
+    The step really runs, on the CPU. Each copy to or from a GPU would be one more launch.
+    """
+    system, launches = _system(config, num_tokens), Counter[str]()
+    group = Group(Cluster(rank=0), torch.distributed.HashStore())
+    with as_on_a_gpu() as stack:
+        stack.callback(torch.distributed.destroy_process_group)
+        strategy = distribute(system, config, group, rules_for(system, config), 0, True)
+        optimizer, timers = Optimizer(strategy, config.optim), Timers(group.device)
+        pool: Any = PoolDouble()
+        step = Step(strategy, optimizer, Meter(system, str, True), timers, 0, pool)
+        batch = _batch(system, num_tokens, rows=2, seconds=1)
+        step.warm_up(batch)
+        for update in range(1, 4):
+            step([batch], update, [])
+        stack.enter_context(
+            mock.patch.object(GraphDouble, "replay", lambda _: launches.update(["graph"]))
+        )
+        with _Launches(launches):
+            optimizer.set_rate(1)
+            step([batch], 4, [])
+    if not launches["graph"]:
+        raise InputError("This config's step cannot be replayed. Use --profile on a GPU.")
+    launches["copy to the device"] = len(batch.tensors())
+    launches["copy to the host"] = len(copy_for_meter(system(batch)).get()) + 1
+    return launches
+
+
+class _Launches(TorchDispatchMode):
+    def __init__(self, names: Counter[str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace != "profiler" and is_kernel(func):
+            self.names[func.overloadpacket.__name__] += 1
+        return func(*args, **kwargs or {})
+
+
 def trace_step(
     config: Config, num_tokens: int, rows: int, seconds: float, dtype: torch.dtype
 ) -> dict[str, Count]:
     """Each phase on one GPU, and as "all" their sum."""
-    tokens = [chr(0x4E00 + number) for number in range(num_tokens)]
-    system = System(config, Preprocessor(TokenTable(tokens), tokens)).to("meta")
-    frontend = system.frontend
-    samples = np.zeros(round(seconds * frontend.sample_rate), np.float32)
-    target = torch.arange(round(_TOKENS_A_SECOND * seconds)) % num_tokens
-    inputs = frontend.prepare(samples), frontend.num_frames(len(samples))
-    example = Example(0, "", "", target, *inputs, seconds, masks=[(0, 0, 0, 0)])
-    batch = system.batch_of([example] * rows, Stage.AUDIO)
+    system = _system(config, num_tokens).to("meta")
+    batch = _batch(system, num_tokens, rows, seconds)
     system.autocast = lambda: AsOnAGpu(dtype)  # type: ignore[method-assign]
-    alone: Any = SimpleNamespace(device=system.device, is_connected=False)
+    alone: Any = SimpleNamespace(device=system.device, is_connected=False, rank=0, size=1)
     strategy = Strategy(system, alone, rules_for(system, config))
     optimizer = Optimizer(strategy, config.optim)
     with counting() as total:
@@ -98,7 +159,7 @@ def trace_step(
         with phases.phase("bwd"):
             losses.backward(torch.empty_like(losses))
         with phases.phase("optim"), _fused_on_any_device():
-            optimizer.step(rows, update=1)
+            optimizer.step()
     return phases.counts | {"all": total}
 
 
@@ -135,36 +196,45 @@ def beside_commit(
     return figures
 
 
-def shapes_in_an_epoch(config: Config, seconds: ndarray, num_ranks: int) -> tuple[int, float]:
-    """The most shapes that a rank meets, and the padded audio over that without rounding."""
+def shapes_in_an_epoch(
+    config: Config, seconds: ndarray, num_labels: ndarray, num_ranks: int
+) -> tuple[int, float]:
+    """The most shapes that a rank meets, and the padded audio over that without rounding.
+
+    A shape is the rows, the frames and the targets' width.
+    """
     optim = config.optim
     plan = plan_epoch(seconds, optim.batch_size, optim.batch_seconds, config.seed, epoch=0)
-    met: list[set[tuple[int, int]]] = [set() for _ in range(num_ranks)]
+    met: list[set[tuple[int, int, int]]] = [set() for _ in range(num_ranks)]
     plain = rounded = 0
     for number in range(len(plan)):
         for shapes, (share,) in zip(met, share_out(plan[number], seconds, num_ranks)):
             if share:
                 steps = int(100 * seconds[share].max()) // 8 + 1
-                shapes.add((rounded_rows(len(share)), rounded_steps(steps)))
+                width = rounded_width(int(num_labels[share].max()))
+                shapes.add((rounded_rows(len(share)), rounded_steps(steps), width))
                 plain += len(share) * steps
                 rounded += rounded_rows(len(share)) * rounded_steps(steps)
     return max(map(len, met)), rounded / plain
 
 
-def lengths_of_960_hours(manifest: Path) -> ndarray:
-    seconds = np.array(
-        [json.loads(line)["duration"] for line in manifest.read_text(encoding="utf-8").splitlines()]
-    )
-    return np.resize(seconds, round(960 * 3600 / seconds.mean()))
+def lengths_of_960_hours(manifest: Path, num_pieces: int) -> tuple[ndarray, ndarray]:
+    """The seconds and the number of word pieces of a manifest's utterances, repeated."""
+    rows = read_rows(manifest)
+    pieces = train_pieces((row["text"] for row in rows), num_pieces)
+    seconds = np.array([row["duration"] for row in rows])
+    count = round(960 * 3600 / seconds.mean())
+    num_labels = [len(pieces.encode(row["text"])) for row in rows]
+    return np.resize(seconds, count), np.resize(num_labels, count)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", default="librispeech/tds_ctc")
+    parser.add_argument("--config", default="librispeech/conformer_ctc")
     parser.add_argument("--override", nargs="*", default=[])
     parser.add_argument("--utterances", type=int, default=80)
     parser.add_argument("--seconds", type=float, default=15)
-    parser.add_argument("--tokens", type=int, default=1000)
+    parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--precision", choices=_DTYPES, default="bf16")
     parser.add_argument("--against", metavar="COMMIT", help="trace this commit's model too")
     parser.add_argument("--lengths", type=Path, default=Path("../shared/librispeech/train.json"))
@@ -185,14 +255,19 @@ def main() -> int:
         table.add_row(name, f"{count.operations:,}", *sizes)
     Console(width=130, markup=False).print(table)
 
+    launches = replayed_launches(config, args.tokens)
+    detail = ", ".join(f"{count} {name}" for name, count in launches.most_common())
+    figure = Figure("launches from Python", launches.total(), detail, at_most=150)
+    report("A replayed step under DDP", [figure])
     if args.against:
         shape = args.utterances, config.data.num_features, round(100 * args.seconds)
         figures = beside_commit(args.against, config, args.tokens + 1, shape, dtype)
         report(f"The model's passes over those at {args.against}", figures)
     if args.lengths.exists():
-        most, padding = shapes_in_an_epoch(config, lengths_of_960_hours(args.lengths), args.ranks)
+        lengths = lengths_of_960_hours(args.lengths, args.tokens)
+        most, padding = shapes_in_an_epoch(config, *lengths, args.ranks)
         figures = [
-            Figure("shapes on a rank", most, f"the most of {args.ranks}", at_most=100),
+            Figure("shapes on a rank", most, f"the most of {args.ranks}", at_most=60),
             Figure("padded audio / that without rounding", padding, "", at_most=1.1),
         ]
         report(f"An epoch of 960 hours with the lengths of {args.lengths}", figures)

@@ -1,7 +1,11 @@
 """What the benchmarks share: timing beside a baseline, and the table that reports it."""
 
+import inspect
 import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -13,8 +17,13 @@ from rich.console import Console
 from rich.table import Table
 
 from asr.distributed.device import processor_name
+from asr.reporting.records import read_records
+from asr.reporting.timing import RankTime
+from asr.training.timers import Timers
 
 Row = dict[str, Any]  # A line of a manifest.
+
+_HOLD_CYCLES = 80_000_000  # About 40 ms.
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,10 @@ class Figure:
     detail: str
     at_most: float | None = None
     at_least: float | None = None
+
+    @property
+    def shown(self) -> str:
+        return f"{self.value:,.0f}" if self.value >= 1000 else f"{self.value:.3g}"
 
     @property
     def verdict(self) -> str:
@@ -49,6 +62,48 @@ def median_seconds(
     return {name: statistics.median(seconds[2:]) for name, seconds in samples.items()}
 
 
+def hold_device(timers: Timers) -> None:
+    """From now on a GPU spins before each pass, outside all phases, while the host launches it.
+
+    The phases then time the device's own work, without any wait for the host.
+    """
+    start = timers._start
+
+    def held(name: str) -> None:
+        if name in ("features", "bwd"):
+            torch.cuda._sleep(_HOLD_CYCLES)
+        start(name)
+
+    timers._start = held  # type: ignore[method-assign]
+
+
+def run_python(words: list[str], threads: int) -> str:
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    done = subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def stock_epochs(flags: list[str], threads: int) -> list[RankTime]:
+    """The timings of each epoch of the loop in baseline_loop.py."""
+    output = run_python([str(Path(__file__).with_name("baseline_loop.py")), *flags], threads)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def our_epochs(flags: list[str], folder: Path, ranks: int, threads: int) -> list[dict[str, Any]]:
+    """The record of each epoch of `asr.train`."""
+    where = ["--checkpoint_path", str(folder), "--world_size", str(ranks), "--overwrite"]
+    run_python(["-m", "asr.train", *where, *flags], threads)
+    return [record for record in read_records(folder) if record["event"] == "epoch"]
+
+
+def callback_flag(kind: type, **options: Any) -> str:
+    """The override that gives a run this callback."""
+    callback = {"type": f"{inspect.getfile(kind)}:{kind.__name__}", "options": options}
+    return f"callbacks={json.dumps([callback])}"
+
+
 def read_rows(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
@@ -63,7 +118,7 @@ def report(title: str, figures: list[Figure], output: Path | None = None) -> Non
     """Print the figures, and add them to `output` as JSON lines."""
     table = Table("figure", "value", "target", "measured", title=title)
     for figure in figures:
-        table.add_row(figure.name, f"{figure.value:.3g}", figure.verdict, figure.detail)
+        table.add_row(figure.name, figure.shown, figure.verdict, figure.detail)
     Console(width=130, markup=False).print(table)
     record(figures, output)
 

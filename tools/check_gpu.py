@@ -2,6 +2,7 @@
 
 Each line is printed as its check ends. WRONG is a wrong result or a crash, and makes the exit
 status 1, as does a check that is UNFINISHED. SLOW is a right result below its target speed.
+At the end, the figures are printed as a table, and written with all verdicts as JSON.
 """
 
 import argparse
@@ -14,25 +15,30 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import benchmarking
 import torch
 from benchmarking import Figure, hardware
 from gpu_checks import ROOT, Checks, Skipped, Unfinished, Wrong
 
 from asr.support.parallel import available_cores
 
-_RESULTS_SECONDS, _ALL_SECONDS = 270, 450
+_RESULTS_SECONDS, _ALL_SECONDS = 270, 470
 
 
 class Report:
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.verdicts: Counter[str] = Counter()
+        self.lines: list[dict[str, str]] = []
+        self.figures: list[Figure] = []
 
     def say(self, verdict: str, name: str, detail: str) -> None:
         self.verdicts[verdict] += 1
+        self.lines.append({"verdict": verdict, "name": name, "detail": detail})
         sys.stdout.write(
             f"{time.monotonic() - self.started:4.0f} s  {verdict:10} {name}: {detail}\n"
         )
@@ -47,7 +53,7 @@ class Report:
     def measure(self, checks: Checks, script: str, *flags: str) -> None:
         output = checks.folder / f"{script}.jsonl"
         output.touch()
-        words = [str(ROOT / "tools" / script), "--device", checks.device, "--output", str(output)]
+        words = [str(ROOT / "tools" / script), "--output", str(output)]
         with ThreadPoolExecutor(1) as thread, output.open(encoding="utf-8") as lines:
             running = thread.submit(checks.python, *words, *flags)
             while True:
@@ -63,7 +69,19 @@ class Report:
     def _show(self, figure: Figure) -> None:
         target = figure.verdict.partition(" ")[2]
         verdict = "SLOW" if figure.verdict.startswith("MISSED") else "ok"
-        self.say(verdict, figure.name, f"{figure.value:.3g} {target} {figure.detail}")
+        self.say(verdict, figure.name, f"{figure.shown} {target} {figure.detail}")
+        self.figures.append(figure)
+
+    def finish(self, title: str, output: Path) -> None:
+        if self.figures:
+            benchmarking.report(title, self.figures)
+        seconds = round(time.monotonic() - self.started)
+        figures = [asdict(figure) for figure in self.figures]
+        results = {"hardware": title, "seconds": seconds, "checks": self.lines, "figures": figures}
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(json.dumps(results, indent=1), encoding="utf-8")
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.items())
+        print(f"{counts}, in {seconds} s. All of it is in {output}.")
 
 
 def files_with_gpu_tests() -> list[str]:
@@ -92,12 +110,13 @@ def main() -> int:
     parser.add_argument(
         "--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries the checks"
     )
+    parser.add_argument("--output", type=Path, default=ROOT / "runs/check_gpu.json")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         print("error: PyTorch sees no GPU here. tools/test.sh checks the rest.", file=sys.stderr)
         return 2
     report = Report()
-    print(hardware(torch.device(args.device)), flush=True)
+    print(title := hardware(torch.device(args.device)), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         checks = Checks(Path(scratch), args.device, args.speech.resolve())
         checks.deadline = report.started + _RESULTS_SECONDS
@@ -107,15 +126,15 @@ def main() -> int:
             list(pool.map(report.check, chosen, chosen.values()))
         checks.deadline = report.started + _ALL_SECONDS
         if args.device == "cuda" and args.only in "speed":
+            report.measure(checks, "bench_gpu.py", "--parts", "graphs", "eager", "stock", "ranks")
             report.measure(checks, "bench_criteria.py", "--rounds", "7")
-            report.measure(checks, "bench_train.py")
     if not report.verdicts:
         print(
             f"error: no check has {args.only} in its name: {', '.join(everything)}.",
             file=sys.stderr,
         )
         return 2
-    print(", ".join(f"{count} {verdict}" for verdict, count in report.verdicts.items()))
+    report.finish(title, args.output)
     return int(bool(report.verdicts["WRONG"] or report.verdicts["UNFINISHED"]))
 
 

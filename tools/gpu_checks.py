@@ -1,6 +1,7 @@
 """Short training runs on a GPU, each held to the losses of the same run on a CPU in float32.
 
 Dropout stays on, since an utterance's masks are the same on any device and any number of ranks.
+The runs use CUDA graphs wherever their model allows.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from benchmarking import callback_flag
 
 from asr import Callback, Trainer
 
@@ -98,6 +100,18 @@ from asr.data.dataset import Data
 from asr.system.config import load_config
 Data(load_config(sys.argv[1]).data, seed=0).examples("validation")
 """
+_RECOGNISE = """
+import json, sys, soundfile, asr
+def texts(device):
+    recognizer = asr.Recognizer.load(sys.argv[1], device=device)
+    found = list(recognizer.transcribe_many(sys.argv[3:]))
+    for samples, rate in map(soundfile.read, sys.argv[3:]):
+        stream = recognizer.stream(rate)
+        stream.feed(samples)
+        found.append(stream.finish())
+    return found
+print(json.dumps([texts(sys.argv[2]), texts("cpu")]))
+"""
 
 
 class Wrong(Exception):
@@ -141,7 +155,16 @@ class Checks:
         self._made: dict[str, Any] = {}
 
     def all(self) -> dict[str, Callable[[], str]]:
-        checks: dict[str, Callable[[], str]] = {}
+        """The longest come first."""
+        checks: dict[str, Callable[[], str]] = {
+            "mini_conformer on real speech": self._real_speech,
+            "graphs beside eager steps on real speech": self._graphs_on_real_speech,
+        }
+        for precision in "fp32", "bf16":
+            checks[f"kill and resume in {precision}"] = partial(self._kill_and_resume, precision)
+        for model in "conformer", "whisper with Muon":
+            checks[f"{model} on two ranks that share a device"] = partial(self._shared, model)
+        checks["the recogniser, whole and streaming"] = self._recogniser
         for precision, model in itertools.product(_TOLERANCES, _MODELS):
             checks[f"{model} in {precision}"] = partial(self._precision, model, precision)
         backend = "NCCL" if self.device == "cuda" else "gloo"
@@ -150,9 +173,6 @@ class Checks:
             checks[f"{model} under {strategy}, on {backend}"] = partial(
                 self._strategy, model, strategy
             )
-        for precision in "fp32", "bf16":
-            checks[f"kill and resume in {precision}"] = partial(self._kill_and_resume, precision)
-        checks["mini_conformer on real speech"] = self._real_speech
         return checks
 
     def python(self, *words: str, status: int = 0) -> str:
@@ -184,7 +204,7 @@ class Checks:
     def _precision(self, model: str, precision: str) -> str:
         flags = [*self._flags(model), f"optim.precision={precision}"]
         if precision == "fp16":
-            flags.append(_callback_flag(LowLossScale))
+            flags.append(callback_flag(LowLossScale))
         return self._compare(self._train(flags), model, _TOLERANCES[precision])
 
     def _strategy(self, model: str, strategy: str) -> str:
@@ -195,8 +215,21 @@ class Checks:
         run = self._train([*self._flags(model), *settings], launcher=launcher)
         return self._compare(run, model, _TOLERANCES["bf16"])
 
+    def _shared(self, model: str) -> str:
+        ranks = ["--world_size", "2", "--dist_backend", "gloo"]
+        return self._compare(self._train([*ranks, *self._flags(model)]), model, _TOLERANCES["fp32"])
+
+    def _recogniser(self) -> str:
+        run = self._train([*self._flags("streaming conformer"), "optim.epochs=25"])
+        clips = sorted(map(str, (self.folder / "digits/test").glob("*.wav")))[:20]
+        output = self.python("-c", _RECOGNISE, str(run), self.device, *clips)
+        ours, on_cpu = json.loads(output.splitlines()[-1])
+        if ours != on_cpu or not any(ours):
+            raise Wrong(f"it wrote {ours}, and on a CPU {on_cpu}")
+        return f"a CPU's {len(' '.join(ours).split())} words for {len(clips)} clips"
+
     def _kill_and_resume(self, precision: str) -> str:
-        kill = _callback_flag(KillOnce, update=17, marker=str(self.folder / f"killed-{precision}"))
+        kill = callback_flag(KillOnce, update=17, marker=str(self.folder / f"killed-{precision}"))
         flags = ["--deterministic", *self._flags("conformer"), "checkpoint.every_steps=3"]
         flags += [kill, "optim.max_seconds_per_rank=auto", f"optim.precision={precision}"]
         run = self._train(flags, status=-signal.SIGKILL)
@@ -210,13 +243,28 @@ class Checks:
         return f"an unbroken run's weights, bit for bit; {losses}"
 
     def _real_speech(self) -> str:
-        if not (self.speech / "train.json").exists():
-            raise Skipped(f"{self.speech} has no train.json; --speech names a manifest corpus")
-        flags = ["--config", "librispeech/mini_conformer", "--override", "data.num_samples=80"]
-        flags += [f"data.data_path={self.speech}"]
-        flags += ["optim.epochs=2", "optim.warmup_steps=10", "data.cache_features=false"]
+        flags = self._speech_flags("data.num_samples=80", "optim.epochs=2")
         expected = _losses(self._train([*flags, "optim.precision=fp32", "--disable_cuda"]))
         return _held_to(expected, self._train(flags), _TOLERANCES["bf16"])
+
+    def _graphs_on_real_speech(self) -> str:
+        flags = self._speech_flags("data.num_samples=300", "optim.epochs=8")
+        expected = _losses(self._train([*flags, "optim.cuda_graphs=false"]))
+        run = self._train([*flags, "optim.cuda_graphs=true"])
+        if self.device == "cuda" and _replayed_share(run) < 50:
+            raise Wrong(f"only {_replayed_share(run):.0f}% of the last epoch was replayed")
+        return _held_to(expected, run, _TOLERANCES["bf16"], "the eager run's")
+
+    def _speech_flags(self, *settings: str) -> list[str]:
+        if not (self.speech / "train.json").exists():
+            raise Skipped(f"{self.speech} has no train.json; --speech names a manifest corpus")
+        flags = ["--config", "librispeech/mini_conformer", "--override", *settings]
+        flags += [
+            f"data.data_path={self.speech}",
+            "data.num_workers=2",
+            "data.cache_features=false",
+        ]
+        return [*flags, "optim.warmup_steps=10"]
 
     def _flags(self, model: str) -> list[str]:
         def write_config() -> Path:
@@ -231,7 +279,9 @@ class Checks:
             optim = {"batch_size": 19, "epochs": 3, "optimizer": "adamw", "learning_rate": 0.002}
             config = keys | {
                 "data": data | {"num_features": 32, "num_samples": 150} | keys["data"],
-                "optim": optim | {"max_grad_norm": 5, "tf32": False} | keys["optim"],
+                "optim": optim
+                | {"max_grad_norm": 5, "tf32": False, "cuda_graphs": True}
+                | keys["optim"],
             }
             (path := self.folder / f"{model}.json").write_text(json.dumps(config), encoding="utf-8")
             return path
@@ -265,11 +315,6 @@ class Checks:
             return self._made[key]
 
 
-def _callback_flag(kind: type[Callback], **options: Any) -> str:
-    callback = {"type": f"{__file__}:{kind.__name__}", "options": options}
-    return f"callbacks={json.dumps([callback])}"
-
-
 def _epochs(run: Path) -> list[dict[str, Any]]:
     records = map(json.loads, (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     return [record for record in records if record["event"] == "epoch"]
@@ -280,11 +325,18 @@ def _losses(run: Path) -> list[float]:
     return [score["loss"] or float("inf") for score in scores if score]
 
 
-def _held_to(expected: list[float], run: Path, tolerance: float) -> str:
+def _replayed_share(run: Path) -> float:
+    return _epochs(run)[-1]["ranks"][0]["replayed_share"]
+
+
+def _held_to(expected: list[float], run: Path, tolerance: float, whose: str = "the CPU's") -> str:
     if slow := {k: v for rank in _epochs(run)[-1]["ranks"] for k, v in rank["fallbacks"].items()}:
         raise Wrong("; ".join(f"{name} fell back, as {why}" for name, why in slow.items()))
     losses = _losses(run)
     errors = [abs(found / wanted - 1) for found, wanted in zip(losses, expected)]
     if len(losses) != len(expected) or not all(error <= tolerance for error in errors):
-        raise Wrong(f"the losses are {losses}, and the CPU's {expected}")
-    return f"losses from {losses[0]:.3f} to {losses[-1]:.3f}, within {max(errors):.2%} of the CPU's"
+        raise Wrong(f"the losses are {losses}, and {whose} {expected}")
+    return (
+        f"losses from {losses[0]:.3f} to {losses[-1]:.3f}, within {max(errors):.2%} of {whose}; "
+        f"{_replayed_share(run):.0f}% of the last epoch replayed"
+    )

@@ -89,6 +89,10 @@ def instead_of_launching(launch: Launch) -> contextlib.AbstractContextManager[An
     return mock.patch.object(KernelInterface, "__getitem__", with_grid)
 
 
+def is_kernel(func: Any) -> bool:
+    return not func.is_view and not func.overloadpacket.__name__.startswith(_NO_KERNEL)
+
+
 def kernel_name(kernel: Any) -> str:
     return f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
 
@@ -121,7 +125,7 @@ class _Counting(TorchDispatchMode):
         result = None if name.startswith("_fused_") else func(*args, **kwargs)
         values = tree_leaves([args, kwargs, [] if func._schema.is_mutable else result])
         on_device = any(isinstance(value, Tensor) and value.is_meta for value in values)
-        if on_device and not func.is_view and not name.startswith(_NO_KERNEL):
+        if on_device and is_kernel(func):
             self.count.add(name, values, _flops(func, args, kwargs, result))
         return result
 

@@ -112,22 +112,27 @@ class ConformerBlock(nn.Module):
 
 
 class Subsampling(nn.Module):
-    def __init__(self, bins: int, channels: int, width: int) -> None:
+    def __init__(self, bins: int, channels: int, width: int, factor: int, depthwise: bool) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(nn.Conv2d(size, channels, 3, 2, 1) for size in (1, channels))
-        self.projection = nn.Linear(-(-bins // 4) * channels, width)
+        sizes = [1] + [channels] * (factor.bit_length() - 2)
+        self.convs = nn.ModuleList(
+            nn.Conv2d(size, channels, 3, 2, 1, groups=size if depthwise else 1) for size in sizes
+        )
+        self.pointwise = nn.ModuleList(nn.Linear(size, size) for size in sizes[1:] if depthwise)
+        self.projection = nn.Linear(-(-bins // factor) * channels, width)
         self.norm = nn.LayerNorm(width)
 
     def forward(self, features: Tensor) -> Tensor:
         hidden = features.transpose(1, 2)[:, None]
-        for conv in self.convs:
-            hidden = conv(hidden).relu()
+        for number, conv in enumerate(self.convs):
+            hidden = conv(hidden)
+            if number and self.pointwise:
+                hidden = self.pointwise[number - 1](hidden.movedim(1, 3)).movedim(3, 1)
+            hidden = hidden.relu()
         return self.norm(self.projection(hidden.permute(0, 2, 3, 1).flatten(2))).float()
 
 
 class StockConformer(nn.Module):
-    stride = 4
-
     def __init__(
         self,
         bins: int,
@@ -142,13 +147,17 @@ class StockConformer(nn.Module):
         dropout: float,
         intermediate_layers: Sequence[int],
         self_conditioning: bool = False,
+        depthwise_subsampling: bool = False,
         **_: Any,
     ) -> None:
         super().__init__()
-        if subsampling != self.stride:
-            raise ValueError(f"The stock conformer subsamples by {self.stride}.")
+        if subsampling not in (4, 8):
+            raise ValueError("The stock conformer subsamples by 4 or by 8.")
+        self.stride = subsampling
         self.head_size, self.scored = width // num_heads, {*intermediate_layers, num_layers}
-        self.subsampling = Subsampling(bins, subsampling_channels, width)
+        self.subsampling = Subsampling(
+            bins, subsampling_channels, width, subsampling, depthwise_subsampling
+        )
         self.layers = nn.ModuleList(
             ConformerBlock(width, num_heads, expansion, kernel_size, dropout)
             for _ in range(num_layers)

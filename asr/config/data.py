@@ -137,7 +137,7 @@ class DataConfig(CorpusConfig):
     vary_copies: bool = True
     """Give each copy that a `weight` above 1 makes its own augmentation, and another batch."""
     num_workers: NonNegativeInt | None = None
-    """Loader processes a rank. By default none on a CPU, and up to 8 beside a GPU."""
+    """Loader processes a rank. By default none on a CPU, and for a GPU one on each spare core."""
     cache_features: bool = False
     """Compute features, or a frozen encoder's outputs, once and keep them on disk."""
     cache_precision: Literal["fp32", "bf16", "auto"] = "fp32"

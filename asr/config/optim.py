@@ -85,6 +85,8 @@ class OptimConfig(Section):
     """Dropout follows the utterance. If false, on a CPU without `compile` it follows the rank."""
     compile: bool = False
     """Run the model through `torch.compile`."""
+    cuda_graphs: bool = False
+    """On a GPU, record the step once for each shape of batch, and replay it."""
     max_skipped_in_a_row: PositiveInt = 20
     """Stop after this many updates in a row with a non-finite loss or gradient."""
 

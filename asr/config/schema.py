@@ -105,6 +105,8 @@ class DistributedConfig(Section):
     """`zero` shards the optimiser's state, and `fsdp` the parameters and gradients too."""
     activation_checkpointing: bool = False
     """Compute each block's activations again in the backward pass, to save memory."""
+    gradient_precision: Literal["fp32", "bf16"] = "fp32"
+    """The type in which ranks exchange gradients. `bf16` halves the traffic between machines."""
 
 
 class LogConfig(Section):

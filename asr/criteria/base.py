@@ -44,9 +44,11 @@ class Criterion(nn.Module):
         losses = self.loss(emissions, labels, lengths) / num_labels
         return losses.mean() if reduction == "mean" else losses
 
-    def pack_batch(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedTargets:
+    def pack_batch(
+        self, targets: Sequence[Tensor], for_gpu: bool, rounded: bool = False
+    ) -> PackedTargets:
         """All that `forward` would do with these targets on the host."""
-        return PackedTargets([self.pack(target) for target in targets])
+        return PackedTargets([self.pack(target) for target in targets], rounded=rounded)
 
     def viterbi(self, emissions: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
         """The tokens on each utterance's best path, on the host."""

@@ -22,6 +22,10 @@ class CriterionEntry(Entry):
     def build(self, preprocessor: Preprocessor) -> Criterion:
         raise NotImplementedError
 
+    def is_replayable(self) -> bool:
+        """Whether the criterion reads nothing on the host, so that a CUDA graph can hold it."""
+        return self.packs_ahead
+
     def transition_names(self, tokens: list[str]) -> list[str]:
         """A name for each class of the transitions."""
         return tokens
@@ -37,6 +41,9 @@ class CTCConfig(CriterionEntry):
         criterion = CTC(blank=preprocessor.num_tokens, **self.settings())
         criterion.num_outputs = preprocessor.num_tokens + 1
         return criterion
+
+    def is_replayable(self) -> bool:
+        return not self.use_pt
 
 
 class ASGConfig(CriterionEntry):

@@ -5,16 +5,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from asr.criteria.lattice import PackedLattice
 
 
-class PackedTargets(Sequence[Tensor]):
-    """Each utterance's labels. A criterion takes these in place of a list of tokens."""
+def rounded_width(count: int) -> int:
+    """The most labels or states that fit the same block of a GPU's kernel as `count` do."""
+    return 2 ** max(count, 31).bit_length() - 1
 
-    def __init__(self, labels: Sequence[Tensor], lattice: PackedLattice | None = None) -> None:
+
+class PackedTargets(Sequence[Tensor]):
+    """Each utterance's labels. A criterion takes these in place of a list of tokens.
+
+    With `rounded`, they are padded to one of a few widths.
+    """
+
+    def __init__(
+        self, labels: Sequence[Tensor], lattice: PackedLattice | None = None, rounded: bool = False
+    ) -> None:
         rows = [torch.as_tensor(row) for row in labels]
         if any(row.dim() != 1 or (len(row) and row.is_floating_point()) for row in rows):
             raise ValueError("Each target must be a 1-D tensor of class indices.")
@@ -23,6 +34,9 @@ class PackedTargets(Sequence[Tensor]):
         self.padded = torch.zeros(len(rows), 1, dtype=torch.long)  # [batch, longest or 1]
         if any(self.sizes):
             self.padded = pad_sequence([row.long() for row in rows], batch_first=True)
+        if rounded:
+            longest = self.padded.shape[1]
+            self.padded = F.pad(self.padded, (0, rounded_width(longest) - longest))
         self.lattice = lattice
         # The labels that occur, if they can be read without waiting for a device.
         self.classes: set[int] | None = None

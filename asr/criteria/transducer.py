@@ -14,7 +14,7 @@ from asr.criteria.inputs import checked_lengths, to_device
 from asr.criteria.kernels import backend_for
 from asr.criteria.kernels.picking import pick
 from asr.criteria.lattice import NONE, Lattice, PackedLattice, spelling
-from asr.criteria.targets import PackedTargets
+from asr.criteria.targets import PackedTargets, rounded_width
 from asr.support.native import gpu
 
 
@@ -68,8 +68,10 @@ class Transducer(Criterion):
             losses = everything - spelled
         return losses.masked_fill(losses == torch.inf, torch.inf).to(scores.dtype)
 
-    def pack_batch(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedTargets:
-        return PackedTargets(targets, self._packed_lattice(targets, for_gpu))
+    def pack_batch(
+        self, targets: Sequence[Tensor], for_gpu: bool, rounded: bool = False
+    ) -> PackedTargets:
+        return PackedTargets(targets, self._packed_lattice(targets, for_gpu, rounded), rounded)
 
     def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
         classes = self.num_outputs
@@ -104,9 +106,12 @@ class Transducer(Criterion):
         ending = [count for count, is_end in zip(fewest, ends) if is_end]
         return min(ending, default=sys.maxsize if len(target) else 0)
 
-    def _packed_lattice(self, targets: Sequence[Tensor], for_gpu: bool) -> PackedLattice:
+    def _packed_lattice(
+        self, targets: Sequence[Tensor], for_gpu: bool, rounded: bool = False
+    ) -> PackedLattice:
         lattices = [self._spelling(pieces) for pieces in self._pieces.match(targets)]
-        return Lattice.stack(lattices).packed(with_exits=for_gpu)
+        states = rounded_width(max(lattice.labels.size for lattice in lattices)) if rounded else 1
+        return Lattice.stack(lattices, states).packed(with_exits=for_gpu)
 
     def _spelling(self, pieces: ndarray) -> Lattice:
         return spelling(pieces, self.silent, self.forced, self.allow_repeats)

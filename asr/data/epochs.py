@@ -2,8 +2,8 @@
 
 from asr.config import Config
 from asr.data.batching.examples import Examples
-from asr.data.batching.loader import Updates
 from asr.data.batching.plan import plan_epoch
+from asr.data.batching.updates import Updates
 from asr.data.dataset import Data
 
 
@@ -27,6 +27,7 @@ def plan_updates(
         examples.weights,
         config.data.fill_batches,
         examples.copies,
+        examples.row_groups,
     )
     sharing = rank, num_ranks, _limit(config), optim.accumulate
     return Updates(examples, data.frontend, plan.first(overfit), seconds, epoch, *sharing)
@@ -39,7 +40,8 @@ def plan_evaluation(
     optim, size, examples = config.optim, config.evaluation.batch_size, data.examples(split)
     seconds = examples.seconds(0)
     limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
-    plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, fill=config.data.fill_batches)
+    fill, row_groups = config.data.fill_batches, examples.row_groups
+    plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, fill=fill, row_groups=row_groups)
     sharing = rank, num_ranks, _limit(config)
     return Updates(examples, data.frontend, plan.first(limit), seconds, 0, *sharing)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from asr import text
 from asr.config import DataConfig, TextConfig
 from asr.data import audio
+from asr.data.audio.parquet import RowGroups
 from asr.data.batching.examples import Copies, Example
 from asr.data.corpus.indexing import Reader
 from asr.data.corpus.splits import Splits, random_subset
@@ -29,6 +30,7 @@ class ModuleExamples:
     """Examples from a module's own `Dataset`, which computes and augments its features itself."""
 
     shards: np.ndarray | None = None
+    row_groups: np.ndarray | None = None
     weights: np.ndarray | None = None
     copies: Copies | None = None
 
@@ -78,7 +80,10 @@ class ModuleExamples:
     def audio_state(self, position: int) -> object:
         return float(self._seconds[position])
 
-    def load(self, position: int, epoch: int) -> Example:
+    def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
+        return None
+
+    def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
         number = int(self._chosen[position])
         identifier = f"{self.split}-{number}"
         seed_global_generators(utterance_rng(self.seed, epoch, identifier).getrandbits(32))

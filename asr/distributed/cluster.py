@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from asr.distributed.readiness import check_cards
 from asr.support.errors import InputError
 from asr.support.log import log
 
@@ -48,12 +49,15 @@ class Cluster:
             log.info("No GPU was found, so the ranks run on the CPU.")
         gpus = torch.cuda.device_count() if use_cuda else cluster.local_size
         one_gpu_each = gpus == 1 and cluster.rank is not None and "SLURM_PROCID" in os.environ
-        if cluster.local_size > gpus and not one_gpu_each:
+        backend = _backend(args.dist_backend, use_cuda, cluster.rank)
+        if cluster.local_size > gpus and not one_gpu_each and backend == "nccl":  # gloo can share.
             raise InputError(
                 f"{cluster.local_size} ranks need as many GPUs, and this machine has {gpus}. "
                 "Lower --world_size, or pass --disable_cuda."
             )
-        return replace(cluster, backend=_backend(args.dist_backend, use_cuda, cluster.rank))
+        if use_cuda:
+            check_cards(range(min(gpus, cluster.local_size)))
+        return replace(cluster, backend=backend)
 
 
 def is_under_torchrun() -> bool:

@@ -1,5 +1,6 @@
 """All that differs between a CPU rank and a GPU rank."""
 
+import collections
 import contextlib
 import os
 import platform
@@ -12,7 +13,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from asr.data.batching.batch import Batch
+
 Mark = float | torch.cuda.Event
+
+_MOST_WORKERS = 48  # They decode Opus, the slowest format, about as fast as an H100 trains.
+_PASSES_AHEAD = 2  # Each pass that the host has queued holds a batch in the device's memory.
 
 
 def claim(use_cuda: bool, local_rank: int, cores: float) -> torch.device:
@@ -62,7 +68,12 @@ def debugging(deterministic: bool, detect_anomaly: bool) -> Iterator[None]:
 
 def default_workers(device: torch.device, cores: float) -> int:
     """On a CPU, loader processes would only take cores from the model."""
-    return 0 if device.type == "cpu" else min(max(int(cores) - 1, 1), 8)
+    return 0 if device.type == "cpu" else min(max(int(cores) - 1, 1), _MOST_WORKERS)
+
+
+def pads_to_few_shapes(device: torch.device, dtype: torch.dtype) -> bool:
+    """A GPU plans for each shape. In bf16 a CPU generates code for each, and keeps megabytes."""
+    return device.type == "cuda" or dtype == torch.bfloat16
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -102,13 +113,49 @@ def milliseconds(start: Mark, end: Mark) -> float:
     return start.elapsed_time(end)
 
 
+class Uploader:
+    """Moves batches to a GPU on a stream of their own, while it computes the pass before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._passes: collections.deque[Mark] = collections.deque()
+
+    def __call__(self, batch: Batch) -> Batch:
+        if self._stream is None:
+            return batch.to(self._device)
+        self._passes.append(mark(self._device))
+        if len(self._passes) > _PASSES_AHEAD:
+            wait_for(self._passes.popleft())
+        with torch.cuda.stream(self._stream):
+            moved = batch.to(self._device)
+        computing = torch.cuda.current_stream(self._device)
+        computing.wait_stream(self._stream)
+        for tensor in moved.tensors():
+            tensor.record_stream(computing)
+        return moved
+
+
+def copy_to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copy tensors to the host. A GPU's go to pinned memory, and are waited for once."""
+    copies = _start_copies(tensors)
+    for device in {tensor.device for tensor in tensors.values()}:
+        wait_for(mark(device))
+    return copies
+
+
+def _start_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.detach().to("cpu", non_blocking=True, copy=True)
+        for name, tensor in tensors.items()
+    }
+
+
 class HostCopy:
     """Starts copying tensors to pinned memory, and waits only when they are asked for."""
 
     def __init__(self, **tensors: Tensor) -> None:
-        self._tensors = {
-            name: tensor.detach().to("cpu", non_blocking=True) for name, tensor in tensors.items()
-        }
+        self._tensors = _start_copies(tensors)
         self._done = mark(next(iter(tensors.values())).device)
 
     def get(self) -> dict[str, ndarray]:

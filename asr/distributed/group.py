@@ -14,7 +14,7 @@ from asr.distributed import device, neighbours
 from asr.distributed.cluster import Cluster
 from asr.distributed.heap import Heap
 from asr.distributed.watchdog import Pulse, watch
-from asr.support.parallel import available_cores
+from asr.support.parallel import available_cores, core_quota
 
 Value = TypeVar("Value")
 
@@ -35,10 +35,12 @@ class Group:
         self.rank, self.size = cluster.rank or 0, cluster.size
         self.is_connected = store is not None  # One rank is too, if torchrun started it.
         self.pulse = Pulse()
+        self.at_end = contextlib.ExitStack()  # What is closed when this rank's job ends.
         self.cores: float = available_cores()
         if store is not None:
             everyone = neighbours.introduce(store, cluster)
-            self.cores = neighbours.share_of_cores(everyone, self.rank)
+            share = neighbours.share_of_cores(everyone, self.rank)
+            self.cores = min(share, core_quota() / cluster.local_size)
             if not cluster.has_launcher:
                 neighbours.choose_interface(everyone, self.rank)
         self.device = device.claim(cluster.use_cuda, cluster.local_rank, self.cores)
@@ -60,6 +62,13 @@ class Group:
         ones = torch.ones(1, device=self.device)
         dist.all_reduce(ones)
         device.wait_for(device.mark(self.device))
+
+    def ranks_on_device(self) -> int:
+        """How many ranks share this one's device. Only gloo lets them share a GPU."""
+        if self.device.type != "cuda":
+            return self.cluster.local_size
+        shares = self.cluster.backend == "gloo"
+        return -(-self.cluster.local_size // torch.cuda.device_count()) if shares else 1
 
     def start_sum(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
         """Start adding numbers over the ranks. The function returned waits for the sums."""
@@ -99,13 +108,13 @@ class Group:
         return box[0]
 
     def exchange(
-        self, outgoing: list[list[Tensor]], shapes: list[list[torch.Size]]
+        self, outgoing: list[list[Tensor]], shapes: list[list[torch.Size]], dtype: torch.dtype
     ) -> list[list[Tensor]]:
-        """Send each rank its float32 tensors, and get those of these shapes from each.
+        """Send each rank its tensors of this type, and get those of these shapes from each.
 
         It is one collective on the device, for which the host does not wait.
         """
-        nothing = torch.empty(0, device=self.device)
+        nothing = torch.empty(0, device=self.device, dtype=dtype)
         sent = torch.cat([nothing, *(tensor.flatten() for own in outgoing for tensor in own)])
         sizes = [[shape.numel() for shape in own] for own in shapes]
         totals = [sum(own) for own in sizes]
@@ -114,6 +123,15 @@ class Group:
         dist.all_to_all_single(received, sent, totals, [sum(map(torch.numel, o)) for o in outgoing])
         pieces = iter(received.split([size for own in sizes for size in own]))
         return [[next(pieces).view(shape) for shape in own] for own in shapes]
+
+    def start_gather(self, everyones: Tensor, mine: Tensor) -> Callable[[], object]:
+        """Start filling `everyones[rank]` with each rank's `mine`, beside the device's other work.
+
+        The function returned makes the device wait for the result.
+        """
+        self.pulse.arrive()
+        work: Any = dist.all_gather(list(everyones.unbind()), mine, async_op=True)
+        return work.wait
 
     @contextlib.contextmanager
     def watched(self, at_least_seconds: float = 0) -> Iterator[None]:

@@ -20,17 +20,17 @@ _CONTROL_GROUPS = [
 ]
 
 
-def room(device: torch.device, local_size: int) -> float:
-    """What this rank can safely take on top of what it has."""
+def room(device: torch.device, num_ranks: int) -> float:
+    """What this rank can safely take on top of what it has, if so many share the device."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return _USABLE_ON_GPU * torch.cuda.mem_get_info(device)[0]
+        return _USABLE_ON_GPU * torch.cuda.mem_get_info(device)[0] / num_ranks
     free = _kernel_figure("meminfo", "MemAvailable")
     for names in _CONTROL_GROUPS:
         with contextlib.suppress(OSError, ValueError):  # It is absent, or its limit is "max".
             limit, used = (int(Path("/sys/fs/cgroup", name).read_bytes()) for name in names)
             free = min(free, limit - used)
-    return _USABLE_ON_CPU * free / local_size
+    return _USABLE_ON_CPU * free / num_ranks
 
 
 def in_use(device: torch.device) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asr.config import Config
 from asr.data.batching.batch import Batch
-from asr.data.batching.loader import Updates
+from asr.data.batching.updates import Updates
 from asr.data.corpus.splits import label
 from asr.data.dataset import Data
 from asr.data.epochs import plan_evaluation, plan_updates
@@ -22,7 +22,7 @@ from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_plugin
 from asr.support.log import log
 from asr.support.progress import with_progress
-from asr.system.feeding import DataFault, feed
+from asr.system.feeding import DataFault, Feeding
 from asr.system.system import Output, System
 from asr.text.counts import ErrorCounts
 
@@ -47,6 +47,7 @@ class Scorer:
     def __init__(self, config: Config, data: Data, group: Group, stop: StopRequest) -> None:
         self.config, self.data, self.group, self.stop = config, data, group, stop
         self.metrics = load_metrics(config)
+        self._feeding = Feeding(config.data, group)
 
     def validate(self, system: System) -> tuple[dict[str, Tally], dict[str, Scores]]:
         config, group = self.config, self.group
@@ -110,7 +111,7 @@ class Scorer:
         """A `task` that has a name shows its progress."""
         group, stop = self.group, self.stop
         system.eval()
-        with feed(updates, self.config.data, group, system) as loader:
+        with self._feeding.feed([updates], system) as loader:
             shown = bool(task) and group.rank == 0
             for batches in with_progress(loader, task, len(updates), shown):
                 votes = group.start_sum([loader.fault is not None, *stop.votes()])

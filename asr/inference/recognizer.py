@@ -15,6 +15,7 @@ from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Calibration
 from asr.decoding.decoder import BestPath, Decoder, Labels
 from asr.decoding.hotwords import as_written, read_hotwords
+from asr.distributed.readiness import check_cards
 from asr.inference.aligner import TO_DOUBT_WORDS, TO_KEEP_WORDS, Aligner
 from asr.inference.chunk_encoder import ChunkEncoder
 from asr.inference.coverage import Alignment, account_for
@@ -92,7 +93,10 @@ class Recognizer:
         settings = open_config(folder, config, overrides, trust_code)
         as_tuned = tuned.applied(settings, folder, overrides)
         system, preprocessor = load_system(folder, settings, best=not load_last)
-        system.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if where.type == "cuda":
+            check_cards([torch.cuda.current_device() if where.index is None else where.index])
+        system.to(where)
         beam = bool(as_tuned) if beam is None else beam
         return cls(folder, as_tuned or settings, system, preprocessor, beam, window_seconds, vad)
 

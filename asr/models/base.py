@@ -35,6 +35,9 @@ class Model(nn.Module):
     """
 
     chunking: Chunking | None = None  # Of a model that can stream.
+    # Whether it takes its lengths on the device and reads no value on the host, so that a CUDA
+    # graph can replay its passes.
+    replayable = False
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map [batch, bins, frames] to emissions [batch, frames', classes] and their lengths.

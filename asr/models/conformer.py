@@ -25,6 +25,8 @@ class Conformer(Model):
     `chunk_seconds` (Zhang et al., 2020). A frame hears its chunk, and `left_seconds` before it.
     """
 
+    replayable = True
+
     def __init__(
         self,
         input_size: int,
@@ -44,6 +46,7 @@ class Conformer(Model):
         chunk_seconds: Sequence[float] = (0.16, 1.28),
         left_seconds: float = 2.56,
         full_context_share: float = 0.5,
+        depthwise_subsampling: bool = False,
     ) -> None:
         super().__init__()
         if width % (2 * num_heads) or kernel_size % 2 == 0:
@@ -54,7 +57,7 @@ class Conformer(Model):
         self.intermediate_layers = set(intermediate_layers)
         self.intermediate_weight = intermediate_weight if intermediate_layers else 0.0
         self.subsampling = self._make_subsampling(
-            input_size, subsampling_channels, width, subsampling
+            input_size, subsampling_channels, width, subsampling, depthwise_subsampling
         )
         self.dropout = Dropout(dropout)
         self.layers = nn.ModuleList(
@@ -115,8 +118,10 @@ class Conformer(Model):
         ]
 
     @staticmethod
-    def _make_subsampling(bins: int, channels: int, width: int, factor: int) -> Any:
-        return Subsampling(bins, channels, width, factor)
+    def _make_subsampling(
+        bins: int, channels: int, width: int, factor: int, depthwise: bool
+    ) -> Any:
+        return Subsampling(bins, channels, width, factor, depthwise)
 
     def _encode(self, features: Tensor, lengths: Tensor, past: Past | None = None) -> list[Tensor]:
         """The outputs of the intermediate blocks and of the last one."""

@@ -27,33 +27,40 @@ class Subsampling(nn.Module):
 
     One with a stride sees nothing beyond the frames that it replaces. If `causal`, one without a
     stride is moved back by a frame, so that it does not either.
+
+    With `depthwise`, each convolution after the first keeps its channels apart, and a linear layer
+    then mixes them (Rekesh et al., 2023).
     """
 
     causal = False
 
-    def __init__(self, bins: int, channels: int, width: int, factor: int) -> None:
+    def __init__(self, bins: int, channels: int, width: int, factor: int, depthwise: bool) -> None:
         super().__init__()
         if factor not in _TIME_STRIDES:
             raise ValueError(f"subsampling must be one of {list(_TIME_STRIDES)}, not {factor}.")
         self.strides = _TIME_STRIDES[factor]
         inputs = [1] + [channels] * (len(self.strides) - 1)
-        self.convs = nn.ModuleList(nn.Conv2d(in_channels, channels, 3) for in_channels in inputs)
+        self.convs = nn.ModuleList(
+            nn.Conv2d(size, channels, 3, groups=size if depthwise else 1) for size in inputs
+        )
+        self.pointwise = nn.ModuleList(nn.Linear(size, size) for size in inputs[1:] if depthwise)
         self._past_shapes = []
         for stride, in_channels in zip(self.strides, inputs):
             self._past_shapes.append((2 if stride == 1 else 1, bins, in_channels))
             bins = convolved_size(bins, 3, 2)
         self.projection = nn.Linear(bins * channels, width)
         self.norm = nn.LayerNorm(width)
-        for conv in self.convs.modules():
-            if isinstance(conv, nn.Conv2d):
-                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+        for layer in [*self.convs, *self.pointwise]:
+            assert isinstance(layer, nn.Conv2d | nn.Linear)
+            has_relu = getattr(layer, "groups", 1) == 1
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu" if has_relu else "linear")
 
     def forward(
         self, features: Tensor, lengths: Tensor, past: Past | None = None
     ) -> tuple[Tensor, torch.dtype]:
         """[batch, bins, frames] to [batch, frames', width], and the type of the products."""
         hidden = zero_padding(features.transpose(1, 2), lengths, time_axis=1)[..., None]
-        for conv, stride in zip(self.convs, self.strides):
+        for number, (conv, stride) in enumerate(zip(self.convs, self.strides)):
             assert isinstance(conv, nn.Conv2d)
             if past:
                 hidden = convolve(past.before(hidden), conv.weight, conv.bias, (stride, 2), 0)
@@ -62,6 +69,8 @@ class Subsampling(nn.Module):
                 hidden = convolve(delayed, conv.weight, conv.bias, (stride, 2), 0)
             else:
                 hidden = convolve(hidden, conv.weight, conv.bias, (stride, 2))
+            if number and self.pointwise:
+                hidden = self.pointwise[number - 1](hidden)
             lengths = convolved_size(lengths, 3, stride)
             hidden = kernels.activate(hidden.flatten(2), None, lengths, "relu").view_as(hidden)
         return project(hidden.flatten(2), self.projection, self.norm, lengths)

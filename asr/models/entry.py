@@ -33,6 +33,10 @@ class ModelEntry(Entry):
         """Whether it must get features that depend on no later audio."""
         return self.settings().get("streaming") is True
 
+    def is_replayable(self, model: Model) -> bool:
+        """Whether a CUDA graph can hold the passes of the model that this entry built."""
+        return model.replayable
+
     def published_tokens(self) -> list[str] | None:
         """Those of a CTC head that the model comes with, which the run's tokens must start with."""
         return None

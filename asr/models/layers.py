@@ -77,7 +77,8 @@ def convolve(
     if weight.shape[1] == 1:  # Or the gradient's stride on that axis differs, and DDP warns of it.
         weight = weight.squeeze(1).unsqueeze(1)
     padding = (weight.shape[2] // 2 if time_padding is None else time_padding, weight.shape[3] // 2)
-    return F.conv2d(hidden.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1)
+    planes, groups = hidden.permute(0, 3, 1, 2), hidden.shape[3] // weight.shape[1]
+    return F.conv2d(planes, weight, bias, stride, padding, groups=groups).permute(0, 2, 3, 1)
 
 
 def cast_together(weights: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:

@@ -112,6 +112,8 @@ class ConformerConfig(ModelEntry):
     """Feature frames to one frame of emissions: 1, 2, 3, 4, 6 or 8."""
     subsampling_channels: PositiveInt = 64
     """Of the convolutions that subsample."""
+    depthwise_subsampling: bool = False
+    """Make those after the first depthwise and pointwise, which costs far less."""
     dropout: Probability = 0.1
     """After each module, and inside the feed-forward ones."""
     intermediate_layers: list[PositiveInt] = []
@@ -155,6 +157,10 @@ class PluginModel(Plugin, ModelEntry):
     def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
         sizes = num_features, num_classes
         return make_plugin(self.reference, "model_type", Model, *sizes, **self.options)
+
+    def is_replayable(self, model: Model) -> bool:
+        # The class itself must say so: what it adds to one of ours may read lengths on the host.
+        return bool(vars(type(model)).get("replayable"))
 
 
 MODELS: dict[str, type[ModelEntry]] = {

@@ -64,6 +64,8 @@ class TDSBlock(nn.Module):
 class TDSStack(Model):
     """Groups of a strided convolution, a norm and blocks, on [batch, frames, height, channels]."""
 
+    replayable = True
+
     def __init__(self, kernel_frames: int, dropout: float) -> None:
         super().__init__()
         if kernel_frames % 2 == 0:

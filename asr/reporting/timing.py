@@ -1,5 +1,6 @@
 """Where an epoch's time went: the eight timers, the table a rank, and the bottleneck."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import TypedDict
@@ -23,7 +24,12 @@ class RankTime(TypedDict):
     flops_per_second: float  # Of the model's products, without padding or recomputation.
     peak_flops_per_second: float  # Of one large product on the same device.
     starved_share: float  # Of the passes, in percent: those in which the GPU waited for launches.
-    fallbacks: dict[str, str]  # The kernels that gave way to their reference, and why.
+    replayed_share: float  # Of the passes, in percent: those that CUDA graphs replayed.
+    seconds_a_step: float  # The mean padded audio of this rank's share of an update.
+    fallbacks: dict[str, str]  # The kernels that gave way to their reference, or `GRAPHS`, and why.
+
+
+GRAPHS = "cuda_graphs"
 
 
 # The phases of a step, in order, under the timer of the `Timing Info` line that covers each.
@@ -45,9 +51,11 @@ _ADVICE = {
     "metrics": ("decodes for the meters", "use a larger stride or fewer tokens"),
     "callbacks": ("saves and logs", "raise checkpoint.every_steps or log.every_steps"),
 }
-_NOTABLE_SHARE = 15
+_NOTABLE_SHARE, _SMALL_SHARE = 15, 5
+_LEAST_GROWTH = 1.5
 _STARVED_SHARE = 50
 _RANKS_ABREAST = 4
+_FULL_SHARE_OF_PEAK = 0.4  # About what a step reaches on a GPU that never waits.
 
 
 def timer_means(ranks: Sequence[RankTime]) -> dict[str, float]:
@@ -68,10 +76,13 @@ def audio_speed(ranks: Sequence[RankTime]) -> float:
 
 
 def table(ranks: Sequence[RankTime]) -> str:
-    names = [
-        f"  {name}" for name in ("phase", *PHASES, "audio s/s", "padding", "peak memory", "FLOP/s")
-    ]
+    titles = ["phase", *PHASES, "audio s/s", "padding", "peak memory", "FLOP/s"]
     columns = [_column(number, rank) for number, rank in enumerate(ranks)]
+    if any(rank.get("replayed_share") for rank in ranks):
+        titles.append("replayed")
+        for column, rank in zip(columns, ranks):
+            column.append(f"{rank['replayed_share']:.0f}%")
+    names = [f"  {title}" for title in titles]
     return "\n".join(
         as_columns(zip(names, *columns[first : first + _RANKS_ABREAST]), justify="right")
         for first in range(0, len(ranks), _RANKS_ABREAST)
@@ -97,11 +108,14 @@ def _flops(rank: RankTime) -> str:
 
 
 def fallbacks(ranks: Sequence[RankTime]) -> list[str]:
-    """A sentence for each kernel that some rank replaced with its reference."""
+    """A sentence for each kernel that some rank replaced with its reference, and for graphs."""
     # The records of earlier releases lack this key.
     found = {name: why for rank in ranks for name, why in rank.get("fallbacks", {}).items()}
     return [
-        f"Slow path: {name} runs its PyTorch reference, as {why}" for name, why in found.items()
+        f"Slow path: steps run without CUDA graphs, as {why}"
+        if name == GRAPHS
+        else f"Slow path: {name} runs its PyTorch reference, as {why}"
+        for name, why in found.items()
     ]
 
 
@@ -123,16 +137,25 @@ def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
     starved, slowest = max((rank.get("starved_share", 0), -n) for n, rank in enumerate(ranks))
     # Waiting for launches swells every phase on the device, but for the wait for data.
     if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):
+        rank = ranks[-slowest]
+        idleness = (
+            _FULL_SHARE_OF_PEAK
+            * rank["peak_flops_per_second"]
+            / (rank["flops_per_second"] or math.inf)
+        )
         return "launches", (
             f"Bottleneck: the GPU of rank {-slowest} waits for the host's launches in "
             f"{starved:.0f}% of the passes: give each pass more audio, with a higher "
             "optim.batch_seconds (or batch_size) and optim.max_seconds_per_rank=auto."
+            f"{_fuller_batch(ranks, idleness)}"
         )
     if share >= _NOTABLE_SHARE:
         doing, advice = _ADVICE[phase]
-        return (
-            phase,
-            f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}.",
+        # The update takes the same time whatever the batch.
+        fuller = _fuller_batch(ranks, _growth(share)) if phase == "optim" else ""
+        return phase, (
+            f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}."
+            f"{fuller}"
         )
     # The others wait for the slowest rank, so what it waits for is the exchange itself.
     waits = [phases["wait"] for phases in shares]
@@ -143,12 +166,32 @@ def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
             "larger multiple of the number of ranks."
         )
     if min(waits) >= _NOTABLE_SHARE:
+        # The exchange is hidden once the backward pass lasts as long as it does.
+        backward = statistics.fmean(phases["bwd"] for phases in shares)
         return "exchange", (
             f"Bottleneck: exchanging gradients takes {min(waits):.0f}% of the step (wait): "
-            "raise optim.batch_size or optim.accumulate."
+            "raise optim.batch_size or optim.accumulate, or set distributed.gradient_precision to "
+            f"bf16.{_fuller_batch(ranks, 1 + min(waits) / max(backward, 1))}"
         )
     model = statistics.fmean(phases["model_fwd"] + phases["bwd"] for phases in shares)
     return "model", (
         f"Bottleneck: the model takes {model:.0f}% of the step (model_fwd, bwd), as it should: "
         "optim.precision and optim.compile may shorten it."
+    )
+
+
+def _growth(share: float) -> float:
+    """How much longer the rest of a step must be for a fixed cost to fall to `_SMALL_SHARE`."""
+    return share / max(100 - share, 1) * (100 - _SMALL_SHARE) / _SMALL_SHARE
+
+
+def _fuller_batch(ranks: Sequence[RankTime], growth: float) -> str:
+    """A sentence with the global batch that is `growth` times this one, to two digits."""
+    # The records of earlier releases lack this key.
+    if not (seconds := sum(rank.get("seconds_a_step", 0) for rank in ranks)):
+        return ""
+    wanted = float(f"{seconds * max(growth, _LEAST_GROWTH):.2g}")
+    return (
+        f" An optim.batch_seconds of about {wanted:.0f} would fill the devices; an update has "
+        f"{seconds:.0f} s now."
     )

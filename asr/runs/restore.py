@@ -261,6 +261,7 @@ def describe(config: Config, data: Data) -> State:
             optim.accumulate,
             *([config.debug.overfit] if config.debug.overfit else []),
             *(["filled"] if spans_shards else []),
+            *(["in windows"] if spans_shards and examples.row_groups is not None else []),
             *(["varied"] if examples.copies else []),
         ],
         "audio": _count_audio(config, data),

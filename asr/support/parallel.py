@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 from asr.support.progress import with_progress
@@ -15,6 +17,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _CHUNK = 16
+# A quota of time and its period, in the two versions of control groups.
+_QUOTA_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
 
 
 def allowed_cores() -> list[int]:
@@ -24,7 +28,19 @@ def allowed_cores() -> list[int]:
 
 
 def available_cores() -> int:
-    return len(allowed_cores())
+    return max(int(min(len(allowed_cores()), core_quota())), 1)
+
+
+def core_quota(control_groups: Path = Path("/sys/fs/cgroup")) -> float:
+    """The cores' worth of time that a container may use, though it sees all the machine's cores."""
+    for names in _QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):  # It is absent, or its limit is "max".
+            words = [
+                word for name in names for word in (control_groups / name).read_bytes().split()
+            ]
+            quota, period = map(int, words)
+            return quota / period if quota > 0 else math.inf
+    return math.inf
 
 
 def parallel_map(

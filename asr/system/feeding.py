@@ -1,24 +1,23 @@
 """Feed a rank its batches, and tell a bad file from an outage of the storage."""
 
 import contextlib
-import shutil
-import sys
+import functools
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-
-import torch
 
 from asr.config import DataConfig
 from asr.data.audio import RETRY_SECONDS
 from asr.data.batching.batch import Batch
-from asr.data.batching.examples import Example
-from asr.data.batching.loader import PREFETCH, Updates, WorkerDied, load_updates
+from asr.data.batching.examples import Example, Examples
+from asr.data.batching.loader import Loader, Turn, turns_of
+from asr.data.batching.updates import Updates
+from asr.data.batching.worker import FORKS, WorkerDied
 from asr.distributed import device
 from asr.distributed.group import Group
 from asr.distributed.heap import Heap
 from asr.support.errors import InputError, RunError
-from asr.support.log import log_once
 from asr.system.system import System
 
 _SAMPLE = 100  # Utterances that are opened to see how far a failure reaches.
@@ -38,28 +37,27 @@ class Feeder(Iterator[list[Batch]]):
     """At a fault it gives dummies, so that its rank can still join the others and report it."""
 
     def __init__(
-        self, updates: Updates, loader: Iterator[list[Batch]], first: int, on_error: str, heap: Heap
+        self, turns: Iterator[Turn], loaded: Iterator[list[Batch]], on_error: str, heap: Heap
     ) -> None:
         self.fault: Fault | None = None
-        self._updates, self._loader, self._on_error = updates, loader, on_error
-        self._numbers, self._heap = iter(range(first, len(updates))), heap
+        self._turns, self._loaded, self._on_error, self._heap = turns, loaded, on_error, heap
 
     def __next__(self) -> list[Batch]:
-        number = next(self._numbers)
+        updates, number = next(self._turns)
         self._heap.trim_if_grown()
         try:
-            return self._checked(next(self._loader), number)
+            return self._checked(updates.packed(next(self._loaded)), updates, number)
         except (InputError, Outage, WorkerDied) as fault:
             self.fault = fault
-            return self._updates.dummies(number)
+            return updates.dummies(number)
 
-    def _checked(self, batches: list[Batch], number: int) -> list[Batch]:
+    def _checked(self, batches: list[Batch], updates: Updates, number: int) -> list[Batch]:
         outage = None
         for pause in RETRY_SECONDS:
             if _absent(batches):
                 time.sleep(pause)
-                batches = self._updates[number]
-                outage = outage or (self._find_outage() if _absent(batches) else None)
+                batches = updates[number]
+                outage = outage or (_find_outage(updates.examples) if _absent(batches) else None)
         if outage and _absent(batches):
             raise outage
         failed = [example for batch in batches for example in batch.failed]
@@ -70,20 +68,20 @@ class Feeder(Iterator[list[Batch]]):
             )
         return batches
 
-    def _find_outage(self) -> "Outage | None":
-        examples = self._updates.examples
-        sample = range(0, len(examples), len(examples) // _SAMPLE + 1)
-        reasons = [reason for position in sample if (reason := examples.why_absent(position))]
-        if not is_outage(len(reasons), len(sample)):
-            return None
-        return Outage(
-            f"The audio has gone away: {len(reasons)} of {len(sample)} files that were there at "
-            f"the start cannot be read now. For one, {reasons[0]}\nMake the audio available again."
-        )
-
 
 class Outage(RunError):
     """Too much audio is absent for a few bad files to be the cause."""
+
+
+def _find_outage(examples: Examples) -> Outage | None:
+    sample = range(0, len(examples), len(examples) // _SAMPLE + 1)
+    reasons = [reason for position in sample if (reason := examples.why_absent(position))]
+    if not is_outage(len(reasons), len(sample)):
+        return None
+    return Outage(
+        f"The audio has gone away: {len(reasons)} of {len(sample)} files that were there at "
+        f"the start cannot be read now. For one, {reasons[0]}\nMake the audio available again."
+    )
 
 
 def is_outage(num_absent: int, total: int) -> bool:
@@ -94,35 +92,34 @@ def _absent(batches: list[Batch]) -> list[Example]:
     return [example for batch in batches for example in batch.failed if example.is_absent]
 
 
-@contextlib.contextmanager
-def feed(
-    updates: Updates, config: DataConfig, group: Group, system: System, first: int = 0
-) -> Iterator[Feeder]:
-    """The micro-batches of each update from `first` on. The workers end with the block."""
-    workers = config.num_workers
-    if workers is None:
-        workers = device.default_workers(group.device, group.cores)
-    on_gpu = group.device.type == "cuda"
-    # In bf16 a CPU generates code for each shape of a product, and keeps megabytes for it.
-    updates = replace(updates, rounded=on_gpu or system.dtype == torch.bfloat16, pack=system.pack)
-    in_workers = replace(updates)
-    if not (system.packs_ahead and sys.platform == "linux"):  # Elsewhere, workers are not forked.
-        in_workers.pack = None
-    if workers and not _fit_shared_memory(updates, workers, group.cluster.local_size):
-        in_workers.through_pipes = True
-    with contextlib.closing(load_updates(in_workers, first, workers, on_gpu)) as loader:
-        packed = loader if in_workers.pack else map(updates.packed, loader)
-        yield Feeder(updates, packed, first, config.on_error, group.heap)
+class Feeding:
+    """A rank's loaders, one for each split. Their workers live until the rank's job ends."""
 
+    def __init__(self, config: DataConfig, group: Group) -> None:
+        self._config, self._group = config, group
+        self._loaders: dict[tuple[Examples, bool], Loader] = {}
 
-def _fit_shared_memory(updates: Updates, workers: int, local_size: int) -> bool:
-    """Whether the batches in flight leave half of /dev/shm, which NCCL uses too."""
-    if sys.platform != "linux":
-        return True
-    needed = 2 * local_size * (workers * PREFETCH + 2) * updates.most_bytes()
-    if (free := shutil.disk_usage("/dev/shm").free) < needed:
-        log_once(
-            "/dev/shm is too small for the loader's batches, so they travel through pipes, which "
-            "is slower. In Docker, raise --shm-size or pass --ipc=host."
-        )
-    return free >= needed
+    @contextlib.contextmanager
+    def feed(
+        self, epochs: Iterable[Updates], system: System, first: int = 0, training: bool = False
+    ) -> Iterator[Feeder]:
+        """The micro-batches of these epochs of one split, from update `first` of the first on."""
+        rounded = device.pads_to_few_shapes(self._group.device, system.dtype)
+        pack = functools.partial(system.pack, rounded=rounded and training)
+        epochs = (replace(updates, rounded=rounded, pack=pack) for updates in epochs)
+        start = next(epochs)
+        turns, to_load = itertools.tee(turns_of(itertools.chain([start], epochs), first))
+        # A worker that is not forked cannot take the system along.
+        in_workers = start if system.packs_ahead and FORKS else replace(start, pack=None)
+        with contextlib.closing(self._loader(in_workers, training).load(to_load)) as loaded:
+            yield Feeder(turns, loaded, self._config.on_error, self._group.heap)
+
+    def _loader(self, updates: Updates, training: bool) -> Loader:
+        group, key = self._group, (updates.examples, training)
+        if key not in self._loaders:
+            workers = self._config.num_workers
+            if workers is None:
+                workers = min(device.default_workers(group.device, group.cores), len(updates))
+            self._loaders[key] = Loader(updates, workers, group.device)
+            group.at_end.callback(self._loaders[key].close)
+        return self._loaders[key]

@@ -9,8 +9,8 @@ import torch
 from asr.config import Config
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
-from asr.data.batching.loader import Updates
-from asr.distributed import memory
+from asr.data.batching.updates import Updates
+from asr.distributed import graphs, memory
 from asr.distributed.group import Group
 from asr.support.errors import InputError
 from asr.support.log import log
@@ -21,7 +21,12 @@ _ROUNDING = 1.25  # About the most that rounding its shape adds to a batch.
 
 
 def with_fitting_limit(
-    config: Config, system: System, updates: Updates, group: Group, training: bool
+    config: Config,
+    system: System,
+    updates: Updates,
+    group: Group,
+    training: bool,
+    with_graphs: bool = False,
 ) -> Config:
     """The config with a number for "auto", the same on all ranks. `updates` is one epoch.
 
@@ -29,8 +34,10 @@ def with_fitting_limit(
     collective. What the optimiser and the strategy will take is held back instead.
     """
     trials = _Trials(system, updates, training)
-    room = memory.room(group.device, group.cluster.local_size)
+    room = memory.room(group.device, group.ranks_on_device())
     room -= _held_back(config, system, group.size) if training else 0
+    if with_graphs:  # Their pool stays beside the eager passes, and their check copies gradients.
+        room = room / graphs.MEMORY_FACTOR - 2 * _learning_bytes(system)
     limit = min(group.all_gather(largest_fit(trials.run, trials.longest, trials.ceiling, room)))
     memory.start_measuring(group.device)
     if not limit:
@@ -119,4 +126,8 @@ def _held_back(config: Config, system: System, num_ranks: int) -> float:
     copies = slots / (1 if strategy == "ddp" else num_ranks) + (3 if optim.ema_decay else 2)
     if optim.optimizer == "muon":  # The updates, as they are sent and as they arrive.
         copies += 2 if strategy != "fsdp" else 2 / num_ranks
-    return copies * sum(weight.nbytes for weight in system.parameters() if weight.requires_grad)
+    return copies * _learning_bytes(system)
+
+
+def _learning_bytes(system: System) -> int:
+    return sum(weight.nbytes for weight in system.parameters() if weight.requires_grad)

@@ -32,11 +32,13 @@ class Output(NamedTuple):
 
 
 class System(nn.Module):
+    dropout_seed: Tensor  # Set for each update. With an utterance's id it seeds its dropout.
+
     def __init__(self, config: Config, preprocessor: Preprocessor, download: bool = False) -> None:
         super().__init__()
         self.frontend = make_frontend(config)
         self.dtype = torch.float32  # Of the model's products.
-        self.dropout_seed = 0  # An update's. It decides its chunks, and with ids its masks.
+        self.register_buffer("dropout_seed", torch.tensor(0), persistent=False)
         self._keys_dropout = config.optim.keyed_dropout or config.optim.compile
         self._consistency_weight = config.data.augment.consistency_weight
         criterion = criterion_entry(config)
@@ -44,14 +46,25 @@ class System(nn.Module):
         torch.default_generator.manual_seed(config.seed)
         self.criterion = criterion.build(preprocessor)
         num_features, num_classes = config.data.num_features, self.criterion.num_outputs
-        self.model = model_entry(config).build(num_features, num_classes, download)
+        model = model_entry(config)
+        self.model = model.build(num_features, num_classes, download)
+        self._takes_device_lengths = model.is_replayable(self.model)
+        self.is_replayable = self._takes_device_lengths and criterion.is_replayable()
+        self.seed_update(0)
 
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
+    def seed_update(self, seed: int) -> None:
+        """Seed the dropout and the chunk size of the training passes that follow."""
+        self.dropout_seed.fill_(seed)
+        if self.model.chunking:
+            self.model.chunking.draw(seed)
+
     def forward(self, batch: Batch, phase: Phase = contextlib.nullcontext) -> Output:
         with phase("features"):
+            batch = batch.to(self.device)
             features = batch.features(self.frontend, self.device)
         with phase("model_fwd"), self.autocast():
             weighted = self.emit(batch, features)
@@ -68,13 +81,12 @@ class System(nn.Module):
         keys = None
         if self.training and (self._keys_dropout or not features.is_cpu):
             keys = batch.dropout_keys.to(features.device, non_blocking=True) + self.dropout_seed
-        if self.training and self.model.chunking:
-            self.model.chunking.draw(self.dropout_seed)
+        lengths = batch.lengths if self._takes_device_lengths else batch.host_lengths
         with keyed_dropout(keys):
             if batch.stage is Stage.STATES:
                 states = batch.augment(features)
-                return {"final": (1.0, self.model.emissions_from_states(states, batch.lengths))}
-            return self.model.emissions_by_term(features, batch.lengths, batch.augment)
+                return {"final": (1.0, self.model.emissions_from_states(states, lengths))}
+            return self.model.emissions_by_term(features, lengths, batch.augment)
 
     def _loss_terms(self, batch: Batch, weighted: LossTerms) -> dict[str, Tensor]:
         targets, lengths, _ = batch.packed
@@ -103,14 +115,21 @@ class System(nn.Module):
             return self.model.lengths_from_states(lengths)
         return self.model.output_lengths(lengths)
 
-    def pack(self, batch: Batch) -> Packed:
-        """The host's work on a batch's targets. With `packs_ahead`, a loader worker may do it."""
+    def pack(self, batch: Batch, rounded: bool = False) -> Packed:
+        """The host's work on a batch's targets. With `packs_ahead`, a loader worker may do it.
+
+        With `rounded`, the criterion gets the filler rows too, and one of a few widths of target.
+        """
         targets: Sequence[Tensor] = batch.targets
         lengths = self.output_lengths(batch)
         pairs = zip(targets, lengths.tolist())
         fits = [bool(batch.ids) and self.criterion.fits(target, count) for target, count in pairs]
         if self.packs_ahead:
-            targets = self.criterion.pack_batch(targets, for_gpu=self.device.type != "cpu")
+            if num_fillers := len(batch.inputs) - len(fits) if rounded else 0:
+                targets = [*targets, *[targets[0][:0]] * num_fillers]
+                lengths = torch.cat([lengths, lengths.min().expand(num_fillers)])
+                fits += [False] * num_fillers
+            targets = self.criterion.pack_batch(targets, self.device.type != "cpu", rounded)
         return Packed(targets, lengths, torch.tensor(fits))
 
     def frame_seconds(self) -> float:
@@ -126,7 +145,7 @@ class System(nn.Module):
 
 
 def _views(emissions: Tensor, batch: Batch) -> list[Tensor]:
-    """Each view's emissions, without those of filler rows."""
+    """Each view's emissions, without the rows that the criterion does not get."""
     views = emissions.chunk(batch.num_views) if batch.num_views > 1 else [emissions]
     count = len(batch.packed.num_frames)
     return [view[:count] if count < len(view) else view for view in views]

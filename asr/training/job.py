@@ -17,6 +17,7 @@ from asr.data.features.frontend import Stage
 from asr.distributed import device
 from asr.distributed.group import Group
 from asr.distributed.jobs import DataJob
+from asr.distributed.readiness import check_triton
 from asr.distributed.signals import Stopped, StopRequest
 from asr.evaluation.scoring import Scorer, load_metrics
 from asr.reporting.trackers import open_trackers
@@ -49,6 +50,7 @@ from asr.training.compiling import prepare_model
 from asr.training.flops import ModelFlops
 from asr.training.loop import Trainer
 from asr.training.parameters import rules_for
+from asr.training.replay import pool_for_training
 from asr.training.strategy import distribute
 
 _WARM_UP_SECONDS = 600  # The first pass compiles, however short the user's limit for a step is.
@@ -122,6 +124,8 @@ class TrainingJob(DataJob):
             self._pieces = Preprocessor.load(path)
             self._pieces.text_config = config.data.text
         self._holdout = holdout_file.load(path) if continues else None
+        if self.options.use_cuda:
+            check_triton()
         load_metrics(config)
         self.own_callbacks()
         data = self.data
@@ -207,12 +211,14 @@ class TrainingJob(DataJob):
 
         # These passes come before the weights are loaded, as they may change a model's buffers.
         progress, description = Progress.from_state_dict(state["progress"]), describe(config, data)
+        callbacks = self._callbacks(group, description, progress)
         rules = rules_for(system, config)
         flops = ModelFlops(system, examples.stage, rules)
         prepare_model(system.model, config)
+        pool = pool_for_training(config, system, group)
         if config.optim.max_seconds_per_rank == "auto":
             updates = plan_updates(data, config, 0, group.rank, group.size)
-            config = with_fitting_limit(config, system, updates, group, training=True)
+            config = with_fitting_limit(config, system, updates, group, True, bool(pool))
 
         if progress.position and state["batches"] != description["batches"]:
             log.info("The data or its batches have changed, so the unfinished epoch starts again.")
@@ -223,10 +229,9 @@ class TrainingJob(DataJob):
             best.weigh_against_files(self.folder)
         system.load_state_dict(state["weights"])
 
-        callbacks = self._callbacks(group, description, progress)
         with group.watched(_WARM_UP_SECONDS):  # NCCL connects anew for each kind of collective.
-            strategy = distribute(system, config, group, rules, progress.updates)
-            trainer = Trainer(config, data, strategy, progress, stop, callbacks, flops, best)
+            strategy = distribute(system, config, group, rules, progress.updates, bool(pool))
+            trainer = Trainer(config, data, strategy, progress, stop, callbacks, flops, best, pool)
             trainer.optimizer.load_state_dict(state["optimizer"])
             trainer.warm_up()
         return trainer

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -10,12 +12,13 @@ from typing import Any
 from asr.config import Config
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
+from asr.distributed.graphs import Pool
 from asr.distributed.signals import Stopped, StopRequest
 from asr.evaluation.meters import Meter, Tally
 from asr.runs.progress import Progress
 from asr.support.errors import InputError, RunError, shortlist
 from asr.system import target_fit
-from asr.system.feeding import DataFault, Feeder, feed
+from asr.system.feeding import DataFault, Feeder, Feeding
 from asr.training.best import Best
 from asr.training.events import EpochResult, Validation
 from asr.training.flops import ModelFlops, peak_flops
@@ -40,6 +43,7 @@ class Trainer:
         callbacks: Sequence[Any],
         flops: ModelFlops,
         best: Best,
+        pool: Pool | None,
     ) -> None:
         self.config, self.data, self.strategy, self.progress = config, data, strategy, progress
         self.group, self.stop, self.callbacks = strategy.group, stop, callbacks
@@ -48,9 +52,14 @@ class Trainer:
         self.meter = Meter(self.system, data.hypothesis, training=True)
         self.timers = Timers(self.group.device, peak_flops(self.group.device, self.system.dtype))
         self.flops = flops
-        self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed)
+        self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed, pool)
         self.best, self.scorer = best, best.scorer
         self.updates_per_epoch = 0
+        # The loader reaches an epoch a little before the loop does.
+        plan = functools.partial(
+            plan_updates, data, config, rank=self.rank, num_ranks=self.group.size
+        )
+        self._plan = functools.lru_cache(2)(plan)
         # Clocks and callbacks differ, so a request takes effect once every rank has received it.
         self._wants_save = self._wants_finish = False
         self.save_agreed = self._finish_agreed = False
@@ -61,10 +70,11 @@ class Trainer:
                 closing.callback(callback.close, self)
             try:
                 self._notify_and_agree("on_start")
-                while not self._finished() or self.progress.position:
-                    if not self._train_epoch():
-                        break
-                    self._end_epoch()
+                with self._feed() as loader:
+                    while not self._finished() or self.progress.position:
+                        if not self._train_epoch(loader):
+                            break
+                        self._end_epoch()
                 self._notify("on_finish")
             except (Stopped, DataFault):
                 self._notify("on_stop")
@@ -83,23 +93,27 @@ class Trainer:
         """Have all ranks end the run as if its budget were spent. Any one rank may ask."""
         self._wants_finish = True
 
-    def _train_epoch(self) -> bool:
+    def _feed(self) -> contextlib.AbstractContextManager[Feeder]:
+        """One stream of updates, so that an epoch's first batches are ready when it starts."""
+        epochs = map(self._plan, itertools.count(self.progress.epoch))
+        feeding = Feeding(self.config.data, self.group)
+        return feeding.feed(epochs, self.system, self.progress.position, training=True)
+
+    def _train_epoch(self, loader: Feeder) -> bool:
         """Whether the epoch came to its end."""
-        progress, timers, group = self.progress, self.timers, self.group
+        progress, timers = self.progress, self.timers
         timers.reset()
         with timers.phase("train_total"):
-            updates = plan_updates(self.data, self.config, progress.epoch, group.rank, group.size)
-            self.updates_per_epoch = len(updates)
+            self.updates_per_epoch = len(self._plan(progress.epoch))
             self._notify("on_epoch_start")
-            with feed(updates, self.config.data, group, self.system, progress.position) as loader:
-                while progress.position < len(updates):
-                    if progress.position and self._validation_is_due():
-                        timers.switch("test_total")
-                        self._notify_and_agree("on_validation", self._validate())
-                        timers.switch("train_total")
-                    if self._finished():
-                        return False
-                    self._update(loader)
+            while progress.position < self.updates_per_epoch:
+                if progress.position and self._validation_is_due():
+                    timers.switch("test_total")
+                    self._notify_and_agree("on_validation", self._validate())
+                    timers.switch("train_total")
+                if self._finished():
+                    return False
+                self._update(loader)
             with timers.phase("metrics"):
                 self.sync_meters()
         return True

@@ -1,5 +1,6 @@
 """One update. Nothing in here reads from the device."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 
@@ -7,20 +8,33 @@ import torch
 from torch import Tensor
 
 from asr.data.batching.batch import Batch
+from asr.distributed.device import Uploader
+from asr.distributed.graphs import Pool
 from asr.distributed.memory import explaining_memory
 from asr.evaluation.meters import Meter, copy_for_meter
 from asr.system.feeding import DataFault, Fault
+from asr.system.system import Output
 from asr.training.optim.optimizer import Optimizer
+from asr.training.recorded_passes import wait_for_other_ranks
+from asr.training.replay import StepGraphs
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers
 
 
 class Step:
     def __init__(
-        self, strategy: Strategy, optimizer: Optimizer, meter: Meter, timers: Timers, seed: int
+        self,
+        strategy: Strategy,
+        optimizer: Optimizer,
+        meter: Meter,
+        timers: Timers,
+        seed: int,
+        pool: Pool | None,
     ) -> None:
         self.strategy, self.optimizer, self.meter, self.timers = strategy, optimizer, meter, timers
         self.group, self.seed = strategy.group, seed
+        self.upload = Uploader(self.group.device)
+        self.graphs = StepGraphs(strategy, optimizer, timers, pool)
 
     def __call__(
         self,
@@ -40,27 +54,30 @@ class Step:
             self._seed_dropout(update)
             count = sum(sum(batch.packed.fits.tolist()) for batch in batches)
             sums = self.group.start_sum([count, fault is not None, *votes])
+            self.graphs.forget_if_stale()
 
         results = []
         for number, batch in enumerate(batches):
             self.group.pulse.arrive()
             with self.strategy.syncing(number == len(batches) - 1), explaining_memory(batch):
-                output = self.strategy.module(batch, timers.phase)
-                with timers.phase("bwd"):
-                    self._backward(output.losses, batch.packed.fits)
+                with timers.phase("features"):
+                    on_device = self.upload(batch)
+                output = self.graphs.replay_passes(on_device) or self._eager_passes(on_device)
             with timers.phase("metrics"):
                 results.append(copy_for_meter(output))
 
         with timers.phase("wait"):
             count, num_faults, *votes = sums()
         if num_faults:
-            self.optimizer.zero_grad()
+            self.strategy.zero_grad()
             raise DataFault(self.group, fault)
         with timers.phase("optim"):
-            # The ranks' gradients were averaged, where their sum is wanted.
-            divisor = count / self.group.size
-            skipped = self.optimizer.step(divisor, update) if count else torch.zeros(())
-            self.optimizer.zero_grad()
+            if count:  # The ranks' gradients were averaged, where their sum is wanted.
+                self.optimizer.prepare(count / self.group.size, update)
+                skipped = self.graphs.step_optimizer()
+            else:
+                self.strategy.zero_grad()
+                skipped = torch.zeros(())
         with timers.phase("metrics"):
             for batch, result in zip(batches, results):
                 self.meter.add(batch, result)
@@ -76,24 +93,22 @@ class Step:
         with self.strategy.syncing(True):
             losses = self.strategy.module(batch).losses
             losses.backward(torch.zeros_like(losses))
-        self.optimizer.zero_grad()
+        self.strategy.zero_grad()
 
-    def _backward(self, losses: Tensor, fits: Tensor) -> None:
-        counted = fits.to(losses.device, non_blocking=True)
-        # A non-finite loss must spoil the gradient, which is what all ranks get to see.
-        weights = torch.where(losses.isfinite(), self.optimizer.loss_scale, torch.nan)
-        if self.group.is_connected:
-            losses = losses.clone()  # Its hook then runs before any of the strategy's.
-            losses.register_hook(self._time_the_wait)
-        losses.backward(torch.where(counted, weights, 0))
+    def _eager_passes(self, batch: Batch) -> Output:
+        output = self.strategy.module(batch, self.timers.phase)
+        with self.timers.phase("bwd"):
+            losses = output.losses
+            if self.group.is_connected:
+                losses = losses.clone()  # Its hook then runs before any of the strategy's.
+                losses.register_hook(self._time_the_wait)
+            self.optimizer.backward(losses, batch.packed.fits)
+        return output
 
     def _time_the_wait(self, _gradient: Tensor) -> None:
         # The engine runs its callbacks in order once the last gradient is computed, and this one
         # is queued before the one in which DDP or FSDP waits for the other ranks.
-        def own_work_done() -> None:
-            self.timers.switch("wait")
-            self.group.pulse.arrive()
-
+        own_work_done = functools.partial(wait_for_other_ranks, self.group, self.timers)
         torch.autograd.Variable._execution_engine.queue_callback(own_work_done)
 
     def _seed_dropout(self, update: int) -> None:
@@ -101,7 +116,7 @@ class Step:
 
         The generators serve pretrained encoders and users' models, and so differ between ranks.
         """
-        self.strategy.system.dropout_seed = zlib.crc32(f"{self.seed}/{update}".encode())
+        self.strategy.system.seed_update(zlib.crc32(f"{self.seed}/{update}".encode()))
         seed = zlib.crc32(f"{self.seed}/{update}/{self.group.rank}".encode())
         torch.default_generator.manual_seed(seed)
         if self.group.device.type == "cuda":

@@ -5,41 +5,65 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from asr.config import Config
+from asr.data.batching.batch import Batch
+from asr.distributed.device import compute_dtype, copy_to_host
+from asr.distributed.graphs import Outside
 from asr.distributed.group import Group
 from asr.models.recurrent import keep_weights_in_place
-from asr.system.system import System
+from asr.system.system import Output, System
 from asr.training.parameters import Rule, apply_freezing
 
 Tensors = dict[str, Tensor]
 
 
 class Strategy:
-    """Plain DDP: every rank holds everything. A rank by itself wraps nothing."""
+    """Plain DDP: every rank holds everything. A rank by itself wraps nothing.
 
-    def __init__(self, system: System, group: Group, rules: dict[str, Rule]) -> None:
+    Gradients cross the network as `exchange_dtype`. With `keeps_gradients`, they are zeroed in
+    place after an update, and so stay at the addresses that a graph has recorded.
+    """
+
+    def __init__(
+        self,
+        system: System,
+        group: Group,
+        rules: dict[str, Rule],
+        exchange_dtype: torch.dtype = torch.float32,
+        keeps_gradients: bool = False,
+    ) -> None:
         self.system, self.group, self.rules = system, group, rules
+        self._exchange_dtype, self._keeps_gradients = exchange_dtype, keeps_gradients
         self.shapes = {name: weight.shape for name, weight in system.named_parameters()}  # Whole.
         self.module: Any = self._wrap() if group.is_connected else system
         self.trained = list(system.parameters())  # Where the backward pass leaves gradients.
 
     def _wrap(self) -> nn.Module:
-        # The front end's buffers are constants, which DDP would broadcast in every step.
-        constants = [name for name, _ in self.system.frontend.named_buffers("frontend")]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.system, constants)
+        # These buffers are the same on all ranks, and DDP would broadcast them in every step.
+        alike = [name for name, _ in self.system.frontend.named_buffers("system.frontend")]
+        wrapped = _OptionalPass(self.system)
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+            wrapped, [*alike, "system.dropout_seed"]
+        )
         options: dict[str, Any] = {"gradient_as_bucket_view": True}
         # Two operations fill a bucket, and not one for each parameter. Older releases lack this.
         if "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters:
-            options["batched_grad_copy"] = True
-        # With no device_ids, DDP leaves the batch's lengths and targets on the host.
-        return DistributedDataParallel(self.system, **options)
+            options["batched_grad_copy"] = not self._keeps_gradients
+        # With no device_ids, DDP leaves the batch as it is.
+        module = DistributedDataParallel(wrapped, **options)
+        # Without a hook, DDP divides each gradient that is already in its bucket by itself.
+        if self._keeps_gradients or self._exchange_dtype != torch.float32:
+            module.register_comm_hook(self._exchange_dtype, _average_bucket)
+        return module
 
     def unfreeze(self, updates: int) -> None:
         """DDP never syncs a parameter that was frozen when it wrapped the system."""
@@ -47,6 +71,23 @@ class Strategy:
         if isinstance(self.module, DistributedDataParallel):
             self.module._remove_autograd_hooks()
             self.module = self._wrap()
+
+    def expect_gradients(self) -> None:
+        """Call this before a pass that does not go through `module`, such as a replayed one."""
+        if self.group.is_connected:
+            self.module(None)
+
+    def announce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Tell DDP that such a pass has added these gradients, so that it starts their exchange."""
+        if self.group.is_connected:
+            _NoGradient.apply(*parameters).backward(torch.empty(0))
+
+    def zero_grad(self) -> None:
+        if self._keeps_gradients:
+            torch._foreach_zero_([p.grad for p in self.trained if p.grad is not None])
+        else:
+            for parameter in self.trained:
+                parameter.grad = None
 
     def local_parameters(self) -> Tensors:
         """What the optimiser on this rank works on, with the gradients of the last pass."""
@@ -76,7 +117,7 @@ class Strategy:
 
     def gather_parameters(self, local: Tensors) -> Tensors:
         """Likewise for tensors that are spread over the ranks as the parameters are."""
-        return _to_host(local) if self.group.rank == 0 else {}
+        return copy_to_host(local) if self.group.rank == 0 else {}
 
     def gather_state(self, local: Tensors) -> Tensors:
         """Likewise for the optimiser's tensors, by parameter name."""
@@ -84,7 +125,7 @@ class Strategy:
 
     def gather_owned(self, owned: Tensors) -> Tensors:
         """Likewise for tensors that are each whole on one rank."""
-        return {k: v for part in self.group.gather(_to_host(owned)) for k, v in part.items()}
+        return {k: v for part in self.group.gather(copy_to_host(owned)) for k, v in part.items()}
 
     def take_local_parts(self, local: Tensors, whole: Tensors) -> None:
         """Fill this rank's tensors from whole ones of the same name, where there are any."""
@@ -100,18 +141,25 @@ class Strategy:
         """The whole gradients of this rank's parameters. `owned` names those of each rank."""
         return self._local_gradients(owned[self.group.rank])
 
-    def updates_from_owners(self, whole: Tensors, owned: list[list[str]]) -> Tensors:
-        """This rank's part of every update, in exchange for the whole ones of its parameters."""
+    def share_updates(
+        self, whole: Tensor, counts: list[int], outside: Outside
+    ) -> Callable[[], Tensor]:
+        """Start sending the updates [matrices, rows, columns] that this rank has computed.
+
+        `counts` has each rank's number of them. The function returned gives this rank's rows of
+        all of them, in the order of the ranks.
+        """
         if self.group.size == 1:
-            return whole
-        own, weights = owned[self.group.rank], self.local_parameters()
-        outgoing = [
-            [whole[name][self.rows_of(rank, len(whole[name]))] for name in own]
-            for rank in range(self.group.size)
-        ]
-        shapes = [[weights[name].shape for name in names] for names in owned]
-        incoming = self.group.exchange(outgoing, shapes)
-        return dict(zip(itertools.chain(*owned), itertools.chain(*incoming)))
+            return lambda: whole
+        mine = F.pad(whole, (0, 0, 0, 0, 0, max(counts) - len(whole)))
+        everyones, waits = mine.new_empty(len(counts), *mine.shape), []
+        outside(lambda: waits.append(self.group.start_gather(everyones, mine)))
+
+        def arrived() -> Tensor:
+            outside(lambda: waits.pop()())
+            return torch.cat([part[:count] for part, count in zip(everyones, counts)])
+
+        return arrived
 
     def _local_gradients(self, names: Iterable[str]) -> Tensors:
         weights = self.local_parameters()
@@ -149,7 +197,7 @@ class ShardedStrategy(Strategy):
         in_half = self.system.model.half_precision_blocks(self.group.device)
         for block in self.system.model.blocks():
             dtype = self.system.dtype if block in in_half else torch.float32
-            policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+            policy = MixedPrecisionPolicy(dtype, self._exchange_dtype, cast_forward_inputs=False)
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         fully_shard(self.system, mesh=mesh, reshard_after_forward=True)
         self._sharded: dict[str, Any] = dict(self.system.named_parameters())
@@ -179,7 +227,7 @@ class ShardedStrategy(Strategy):
         return super().gather_parameters(buffers) | self.gather_parameters(self.local_parameters())
 
     def gather_parameters(self, local: Tensors) -> Tensors:
-        parts = self.group.gather(_to_host(local))
+        parts = self.group.gather(copy_to_host(local))
         return {name: torch.cat([part[name] for part in parts]) for name in local if parts}
 
     def rows_of(self, rank: int, count: int) -> slice:
@@ -195,19 +243,63 @@ class ShardedStrategy(Strategy):
         own, gradients = owned[self.group.rank], self._local_gradients(itertools.chain(*owned))
         outgoing = [[gradients[name] for name in names] for names in owned]
         shapes = [[shard_shape(name, rank) for name in own] for rank in range(self.group.size)]
-        incoming = self.group.exchange(outgoing, shapes)
+        incoming = self.group.exchange(outgoing, shapes, torch.float32)
         return {name: torch.cat(shards) for name, shards in zip(own, zip(*incoming))}
+
+    def share_updates(
+        self, whole: Tensor, counts: list[int], outside: Outside
+    ) -> Callable[[], Tensor]:
+        _, num_rows, num_columns = whole.shape
+        outgoing = [[whole[:, self.rows_of(rank, num_rows)]] for rank in range(self.group.size)]
+        rows = self.rows_of(self.group.rank, num_rows)
+        shapes = [[torch.Size([count, rows.stop - rows.start, num_columns])] for count in counts]
+        incoming = self.group.exchange(outgoing, shapes, whole.dtype)
+        return lambda: torch.cat([part for (part,) in incoming])
 
 
 def distribute(
-    system: System, config: Config, group: Group, rules: dict[str, Rule], updates: int
+    system: System,
+    config: Config,
+    group: Group,
+    rules: dict[str, Rule],
+    updates: int,
+    keeps_gradients: bool,
 ) -> Strategy:
     """Wrap a system that holds its first weights on this rank's device."""
     apply_freezing(system, rules, updates)
     name = config.distributed.strategy if group.is_connected else "ddp"
     kind = {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name]
-    return kind(system, group, rules)
+    exchange_dtype = compute_dtype(config.distributed.gradient_precision, group.device)
+    return kind(system, group, rules, exchange_dtype, keeps_gradients)
 
 
-def _to_host(tensors: Tensors) -> Tensors:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+class _OptionalPass(nn.Module):
+    """What DDP wraps. Without a batch, its call only prepares DDP for a backward pass."""
+
+    def __init__(self, system: System) -> None:
+        super().__init__()
+        self.system = system
+
+    def forward(self, batch: Batch | None, *arguments: Any) -> Output | None:
+        return batch and self.system(batch, *arguments)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Its backward pass adds nothing to its inputs' gradients, but calls DDP's hooks on them."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        return torch.empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def _average_bucket(dtype: torch.dtype, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    gradients = bucket.buffer().div_(torch.distributed.get_world_size())
+    sent = gradients.to(dtype)
+    work: Any = torch.distributed.all_reduce(sent, async_op=True)
+    return work.get_future().then(
+        lambda _: gradients if sent is gradients else gradients.copy_(sent)
+    )

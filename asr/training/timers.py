@@ -26,7 +26,7 @@ class Timers:
         self.steps = 0
         self.audio_seconds = self.padded_seconds = self.flops = 0.0
         self._forward_end: device.Mark | None = None
-        self._passes = self._starved_passes = 0
+        self._passes = self._starved_passes = self.replayed_passes = 0
         self._pending: list[tuple[str, int, device.Mark, device.Mark]] = []
         self._milliseconds: dict[str, list[float]] = {name: [] for name in PHASES + _TOTALS}
 
@@ -72,6 +72,8 @@ class Timers:
             flops_per_second=1e3 * self.flops / train,
             peak_flops_per_second=self._peak_flops,
             starved_share=100 * self._starved_passes / max(self._passes, 1),
+            replayed_share=100 * self.replayed_passes / max(self._passes, 1),
+            seconds_a_step=self.padded_seconds / max(self.steps, 1),
             fallbacks=dict(gpu.fallbacks),
         )
 
@@ -89,16 +91,17 @@ class Timers:
         name, start, ranges = self._open.pop()
         end = device.mark(self._device)
         self._pending.append((name, self.steps, start, end))
-        if self._device.type == "cuda":
-            self._note_starvation(name, end)
+        self._note_pass(name, end)
         if ranges:
             ranges.close()
 
-    def _note_starvation(self, name: str, end: device.Mark) -> None:
+    def _note_pass(self, name: str, end: device.Mark) -> None:
         """A GPU with enough work is still in the model when the host has launched the criterion."""
         if name == "model_fwd":
             self._forward_end = end
         elif name == "crit_fwd" and self._forward_end is not None:
             self._passes += 1
-            self._starved_passes += device.has_reached(self._forward_end)
+            self._starved_passes += self._device.type == "cuda" and device.has_reached(
+                self._forward_end
+            )
             self._forward_end = None

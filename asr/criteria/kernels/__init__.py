@@ -58,7 +58,7 @@ def backend_for(kernel: str, scores: Tensor, width: int = 1) -> Backend:
         kernel,
         scores,
         variant=lambda: self_check.variant_of(kernel, scores, width),
-        check=lambda: self_check.check(kernel, _triton(), scores, width),
+        check=lambda backward: self_check.check(kernel, _triton(), scores, width, backward),
     )
     return _triton() if is_sound else reference
 

@@ -23,15 +23,15 @@ def variant_of(name: str, scores: Tensor, width: int) -> Hashable:
     )
 
 
-def check(name: str, backend: Any, scores: Tensor, width: int) -> None:
+def check(name: str, backend: Any, scores: Tensor, width: int, backward: bool = True) -> None:
     """Raise AssertionError if the backend's results differ from the reference's."""
-    results = _results(name, backend, scores, width, scores.device)
-    expected = _results(name, reference, scores, width, torch.device("cpu"))
+    results = _results(name, backend, scores, width, scores.device, backward)
+    expected = _results(name, reference, scores, width, torch.device("cpu"), backward)
     assert_matches(results, expected, scores.dtype)
 
 
 def _results(
-    name: str, backend: Any, like: Tensor, width: int, device: torch.device
+    name: str, backend: Any, like: Tensor, width: int, device: torch.device, backward: bool
 ) -> list[Tensor]:
     generator, classes = torch.Generator().manual_seed(0), like.shape[2] if like.dim() > 2 else 3
     has_moves = name not in ("ctc", "sum_lattice", "collapse")
@@ -65,5 +65,7 @@ def _results(
         lattice = Lattice.stack(chains, states=width).packed(with_exits=True)
         inputs.append(normal(*lattice.sources.shape))
         sums = backend.sum_lattice(*inputs, lattice, lengths)
+    if not backward:
+        return [sums.detach()]
     weights = torch.tensor([1.0, 0.5, 2.0]).to(sums)
     return [sums.detach(), *torch.autograd.grad(sums, inputs, weights)]

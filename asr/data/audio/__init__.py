@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import math
 import os
@@ -88,15 +89,15 @@ class Extent(NamedTuple):
     channels: int
 
 
-def load(audio: Audio, sample_rate: int) -> ndarray:
-    """Mono float32 samples at this rate."""
-    samples, rate = decode(audio)
+def load(audio: Audio, sample_rate: int, content: bytes | None = None) -> ndarray:
+    """Mono float32 samples at this rate. `content` is the encoded audio, if it is already read."""
+    samples, rate = decode(audio, content)
     return resample(samples, rate, sample_rate)
 
 
-def decode(audio: Audio) -> tuple[ndarray, int]:
+def decode(audio: Audio, content: bytes | None = None) -> tuple[ndarray, int]:
     """Mono float32 samples at the recording's own rate. Only the segment is decoded."""
-    with _opened(audio) as decoder:
+    with _opened(audio, content) as decoder:
         start, count = _span(audio, decoder)
         if start:
             decoder.seek(start)
@@ -137,9 +138,12 @@ def _mono(audio: Audio, samples: ndarray) -> ndarray:
 def mix_channels(samples: ndarray, name: str) -> ndarray:
     """The mean of [samples, channels], or the first channel if the mean would cancel the sound."""
     global _has_warned_of_cancelling
-    mean = samples.mean(1)
-    unrelated = np.square(samples).mean() / samples.shape[1]
-    if not np.square(mean).mean() < _CANCELLED_SHARE * unrelated:
+    # NumPy's mean along so short an axis takes longer than decoding an MP3, and a matrix product
+    # would start BLAS's threads in every loader worker.
+    num_channels = samples.shape[1]
+    mean = functools.reduce(np.add, samples.T) / num_channels
+    unrelated = np.einsum("ij,ij", samples, samples) / num_channels**2
+    if not np.einsum("i,i", mean, mean) < _CANCELLED_SHARE * unrelated:
         return mean
     if not _has_warned_of_cancelling:
         _has_warned_of_cancelling = True
@@ -201,9 +205,12 @@ def _span(
 
 
 @contextlib.contextmanager
-def _opened(audio: Audio) -> Iterator[AudioDecoder]:
+def _opened(audio: Audio, content: bytes | None = None) -> Iterator[AudioDecoder]:
     try:
-        with _raw(audio) as file, contextlib.closing(_decoder(audio, file)) as decoder:
+        with (
+            _raw(audio) if content is None else io.BytesIO(content) as file,
+            contextlib.closing(_decoder(audio, file)) as decoder,
+        ):
             yield decoder
     except FileNotFoundError:
         raise AudioError(

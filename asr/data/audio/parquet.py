@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,36 @@ def read_cell(path: str, place: str) -> bytes:
     """`place` is "group:row:column"."""
     group, row, column = place.split(":", 2)
     Path(path).open("rb").close()  # A failure of the storage is no fault of the file.
-    cell = _read_column(path, int(group), column, tuple(file_state(path)))[int(row)].as_py()
-    return cell["bytes"] if isinstance(cell, dict) else cell
+    return _content(_recent_column(path, int(group), column, tuple(file_state(path)))[int(row)])
 
 
-# A row group can only be read whole. A batch stays within one.
+class RowGroups:
+    """The row groups that a rank has read and will need again. One can only be read whole."""
+
+    def __init__(self) -> None:
+        self._columns: dict[tuple[int, str, str, str], Any] = {}
+
+    def read_cell(self, shard: int, path: str, place: str) -> bytes:
+        """`shard` is the row group's number in the corpus's index."""
+        group, row, column = place.split(":", 2)
+        if (key := (shard, path, group, column)) not in self._columns:
+            self._columns[key] = _read_column(path, int(group), column)
+        return _content(self._columns[key][int(row)])
+
+    def keep_only(self, shards: Container[int]) -> None:
+        self._columns = {key: column for key, column in self._columns.items() if key[0] in shards}
+
+
 @functools.lru_cache(maxsize=4)
-def _read_column(path: str, group: int, column: str, _state: tuple[int, ...]) -> Any:
+def _recent_column(path: str, group: int, column: str, _state: tuple[int, ...]) -> Any:
+    return _read_column(path, group, column)
+
+
+def _read_column(path: str, group: int, column: str) -> Any:
     with open_parquet(path) as file:
         return file.read_row_group(group, [column], use_threads=False).column(0)
+
+
+def _content(cell: Any) -> bytes:
+    value = cell.as_py()
+    return value["bytes"] if isinstance(value, dict) else value

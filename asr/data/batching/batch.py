@@ -1,10 +1,13 @@
 """Pad examples into a batch, and turn a batch into features on the device."""
 
+import copy
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from asr.data.batching.examples import Example
@@ -12,17 +15,19 @@ from asr.data.batching.shapes import rounded_rows, rounded_steps
 from asr.data.features.augment import apply_masks
 from asr.data.features.frontend import Frontend, Stage
 
+_FULL_SCALE = 2**15  # Of 16-bit samples.
+
 
 class Packed(NamedTuple):
-    """What the criterion needs of a batch. Filler rows have no part in it."""
+    """What the criterion needs of a batch. Filler rows are in it only if its shape is rounded."""
 
     targets: Any  # As the criterion takes them.
     num_frames: Tensor  # [batch], of emissions.
-    fits: Tensor  # [batch]: whether the row is no dummy and its target fits its frames.
+    fits: Tensor  # [batch]: whether the row is an utterance whose target fits its frames.
 
 
 class Batch:
-    """One forward pass, on the host. `stage` says what its `inputs` are.
+    """The utterances of one forward pass. `stage` says what its `inputs` are.
 
     With no readable example it holds a dummy row, which has no id and so no weight: its rank must
     still run the model, to join the collectives. With `rounded`, silent filler rows and frames
@@ -30,9 +35,11 @@ class Batch:
     container that it knows to the device.
 
     With two views, the model gets all rows twice over, under other masks and other dropout.
+    With `compact`, audio is held as 16-bit samples if that loses nothing.
     """
 
     packed: Packed  # Set by whoever feeds the batch to a criterion.
+    _host_lengths: Tensor | None = None
 
     def __init__(
         self,
@@ -40,6 +47,7 @@ class Batch:
         frontend: Frontend,
         stage: Stage = Stage.AUDIO,
         rounded: bool = False,
+        compact: bool = False,
     ) -> None:
         self.stage = stage
         self.failed = [example for example in examples if example.error]
@@ -74,20 +82,30 @@ class Batch:
         keys = [zlib.crc32(name, view) for view in range(len(views)) for name in names]
         self.dropout_keys = torch.tensor(keys)
 
-        # A tensor, but an array while it travels through a pipe.
-        self.inputs: Any = torch.zeros(num_rows, *frontend.row_shape(stage, frames))
-        for padded, example in zip(self.inputs.numpy(), rows):
-            padded[: len(example.inputs)] = example.inputs
+        arrays = [row.inputs for row in rows]
+        if compact and stage is Stage.AUDIO:
+            arrays = _as_16_bits(arrays) or arrays
+        dtype = np.int16 if arrays and arrays[0].dtype == np.int16 else np.float32
+        inputs = np.zeros((num_rows, *frontend.row_shape(stage, frames)), dtype)
+        for padded, array in zip(inputs, arrays):
+            padded[: len(array)] = array
+        self.inputs = torch.from_numpy(inputs)
 
     @property
     def targets(self) -> list[Tensor]:
         return [torch.from_numpy(target) for target in self._targets]
 
+    @property
+    def host_lengths(self) -> Tensor:
+        """`lengths` on the host, wherever the batch has moved."""
+        return self.lengths if self._host_lengths is None else self._host_lengths
+
     def features(self, frontend: Frontend, device: torch.device) -> Tensor:
         """[batch, bins, frames], without their masks."""
         inputs = self.inputs.to(device, non_blocking=True)
         if self.stage is Stage.AUDIO:
-            features = frontend(inputs, self.lengths[: len(inputs)])
+            samples = inputs / _FULL_SCALE if inputs.dtype == torch.int16 else inputs
+            features = frontend(samples, self.lengths[: len(inputs)])
         else:
             features = inputs.transpose(1, 2)
         return features if self.num_views == 1 else torch.cat([features] * self.num_views)
@@ -95,24 +113,40 @@ class Batch:
     def augment(self, features: Tensor) -> Tensor:
         return apply_masks(features, self.masks)
 
+    def to(self, device: torch.device) -> "Batch":
+        """A copy with all its tensors on the device."""
+        moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        moved._host_lengths = self.host_lengths
+        return moved
+
     def pin_memory(self) -> "Batch":
-        """The DataLoader calls this, so that every copy to a GPU is asynchronous."""
-        vars(self).update(self._small_tensors(Tensor.pin_memory), inputs=self.inputs.pin_memory())
-        return self
+        """A copy in pinned memory, from which a GPU copies without the host's help."""
+        return self.map(Tensor.pin_memory)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # They travel as arrays: a worker would give each tensor a shared memory file of its own.
-        return vars(self) | self._small_tensors(Tensor.numpy)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        vars(self).update(
-            self._small_tensors(torch.from_numpy), inputs=torch.as_tensor(self.inputs)
-        )
-
-    def _small_tensors(self, function: Callable[[Any], Any]) -> dict[str, Any]:
-        mapped = {name: function(vars(self)[name]) for name in ("lengths", "masks", "dropout_keys")}
-        if hasattr(self, "packed"):
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """A copy with `function` applied to each tensor, always in the same order."""
+        mapped = copy.copy(self)
+        for name in ("inputs", "lengths", "masks", "dropout_keys"):
+            setattr(mapped, name, function(getattr(self, name)))
+        # A criterion of the user's gets its targets as a plain list, and its lengths on the host.
+        if hasattr(self, "packed") and not isinstance(self.packed.targets, list):
             targets, num_frames, fits = self.packed
-            mapped["packed"] = Packed(targets.map(function), function(num_frames), function(fits))
+            mapped.packed = Packed(targets.map(function), function(num_frames), function(fits))
         return mapped
+
+    def tensors(self) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        self.map(tensors.append)
+        return tensors
+
+
+def _as_16_bits(rows: list[ndarray]) -> list[ndarray] | None:
+    """The samples as int16, or None if any of them would change."""
+    narrow = []
+    for row in rows:
+        scaled = row * _FULL_SCALE
+        with np.errstate(invalid="ignore"):
+            narrow.append(scaled.astype(np.int16))
+        if not np.array_equal(narrow[-1], scaled):
+            return None
+    return narrow

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asr.config import DataConfig
 from asr.data import audio
+from asr.data.audio.parquet import RowGroups
 from asr.data.corpus.corpus import Corpus
 from asr.data.features.augment import (
     MaskBounds,
@@ -25,6 +26,7 @@ from asr.data.features.augment import (
 from asr.data.features.cache import FeatureCache
 from asr.data.features.frontend import Frontend, Stage
 from asr.data.utterance import Utterance
+from asr.support.errors import InputError
 from asr.support.files import file_state
 from asr.text import Preprocessor
 
@@ -62,6 +64,7 @@ class Examples(Protocol):
     """With `copies`, the arrays and `load` go by place rather than by utterance."""
 
     shards: ndarray | None
+    row_groups: ndarray | None  # The shards that are Parquet row groups, and 0 for the others.
     weights: ndarray | None
     copies: Copies | None
     fingerprint: str
@@ -72,7 +75,11 @@ class Examples(Protocol):
     def seconds(self, epoch: int) -> ndarray:
         """The lengths that this epoch's batches are planned from."""
 
-    def load(self, position: int, epoch: int) -> Example: ...
+    def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
+        """`content` is the encoded audio, if `content_of` has given it."""
+
+    def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
+        """The encoded audio of an utterance in a Parquet file, or None if `load` must find it."""
 
     def why_absent(self, position: int) -> str | None:
         """Why the storage no longer delivers an utterance, or None if it does or never did."""
@@ -99,6 +106,9 @@ class CorpusExamples:
         self._keys = corpus.keys
         self._speeds = [1.0] if seed is None else config.augment.speeds
         self.shards: ndarray | None = corpus.shards if corpus.shards.any() else None
+        self.row_groups: ndarray | None = None
+        if self.shards is not None and (row_groups := corpus.row_groups).any():
+            self.row_groups = row_groups
         self.weights = None if seed is None else corpus.weights
         self.copies: Copies | None = None
         if config.vary_copies and self.weights is not None and self.weights.max() > 1:
@@ -106,6 +116,7 @@ class CorpusExamples:
             self._keys = self._keys[positions] + (numbers.astype(np.uint64) << np.uint64(32))
             self.weights = (self.weights[positions] - numbers).clip(max=1)
             self.shards = None if self.shards is None else self.shards[positions]
+            self.row_groups = None if self.row_groups is None else self.row_groups[positions]
         self.fingerprint = corpus.fingerprint
         self._noise = Noise(config.augment, config.sample_rate)
 
@@ -140,7 +151,16 @@ class CorpusExamples:
         size_and_time = file_state(where.source)[:2]
         return size_and_time, where.offset_seconds, where.duration_seconds, where.channel
 
-    def load(self, position: int, epoch: int) -> Example:
+    def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
+        if self.cache or self.row_groups is None or not (shard := int(self.row_groups[position])):
+            return None
+        where = self.corpus[self.copies.positions[position] if self.copies else position].audio
+        try:
+            return row_groups.read_cell(shard, where.source, where.place)
+        except InputError:  # `load` meets the same fault, and knows how to report it.
+            return None
+
+    def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
         key, copy = self._keys[position : position + 1], 0
         if self.copies:
             position, copy = int(self.copies.positions[position]), self.copies.numbers[position]
@@ -154,7 +174,7 @@ class CorpusExamples:
         )
         try:
             choice, pause = self._draw_speeds(key, epoch)[0], self._draw_pauses(key, epoch)[0]
-            self._fill_inputs(example, utterance, choice, float(pause), rng)
+            self._fill_inputs(example, utterance, content, choice, float(pause), rng)
         except audio.AudioError as error:
             # Raised in a worker, it would reach the user inside a traceback.
             example.error = f"{utterance.origin}: {error}"
@@ -172,6 +192,7 @@ class CorpusExamples:
         self,
         example: Example,
         utterance: Utterance,
+        content: bytes | None,
         choice: int,
         pause_seconds: float,
         rng: random.Random | None,
@@ -181,7 +202,8 @@ class CorpusExamples:
             self.cache.get(example.position, choice) if self.cache and not pause_seconds else None
         )
         if rows is None:
-            samples = change_speed(audio.load(utterance.audio, self.config.sample_rate), speed)
+            samples = audio.load(utterance.audio, self.config.sample_rate, content)
+            samples = change_speed(samples, speed)
             if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
                 message = "its audio was unreadable when the features were cached. Start again."
                 raise audio.AudioError(message, is_absent=True)

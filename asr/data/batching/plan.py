@@ -5,7 +5,7 @@ import functools
 import heapq
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy import ndarray
@@ -13,8 +13,11 @@ from numpy import ndarray
 # Lengths are jittered by this share before sorting, so that batches differ between epochs.
 _JITTER = 0.025
 # Shards are joined until they hold this many batches. With fewer, a batch's lengths differ more;
-# with more, a batch reads more Parquet row groups, each of them whole.
+# with more, a batch reads from more places.
 _BATCHES_A_POOL = 4
+# A window of Parquet row groups holds at least this much, and stays in memory for its batches.
+_BATCHES_A_WINDOW, _SECONDS_A_WINDOW = 16, 10 * 3600
+_LANES, _FEWEST_GROUPS_A_LANE = 8, 2
 
 
 @dataclass(frozen=True)
@@ -24,16 +27,21 @@ class Plan:
     order: ndarray  # Of utterances.
     places: ndarray  # The same, but that further copies of an utterance have places of their own.
     bounds: ndarray  # [batches, 2]: each batch's start and end in `order`
+    # With row groups: how far into its window each utterance of `order` is stored, from 0 to 1.
+    offsets: ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.bounds)
 
     def first(self, count: int | None) -> "Plan":
-        return Plan(self.order, self.places, self.bounds[:count])
+        return replace(self, bounds=self.bounds[:count])
 
     def __getitem__(self, batch: int) -> ndarray:
         start, end = self.bounds[batch]
-        return self.places[start:end]
+        places = self.places[start:end]
+        if self.offsets is None:
+            return places
+        return places[self.offsets[start:end].argsort(kind="stable")]
 
 
 def plan_epoch(
@@ -46,12 +54,14 @@ def plan_epoch(
     weights: ndarray | None = None,
     fill: bool = True,
     copies: tuple[ndarray, ndarray] | None = None,
+    row_groups: ndarray | None = None,
 ) -> Plan:
     """Batches of similar length in random order.
 
     With `shards`, a batch comes from few of them. Without `fill` it comes from one, however small.
     `copies` has each place's utterance and which copy of it that is. The epoch is then dealt into
     rounds, each with at most one copy of an utterance, and each round is sorted by itself.
+    With `row_groups`, the epoch passes through one window of them after another.
     """
     # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
     rng = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
@@ -66,16 +76,19 @@ def plan_epoch(
         num_rounds = int(numbers.max()) + 1
         first_rounds = rng.permutation(int(utterances.max()) + 1)
         rounds = (first_rounds[utterances] + numbers)[members] % num_rounds
-    if shards is None:
+    shares = np.maximum(seconds[members] / (batch_seconds or np.inf), 1 / (batch_size or np.inf))
+    windows = offsets = None
+    if row_groups is not None and fill:
+        most = min(shares.sum() / _BATCHES_A_WINDOW, seconds[members].sum() / _SECONDS_A_WINDOW)
+        sorting, windows, offsets = _in_windows(row_groups[members], keys, rounds, most, rng)
+        order, ends = members[sorting], [len(members)]
+    elif shards is None:
         sorting = np.lexsort([keys, rounds]) if copies else keys.argsort(kind="stable")
         order, ends = members[sorting], [len(members)]
     else:
         # A shard is ranked by its first utterance, since its hash depends on where it lies.
         _, first, group = np.unique(shards[members], return_index=True, return_inverse=True)
         if fill:
-            shares = np.maximum(
-                seconds[members] / (batch_seconds or np.inf), 1 / (batch_size or np.inf)
-            )
             shuffled = first.argsort()[rng.permutation(len(first))]
             pool = _pools(np.bincount(group, shares) / num_rounds, shuffled)[group]
             # Pools sort in turns up and down, so a batch that spans two has similar lengths too.
@@ -94,7 +107,44 @@ def plan_epoch(
                 count = _affordable(seconds, order[start : start + count], batch_seconds)
             starts.append(start + count)
     bounds = np.stack([starts[:-1], starts[1:]], 1)
-    return Plan(copies[0][order] if copies else order, order, bounds[rng.permutation(len(bounds))])
+    bounds = bounds[rng.permutation(len(bounds))]
+    if windows is not None:  # A batch that spans two windows comes between theirs.
+        bounds = bounds[(windows[bounds[:, 0]] + windows[bounds[:, 1] - 1]).argsort(kind="stable")]
+    return Plan(copies[0][order] if copies else order, order, bounds, offsets)
+
+
+def _in_windows(
+    row_groups: ndarray,
+    keys: ndarray,
+    rounds: ndarray,
+    most_windows: float,
+    rng: np.random.RandomState,
+) -> tuple[ndarray, ndarray, ndarray]:
+    """Order utterances so that a rank can take its shares of many batches from few row groups.
+
+    The shuffled row groups are cut into windows, and each window into lanes with equally many
+    utterances. Each lane is sorted by length, and the lanes are interleaved. So any batch takes
+    equal parts of all lanes, and a rank that takes the same stretch of each batch keeps to its
+    own row groups. Return the order, and in that order each utterance's window and offset in it.
+    """
+    count, num_rounds = len(keys), int(rounds.max()) + 1
+    # An utterance outside Parquet is a group by itself. Groups are ranked by their first utterance,
+    # since their hash depends on where the corpus lies.
+    labels = np.where(row_groups, row_groups.astype(np.int64), -1 - np.arange(count))
+    _, firsts, groups = np.unique(labels, return_index=True, return_inverse=True)
+    turns = rng.permutation(count)[firsts][groups]
+    stream = np.lexsort([turns, rounds])
+
+    num_windows = max(int(most_windows / num_rounds), 1) * num_rounds
+    num_lanes = len(firsts) * num_rounds // (num_windows * _FEWEST_GROUPS_A_LANE)
+    num_lanes = min(max(num_lanes, 1), _LANES)
+    lanes = np.arange(count) * (num_windows * num_lanes) // count
+    windows, offsets = lanes // num_lanes, np.arange(count) * num_windows % count / count
+    # Windows sort in turns up and down, so a batch that spans two has similar lengths too.
+    by_length = np.lexsort([np.where(windows % 2, -keys[stream], keys[stream]), lanes])
+    depths = np.arange(count) - lanes.searchsorted(lanes)
+    order = by_length[np.lexsort([depths, windows])]
+    return stream[order], windows[order], offsets[order]
 
 
 def _pools(batches: ndarray, order: ndarray) -> ndarray:
@@ -113,18 +163,21 @@ def share_out(
     num_ranks: int,
     max_seconds: float | None = None,
     padded_seconds: Callable[[float, int], float] = operator.mul,
+    in_stretches: bool = False,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches of this batch. All get equally many, some maybe empty.
 
-    `padded_seconds` prices a micro-batch by its longest utterance and their number.
+    `padded_seconds` prices a micro-batch by its longest utterance and their number. With
+    `in_stretches`, ranks take equally many utterances in the batch's order, whatever their lengths.
     """
     shares: list[list[int]] = [[] for _ in range(num_ranks)]
     loads = [(0.0, rank) for rank in range(num_ranks)]
-    longest_first = batch[(-seconds[batch]).argsort(kind="stable")]
-    for position, length in zip(longest_first.tolist(), seconds[longest_first].tolist()):
+    longest_first = (-seconds[batch]).argsort(kind="stable")
+    positions, lengths = batch.tolist(), seconds[batch].tolist()
+    for index in longest_first.tolist():
         load, rank = loads[0]
-        shares[rank].append(position)
-        heapq.heapreplace(loads, (load + length, rank))
+        shares[index * num_ranks // len(batch) if in_stretches else rank].append(positions[index])
+        heapq.heapreplace(loads, (load + lengths[index], rank))
 
     def cut(share: list[int], wanted: int) -> list[list[int]]:
         """Into even pieces, and more than are wanted only if those would be too large."""

@@ -86,6 +86,14 @@ class Corpus:
         return self._column([index.shards for index in self.indexes])
 
     @property
+    def row_groups(self) -> ndarray:
+        """`shards`, with 0 for each utterance whose audio is not inside a Parquet file."""
+        shards = self.shards
+        distinct, firsts = np.unique(shards, return_index=True)
+        in_parquet = [self[first].audio.kind == "parquet" for first in firsts]
+        return np.where(np.isin(shards, distinct[in_parquet]), shards, 0)
+
+    @property
     def model_labelled(self) -> ndarray:
         return self._column([index.model_labelled for index in self.indexes])
 

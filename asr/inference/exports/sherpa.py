@@ -9,10 +9,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from asr.data.audio.resampling import resample, sinc_between
+from asr.data.audio.resampling import resample
 from asr.inference.exports.base import Export, SourceRun, Transcriber, difference, noise
 from asr.inference.exports.graphs import ChunkGraph, WholeGraph
 from asr.inference.exports.onnx_files import OnnxSession, write_graph
+from asr.inference.exports.resampling import PolyphaseResampler
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_extra
 from asr.system.system import System
@@ -70,14 +71,14 @@ class _RawAudioGraph(nn.Module):
     def __init__(self, system: System) -> None:
         super().__init__()
         self.whole, self.rate = WholeGraph(system), system.frontend.sample_rate
-        self.sinc = sinc_between(_RATE, self.rate)
+        self.resampler = PolyphaseResampler(_RATE, self.rate)
         # Frames are repeated, which changes no text, so that its timestamps are right.
         self.hundredths = max(round(100 * system.frame_seconds()), 2)
 
     def forward(self, audio: Tensor) -> Tensor:
         audio = _SPEECH_RMS * audio
         if self.rate != _RATE:
-            audio = self.sinc.resample(audio)
+            audio = self.resampler(audio)
         lengths = torch.ones_like(audio[:, 0], dtype=torch.long) * audio.shape[1]
         scores, counts = self.whole(audio, lengths)
         is_audio = torch.arange(scores.shape[1]) < counts[:1]  # The graph may add a few frames.

@@ -5,6 +5,7 @@ It computes in float32 whatever the type, never reads the padding, and writes ze
 `reference.py` says in plain PyTorch what each computes.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -84,5 +85,5 @@ def _is_fused(name: str, arguments: tuple[Any, ...]) -> bool:
         name,
         hidden,
         variant=lambda: self_check.variant_of(name, arguments),
-        check=lambda: self_check.check(name, arguments),
+        check=functools.partial(self_check.check, name, arguments),
     )

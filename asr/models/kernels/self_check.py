@@ -25,14 +25,14 @@ def variant_of(name: str, values: tuple[Any, ...]) -> Hashable:
     )
 
 
-def check(name: str, values: tuple[Any, ...]) -> None:
+def check(name: str, values: tuple[Any, ...], backward: bool = True) -> None:
     """Raise AssertionError if an output or a gradient differs from the reference's."""
     arguments = dict(zip(_keys(name), values))
     example, device = _example(arguments), arguments["hidden"].device
     dtypes = [value.dtype for value in example.values() if isinstance(value, Tensor)]
     assert_matches(
-        _results(name, getattr(operators, name), example, device),
-        _results(name, getattr(reference, name), example, torch.device("cpu")),
+        _results(name, getattr(operators, name), example, device, backward),
+        _results(name, getattr(reference, name), example, torch.device("cpu"), backward),
         min(*dtypes, arguments.get("dtype", torch.float32), key=lambda dtype: dtype.itemsize),
     )
 
@@ -61,7 +61,11 @@ def _example(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _results(
-    name: str, function: Callable[..., Any], example: dict[str, Any], device: torch.device
+    name: str,
+    function: Callable[..., Any],
+    example: dict[str, Any],
+    device: torch.device,
+    backward: bool,
 ) -> list[Tensor]:
     arguments = {
         key: value.to(device, copy=True) if isinstance(value, Tensor) else value
@@ -74,6 +78,8 @@ def _results(
     ]
     outputs = function(*arguments.values())
     outputs = [outputs] if isinstance(outputs, Tensor) else [o for o in outputs if o.requires_grad]
+    if not backward:
+        return [output.detach() for output in outputs]
     generator = torch.Generator().manual_seed(1)
     weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
     results = [*outputs, *torch.autograd.grad(outputs, inputs, weights, retain_graph=True)]

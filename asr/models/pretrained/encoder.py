@@ -20,6 +20,7 @@ class Encoder(nn.Module):
 
     dropout_keys: ClassVar[tuple[str, ...]]  # In the family's config.
     takes_raw_samples: ClassVar[bool] = False  # If not, it computes its own spectra from them.
+    replayable: ClassVar[bool] = True  # As a `Model`'s.
     layers: nn.ModuleList
 
     def __init__(self, source: Any, depth: int) -> None:

@@ -56,5 +56,7 @@ class FrameStacking(nn.Module):
 
 class ConformerHead(Conformer):
     @staticmethod
-    def _make_subsampling(bins: int, channels: int, width: int, factor: int) -> nn.Module:
+    def _make_subsampling(
+        bins: int, channels: int, width: int, factor: int, depthwise: bool
+    ) -> nn.Module:
         return FrameStacking(bins, width, factor)

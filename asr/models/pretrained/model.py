@@ -1,6 +1,6 @@
 """A pretrained encoder of raw audio, under its own head or a new one."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,7 @@ class Pretrained(Model):
         with torch.random.fork_rng([]):  # The head starts alike, wherever the encoder comes from.
             source = architecture.build(dropout, name, with_head=head == "published")
         self.encoder = architecture.encoder(source.base_model, depth)
+        self.replayable = self.encoder.replayable
         self.layer_weights = nn.Parameter(torch.zeros(depth + 1)) if layer == "weighted" else None
         widths = [self.encoder.width] + [2 * hidden_size] * (num_layers if head == "blstm" else 0)
         self.recurrent = nn.ModuleList(BLSTM(width, hidden_size) for width in widths[:-1])
@@ -67,13 +68,18 @@ class Pretrained(Model):
     ) -> tuple[Tensor, Tensor]:
         """`augment` masks the input of the first part that learns."""
         lengths = lengths_or_full(features, lengths)
-        learns = any(weight.requires_grad for weight in self.encoder.parameters())
+        learns = self._encoder_learns()
         self.encoder.train(self.training and learns)
         encoded = self.cacheable_states(features, lengths, augment if learns else None)
         if augment and not learns:
             encoded = augment(encoded)
         lengths = self.encoder.output_lengths(lengths)
         return self.emissions_from_states(encoded, lengths), self.lengths_from_states(lengths)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.encoder.train(mode and self._encoder_learns())
+        return self
 
     def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
         return {"final": (1.0, self(features, lengths, augment)[0])}
@@ -132,6 +138,9 @@ class Pretrained(Model):
     def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         warnings = self.conformer.speed_warnings(device, dtype) if self.conformer else []
         return [warning.replace("model.width", "model.hidden_size") for warning in warnings]
+
+    def _encoder_learns(self) -> bool:
+        return any(weight.requires_grad for weight in self.encoder.parameters())
 
     def _head_blocks(self) -> list[nn.Module]:
         return self.conformer.blocks() if self.conformer else []

@@ -60,6 +60,8 @@ class Wav2Vec2(Encoder):
 
 
 class WavLM(Wav2Vec2):
+    replayable = False  # Its attention computes relative positions on the host.
+
     def low_rank_parts(self) -> Iterable[nn.Module]:
         # Its attention reads the weights of its linear layers, and never calls them.
         return [layer.get_submodule("feed_forward") for layer in self.layers]

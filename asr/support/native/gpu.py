@@ -1,6 +1,7 @@
 """Decide whether a Triton kernel or its reference runs, and remember each fall back."""
 
 import contextlib
+import functools
 import importlib.util
 import warnings
 from collections.abc import Callable, Hashable
@@ -38,20 +39,23 @@ def power_of_two(size: int) -> int:
 
 
 def is_sound(
-    name: str, tensor: Tensor, variant: Callable[[], Hashable], check: Callable[[], None]
+    name: str, tensor: Tensor, variant: Callable[[], Hashable], check: Callable[[bool], None]
 ) -> bool:
     """Whether this kernel passes `check`, which runs once for each device and variant.
 
     Triton compiles a kernel anew for other types and block sizes, and one of them may be wrong
-    where the others are right. `variant` gives all that decides which is launched.
+    where the others are right. `variant` gives all that decides which is launched. `check` is
+    told whether to check gradients too, which inference should not wait to compile.
     """
     if torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, FakeTensor):
         return HAS_TRITON and name not in fallbacks
-    key = name, tensor.device, variant()
+    key = name, tensor.device, variant(), True
+    if key not in _verdicts and not torch.is_grad_enabled():
+        key = *key[:-1], False
     if key not in _verdicts:
         # A new thread is free of the caller's autocast, no_grad and activation checkpointing.
         with ThreadPoolExecutor(1, "self-check") as thread:
-            error = thread.submit(_check_on, tensor, check).exception()
+            error = thread.submit(_check_on, tensor, functools.partial(check, key[-1])).exception()
         _verdicts[key] = error is None
         if error:
             reason = str(error).strip().partition("\n")[0]

@@ -1,5 +1,6 @@
 """When to save. The state is copied between steps, and written in the background."""
 
+import copy
 import functools
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -76,6 +77,8 @@ class Saver(Callback):
         if trainer.rank:
             return
         state["best_weights"] = trainer.best.weights
+        if outlasting and trainer.group.device.type == "cuda":
+            state = copy.deepcopy(state)  # A forked process cannot read pinned memory.
         write = functools.partial(self.folder.save, state, trainer.config.checkpoint.keep, is_best)
         if outlasting:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.

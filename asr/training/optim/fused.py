@@ -1,4 +1,4 @@
-"""PyTorch's fused SGD and AdamW, whose kernels take the divisor and the skip as tensors."""
+"""PyTorch's fused SGD and AdamW, whose kernels take the rate, divisor and skip as tensors."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from asr.config import OptimConfig
+from asr.distributed.device import copy_to_host
+from asr.distributed.graphs import Outside
 from asr.training.strategy import Strategy
 
 # The tensors of a parameter's shape: a checkpoint's name for them, and PyTorch's.
@@ -44,15 +46,26 @@ class Fused:
             if is_adam
         }
 
-    def step(self, rate_factor: float, divisor: Tensor, skipped: Tensor) -> None:
-        for group in self._outer.param_groups:
-            group["lr"] = group["top_rate"] * rate_factor
-        self._local.grad_scale, self._local.found_inf = divisor, skipped
-        self._outer.step()
+    def step(self, rate_factor: Tensor, divisor: Tensor, skipped: Tensor, outside: Outside) -> None:
+        rates = [group["top_rate"] * rate_factor for group in self._outer.param_groups]
+
+        def update() -> None:
+            # AdamW wants this flag in a capture, and warns of it elsewhere. The kernel is the same.
+            is_captured = divisor.is_cuda and torch.cuda.is_current_stream_capturing()
+            for group, rate in zip(self._outer.param_groups, rates):
+                group["lr"], group["capturable"] = rate, is_captured
+            self._local.grad_scale, self._local.found_inf = divisor, skipped
+            self._outer.step()
+
+        if self._outer is self._local:
+            update()
+        else:  # ZeRO's step ends with a broadcast.
+            outside(update)
 
     def state_dict(self) -> dict[str, Any]:
         strategy = self.strategy
-        steps = strategy.group.gather({name: step.item() for name, step in self._steps.items()})
+        counts = {name: step.item() for name, step in copy_to_host(self._steps).items()}
+        steps = strategy.group.gather(counts)
         return {
             **{slot: strategy.gather_state(tensors) for slot, tensors in self._slots.items()},
             "steps": {name: count for part in steps for name, count in part.items()},

@@ -3,6 +3,7 @@
 Each matrix belongs to one rank, which keeps its momentum and finds its update for all ranks.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from asr.config import OptimConfig
+from asr.distributed.graphs import Outside
 from asr.training.parameters import Rule
 from asr.training.strategy import Strategy, Tensors
 
@@ -36,8 +38,12 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 class _Stack(NamedTuple):
     """Matrices of one shape that start to learn together."""
 
-    names: list[str]
-    momentum: Tensor  # [matrices, rows, columns]
+    owned: list[list[str]]  # The names of each rank's.
+    momentum: Tensor  # Of this rank's: [matrices, rows, columns].
+
+    @property
+    def names(self) -> list[str]:
+        return [name for names in self.owned for name in names]
 
 
 class Muon:
@@ -50,37 +56,41 @@ class Muon:
 
         # Dealt out by size, they give each rank about the same work.
         in_order = sorted(names, key=kind)
-        self._owned = [in_order[rank :: group.size] for rank in range(group.size)]
-        alike: dict[object, list[str]] = {}
-        for name in self._owned[group.rank]:
-            alike.setdefault(kind(name), []).append(name)
-        self._stacks = [
-            _Stack(own, torch.zeros(len(own), *shapes[own[0]], device=group.device))
-            for own in alike.values()
-        ]
+        dealt = [in_order[rank :: group.size] for rank in range(group.size)]
+        self._stacks = []
+        for key in dict.fromkeys(map(kind, in_order)):
+            owned = [[name for name in hand if kind(name) == key] for hand in dealt]
+            momentum = torch.zeros(len(owned[group.rank]), *key[1], device=group.device)
+            self._stacks.append(_Stack(owned, momentum))
 
-    def step(self, rate_factor: float, divisor: Tensor, skipped: Tensor) -> None:
+    def step(self, rate_factor: Tensor, divisor: Tensor, skipped: Tensor, outside: Outside) -> None:
         """Apply the gradients over `divisor`. If `skipped` is 1, nothing changes."""
         strategy, weights = self.strategy, self.strategy.local_parameters()
-        owned = [[name for name in own if weights[name].grad is not None] for own in self._owned]
-        if not any(owned):
+        stacks = [stack for stack in self._stacks if weights[stack.names[0]].grad is not None]
+        if not stacks:
             return
-        gradients = strategy.gradients_to_owners(owned)
-        whole: Tensors = {}
-        for names, momentum in self._stacks:
-            if names[0] in gradients:
-                stacked = torch.stack([gradients[name] for name in names]).div_(divisor)
-                whole.update(zip(names, self._updates(stacked, momentum, skipped)))
+        gradients = strategy.gradients_to_owners(
+            [list(itertools.chain(*owned)) for owned in zip(*(stack.owned for stack in stacks))]
+        )
+        # A stack's directions travel, in the type of the products, while the next are computed.
+        arrivals = []
+        for owned, momentum in stacks:
+            own = [gradients[name] for name in owned[strategy.group.rank]]
+            directions = self._directions(own, momentum, divisor, skipped)
+            arrivals.append(strategy.share_updates(directions, list(map(len, owned)), outside))
 
-        updates = strategy.updates_from_owners(whole, owned)
+        pace, updates = rate_factor * (1 - skipped), {}
+        for stack, arrived in zip(stacks, arrivals):
+            size = _ADAMW_SIZE * math.sqrt(max(stack.momentum.shape[1:]))
+            updates.update(zip(stack.names, arrived() * (size * pace).view(1, 1, 1)))
         alike: dict[Rule, list[str]] = {}
         for name in updates:
             alike.setdefault(strategy.rules[name], []).append(name)
         for rule, names in alike.items():
-            rate, moved = rule.rate * rate_factor, [weights[name] for name in names]
+            moved = [weights[name] for name in names]
             if rule.weight_decay:
-                torch._foreach_mul_(moved, 1 - rate * rule.weight_decay * (1 - skipped))
-            torch._foreach_add_(moved, [updates[name] for name in names], alpha=-rate)
+                torch._foreach_mul_(moved, 1 - rule.rate * rule.weight_decay * pace)
+            torch._foreach_add_(moved, [updates[name] for name in names], alpha=-rule.rate)
 
     def state_dict(self) -> dict[str, Any]:
         return {"muon_momentum": self.strategy.gather_owned(self._momenta())}
@@ -91,12 +101,17 @@ class Muon:
             momenta[name].copy_(stored[name])
 
     def _momenta(self) -> Tensors:
-        return {name: row for names, rows in self._stacks for name, row in zip(names, rows)}
+        rank = self.strategy.group.rank
+        return {name: row for owned, rows in self._stacks for name, row in zip(owned[rank], rows)}
 
-    def _updates(self, gradients: Tensor, momentum: Tensor, skipped: Tensor) -> Tensor:
-        gradients.nan_to_num_(0, 0, 0)  # In a skipped update, whose factors of zero would keep NaN.
-        momentum.lerp_(gradients, (1 - self.decay) * (1 - skipped))
-        nesterov = gradients.lerp_(momentum, self.decay)
-        size = _ADAMW_SIZE * math.sqrt(max(momentum.shape[1:]))
-        directions = orthogonalise(nesterov, self.strategy.system.dtype)
-        return directions.float().mul_(size * (1 - skipped))
+    def _directions(
+        self, gradients: list[Tensor], momentum: Tensor, divisor: Tensor, skipped: Tensor
+    ) -> Tensor:
+        """Update the momentum of a stack, and return its orthogonalised look ahead."""
+        dtype = self.strategy.system.dtype
+        if not gradients:
+            return momentum.to(dtype)
+        # In a skipped update they may hold NaN, which its factors of zero would keep.
+        stacked = torch.stack(gradients).div_(divisor).nan_to_num_(0, 0, 0)
+        momentum.lerp_(stacked, (1 - self.decay) * (1 - skipped))
+        return orthogonalise(stacked.lerp_(momentum, self.decay), dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from asr.config import OptimConfig
+from asr.distributed.graphs import Outside
 from asr.training.optim.fused import Fused
 from asr.training.optim.muon import Muon
 from asr.training.strategy import Strategy, Tensors
@@ -38,39 +40,52 @@ class Optimizer:
         first_scale = _FIRST_LOSS_SCALE if self.scales_loss else 1.0
         self.loss_scale = torch.tensor(first_scale, device=strategy.group.device)
         self._good_steps = torch.zeros_like(self.loss_scale)
-        self.rate = self._rate_factor = 0.0
+        self.rate = 0.0
+        # A graph would freeze a Python number, so all that changes between updates is a tensor.
+        self._rate_factor, self._divisor, self._new_share = (
+            torch.zeros_like(self.loss_scale) for _ in range(3)
+        )
 
     def set_rate(self, factor: float) -> None:
-        self.rate, self._rate_factor = self.config.learning_rate * factor, factor
+        self.rate = self.config.learning_rate * factor
+        self._rate_factor.fill_(factor)
+
+    def prepare(self, divisor: float, update: int) -> None:
+        """Set the divisor of the gradients, and the average's decay, for the next `step`."""
+        self._divisor.fill_(divisor)
+        if self.config.ema_decay:
+            # A short memory at first, or the average would hold on to the random start.
+            self._new_share.fill_(1 - min(self.config.ema_decay, update / (update + 9)))
+
+    def backward(self, losses: Tensor, fits: Tensor) -> None:
+        """Add the gradient of the scaled sum of the losses whose targets fit."""
+        # A non-finite loss must spoil the gradient, which is what all ranks get to see.
+        weights = torch.where(losses.isfinite(), self.loss_scale, torch.nan)
+        losses.backward(torch.where(fits.to(losses.device, non_blocking=True), weights, 0))
 
     @torch.no_grad()
-    def step(self, divisor: float, update: int) -> Tensor:
-        """Apply the gradients over `divisor`. Return 1 if they were not finite, and so skipped."""
+    def step(self, outside: Outside = operator.call) -> Tensor:
+        """Apply the gradients and clear them. Return 1 if they were not finite, and so skipped."""
         parameters = self._learning()
         gradients = [weight.grad for weight in parameters.values() if weight.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        scale = self.loss_scale * divisor
+        scale = self.loss_scale * self._divisor
         norm = self.strategy.whole_norm(norm) / scale
         if self.config.max_grad_norm:
             scale = scale * ((norm + 1e-6) / self.config.max_grad_norm).clamp_min(1)
         # All ranks hold the same averaged gradients, so they decide alike.
         skipped = (~norm.isfinite()).float()
         for part in self._parts:
-            part.step(self._rate_factor, scale, skipped)
+            part.step(self._rate_factor, scale, skipped, outside)
         if self.config.ema_decay:
-            # A short memory at first, or the average would hold on to the random start.
-            decay = min(self.config.ema_decay, update / (update + 9))
-            torch._foreach_lerp_(list(self._average.values()), list(parameters.values()), 1 - decay)
+            _move_towards(list(self._average.values()), list(parameters.values()), self._new_share)
         if self.scales_loss:
             self._good_steps.add_(1).mul_(1 - skipped)
             grown = (self._good_steps >= _STEPS_BEFORE_DOUBLING).float()
             self.loss_scale.mul_(1 + grown - skipped / 2).clamp_(2.0**-8, 2.0**24)
             self._good_steps.mul_(1 - grown)
+        self.strategy.zero_grad()
         return skipped
-
-    def zero_grad(self) -> None:
-        for parameter in self.strategy.trained:
-            parameter.grad = None
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -111,3 +126,23 @@ class Optimizer:
             own = parameters[name].clone()
             parameters[name].copy_(average)
             average.copy_(own)
+
+
+def _move_towards(averages: list[Tensor], weights: list[Tensor], share: Tensor) -> None:
+    """averages += share * (weights - averages), in one pass over the memory.
+
+    `_foreach_lerp_` takes one share only as a Python number. A step of SGD takes it as a tensor,
+    and is this sum if the weights are the gradient to ascend and the weight decay is 1.
+    """
+    torch._fused_sgd_(
+        averages,
+        weights,
+        [],
+        weight_decay=1.0,
+        momentum=0.0,
+        lr=share,
+        dampening=0.0,
+        nesterov=False,
+        maximize=True,
+        is_first_step=False,
+    )

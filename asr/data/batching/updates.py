@@ -1,0 +1,100 @@
+"""A rank's share of each update of an epoch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from asr.data.audio.parquet import RowGroups
+from asr.data.batching.batch import Batch, Packed
+from asr.data.batching.examples import Examples
+from asr.data.batching.plan import Plan, share_out
+from asr.data.batching.shapes import rounded_seconds
+from asr.data.features.frontend import Frontend
+
+_BATCHES_AHEAD = 32  # A row group stays in memory while one of this many batches has a part of it.
+
+
+class Request(NamedTuple):
+    """All that a loader worker must be told to load one update."""
+
+    epoch: int
+    positions: list[list[int]]  # The utterances of each micro-batch.
+    contents: dict[int, bytes | None]  # The encoded audio that the rank has read, by position.
+
+
+@dataclass
+class Updates:
+    """One rank's micro-batches for each update of an epoch."""
+
+    examples: Examples
+    frontend: Frontend
+    plan: Plan
+    seconds: ndarray
+    epoch: int = 0
+    rank: int = 0
+    num_ranks: int = 1
+    max_seconds: float | None = None
+    accumulate: int = 1
+    rounded: bool = False  # Whether batches are padded to one of a few shapes.
+    pack: Callable[[Batch], Packed] | None = None
+
+    def __len__(self) -> int:
+        return -(-len(self.plan) // self.accumulate)
+
+    def __getitem__(self, update: int) -> list[Batch]:
+        return self.load(self.request(update, RowGroups()))
+
+    def request(self, update: int, row_groups: RowGroups) -> Request:
+        """The rank reads row groups itself, or each of its workers would read them again."""
+        examples, positions = self.examples, self.positions(update)
+        if examples.row_groups is None:
+            return Request(self.epoch, positions, {})
+        contents = {p: examples.content_of(p, row_groups) for part in positions for p in part}
+        coming = range(len(self.plan))[(update + 1) * self.accumulate :][:_BATCHES_AHEAD]
+        wanted = (examples.row_groups[self.plan[number]].tolist() for number in coming)
+        row_groups.keep_only(set().union(*wanted))
+        return Request(self.epoch, positions, contents)
+
+    def load(self, request: Request, compact: bool = False) -> list[Batch]:
+        """The request may be for any epoch of these examples."""
+        batches = []
+        for positions in request.positions:
+            rows = [
+                self.examples.load(p, request.epoch, request.contents.get(p)) for p in positions
+            ]
+            batches.append(Batch(rows, self.frontend, self.examples.stage, self.rounded, compact))
+        return self.packed(batches)
+
+    def dummies(self, update: int) -> list[Batch]:
+        """As many micro-batches as this update has, without an utterance."""
+        return self.load(Request(self.epoch, [[] for _ in self.positions(update)], {}))
+
+    def packed(self, batches: list[Batch]) -> list[Batch]:
+        for batch in batches:
+            if self.pack and not hasattr(batch, "packed"):
+                batch.packed = self.pack(batch)
+        return batches
+
+    def positions(self, update: int) -> list[list[int]]:
+        """The utterances of each micro-batch."""
+        price = partial(rounded_seconds, self.frontend.step_seconds) if self.rounded else mul
+        in_stretches = self.plan.offsets is not None
+        sharing = self.seconds, self.num_ranks, self.max_seconds, price, in_stretches
+        numbers = range(len(self.plan))[update * self.accumulate :][: self.accumulate]
+        return [
+            positions for n in numbers for positions in share_out(self.plan[n], *sharing)[self.rank]
+        ]
+
+    def largest_share(self) -> tuple[int, float]:
+        """About the most utterances, and the most padded audio, that a rank gets of a batch."""
+        starts, ends = self.plan.bounds[self.plan.bounds[:, 0].argsort()].T
+        # The spare place lets the last batch end, and every second result lies between batches.
+        seconds = np.append(self.seconds[self.plan.places], 0)
+        longest = np.maximum.reduceat(seconds, np.column_stack([starts, ends]).ravel())[::2]
+        rows = -((starts - ends) // self.num_ranks)
+        return int(rows.max()), float((rows * longest).max())

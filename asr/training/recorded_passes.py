@@ -1,0 +1,223 @@
+"""The forward and backward pass for one shape of batch, as graphs.
+
+The graphs are cut at each of the timers' phases, and in the backward pass wherever a bucket's worth
+of gradients is complete. There DDP starts to exchange those, while the next graph runs.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asr.data.batching.batch import Batch
+from asr.distributed.graphs import Outside, Pool, Recording
+from asr.distributed.group import Group
+from asr.system.system import Output, Phase, System
+from asr.training.optim.optimizer import Optimizer
+from asr.training.strategy import Strategy
+from asr.training.timers import Timers
+
+_BUCKET_BYTES = 25 * 2**20  # As DDP's.
+_ALIGNMENT = 256
+# Attention's backward pass adds in another order each time, and half precision spreads that.
+_TOLERANCE = 0.05
+_NEGLIGIBLE = 0.01  # Of the largest gradient's norm. Some gradients are nothing but rounding.
+
+NO_ROOM = (
+    "their memory does not fit beside that of an eager pass. Set optim.max_seconds_per_rank to "
+    "auto, or lower it."
+)
+
+
+class Unreplayable(Exception):
+    """Its text says why graphs cannot stand in for the eager step."""
+
+
+class BatchBuffer:
+    """The memory from which all graphs read their batch."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8)
+
+    def views_like(self, batch: Batch) -> Batch:
+        """A batch of the same shapes in this memory."""
+        sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in batch.tensors()]
+        if sum(sizes) > len(self._bytes):  # Earlier views keep the memory that they have.
+            self._bytes = batch.inputs.new_empty(2 * sum(sizes), dtype=torch.uint8)
+        starts = itertools.accumulate(sizes, initial=0)
+        fixed = batch.map(
+            lambda like: (
+                self._bytes[next(starts) :][: like.nbytes].view(like.dtype).view(like.shape)
+            )
+        )
+        fixed.packed.targets.classes = None  # So the labels' range is checked on the device.
+        return fixed
+
+
+class RecordedPasses:
+    """`fixed` keeps what the host knew of the shape's first batch.
+
+    The check runs on a later batch, and so finds a graph that froze any of that.
+    """
+
+    def __init__(
+        self, fixed: Batch, strategy: Strategy, optimizer: Optimizer, timers: Timers
+    ) -> None:
+        self._fixed, self._strategy, self._timers = fixed, strategy, timers
+        self._system, self._passes = strategy.system, _BothPasses(strategy.system, optimizer)
+        self._recorded: tuple[Recording, Output] | None = None
+        self.needed_bytes = 0
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._recorded is not None
+
+    def record(self, batch: Batch, pool: Pool) -> None:
+        """Capture the passes, and hold their replay on this batch to an eager pass.
+
+        This leaves no trace in the gradients. If the eager pass is not finite, nothing is recorded.
+        """
+        with pool.measuring() as needed:
+            expected = self._trial(batch, lambda: self._run(batch))
+        self.needed_bytes = needed()
+        norms = torch.stack(torch._foreach_norm(list(expected.values())))
+        if not norms.isfinite().all():
+            return
+        if not pool.reserve(self.needed_bytes):
+            raise Unreplayable(NO_ROOM)
+        self._load(batch)
+        recording = Recording(pool)
+        with recording.capturing():
+            output = self._run(self._fixed, recording.outside)
+
+        def replay() -> Output:
+            recording.replay(with_actions=False)
+            return output
+
+        found = self._trial(batch, replay)
+        differences = torch._foreach_sub(list(found.values()), list(expected.values()))
+        errors = torch.stack(torch._foreach_norm(differences))
+        shares = (errors / (norms + _NEGLIGIBLE * norms[1:].max())).nan_to_num(torch.inf)
+        for name, error, share in zip(expected, errors.tolist(), shares.tolist()):
+            if error != 0 and share > _TOLERANCE:
+                raise Unreplayable(
+                    f"the replay for inputs of shape {list(batch.inputs.shape)} differs from an "
+                    f"eager pass in {name}, by {share:.0%}."
+                )
+        self._recorded = recording, output
+
+    def replay(self, batch: Batch) -> Output:
+        """The next replay of any graph overwrites the output."""
+        assert self._recorded
+        recording, output = self._recorded
+        with self._timers.phase("features"):  # The recording switches to the other phases.
+            self._load(batch)
+            self._strategy.expect_gradients()
+            recording.replay()
+        return output
+
+    def _load(self, batch: Batch) -> None:
+        for fixed, tensor in zip(self._fixed.tensors(), batch.tensors(), strict=True):
+            fixed.copy_(tensor)
+
+    def _run(self, batch: Batch, outside: Outside = lambda _: None) -> Output:
+        """Add the batch's gradients to the parameters', without DDP's knowledge.
+
+        The passes run on aliases of the parameters. DDP has no hooks on those, and they belong to
+        the stream that captures, where the parameters belong to the default stream.
+        """
+        strategy, timers = self._strategy, self._timers
+        gradients = _GradientSink(strategy, outside)
+        aliases = {
+            f"system.{name}": gradients.alias_of(weight)
+            for name, weight in self._system.named_parameters()
+            if weight.requires_grad and weight.grad is not None
+        }
+
+        def phase(name: str) -> contextlib.AbstractContextManager[None]:
+            if name != "features":
+                outside(functools.partial(timers.switch, name))
+            return contextlib.nullcontext()
+
+        # Only the thread that captures can cut the graphs, and cuDNN keeps its plans by thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            output = torch.func.functional_call(self._passes, aliases, (batch, phase))
+        gradients.flush(before=lambda: wait_for_other_ranks(strategy.group, timers))
+        return output._replace(losses=output.losses.detach(), emissions=torch.empty(0))
+
+    def _trial(self, batch: Batch, passes: Callable[[], Output]) -> dict[str, Tensor]:
+        """The losses and gradients of these passes alone. All that they change is put back."""
+        named = self._system.named_parameters()
+        gradients = {name: weight.grad for name, weight in named if weight.grad is not None}
+        state = [*gradients.values(), *self._system.buffers()]
+        before, device = [tensor.clone() for tensor in state], self._system.device
+        try:
+            torch._foreach_zero_(list(gradients.values()))
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                losses = torch.where(batch.packed.fits, passes().losses, 0)
+            results = {
+                f"the gradient of {name}": found.clone() for name, found in gradients.items()
+            }
+            return {"the losses": losses, **results}
+        finally:
+            for tensor, earlier in zip(state, before):
+                tensor.copy_(earlier)
+
+
+def wait_for_other_ranks(group: Group, timers: Timers) -> None:
+    """Note that this rank's backward pass is all launched."""
+    timers.switch("wait")
+    group.pulse.arrive()
+
+
+class _BothPasses(nn.Module):
+    """A module, so that `functional_call` keeps its aliases in place for the backward pass too."""
+
+    def __init__(self, system: System, optimizer: Optimizer) -> None:
+        super().__init__()
+        self.system, self._optimizer = system, optimizer
+
+    def forward(self, batch: Batch, phase: Phase) -> Output:
+        output = self.system(batch, phase)
+        with phase("bwd"):
+            self._optimizer.backward(output.losses, batch.packed.fits)
+        return output
+
+
+class _GradientSink:
+    """Adds the aliases' gradients to their parameters', and announces each bucket's worth."""
+
+    def __init__(self, strategy: Strategy, outside: Outside) -> None:
+        self._strategy, self._outside = strategy, outside
+        self._weights: list[Any] = []
+        self._gradients: list[Any] = []
+        self._num_bytes = 0
+
+    def alias_of(self, weight: Tensor) -> Tensor:
+        alias = nn.Parameter(weight.detach())
+        alias.register_post_accumulate_grad_hook(functools.partial(self._take, weight))
+        return alias
+
+    def flush(self, before: Callable[[], None] = lambda: None) -> None:
+        strategy, weights = self._strategy, self._weights
+        torch._foreach_add_([weight.grad for weight in weights], self._gradients)
+        self._weights, self._gradients, self._num_bytes = [], [], 0
+
+        def announce() -> None:
+            before()
+            strategy.announce_gradients(weights)
+
+        if strategy.group.is_connected:
+            self._outside(announce)
+
+    def _take(self, weight: Tensor, alias: Tensor) -> None:
+        if self._num_bytes >= _BUCKET_BYTES:  # Only now, so that the last flush is never empty.
+            self.flush()
+        self._weights.append(weight)
+        self._gradients.append(alias.grad)
+        self._num_bytes += weight.nbytes
+        alias.grad = None
