@@ -17,7 +17,6 @@ import torch
 from benchmarking import Figure, hardware, median_seconds, report
 
 from asr.config import Config
-from asr.data.batching.loader import load_updates
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
 from asr.support.imports import import_extra
@@ -125,7 +124,8 @@ def loader_figure(folder: Path, seconds: list[float]) -> Figure:
     )
 
     def ours() -> None:
-        updates = load_updates(plan_updates(data, config, 0))
+        plan = plan_updates(data, config, 0)
+        updates = (plan[number] for number in range(len(plan)))
         assert (
             sum(len(batch.augment(batch.features(data.frontend, cpu))) for (batch,) in updates)
             == _FILES

@@ -9,10 +9,6 @@ import argparse
 import contextlib
 import inspect
 import json
-import os
-import subprocess
-import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,7 +19,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from benchmarking import Figure, read_rows, report
+from benchmarking import Figure, read_rows, report, run_at_commit
 from graph_double import GraphDouble, PoolDouble, as_on_a_gpu
 from launch_tracing import AsOnAGpu, Count, counting, is_kernel, trace_model
 from numpy import ndarray
@@ -55,7 +51,6 @@ from asr.training.step import Step
 from asr.training.strategy import Strategy, distribute
 from asr.training.timers import Timers
 
-TOOLS = Path(__file__).resolve().parent
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _TOKENS_A_SECOND = 4
 
@@ -176,16 +171,7 @@ def beside_commit(
     parameters = inspect.signature(type(model)).parameters
     keys = {key: value for key, value in config.model.items() if value != parameters[key].default}
     request = [type(model).__name__, keys, classes, shape, str(dtype).partition(".")[2]]
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(
-            ["git", "archive", commit, "asr"], cwd=TOOLS.parent, capture_output=True
-        )
-        if archive.returncode:
-            raise InputError(f"--against: this clone has no commit {commit}. Name one that it has.")
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        environment = os.environ | {"PYTHONPATH": f"{folder}:{TOOLS}"}
-        command = [sys.executable, "-c", _EARLIER, json.dumps(request)]
-        earlier = json.loads(subprocess.check_output(command, cwd=folder, env=environment))
+    earlier = json.loads(run_at_commit(commit, _EARLIER, json.dumps(request)))
     figures = []
     for name, count in trace_model(model, shape, dtype).items():
         operations, moved, _ = earlier[name]

@@ -23,13 +23,10 @@ _READS = ("_local_scalar_dense", "nonzero", "masked_select", "equal")
 
 
 class GraphDouble:
-    on_replay: Callable[[], None] = staticmethod(lambda: None)
-
     def __init__(self) -> None:
-        self.operations: list[tuple[Any, Any, Any, list[Tensor]]] = []
+        self.operations: list[tuple[Any, ...]] = []
 
     def replay(self) -> None:
-        self.on_replay()
         with _disable_current_modes():
             for function, arguments, named, outputs in self.operations:
                 results = _tensors(function(*arguments, **named))

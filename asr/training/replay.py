@@ -62,12 +62,16 @@ class StepGraphs:
         )
         self._system = strategy.system
         self._frozen_state: list[object] = []
-        self._forget()
+        self._shapes: dict[Hashable, RecordedPasses] = {}
+        self._update: tuple[Recording, Tensor] | None = None
+        self._buffer, self._has_hooks = BatchBuffer(), False
+        self._largest = 1, 0  # The most inputs of a recorded pass, and the bytes that it needed.
 
     def forget_if_stale(self) -> None:
         """Drop the graphs if anything that they froze has changed. Call it before each update."""
         if self._pool and (state := _frozen_state(self._system)) != self._frozen_state:
             self._frozen_state = state
+            self._has_hooks = any(map(_num_hooks, self._system.modules()))
             self._forget()
 
     def replay_passes(self, batch: Batch) -> Output | None:
@@ -127,11 +131,7 @@ class StepGraphs:
         return shapes, chunking and chunking.context(training=True)
 
     def _forget(self) -> None:
-        self._shapes: dict[Hashable, RecordedPasses] = {}
-        self._update: tuple[Recording, Tensor] | None = None
-        self._buffer = BatchBuffer()
-        self._largest = 1, 0  # The most inputs of a recorded pass, and the bytes that it needed.
-        self._has_hooks = any(map(_num_hooks, self._system.modules()))
+        self._shapes, self._update, self._buffer, self._largest = {}, None, BatchBuffer(), (1, 0)
         if self._pool:
             self._pool.clear()
 

@@ -281,7 +281,7 @@ class _OptionalPass(nn.Module):
         self.system = system
 
     def forward(self, batch: Batch | None, *arguments: Any) -> Output | None:
-        return batch and self.system(batch, *arguments)
+        return self.system(batch, *arguments) if batch else None
 
 
 class _NoGradient(torch.autograd.Function):

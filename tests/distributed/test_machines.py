@@ -1,6 +1,7 @@
 """Ranks that torchrun or srun start."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -12,7 +13,8 @@ import pytest
 import torch
 
 from asr.distributed import device, neighbours
-from tests.helpers import wait_until
+from asr.support import parallel
+from tests.helpers import ROOT, wait_until, write_text
 
 
 @pytest.mark.slow
@@ -139,12 +141,40 @@ def test_ranks_find_their_network_though_the_first_machines_name_is_its_loopback
         (lambda rank: range(32 * (rank // 4), 32 * (rank // 4) + 32), 7),  # To each socket.
         (lambda rank: range(64), 7),
         (lambda rank: range(16), 1),
+        (lambda rank: range(224), 27),
     ],
 )
 def test_a_rank_counts_the_cores_that_are_its_own(cores_of, workers):
     ranks = [neighbours.Neighbour(f"node{n // 8}", list(cores_of(n % 8)), None) for n in range(16)]
     cores = neighbours.share_of_cores(ranks, 11)
     assert device.default_workers(torch.device("cuda"), cores) == workers
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "250000 100000\n"}, 2.5),
+        ({"cpu.max": "max 100000\n"}, math.inf),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, math.inf),
+        ({}, math.inf),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
+    for name, text in files.items():
+        write_text(tmp_path / name, text)
+    assert parallel.core_quota(tmp_path) == cores
+    monkeypatch.setattr(parallel, "allowed_cores", lambda: range(96))
+    monkeypatch.setattr(parallel, "core_quota", lambda: cores)
+    assert parallel.available_cores() == int(min(cores, 96))
+
+
+def test_the_slurm_script_hands_its_cores_to_srun(tmp_path):
+    write_text(tmp_path / "srun", '#!/bin/sh\necho "$@"\n').chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_CPUS_PER_TASK": "14"}
+    command = ["bash", ROOT / "tools/slurm_example.sbatch", "cfg.json", "run"]
+    words = subprocess.check_output(command, env=environment, text=True).split()
+    assert words[0] == "--cpus-per-task=14" and words[-1] == "--resume"
 
 
 def test_a_plain_command_in_a_batch_script_trains_alone_and_says_so(project, monkeypatch):

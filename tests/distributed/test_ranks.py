@@ -43,6 +43,17 @@ def test_more_ranks_train_the_same_weights_with_dropout_too(project):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_gradients_may_travel_in_bf16(project, strategy):
+    settings = [*CONFORMER, "optim.max_steps=3", f"distributed.strategy={strategy}"]
+    project.train(*settings, run="one")
+    project.train(*settings, "distributed.gradient_precision=bf16", ranks=2)
+    project.assert_same_weights("run", "one", 1e-3)
+    with pytest.raises(AssertionError):
+        project.assert_same_weights("run", "one", 1e-5)
+
+
 _SPY = """
 import collections, torch, asr
 

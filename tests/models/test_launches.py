@@ -68,9 +68,28 @@ def test_a_whole_step_is_traced_by_phase():
 @pytest.mark.parametrize("recipe", ["tds_ctc", "conformer_ctc"])
 def test_an_epoch_of_librispeech_shows_a_rank_few_shapes_for_little_padding(shared, recipe):
     config = load_config(f"librispeech/{recipe}")
-    seconds = bench_launches.lengths_of_960_hours(shared / "librispeech/train.json")
-    shapes, padding = bench_launches.shapes_in_an_epoch(config, seconds, 8)
-    assert shapes <= 100 and 1 < padding < 1.1 and config.optim.batch_seconds >= 8 * 600
+    lengths = bench_launches.lengths_of_960_hours(shared / "librispeech/train.json", 1024)
+    shapes, padding = bench_launches.shapes_in_an_epoch(config, *lengths, 8)
+    assert shapes <= 60 and 1 < padding < 1.1 and config.optim.batch_seconds >= 8 * 600
+
+
+@pytest.mark.slow
+def test_a_replayed_step_launches_nothing_for_each_parameter():
+    config = load_config("librispeech/conformer_ctc", ["model.width=16", "model.num_heads=2"])
+    launches = bench_launches.replayed_launches(config, 20)
+    assert launches["allreduce_"] == launches["div_"] >= 1 and launches["graph"] == 6
+    assert launches.total() <= 50
+
+
+def test_the_large_conformer_emits_every_80_ms_for_little_work_before_its_blocks():
+    config = load_config("librispeech/conformer_ctc")
+    model = model_entry(config).build(80, config.data.num_pieces + 1)
+    assert model.output_lengths(torch.tensor(1000)) == 125 and config.data.num_pieces == 1024
+    with counting() as count:
+        model.to("meta").subsampling(
+            torch.empty(SHAPE, device="meta"), torch.empty(80, dtype=torch.long, device="meta")
+        )
+    assert count.flops < 0.02 * trace_model(model, SHAPE, torch.bfloat16)["forward"].flops
 
 
 def test_asg_over_a_thousand_classes_launches_nothing_for_each_frame():
@@ -130,6 +149,23 @@ def test_every_triton_kernel_compiles_for_a100_and_h100_without_atomics():
         names = {line.split()[1] for line in output.splitlines() if line.startswith(target)}
         assert len(names) == launched > 0
     assert all(line.endswith(" 0 atomics") for line in output.splitlines())
+
+
+def test_inference_compiles_no_backward_kernel_and_training_still_checks_them(
+    interpreted, monkeypatch
+):
+    monkeypatch.setattr(gpu, "_verdicts", {})
+    for package in ("models", "criteria"):  # Nothing is computed, so there is nothing to compare.
+        monkeypatch.setattr(f"asr.{package}.kernels.self_check.assert_matches", lambda *_: None)
+    model, launched = MODELS["conformer"](), []
+    for learns in (False, True):
+        with (
+            instead_of_launching(lambda kernel, *_: launched.append(kernel_name(kernel))),
+            torch.set_grad_enabled(learns),
+        ):
+            CTC()(model(torch.zeros(1, 16, 40))[0], [torch.arange(3)])
+        backward = {name for name in launched if name.endswith("_backward")}
+        assert len(backward) == (5 if learns else 0) and launched
 
 
 def variant(kernel, values, options):

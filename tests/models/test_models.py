@@ -22,6 +22,9 @@ MODELS = {
     ),
     "conformer": lambda dropout=0.0: Conformer(8, 5, 8, 2, 2, 2, 5, 4, 3, dropout),
     "conformer by 6": lambda dropout=0.0: Conformer(8, 5, 8, 1, 1, 2, 3, 6, 3, dropout),
+    "depthwise": lambda dropout=0.0: Conformer(
+        8, 5, 8, 1, 1, 2, 3, 8, 3, dropout, depthwise_subsampling=True
+    ),
     "lstm": lambda dropout=0.0: RNN(8, 5, "LSTM", 6, 2, dropout, bidirectional=True),
     "gru": lambda dropout=0.0: RNN(8, 5, "gru", 6, 1, dropout, False, [2], [[3, 4]], [[3, 1]]),
 }

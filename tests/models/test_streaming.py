@@ -41,7 +41,8 @@ def in_steps(model, features, size):
 def test_steps_give_the_emissions_of_a_masked_batch_which_hear_no_later_chunk(subsampling):
     rng = random.Random(subsampling)
     for kernel_size in (1, 3, 15):
-        model = conformer(subsampling, kernel_size, intermediate_layers=[1], self_conditioning=True)
+        keys = {"intermediate_layers": [1], "self_conditioning": True}
+        model = conformer(subsampling, kernel_size, depthwise_subsampling=kernel_size == 3, **keys)
         frames = model.chunking.in_evaluation = rng.randint(1, 9)
         size = frames * subsampling
         lengths = torch.tensor([rng.randint(3 * size, 4 * size + 90), rng.randint(1, 3 * size)])

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from bench_train import busy_share
+from bench_gpu import busy_share
 
 from asr.reporting import timing
 
@@ -23,19 +23,29 @@ def test_the_bottleneck_is_the_cause_and_not_the_wait_that_it_causes(ranks, sent
     assert sentence in timing.bottleneck(ranks)
 
 
-def test_overlapping_kernels_count_once_towards_a_busy_gpu():
-    spans = [
-        (0, 4, "kernel"),
-        (2, 3, "kernel"),
-        (3, 1, "kernel"),
-        (5, 3, "cpu_op"),
-        (8, 2, "kernel"),
-    ]
-    assert busy_share([{"ts": a, "dur": n, "cat": kind} for a, n, kind in spans]) == 70
+def test_the_busy_share_is_the_held_epochs_work_over_an_ordinary_epochs_time():
+    held = rank(model_fwd=10, bwd=20, optim=2, ds_fetch=30, wait=5) | {"train_ms": 5000}
+    assert busy_share({"train_ms": 2000}, held) == 80
+
+
+FED = {"seconds_a_step": 600, "flops_per_second": 1e14, "peak_flops_per_second": 8e14}
+
+
+@pytest.mark.parametrize(
+    ("one", "seconds"),
+    [
+        (rank(bwd=60) | {"starved_share": 90}, 31000),  # From 12.5% of the peak to 40%.
+        (rank(bwd=25, wait=50), 29000),  # A backward pass three times as long hides the exchange.
+        (rank(bwd=50, optim=20), 46000),  # 80 ms of passes must become 380 beside 20 of updating.
+    ],
+)
+def test_the_report_gives_the_global_batch_that_would_fill_the_devices(one, seconds):
+    sentence = timing.bottleneck([one | FED] * 16)
+    assert f"optim.batch_seconds of about {seconds} would" in sentence and "9600 s now" in sentence
 
 
 def test_a_starved_gpu_is_not_called_healthy_unless_it_waits_for_data():
-    starved = {"starved_share": 90}
+    starved = {"starved_share": 90} | FED
     sentence = timing.bottleneck([rank(bwd=90), rank(bwd=70, optim=20) | starved])
     assert "GPU of rank 1 waits for the host's launches in 90%" in sentence
     assert "optim.batch_seconds" in sentence

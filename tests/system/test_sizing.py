@@ -4,8 +4,10 @@ import re
 
 import pytest
 import torch
+from graph_double import as_on_a_gpu
 
 from asr.distributed import memory
+from asr.system import sizing
 from asr.system.sizing import largest_fit
 from asr.system.system import System
 from tests.helpers import CONFORMER
@@ -59,6 +61,16 @@ def test_auto_finds_what_fits_and_changes_no_weight_even_with_dropout(project, s
     assert "each rank's whole share" in project.train(*model, *AUTO, run="roomy")
     project.assert_same_weights("run", "roomy", 1e-5)
     assert [epoch["updates"] for epoch in project.epochs()] == [1, 2]
+
+
+def test_auto_leaves_room_for_the_pool_of_the_graphs(project, monkeypatch):
+    rooms = []
+    monkeypatch.setattr(memory, "room", lambda *_: 10e9)
+    monkeypatch.setattr(sizing, "largest_fit", lambda *limits: rooms.append(limits[-1]) or 99)
+    with as_on_a_gpu():
+        for run, key in enumerate(["false", "true"]):
+            project.train(*AUTO, "optim.max_steps=1", f"optim.cuda_graphs={key}", run=f"run{run}")
+    assert rooms == pytest.approx([10e9, 4e9], rel=0.01)
 
 
 def test_a_device_too_small_for_one_utterance_is_explained(project, small_device):

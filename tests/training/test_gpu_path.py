@@ -1,7 +1,6 @@
 """What differs on a GPU, as far as a machine without one can show it."""
 
 import json
-import pickle
 import shutil
 import subprocess
 import sys
@@ -23,9 +22,9 @@ from asr.models import RNN, Conformer
 from asr.models.pretrained.model import BLSTM
 from asr.models.recurrent import keep_weights_in_place
 from asr.support.native import gpu
-from asr.system.feeding import feed
+from asr.system.feeding import Feeding
 from asr.training import timers
-from tests.helpers import CONFORMER, IN_CHUNKS, ROOT
+from tests.helpers import CONFORMER, IN_CHUNKS, ROOT, read_json
 from tests.helpers import RNN as RNN_SETTINGS
 
 CUDA = torch.device("cuda", 3)
@@ -122,10 +121,16 @@ def test_heads_that_reach_no_fused_attention_are_named(width, warns):
     assert model.speed_warnings(torch.device("cpu"), torch.bfloat16) == []
 
 
-@pytest.mark.parametrize("model", ["tds", "rnn", "conformer", "chunks", "pretrained"])
+@pytest.mark.parametrize(
+    "model", ["tds", "rnn", "conformer", "chunks", "pretrained", "asg", "transducer"]
+)
 def test_rounded_shapes_change_no_loss_transcript_or_gradient(assemble, encoder, model):
     settings = {"tds": [], "rnn": RNN_SETTINGS, "conformer": CONFORMER, "pretrained": encoder[1]}
-    settings["chunks"] = IN_CHUNKS
+    settings |= {
+        "chunks": IN_CHUNKS,
+        "asg": ["criterion_type=asg", 'criterion={"use_garbage":false}'],
+    }
+    settings["transducer"] = ["criterion_type=transducer", 'criterion={"ngram":2}']
     trainer, _ = assemble(*settings[model], "optim.batch_size=17", "data.augment.speeds=[0.55]")
     updates, results = (
         replace(plan_updates(trainer.data, trainer.config, 0), pack=trainer.system.pack),
@@ -133,13 +138,16 @@ def test_rounded_shapes_change_no_loss_transcript_or_gradient(assemble, encoder,
     )
     (plain,), (rounded,) = updates[0], replace(updates, rounded=True)[0]
     assert len(rounded.inputs) == 18 and rounded.inputs.shape[1] >= plain.inputs.shape[1]
+    rounded.packed = trainer.system.pack(rounded, rounded=True)
+    assert rounded.packed.targets.padded.shape == (18, 31) and rounded.packed.fits.sum() == 17
     for batch in (plain, rounded):
         output = trainer.system(batch)
+        losses = output.losses[:17]
         learning = [
             parameter for parameter in trainer.system.parameters() if parameter.requires_grad
         ]
-        labels = [row[:count] for row, count in zip(output.labels, output.num_labels)]
-        results.append([output.losses, labels, torch.autograd.grad(output.losses.sum(), learning)])
+        labels = [row[:count] for row, count in zip(output.labels[:17], output.num_labels)]
+        results.append([losses, labels, torch.autograd.grad(losses.sum(), learning)])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
@@ -150,7 +158,8 @@ def test_workers_pack_the_targets_and_the_step_only_copies_them(assemble, monkey
     )
     expected = trainer.system(updates[0][0]).losses
     plan = plan_updates(trainer.data, trainer.config, 0)
-    with feed(plan, trainer.config.data, trainer.group, trainer.system) as loader:
+    feeding = Feeding(trainer.config.data, trainer.group)
+    with trainer.group.at_end, feeding.feed([plan], trainer.system) as loader:
         (batch,) = next(loader)
     for name in ("pack", "pack_batch", "fits", "min_frames"):
         monkeypatch.setattr(criterion, name, None)
@@ -159,26 +168,25 @@ def test_workers_pack_the_targets_and_the_step_only_copies_them(assemble, monkey
     trainer.step([batch], 1, [])
 
 
-def test_every_tensor_that_the_step_copies_to_the_device_was_pinned(assemble, monkeypatch):
+def test_a_batch_moves_to_the_device_once_from_pinned_memory_before_the_model(
+    assemble, monkeypatch
+):
     trainer, updates = assemble("criterion_type=transducer", 'criterion={"ngram":2}')
     system, (batch,), pinned = trainer.system.to("meta"), updates[0], set()
     batch.packed = system.pack(batch)
-    batch = pickle.loads(pickle.dumps(batch))
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.add(x.data_ptr()) or x)
     batch.pin_memory()
     with Operations() as operations:
         trainer.optimizer.loss_scale = trainer.optimizer.loss_scale.new_empty((), device="meta")
-        trainer.step._backward(system(batch).losses, batch.packed.fits)
-    copied = {
-        args[0].data_ptr()
-        for name, args in operations.seen
-        if name == "_to_copy" and args[0].is_cpu
-    }
-    assert len(copied) >= 10 and copied <= pinned
+        moved = batch.to(system.device)
+        trainer.optimizer.backward(system(moved).losses, moved.packed.fits)
+    copies = [(n, args[0]) for n, (name, args) in enumerate(operations.seen) if name == "_to_copy"]
+    steps, copied = zip(*((step, x.data_ptr()) for step, x in copies if x.is_cpu))
+    assert set(copied) <= pinned and steps == tuple(range(len(batch.tensors())))
 
 
 @pytest.mark.slow
-def test_training_survives_a_small_dev_shm(project):
+def test_loader_workers_need_no_dev_shm(project):
     mount = [
         "unshare",
         "--mount",
@@ -194,7 +202,6 @@ def test_training_survives_a_small_dev_shm(project):
         pytest.skip("needs the right to make a mount namespace")
     with project.started("data.num_workers=2", prefix=[*mount, sys.executable]) as job:
         assert job.wait(180) == 0, job.output()
-    assert job.output().count("/dev/shm is too small") == 1
     project.train(run="plain")
     project.assert_same_weights("run", "plain")
 
@@ -277,8 +284,11 @@ def test_the_gpu_checks_run_and_tell_a_wrong_result(tmp_path):
     import gpu_checks
 
     command = ["tools/check_gpu.sh", "--device", "cpu", "--only", "conformer under fsdp"]
-    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    output = subprocess.check_output(
+        [*command, "--output", tmp_path / "all.json"], cwd=ROOT, text=True
+    )
     assert "ok         conformer under fsdp, on gloo: losses from" in output
+    assert [check["verdict"] for check in read_json(tmp_path / "all.json")["checks"]] == ["ok"]
 
     epoch = {
         "event": "epoch",
@@ -298,7 +308,7 @@ def test_the_gpu_checks_find_the_tests_of_both_kinds_of_kernel_and_of_the_step()
     assert {str(ROOT / f"tests/{name}.py") for name in wanted} < {*check_gpu.files_with_gpu_tests()}
 
 
-def test_a_missed_speed_is_slow_and_not_wrong(capsys):
+def test_a_missed_speed_is_slow_and_not_wrong_and_is_in_the_table_and_the_json(capsys, tmp_path):
     import check_gpu
     from benchmarking import Figure
 
@@ -307,3 +317,7 @@ def test_a_missed_speed_is_slow_and_not_wrong(capsys):
     assert (
         report.verdicts == {"SLOW": 1} and "SLOW       speed: 1.5 (>= 2)" in capsys.readouterr().out
     )
+    report.finish("a card", tmp_path / "figures.json")
+    assert "MISSED (>= 2)" in capsys.readouterr().out
+    (figure,) = read_json(tmp_path / "figures.json")["figures"]
+    assert (figure["name"], figure["value"], figure["at_least"]) == ("speed", 1.5, 2)

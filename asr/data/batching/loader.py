@@ -62,8 +62,9 @@ class Loader:
                     return
                 yield ahead.popleft()[1].result()
         finally:
-            for future in itertools.chain(*ahead):
-                future.cancel()
+            for request, loading in ahead:
+                loading.cancel()
+                request.cancel()
 
     def close(self) -> None:
         for worker in self._workers:

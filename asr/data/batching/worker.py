@@ -103,8 +103,9 @@ def _send(peer: socket.socket, message: object) -> None:
 
     body = pickle.dumps(message, protocol=5, buffer_callback=is_pickled)
     header = pickle.dumps((body, [len(memory) for memory in large]))
-    for part in (len(header).to_bytes(_SIZE_BYTES), header, *large):
-        peer.sendall(part)
+    peer.sendall(len(header).to_bytes(_SIZE_BYTES) + header)
+    for memory in large:
+        peer.sendall(memory)
 
 
 def _receive(peer: socket.socket, pin_memory: bool = False) -> Any:

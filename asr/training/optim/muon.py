@@ -79,7 +79,8 @@ class Muon:
             directions = self._directions(own, momentum, divisor, skipped)
             arrivals.append(strategy.share_updates(directions, list(map(len, owned)), outside))
 
-        pace, updates = rate_factor * (1 - skipped), {}
+        pace = rate_factor * (1 - skipped)
+        updates: Tensors = {}
         for stack, arrived in zip(stacks, arrivals):
             size = _ADAMW_SIZE * math.sqrt(max(stack.momentum.shape[1:]))
             updates.update(zip(stack.names, arrived() * (size * pace).view(1, 1, 1)))

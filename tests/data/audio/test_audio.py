@@ -3,8 +3,11 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from asr.data import Audio, audio
+from asr.data.audio.resampling import Resampler
+from asr.inference.exports.resampling import PolyphaseResampler
 from asr.support.errors import InputError
 
 SHAPES = {
@@ -74,6 +77,34 @@ def test_resampling_keeps_a_tones_phase_and_removes_what_would_alias(rate, new_r
     too_high = tone(12000, rate) if rate > 24000 else 0
     found = audio.resample((tone(1234, rate) + too_high).astype(np.float32), rate, new_rate)
     np.testing.assert_allclose(found[100:-100], tone(1234, new_rate)[100:-100], atol=2e-3)
+
+
+@pytest.mark.parametrize("rate", [22050, 44100, 48000])
+def test_a_tone_just_above_the_new_rates_limit_is_gone(rate):
+    tone = np.sin(2 * np.pi * 8300 * np.arange(rate) / rate).astype(np.float32)
+    assert 20 * np.log10(audio.resample(tone, rate, 16000)[500:-500].std() / tone.std()) < -90
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pieces_and_an_exports_convolution_resample_as_a_whole_recording_does(seed):
+    rng = np.random.default_rng(seed)
+    rate, new_rate = map(int, rng.choice([8000, 16000, 22050, 44100, 48000], 2, replace=False))
+    samples = rng.normal(0, 0.1, rng.integers(10, 20_000)).astype(np.float32)
+    whole, stream = audio.resample(samples, rate, new_rate), Resampler(rate, new_rate)
+    pieces = np.split(samples, np.sort(rng.integers(0, len(samples), 9)))
+    streamed = np.concatenate([*map(stream.feed, pieces), stream.finish()])
+    convolved = PolyphaseResampler(rate, new_rate)(torch.from_numpy(samples)[None])[0]
+    np.testing.assert_allclose(streamed, whole, atol=1e-6)
+    np.testing.assert_allclose(convolved, whole, atol=1e-4)
+    assert len(audio.resample(samples[:1], rate, new_rate)) >= 1
+
+
+@pytest.mark.parametrize("channels", [2, 3, 6])
+def test_channels_mix_to_their_mean(channels):
+    samples = np.random.default_rng(channels).normal(0, 0.1, (999, channels)).astype(np.float32)
+    mixed = audio.mix_channels(samples, "noise")
+    np.testing.assert_allclose(mixed, samples.mean(1), atol=1e-7)
+    assert mixed.dtype == np.float32
 
 
 @pytest.mark.parametrize("kind", ["WAV", "FLAC", "NIST", "MP3", "OGG"])

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import functools
 import math
 import multiprocessing
@@ -14,7 +15,7 @@ from asr.config import AugmentConfig
 from asr.data import Audio, audio
 from asr.data.batching import shapes
 from asr.data.batching.batch import Batch
-from asr.data.batching.loader import load_updates
+from asr.data.batching.loader import Loader, turns_of
 from asr.data.batching.plan import Plan, plan_epoch, share_out
 from asr.data.epochs import plan_updates
 from asr.data.features import augment
@@ -133,6 +134,11 @@ def test_corpora_are_mixed_by_weight(tmp_path, corpus, open_data):
     assert seen["test"] == 40 * 4 * 3 and seen["train"] == pytest.approx(40 * 17 / 2, rel=0.12)
 
 
+def load_all(updates, workers):
+    with contextlib.closing(Loader(updates, workers, CPU)) as loader:
+        return list(loader.load(turns_of([updates])))
+
+
 def test_augmentation_depends_on_the_utterance_and_epoch_and_on_no_rank_or_worker(
     corpus, open_data
 ):
@@ -143,7 +149,7 @@ def test_augmentation_depends_on_the_utterance_and_epoch_and_on_no_rank_or_worke
         return {
             name: rows[:, :length]
             for share in shares
-            for (batch,) in load_updates(share, num_workers=workers)
+            for (batch,) in load_all(share, workers)
             for name, rows, length in zip(
                 batch.ids, batch.augment(batch.features(data.frontend, CPU)), batch.lengths
             )

@@ -52,7 +52,7 @@ def test_updates_are_those_of_pytorchs_muon_and_adamw(assemble, monkeypatch):
     assert len(matrices) == 16
     for number, (batch,) in enumerate(updates):
         trainer.step([batch], number, [])
-        plain.dropout_seed = ours.dropout_seed
+        plain.seed_update(int(ours.dropout_seed))
         plain.zero_grad()
         plain(batch).losses.mean().backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
