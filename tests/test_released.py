@@ -8,6 +8,7 @@ import pytest
 import soundfile
 
 import asr
+from asr.data.audio.resampling import resample
 from asr.text import Preprocessor
 from tests.helpers import (
     ROOT,
@@ -25,9 +26,26 @@ from tests.helpers import (
 RELEASED = ROOT / "tests/fixtures/release-1"
 
 
+def windowed_sinc(samples, rate, new_rate):
+    """The resampling of that commit: 16 zero crossings under a Hann window, at 99% of the band."""
+    if rate == new_rate:
+        return samples
+    cutoff = 0.99 * min(new_rate / rate, 1)
+    times = np.arange(-(-len(samples) * new_rate // rate))[:, None] * rate / new_rate
+    places = times.astype(int) + np.arange(-40, 41)
+    crossings = ((places - times) * cutoff).clip(-16, 16)
+    weights = cutoff * np.sinc(crossings) * np.cos(np.pi * crossings / 32) ** 2
+    return (np.pad(samples, 41)[places + 41] * weights).sum(1).astype(np.float32)
+
+
 @pytest.fixture
-def released(project):
-    """The run's folder, and the override for the corpus that it was trained on."""
+def released(project, monkeypatch):
+    """The run's folder, and the override for the corpus that it was trained on.
+
+    The run is at 8 kHz, and one of its letters is a tone of 4.3 kHz, which it knows only as an
+    alias. So it is given the samples that it had, and must then give the same results.
+    """
+    monkeypatch.setattr("asr.data.audio.resample", windowed_sinc)
     corpus = write_corpus(project.folder / "corpus", (17, 1, 4))
     (corpus / "validation.json").unlink()
     rows = read_rows(corpus / "train.json")
@@ -52,6 +70,13 @@ def test_a_released_run_scores_alike_and_continues_to_the_same_weights(project, 
     project.train("--restore", data)
     project.assert_same_weights("run", RELEASED / "finished", 1e-4)
     assert ids(project.evaluate()[1]) == ids(held)
+
+
+def test_a_released_run_continues_with_todays_resampling_too(project, released, monkeypatch):
+    monkeypatch.setattr("asr.data.audio.resample", resample)
+    assert "starts again" not in project.train("--restore", released[1])
+    assert project.epochs()[-1]["epoch"] == 3
+    assert ids(project.evaluate()[1]) == ids(read_rows(HELD))
 
 
 def test_a_released_run_keeps_its_holdout_if_the_corpus_has_grown(project, released):

@@ -188,6 +188,9 @@ def test_more_ranks_than_gpus_is_an_error_and_no_gpu_is_said(monkeypatch, capfd)
     assert "No GPU was found" in capfd.readouterr().err
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert Cluster.from_flags(flags(world_size=3, dist_backend="gloo")).size == 3
     assert Cluster.from_flags(flags()).backend == "nccl"
     with pytest.raises(InputError, match="3 ranks need as many GPUs, and this machine has 2"):
         Cluster.from_flags(flags(world_size=3))

@@ -77,7 +77,7 @@ def test_an_epoch_of_librispeech_shows_a_rank_few_shapes_for_little_padding(shar
 def test_a_replayed_step_launches_nothing_for_each_parameter():
     config = load_config("librispeech/conformer_ctc", ["model.width=16", "model.num_heads=2"])
     launches = bench_launches.replayed_launches(config, 20)
-    assert launches["allreduce_"] == launches["div_"] >= 1 and launches["graph"] == 6
+    assert launches["allreduce_"] == launches["div_"] >= 1 and launches["graph"] == 7
     assert launches.total() <= 50
 
 

@@ -176,8 +176,8 @@ def test_a_batch_moves_to_the_device_once_from_pinned_memory_before_the_model(
     batch.packed = system.pack(batch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.add(x.data_ptr()) or x)
     batch.pin_memory()
+    trainer.optimizer.loss_scale = trainer.optimizer.loss_scale.new_empty((), device="meta")
     with Operations() as operations:
-        trainer.optimizer.loss_scale = trainer.optimizer.loss_scale.new_empty((), device="meta")
         moved = batch.to(system.device)
         trainer.optimizer.backward(system(moved).losses, moved.packed.fits)
     copies = [(n, args[0]) for n, (name, args) in enumerate(operations.seen) if name == "_to_copy"]

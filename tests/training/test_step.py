@@ -78,7 +78,9 @@ def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
     """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""
     trainer, updates = assemble(f"criterion_type={criterion}", *model)
     system = trainer.strategy.system.to("meta")
-    losses = system(updates[0][0]).losses
+    (batch,) = updates[0]
+    batch.packed = system.pack(batch)
+    losses = system(batch).losses
     losses.backward(torch.ones_like(losses))
     assert all(parameter.grad.is_meta for parameter in system.parameters())
 

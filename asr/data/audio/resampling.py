@@ -18,11 +18,19 @@ class Resampler:
 
     def __init__(self, rate: int, new_rate: int) -> None:
         self._stream = soxr.ResampleStream(rate, new_rate, 1) if rate != new_rate else None
+        self._first: ndarray | None = None  # It stands in for audio too short to resample.
+        self._has_made = False
 
-    def feed(self, samples: ndarray) -> ndarray:
-        return self._stream.resample_chunk(samples) if self._stream else samples
+    def feed(self, samples: ndarray, last: bool = False) -> ndarray:
+        if not self._stream:
+            return samples
+        if self._first is None and len(samples):
+            self._first = samples[:1].copy()
+        made = self._stream.resample_chunk(samples, last)
+        self._has_made |= len(made) > 0
+        return made
 
     def finish(self) -> ndarray:
         """Return the samples that the filter still holds."""
-        nothing = np.empty(0, np.float32)
-        return self._stream.resample_chunk(nothing, last=True) if self._stream else nothing
+        made = self.feed(np.empty(0, np.float32), last=True)
+        return made if self._has_made or self._first is None else self._first

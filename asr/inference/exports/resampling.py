@@ -13,7 +13,10 @@ _REACH = 128  # soxr's filter has died away after this many samples at the lower
 
 
 class PolyphaseResampler:
-    """Makes `given` samples of each `taken`, with one filter for each of them."""
+    """Makes `given` samples of each `taken`, with one filter for each of them.
+
+    soxr treats the first few samples in a way of its own, and may round the length the other way.
+    """
 
     def __init__(self, rate: int, new_rate: int) -> None:
         # A rate such as 44,101 has so many phases that their filters would take gigabytes. Rounding

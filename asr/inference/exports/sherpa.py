@@ -76,14 +76,15 @@ class _RawAudioGraph(nn.Module):
         self.hundredths = max(round(100 * system.frame_seconds()), 2)
 
     def forward(self, audio: Tensor) -> Tensor:
-        audio = _SPEECH_RMS * audio
-        if self.rate != _RATE:
-            audio = self.resampler(audio)
+        audio = self.resampled(_SPEECH_RMS * audio)
         lengths = torch.ones_like(audio[:, 0], dtype=torch.long) * audio.shape[1]
         scores, counts = self.whole(audio, lengths)
         is_audio = torch.arange(scores.shape[1]) < counts[:1]  # The graph may add a few frames.
         last = is_audio.long().sum() - 1
         return scores[:, torch.minimum(self.repeats(scores.shape[1]), last)]
+
+    def resampled(self, audio: Tensor) -> Tensor:
+        return audio if self.rate == _RATE else self.resampler(audio)
 
     def repeats(self, num_frames: int) -> Tensor:
         return torch.arange((num_frames * self.hundredths + 1) // 2) * 2 // self.hundredths
@@ -96,7 +97,7 @@ class WholeSherpa(_Sherpa):
         for seconds in (0.53, 4.207):
             (samples,), _ = noise([seconds], _RATE)
             ((found,),) = session.run(samples[None] / _SPEECH_RMS)
-            wanted = self.source.scores(resample(samples, _RATE, graph.rate))
+            wanted = self.source.scores(graph.resampled(torch.from_numpy(samples)[None])[0].numpy())
             places = graph.repeats(len(found))[: len(found)].clamp_max(len(wanted) - 1)
             is_whole = len(found) >= len(graph.repeats(len(wanted)))
             errors.append(difference(found, wanted[places.numpy()]) if is_whole else math.inf)
