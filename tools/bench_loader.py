@@ -39,7 +39,7 @@ _FORMATS = {
     "16 kHz FLAC": ("flac", 16_000, 1, 1.0),
     "16 kHz Opus": ("opus", 16_000, 1, None),
 }
-_FILES, _REPEATS, _ROUNDS = 100, 10, 3
+_FILES, _REPEATS, _ROUNDS = 100, 5, 3
 _ROWS_A_GROUP = 100  # As Hugging Face writes audio.
 
 # It prints one worker's CPU seconds for an hour of audio, with the loader of either commit.
