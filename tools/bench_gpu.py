@@ -73,7 +73,7 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
         return [record["ranks"] for record in records]
 
     speeds: dict[str, float] = {}
-    share_at_unit_speed = 0.0  # The three contenders have the same model.
+    ours_timed: RankTime | None = None
     for name in (part for part in ("graphs", "eager", "stock") if part in args.parts):
         if name == "stock":
             flags = recipe("conformer_ctc", 1 + _TIMED_EPOCHS + 1)
@@ -81,43 +81,36 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
         else:
             key = f"optim.cuda_graphs={json.dumps(name == 'graphs')}"
             epochs = [first for (first,) in ours("conformer_ctc", key)]
-        epoch, is_held_to_targets = median_epoch(epochs), name == "graphs"
-        speeds[name] = speed = audio_speed([epoch])
-        each = ", ".join(f"{audio_speed([one]):,.0f}" for one in epochs[:-1])
-        detail = f"by epoch {each}; peak memory {epoch['peak_memory_mb']:,.0f} MB"
-        target = 20_000 if is_held_to_targets else None
-        yield Figure(f"{name}: audio hours a GPU hour", speed, detail, at_least=target)
-        if peak := epoch["peak_flops_per_second"]:
-            share_at_unit_speed, detail = (
-                100 * epoch["flops_per_second"] / peak / speed,
-                f"of {peak / 1e12:.0f} TFLOP/s",
-            )
-        if share_at_unit_speed:
-            yield Figure(
-                f"{name}: % of the card's peak", share_at_unit_speed * speed, detail if peak else ""
-            )
-        busy, target = busy_share(epoch, epochs[-1]), 95 if is_held_to_targets else None
-        yield Figure(
-            f"{name}: % of the time busy",
-            busy,
-            f"of {epoch['train_ms'] / 1e3:.2f} s an epoch",
-            at_least=target,
-        )
+            ours_timed = median_epoch(epochs)
+        speeds[name] = audio_speed([median_epoch(epochs)])
+        yield from figures_of(name, epochs, ours_timed)
     for name, least in [("stock", 2.5), ("eager", None)]:
         if {"graphs", name} <= speeds.keys():
-            yield Figure(
-                f"graphs: speed / {name}", speeds["graphs"] / speeds[name], "", at_least=least
-            )
+            ratio = speeds["graphs"] / speeds[name]
+            yield Figure(f"graphs: speed / {name}", ratio, "", at_least=least)
     if "tds" in args.parts:
         epoch = median_epoch([first for (first,) in ours("tds_ctc")])
         yield Figure("TDS: audio hours a GPU hour", audio_speed([epoch]), "")
     if "ranks" in args.parts and "graphs" in speeds and (ranks := torch.cuda.device_count()) > 1:
-        together = audio_speed(
-            [median_epoch(list(own)) for own in zip(*ours("conformer_ctc", ranks=ranks))]
-        )
-        yield Figure(
-            f"{ranks} GPUs / 1", together / speeds["graphs"], f"{together:,.0f} s a second"
-        )
+        by_rank = zip(*ours("conformer_ctc", "optim.cuda_graphs=true", ranks=ranks))
+        together = audio_speed([median_epoch(list(epochs)) for epochs in by_rank])
+        detail = f"{together:,.0f} audio hours an hour"
+        yield Figure(f"{ranks} GPUs / 1", together / speeds["graphs"], detail)
+
+
+def figures_of(name: str, epochs: list[RankTime], counted: RankTime | None) -> Iterator[Figure]:
+    """`counted` is an epoch of the same model and corpus whose FLOPs have been counted."""
+    epoch = median_epoch(epochs)
+    least_speed, least_busy = (20_000, 95) if name == "graphs" else (None, None)
+    speed, each = audio_speed([epoch]), [f"{audio_speed([one]):,.0f}" for one in epochs[:-1]]
+    detail = f"by epoch {'; '.join(each)}"
+    yield Figure(f"{name}: audio hours a GPU hour", speed, detail, at_least=least_speed)
+    if counted:
+        peak = counted["peak_flops_per_second"]
+        share = 100 * counted["flops_per_second"] / peak * speed / audio_speed([counted])
+        yield Figure(f"{name}: % of the card's peak", share, f"of {peak / 1e12:.0f} TFLOP/s")
+    busy, detail = busy_share(epoch, epochs[-1]), f"of {epoch['train_ms'] / 1e3:.2f} s an epoch"
+    yield Figure(f"{name}: % of the time busy", busy, detail, at_least=least_busy)
 
 
 def librispeech_like(folder: Path, total_seconds: float) -> list[str]:

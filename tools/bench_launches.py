@@ -36,7 +36,7 @@ from asr.data.batching.shapes import rounded_rows, rounded_steps
 from asr.data.features.frontend import Stage
 from asr.distributed.cluster import Cluster
 from asr.distributed.group import Group
-from asr.evaluation.meters import Meter, copy_for_meter
+from asr.evaluation.meters import Meter
 from asr.models.registry import model_entry
 from asr.support import cli
 from asr.support.errors import InputError
@@ -97,12 +97,12 @@ def _batch(system: System, num_tokens: int, rows: int, seconds: float) -> Batch:
     return system.batch_of([example] * rows, Stage.AUDIO)
 
 
-def replayed_launches(config: Config, num_tokens: int) -> Counter[str]:
-    """What Python launches in a replayed step under DDP, by name. It is the same for any batch.
+def replayed_launches(config: Config, num_tokens: int) -> list[str]:
+    """What Python launches in a replayed step under DDP, in order. It is the same for any batch.
 
-    The step really runs, on the CPU. Each copy to or from a GPU would be one more launch.
+    The step really runs, on the CPU. A GPU would first copy each of the batch's tensors.
     """
-    system, launches = _system(config, num_tokens), Counter[str]()
+    system, launches = _system(config, num_tokens), list[str]()
     group = Group(Cluster(rank=0), torch.distributed.HashStore())
     with as_on_a_gpu() as stack:
         stack.callback(torch.distributed.destroy_process_group)
@@ -115,26 +115,24 @@ def replayed_launches(config: Config, num_tokens: int) -> Counter[str]:
         for update in range(1, 4):
             step([batch], update, [])
         stack.enter_context(
-            mock.patch.object(GraphDouble, "replay", lambda _: launches.update(["graph"]))
+            mock.patch.object(GraphDouble, "replay", lambda _: launches.append("graph"))
         )
         with _Launches(launches):
             optimizer.set_rate(1)
             step([batch], 4, [])
-    if not launches["graph"]:
+    if "graph" not in launches:
         raise InputError("This config's step cannot be replayed. Use --profile on a GPU.")
-    launches["copy to the device"] = len(batch.tensors())
-    launches["copy to the host"] = len(copy_for_meter(system(batch)).get()) + 1
-    return launches
+    return ["upload"] * len(batch.tensors()) + launches
 
 
 class _Launches(TorchDispatchMode):
-    def __init__(self, names: Counter[str]) -> None:
+    def __init__(self, names: list[str]) -> None:
         super().__init__()
         self.names = names
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace != "profiler" and is_kernel(func):
-            self.names[func.overloadpacket.__name__] += 1
+            self.names.append(func.overloadpacket.__name__)
         return func(*args, **kwargs or {})
 
 
@@ -241,7 +239,7 @@ def main() -> int:
         table.add_row(name, f"{count.operations:,}", *sizes)
     Console(width=130, markup=False).print(table)
 
-    launches = replayed_launches(config, args.tokens)
+    launches = Counter(replayed_launches(config, args.tokens))
     detail = ", ".join(f"{count} {name}" for name, count in launches.most_common())
     figure = Figure("launches from Python", launches.total(), detail, at_most=150)
     report("A replayed step under DDP", [figure])

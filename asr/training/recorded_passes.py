@@ -7,6 +7,7 @@ of gradients is complete. There DDP starts to exchange those, while the next gra
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -81,11 +82,15 @@ class RecordedPasses:
 
         This leaves no trace in the gradients. If the eager pass is not finite, nothing is recorded.
         """
-        with pool.measuring() as needed:
-            expected = self._trial(batch, lambda: self._run(batch))
-        self.needed_bytes = needed()
-        norms = torch.stack(torch._foreach_norm(list(expected.values())))
-        if not norms.isfinite().all():
+
+        def eager() -> Output:
+            with pool.measuring() as needed:
+                output = self._run(batch)
+                self.needed_bytes = needed()
+            return output
+
+        expected = self._trial(batch, eager)
+        if not all(map(math.isfinite, _norms(list(expected.values())))):
             return
         if not pool.reserve(self.needed_bytes):
             raise Unreplayable(NO_ROOM)
@@ -98,16 +103,11 @@ class RecordedPasses:
             recording.replay(with_actions=False)
             return output
 
-        found = self._trial(batch, replay)
-        differences = torch._foreach_sub(list(found.values()), list(expected.values()))
-        errors = torch.stack(torch._foreach_norm(differences))
-        shares = (errors / (norms + _NEGLIGIBLE * norms[1:].max())).nan_to_num(torch.inf)
-        for name, error, share in zip(expected, errors.tolist(), shares.tolist()):
-            if error != 0 and share > _TOLERANCE:
-                raise Unreplayable(
-                    f"the replay for inputs of shape {list(batch.inputs.shape)} differs from an "
-                    f"eager pass in {name}, by {share:.0%}."
-                )
+        if difference := _first_difference(self._trial(batch, replay), expected):
+            raise Unreplayable(
+                f"the replay for inputs of shape {list(batch.inputs.shape)} differs from an eager "
+                f"pass in {difference}."
+            )
         self._recorded = recording, output
 
     def replay(self, batch: Batch) -> Output:
@@ -166,6 +166,23 @@ class RecordedPasses:
         finally:
             for tensor, earlier in zip(state, before):
                 tensor.copy_(earlier)
+
+
+def _first_difference(found: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    """Name the first result that differs by more than rounding. This overwrites `found`."""
+    differences, wanted = list(found.values()), list(expected.values())
+    torch._foreach_sub_(differences, wanted)
+    of_losses, *of_gradients = _norms(wanted)
+    floor = _NEGLIGIBLE * max(of_gradients)
+    norms = [of_losses, *(max(norm, floor) for norm in of_gradients)]
+    for name, error, norm in zip(expected, _norms(differences), norms):
+        if not error <= _TOLERANCE * norm:
+            return f"{name}, by {error:.3g} of {norm:.3g}"
+    return None
+
+
+def _norms(tensors: list[Tensor]) -> list[float]:
+    return torch.stack(torch._foreach_norm(tensors)).tolist()
 
 
 def wait_for_other_ranks(group: Group, timers: Timers) -> None:

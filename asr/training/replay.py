@@ -54,13 +54,8 @@ class StepGraphs:
     def __init__(
         self, strategy: Strategy, optimizer: Optimizer, timers: Timers, pool: Pool | None
     ) -> None:
-        self._strategy, self._optimizer, self._timers, self._pool = (
-            strategy,
-            optimizer,
-            timers,
-            pool,
-        )
-        self._system = strategy.system
+        self._strategy, self._optimizer, self._timers = strategy, optimizer, timers
+        self._system, self._pool = strategy.system, pool
         self._frozen_state: list[object] = []
         self._shapes: dict[Hashable, RecordedPasses] = {}
         self._update: tuple[Recording, Tensor] | None = None
@@ -73,6 +68,9 @@ class StepGraphs:
             self._frozen_state = state
             self._has_hooks = any(map(_num_hooks, self._system.modules()))
             self._forget()
+            for weight in self._system.parameters():
+                if not weight.requires_grad:  # Its kept zeros would still bring it weight decay.
+                    weight.grad = None
 
     def replay_passes(self, batch: Batch) -> Output | None:
         """Replay both passes over a batch on the device. Return None if they must run eagerly."""

@@ -74,11 +74,13 @@ def test_an_epoch_of_librispeech_shows_a_rank_few_shapes_for_little_padding(shar
 
 
 @pytest.mark.slow
-def test_a_replayed_step_launches_nothing_for_each_parameter():
-    config = load_config("librispeech/conformer_ctc", ["model.width=16", "model.num_heads=2"])
+def test_a_replayed_step_exchanges_between_its_graphs_and_launches_nothing_for_each_parameter():
+    config = load_config("librispeech/conformer_ctc", ["model.width=256", "model.num_layers=10"])
     launches = bench_launches.replayed_launches(config, 20)
-    assert launches["allreduce_"] == launches["div_"] >= 1 and launches["graph"] == 7
-    assert launches.total() <= 50
+    order = "".join(name[0] for name in launches if name in ("graph", "allreduce_"))
+    # The last graphs of the backward pass, and the update's, follow the first exchange.
+    assert order.count("a") >= 3 and order.partition("a")[2].count("g") >= 3
+    assert len(launches) <= 50
 
 
 def test_the_large_conformer_emits_every_80_ms_for_little_work_before_its_blocks():

@@ -218,7 +218,7 @@ def test_graphs_give_way_when_their_pool_has_no_room(assemble, double, monkeypat
     ("change", "replays"),
     [
         (lambda model: setattr(model.dropout, "rate", 0.5), 6),
-        (lambda model: model.layers[0].requires_grad_(False).zero_grad(), 6),
+        (lambda model: model.layers[0].requires_grad_(False), 5),
         (lambda model: model.dropout.eval(), 6),
         (lambda model: model.linear.register_forward_hook(lambda *call: 2 * call[-1]), 3),
         (lambda model: model.linear.bias.register_hook(torch.neg), 3),
