@@ -55,7 +55,7 @@ _NOTABLE_SHARE, _SMALL_SHARE = 15, 5
 _LEAST_GROWTH = 1.5
 _STARVED_SHARE = 50
 _RANKS_ABREAST = 4
-_FULL_SHARE_OF_PEAK = 0.4  # About what a step reaches on a GPU that never waits.
+_FULL_SHARE_OF_PEAK = 0.3  # What a step is assumed to reach on a GPU that never waits.
 
 
 def timer_means(ranks: Sequence[RankTime]) -> dict[str, float]:
@@ -138,16 +138,13 @@ def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
     # Waiting for launches swells every phase on the device, but for the wait for data.
     if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):
         rank = ranks[-slowest]
-        idleness = (
-            _FULL_SHARE_OF_PEAK
-            * rank["peak_flops_per_second"]
-            / (rank["flops_per_second"] or math.inf)
-        )
+        reached = rank["flops_per_second"] / rank["peak_flops_per_second"]
+        growth = _FULL_SHARE_OF_PEAK / (reached or math.inf)
         return "launches", (
             f"Bottleneck: the GPU of rank {-slowest} waits for the host's launches in "
             f"{starved:.0f}% of the passes: give each pass more audio, with a higher "
             "optim.batch_seconds (or batch_size) and optim.max_seconds_per_rank=auto."
-            f"{_fuller_batch(ranks, idleness)}"
+            f"{_fuller_batch(ranks, growth)}"
         )
     if share >= _NOTABLE_SHARE:
         doing, advice = _ADVICE[phase]

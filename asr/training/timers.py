@@ -101,7 +101,6 @@ class Timers:
             self._forward_end = end
         elif name == "crit_fwd" and self._forward_end is not None:
             self._passes += 1
-            self._starved_passes += self._device.type == "cuda" and device.has_reached(
-                self._forward_end
-            )
+            if self._device.type == "cuda":
+                self._starved_passes += device.has_reached(self._forward_end)
             self._forward_end = None

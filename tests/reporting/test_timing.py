@@ -34,7 +34,7 @@ FED = {"seconds_a_step": 600, "flops_per_second": 1e14, "peak_flops_per_second":
 @pytest.mark.parametrize(
     ("one", "seconds"),
     [
-        (rank(bwd=60) | {"starved_share": 90}, 31000),  # From 12.5% of the peak to 40%.
+        (rank(bwd=60) | {"starved_share": 90}, 23000),  # From 12.5% of the peak to 30%.
         (rank(bwd=25, wait=50), 29000),  # A backward pass three times as long hides the exchange.
         (rank(bwd=50, optim=20), 46000),  # 80 ms of passes must become 380 beside 20 of updating.
     ],

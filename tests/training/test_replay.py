@@ -155,7 +155,10 @@ def pretrained(folder, family, **keys):
 
 
 KINDS = {
-    "tds with asg": lambda _: ["criterion_type=asg"],
+    "tds with asg": lambda _: [
+        "criterion_type=asg",
+        'data.augment={"time_masks":0,"frequency_masks":0}',
+    ],
     "transducer": lambda _: ["criterion_type=transducer", 'criterion={"ngram":2}'],
     "two views": lambda _: [*CHANGING, "data.augment.consistency_weight=0.2"],
     "fp16": lambda _: [*CHANGING, "optim.optimizer=muon", "optim.precision=fp16"],

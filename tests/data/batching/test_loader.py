@@ -17,14 +17,18 @@ from asr.system.config import load_config
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("speeds", [[1.0], [0.9, 1.1]])
+@pytest.mark.parametrize(
+    ("speeds", "forks"),
+    [([1.0], True), ([0.9, 1.1], True), pytest.param([1.0], False, marks=pytest.mark.slow)],
+)
 def test_workers_give_the_ranks_own_batches_over_epochs_and_after_an_interruption(
-    corpus, open_data, project, speeds
+    corpus, open_data, project, monkeypatch, speeds, forks
 ):
+    monkeypatch.setattr("asr.data.batching.worker.FORKS", forks)
     data, config = open_data(corpus, augment={"speeds": speeds}), load_config(project.config)
     epochs = [plan_updates(data, config, epoch) for epoch in range(3)]
     wanted = [updates[number][0] for updates, number in turns_of(epochs, first=2)]
-    with contextlib.closing(Loader(epochs[0], 3, CPU)) as loader:
+    with contextlib.closing(Loader(epochs[0], 3 if forks else 1, CPU)) as loader:
         with contextlib.closing(loader.load(turns_of(epochs[::-1]))) as abandoned:
             next(abandoned)
         found = [batch for (batch,) in loader.load(turns_of(epochs, first=2))]
