@@ -17,6 +17,10 @@ from asr.system.config import load_config
 CPU = torch.device("cpu")
 
 
+def children():
+    return {process.pid for process in multiprocessing.active_children()}
+
+
 @pytest.mark.parametrize(
     ("speeds", "forks"),
     [([1.0], True), ([0.9, 1.1], True), pytest.param([1.0], False, marks=pytest.mark.slow)],
@@ -27,12 +31,13 @@ def test_workers_give_the_ranks_own_batches_over_epochs_and_after_an_interruptio
     monkeypatch.setattr("asr.data.batching.worker.FORKS", forks)
     data, config = open_data(corpus, augment={"speeds": speeds}), load_config(project.config)
     epochs = [plan_updates(data, config, epoch) for epoch in range(3)]
+    others = children()
     wanted = [updates[number][0] for updates, number in turns_of(epochs, first=2)]
     with contextlib.closing(Loader(epochs[0], 3 if forks else 1, CPU)) as loader:
         with contextlib.closing(loader.load(turns_of(epochs[::-1]))) as abandoned:
             next(abandoned)
         found = [batch for (batch,) in loader.load(turns_of(epochs, first=2))]
-    assert len(found) == 3 * 5 - 2 and not multiprocessing.active_children()
+    assert len(found) == 3 * 5 - 2 and children() <= others
     for batch, expected in zip(found, wanted):
         assert batch.inputs.dtype == (torch.int16 if speeds == [1.0] else torch.float32)
         assert batch.ids == expected.ids and batch.masks.equal(expected.masks)
@@ -67,10 +72,12 @@ def test_a_run_starts_each_splits_workers_once_and_leaves_none_behind(project):
     spy = (
         "print('workers', *sorted(p.pid for p in __import__('multiprocessing').active_children()))"
     )
+    others = children()
     settings = ["data.num_workers=2", "optim.epochs=3", "evaluation.every_steps=3"]
     output = project.train(project.callback("on_epoch_end", spy), *settings)
-    seen = [line.split()[1:] for line in output.splitlines() if line.startswith("workers")]
+    lines = [line.split()[1:] for line in output.splitlines() if line.startswith("workers")]
+    seen = [set(map(int, pids)) - others for pids in lines]
     assert len(seen) == 3 and len(seen[0]) == 4 and seen[0] == seen[1] == seen[2]
-    assert not multiprocessing.active_children()
+    assert children() <= others
     project.train(*settings[1:], run="alone")
     project.assert_same_weights("run", "alone")
