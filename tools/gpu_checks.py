@@ -1,7 +1,7 @@
 """Short training runs on a GPU, each held to the losses of the same run on a CPU in float32.
 
 Dropout stays on, since an utterance's masks are the same on any device and any number of ranks.
-The runs use CUDA graphs wherever their model allows.
+The small models' runs use CUDA graphs wherever they can.
 """
 
 import contextlib
