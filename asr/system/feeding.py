@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import torch
+
 from asr.config import DataConfig
 from asr.data.audio import RETRY_SECONDS
 from asr.data.batching.batch import Batch
@@ -105,7 +107,9 @@ class Feeding:
     ) -> Iterator[Feeder]:
         """The micro-batches of these epochs of one split, from update `first` of the first on."""
         rounded = device.pads_to_few_shapes(self._group.device, system.dtype)
-        pack = functools.partial(system.pack, rounded=rounded and training)
+        # Criteria compute in float32, where a CPU gains nothing from few shapes.
+        rounds_targets = training and device.pads_to_few_shapes(self._group.device, torch.float32)
+        pack = functools.partial(system.pack, rounded=rounds_targets)
         epochs = (replace(updates, rounded=rounded, pack=pack) for updates in epochs)
         start = next(epochs)
         turns, to_load = itertools.tee(turns_of(itertools.chain([start], epochs), first))
