@@ -221,7 +221,7 @@ class Checks:
 
     def _recogniser(self) -> str:
         run = self._train([*self._flags("streaming conformer"), "optim.epochs=25"])
-        clips = sorted(map(str, (self.folder / "digits/test").glob("*.wav")))[:20]
+        clips = sorted(map(str, (self.folder / "digits/validation").glob("*.wav")))[:20]
         output = self.python("-c", _RECOGNISE, str(run), self.device, *clips)
         ours, on_cpu = json.loads(output.splitlines()[-1])
         if ours != on_cpu or not any(ours):
