@@ -32,12 +32,14 @@ _RESULTS_SECONDS, _ALL_SECONDS = 270, 470
 class Report:
     def __init__(self) -> None:
         self.started = time.monotonic()
-        self.verdicts: Counter[str] = Counter()
         self.lines: list[dict[str, str]] = []
         self.figures: list[Figure] = []
 
+    @property
+    def verdicts(self) -> Counter[str]:
+        return Counter(line["verdict"] for line in self.lines)
+
     def say(self, verdict: str, name: str, detail: str) -> None:
-        self.verdicts[verdict] += 1
         self.lines.append({"verdict": verdict, "name": name, "detail": detail})
         sys.stdout.write(
             f"{time.monotonic() - self.started:4.0f} s  {verdict:10} {name}: {detail}\n"

@@ -17,7 +17,7 @@ from asr.data.batching.batch import Batch
 
 Mark = float | torch.cuda.Event
 
-_MOST_WORKERS = 48  # They decode Opus, the slowest format, about as fast as an H100 trains.
+_MOST_WORKERS = 48  # Enough for well over 20,000 times real time on Opus, the slowest format.
 _PASSES_AHEAD = 2  # Each pass that the host has queued holds a batch in the device's memory.
 
 

@@ -79,8 +79,7 @@ class Strategy:
 
     def announce_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Tell DDP that such a pass has added these gradients, so that it starts their exchange."""
-        if self.group.is_connected:
-            _NoGradient.apply(*parameters).backward(torch.empty(0))
+        _NoGradient.apply(*parameters).backward(torch.empty(0))
 
     def zero_grad(self) -> None:
         if self._keeps_gradients:

@@ -47,7 +47,7 @@ class Updates:
         return -(-len(self.plan) // self.accumulate)
 
     def __getitem__(self, update: int) -> list[Batch]:
-        return self.load(self.request(update, RowGroups()))
+        return self.load(Request(self.epoch, self.positions(update), {}))
 
     def request(self, update: int, row_groups: RowGroups) -> Request:
         """The rank reads row groups itself, or each of its workers would read them again."""
