@@ -64,6 +64,8 @@ class AugmentConfig(Section):
     """The chance that an utterance gets a stretch of silence or noise before or after it."""
     pause_seconds: Annotated[float, Field(gt=0, le=600)] = 4.0
     """The longest such stretch."""
+    join_probability: Share = 0.0
+    """The chance that an utterance is joined end to end with others, with or without a pause."""
 
 
 class CorpusConfig(Section):

@@ -1,7 +1,7 @@
 """The updates of an epoch of training, or of an evaluation, as a config asks for them."""
 
 from asr.config import Config
-from asr.data.batching.examples import Examples
+from asr.data.batching.examples import CorpusExamples, Examples
 from asr.data.batching.plan import plan_epoch
 from asr.data.batching.updates import Updates
 from asr.data.dataset import Data
@@ -16,7 +16,8 @@ def plan_updates(
 ) -> Updates:
     optim, overfit, examples = config.optim, config.debug.overfit, training_examples(data, config)
     epoch = 0 if overfit else epoch
-    seconds = examples.seconds(epoch)
+    joins = examples.joins(epoch) if isinstance(examples, CorpusExamples) else None
+    seconds = joins.seconds if joins else examples.seconds(epoch)
     plan = plan_epoch(
         seconds,
         optim.batch_size,
@@ -28,8 +29,9 @@ def plan_updates(
         config.data.fill_batches,
         examples.copies,
         examples.row_groups,
+        joins.is_first if joins else None,
     )
-    sharing = rank, num_ranks, _limit(config), optim.accumulate
+    sharing = rank, num_ranks, _limit(config), optim.accumulate, joins
     return Updates(examples, data.frontend, plan.first(overfit), seconds, epoch, *sharing)
 
 

@@ -101,9 +101,10 @@ class Meter:
                 text = self._to_words(self._criterion.unpack(best_path))
             position, reference = batch.positions[row], batch.references[row]
             self._count(ScoredUtterance(position, identifier, reference, text, nbest))
+            counts.utterances += batch.num_utterances[row] - 1
             loss = float(losses[row])
             if not fits[row]:
-                counts.too_long += 1
+                counts.too_long += batch.num_utterances[row]
                 tally.too_long.append(identifier)
             elif math.isfinite(loss) or not self._training:
                 counts.add_loss(loss, {name: float(term[row]) for name, term in terms.items()})

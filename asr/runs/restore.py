@@ -263,6 +263,7 @@ def describe(config: Config, data: Data) -> State:
             *(["filled"] if spans_shards else []),
             *(["in windows"] if spans_shards and examples.row_groups is not None else []),
             *(["varied"] if examples.copies else []),
+            *(["joined", joining] if (joining := config.data.augment.join_probability) else []),
         ],
         "audio": _count_audio(config, data),
     }

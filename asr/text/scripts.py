@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from asr.text.tags import TAG
 
@@ -16,6 +16,7 @@ _SPACELESS = re.compile(
     "\uff01\uff0c\uff1a\uff1b\uff1f"  # Full-width punctuation
     "]"
 )
+_SPACELESS_STRETCH = re.compile(f"{_SPACELESS.pattern}(?: ?{_SPACELESS.pattern})*")
 # Thai and Lao vowels that are written before their consonant, and Khmer's and Myanmar's signs that
 # stack the next consonant below this one.
 _JOINS_THE_NEXT = frozenset("เแโใไເແໂໃໄ\u17d2\u1039")
@@ -32,6 +33,21 @@ def is_spaceless(character: str) -> bool:
 def joins_without_space(before: str, after: str) -> bool:
     """Whether a script without spaces stands on both sides of a join."""
     return is_spaceless(before[-1:]) and is_spaceless(after[:1])
+
+
+def join_texts(texts: Sequence[str], has_spaces: bool = True) -> str:
+    """Join transcripts with a space, except inside text that is written without spaces."""
+    joined = ""
+    for text in filter(None, texts):
+        runs_on = joins_without_space(joined, text) and not is_cut_into_words([joined[-80:], text])
+        joined += f" {text}" if joined and has_spaces and not runs_on else text
+    return joined
+
+
+def is_cut_into_words(texts: Iterable[str]) -> bool:
+    """Whether spaces part the words in those stretches that are in a script without spaces."""
+    stretches = [stretch for text in texts for stretch in _SPACELESS_STRETCH.findall(text)]
+    return bool(stretches) and has_words(stretches)
 
 
 def split_units(word: str) -> list[str]:

@@ -55,6 +55,7 @@ class Batch:
         self.ids = [row.id for row in rows]
         self.positions = [row.position for row in rows]
         self.references = [row.reference for row in rows]
+        self.num_utterances = [row.num_utterances for row in rows]
         self.seconds = sum(row.seconds for row in rows)
         self._targets = [row.target.numpy() for row in rows] or [torch.zeros(1).long().numpy()]
 

@@ -2,7 +2,8 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 from asr.config import DataConfig
 from asr.data import audio
 from asr.data.audio.parquet import RowGroups
+from asr.data.batching.joins import Follower, Joins, draw_joins
+from asr.data.batching.shapes import window_seconds_for
 from asr.data.corpus.corpus import Corpus
 from asr.data.features.augment import (
     MaskBounds,
@@ -28,7 +31,8 @@ from asr.data.features.frontend import Frontend, Stage
 from asr.data.utterance import Utterance
 from asr.support.errors import InputError
 from asr.support.files import file_state
-from asr.text import Preprocessor
+from asr.text import WORDSEP, Preprocessor
+from asr.text.scripts import join_texts
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Example:
     second_masks: list[MaskBounds] | None = None  # Those of a second view, if it has one.
     error: str | None = None  # Why it has no inputs.
     is_absent: bool = False  # Whether the storage failed to deliver audio that it had at the start.
+    num_utterances: int = 1  # More in a join.
 
 
 class Copies(NamedTuple):
@@ -88,6 +93,16 @@ class Examples(Protocol):
         """Changes when the utterance's audio does."""
 
 
+class _Draw(NamedTuple):
+    """The utterance at a place, and its augmentation in one epoch."""
+
+    position: int
+    utterance: Utterance
+    rng: random.Random | None
+    speed_index: int
+    pause_seconds: float
+
+
 class CorpusExamples:
     """Examples from utterances. With a seed they are augmented."""
 
@@ -130,6 +145,16 @@ class CorpusExamples:
         speeds = np.array(self._speeds)[self._draw_speeds(self._keys, epoch)]
         return seconds / speeds + self._draw_pauses(self._keys, epoch)
 
+    def joins(self, epoch: int) -> Joins | None:
+        """The joins of this epoch, or None if utterances are not joined."""
+        if self.seed is None or not (probability := self.config.augment.join_probability):
+            return None
+        kinds = [kind for kind in (self.shards, self.weights) if kind is not None]
+        longest = window_seconds_for(float(self.corpus.seconds.max()))
+        longest = min(longest, self.config.max_duration or math.inf)
+        rng = random.Random(f"{self.seed}/{epoch}/joins")
+        return draw_joins(self._keys, self.seconds(epoch), kinds, probability, longest, rng)
+
     def _draw_pauses(self, keys: ndarray, epoch: int) -> ndarray:
         if self.seed is None or not self.config.augment.pause_probability:
             return np.zeros(1)
@@ -161,64 +186,110 @@ class CorpusExamples:
             return None
 
     def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
-        key, copy = self._keys[position : position + 1], 0
+        draw = self._draw(position, epoch)
+        example = self.labelled(draw.position, draw.utterance, draw.rng)
+        rows = None
+        if self.cache and not draw.pause_seconds:
+            rows = self.cache.get(draw.position, draw.speed_index)
+        if rows is not None:
+            example.inputs, example.num_frames = rows, len(rows)
+            example.seconds = (draw.utterance.seconds or 0) / self._speeds[draw.speed_index]
+        else:
+            try:
+                self._fill_inputs(example, self._samples(draw, content), draw.rng)
+            except audio.AudioError as error:
+                return failed(example, draw.utterance, error)
+        return self._with_masks(example, draw.rng)
+
+    def load_joined(
+        self,
+        position: int,
+        followers: Sequence[Follower],
+        epoch: int,
+        contents: Mapping[int, bytes | None],
+    ) -> list[Example]:
+        """The joined example, and after it an example for each utterance that cannot be read."""
+        draws, clips, pauses, failures = [], [], [], []
+        for place, pause_seconds in [(position, 0.0), *followers]:
+            draw = self._draw(place, epoch)
+            try:
+                clips.append(self._samples(draw, contents.get(place)))
+            except audio.AudioError as error:
+                example = self.labelled(draw.position, draw.utterance)
+                failures.append(failed(example, draw.utterance, error))
+            else:
+                draws.append(draw)
+                pauses.append(pause_seconds)
+        if not draws:
+            return failures
+        utterances, rng = [draw.utterance for draw in draws], draws[0].rng
+        assert rng
+        has_spaces = WORDSEP in self.preprocessor.producible
+        text = join_texts([utterance.text for utterance in utterances], has_spaces)
+        name = "+".join(utterance.id for utterance in utterances)
+        example = self.labelled(draws[0].position, utterances[0]._replace(id=name, text=text), rng)
+        example.num_utterances = len(draws)
+        try:
+            self._fill_inputs(example, self._noise.join(clips, pauses, rng), rng)
+        except audio.AudioError as error:  # A recording of noise could not be read.
+            return [failed(example, utterances[0], error), *failures]
+        return [self._with_masks(example, rng), *failures]
+
+    def labelled(
+        self, position: int, utterance: Utterance, rng: random.Random | None = None
+    ) -> Example:
+        """An example with the utterance's reference and target, and no inputs yet."""
+        preprocessor, exponent = self.preprocessor, self.config.subword_sampling
+        units = preprocessor.spell(utterance.text, (exponent, rng) if rng and exponent else None)
+        reference = preprocessor.reference(utterance.text)
+        return Example(position, utterance.id, reference, preprocessor.encode(units))
+
+    def _draw(self, place: int, epoch: int) -> _Draw:
+        key, position, copy = self._keys[place : place + 1], place, 0
         if self.copies:
-            position, copy = int(self.copies.positions[position]), self.copies.numbers[position]
-        utterance, config = self.corpus[position], self.config
+            position, copy = int(self.copies.positions[place]), self.copies.numbers[place]
+        utterance = self.corpus[position]
         name = f"{utterance.id}/{copy}" if copy else utterance.id
         rng = None if self.seed is None else utterance_rng(self.seed, epoch, name)
-        sampling = (config.subword_sampling, rng) if rng and config.subword_sampling else None
-        target = self.preprocessor.encode(self.preprocessor.spell(utterance.text, sampling))
-        example = Example(
-            position, utterance.id, self.preprocessor.reference(utterance.text), target
-        )
-        try:
-            choice, pause = self._draw_speeds(key, epoch)[0], self._draw_pauses(key, epoch)[0]
-            self._fill_inputs(example, utterance, content, choice, float(pause), rng)
-        except audio.AudioError as error:
-            # Raised in a worker, it would reach the user inside a traceback.
-            example.error = f"{utterance.origin}: {error}"
-            example.is_absent = not _was_faulty(utterance) and (
-                error.is_absent or bool(audio.why_absent(utterance.audio))
-            )
-        if rng and not example.error:
-            shape = self.frontend.mask_shape(example.inputs, example.num_frames)
-            example.masks = draw_masks(config.augment, *shape, rng)
-            if config.augment.consistency_weight:
-                example.second_masks = draw_masks(config.augment, *shape, rng)
-        return example
+        speed_index, pause = self._draw_speeds(key, epoch)[0], self._draw_pauses(key, epoch)[0]
+        return _Draw(position, utterance, rng, speed_index, float(pause))
 
-    def _fill_inputs(
-        self,
-        example: Example,
-        utterance: Utterance,
-        content: bytes | None,
-        choice: int,
-        pause_seconds: float,
-        rng: random.Random | None,
-    ) -> None:
-        speed = self._speeds[choice]
-        rows = (
-            self.cache.get(example.position, choice) if self.cache and not pause_seconds else None
-        )
-        if rows is None:
-            samples = audio.load(utterance.audio, self.config.sample_rate, content)
-            samples = change_speed(samples, speed)
-            if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
-                message = "its audio was unreadable when the features were cached. Start again."
-                raise audio.AudioError(message, is_absent=True)
-            if rng and pause_seconds:
-                samples = self._noise.with_pause(samples, pause_seconds, rng)
-        if self.cache:
-            example.inputs = self.frontend.to_cache(samples).T.numpy() if rows is None else rows
-            example.num_frames = len(example.inputs)
-            example.seconds = (utterance.seconds or 0) / speed + pause_seconds
-            return
+    def _samples(self, draw: _Draw, content: bytes | None) -> ndarray:
+        samples = audio.load(draw.utterance.audio, self.config.sample_rate, content)
+        if self.stage is Stage.STATES:  # Only the process that prepares a job has the encoder.
+            message = "its audio was unreadable when the features were cached. Start again."
+            raise audio.AudioError(message, is_absent=True)
+        samples = change_speed(samples, self._speeds[draw.speed_index])
+        if draw.rng and draw.pause_seconds:
+            samples = self._noise.with_pause(samples, draw.pause_seconds, draw.rng)
+        return samples
+
+    def _fill_inputs(self, example: Example, samples: ndarray, rng: random.Random | None) -> None:
         if rng and self.config.augment.noise_probability:
             samples = self._noise.add(samples, rng)
         example.seconds = len(samples) / self.config.sample_rate
-        example.inputs = self.frontend.prepare(samples)
         example.num_frames = self.frontend.num_frames(len(samples))
+        if self.cache:
+            example.inputs = self.frontend.to_cache(samples).T.numpy()
+        else:
+            example.inputs = self.frontend.prepare(samples)
+
+    def _with_masks(self, example: Example, rng: random.Random | None) -> Example:
+        if rng:
+            augment = self.config.augment
+            shape = self.frontend.mask_shape(example.inputs, example.num_frames)
+            example.masks = draw_masks(augment, *shape, rng)
+            if augment.consistency_weight:
+                example.second_masks = draw_masks(augment, *shape, rng)
+        return example
+
+
+def failed(example: Example, utterance: Utterance, error: audio.AudioError) -> Example:
+    """The example with its error. Raised in a worker, that would reach the user in a traceback."""
+    is_absent = not _was_faulty(utterance) and (
+        error.is_absent or bool(audio.why_absent(utterance.audio))
+    )
+    return replace(example, error=f"{utterance.origin}: {error}", is_absent=is_absent)
 
 
 def _was_faulty(utterance: Utterance) -> bool:

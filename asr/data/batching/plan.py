@@ -55,6 +55,7 @@ def plan_epoch(
     fill: bool = True,
     copies: tuple[ndarray, ndarray] | None = None,
     row_groups: ndarray | None = None,
+    is_planned: ndarray | None = None,
 ) -> Plan:
     """Batches of similar length in random order.
 
@@ -62,12 +63,13 @@ def plan_epoch(
     `copies` has each place's utterance and which copy of it that is. The epoch is then dealt into
     rounds, each with at most one copy of an utterance, and each round is sorted by itself.
     With `row_groups`, the epoch passes through one window of them after another.
+    `is_planned` is False for each utterance that comes with another, in a join.
     """
     # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
     rng = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
-    members = np.arange(len(seconds))
+    members = np.arange(len(seconds)) if is_planned is None else np.flatnonzero(is_planned)
     if weights is not None:
-        counts = np.floor(weights + rng.random_sample(len(weights))).astype(int)
+        counts = np.floor(weights + rng.random_sample(len(weights))).astype(int)[members]
         members = np.repeat(members, counts) if counts.any() else members[:1]
     keys = -seconds[members] * rng.uniform(1 - _JITTER, 1 + _JITTER, len(members))
     rounds, num_rounds = np.zeros(len(members), int), 1

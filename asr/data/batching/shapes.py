@@ -13,6 +13,15 @@ def rounded_steps(count: int) -> int:
     return _round_up(count, significant_bits=4 if count < 128 else 5)
 
 
+def window_seconds_for(longest_seconds: float | None) -> float:
+    """The most audio that a model gets at once, given its longest training utterance, if known.
+
+    Longer recordings are recognised in windows of this length, and training joins utterances up
+    to it.
+    """
+    return min(max(1.5 * (longest_seconds or 16), 6), 40)
+
+
 def rounded_seconds(step_seconds: float, longest_seconds: float, rows: int) -> float:
     """The padded audio in a batch once both of its sizes are rounded."""
     steps = math.floor(longest_seconds / step_seconds) + 1

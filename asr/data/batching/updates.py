@@ -1,5 +1,6 @@
 """A rank's share of each update of an epoch."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,8 @@ from numpy import ndarray
 
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.batch import Batch, Packed
-from asr.data.batching.examples import Examples
+from asr.data.batching.examples import CorpusExamples, Example, Examples
+from asr.data.batching.joins import Follower, Joins
 from asr.data.batching.plan import Plan, share_out
 from asr.data.batching.shapes import rounded_seconds
 from asr.data.features.frontend import Frontend
@@ -25,6 +27,7 @@ class Request(NamedTuple):
     epoch: int
     positions: list[list[int]]  # The utterances of each micro-batch.
     contents: dict[int, bytes | None]  # The encoded audio that the rank has read, by position.
+    followers: dict[int, list[Follower]]  # The rest of each join, by its first position.
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Updates:
     num_ranks: int = 1
     max_seconds: float | None = None
     accumulate: int = 1
+    joins: Joins | None = None
     rounded: bool = False  # Whether batches are padded to one of a few shapes.
     pack: Callable[[Batch], Packed] | None = None
 
@@ -47,32 +51,44 @@ class Updates:
         return -(-len(self.plan) // self.accumulate)
 
     def __getitem__(self, update: int) -> list[Batch]:
-        return self.load(Request(self.epoch, self.positions(update), {}))
+        return self.load(self._request(update))
 
     def request(self, update: int, row_groups: RowGroups) -> Request:
         """The rank reads row groups itself, or each of its workers would read them again."""
-        examples, positions = self.examples, self.positions(update)
+        examples, request = self.examples, self._request(update)
         if examples.row_groups is None:
-            return Request(self.epoch, positions, {})
-        contents = {p: examples.content_of(p, row_groups) for part in positions for p in part}
+            return request
+        followers = (place for join in request.followers.values() for place, _ in join)
+        for position in itertools.chain(*request.positions, followers):
+            request.contents[position] = examples.content_of(position, row_groups)
         coming = range(len(self.plan))[(update + 1) * self.accumulate :][:_BATCHES_AHEAD]
         wanted = (examples.row_groups[self.plan[number]].tolist() for number in coming)
         row_groups.keep_only(set().union(*wanted))
-        return Request(self.epoch, positions, contents)
+        return request
+
+    def _request(self, update: int) -> Request:
+        positions, followers = self.positions(update), {}
+        if self.joins:
+            followers = {p: self.joins.followers(p) for part in positions for p in part}
+        return Request(self.epoch, positions, {}, followers)
 
     def load(self, request: Request, compact: bool = False) -> list[Batch]:
         """The request may be for any epoch of these examples."""
         batches = []
         for positions in request.positions:
-            rows = [
-                self.examples.load(p, request.epoch, request.contents.get(p)) for p in positions
-            ]
+            rows = [row for position in positions for row in self._rows(position, request)]
             batches.append(Batch(rows, self.frontend, self.examples.stage, self.rounded, compact))
         return self.packed(batches)
 
+    def _rows(self, position: int, request: Request) -> list[Example]:
+        if followers := request.followers.get(position):
+            assert isinstance(self.examples, CorpusExamples)
+            return self.examples.load_joined(position, followers, request.epoch, request.contents)
+        return [self.examples.load(position, request.epoch, request.contents.get(position))]
+
     def dummies(self, update: int) -> list[Batch]:
         """As many micro-batches as this update has, without an utterance."""
-        return self.load(Request(self.epoch, [[] for _ in self.positions(update)], {}))
+        return self.load(Request(self.epoch, [[] for _ in self.positions(update)], {}, {}))
 
     def packed(self, batches: list[Batch]) -> list[Batch]:
         for batch in batches:

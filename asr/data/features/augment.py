@@ -20,6 +20,8 @@ MaskBounds = tuple[int, int, int, int]
 _ZEROS_SHARE = 0.2  # Of pauses.
 _RECORDED_SHARE = 0.7  # Of the others, if there are recordings.
 _PAUSE_SNR_DB = (5, 50)
+_QUIETER_SHARE, _QUIETER_DB = 0.3, 35  # So many parts of a join are up to so much quieter.
+_CLICK_SHARE, _CLICK_SECONDS, _CLICK_SNR_DB = 0.15, 0.015, (-25, 0)
 
 
 def utterance_rng(seed: int, epoch: int, identifier: str) -> random.Random:
@@ -67,8 +69,13 @@ def draw_speeds(keys: ndarray, num_speeds: int, seed: int, epoch: int) -> ndarra
 
 def draw_pauses(keys: ndarray, config: AugmentConfig, seed: int, epoch: int) -> ndarray:
     """The seconds without speech that each utterance gains, drawn in the same way."""
-    shares = _draw_bits(keys, random.Random(f"{seed}/{epoch}")) / 2**31
+    shares = draw_shares(keys, random.Random(f"{seed}/{epoch}"))
     return (1 - shares / config.pause_probability).clip(min=0) * config.pause_seconds
+
+
+def draw_shares(keys: ndarray, rng: random.Random) -> ndarray:
+    """A number from 0 to 1 for each key."""
+    return _draw_bits(keys, rng) / 2**31
 
 
 def _draw_bits(keys: ndarray, rng: random.Random) -> ndarray:
@@ -84,7 +91,8 @@ class Noise:
     def __init__(self, config: AugmentConfig, sample_rate: int) -> None:
         self.config, self.sample_rate = config, sample_rate
         self.recordings: list[tuple[str, float]] = []
-        if config.noise_path and (config.noise_probability or config.pause_probability):
+        chances = config.noise_probability, config.pause_probability, config.join_probability
+        if config.noise_path and any(chances):
             found = sorted(Path(config.noise_path).rglob("[!.]*"))
             paths = [str(path) for path in found if path.suffix.lower() in audio.SUFFIXES]
             self.recordings = [(path, audio.probe(Audio(path)).seconds) for path in paths]
@@ -104,15 +112,33 @@ class Noise:
         return samples + _below(samples, noise, rng.uniform(*self.config.noise_snr_db))
 
     def with_pause(self, samples: ndarray, seconds: float, rng: random.Random) -> ndarray:
-        """Zeros, or noise from faint to nearly as loud as the speech, before it or after."""
-        size, kind = max(round(seconds * self.sample_rate), 1), rng.random()
-        if kind < _ZEROS_SHARE:
-            pause = np.zeros(size, np.float32)
-        else:
-            is_recorded = self.recordings and rng.random() < _RECORDED_SHARE
-            noise = self._recorded(size, rng) if is_recorded else _coloured(size, rng)
-            pause = _below(samples, noise, rng.uniform(*_PAUSE_SNR_DB))
+        """Add a pause before the speech or after it."""
+        pause = self._pause(samples, seconds, rng)
         return np.concatenate([pause, samples] if rng.random() < 0.5 else [samples, pause])
+
+    def join(self, clips: list[ndarray], pauses: list[float], rng: random.Random) -> ndarray:
+        """Put clips end to end, each after its pause, with the changes of level and the clicks
+        that long recordings have."""
+        parts = []
+        for clip, seconds in zip(clips, pauses):
+            if seconds:
+                parts.append(self._pause(clip, seconds, rng))
+            decibels = rng.uniform(0, _QUIETER_DB) if rng.random() < _QUIETER_SHARE else 0
+            parts.append(clip * np.float32(10 ** (-decibels / 20)))
+            if rng.random() < _CLICK_SHARE:
+                size = rng.randint(1, round(_CLICK_SECONDS * self.sample_rate))
+                click = _below(clip, _white(size, rng), rng.uniform(*_CLICK_SNR_DB))
+                parts[-1][-size:] += click[: len(clip)]
+        return np.concatenate(parts)
+
+    def _pause(self, speech: ndarray, seconds: float, rng: random.Random) -> ndarray:
+        """Zeros, or noise from faint to nearly as loud as the speech."""
+        size = max(round(seconds * self.sample_rate), 1)
+        if rng.random() < _ZEROS_SHARE:
+            return np.zeros(size, np.float32)
+        is_recorded = self.recordings and rng.random() < _RECORDED_SHARE
+        noise = self._recorded(size, rng) if is_recorded else _coloured(size, rng)
+        return _below(speech, noise, rng.uniform(*_PAUSE_SNR_DB))
 
     def _recorded(self, size: int, rng: random.Random) -> ndarray:
         path, seconds = rng.choice(self.recordings)

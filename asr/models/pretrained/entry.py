@@ -86,11 +86,12 @@ class PretrainedConfig(ModelEntry):
                 "data.cache_features keeps one layer of an encoder that stays frozen. Turn it off "
                 "to train the encoder or adapters in it, or to learn a weighted sum of its layers."
             )
-        if data.cache_features and data.augment.pause_probability:
-            raise InputError(
-                "Pauses are added to audio, and a cache of the encoder's states has none. Remove "
-                "data.augment.pause_probability, or set data.cache_features to false."
-            )
+        for key in ("pause_probability", "join_probability"):
+            if data.cache_features and getattr(data.augment, key):
+                raise InputError(
+                    f"data.augment.{key} changes the audio, and a cache of the encoder's states "
+                    "has none. Remove it, or set data.cache_features to false."
+                )
         return entry
 
     def raw_audio(self) -> RawAudio:
