@@ -1,6 +1,5 @@
 """Find the time of each word of a known text."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             transcript = recognizer.align(path, text, every_word=args.every_word)
             for omission in transcript.omissions():
                 log.warning(f"{path}: {omission}")
-            return TranscribedFile(path, transcript, audio.probe(Audio(path), math.inf).seconds)
+            return TranscribedFile(path, transcript, audio.probe(Audio(path)).seconds)
         except InputError as error:
             return error
 

@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--top", type=cli.at_least(1), default=50, help="shown on the page (default: %(default)s)"
     )
     parser.add_argument("--no_audio", action="store_true", help="leave the recordings off the page")
+    cli.add_route_flags(parser)
     cli.add_rank_flags(parser)
     args = parser.parse_args(argv)
     folder = cli.used_run(parser, args)
@@ -42,9 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.data.corpus.splits import EVERYTHING
     from asr.distributed.cluster import Cluster
     from asr.distributed.launcher import launch
+    from asr.evaluation.trained_job import RouteOptions
     from asr.runs.trust import open_config
 
     overrides = (overrides_for_other_data(args.data) if args.data else []) + args.override
+    overrides += cli.precision_overrides(args.precision)
     config = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
     options = AuditOptions(
         split=args.split or (EVERYTHING if args.data else "train"),
@@ -55,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         shown=args.top,
         with_audio=not args.no_audio,
         is_new_corpus=bool(args.data),
+        route=RouteOptions(args.window_seconds, args.vad),
     )
     return launch(AuditJob(config, folder, options), Cluster.from_flags(args))
 

@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="first calibrate word confidences on the validation split, and keep that in the run",
     )
     cli.add_chunk_flag(parser, "score as a stream with chunks of this length would hear it")
+    cli.add_route_flags(parser)
     searching = cli.add_beam_flags(parser)
     searching.add_argument(
         "--tune", action="store_true", help="first find the weights on the validation split"
@@ -45,11 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.distributed.cluster import Cluster
     from asr.distributed.launcher import launch
     from asr.evaluation.job import EvaluationJob
+    from asr.evaluation.trained_job import RouteOptions
 
     job = EvaluationJob.of_run(
         folder,
         args.config,
-        args.override + cli.beam_overrides(args),
+        args.override + cli.beam_overrides(args) + cli.precision_overrides(args.precision),
         args.trust_code,
         data=args.data,
         split=args.split,
@@ -61,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         hotwords=args.hotwords,
         chunk_seconds=args.chunk_seconds,
         output=args.output,
+        route=RouteOptions(args.window_seconds, args.vad),
     )
     return launch(job, Cluster.from_flags(args))
 

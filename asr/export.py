@@ -43,16 +43,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     _refuse_to_replace(output, folder, args.format, args.overwrite)
 
+    import torch
+
     from asr.config.load import overrides_for_other_data
     from asr.data.corpus.splits import EVERYTHING
-    from asr.inference.exports.base import SourceRun
-    from asr.inference.exports.job import export, speech_of
+    from asr.exports.base import SourceRun
+    from asr.exports.job import export
+    from asr.exports.speech import Speech
     from asr.inference.trained import load_system
     from asr.runs.trust import open_config
     from asr.system.streaming import hear_in_chunks
 
     config = open_config(folder, args.config, args.override, args.trust_code)
     system, preprocessor = load_system(folder, config, best=not args.load_last)
+    system.place_on(torch.device("cpu"))
     streams = args.chunk_seconds is not None or bool(system.model.chunking and not args.offline)
     if streams:
         hear_in_chunks(system.model, args.chunk_seconds)
@@ -62,11 +66,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     overrides = (overrides_for_other_data(args.data) if args.data else []) + args.override
     try:
         reading = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
-        speech = speech_of(source, reading, EVERYTHING if args.data else None)
+        speech = Speech(source, reading, EVERYTHING if args.data else None)
     except InputError as error:  # A run need not have its corpus.
         if args.data:
             raise
-        speech = []
+        speech = None
         if args.int8:
             log.warning(f"What int8 costs is not measured. Give speech as --data, since: {error}")
     print(export(source, args.format, args.int8, output, speech))

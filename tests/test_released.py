@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import asr
-from asr.data.audio.resampling import resample
+from asr.data.audio.resampling import resample, resample_blocks
 from asr.text import Preprocessor
 from tests.helpers import (
     ROOT,
@@ -46,6 +46,10 @@ def released(project, monkeypatch):
     alias. So it is given the samples that it had, and must then give the same results.
     """
     monkeypatch.setattr("asr.data.audio.resample", windowed_sinc)
+    monkeypatch.setattr(
+        "asr.inference.sources.resample_blocks",
+        lambda blocks, *rates: [windowed_sinc(np.concatenate(list(blocks)), *rates)],
+    )
     corpus = write_corpus(project.folder / "corpus", (17, 1, 4))
     (corpus / "validation.json").unlink()
     rows = read_rows(corpus / "train.json")
@@ -74,6 +78,7 @@ def test_a_released_run_scores_alike_and_continues_to_the_same_weights(project, 
 
 def test_a_released_run_continues_with_todays_resampling_too(project, released, monkeypatch):
     monkeypatch.setattr("asr.data.audio.resample", resample)
+    monkeypatch.setattr("asr.inference.sources.resample_blocks", resample_blocks)
     assert "starts again" not in project.train("--restore", released[1])
     assert project.epochs()[-1]["epoch"] == 3
     assert ids(project.evaluate()[1]) == ids(read_rows(HELD))

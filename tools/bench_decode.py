@@ -21,12 +21,13 @@ from flashlight.lib.text.dictionary import Dictionary
 
 from asr.config import Config
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import UtteranceScores
+from asr.decoding.decoder import Labels, UtteranceScores
 from asr.decoding.hotwords import as_written
 from asr.decoding.lm.loading import open_lm
 from asr.decoding.matching import spellable
+from asr.inference.route import Route
 from asr.inference.trained import load_system
-from asr.inference.window_encoder import WindowEmissions, WindowEncoder
+from asr.inference.window_encoder import Wanted
 from asr.runs import training_text
 from asr.runs.decoding.search import open_vocabulary
 from asr.runs.trust import open_config
@@ -96,8 +97,12 @@ def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> lis
     rows = [json.loads(line) for _, line in read_lines(manifest)]
     rows = random.Random(0).sample(rows, min(limit, len(rows)))
     started, files = time.perf_counter(), [manifest.parent / row["audio"] for row in rows]
-    windows = WindowEncoder(system, WHOLE_SECONDS).encode(files, None, None)
-    scores = [window.scores for window in windows if isinstance(window, WindowEmissions)]
+    route = Route(system, Labels.of(system.criterion, preprocessor.tokens), WHOLE_SECONDS)
+    scores = []
+    for decoded in route.run(map(route.cutter.source, files), 1, wanted=Wanted(scores=True)):
+        list(decoded)
+        assert decoded.whole and decoded.whole.passage.scores
+        scores.append(decoded.whole.passage.scores)
     model_seconds = time.perf_counter() - started
 
     def wer(decode: Run) -> float:

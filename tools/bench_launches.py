@@ -109,7 +109,7 @@ def replayed_launches(config: Config, num_tokens: int) -> list[str]:
         strategy = distribute(system, config, group, rules_for(system, config), 0, True)
         optimizer, timers = Optimizer(strategy, config.optim), Timers(group.device)
         pool: Any = PoolDouble()
-        step = Step(strategy, optimizer, Meter(system, str, True), timers, 0, pool)
+        step = Step(strategy, optimizer, Meter(system, str), timers, 0, pool)
         batch = _batch(system, num_tokens, rows=2, seconds=1)
         step.warm_up(batch)
         for update in range(1, 4):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from asr.criteria.base import Criterion, PathScores, collapse
+from asr.criteria.base import Criterion, PathScores
 from asr.criteria.inputs import checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
 from asr.criteria.lattice import Lattice, chain
@@ -65,10 +65,8 @@ class ASG(Criterion):
     def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
         return asg_loss(emissions, self.transitions, labels, lengths)
 
-    def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        lengths = checked_lengths(emissions, lengths)
-        paths = asg_viterbi(emissions, self.transitions, lengths)
-        return collapse(paths, lengths, self.garbage)
+    def best_paths(self, emissions: Tensor, lengths: Tensor) -> Tensor:
+        return asg_viterbi(emissions, self.transitions, lengths)
 
     def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
         # A constant for each frame changes no path's rank, and keeps the scores small.

@@ -65,7 +65,8 @@ class Criterion(nn.Module):
     def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Collapsed best paths, padded to [batch, frames], and their lengths, on the device."""
         lengths = checked_lengths(emissions, lengths)
-        return collapse(self.best_paths(emissions, lengths), lengths, self.silent)
+        silent = self.silent and self.silent % emissions.shape[-1]
+        return collapse(self.best_paths(emissions, lengths), lengths, silent)
 
     def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
         """What beam search and alignment score paths by."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr.criteria.base import Criterion, collapse
+from asr.criteria.base import Criterion
 from asr.criteria.inputs import checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
 
@@ -39,10 +39,9 @@ class CTC(Criterion):
             return self._pytorch_loss(emissions, labels, lengths)
         return ctc_loss(emissions, labels, lengths, self.blank)
 
-    def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        lengths = checked_lengths(emissions, lengths)
-        blank = _blank_index(self.blank, emissions)
-        return collapse(emissions.detach().argmax(-1), lengths, blank)
+    def best_paths(self, emissions: Tensor, lengths: Tensor) -> Tensor:
+        _blank_index(self.blank, emissions)
+        return emissions.detach().argmax(-1)
 
     def min_frames(self, target: Tensor) -> int:
         tokens = target.tolist()

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from asr.config import Config
-from asr.curation.suspicion import Suspicion, judge, ranking
+from asr.curation.suspicion import Judge, Suspicion, ranking
 from asr.data.audio.clips import clip_of
 from asr.data.batching.examples import CorpusExamples
 from asr.data.corpus.corpus import Corpus
 from asr.distributed.group import Group
 from asr.distributed.signals import StopRequest
-from asr.evaluation.trained_job import TrainedJob
+from asr.evaluation.trained_job import RouteOptions, TrainedJob
+from asr.inference.window_encoder import Wanted
 from asr.reporting.page.templates import fill
 from asr.support.errors import InputError
 from asr.support.files import as_json, refuse_to_replace, write_output, writing
@@ -33,6 +34,7 @@ class AuditOptions:
     shown: int
     with_audio: bool
     is_new_corpus: bool
+    route: RouteOptions
 
 
 class AuditJob(TrainedJob):
@@ -40,7 +42,7 @@ class AuditJob(TrainedJob):
         # What an earlier audit left out is judged anew.
         data = config.data.model_copy(update={"exclude": None})
         config = config.model_copy(update={"data": data})
-        super().__init__(config, folder, options.split, options.is_new_corpus)
+        super().__init__(config, folder, options.split, options.is_new_corpus, options.route)
         self.options = options
         stem = options.output.with_suffix("")
         self._page, self._list = Path(f"{stem}.html"), Path(f"{stem}.exclude.txt")
@@ -62,11 +64,12 @@ class AuditJob(TrainedJob):
     @torch.no_grad()
     def score(self, group: Group, stop: StopRequest) -> None:
         system, scorer = self.system_and_scorer(group, stop)
-        found: list[Suspicion] = []
+        judge = Judge(system.criterion, self.data.preprocessor)
+        plan, wanted = scorer.plan(self.split), Wanted(scores=True, emissions=True)
         with group.watched():
-            for batch, output in scorer.passes(system, scorer.plan(self.split), "Auditing"):
-                found += judge(batch, output, system.criterion, self.data.preprocessor)
-            found = [suspicion for own in group.gather(found) for suspicion in own]
+            for example in scorer.decode(system, plan, judge.add, "Auditing", wanted=wanted):
+                judge.add_unreadable(example)
+            found = [suspicion for share in group.gather(judge.suspicions) for suspicion in share]
         if group.rank == 0:
             examples = self.data.examples(self.split)
             assert isinstance(examples, CorpusExamples)

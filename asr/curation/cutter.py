@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from asr.text.transcripts import Word
+from asr.text.scripts import parts_words
+from asr.text.transcripts import Word, join_words
 
 # A token's frames lie inside its sound, so an utterance takes in this much of each pause around it.
 _MARGIN_SECONDS = 0.5
 _LONGEST_PAUSE, _SHORT_SECONDS = 2.0, 4.0
+_INSIDE_WORD = 100.0  # The cost of a cut there.
 
 
 class Cut(NamedTuple):
@@ -19,17 +21,22 @@ class Cut(NamedTuple):
 
 def cut(
     words: Sequence[Word],
+    continues: Sequence[bool],
     sentence_ends: Sequence[bool],
     bounds: tuple[float, float],
     longest: float,
 ) -> list[Cut]:
-    """The cuts of least cost, within `bounds`. Only one word alone may exceed `longest`."""
+    """The cuts of least cost, within `bounds`. Only one word alone may exceed `longest`.
+
+    No cut comes before a word that `continues` the one before it, unless `longest` forces that.
+    """
     middles = [(one.end + other.start) / 2 for one, other in zip(words, words[1:])]  # noqa: RUF007
     limits = [bounds[0], *middles, bounds[1]]
     starts = [max(word.start - _MARGIN_SECONDS, at) for word, at in zip(words, limits)]
     ends = [min(word.end + _MARGIN_SECONDS, at) for word, at in zip(words, limits[1:])]
     pauses = [other.start - one.end for one, other in zip(words, words[1:])]  # noqa: RUF007
     openings = [0.0, *map(_cost_of_cutting, pauses, sentence_ends)]
+    openings = [cost + _INSIDE_WORD * inside for cost, inside in zip(openings, continues)]
     costs, firsts = [0.0], [0]  # Of cutting the first so many words, and where the last cut starts.
     for last in range(len(words)):
         best, choice = math.inf, last
@@ -49,6 +56,12 @@ def cut(
         cuts.append(Cut(slice(first, end), round(starts[first], 3), round(ends[end - 1], 3)))
         end = first
     return cuts[::-1]
+
+
+def inside_words(words: Sequence[Word], spaced: Sequence[bool]) -> list[bool]:
+    """Which characters of a script without spaces continue a word, if the text marks its words."""
+    marks_words = parts_words(join_words(words, spaced))
+    return [marks_words and not has_space for has_space in spaced]
 
 
 def _cost_of_cutting(pause: float, ends_sentence: bool) -> float:

@@ -1,27 +1,27 @@
 """Let a model write the texts of recordings that have none."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy import ndarray
-
-from asr.curation.cutter import cut
+from asr.curation.cutter import cut, inside_words
 from asr.curation.journal import PartResult
 from asr.curation.manifest_job import Counts, ManifestJob, ManifestOptions, Part
-from asr.data import audio
 from asr.data.hashing import digest
-from asr.data.utterance import Audio
 from asr.inference.recognizer import Recognizer
+from asr.inference.sources import WindowSource
 from asr.support.errors import InputError
 from asr.support.files import read_text
 from asr.text.transcripts import Transcript, join_words
 
-PART_SECONDS = 300  # About the most that a kill costs a rank.
-# Two parts meet in the quietest stretch of this length, within reach of an even division.
-_QUIET_SECONDS, _REACH_SECONDS = 0.3, 10
+# A long recording is done in parts of about this length. Each part runs two windows of its
+# neighbours too, and is the most that a kill costs.
+PART_SECONDS = 1200
+_GROUP_SECONDS = 300  # Short recordings reach the journal together.
+_FEWEST_WINDOWS = 2  # In a part.
+_STORED_PART_SECONDS = 300  # Of the parts in a journal from release dee7fc2.
 
 
 class LabelJob(ManifestJob):
@@ -37,54 +37,68 @@ class LabelJob(ManifestJob):
     def check(self, recognizer: Recognizer) -> None:
         recognizer.transcribe_many([], hotwords=self._hotwords)
 
-    def parts_of(self, whole: Part) -> list[Part]:
-        count = math.ceil(whole.seconds / PART_SECONDS)
-        keys = (digest(whole.key, number, count) for number in range(count))
-        return [whole._replace(key=key, number=n, num_parts=count) for n, key in enumerate(keys)]
+    def split(self, whole: Part, done: Container[str]) -> list[Part]:
+        stored = _parts(whole, math.ceil(whole.seconds / _STORED_PART_SECONDS))
+        if all(part.key in done for part in stored):
+            return stored
+        most = self._num_windows(whole) // _FEWEST_WINDOWS
+        count = max(min(math.ceil(whole.seconds / PART_SECONDS), most), 1)
+        return _parts(whole._replace(key=digest(whole.key, "in windows")), count)
 
     def grouped(self, parts: list[Part]) -> list[list[Part]]:
-        """Short recordings share batches. The ranks have no say in which."""
         groups: list[list[Part]] = []
         seconds = math.inf
         for part in parts:
-            if (seconds := seconds + part.seconds / part.num_parts) > PART_SECONDS:
+            if (seconds := seconds + part.seconds / part.num_parts) > min(
+                _GROUP_SECONDS, PART_SECONDS
+            ):
                 groups.append([])
                 seconds = part.seconds / part.num_parts
             groups[-1].append(part)
         return groups
 
-    def work(self, recognizer: Recognizer, parts: list[Part]) -> list[PartResult | InputError]:
-        rate, loaded = recognizer.sample_rate, {}
-        results: dict[Part, PartResult | InputError] = {}
-        for part in parts:
-            try:
-                loaded[part] = _load(part, rate)
-            except InputError as error:
-                results[part] = error
-        recordings = (samples for _, samples in loaded.values())
-        transcripts = recognizer.transcribe_many(recordings, rate, self._hotwords)
-        for (part, (start, samples)), transcript in zip(loaded.items(), transcripts):
-            if isinstance(transcript, InputError):
-                results[part] = transcript
+    def work(
+        self, recognizer: Recognizer, parts: Iterator[Part]
+    ) -> Iterator[PartResult | InputError]:
+        parts, ahead = itertools.tee(parts)
+        sources = (self._source(recognizer, part) for part in ahead)
+        for outcome, part in zip(recognizer.transcribe_sources(sources, self._hotwords), parts):
+            if isinstance(outcome, InputError):
+                yield outcome
                 continue
-            rows = list(self._rows(transcript, start, len(samples) / rate))
-            wordless = len(samples) / rate - sum(row["duration"] for row in rows)
-            results[part] = PartResult(rows, {"wordless": wordless}, [])
-        return [results[part] for part in parts]
+            transcript, (start, end) = outcome
+            bounds = start, min(end, part.seconds)
+            rows = list(self._rows(transcript, bounds))
+            wordless = bounds[1] - start - sum(row["duration"] for row in rows)
+            yield PartResult(rows, {"wordless": wordless}, [])
+
+    def _num_windows(self, part: Part) -> int:
+        """The windows that lie well inside the recording."""
+        grid = self.grid
+        return int((part.seconds - grid.window_seconds) / (grid.hop_frames * grid.frame_seconds))
+
+    def _source(self, recognizer: Recognizer, part: Part) -> WindowSource:
+        """A part's windows are those of the whole recording, so its words are too."""
+        count = self._num_windows(part)
+        first, stop = (count * n // part.num_parts for n in (part.number, part.number + 1))
+        is_last = part.number + 1 == part.num_parts
+        windows = recognizer.cutter.some_windows(part.path, first, None if is_last else stop)
+        return WindowSource(windows, part.seconds / part.num_parts)
 
     def _rows(
-        self, transcript: Transcript, offset: float, seconds: float
+        self, transcript: Transcript, bounds: tuple[float, float]
     ) -> Iterator[dict[str, Any]]:
-        words = transcript.words
+        words, spaced = transcript.words, transcript.spaced
         ends = [word.word[-1] in ".!?。！？" for word in words]
-        for own, start, end in cut(words, ends, (0, seconds), self.options.max_seconds):
-            sizes = [len(word.word) for word in words[own]]
-            score = np.average([word.confidence for word in words[own]], weights=sizes)
+        continues = inside_words(words, spaced)
+        for span, start, end in cut(words, continues, ends, bounds, self.options.max_seconds):
+            letters = sum(len(word.word) for word in words[span])
+            score = sum(len(word.word) * word.confidence for word in words[span]) / letters
             yield {
-                "offset": round(offset + start, 3),
+                "offset": start,
                 "duration": round(end - start, 3),
-                "text": join_words(words[own], transcript.spaced[own]),
-                "score": round(float(score), 4),
+                "text": join_words(words[span], spaced[span]),
+                "score": round(score, 4),
                 "labelled_by": "model",
             }
 
@@ -92,17 +106,6 @@ class LabelJob(ManifestJob):
         yield f"{max(counts['wordless'], 0):,.1f} s in which the model hears no word"
 
 
-def _load(part: Part, rate: int) -> tuple[float, ndarray]:
-    """The part's start in seconds, and its samples."""
-    start = _boundary(part, part.number) if part.number else 0.0
-    seconds = _boundary(part, part.number + 1) - start if part.number + 1 < part.num_parts else None
-    return start, audio.load(Audio(part.path, start, seconds), rate)
-
-
-def _boundary(part: Part, number: int) -> float:
-    """Where the part of this number starts. The ranks on both sides find the same."""
-    reach = min(_REACH_SECONDS, part.seconds / part.num_parts / 4)
-    earliest = round(part.seconds * number / part.num_parts - reach, 3)
-    samples, rate = audio.decode(Audio(part.path, earliest, 2 * reach))
-    energy, size = np.square(samples, dtype=float).cumsum(), round(_QUIET_SECONDS * rate)
-    return round(earliest + (int((energy[size:] - energy[:-size]).argmin()) + size / 2) / rate, 3)
+def _parts(whole: Part, count: int) -> list[Part]:
+    keys = (digest(whole.key, number, count) for number in range(count))
+    return [whole._replace(key=key, number=n, num_parts=count) for n, key in enumerate(keys)]

@@ -5,9 +5,8 @@ import collections
 import contextlib
 import functools
 import itertools
-import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -16,6 +15,7 @@ from asr.curation.journal import Journal, PartResult
 from asr.data import audio
 from asr.data.hashing import digest
 from asr.data.utterance import Audio, speaker_by_folder
+from asr.distributed.device import reader_threads
 from asr.distributed.group import Group
 from asr.distributed.signals import Stopped, StopRequest
 from asr.inference.recognizer import Recognizer
@@ -72,22 +72,27 @@ class ManifestJob:
         self._recognizer: Recognizer | None = None
         self._faults: list[str] = []
 
-    def parts_of(self, whole: Part) -> list[Part]:
-        raise NotImplementedError
+    def checked(self, whole: Part) -> Part:
+        """The recording with a key for all that its result depends on. Raise if it is unusable."""
+        return whole
+
+    def split(self, whole: Part, done: Container[str]) -> list[Part]:
+        """The parts of a recording, given the keys of those that the journal has."""
+        return [whole]
 
     def grouped(self, parts: list[Part]) -> list[list[Part]]:
         """What a rank takes at once."""
         return [[part] for part in parts]
 
-    def work(self, recognizer: Recognizer, parts: list[Part]) -> list[PartResult | InputError]:
+    def work(
+        self, recognizer: Recognizer, parts: Iterator[Part]
+    ) -> Iterator[PartResult | InputError]:
+        """Each part's result in order. It may take parts well before it gives their results."""
         raise NotImplementedError
 
     def left_out(self, counts: Counts) -> Iterator[str]:
         """What of the input became no utterance at all."""
         raise NotImplementedError
-
-    def note_progress(self, seconds: float) -> None:
-        """The model has come this far in the part at hand."""
 
     def settings(self) -> list[object]:
         return [self.task, self.options.max_seconds]
@@ -110,10 +115,12 @@ class ManifestJob:
         if not self._parts:
             raise self._error_for(self._faults)
         self._recognizer = self._load("cpu")
+        self.grid = self._recognizer.cutter.grid
         self.check(self._recognizer)
         self._fingerprint = self._recognizer.fingerprint()
         with self._journal.opened(digest(self._fingerprint, self.settings()), options.overwrite):
             done = self._journal.places()
+            self._parts = [part for whole in self._parts for part in self.split(whole, done)]
             groups = [[p for p in own if p.key not in done] for own in self.grouped(self._parts)]
             self._groups = list(filter(None, groups))
             if count := sum(part.key in done for part in self._parts):
@@ -128,26 +135,26 @@ class ManifestJob:
         top = Path(os.path.commonpath([Path(path).parent for path in files]))
         stems = collections.Counter(Path(path).with_suffix("") for path in files if Path(path).name)
 
-        def parts_of_file(path: str) -> list[Part] | InputError:
+        def part_for(path: str) -> Part | InputError:
             try:
                 check_is_file(path)
                 seconds, inside = (
-                    audio.probe(Audio(path), math.inf).seconds,
+                    audio.probe(Audio(path)).seconds,
                     Path(path).relative_to(top),
                 )
                 name = inside if stems[Path(path).with_suffix("")] > 1 else inside.with_suffix("")
                 speaker = speaker_by_folder(files[path])
                 key = digest(path, file_state(path)[:2])
-                return self.parts_of(Part(path, str(name), speaker, seconds, key))
+                return self.checked(Part(path, str(name), speaker, seconds, key))
             except InputError as error:
                 return error
 
         parts = []
-        for found in parallel_map(parts_of_file, files, len(files), "Opening the recordings"):
+        for found in parallel_map(part_for, files, len(files), "Opening the recordings"):
             if isinstance(found, InputError):
                 self._faults.append(str(found))
             else:
-                parts += found
+                parts.append(found)
         return parts
 
     def run(self, group: Group, stop: StopRequest) -> None:
@@ -157,17 +164,17 @@ class ManifestJob:
         if recognizer.fingerprint() != self._fingerprint:
             raise InputError(f"{self.options.run} has just changed. Use a copy of it.")
 
-        def get_on(seconds: float = 0.0) -> None:
+        def heartbeat() -> None:
             group.pulse.arrive()
-            self.note_progress(seconds)
             if stop.number:
                 raise Stopped(stop.number)
 
-        recognizer.call_before_each_batch(get_on)
+        recognizer.heartbeat = heartbeat
+        recognizer.num_workers = reader_threads(group.device, group.cores)
         faults: list[str] = []
         with group.watched():
             with contextlib.suppress(Stopped):
-                self._do_share(recognizer, group, get_on, faults)
+                self._do_share(recognizer, group, faults)
             if stop.number and group.store:  # The other ranks then take no more.
                 group.store.add("manifest/next", len(self._groups))
             ends = group.all_gather((stop.number, faults))
@@ -177,26 +184,27 @@ class ManifestJob:
         if group.rank == 0:
             self._finish(self._faults + sorted(fault for _, own in ends for fault in own))
 
-    def _do_share(
-        self, recognizer: Recognizer, group: Group, get_on: Callable[[], None], faults: list[str]
-    ) -> None:
-        """A rank takes the next group when it is free, so that none waits for a slow one."""
+    def _do_share(self, recognizer: Recognizer, group: Group, faults: list[str]) -> None:
+        """A rank takes the next group when it has room, so that none waits for a slow one."""
         take: Callable[[], int] = itertools.count(1).__next__
         if group.store:
             take = functools.partial(group.store.add, "manifest/next", 1)
-        own, total = take(), len(self._groups)
+        total = len(self._groups)
+        taken, ahead = itertools.tee(itertools.takewhile(total.__ge__, iter(take, None)))
+        results = self.work(recognizer, (part for n in ahead for part in self._groups[n - 1]))
+        mine = next(taken, None)
         for number in with_progress(range(1, total + 1), self.task, total, group.rank == 0):
-            if number == own:
-                get_on()
-                parts, done = self._groups[number - 1], {}
-                for part, result in zip(parts, self.work(recognizer, parts)):
+            if number == mine:
+                recognizer.heartbeat()
+                done = {}
+                for part, result in zip(self._groups[number - 1], results):
                     if isinstance(result, PartResult):
                         done[part.key] = result
                     else:
                         named = "" if part.path in str(result) else f"{part.path}: "
                         faults.append(f"{named}{result}")
                 self._journal.add(done)
-                own = take()
+                mine = next(taken, None)
 
     def _finish(self, faults: list[str]) -> None:
         options, counts = self.options, Counts(float)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asr.curation.cutter import cut
+from asr.curation.cutter import cut, inside_words
 from asr.curation.journal import PartResult
 from asr.curation.manifest_job import Counts, ManifestJob, ManifestOptions, Part
 from asr.data.hashing import digest
-from asr.inference.coverage import Stretch
+from asr.inference.alignment.coverage import Stretch
 from asr.inference.recognizer import Recognizer
 from asr.inference.recordings import read_known_text, text_beside
 from asr.support.errors import InputError
@@ -26,8 +26,6 @@ class SegmentJob(ManifestJob):
     def __init__(self, options: ManifestOptions, text: Path | None) -> None:
         super().__init__(options)
         self._text = text
-        self._part: Part | None = None
-        self._logged_at = 0.0
 
     def _text_of(self, part: Part) -> str:
         path = self._text or text_beside(part.path)
@@ -35,37 +33,45 @@ class SegmentJob(ManifestJob):
             raise InputError(f"{path} has no text. Write in it what {part.path} says.")
         return text
 
-    def parts_of(self, whole: Part) -> list[Part]:
-        return [whole._replace(key=digest(whole.key, self._text_of(whole)))]
+    def checked(self, whole: Part) -> Part:
+        return whole._replace(key=digest(whole.key, self._text_of(whole)))
 
-    def work(self, recognizer: Recognizer, parts: list[Part]) -> list[PartResult | InputError]:
-        (part,) = parts
-        self._part, self._logged_at = part, time.monotonic()
+    def work(
+        self, recognizer: Recognizer, parts: Iterator[Part]
+    ) -> Iterator[PartResult | InputError]:
+        return (self._segment(recognizer, part) for part in parts)
+
+    def _segment(self, recognizer: Recognizer, part: Part) -> PartResult | InputError:
+        logged_at = time.monotonic()
+
+        def log_progress(seconds: float) -> None:
+            nonlocal logged_at
+            if time.monotonic() - logged_at >= _LOG_SECONDS:
+                logged_at = time.monotonic()
+                log.info(f"{part.path}: {clock(seconds)} of {clock(part.seconds)}.")
+
         try:
-            alignment = recognizer.find_spoken(part.path, self._text_of(part))
+            alignment = recognizer.find_spoken(part.path, self._text_of(part), log_progress)
         except InputError as error:
-            return [error]
+            return error
         rows = [row for stretch in alignment.stretches for row in self._rows(stretch, part)]
         counts = {
             "untranscribed": sum(end - start for start, end in alignment.untranscribed),
             "unspoken": alignment.num_unspoken,
             "unspellable": len(alignment.unspellable),
         }
-        return [PartResult(rows, counts, list(alignment.omissions()))]
-
-    def note_progress(self, seconds: float) -> None:
-        if seconds and self._part and time.monotonic() - self._logged_at >= _LOG_SECONDS:
-            self._logged_at = time.monotonic()
-            log.info(f"{self._part.path}: {clock(seconds)} of {clock(self._part.seconds)}.")
+        return PartResult(rows, counts, list(alignment.omissions()))
 
     def _rows(self, stretch: Stretch, part: Part) -> Iterator[dict[str, Any]]:
         known = stretch.words
         words = [Word(word.text, *place) for word, place in zip(known, stretch.places)]
         earliest = max((stretch.after + words[0].start) / 2, 0)
         latest = min((words[-1].end + stretch.before) / 2, part.seconds)
-        ends = [word.ends_sentence for word in known]
-        for own, start, end in cut(words, ends, (earliest, latest), self.options.max_seconds):
-            text = join_words(words[own], [word.spaced for word in known[own]])
+        spaced, ends = [word.spaced for word in known], [word.ends_sentence for word in known]
+        bounds, longest = (earliest, latest), self.options.max_seconds
+        continues = [a or b for a, b in zip(stretch.continues, inside_words(words, spaced))]
+        for own, start, end in cut(words, continues, ends, bounds, longest):
+            text = join_words(words[own], spaced[own])
             yield {
                 "offset": start,
                 "duration": round(end - start, 3),

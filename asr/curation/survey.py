@@ -69,12 +69,17 @@ def _tags_in(splits: Splits, name: str) -> collections.Counter[str]:
 
 
 def _decode(utterance: Utterance) -> _Decoded:
+    digest, count, lowest, highest = hashlib.blake2b(digest_size=12), 0, np.inf, -np.inf
     try:
-        samples, rate = audio.decode(utterance.audio)
+        with audio.stream(utterance.audio) as (blocks, rate):
+            for block in blocks:
+                digest.update(block.tobytes())
+                count += len(block)
+                lowest, highest = block.min(initial=lowest), block.max(initial=highest)
     except audio.AudioError as error:
         return _Decoded(utterance, error)
-    digest = hashlib.blake2b(samples.tobytes(), digest_size=12).digest()
-    return _Decoded(utterance, None, len(samples) / rate, rate, np.ptp(samples) <= _SILENCE, digest)
+    is_silent = highest - lowest <= _SILENCE
+    return _Decoded(utterance, None, count / rate, rate, is_silent, digest.digest())
 
 
 class _Surveyor:
@@ -109,6 +114,8 @@ class _Surveyor:
             message = f"{utterance.audio.source} is silent here. Replace it or remove the entry."
             self._report("silent audio", utterance, message)
         measured = utterance._replace(seconds=decoded.seconds)
+        if split.name == "train" and (reason := target_fit.overlength(measured, self.data.config)):
+            self._report("overlong audio", utterance, f"{reason}.")
         if self.system and (reason := target_fit.misfit(measured, self.data, self.system)):
             self._report("target too long", utterance, f"{reason}. {target_fit.ADVICE}")
 

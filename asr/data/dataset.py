@@ -1,11 +1,13 @@
 """All the data of a job: its dataset module, preprocessor, front end and splits."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from asr.config import DataConfig
 from asr.data.batching.examples import CorpusExamples, Examples
+from asr.data.batching.shapes import LONGEST_WINDOW_SECONDS
 from asr.data.cache import cache_root
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.holdout import Holdout, Traces
@@ -150,9 +152,16 @@ class Data:
                 )
         self._check_alphabet(corpus, split, training)
         cache = None
-        if config.cache_features:
-            speeds = config.augment.speeds if training else [1.0]
-            cache = open_feature_cache(corpus, self.frontend, speeds, cache_root(config.cache_dir))
+        # Scoring reads the audio in any case, so only an encoder's states are worth a cache there.
+        if config.cache_features and (
+            split == "train" or self.frontend.cached_stage is Stage.STATES
+        ):
+            speeds, root = (
+                config.augment.speeds if training else [1.0],
+                cache_root(config.cache_dir),
+            )
+            longest = math.inf if split == "train" else LONGEST_WINDOW_SECONDS
+            cache = open_feature_cache(corpus, self.frontend, speeds, root, longest)
         seed = self.seed if training else None
         return CorpusExamples(corpus, self.preprocessor, self.frontend, config, seed, cache)
 

@@ -31,7 +31,7 @@ def plan_updates(
         examples.row_groups,
         joins.is_first if joins else None,
     )
-    sharing = rank, num_ranks, _limit(config), optim.accumulate, joins
+    sharing = rank, num_ranks, seconds_limit(config), optim.accumulate, joins
     return Updates(examples, data.frontend, plan.first(overfit), seconds, epoch, *sharing)
 
 
@@ -44,11 +44,10 @@ def plan_evaluation(
     limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
     fill, row_groups = config.data.fill_batches, examples.row_groups
     plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, fill=fill, row_groups=row_groups)
-    sharing = rank, num_ranks, _limit(config)
-    return Updates(examples, data.frontend, plan.first(limit), seconds, 0, *sharing)
+    return Updates(examples, data.frontend, plan.first(limit), seconds, 0, rank, num_ranks)
 
 
-def _limit(config: Config) -> float | None:
-    """The limit decides no batch, so a plan may be made before "auto" has its number."""
+def seconds_limit(config: Config) -> float | None:
+    """The most audio in a pass. It decides no batch, so a plan needs no number for "auto"."""
     limit = config.optim.max_seconds_per_rank
     return None if isinstance(limit, str) else limit

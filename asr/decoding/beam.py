@@ -13,12 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
 from asr.config import DecodeConfig
 from asr.criteria import Criterion
 from asr.decoding import frame_search
-from asr.decoding.decoder import Hypothesis, Labels, UtteranceScores, path_scores
+from asr.decoding.decoder import Hypothesis, Labels, UtteranceScores
 from asr.decoding.frame_search import NO_LABEL, Beam, Classes, Pruning, Scratch
 from asr.decoding.hotwords import Automaton, HotwordLists, build_automaton
 from asr.decoding.text_scores import HYPOTHESIS, Rules, Weights
@@ -42,7 +41,7 @@ class BeamSearch:
         segmented: bool = True,
     ) -> None:
         """`segmented` says whether spaces part the run's text into words."""
-        self.criterion, self.vocabulary, self.config = criterion, vocabulary, config
+        self.vocabulary, self.config = vocabulary, config
         self.labels, self.segmented = Labels.of(criterion, tokens), segmented
         self.classes = _classes(self.labels)
         self.hotwords: HotwordLists = {}
@@ -66,13 +65,8 @@ class BeamSearch:
         counts_its_units = bool(config.word_score) and not vocabulary.scores_words
         return bool(vocabulary.lm and (config.lm_weight or vocabulary.closed or counts_its_units))
 
-    def decode(
-        self, emissions: Tensor, lengths: Tensor, ids: Sequence[str] = ()
-    ) -> Iterator[list[Hypothesis]]:
-        return self.search_all(path_scores(self.criterion, emissions, lengths), ids)
-
     def search_all(
-        self, utterances: Sequence[UtteranceScores], ids: Sequence[str] = ()
+        self, utterances: Sequence[UtteranceScores], ids: Sequence[str | None] = ()
     ) -> Iterator[list[Hypothesis]]:
         """On as many threads as PyTorch has."""
         columns = (*zip(*utterances), ids or itertools.repeat(None)) if utterances else ((),)

@@ -1,47 +1,25 @@
-"""The one route from emissions to words, and the simplest decoder on it."""
+"""What a model's emissions become on the host: scores, paths, and the text that a path writes."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from numpy import ndarray
 from torch import Tensor
 
 from asr.criteria import Criterion
+from asr.decoding.alignment import best_states
 from asr.support.errors import InputError
+from asr.support.runs import run_starts
 from asr.text.normalise import as_words
 
 
 class Hypothesis(NamedTuple):
     text: str
-    score: float | None  # None if the decoder ranks no alternatives.
+    score: float
     path: list[int]  # The class of each frame, on a likely path that spells the text.
-    evidence: ndarray | None = None  # For the confidence of each word, if that is measured.
-
-
-class Decoder(Protocol):
-    def decode(
-        self, emissions: Tensor, lengths: Tensor, ids: Sequence[str] = ()
-    ) -> Iterator[list[Hypothesis]]:
-        """For each utterance of [batch, frames, classes], its hypotheses from the best down.
-
-        `ids` name the utterances, where each may have hotwords of its own.
-        """
-
-
-@dataclass(frozen=True)
-class BestPath:
-    criterion: Criterion
-    to_words: Callable[[list[int]], str]
-
-    def decode(
-        self, emissions: Tensor, lengths: Tensor, ids: Sequence[str] = ()
-    ) -> Iterator[list[Hypothesis]]:
-        paths = self.criterion.best_paths(emissions, lengths.to(emissions.device)).tolist()
-        for tokens, path, length in zip(self.criterion.viterbi(emissions, lengths), paths, lengths):
-            yield [Hypothesis(self.to_words(tokens.tolist()), None, path[:length])]
 
 
 class UtteranceScores(NamedTuple):
@@ -62,6 +40,23 @@ def path_scores(criterion: Criterion, emissions: Tensor, lengths: Tensor) -> lis
     return [UtteranceScores(row[:length].copy(), moves) for row, length in rows]
 
 
+def best_paths(criterion: Criterion, emissions: Tensor, lengths: Tensor) -> Tensor:
+    """The class of each frame, [batch, frames].
+
+    If a criterion of the user's has a `decode` of its own, this is the best path that spells what
+    it decodes.
+    """
+    paths = criterion.best_paths(emissions, lengths.to(emissions.device, non_blocking=True))
+    if type(criterion).decode is Criterion.decode:
+        return paths
+    paths, decoded = paths.cpu(), criterion.viterbi(emissions, lengths)
+    for path, tokens, scores in zip(paths, decoded, path_scores(criterion, emissions, lengths)):
+        lattice = Criterion.lattice(criterion, tokens)
+        if states := best_states(*scores, lattice):
+            path[: len(states)] = torch.from_numpy(lattice.labels[0, states])
+    return paths.to(emissions.device) % emissions.shape[2]
+
+
 @dataclass(frozen=True)
 class Labels:
     """What a criterion's classes mean."""
@@ -79,6 +74,10 @@ class Labels:
                 "set its `silent` to the class that stands for no token."
             )
         return cls(tokens, silent and silent % classes, criterion.num_replabels)
+
+    def collapse(self, path: ndarray) -> list[int]:
+        """The class of each run on a path, but for the silent one."""
+        return [label for label in path[run_starts(path)].tolist() if label != self.silent]
 
     def write(self, label: int, repeatable: str) -> tuple[str, str]:
         """What entering a class writes, and what a repeat label could repeat afterwards."""

@@ -89,9 +89,11 @@ def build_automaton(phrases: Iterable[str], segmented: bool) -> Automaton:
 
 
 def _pattern(phrase: str, segmented: bool) -> str:
-    if segmented or not any(map(is_spaceless, phrase)):
-        return (f" {phrase} " if segmented else phrase).replace(" ", WORDSEP)
-    return phrase.replace(" ", "")
+    """An end in a script without spaces needs no separator beside it, in any run."""
+    if not segmented:
+        return phrase.replace(" ", "" if any(map(is_spaceless, phrase)) else WORDSEP)
+    before, after = ("" if is_spaceless(end) else " " for end in (phrase[:1], phrase[-1:]))
+    return f"{before}{phrase}{after}".replace(" ", WORDSEP)
 
 
 @inlined

@@ -1,7 +1,7 @@
 """Turn a path into words, with their frames and confidences."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,9 @@ from numpy import ndarray
 
 from asr.decoding.confidence import Evidence
 from asr.decoding.decoder import Labels
+from asr.support.runs import run_starts
 from asr.text import WORDSEP
+from asr.text.scripts import units_of
 
 
 class FramedWord(NamedTuple):
@@ -28,16 +30,13 @@ class Letter(NamedTuple):
     token_frames: tuple[int, int]
 
 
-def words_on(
-    path: Sequence[int],
-    log_probabilities: ndarray,
-    labels: Labels,
-    split: Callable[[str], list[str]] = str.split,
-) -> list[FramedWord]:
-    """`split` cuts what stands between two separators into the units that get times."""
-    letters = letters_on(path, log_probabilities, labels, path)
-    units = list(_units(letters, split))
-    on_path = log_probabilities[np.arange(len(path)), np.array(path, int)].tolist()
+def words_on(path: ndarray, log_probabilities: ndarray, labels: Labels) -> list[FramedWord]:
+    """The words of a path, given the log probability of its class at each frame.
+
+    In a script without spaces, each character with its marks is a word.
+    """
+    units = list(_units(letters_on(path, log_probabilities, labels, path)))
+    on_path = log_probabilities.tolist()
     ends = [0, *(own[-1].token_frames[1] for own, _, _ in units)]
     starts = [*(own[0].token_frames[0] for own, _, _ in units), len(path)]
     words = []
@@ -54,30 +53,27 @@ def words_on(
     return words
 
 
-def _units(
-    letters: Iterator[Letter], split: Callable[[str], list[str]]
-) -> Iterator[tuple[list[Letter], bool, bool]]:
+def _units(letters: Iterator[Letter]) -> Iterator[tuple[list[Letter], bool, bool]]:
     """Each unit's letters, and whether it is the first and the last of its word."""
     for is_separator, group in itertools.groupby(letters, lambda letter: letter.text == WORDSEP):
         word, done = [] if is_separator else list(group), 0
-        for unit in split("".join(letter.text for letter in word)):
+        for unit in units_of("".join(letter.text for letter in word)):
             yield word[done : done + len(unit)], not done, done + len(unit) == len(word)
             done += len(unit)
 
 
 def letters_on(
-    path: Sequence[int], log_probabilities: ndarray, labels: Labels, runs: Sequence[int]
+    path: ndarray, log_probabilities: ndarray, labels: Labels, runs: ndarray
 ) -> Iterator[Letter]:
     """A new token begins where `runs` changes."""
+    starts = run_starts(runs)
+    bests = np.maximum.reduceat(log_probabilities, starts)
+    tokens = np.column_stack([path[starts], starts, np.r_[starts, len(path)][1:]])
+    is_written = tokens[:, 0] != labels.silent
     repeatable = ""
-    for _, run in itertools.groupby(range(len(path)), runs.__getitem__):
-        frames = list(run)
-        first, label = frames[0], path[frames[0]]
+    for (label, first, last), best in zip(tokens[is_written].tolist(), bests[is_written].tolist()):
         written, repeatable = labels.write(label, repeatable)
-        if not written:
-            continue
-        best = float(log_probabilities[frames, label].max())
-        for place, letter in enumerate(written):
-            start = first + len(frames) * place / len(written)
-            end = first + len(frames) * (place + 1) / len(written)
-            yield Letter(letter, start, end, best, (first, frames[-1] + 1))
+        for number, letter in enumerate(written):
+            start = first + (last - first) * number / len(written)
+            end = first + (last - first) * (number + 1) / len(written)
+            yield Letter(letter, start, end, best, (first, last))

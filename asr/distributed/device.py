@@ -18,6 +18,7 @@ from asr.data.batching.batch import Batch
 Mark = float | torch.cuda.Event
 
 _MOST_WORKERS = 48  # Enough for well over 20,000 times real time on Opus, the slowest format.
+_MOST_READERS = 16  # More would only wait for the interpreter's lock.
 _PASSES_AHEAD = 2  # Each pass that the host has queued holds a batch in the device's memory.
 
 
@@ -69,6 +70,11 @@ def debugging(deterministic: bool, detect_anomaly: bool) -> Iterator[None]:
 def default_workers(device: torch.device, cores: float) -> int:
     """On a CPU, loader processes would only take cores from the model."""
     return 0 if device.type == "cpu" else min(max(int(cores) - 1, 1), _MOST_WORKERS)
+
+
+def reader_threads(device: torch.device, cores: float) -> int:
+    """The threads that decode audio ahead of a model. They sleep while it is behind."""
+    return min(max(int(cores), 1), 4 if device.type == "cpu" else _MOST_READERS)
 
 
 def pads_to_few_shapes(device: torch.device, dtype: torch.dtype) -> bool:

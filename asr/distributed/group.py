@@ -35,7 +35,6 @@ class Group:
         self.rank, self.size = cluster.rank or 0, cluster.size
         self.is_connected = store is not None  # One rank is too, if torchrun started it.
         self.pulse = Pulse()
-        self.at_end = contextlib.ExitStack()  # What is closed when this rank's job ends.
         self.cores: float = available_cores()
         if store is not None:
             everyone = neighbours.introduce(store, cluster)

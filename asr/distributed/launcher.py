@@ -68,8 +68,7 @@ def _is_started_by_others(cluster: Cluster) -> bool:
 
 def _run(job: Job, group: Group, stop: StopRequest) -> int:
     try:
-        with group.at_end:
-            job.run(group, stop)
+        job.run(group, stop)
     except Stopped as stopped:
         return stopped.status
     return 0

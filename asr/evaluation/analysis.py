@@ -47,9 +47,7 @@ def write_results(
     hypotheses: list[dict[str, Any]] = [transcript.as_row() for transcript in transcripts]
     if scores.get("decode", {}).get("nbest", 1) > 1:
         for row, transcript in zip(hypotheses, transcripts):
-            row["nbest"] = [
-                {"text": found.text, "score": found.score} for found in transcript.nbest
-            ]
+            row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
     files = {
         "hypotheses.jsonl": "".join(map(as_json, hypotheses)),
         "reference.trn": "".join(_trn(row, "reference") for row in rows),

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,18 +16,16 @@ from asr.data.dataset import Data
 from asr.data.hashing import digest
 from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Calibration
-from asr.decoding.decoder import BestPath, Decoder, Labels
 from asr.distributed.group import Group
 from asr.distributed.signals import StopRequest
 from asr.evaluation import tuning
 from asr.evaluation.analysis import describe_data, results_folder, write_results
-from asr.evaluation.calibration import JudgedWords, WithEvidence
+from asr.evaluation.calibration import JudgedWords
 from asr.evaluation.meters import Tally
 from asr.evaluation.scoring import Scorer, Scores, load_metrics, log_omissions
 from asr.evaluation.searcher import Searcher
-from asr.evaluation.trained_job import TrainedJob
+from asr.evaluation.trained_job import RouteOptions, TrainedJob
 from asr.reporting import lines, mistakes
-from asr.runs import training_text
 from asr.runs.decoding import calibrations, tuned
 from asr.runs.trust import open_config
 from asr.support.errors import InputError
@@ -35,7 +33,8 @@ from asr.support.files import as_json, read_json, write_output, writing
 from asr.support.log import log
 from asr.system.streaming import hear_in_chunks
 from asr.system.system import System
-from asr.text.scripts import units_of
+
+_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,12 @@ class EvaluationOptions:
     chunk_seconds: float | None = None
     output: Path | None = None
     is_new_corpus: bool = False
+    route: RouteOptions = field(default_factory=RouteOptions)
 
 
 class EvaluationJob(TrainedJob):
     def __init__(self, config: Config, folder: Path, options: EvaluationOptions) -> None:
-        super().__init__(config, folder, options.split, options.is_new_corpus)
+        super().__init__(config, folder, options.split, options.is_new_corpus, options.route)
         self.options = options
         self._searcher: Searcher | None = None
 
@@ -122,16 +122,16 @@ class EvaluationJob(TrainedJob):
 
     def score(self, group: Group, stop: StopRequest) -> None:
         system, scorer = self.system_and_scorer(group, stop)
-        settings: Scores = {}
+        settings: Scores = {"precision": _PRECISIONS[system.dtype]}
+        settings |= {key: value for key, value in self.options.route._asdict().items() if value}
         if (chunking := system.model.chunking) and chunking.in_evaluation:
             settings["chunk_seconds"] = round(chunking.in_evaluation * chunking.frame_seconds, 6)
-        decoder: Decoder = BestPath(system.criterion, self.data.hypothesis)
         beam = self._searcher.beam(system.criterion) if self._searcher else None
         with group.watched():
             if beam:
-                decoder = beam = self._tuned(beam, system, scorer) if self.options.tune else beam
+                beam = self._tuned(beam, system, scorer) if self.options.tune else beam
                 settings["decode"] = beam.config.model_dump()
-            tally, confidence = self._score(system, scorer, decoder)
+            tally, confidence = self._score(system, scorer, beam)
             scores = scorer.summary(tally) | confidence | settings
         if group.rank == 0:
             self._report(tally, scores)
@@ -149,24 +149,24 @@ class EvaluationJob(TrainedJob):
                 log.info(f"{self.folder} now searches so by default.")
         return beam
 
-    def _score(self, system: System, scorer: Scorer, decoder: Decoder) -> tuple[Tally, Scores]:
-        """With the quality of the words' confidences, if they are calibrated."""
-        options, preprocessor = self.options, self.data.preprocessor
+    def _score(
+        self, system: System, scorer: Scorer, beam: BeamSearch | None
+    ) -> tuple[Tally, Scores]:
+        """The tally, with the quality of the words' confidences if they are calibrated."""
+        options = self.options
+        calibration = calibrations.load(self.folder, system, options.beam, options.calibrate)
+        has_confidences = bool(calibration or options.calibrate)
 
         def tally_of(split: str) -> Tally:
-            return scorer.score(system, scorer.plan(split), decoder, f"Scoring {label(split)}")
+            task = f"Scoring {label(split)}"
+            return scorer.score(system, scorer.plan(split), beam, task, has_confidences)
 
-        calibration = calibrations.load(self.folder, system, options.beam, options.calibrate)
-        if not (calibration or options.calibrate):
-            return tally_of(options.split), {}
-        is_segmented = training_text.load(self.folder).is_segmented(preprocessor)
-        units = str.split if is_segmented else units_of
-        labels = Labels.of(system.criterion, preprocessor.tokens)
-        decoder = WithEvidence(decoder, system.criterion, labels, units)
         tally = tally_of(options.split)
+        if not has_confidences:
+            return tally, {}
         if options.calibrate or not calibration:
             split = self.config.evaluation.validation_sets[0]
-            words = JudgedWords.of(tally if split == options.split else tally_of(split), units)
+            words = JudgedWords.of(tally if split == options.split else tally_of(split))
             if not len(words.is_right):
                 log.warning(f"The run writes no word on {split}, so nothing is calibrated.")
                 return tally, {}
@@ -174,7 +174,7 @@ class EvaluationJob(TrainedJob):
             if scorer.group.rank == 0:
                 calibrations.save(self.folder, system, options.beam, calibration)
             log.info(f"{self.folder} now keeps confidences calibrated on {split}.")
-        return tally, {"confidence": JudgedWords.of(tally, units).measure(calibration)}
+        return tally, {"confidence": JudgedWords.of(tally).measure(calibration)}
 
     def _report(self, tally: Tally, scores: Scores) -> None:
         split = self.options.split

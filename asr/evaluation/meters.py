@@ -7,10 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from numpy import ndarray
 from torch import Tensor
 
 from asr.data.batching.batch import Batch
-from asr.decoding.decoder import Hypothesis
+from asr.data.batching.examples import Example
 from asr.distributed.device import HostCopy, make_current
 from asr.system.system import Output, System
 from asr.text.counts import ErrorCounts
@@ -24,7 +25,8 @@ class ScoredUtterance(NamedTuple):
     id: str
     reference: str
     hypothesis: str
-    nbest: Sequence[Hypothesis] = ()  # Of a decoder, without their paths.
+    nbest: Sequence[tuple[str, float]] = ()  # Texts and scores, after a beam search.
+    evidence: ndarray | None = None  # For the confidence of each word, if that is measured.
 
     def as_row(self) -> dict[str, Any]:
         return {"id": self.id, "reference": self.reference, "hypothesis": self.hypothesis}
@@ -39,6 +41,14 @@ class Tally:
     unreadable: list[str] = field(default_factory=list)
     skipped: dict[int, list[str]] = field(default_factory=dict)  # Updates and their utterances.
     transcripts: list[ScoredUtterance] = field(default_factory=list)
+
+    def add_transcript(self, utterance: ScoredUtterance) -> None:
+        self.counts.add_transcript(utterance.reference, utterance.hypothesis)
+        self.transcripts.append(utterance)
+
+    def add_unreadable(self, example: Example) -> None:
+        self.counts.unreadable += 1
+        self.unreadable.append(example.error or example.id)
 
     def __add__(self, other: "Tally") -> "Tally":
         updates = sorted({*self.skipped, *other.skipped})
@@ -57,10 +67,10 @@ def copy_for_meter(output: Output) -> HostCopy:
 
 
 class Meter:
-    def __init__(
-        self, system: System, to_words: Callable[[list[int]], str], training: bool
-    ) -> None:
-        self._criterion, self._to_words, self._training = system.criterion, to_words, training
+    """It scores the best paths of the training passes."""
+
+    def __init__(self, system: System, to_words: Callable[[list[int]], str]) -> None:
+        self._criterion, self._to_words = system.criterion, to_words
         self._thread = ThreadPoolExecutor(1, "meter", make_current, (system.device,))
         self._backlog: collections.deque[Future[None]] = collections.deque()
         self._tally = Tally()
@@ -68,9 +78,8 @@ class Meter:
         self.recent_loss = math.nan
         self._skipped_in_a_row = self.most_skipped_in_a_row = 0
 
-    def add(self, batch: Batch, copy: HostCopy, decoded: Sequence[list[Hypothesis]] = ()) -> None:
-        """Without a decoder's hypotheses, the transcripts are the pass's own best paths."""
-        self._submit(self._score, batch, copy, batch.packed.fits.tolist(), decoded)
+    def add(self, batch: Batch, copy: HostCopy) -> None:
+        self._submit(self._score, batch, copy, batch.packed.fits.tolist())
 
     def end_update(self, update: int, skipped: Tensor) -> None:
         self._submit(self._note_update, update, HostCopy(skipped=skipped))
@@ -87,42 +96,26 @@ class Meter:
         while self._backlog and (self._backlog[0].done() or len(self._backlog) > _MAX_BACKLOG):
             self._backlog.popleft().result()
 
-    def _score(
-        self, batch: Batch, copy: HostCopy, fits: list[bool], decoded: Sequence[list[Hypothesis]]
-    ) -> None:
+    def _score(self, batch: Batch, copy: HostCopy, fits: list[bool]) -> None:
         terms, tally, counts = copy.get(), self._tally, self._tally.counts
         losses, labels, num_labels = map(terms.pop, ("losses", "labels", "counts"))
         for row, identifier in enumerate(batch.ids):
-            nbest = decoded[row] if decoded else []
-            if nbest:
-                text = nbest[0].text
-            else:
-                best_path = labels[row, : num_labels[row]].tolist()
-                text = self._to_words(self._criterion.unpack(best_path))
-            position, reference = batch.positions[row], batch.references[row]
-            self._count(ScoredUtterance(position, identifier, reference, text, nbest))
+            best_path = labels[row, : num_labels[row]].tolist()
+            text = self._to_words(self._criterion.unpack(best_path))
+            counts.add_transcript(batch.references[row], text)
             counts.utterances += batch.num_utterances[row] - 1
             loss = float(losses[row])
             if not fits[row]:
                 counts.too_long += batch.num_utterances[row]
                 tally.too_long.append(identifier)
-            elif math.isfinite(loss) or not self._training:
+            elif math.isfinite(loss):
                 counts.add_loss(loss, {name: float(term[row]) for name, term in terms.items()})
                 before = loss if math.isnan(self.recent_loss) else self.recent_loss
                 self.recent_loss = 0.98 * before + 0.02 * loss
-            if self._training:
-                is_cause = fits[row] and not math.isfinite(loss)
-                self._utterances.append(f"{identifier} (loss {loss})" if is_cause else identifier)
+            is_cause = fits[row] and not math.isfinite(loss)
+            self._utterances.append(f"{identifier} (loss {loss})" if is_cause else identifier)
         for example in batch.failed:
-            counts.unreadable += 1
-            tally.unreadable.append(example.error or example.id)
-            if not self._training:  # Leaving it out would flatter the error rate.
-                self._count(ScoredUtterance(example.position, example.id, example.reference, ""))
-
-    def _count(self, utterance: ScoredUtterance) -> None:
-        self._tally.counts.add_transcript(utterance.reference, utterance.hypothesis)
-        if not self._training:
-            self._tally.transcripts.append(utterance)
+            tally.add_unreadable(example)
 
     def _note_update(self, update: int, copy: HostCopy) -> None:
         was_skipped = bool(copy.get()["skipped"])

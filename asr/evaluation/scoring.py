@@ -1,29 +1,40 @@
 """Score a system on a split, over all ranks."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from asr.config import Config
-from asr.data.batching.batch import Batch
+from asr.data.batching.examples import Example
+from asr.data.batching.shapes import window_seconds_for
 from asr.data.batching.updates import Updates
 from asr.data.corpus.splits import label
 from asr.data.dataset import Data
-from asr.data.epochs import plan_evaluation, plan_updates
+from asr.data.epochs import plan_evaluation, plan_updates, seconds_limit
 from asr.data.hashing import digest
-from asr.decoding.decoder import Decoder
+from asr.decoding.beam import BeamSearch
+from asr.decoding.confidence import Evidence
+from asr.decoding.decoder import Labels
+from asr.distributed.device import reader_threads
 from asr.distributed.group import Group
-from asr.distributed.memory import explaining_memory
-from asr.distributed.signals import StopRequest
-from asr.evaluation.meters import Meter, Tally, copy_for_meter
+from asr.distributed.signals import Stopped, StopRequest
+from asr.evaluation.meters import ScoredUtterance, Tally
+from asr.evaluation.split_sources import Skipped, SplitSources
+from asr.inference.cutting.silero import Silero
+from asr.inference.route import Decoded, Route
+from asr.inference.window_encoder import BatchLimits, Wanted
+from asr.inference.wording import Wording
+from asr.runs import training_text
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_plugin
 from asr.support.log import log
 from asr.support.progress import with_progress
-from asr.system.feeding import DataFault, Feeding
-from asr.system.system import Output, System
+from asr.system.feeding import DataFault, Fault, Outage
+from asr.system.system import System
 from asr.text.counts import ErrorCounts
 
 Scores = dict[str, Any]
@@ -43,11 +54,43 @@ def load_metrics(config: Config) -> dict[str, Metric]:
     return metrics
 
 
+def check_loss_can_be_monitored(config: Config, data: Data) -> None:
+    """Only an utterance that fits one window has a loss."""
+    if data.splits and config.evaluation.monitor == "loss" and not config.debug.overfit:
+        window = window_seconds_for(training_text.longest_seconds(data))
+        split = config.evaluation.validation_sets[0]
+        if (data.splits.usable(split).seconds > window).all():
+            raise InputError(
+                f"evaluation.monitor is loss, and every recording of the {label(split)} split is "
+                f"longer than a window of {window:g} s, and so has no loss. Monitor cer or wer, or "
+                "cut the recordings with asr.segment."
+            )
+
+
+class RouteSettings(NamedTuple):
+    window_seconds: float
+    vad: str | None = None
+    limits: BatchLimits | None = None
+
+
 class Scorer:
-    def __init__(self, config: Config, data: Data, group: Group, stop: StopRequest) -> None:
+    def __init__(
+        self, config: Config, data: Data, group: Group, stop: StopRequest, settings: RouteSettings
+    ) -> None:
         self.config, self.data, self.group, self.stop = config, data, group, stop
-        self.metrics = load_metrics(config)
-        self._feeding = Feeding(config.data, group)
+        self.metrics, self._settings = load_metrics(config), settings
+        self._vad = Silero() if settings.vad else None
+
+    @classmethod
+    def for_training(cls, config: Config, data: Data, group: Group, stop: StopRequest) -> Self:
+        """Its passes are no larger than training's, with which they share the memory."""
+        optim, limits = config.optim, batch_limits(config, group.size)
+        if not config.evaluation.batch_size:
+            rows = optim.batch_size and math.ceil(optim.batch_size / group.size)
+            share = optim.batch_seconds and optim.batch_seconds / group.size
+            limits = BatchLimits(rows, min(filter(None, [share, limits.seconds]), default=None))
+        window_seconds = window_seconds_for(training_text.longest_seconds(data))
+        return cls(config, data, group, stop, RouteSettings(window_seconds, None, limits))
 
     def validate(self, system: System) -> tuple[dict[str, Tally], dict[str, Scores]]:
         config, group = self.config, self.group
@@ -70,7 +113,8 @@ class Scorer:
                 for row in tally.transcripts
             ]
             unreadable = [error.partition(": ")[0] for error in tally.unreadable]  # Their origins.
-            fingerprint = digest(sorted(utterances), sorted(unreadable))
+            route = self._settings.window_seconds, self.config.optim.precision
+            fingerprint = digest(sorted(utterances), sorted(unreadable), route)
         metric = keys.metrics.get(keys.monitor)
         return [keys.monitor, keys.direction, metric, self.group.broadcast(fingerprint)]
 
@@ -90,46 +134,111 @@ class Scorer:
         return tally.counts.summary() | self.group.broadcast(own)
 
     def score(
-        self, system: System, updates: Updates, decoder: Decoder | None = None, task: str = ""
+        self,
+        system: System,
+        updates: Updates,
+        beam: BeamSearch | None = None,
+        task: str = "",
+        with_evidence: bool = False,
+        transcribe: Callable[[Example, Decoded], str] | None = None,
     ) -> Tally:
-        """All ranks get the tally. Sharded transitions, whole only in a pass, allow no decoder."""
-        meter = Meter(system, self.data.hypothesis, training=False)
-        for batch, output in self.passes(system, updates, task):
-            decoded, lengths = [], batch.packed.num_frames
-            for nbest in decoder.decode(output.emissions, lengths, batch.ids) if decoder else ():
-                self.group.pulse.arrive()
-                decoded.append([hypothesis._replace(path=[]) for hypothesis in nbest])
-            meter.add(batch, copy_for_meter(output), decoded)
-        tally = sum(self.group.all_gather(meter.take()), Tally())
-        tally.transcripts.sort()
-        return tally
+        """Count the errors and the losses. All ranks get the whole tally.
 
-    @torch.no_grad()
-    def passes(
-        self, system: System, updates: Updates, task: str = ""
-    ) -> Iterator[tuple[Batch, Output]]:
-        """A `task` that has a name shows its progress."""
-        group, stop = self.group, self.stop
+        `transcribe` gives the hypotheses of another system, such as an export, in place of these.
+        """
+        tally, wording = (
+            Tally(),
+            Wording(Labels.of(system.criterion, self.data.preprocessor.tokens)),
+        )
+
+        def count(example: Example, decoded: Decoded) -> None:
+            names = example.position, example.id, example.reference
+            if transcribe:
+                tally.add_transcript(ScoredUtterance(*names, transcribe(example, decoded)))
+                return
+            evidence: list[Evidence] = []
+            transcript = wording.transcript(decoded, evidence=evidence)
+            text, whole = transcript.text, decoded.whole
+            if whole and not (self.data.splits or beam):  # The module may rewrite the tokens.
+                labels = wording.labels.collapse(whole.passage.path)
+                text = self.data.hypothesis(system.criterion.unpack(labels))
+            rows = np.array(evidence, np.float32) if with_evidence else None
+            tally.add_transcript(ScoredUtterance(*names, text, transcript.nbest, rows))
+            if whole and whole.loss and whole.loss.fits:
+                tally.counts.add_loss(whole.loss.total, whole.loss.terms)
+            elif whole and whole.loss:
+                tally.counts.too_long += 1
+                tally.too_long.append(example.id)
+
+        for example in self.decode(system, updates, count, task, beam):
+            tally.add_unreadable(example)  # Leaving it out would flatter the error rate.
+            tally.add_transcript(
+                ScoredUtterance(example.position, example.id, example.reference, "")
+            )
+        total = sum(self.group.all_gather(tally), Tally())
+        total.transcripts.sort(key=lambda utterance: utterance.position)
+        return total
+
+    def decode(
+        self,
+        system: System,
+        updates: Updates,
+        visit: Callable[[Example, Decoded], None],
+        task: str = "",
+        beam: BeamSearch | None = None,
+        wanted: Wanted | None = None,
+    ) -> list[Example]:
+        """Take this rank's utterances through the route, and `visit` each with its passages.
+
+        Return those that were skipped as unreadable. A `task` that has a name shows its progress.
+        All ranks must call this together, but none waits for another until its share is done.
+        """
+        labels = Labels.of(system.criterion, self.data.preprocessor.tokens)
+        window_seconds, _, limits = self._settings
+        route = Route(system, labels, window_seconds, self._vad, limits)
+        sources = SplitSources(updates, route.cutter, self.config.data.on_error)
+        results = route.run(sources, self._num_workers(), beam, wanted, self._heartbeat)
+        is_shown, skipped = bool(task) and self.group.rank == 0, []
+        fault: Fault | None = None
+        was_training = system.training
         system.eval()
-        with self._feeding.feed([updates], system) as loader:
-            shown = bool(task) and group.rank == 0
-            for batches in with_progress(loader, task, len(updates), shown):
-                votes = group.start_sum([loader.fault is not None, *stop.votes()])
-                for batch in batches:
-                    group.pulse.arrive()
-                    with explaining_memory(batch):
-                        output = system(batch)
-                    yield batch, output
-                num_faults, *stop_votes = votes()
-                if num_faults:
-                    raise DataFault(group, loader.fault)
-                stop.raise_if_agreed(stop_votes)
-        system.train()
+        try:
+            with contextlib.closing(results), contextlib.suppress(Stopped):
+                shown = with_progress(results, task, len(sources.positions), is_shown)
+                for decoded, position in zip(shown, sources.positions):
+                    with contextlib.suppress(Skipped):
+                        visit(sources.examples[position], decoded)
+                    if (example := sources.examples.pop(position)).error:
+                        skipped.append(example)
+        except (InputError, Outage) as error:
+            fault = error
+        system.train(was_training)
+        num_faults, *stop_votes = self.group.start_sum([fault is not None, *self.stop.votes()])()
+        if num_faults:
+            raise DataFault(self.group, fault)
+        self.stop.raise_if_agreed(stop_votes)
+        return skipped
 
     def system_with(self, weights: dict[str, Tensor]) -> System:
         system = System(self.config, self.data.preprocessor)
         system.load_state_dict(weights)
-        return system.to(self.group.device)
+        return system.place_on(self.group.device)
+
+    def _num_workers(self) -> int:
+        if not self.data.splits:  # A module's own `Dataset` may not be safe on two threads.
+            return 1
+        return self.config.data.num_workers or reader_threads(self.group.device, self.group.cores)
+
+    def _heartbeat(self) -> None:
+        self.group.pulse.arrive()
+        if self.stop.number:
+            raise Stopped(self.stop.number)
+
+
+def batch_limits(config: Config, num_ranks: int) -> BatchLimits:
+    """The limits that a config sets on a rank's passes in evaluation."""
+    size = config.evaluation.batch_size
+    return BatchLimits(size and math.ceil(size / num_ranks), seconds_limit(config))
 
 
 def log_omissions(tally: Tally, split: str) -> None:

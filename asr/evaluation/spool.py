@@ -7,39 +7,51 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from asr.decoding.decoder import UtteranceScores, path_scores
+from asr.data.batching.examples import Example
+from asr.decoding.decoder import UtteranceScores
 from asr.evaluation.scoring import Scorer
+from asr.inference.route import Decoded
+from asr.inference.window_encoder import Wanted
 from asr.support.files import writing
 from asr.system.system import System
 
 _ADVICE = "Set TMPDIR to a folder that you can write to."
 
 
-class SpooledBatch(NamedTuple):
-    ids: list[str]
-    references: list[str]
-    utterances: list[UtteranceScores]
+class SpooledUtterance(NamedTuple):
+    id: str
+    reference: str
+    offsets: list[int]  # Where each of its passages starts in the file.
 
 
 class Spool(contextlib.AbstractContextManager["Spool"]):
     """This rank's share. The file has no name, so nothing else can write what is unpickled."""
 
     def __init__(self) -> None:
-        self._folder, self._size = Path(tempfile.gettempdir()), 0
+        self.utterances: list[SpooledUtterance] = []
+        self._folder = Path(tempfile.gettempdir())
         with writing(self._folder, advice=_ADVICE):
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def fill(self, system: System, scorer: Scorer, split: str) -> None:
-        for batch, output in scorer.passes(system, scorer.plan(split), f"Running {split}"):
-            scores = path_scores(system.criterion, output.emissions, batch.packed.num_frames)
-            with writing(self._folder, _ADVICE, _ADVICE):
-                pickle.dump(SpooledBatch(batch.ids, batch.references, scores), self._file)
-                self._file.flush()
-            self._size += 1
+        task = f"Running {split}"
+        scorer.decode(system, scorer.plan(split), self._add, task, wanted=Wanted(scores=True))
 
-    def __iter__(self) -> Iterator[SpooledBatch]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._size))
+    def _add(self, example: Example, decoded: Decoded) -> None:
+        offsets = []
+        for passage in decoded:
+            offsets.append(self._file.tell())
+            with writing(self._folder, _ADVICE, _ADVICE):
+                pickle.dump(passage.scores, self._file)
+                self._file.flush()
+        self.utterances.append(SpooledUtterance(example.id, example.reference, offsets))
+
+    def passages(self) -> Iterator[tuple[UtteranceScores, str]]:
+        """The scores of all utterances' passages in order, each with its utterance's id."""
+        for utterance in self.utterances:
+            for offset in utterance.offsets:
+                self._file.seek(offset)
+                yield pickle.load(self._file), utterance.id
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):  # A full disk has been reported.

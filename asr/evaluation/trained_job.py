@@ -2,30 +2,29 @@
 
 import io
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from asr.config import Config
 from asr.config.load import differences
+from asr.data.batching.shapes import window_seconds_for
 from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.corpus.splits import LostHoldout
 from asr.data.dataset import Data
-from asr.data.epochs import plan_evaluation
 from asr.data.readers.source import MissingSplit
-from asr.distributed import device
 from asr.distributed.group import Group
 from asr.distributed.jobs import DataJob
 from asr.distributed.signals import StopRequest
-from asr.evaluation.scoring import Scorer
-from asr.models.registry import model_entry
-from asr.runs import holdout_file
+from asr.evaluation.scoring import RouteSettings, Scorer, batch_limits
+from asr.inference.cutting.silero import Silero
+from asr.runs import holdout_file, training_text
 from asr.runs.weights import load_weights, read_preferred, serialise
 from asr.support.errors import InputError
 from asr.support.log import log
 from asr.system import components
 from asr.system.config import load_config
 from asr.system.feeding import DataFault
-from asr.system.sizing import with_fitting_limit
 from asr.system.system import System
 from asr.text import Preprocessor
 
@@ -35,12 +34,20 @@ _SPLIT_ADVICE = "Leave --split out to score all."
 _CHOOSING = ("data_path", "splits", "audio_root", "columns", "tiers", "num_samples", "fold")
 
 
+class RouteOptions(NamedTuple):
+    """The flags of these names."""
+
+    window_seconds: float | None = None
+    vad: str | None = None
+
+
 class TrainedJob(DataJob):
-    def __init__(self, config: Config, folder: Path, split: str, is_new_corpus: bool) -> None:
-        if model_entry(config).raw_audio():  # A cache of its states would save only one pass.
-            data = config.data.model_copy(update={"cache_features": False})
-            config = config.model_copy(update={"data": data})
-        super().__init__(config)
+    def __init__(
+        self, config: Config, folder: Path, split: str, is_new_corpus: bool, route: RouteOptions
+    ) -> None:
+        data = config.data.model_copy(update={"cache_features": False})  # It would save one pass.
+        super().__init__(config.model_copy(update={"data": data}))
+        self._route = route
         self.folder, self.split, self.is_new_corpus = folder, split, is_new_corpus
         self.is_other_data = is_new_corpus or _is_other_data(config, folder, split)
         self._holdout: Holdout | Traces | None = holdout_file.load(folder)
@@ -58,6 +65,9 @@ class TrainedJob(DataJob):
         data.examples(self.split)
 
     def open_scored_data(self) -> None:
+        if self._route.vad:
+            self.data.utterance_splits("--vad")
+            Silero()  # A missing extra is reported before the ranks start.
         try:
             self.open_splits(self.data)
         except MissingSplit as error:
@@ -84,16 +94,16 @@ class TrainedJob(DataJob):
 
     def system_and_scorer(self, group: Group, stop: StopRequest) -> tuple[System, Scorer]:
         weights = torch.load(io.BytesIO(self._weights), weights_only=True)
-        system, config = self.system_with(weights).to(group.device), self.config
-        if config.optim.max_seconds_per_rank == "auto":
-            batches = plan_evaluation(self.data, config, self.split, None, group.rank, group.size)
-            config = with_fitting_limit(config, system.eval(), batches, group, training=False)
-        return system, Scorer(config, self.data, group, stop)
+        longest = training_text.load(self.folder).longest_seconds
+        window_seconds = self._route.window_seconds or window_seconds_for(longest)
+        limits = batch_limits(self.config, group.size)
+        settings = RouteSettings(window_seconds, self._route.vad, limits)
+        scorer = Scorer(self.config, self.data, group, stop, settings)
+        return self.system_with(weights).place_on(group.device), scorer
 
     def run(self, group: Group, stop: StopRequest) -> None:
         try:
-            with device.using_tf32(self.config.optim.tf32):
-                self.score(group, stop)
+            self.score(group, stop)
         except DataFault as fault:
             raise fault.error from None
 

@@ -15,6 +15,7 @@ from asr.evaluation.spool import Spool
 from asr.support.progress import with_progress
 from asr.system.system import System
 from asr.text.counts import ErrorCounts
+from asr.text.scripts import join_texts
 
 FORMAT_VERSION = 1
 
@@ -22,6 +23,7 @@ Step = dict[str, float]
 
 _LM_WEIGHTS = (0.0, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
 _PATIENCE = 3
+_PASSAGES_AT_ONCE = 32
 _WORD_STEPS: list[Step] = [{"word_score": step} for step in (-1, 1, 2)]
 # With fewer in the validation set, a hotword can only do harm there, and its score would fall to 0.
 _FEWEST_HOTWORDS = 20
@@ -113,20 +115,25 @@ def _errors(beam: BeamSearch, spool: Spool, scorer: Scorer) -> ErrorCounts:
 
 def _searched(beams: list[BeamSearch], spool: Spool, scorer: Scorer) -> Iterator[list[str]]:
     """Each of this rank's references, and then what each beam finds for it."""
-    for ids, references, utterances in spool:
-        results = (beam.search_all(utterances, ids) for beam in beams)
-        for reference, *found in zip(references, *results):
-            scorer.group.pulse.arrive()
-            yield [reference, *(nbest[0].text for nbest in found)]
+    results = [_best_texts(beam, spool) for beam in beams]
+    for _, reference, offsets in spool.utterances:
+        texts = (itertools.islice(result, len(offsets)) for result in results)
+        yield [reference, *map(join_texts, texts)]
+        scorer.group.pulse.arrive()
     scorer.stop.raise_if_agreed(scorer.group.start_sum(scorer.stop.votes())())
+
+
+def _best_texts(beam: BeamSearch, spool: Spool) -> Iterator[str]:
+    passages = spool.passages()
+    while batch := list(itertools.islice(passages, _PASSAGES_AT_ONCE)):
+        yield from (nbest[0].text for nbest in beam.search_all(*zip(*batch)))
 
 
 def _hotwords_said(beam: BeamSearch, spool: Spool) -> int:
     gap, lists = " " if beam.segmented else "", beam.hotwords
     return sum(
         f"{gap}{phrase}{gap}" in f" {reference} "
-        for ids, references, _ in (spool if lists else ())
-        for name, reference in zip(ids, references)
+        for name, reference, _ in spool.utterances
         for phrase in lists.get(name, lists.get(None, []))
     )
 

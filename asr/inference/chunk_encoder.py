@@ -7,10 +7,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from asr.data.audio.mixing import Mixer
 from asr.data.audio.resampling import Resampler
 from asr.data.features.live import LiveLogMel
+from asr.distributed.device import using_tf32
 from asr.support.past import Past
-from asr.system.streaming import chunk_frames
+from asr.system.streaming import chunk_frames, tail_samples
 from asr.system.system import System
 
 
@@ -36,29 +38,29 @@ class ChunkStep(nn.Module):
 
 
 class ChunkEncoder:
-    """It gives the emissions of the whole recording under the same chunk mask."""
+    """It gives the emissions that the route gives a whole recording under the same chunk mask."""
 
     def __init__(self, system: System, chunk_seconds: float | None, sample_rate: int) -> None:
         self._step = step = ChunkStep(system, chunk_seconds)
-        self._frontend = step.frontend
+        self._system, self._frontend, self._mixer = system, step.frontend, Mixer("a stream")
         self._resampler = Resampler(sample_rate, step.frontend.sample_rate)
         self._state = torch.zeros(1, step.state_size, device=system.device)
         self._held = np.empty(0, np.float32)  # Once there is a chunk, from its first frame's start.
         self._num_samples = self._num_frames = 0  # Those that came, and those that were encoded.
-
-    @property
-    def seconds(self) -> float:
-        return self._num_samples / self._frontend.sample_rate
+        self.seconds = 0.0  # Of the audio that came.
 
     def feed(self, samples: ndarray) -> Iterator[Tensor]:
-        """The emissions [frames, classes] of each chunk that these samples complete."""
-        return self._whole_chunks(self._resampler.feed(samples))
+        """The emissions [frames, classes] of each chunk that [samples, channels] complete."""
+        return self._whole_chunks(self._resampler.feed(self._mixer.feed(samples)))
 
     def finish(self) -> Iterator[Tensor]:
-        yield from self._whole_chunks(self._resampler.finish())
+        rest = self._resampler.feed(self._mixer.finish()), self._resampler.finish()
+        yield from self._whole_chunks(np.concatenate(rest))
         if not self._num_samples:
             return
         frontend, size = self._frontend, self._step.feature_frames
+        tail = np.zeros(tail_samples(self._step.model, frontend.sample_rate), np.float32)
+        yield from self._whole_chunks(tail, is_audio=False)
         if self._num_frames:
             self._held = np.pad(self._held, (0, frontend.span), mode="symmetric")
         else:
@@ -66,8 +68,10 @@ class ChunkEncoder:
         while (left := frontend.num_frames(self._num_samples) - self._num_frames) > 0:
             yield self._encode(min(left, size))
 
-    def _whole_chunks(self, samples: ndarray) -> Iterator[Tensor]:
+    def _whole_chunks(self, samples: ndarray, is_audio: bool = True) -> Iterator[Tensor]:
         self._num_samples += len(samples)
+        if is_audio:
+            self.seconds = self._num_samples / self._frontend.sample_rate
         self._held = np.concatenate([self._held, samples])
         lead, window = self._frontend.lead, self._step.window_samples
         if not self._num_frames and lead + len(self._held) >= window:
@@ -80,8 +84,10 @@ class ChunkEncoder:
         step, lengths = self._step, torch.tensor([num_frames])
         window = self._held[: step.window_samples]
         audio = torch.from_numpy(np.pad(window, (0, step.window_samples - len(window))))
-        banks = self._frontend.filter_banks(audio[None].to(self._state.device))
-        emissions, self._state = step(banks, lengths, self._state)
+        with using_tf32(self._system.tf32):
+            banks = self._frontend.filter_banks(audio[None].to(self._state.device))
+            with self._system.autocast():
+                emissions, self._state = step(banks, lengths, self._state)
         self._held = self._held[step.shift_samples :]
         self._num_frames += num_frames
         return emissions[0, : int(step.model.output_lengths(lengths))]

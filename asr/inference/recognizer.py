@@ -10,37 +10,43 @@ from pathlib import Path
 import torch
 
 from asr.config import Config
+from asr.data.batching.shapes import window_seconds_for
 from asr.data.hashing import digest
 from asr.decoding.beam import BeamSearch
-from asr.decoding.confidence import Calibration
-from asr.decoding.decoder import BestPath, Decoder, Labels
+from asr.decoding.decoder import Labels
 from asr.decoding.hotwords import as_written, read_hotwords
+from asr.distributed.device import reader_threads
 from asr.distributed.readiness import check_cards
-from asr.inference.aligner import TO_DOUBT_WORDS, TO_KEEP_WORDS, Aligner
+from asr.inference.alignment.aligner import TO_DOUBT_WORDS, TO_KEEP_WORDS, Aligner
+from asr.inference.alignment.coverage import Alignment, account_for
+from asr.inference.alignment.reading import Reading
 from asr.inference.chunk_encoder import ChunkEncoder
-from asr.inference.coverage import Alignment, account_for
 from asr.inference.cutting.silero import Silero
-from asr.inference.reading import Reading
+from asr.inference.passage import Passage
 from asr.inference.recordings import Recording
+from asr.inference.route import Decoded, Route
+from asr.inference.sources import WindowSource
 from asr.inference.stream import Stream
 from asr.inference.trained import load_system
-from asr.inference.window_encoder import WindowEmissions, WindowEncoder
+from asr.inference.window_encoder import Wanted
 from asr.inference.wording import Wording
 from asr.runs import training_text
 from asr.runs.decoding import calibrations, search, tuned
 from asr.runs.trust import open_config
+from asr.support import cli
 from asr.support.errors import InputError, shortlist
 from asr.support.log import log
+from asr.support.parallel import available_cores
 from asr.system.system import System
 from asr.text import Preprocessor
 from asr.text.fitting import TextFitter
 from asr.text.known import KnownWord, known_words
-from asr.text.transcripts import Transcript, Word
+from asr.text.transcripts import Transcript
 
 # Words and phrases, or the path of a file with one on each line.
 Hotwords = Iterable[str] | os.PathLike[str] | None
 
-_LONGEST_WINDOW = 1e9  # Seconds. It stands in for infinity.
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 1, 1e9  # Seconds. The second stands in for infinity.
 _FEWEST_FOUND = 0.02  # Of a text's words. With fewer, the model does not know this speech.
 
 
@@ -58,17 +64,24 @@ class Recognizer:
         self._saved = saved = training_text.load(run)
         self._run, self._config, self._vad = run, config, vad
         self._system, self._preprocessor = system, preprocessor
-        self._segmented = saved.is_segmented(preprocessor)
-        self._wording = Wording(Labels.of(system.criterion, preprocessor.tokens), self._segmented)
-        window_seconds = window_seconds or min(max(1.5 * (saved.longest_seconds or 16), 6), 40)
+        self._labels = Labels.of(system.criterion, preprocessor.tokens)
+        window_seconds = window_seconds or window_seconds_for(saved.longest_seconds)
+        if not window_seconds >= _SHORTEST_WINDOW:
+            raise InputError(
+                f"window_seconds is {window_seconds}. Give {_SHORTEST_WINDOW} or more."
+            )
         if vad not in (None, "silero"):
             raise InputError(f'vad is {vad!r}. Give "silero" or None.')
-        detector = Silero() if vad else None
-        self._encoder = WindowEncoder(system, min(window_seconds, _LONGEST_WINDOW), detector)
-        self._decoder = self._beam if beam else BestPath(system.criterion, preprocessor.words_of)
-        self._aligner = Aligner(system.criterion, preprocessor, self._wording.labels)
+        window_seconds, detector = min(window_seconds, _LONGEST_WINDOW), Silero() if vad else None
+        self._route = Route(system, self._labels, window_seconds, detector)
+        self.cutter = self._route.cutter
+        self._usual_beam = self._beam if beam else None
+        self._aligner = Aligner(system.criterion, preprocessor, self._labels)
         self._biased: dict[tuple[str, ...], BeamSearch] = {}  # For the latest hotwords.
-        self._calibrations: dict[bool, Calibration | None] = {}
+        self._wordings: dict[bool, Wording] = {}  # For the best path, and for a beam.
+        # A job sets these. `heartbeat` is called before each batch, and may raise to cancel.
+        self.num_workers = reader_threads(system.device, available_cores())
+        self.heartbeat: Callable[[], None] = lambda: None
 
     @classmethod
     def load(
@@ -83,20 +96,23 @@ class Recognizer:
         config: str | None = None,
         trust_code: bool = False,
         vad: str | None = None,
+        precision: str | None = None,
     ) -> "Recognizer":
         """`beam` searches as the run was tuned, else as its config says, after any `overrides`.
 
         By default there is a beam if the run keeps a tuned search. With `vad`, the model hears only
-        what that voice activity detector takes for speech.
+        what that voice activity detector takes for speech. `precision` replaces the run's
+        `optim.precision`.
         """
         folder = Path(run)
+        overrides = [*overrides, *cli.precision_overrides(precision)]
         settings = open_config(folder, config, overrides, trust_code)
         as_tuned = tuned.applied(settings, folder, overrides)
         system, preprocessor = load_system(folder, settings, best=not load_last)
         where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if where.type == "cuda":
             check_cards([torch.cuda.current_device() if where.index is None else where.index])
-        system.to(where)
+        system.place_on(where)
         beam = bool(as_tuned) if beam is None else beam
         return cls(folder, as_tuned or settings, system, preprocessor, beam, window_seconds, vad)
 
@@ -116,9 +132,26 @@ class Recognizer:
         hotwords: Hotwords = None,
     ) -> Iterator[Transcript | InputError]:
         """In batches, and in order. An unreadable recording gives its error in its place."""
-        decoder = self._decoder_for(hotwords)
-        windows = self._encoder.encode(recordings, sample_rate, decoder)
-        return self._transcripts(windows, self._calibration_for(decoder))
+        sources = (self.cutter.source(recording, sample_rate) for recording in recordings)
+        outcomes = self.transcribe_sources(sources, hotwords)
+        return (outcome if isinstance(outcome, InputError) else outcome[0] for outcome in outcomes)
+
+    def transcribe_sources(
+        self, sources: Iterable[WindowSource], hotwords: Hotwords = None
+    ) -> Iterator[tuple[Transcript, tuple[float, float]] | InputError]:
+        """For sources that `cutter` has made: each transcript, with the seconds that it covers."""
+        beam = self._beam_for(hotwords)
+        wording, frame_seconds = self._wording_for(beam), self.cutter.grid.frame_seconds
+
+        def outcome(decoded: Decoded) -> tuple[Transcript, tuple[float, float]] | InputError:
+            try:
+                transcript = wording.transcript(decoded)
+            except InputError as error:
+                return error
+            first, last = decoded.frames
+            return transcript, (first * frame_seconds, last * frame_seconds)
+
+        return map(outcome, self._route.run(sources, self.num_workers, beam, None, self.heartbeat))
 
     def stream(
         self,
@@ -135,29 +168,30 @@ class Recognizer:
         if not 0 < pause_seconds <= _LONGEST_WINDOW:
             raise InputError(f"pause_seconds is {pause_seconds}. Give a number above 0.")
         encoder = ChunkEncoder(self._system, chunk_seconds, int(rate))
-        decoder = self._decoder_for(hotwords)
-        calibration = self._calibration_for(decoder)
-        return Stream(self._system, encoder, decoder, self._wording, calibration, pause_seconds)
+        beam = self._beam_for(hotwords)
+        wording = self._wording_for(beam)
+        return Stream(self._system, encoder, beam, wording, pause_seconds)
 
     @property
     def sample_rate(self) -> int:
         """The model's own."""
         return self._system.frontend.sample_rate
 
-    def _calibration_for(self, decoder: Decoder) -> Calibration | None:
-        if (beam := isinstance(decoder, BeamSearch)) not in self._calibrations:
-            self._calibrations[beam] = calibrations.load(self._run, self._system, beam)
-        return self._calibrations[beam]
+    def _wording_for(self, beam: BeamSearch | None) -> Wording:
+        if (is_beam := bool(beam)) not in self._wordings:
+            calibration = calibrations.load(self._run, self._system, is_beam)
+            self._wordings[is_beam] = Wording(self._labels, calibration)
+        return self._wordings[is_beam]
 
     @functools.cached_property
     def _beam(self) -> BeamSearch:
         config, run, preprocessor = self._config, self._run, self._preprocessor
         lm_path = search.lm_file(config, run, self._saved)
         words = search.open_vocabulary(config, run, self._saved, preprocessor, lm_path)
-        criterion = self._system.criterion
-        return BeamSearch(criterion, preprocessor.tokens, words, config.decode, self._segmented)
+        criterion, segmented = self._system.criterion, self._saved.is_segmented(preprocessor)
+        return BeamSearch(criterion, preprocessor.tokens, words, config.decode, segmented)
 
-    def _decoder_for(self, hotwords: Hotwords) -> Decoder:
+    def _beam_for(self, hotwords: Hotwords) -> BeamSearch | None:
         if isinstance(hotwords, os.PathLike):
             lists = read_hotwords(Path(hotwords), TextFitter(self._preprocessor))
             if None not in lists:
@@ -167,7 +201,7 @@ class Recognizer:
                 )
             return self._beam.with_hotwords(lists)
         if not (phrases := (hotwords,) if isinstance(hotwords, str) else tuple(hotwords or ())):
-            return self._decoder
+            return self._usual_beam
         if not all(isinstance(phrase, str) for phrase in phrases):
             raise InputError("hotwords must be a list of strings, each a word or a phrase.")
         if not (biased := self._biased.get(phrases)):
@@ -176,30 +210,6 @@ class Recognizer:
             biased = self._beam.with_hotwords({None: written})
             self._biased = {phrases: biased}
         return biased
-
-    def _transcripts(
-        self,
-        windows: Iterable[WindowEmissions | InputError | None],
-        calibration: Calibration | None,
-    ) -> Iterator[Transcript | InputError]:
-        words: list[Word] = []
-        spaced: list[bool] = []
-        lists: list[list[tuple[str, float]]] = []
-        for window in windows:
-            if not isinstance(window, WindowEmissions):
-                yield window or Transcript(words, lists[0] if len(lists) == 1 else (), spaced)
-                words, spaced, lists = [], [], []
-                continue
-            lists.append([(h.text, h.score) for h in window.hypotheses if h.score is not None])
-            path = window.hypotheses[0].path
-            found = self._wording.words(path, window.scores, window.times, calibration)
-            for place, (word, has_space) in enumerate(found):
-                if window.keep[0] <= (word.start + word.end) / 2 < window.keep[1]:
-                    is_join = bool(words) and place == 0
-                    spaced.append(
-                        self._wording.has_space(words[-1], word) if is_join else has_space
-                    )
-                    words.append(word.after(words[-1]) if words else word)
 
     def align(
         self,
@@ -229,9 +239,11 @@ class Recognizer:
                 )
             return account_for(reading, words, forced)
 
-    def find_spoken(self, recording: Recording, text: str) -> Alignment:
-        """For `asr.segment`: as `align`, but no word is ever forced."""
-        with self._read(recording, text, None) as (reading, words):
+    def find_spoken(
+        self, recording: Recording, text: str, on_progress: Callable[[float], None]
+    ) -> Alignment:
+        """As `align`, but no word is ever forced. `on_progress` is told the seconds done."""
+        with self._read(recording, text, None, on_progress) as (reading, words):
             if not words:
                 raise InputError("The text has no words. Check it.")
             found = self._aligner.find(reading, words, TO_DOUBT_WORDS)
@@ -239,32 +251,38 @@ class Recognizer:
 
     def fingerprint(self) -> str:
         """For a job that continues: it changes with all that decides the results."""
-        is_beam = isinstance(self._decoder, BeamSearch)
+        is_beam = bool(self._usual_beam)
         settings = self._config.decode.model_dump() if is_beam else None
         calibration = calibrations.load(self._run, self._system, is_beam, quietly=True)
         weights = calibrations.fingerprint(self._system)
-        return digest(weights, settings, calibration, self._encoder.window_seconds, self._vad)
-
-    def call_before_each_batch(self, function: Callable[[float], None]) -> None:
-        """For a job, to show that it gets on and to stop. It is told the seconds that are done."""
-        self._encoder.before_batch = function
+        return digest(weights, settings, calibration, self.cutter.grid.window_seconds, self._vad)
 
     @contextlib.contextmanager
     def _read(
-        self, recording: Recording, text: str, sample_rate: int | None
+        self,
+        recording: Recording,
+        text: str,
+        sample_rate: int | None,
+        on_progress: Callable[[float], None] = lambda _: None,
     ) -> Iterator[tuple[Reading, list[KnownWord]]]:
         preprocessor = self._preprocessor
-        words = known_words(text, preprocessor, self._segmented)
+        words = known_words(text, preprocessor)
         if words and not any(word.is_spellable for word in words):
             unknown = dict.fromkeys(c for word in words for c in preprocessor.unknown(word.text))
             raise InputError(
                 f"The text has {shortlist(map(repr, unknown))}, which the run's tokens lack. "
                 "Write it as the training texts are, with numbers in words."
             )
-        best_path = BestPath(self._system.criterion, preprocessor.words_of)
+
+        def passages() -> Iterator[Passage]:
+            sources, wanted = [self.cutter.source(recording, sample_rate)], Wanted(scores=True)
+            for decoded in self._route.run(sources, 1, None, wanted, self.heartbeat):
+                for passage in decoded:
+                    on_progress(passage.end_seconds)
+                    yield passage
+
         with tempfile.TemporaryFile() as file:
-            windows = self._encoder.encode([recording], sample_rate, best_path)
-            reading = Reading(windows, self._wording.labels, file)
+            reading = Reading(passages(), self._labels, file)
             if words and not len(reading):
                 raise InputError(
                     "The recording holds no speech, only silence or steady noise. Check it."

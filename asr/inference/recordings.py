@@ -13,6 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.data import audio
+from asr.data.audio.mixing import to_mono
 from asr.data.audio.piped import read_pipe
 from asr.data.readers.annotations.subtitles import read_subtitles
 from asr.data.utterance import Audio
@@ -23,6 +24,7 @@ Recording = str | os.PathLike[str] | ndarray | Tensor
 
 _MAX_CHANNELS = 32
 _BLOCK = 2**18
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _TEXT_SUFFIXES, _SUBTITLE_SUFFIXES = (".txt", ".lab"), (".vtt", ".srt")
 
 
@@ -63,20 +65,26 @@ def read_known_text(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_recording(recording: Recording, rate: int) -> Iterator[tuple[Iterator[ndarray], int]]:
+def open_recording(
+    recording: Recording | Audio, rate: int, content: bytes | None = None
+) -> Iterator[tuple[Iterator[ndarray], int]]:
     """Blocks of mono float32 samples, and their rate. `rate` is that of an array."""
     if isinstance(recording, str | os.PathLike):
         check_is_file(recording)
-        with audio.stream(Audio(os.fspath(recording))) as opened:
+        recording = Audio(os.fspath(recording))
+    if isinstance(recording, Audio):
+        with audio.stream(recording, content) as opened:
             yield opened
     else:
-        samples = _as_mono(recording)
+        samples = _as_floats(recording, may_be_empty=False)
+        is_channels_first = samples.shape[1] >= len(samples) and np.ndim(recording) == 2
+        samples = to_mono(samples.T if is_channels_first else samples, "an array")
         yield (samples[at : at + _BLOCK] for at in range(0, len(samples), _BLOCK)), rate
 
 
 @contextlib.contextmanager
 def open_live(name: str, raw_rate: int) -> Iterator[tuple[Iterator[ndarray], int]]:
-    """The same for a stream, where `-` is standard input."""
+    """Blocks of samples for a stream, and their rate. `-` is standard input."""
     if name != "-":
         with open_recording(name, raw_rate) as opened:
             yield opened
@@ -87,21 +95,13 @@ def open_live(name: str, raw_rate: int) -> Iterator[tuple[Iterator[ndarray], int
 
 
 def as_piece(piece: ndarray | Tensor) -> ndarray:
-    """A stream's next samples, as mono. They may be fewer than their channels, or none."""
+    """A stream's next [samples, channels]. They may be fewer than their channels, or none."""
     samples = _as_floats(piece, may_be_empty=True)
-    if samples.ndim == 1:
-        return samples
-    return samples.mean(0 if samples.shape[1] > _MAX_CHANNELS else 1)
-
-
-def _as_mono(recording: ndarray | Tensor) -> ndarray:
-    samples = _as_floats(recording, may_be_empty=False)
-    if samples.ndim == 1:
-        return samples
-    return audio.mix_channels(samples if samples.shape[1] < len(samples) else samples.T, "an array")
+    return samples.T if samples.shape[1] > _MAX_CHANNELS else samples
 
 
 def _as_floats(given: ndarray | Tensor, may_be_empty: bool) -> ndarray:
+    """Finite float32 samples with two axes. A single axis becomes [samples, 1]."""
     if isinstance(given, bytes | bytearray):
         raise InputError('The samples are bytes. Give numpy.frombuffer(them, "<i2"), if 16-bit.')
     samples = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
@@ -116,4 +116,7 @@ def _as_floats(given: ndarray | Tensor, may_be_empty: bool) -> ndarray:
         )
     if not np.isfinite(samples).all():
         raise InputError("The samples hold NaN or infinity. Check what made them.")
-    return samples.astype(np.float32, copy=False)
+    if samples.dtype.itemsize > 4:
+        samples = samples.clip(-_LARGEST_FLOAT32, _LARGEST_FLOAT32)
+    samples = samples.astype(np.float32, copy=False)
+    return samples if samples.ndim == 2 else samples[:, None]

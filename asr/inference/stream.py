@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
 from asr.decoding.beam import BeamSearch, Search
-from asr.decoding.confidence import Calibration
-from asr.decoding.decoder import Decoder, UtteranceScores, path_scores
+from asr.decoding.decoder import UtteranceScores, best_paths, path_scores
 from asr.decoding.endpoints import Endpoints
 from asr.inference.chunk_encoder import ChunkEncoder
+from asr.inference.passage import Passage
 from asr.inference.recordings import as_piece
-from asr.inference.wording import Wording, frame_times
+from asr.inference.wording import Wording
 from asr.support.errors import InputError
 from asr.system.system import System
-from asr.text.transcripts import LiveTranscript, Transcript, Word
+from asr.text.transcripts import LiveTranscript, Transcript
 
 
 class Stream:
@@ -25,14 +26,12 @@ class Stream:
         self,
         system: System,
         encoder: ChunkEncoder,
-        decoder: Decoder,
+        beam: BeamSearch | None,
         wording: Wording,
-        calibration: Calibration | None,
         pause_seconds: float,
     ) -> None:
-        self._criterion, self._encoder, self._decoder = system.criterion, encoder, decoder
-        self._wording, self._calibration = wording, calibration
-        self._frame_seconds = system.frame_seconds()
+        self._criterion, self._encoder, self._beam = system.criterion, encoder, beam
+        self._wording, self._frame_seconds = wording, system.frame_seconds()
         self._endpoints = Endpoints(wording.labels, self._frame_seconds, pause_seconds)
         self._transcript = self._final = LiveTranscript.empty()
         self._is_finished = False
@@ -58,7 +57,7 @@ class Stream:
         return self._final
 
     def _take(self, chunks: Iterable[Tensor]) -> bool:
-        """Whether there was any."""
+        """Decode these chunks. Return False if there were none."""
         found = False
         for emissions in chunks:
             scores, done, found = self._scores(emissions), 0, True
@@ -73,8 +72,8 @@ class Stream:
         if not len(emissions[frames]):
             return
         self._emissions.append(emissions[frames])
-        if isinstance(self._decoder, BeamSearch):
-            self._search = self._search or self._decoder.start(scores.transitions)
+        if self._beam:
+            self._search = self._search or self._beam.start(scores.transitions)
             self._search.feed(scores.frames[frames])
 
     def _end_utterance(self) -> None:
@@ -87,23 +86,14 @@ class Stream:
         if not self._emissions:
             return Transcript([])
         self._emissions = [emissions := torch.cat(self._emissions)]
+        scores, lengths = self._scores(emissions), torch.tensor([len(emissions)])
+        path = best_paths(self._criterion, emissions[None], lengths)[0].numpy(force=True)
+        on_path = scores.log_probabilities()[np.arange(len(path)), path]
+        place = self._first_frame, self._frame_seconds, self._encoder.seconds
+        passage = Passage(*place, path, on_path, scores)
         if self._search:
-            hypotheses = self._search.best()
-        else:
-            (hypotheses,) = self._decoder.decode(emissions[None], torch.tensor([len(emissions)]))
-        start = self._first_frame * self._frame_seconds
-        times = frame_times(start, len(emissions), self._frame_seconds, self._encoder.seconds)
-        path, scores = hypotheses[0].path, self._scores(emissions)
-        words: list[Word] = []
-        spaced: list[bool] = []
-        for word, has_space in self._wording.words(path, scores, times, self._calibration):
-            if not words and self._final.words:
-                has_space = self._wording.has_space(self._final.words[-1], word)
-            before = words or self._final.words
-            words.append(word.after(before[-1]) if before else word)
-            spaced.append(has_space)
-        nbest = [(each.text, each.score) for each in hypotheses if each.score is not None]
-        return Transcript(words, nbest, spaced)
+            passage = passage.searched(self._search.best())
+        return self._wording.transcript([passage], self._final)
 
     def _scores(self, emissions: Tensor) -> UtteranceScores:
         return path_scores(self._criterion, emissions[None], torch.tensor([len(emissions)]))[0]

@@ -10,6 +10,7 @@ from pathlib import Path
 from asr.reporting.transcripts import FORMATS, TranscribedFile
 from asr.support.errors import InputError
 from asr.support.files import refuse_to_replace, write_output
+from asr.support.log import log
 
 
 class Delivery:
@@ -23,6 +24,7 @@ class Delivery:
             raise InputError(
                 f"{form} takes one file for each recording. Give a folder as --output."
             )
+        self._folder = folder
         self.targets = [
             folder / name.with_suffix(self.format.suffix) for _, name in files if folder
         ]
@@ -38,7 +40,7 @@ class Delivery:
 
     def send(self, results: Iterable[TranscribedFile | InputError]) -> int:
         """One fault does not cost the other recordings their results. Return the exit status."""
-        status = 0
+        status = num_written = num_words = 0
         for number, result in enumerate(results):
             if isinstance(result, InputError):
                 named = "" if self.paths[number] in str(result) else f"{self.paths[number]}: "
@@ -49,10 +51,14 @@ class Delivery:
             # UTF-8 in any locale, and a file's name in the bytes that it has.
             content = rendered.encode(errors="surrogateescape")
             if self.targets:
-                write_output(self.targets[number], content)
+                write_output(last := self.targets[number], content)
+                num_written, num_words = num_written + 1, num_words + len(result.transcript.words)
             else:
                 sys.stdout.buffer.write(content)
                 sys.stdout.buffer.flush()
+        if num_written:
+            where = last if num_written == 1 else f"{num_written:,} files in {self._folder}"
+            log.info(f"Wrote {where}, with {num_words:,} words.")
         return status
 
 

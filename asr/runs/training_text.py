@@ -46,7 +46,12 @@ def survey(data: Data) -> TrainingText:
     texts = [corpus[position].text for position in sample]
     counts = collections.Counter(word for text in texts for word in text.split())
     segmented = has_words(texts[:: len(texts) // _SCRIPT_SAMPLE + 1])
-    return TrainingText(dict(counts.most_common()), float(corpus.seconds.max()), None, segmented)
+    return TrainingText(dict(counts.most_common()), longest_seconds(data), None, segmented)
+
+
+def longest_seconds(data: Data) -> float | None:
+    """The length of the longest training utterance, which decides the run's windows."""
+    return float(data.splits.usable("train", training=True).seconds.max()) if data.splits else None
 
 
 def own_ngram(data: Data, order: int) -> str:

@@ -122,7 +122,7 @@ def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> 
         "--output", type=Path, help="a folder that gets a file a recording; by default, print"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
-    _add_window_flags(parser)
+    add_route_flags(parser)
     parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
 
 
@@ -143,20 +143,30 @@ def add_manifest_flags(parser: argparse.ArgumentParser, min_score: float) -> Non
         default=15.0,
         help="the longest utterance (default: %(default)s)",
     )
-    _add_window_flags(parser)
+    add_route_flags(parser)
     add_rank_flags(parser)
 
 
-def _add_window_flags(parser: argparse.ArgumentParser) -> None:
+def add_route_flags(parser: argparse.ArgumentParser) -> None:
+    """For every command that runs a model over audio."""
+    parser.add_argument(
+        "--precision",
+        choices=["fp32", "bf16", "fp16", "auto"],
+        help="of the model's products; by default the run's optim.precision",
+    )
     parser.add_argument(
         "--window_seconds",
         type=at_least(4, float),
         metavar="SECONDS",
-        help="longer recordings are cut; by default 1.5 times the longest training utterance",
+        help="the most audio in one pass; by default 1.5 times the longest training utterance",
     )
     parser.add_argument(
         "--vad", choices=["silero"], help="a voice activity detector, to leave out music and noises"
     )
+
+
+def precision_overrides(precision: str | None) -> list[str]:
+    return [f"optim.precision={precision}"] if precision else []
 
 
 def add_chunk_flag(parser: argparse._ActionsContainer, purpose: str) -> None:
@@ -164,7 +174,7 @@ def add_chunk_flag(parser: argparse._ActionsContainer, purpose: str) -> None:
 
 
 def recognizer_options(args: argparse.Namespace) -> dict[str, Any]:
-    keys = "config", "load_last", "trust_code", "window_seconds", "vad"
+    keys = "config", "load_last", "trust_code", "window_seconds", "vad", "precision"
     same = {key: getattr(args, key) for key in keys}
     return same | {"overrides": args.override, "device": "cpu" if args.disable_cuda else None}
 

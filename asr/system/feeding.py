@@ -4,8 +4,9 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -25,6 +26,7 @@ from asr.system.system import System
 _SAMPLE = 100  # Utterances that are opened to see how far a failure reaches.
 
 Fault = InputError | RunError
+Loaded = TypeVar("Loaded")
 
 
 class DataFault(Exception):
@@ -54,21 +56,39 @@ class Feeder(Iterator[list[Batch]]):
             return updates.dummies(number)
 
     def _checked(self, batches: list[Batch], updates: Updates, number: int) -> list[Batch]:
-        outage = None
-        for pause in RETRY_SECONDS:
-            if _absent(batches):
-                time.sleep(pause)
-                batches = updates[number]
-                outage = outage or (_find_outage(updates.examples) if _absent(batches) else None)
-        if outage and _absent(batches):
-            raise outage
-        failed = [example for batch in batches for example in batch.failed]
-        if failed and self._on_error == "stop":
-            raise InputError(
-                f"{failed[0].error}\nasr.check finds all such faults; data.on_error=skip goes on "
-                "anyway."
-            )
-        return batches
+        def failures_of(batches: list[Batch]) -> list[Example]:
+            return [example for batch in batches for example in batch.failed]
+
+        reload = functools.partial(updates.__getitem__, number)
+        return checked(batches, reload, failures_of, updates.examples, self._on_error)
+
+
+def checked(
+    loaded: Loaded,
+    reload: Callable[[], Loaded],
+    failures_of: Callable[[Loaded], list[Example]],
+    examples: Examples,
+    on_error: str,
+) -> Loaded:
+    """Load again while audio is absent. Raise for an outage, or for a bad file unless skipping."""
+
+    def is_absent() -> bool:
+        return any(example.is_absent for example in failures_of(loaded))
+
+    outage = None
+    for pause in RETRY_SECONDS:
+        if is_absent():
+            time.sleep(pause)
+            loaded = reload()
+            outage = outage or (_find_outage(examples) if is_absent() else None)
+    if outage and is_absent():
+        raise outage
+    if (failures := failures_of(loaded)) and on_error == "stop":
+        raise InputError(
+            f"{failures[0].error}\nasr.check finds all such faults; data.on_error=skip goes on "
+            "anyway."
+        )
+    return loaded
 
 
 class Outage(RunError):
@@ -90,40 +110,24 @@ def is_outage(num_absent: int, total: int) -> bool:
     return num_absent > max(2, total / 50) or num_absent > total / 2
 
 
-def _absent(batches: list[Batch]) -> list[Example]:
-    return [example for batch in batches for example in batch.failed if example.is_absent]
-
-
-class Feeding:
-    """A rank's loaders, one for each split. Their workers live until the rank's job ends."""
-
-    def __init__(self, config: DataConfig, group: Group) -> None:
-        self._config, self._group = config, group
-        self._loaders: dict[tuple[Examples, bool], Loader] = {}
-
-    @contextlib.contextmanager
-    def feed(
-        self, epochs: Iterable[Updates], system: System, first: int = 0, training: bool = False
-    ) -> Iterator[Feeder]:
-        """The micro-batches of these epochs of one split, from update `first` of the first on."""
-        rounded = device.pads_to_few_shapes(self._group.device, system.dtype)
-        # Criteria compute in float32, where a CPU gains nothing from few shapes.
-        rounds_targets = training and device.pads_to_few_shapes(self._group.device, torch.float32)
-        pack = functools.partial(system.pack, rounded=rounds_targets)
-        epochs = (replace(updates, rounded=rounded, pack=pack) for updates in epochs)
-        start = next(epochs)
-        turns, to_load = itertools.tee(turns_of(itertools.chain([start], epochs), first))
-        # A worker that is not forked cannot take the system along.
-        in_workers = start if system.packs_ahead and FORKS else replace(start, pack=None)
-        with contextlib.closing(self._loader(in_workers, training).load(to_load)) as loaded:
-            yield Feeder(turns, loaded, self._config.on_error, self._group.heap)
-
-    def _loader(self, updates: Updates, training: bool) -> Loader:
-        group, key = self._group, (updates.examples, training)
-        if key not in self._loaders:
-            workers = self._config.num_workers
-            if workers is None:
-                workers = min(device.default_workers(group.device, group.cores), len(updates))
-            self._loaders[key] = Loader(updates, workers, group.device)
-            group.at_end.callback(self._loaders[key].close)
-        return self._loaders[key]
+@contextlib.contextmanager
+def feed(
+    epochs: Iterable[Updates], system: System, config: DataConfig, group: Group, first: int = 0
+) -> Iterator[Feeder]:
+    """The training micro-batches of these epochs, from update `first` of the first on."""
+    rounded = device.pads_to_few_shapes(group.device, system.dtype)
+    # Criteria compute in float32, where a CPU gains nothing from few shapes.
+    rounds_targets = device.pads_to_few_shapes(group.device, torch.float32)
+    pack = functools.partial(system.pack, rounded=rounds_targets)
+    epochs = (replace(updates, rounded=rounded, pack=pack) for updates in epochs)
+    start = next(epochs)
+    turns, to_load = itertools.tee(turns_of(itertools.chain([start], epochs), first))
+    # A worker that is not forked cannot take the system along.
+    in_workers = start if system.packs_ahead and FORKS else replace(start, pack=None)
+    if (workers := config.num_workers) is None:
+        workers = min(device.default_workers(group.device, group.cores), len(start))
+    with (
+        contextlib.closing(Loader(in_workers, workers, group.device)) as loader,
+        contextlib.closing(loader.load(to_load)) as loaded,
+    ):
+        yield Feeder(turns, loaded, config.on_error, group.heap)

@@ -25,7 +25,6 @@ def with_fitting_limit(
     system: System,
     updates: Updates,
     group: Group,
-    training: bool,
     with_graphs: bool = False,
 ) -> Config:
     """The config with a number for "auto", the same on all ranks. `updates` is one epoch.
@@ -33,9 +32,9 @@ def with_fitting_limit(
     The system is not yet shared, since a rank that ran out of memory would leave the others in a
     collective. What the optimiser and the strategy will take is held back instead.
     """
-    trials = _Trials(system, updates, training)
+    trials = _Trials(system, updates)
     room = memory.room(group.device, group.ranks_on_device())
-    room -= _held_back(config, system, group.size) if training else 0
+    room -= _held_back(config, system, group.size)
     if with_graphs:  # Their pool stays beside the eager passes, and their check copies gradients.
         room = room / graphs.MEMORY_FACTOR - 2 * _learning_bytes(system)
     limit = min(group.all_gather(largest_fit(trials.run, trials.longest, trials.ceiling, room)))
@@ -77,8 +76,8 @@ def largest_fit(
 class _Trials:
     """The worst batches of a size: the longest utterances, and the most utterances."""
 
-    def __init__(self, system: System, updates: Updates, training: bool) -> None:
-        self.system, self.examples, self.training = system, updates.examples, training
+    def __init__(self, system: System, updates: Updates) -> None:
+        self.system, self.examples = system, updates.examples
         self.device, self._baseline = system.device, memory.in_use(system.device)
         self._order = updates.seconds.argsort(kind="stable")
         self._seconds = np.maximum(updates.seconds[self._order], 0.01)
@@ -106,8 +105,7 @@ class _Trials:
             self.system.zero_grad()
 
     def _pass(self, batch: Batch) -> None:
-        with torch.set_grad_enabled(self.training):
-            losses = self.system(batch).losses
+        losses = self.system(batch).losses
         if losses.requires_grad:
             losses.backward(torch.ones_like(losses))
 

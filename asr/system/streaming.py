@@ -4,6 +4,13 @@ from asr.models import Model
 from asr.support.errors import InputError
 from asr.support.log import log_once
 
+_TAIL_SECONDS = 0.24
+
+
+def tail_samples(model: Model, sample_rate: int) -> int:
+    """The zeros that follow the audio, since a streaming model writes a letter after its sound."""
+    return round(_TAIL_SECONDS * sample_rate) if model.chunking else 0
+
 
 def chunk_frames(model: Model, seconds: float | None) -> int:
     """In frames of emissions. Without `seconds`, the model's usual size."""

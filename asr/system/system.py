@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from asr.criteria.registry import criterion_entry
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import Example
 from asr.data.features.frontend import Stage
+from asr.distributed.device import compute_dtype
 from asr.models.base import LossTerms
 from asr.models.dropout import keyed_dropout
 from asr.models.registry import model_entry
@@ -38,6 +39,7 @@ class System(nn.Module):
         super().__init__()
         self.frontend = make_frontend(config)
         self.dtype = torch.float32  # Of the model's products.
+        self._precision, self.tf32 = config.optim.precision, config.optim.tf32
         self.register_buffer("dropout_seed", torch.tensor(0), persistent=False)
         self._keys_dropout = config.optim.keyed_dropout or config.optim.compile
         self._consistency_weight = config.data.augment.consistency_weight
@@ -56,6 +58,11 @@ class System(nn.Module):
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
+    def place_on(self, device: torch.device) -> Self:
+        """Move to this device, and compute there in the config's precision."""
+        self.dtype = compute_dtype(self._precision, device)
+        return self.to(device)
+
     def seed_update(self, seed: int) -> None:
         """Seed the dropout and the chunk size of the training passes that follow."""
         self.dropout_seed.fill_(seed)
@@ -69,7 +76,7 @@ class System(nn.Module):
         with phase("model_fwd"), self.autocast():
             weighted = self.emit(batch, features)
         with phase("crit_fwd"):
-            terms, lengths = self._loss_terms(batch, weighted), batch.packed.num_frames
+            terms, lengths = self.loss_terms(batch, weighted), batch.packed.num_frames
             losses = torch.stack(list(terms.values())).sum(0)
         # Decoding belongs in here, where sharded transitions are whole.
         with phase("metrics"), torch.no_grad():
@@ -88,7 +95,7 @@ class System(nn.Module):
                 return {"final": (1.0, self.model.emissions_from_states(states, lengths))}
             return self.model.emissions_by_term(features, lengths, batch.augment)
 
-    def _loss_terms(self, batch: Batch, weighted: LossTerms) -> dict[str, Tensor]:
+    def loss_terms(self, batch: Batch, weighted: LossTerms) -> dict[str, Tensor]:
         targets, lengths, _ = batch.packed
         terms = {}
         for name, (weight, emissions) in weighted.items():

@@ -2,14 +2,20 @@
 
 import sys
 
+import numpy as np
 import torch
 
+from asr.config import DataConfig
 from asr.data.dataset import Data
 from asr.data.utterance import Utterance
-from asr.support.errors import InputError
+from asr.support.errors import InputError, shortlist
+from asr.support.log import clock
 from asr.system.system import System
 
 ADVICE = "Use a smaller stride or word pieces, turn ASG's garbage off, or correct the transcript."
+
+# The memory of attention and of the loss grows with the square of an utterance's length.
+_LONGEST_SECONDS = 120
 
 
 def misfit(utterance: Utterance, data: Data, system: System) -> str | None:
@@ -24,6 +30,27 @@ def misfit(utterance: Utterance, data: Data, system: System) -> str | None:
     if needed == sys.maxsize:
         return f"the text of {utterance.id} cannot be cut into the tokens"
     return f"the target of {utterance.id} is too long: it needs {needed} frames and has {frames}"
+
+
+def overlength(utterance: Utterance, config: DataConfig) -> str | None:
+    """Why this utterance is too long to train on, if it is. `data.max_duration` overrules that."""
+    if config.max_duration or not (utterance.seconds or 0) > _LONGEST_SECONDS:
+        return None
+    return (
+        f"{utterance.id} lasts {clock(utterance.seconds or 0)}, and training takes utterances of "
+        f"up to {_LONGEST_SECONDS} s. Cut it into utterances with asr.segment, or set "
+        "data.max_duration, which leaves out all that are longer"
+    )
+
+
+def check_short_enough(data: Data) -> None:
+    if data.splits:
+        corpus = data.splits.usable("train", training=True)
+        positions = np.flatnonzero(corpus.seconds > _LONGEST_SECONDS)
+        if len(positions) and (reason := overlength(first := corpus[positions[0]], data.config)):
+            others = shortlist(corpus[position].id for position in positions[1:])
+            more = f" Also too long: {others}." if others else ""
+            raise InputError(f"{first.origin}: {reason}.{more}")
 
 
 def check_some_target_fits(data: Data, system: System) -> None:

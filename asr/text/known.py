@@ -8,7 +8,7 @@ from asr.support.errors import InputError
 from asr.text.fitting import TextFitter
 from asr.text.normalise import WORDSEP, lower, normalise
 from asr.text.preprocessor import Preprocessor
-from asr.text.scripts import units_of
+from asr.text.scripts import joins_without_space, split_units
 from asr.text.tags import TAG
 
 _TOKEN = re.compile(rf"((?:{TAG.pattern}|\S)+)(\s*)")
@@ -27,21 +27,22 @@ class KnownWord(NamedTuple):
     is_spellable: bool
 
 
-def known_words(text: str, preprocessor: Preprocessor, segmented: bool) -> list[KnownWord]:
+def known_words(text: str, preprocessor: Preprocessor) -> list[KnownWord]:
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise InputError("The text holds bytes that are not UTF-8. Convert it with iconv.")
     tokens = [(match[1], match[3]) for match in _TOKEN.finditer(text)]
     has_stops = _WORDS_A_STOP * sum(bool(_FULL_STOP.search(t)) for t, _ in tokens) > len(tokens)
-    pieces = list(_pieces(tokens, segmented))
+    pieces = list(_pieces(tokens))
     forms = _forms({piece for piece, _ in pieces}, preprocessor)
-    has_spaces = segmented or WORDSEP in preprocessor.producible
+    has_spaces = WORDSEP in preprocessor.producible
     words: list[KnownWord] = []
     waiting, spaced = "", True
     for piece, after in pieces:
         ends_sentence = bool(_FULL_STOP.search(piece)) or after.count("\n") > has_stops
         original, own = piece + (after and " "), forms[piece]
         for place, (form, is_spellable) in enumerate(own):
-            has_space = has_spaces and (spaced or place > 0)
+            runs_on = bool(words) and not has_spaces and joins_without_space(words[-1].text, form)
+            has_space = (spaced or place > 0) and not runs_on
             words.append(KnownWord(form, "", has_space, False, is_spellable))
             spaced = False
         waiting += original  # Punctuation alone goes with the word before it, if there is one.
@@ -53,10 +54,10 @@ def known_words(text: str, preprocessor: Preprocessor, segmented: bool) -> list[
     return words
 
 
-def _pieces(tokens: list[tuple[str, str]], segmented: bool) -> Iterator[tuple[str, str]]:
+def _pieces(tokens: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     """Each word or unit, and the space after it."""
     for token, after in tokens:
-        *inner, last = [token] if segmented or TAG.fullmatch(token) else units_of(token)
+        *inner, last = [token] if TAG.fullmatch(token) else split_units(token)
         yield from ((unit, "") for unit in inner)
         yield last, after
 

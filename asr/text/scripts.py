@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from asr.text.tags import TAG
 
@@ -35,19 +35,26 @@ def joins_without_space(before: str, after: str) -> bool:
     return is_spaceless(before[-1:]) and is_spaceless(after[:1])
 
 
-def join_texts(texts: Sequence[str], has_spaces: bool = True) -> str:
-    """Join transcripts with a space, except inside text that is written without spaces."""
+def needs_space(before: str, after: str) -> bool:
+    """Whether a space belongs between two texts that are joined.
+
+    It does unless a script without spaces stands on both sides, and the texts do not cut that
+    script into words.
+    """
+    return not joins_without_space(before, after) or parts_words(f"{before}\n{after}")
+
+
+def parts_words(text: str) -> bool:
+    """Whether spaces part the words also where this text is in a script that needs none."""
+    return has_words(_SPACELESS_STRETCH.findall(text))
+
+
+def join_texts(texts: Iterable[str]) -> str:
+    """Join transcripts, with a space wherever one belongs."""
     joined = ""
     for text in filter(None, texts):
-        runs_on = joins_without_space(joined, text) and not is_cut_into_words([joined[-80:], text])
-        joined += f" {text}" if joined and has_spaces and not runs_on else text
+        joined += f" {text}" if joined and needs_space(joined[-200:], text) else text
     return joined
-
-
-def is_cut_into_words(texts: Iterable[str]) -> bool:
-    """Whether spaces part the words in those stretches that are in a script without spaces."""
-    stretches = [stretch for text in texts for stretch in _SPACELESS_STRETCH.findall(text)]
-    return bool(stretches) and has_words(stretches)
 
 
 def split_units(word: str) -> list[str]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from asr.evaluation.scoring import Scorer, Scores
@@ -25,7 +24,6 @@ class Best:
     weights: Weights | None  # Whole on rank 0.
     progress: Progress
     scorer: Scorer
-    dtype: torch.dtype
 
     def measure_under(self, conditions: list[Any]) -> None:
         """Make the best score one that a validation under these conditions can be compared with."""
@@ -65,9 +63,7 @@ class Best:
 
     def _validate(self, weights: Weights) -> tuple[Scores, list[Any]]:
         scorer = self.scorer
-        system = scorer.system_with(weights)
-        system.dtype = self.dtype
-        tallies, scores = scorer.validate(system)
+        tallies, scores = scorer.validate(scorer.system_with(weights))
         return next(iter(scores.values())), scorer.conditions(tallies)
 
 

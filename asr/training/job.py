@@ -14,12 +14,13 @@ from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.data.features.frontend import Stage
+from asr.decoding.decoder import Labels
 from asr.distributed import device
 from asr.distributed.group import Group
 from asr.distributed.jobs import DataJob
 from asr.distributed.readiness import check_triton
 from asr.distributed.signals import Stopped, StopRequest
-from asr.evaluation.scoring import Scorer, load_metrics
+from asr.evaluation.scoring import Scorer, check_loss_can_be_monitored, load_metrics
 from asr.reporting.trackers import open_trackers
 from asr.runs import checkpoints, holdout_file, provenance, training_text, trust
 from asr.runs.progress import Progress
@@ -35,7 +36,7 @@ from asr.system.encoding import encoding_for_cache
 from asr.system.feeding import DataFault
 from asr.system.sizing import with_fitting_limit
 from asr.system.system import System
-from asr.system.target_fit import check_some_target_fits
+from asr.system.target_fit import check_short_enough, check_some_target_fits
 from asr.text import Preprocessor
 from asr.training.best import Best
 from asr.training.callbacks import Callback
@@ -135,9 +136,13 @@ class TrainingJob(DataJob):
         else:
             system = System(config, data.preprocessor, download=not continues)
         rules_for(system, config)
+        Labels.of(system.criterion, data.preprocessor.tokens)  # Validation decodes with these.
+        if not continues:
+            check_short_enough(data)
         if not (config.data.cache_features and data.frontend.cached_stage is Stage.STATES):
             self.open_splits(data)  # That cache must wait for the weights that the run starts from.
         check_some_target_fits(data, system)
+        check_loss_can_be_monitored(config, data)
         return system
 
     def _start(self, system: System, continues: bool) -> None:
@@ -197,8 +202,7 @@ class TrainingJob(DataJob):
 
     def assemble(self, group: Group, stop: StopRequest) -> Trainer:
         config, data, state = self.config, self.data, checkpoints.load(self.checkpoint)
-        system = System(config, data.preprocessor).to(group.device)
-        system.dtype = device.compute_dtype(config.optim.precision, group.device)
+        system = System(config, data.preprocessor).place_on(group.device)
         size = sum(parameter.numel() for parameter in system.model.parameters())
         log.info(f"Training {config.model_type} model with {size:,} parameters.")
         for warning in system.model.speed_warnings(group.device, system.dtype):
@@ -218,13 +222,13 @@ class TrainingJob(DataJob):
         pool = pool_for_training(config, system, group)
         if config.optim.max_seconds_per_rank == "auto":
             updates = plan_updates(data, config, 0, group.rank, group.size)
-            config = with_fitting_limit(config, system, updates, group, True, bool(pool))
+            config = with_fitting_limit(config, system, updates, group, bool(pool))
 
         if progress.position and state["batches"] != description["batches"]:
             log.info("The data or its batches have changed, so the unfinished epoch starts again.")
             progress.start_epoch(progress.epoch)
-        scorer = Scorer(config, data, group, stop)
-        best = Best(state["best_weights"], progress, scorer, system.dtype)
+        scorer = Scorer.for_training(config, data, group, stop)
+        best = Best(state["best_weights"], progress, scorer)
         if self._has_other_best:
             best.weigh_against_files(self.folder)
         system.load_state_dict(state["weights"])

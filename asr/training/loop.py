@@ -18,7 +18,7 @@ from asr.evaluation.meters import Meter, Tally
 from asr.runs.progress import Progress
 from asr.support.errors import InputError, RunError, shortlist
 from asr.system import target_fit
-from asr.system.feeding import DataFault, Feeder, Feeding
+from asr.system.feeding import DataFault, Feeder, feed
 from asr.training.best import Best
 from asr.training.events import EpochResult, Validation
 from asr.training.flops import ModelFlops, peak_flops
@@ -49,7 +49,7 @@ class Trainer:
         self.group, self.stop, self.callbacks = strategy.group, stop, callbacks
         self.rank, self.system = self.group.rank, strategy.system
         self.optimizer = Optimizer(strategy, config.optim)
-        self.meter = Meter(self.system, data.hypothesis, training=True)
+        self.meter = Meter(self.system, data.hypothesis)
         self.timers = Timers(self.group.device, peak_flops(self.group.device, self.system.dtype))
         self.flops = flops
         self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed, pool)
@@ -96,8 +96,7 @@ class Trainer:
     def _feed(self) -> contextlib.AbstractContextManager[Feeder]:
         """One stream of updates, so that an epoch's first batches are ready when it starts."""
         epochs = map(self._plan, itertools.count(self.progress.epoch))
-        feeding = Feeding(self.config.data, self.group)
-        return feeding.feed(epochs, self.system, self.progress.position, training=True)
+        return feed(epochs, self.system, self.config.data, self.group, self.progress.position)
 
     def _train_epoch(self, loader: Feeder) -> bool:
         """Whether the epoch came to its end."""
@@ -159,7 +158,7 @@ class Trainer:
         self._notify_and_agree("on_epoch_end", result)
 
     def _validate(self) -> Validation:
-        with self.optimizer.averaged():
+        with self.optimizer.averaged(), self.strategy.unsharded():
             tallies, scores = self.scorer.validate(self.system)
         self.best.measure_under(self.scorer.conditions(tallies))
         improved = self.progress.note_validation(next(iter(scores.values())), self.config)

@@ -107,6 +107,10 @@ class Strategy:
             return contextlib.nullcontext()
         return self.module.no_sync()
 
+    def unsharded(self) -> contextlib.AbstractContextManager[None]:
+        """In this block the system runs without collectives, so each rank makes its own passes."""
+        return contextlib.nullcontext()
+
     def whole_norm(self, local_norm: Tensor) -> Tensor:
         return local_norm
 
@@ -215,6 +219,19 @@ class ShardedStrategy(Strategy):
     def syncing(self, enabled: bool) -> Iterator[None]:
         self.module.set_requires_gradient_sync(enabled)
         yield
+
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[None]:
+        parts: list[Any] = [self.system, *self.system.model.blocks()]
+        self.module.set_reshard_after_forward(False)
+        for part in parts:
+            part.unshard()
+        try:
+            yield
+        finally:
+            self.module.set_reshard_after_forward(True)
+            for part in parts:
+                part.reshard()
 
     def whole_norm(self, local_norm: Tensor) -> Tensor:
         squared = local_norm.square()

@@ -8,11 +8,7 @@ import soundfile
 import torch
 
 from asr.criteria import CTC
-from asr.curation.suspicion import CERTAIN, MAX_SPARSENESS, Suspicion, judge, ranking
-from asr.data.batching.batch import Batch, Packed
-from asr.data.batching.examples import Example
-from asr.data.features.frontend import LogMel, Stage
-from asr.system.system import Output
+from asr.curation.suspicion import CERTAIN, MAX_SPARSENESS, Judge, Suspicion, ranking
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
 from tests.helpers import read_rows, write_rows
@@ -72,17 +68,14 @@ def test_a_runs_own_training_split_is_audited_with_its_criterion(project, criter
 def test_hard_audio_is_less_suspect_than_a_wrong_word_though_its_loss_is_higher():
     preprocessor, criterion = Preprocessor(TokenTable(list("abc▁")), "abc▁"), CTC(4)
     said = torch.eye(5)[[0, 4, 1, 4, 2, 4, 3, 4] * 5 + [0, 4]]
+    criterion.num_outputs = 5
     texts = ["abc abc abc abc abc a", "abc abc abc abc abb a"]
     emissions, lengths = torch.stack([1.2 * said, 9 * said]), torch.tensor([42, 42])
-    targets = list(map(preprocessor.to_index, texts))
-    examples = [Example(n, "id", texts[n], targets[n], torch.zeros(1, 4), 1) for n in range(2)]
-    batch = Batch(examples, LogMel(4, 16000, False), Stage.FEATURES)
-    batch.packed = Packed(targets, lengths, torch.ones(2, dtype=torch.bool))
-    losses = criterion.loss(emissions, targets, lengths)
-    output = Output(losses, {}, *criterion.decode(emissions), emissions)
-    hard, wrong = judge(batch, output, criterion, preprocessor)
-    assert losses[0] > losses[1] and hard.score == 0
-    assert wrong.score == pytest.approx(9 / math.sqrt(21), abs=0.3)
+    targets, judge = list(map(preprocessor.to_index, texts)), Judge(criterion, preprocessor)
+    losses, path = criterion.loss(emissions, targets, lengths), said.argmax(1).numpy()
+    hard, wrong = (judge.regret(*pair, path) for pair in zip(targets, emissions.numpy()))
+    assert losses[0] > losses[1] and hard == 0
+    assert wrong == pytest.approx(9, abs=0.3 * math.sqrt(21))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,7 +1,7 @@
 import itertools
 import random
 
-from asr.curation.cutter import cut
+from asr.curation.cutter import cut, inside_words
 from asr.text.transcripts import Word
 
 
@@ -17,7 +17,9 @@ def test_cuts_hold_each_word_once_and_keep_their_limits():
             [rng.choice([0, 0.04, 0.1, 0.3, 0.9, 3]) for _ in range(rng.randrange(80))]
         )
         bounds, longest = (0.8, words[-1].end + 0.1), rng.uniform(2, 20)
-        cuts = cut(words, [rng.random() < 0.1 for _ in words], bounds, longest)
+        cuts = cut(
+            words, [False] * len(words), [rng.random() < 0.1 for _ in words], bounds, longest
+        )
         assert [word for own in cuts for word in words[own.words]] == words
         edges = [bounds[0], *(edge for own in cuts for edge in own[1:]), bounds[1]]
         assert all(one <= other + 1e-3 for one, other in itertools.pairwise(edges))
@@ -30,7 +32,15 @@ def test_cuts_hold_each_word_once_and_keep_their_limits():
 def test_a_sentences_end_comes_before_a_pause_and_a_pause_before_running_speech():
     pauses = [0.02] * 39
     pauses[14], pauses[24] = 0.2, 0.3
-    words, ends = words_with(pauses), [False] * 40
-    assert [own.words.stop for own in cut(words, ends, (0, 99), 15)] == [25, 40]
+    words, apart, ends = words_with(pauses), [False] * 40, [False] * 40
+    assert [own.words.stop for own in cut(words, apart, ends, (0, 99), 15)] == [25, 40]
     ends[14] = True
-    assert [own.words.stop for own in cut(words, ends, (0, 99), 15)] == [15, 40]
+    assert [own.words.stop for own in cut(words, apart, ends, (0, 99), 15)] == [15, 40]
+    continues = [number == 15 for number in range(40)]
+    assert [own.words.stop for own in cut(words, continues, ends, (0, 99), 15)] == [25, 40]
+
+
+def test_characters_are_inside_words_only_where_the_text_marks_its_words():
+    words = [Word(character, 0, 1, 1) for character in "天地人和天地"]
+    assert inside_words(words, [True, False] * 3) == [False, True] * 3
+    assert inside_words(words, [True] + [False] * 5) == [False] * 6

@@ -11,7 +11,7 @@ from asr.config import DecodeConfig
 from asr.criteria import ASG, CTC, Transducer
 from asr.decoding.alignment import best_states
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import BestPath, Labels, path_scores
+from asr.decoding.decoder import Labels, best_paths, path_scores
 from asr.decoding.lm.arpa import as_arpa, read_arpa
 from asr.decoding.lm.estimate import estimate
 from asr.decoding.lm.units import characters, into_pieces
@@ -98,8 +98,9 @@ def test_a_wide_beam_finds_the_transcripts_that_brute_force_finds(name, seed):
         criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE)
     ).search(*scored)
     assert_best(found, brute_force(criterion, labels, scored))
-    for text, _, path, _ in found:
-        assert " ".join(word.text for word in words_on(path, scored.frames, labels)) == text
+    for text, _, path in found:
+        words = words_on(np.array(path), np.zeros(len(path)), labels)
+        assert " ".join(word.text for word in words) == text
 
 
 # Logarithms to base 10: each word's probability and back-off weight, and the pairs'.
@@ -341,12 +342,13 @@ def test_both_decoders_give_each_utterance_of_a_batch_its_best(name):
         return as_words("".join(labels.tokens[token] for token in tokens))
 
     beam = BeamSearch(criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE))
-    decoded = (d.decode(emissions, lengths) for d in (BestPath(criterion, to_words), beam))
+    best_classes = best_paths(criterion, emissions, lengths).tolist()
     rows = path_scores(criterion, emissions, lengths)
-    for scored, (greedy,), nbest in zip(rows, *decoded, strict=True):
+    for scored, classes, nbest in zip(rows, best_classes, beam.search_all(rows), strict=True):
         paths = itertools.product(range(criterion.num_outputs), repeat=len(scored.frames))
         best = max(paths, key=lambda path: score_of(path, *scored))
-        assert (tuple(greedy.path), greedy.text) == (best, to_words(tokens_of(best, criterion)))
+        greedy = tuple(classes[: len(scored.frames)])
+        assert (greedy, labels.text_of(greedy)) == (best, to_words(tokens_of(best, criterion)))
         assert_best(nbest, brute_force(criterion, labels, scored))
 
 

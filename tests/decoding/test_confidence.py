@@ -43,9 +43,7 @@ def test_the_measures_are_those_of_their_definitions():
 
 def test_a_doubtful_blank_or_space_counts_against_the_words_beside_it():
     path, on_path = [0, 3, 1, 2, 0, 2, 1], [0.9, 0.5, 0.8, 0.99, 0.99, 0.6, 0.7]
-    frames = np.zeros((7, 4))
-    frames[range(7), path] = np.log(on_path)
-    words = words_on(path, frames, Labels(["a", "b", "▁"], 3))
+    words = words_on(np.array(path), np.log(on_path), Labels(["a", "b", "▁"], 3))
     found = np.array([word.evidence for word in words])
     np.testing.assert_allclose(np.exp(found[:, [0, 2]]), [[0.8, 0.5], [0.99, 0.6], [0.7, 0.6]])
     assert found[:, 3:].tolist() == [[2, 3], [1, 1], [1, 1]]

@@ -30,7 +30,9 @@ SHORTENING = {"add_adapter": True, "num_adapter_layers": 2, "output_hidden_size"
 
 
 def convert(project, *words, status=0):
+    """The library's transcripts are computed in float32, so the run's are too."""
     flags = ["--model", project.folder / "model", "--output", project.folder / "run"]
+    flags += ["--override", "optim.precision=fp32"]
     return project.call("convert", *flags, *words, status=status)
 
 

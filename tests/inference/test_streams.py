@@ -54,9 +54,12 @@ def test_a_streams_emissions_are_those_of_the_whole_however_it_is_split(streamin
     for length in [1, 79, 400, *around_a_chunk, *rng.integers(9000, len(recording), 3)]:
         seconds = 0.16 if length < 9000 else rng.choice([0.04, 0.64, 2.0])
         samples, encoder = recording[:length], ChunkEncoder(system, seconds, rate)
-        found = [chunk for piece in in_pieces(samples, rng) for chunk in encoder.feed(piece)]
+        found = [
+            chunk for piece in in_pieces(samples, rng) for chunk in encoder.feed(piece[:, None])
+        ]
         hear_in_chunks(system.model, seconds)
-        wanted, _ = system.model(system.frontend.alone(audio.resample(samples, rate, 16000))[None])
+        with_tail = np.pad(audio.resample(samples, rate, 16000), (0, 3840))
+        wanted, _ = system.model(system.frontend.alone(with_tail)[None])
         found = torch.cat([*found, *encoder.finish()])
         torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
 
@@ -125,6 +128,36 @@ def test_samples_in_any_form_stream_alike_and_wrong_ones_cost_nothing(streaming)
         for value in (0, float("nan"), float("inf")):
             with pytest.raises(asr.InputError, match=key):
                 recognizer.stream(**{key: value})
+
+
+def test_a_stream_mixes_channels_as_a_file_is_mixed_and_survives_absurd_samples(streaming):
+    recognizer, (texts, recording) = asr.Recognizer.load(streaming[0]), talk(streaming[1], 3)
+    rng = np.random.default_rng(0)
+    opposed = np.stack([recording, -recording], 1)
+    assert streamed(recognizer, in_pieces(opposed, rng))[-1].utterances == texts
+    for size in (1e4, -1e20, 3e38, 1e300):
+        spiked = recording.astype(float)
+        spiked[[5, 9000, 30000]] = size
+        assert streamed(recognizer, in_pieces(spiked, rng))[-1].utterances == texts
+        assert recognizer.transcribe(spiked) == " ".join(texts)
+
+
+def test_speech_that_stops_short_gets_the_zeros_that_its_last_letter_needs(streaming):
+    recognizer = asr.Recognizer.load(streaming[0])
+    for text, clip in zip(*texts_and_samples(streaming[1])):
+        cut_short = clip[:-640]  # It ends with its last tone.
+        *_, last = streamed(recognizer, [cut_short])
+        assert last == recognizer.transcribe(cut_short) == text
+        assert last.words[-1].end <= len(cut_short) / 16000 + 0.001
+
+
+def test_a_stream_computes_in_the_precision_that_is_asked_for(streaming):
+    texts, recording = talk(streaming[1], 2)
+    exact, half = (
+        streamed(asr.Recognizer.load(streaming[0], precision=name), [recording])[-1]
+        for name in (None, "bf16")
+    )
+    assert half.utterances == texts and half.words != exact.words
 
 
 def test_pauses_in_training_teach_it_to_say_nothing_and_silence_is_not_kept(streaming):

@@ -94,7 +94,7 @@ def test_a_stream_is_the_whole_file(tmp_path, suffix):
     else:
         soundfile.write(path, samples, 16000)
         expected = soundfile.read(path)[0]
-    with audio.stream(audio.Audio(str(path)), 1.3) as (blocks, _):
+    with audio.stream(audio.Audio(str(path)), block_seconds=1.3) as (blocks, _):
         streamed = np.concatenate(list(blocks))
     for whole in (streamed, audio.decode(audio.Audio(str(path)))[0]):
         # An AAC file's last frame is filled up, and its header says where the sound ends.

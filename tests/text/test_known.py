@@ -8,11 +8,11 @@ from asr.text.known import known_words
 from asr.text.tokens import TokenTable
 
 
-def words_of(text, letters="ABCDEFGHIJKLMNOPQRSTUVWXYZ'▁", segmented=True, **settings):
+def words_of(text, letters="ABCDEFGHIJKLMNOPQRSTUVWXYZ'▁", **settings):
     preprocessor = Preprocessor(
         TokenTable(list(letters)), letters, text_config=TextConfig(**settings)
     )
-    return known_words(text, preprocessor, segmented)
+    return known_words(text, preprocessor)
 
 
 def test_case_and_punctuation_follow_the_run_and_digits_and_signs_are_marked():
@@ -36,9 +36,12 @@ def test_a_line_is_a_sentence_only_in_a_text_without_stops(text, ends):
 
 
 def test_a_script_without_spaces_is_cut_into_characters():
-    words = words_of("今日は、\n晴れ。", "今日は晴れ", segmented=False)
+    words = words_of("今日は、\n晴れ。", "今日は晴れ")
     assert [word.text for word in words] == list("今日は晴れ")
-    assert not any(word.spaced for word in words) and words[-1].ends_sentence
+    assert not any(word.spaced for word in words[1:]) and words[-1].ends_sentence
+    mixed = words_of("WE SAY 今日は 晴れ", "WESAY▁今日は晴れ")
+    assert [word.text for word in mixed] == ["WE", "SAY", *"今日は晴れ"]
+    assert [word.spaced for word in mixed] == [True, True, True, False, False, True, False]
 
 
 def test_the_originals_add_up_to_the_text():

@@ -22,7 +22,7 @@ from asr.models import RNN, Conformer
 from asr.models.pretrained.model import BLSTM
 from asr.models.recurrent import keep_weights_in_place
 from asr.support.native import gpu
-from asr.system.feeding import Feeding
+from asr.system.feeding import feed
 from asr.training import timers
 from tests.helpers import CONFORMER, IN_CHUNKS, ROOT, read_json
 from tests.helpers import RNN as RNN_SETTINGS
@@ -93,7 +93,7 @@ def test_the_meters_thread_takes_its_ranks_gpu(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "set_device", lambda d: calls.append((d, threading.current_thread()))
     )
-    meter = Meter(SimpleNamespace(criterion=None, device=CUDA), str, training=True)
+    meter = Meter(SimpleNamespace(criterion=None, device=CUDA), str)
     meter.end_update(1, torch.zeros(()))
     meter.take()
     assert [(where, thread.name) for where, thread in calls] == [(CUDA, "meter_0")]
@@ -158,8 +158,7 @@ def test_workers_pack_the_targets_and_the_step_only_copies_them(assemble, monkey
     )
     expected = trainer.system(updates[0][0]).losses
     plan = plan_updates(trainer.data, trainer.config, 0)
-    feeding = Feeding(trainer.config.data, trainer.group)
-    with trainer.group.at_end, feeding.feed([plan], trainer.system) as loader:
+    with feed([plan], trainer.system, trainer.config.data, trainer.group) as loader:
         (batch,) = next(loader)
     for name in ("pack", "pack_batch", "fits", "min_frames"):
         monkeypatch.setattr(criterion, name, None)

@@ -2,9 +2,7 @@
 
 import contextlib
 import errno
-import functools
 import io
-import math
 import os
 import subprocess
 from collections.abc import Iterator
@@ -22,27 +20,21 @@ from asr.data.audio.headers import (
     sphere_fields,
     unfinished_size_at,
 )
+from asr.data.audio.mixing import Mixer, to_mono
 from asr.data.audio.parquet import read_cell
 from asr.data.audio.resampling import resample
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
-from asr.support.log import log
 
 SUFFIXES = frozenset(
     ".wav .flac .mp3 .ogg .oga .opus .sph .wv1 .wv2 .m4a .mp4 .aac .webm .aif .aiff".split()  # noqa: SIM905
 )
-MAX_UTTERANCE_SECONDS = 4 * 3600
 # Segment times are rounded, and MP3 headers overstate by a frame or two.
 TOLERANCE_SECONDS = 0.1
 OVERSHOOT_SECONDS = 0.5  # How far a segment may end past its recording, as in Kaldi.
 RETRY_SECONDS = (0.1, 0.5)  # The pauses before absent audio is tried again.
 _MP3_LEAD_SECONDS = 1
-# Channels cancel where their mean has less than this share of the power that it would have if they
-# were unrelated.
-_CANCELLED_SHARE = 0.1
 _SYSTEM_ERROR = 2  # libsndfile's code for a failure of the operating system.
-
-_has_warned_of_cancelling = False
 
 
 class AudioError(InputError):
@@ -102,61 +94,50 @@ def decode(audio: Audio, content: bytes | None = None) -> tuple[ndarray, int]:
         if start:
             decoder.seek(start)
         samples, rate = decoder.read(count, dtype="float32", always_2d=True), decoder.samplerate
-    if len(samples) < count - TOLERANCE_SECONDS * rate or not len(samples):
-        raise _truncated(audio, f"{len(samples) / rate:.2f} s of {count / rate:.2f} s decode")
-    return _mono(audio, samples), rate
+    _check_complete(audio, len(samples), count, rate)
+    return to_mono(_chosen_channels(audio, samples), audio.source), rate
 
 
 @contextlib.contextmanager
-def stream(audio: Audio, block_seconds: float = 10) -> Iterator[tuple[Iterator[ndarray], int]]:
-    """A whole recording of any length as blocks of mono samples, and its rate."""
-    with _opened(audio) as decoder:
-        total, rate = _span(audio, decoder, math.inf)[1], decoder.samplerate
+def stream(
+    audio: Audio, content: bytes | None = None, block_seconds: float = 10
+) -> Iterator[tuple[Iterator[ndarray], int]]:
+    """The samples that `decode` gives, in blocks and for audio of any length, and their rate."""
+    with _opened(audio, content) as decoder:
+        (start, total), rate = _span(audio, decoder), decoder.samplerate
+        if start:
+            decoder.seek(start)
 
         def blocks() -> Iterator[ndarray]:
-            size, count = round(block_seconds * rate), 0
-            while len(block := decoder.read(size, dtype="float32", always_2d=True)):
+            size, count, mixer = round(block_seconds * rate), 0, Mixer(audio.source)
+            while count < total:
+                block = decoder.read(min(size, total - count), dtype="float32", always_2d=True)
+                if not len(block):
+                    break
                 count += len(block)
-                yield _mono(audio, block)
-            if count < total - TOLERANCE_SECONDS * rate or not count:
-                raise _truncated(audio, f"{count / rate:.2f} s of {total / rate:.2f} s decode")
+                yield mixer.feed(_chosen_channels(audio, block))
+            _check_complete(audio, count, total, rate)
+            yield mixer.finish()
 
         yield blocks(), rate
 
 
-def _mono(audio: Audio, samples: ndarray) -> ndarray:
-    if audio.channel is not None or samples.shape[1] == 1:
-        samples = np.ascontiguousarray(samples[:, audio.channel or 0])
-    else:
-        samples = mix_channels(samples, audio.source)
-    if not np.isfinite(samples).all():
+def _check_complete(audio: Audio, decoded: int, expected: int, rate: int) -> None:
+    if decoded < expected - TOLERANCE_SECONDS * rate or not decoded:
+        raise _truncated(audio, f"{decoded / rate:.2f} s of {expected / rate:.2f} s decode")
+
+
+def _chosen_channels(audio: Audio, samples: ndarray) -> ndarray:
+    chosen = samples if audio.channel is None else samples[:, audio.channel, None]
+    if not np.isfinite(chosen).all():
         message = f"{audio.source} holds NaN or infinite samples. Export it again."
         raise AudioError(message, "non-finite audio")
-    return samples
+    return chosen
 
 
-def mix_channels(samples: ndarray, name: str) -> ndarray:
-    """The mean of [samples, channels], or the first channel if the mean would cancel the sound."""
-    global _has_warned_of_cancelling
-    # NumPy's mean along so short an axis takes longer than decoding an MP3, and a matrix product
-    # would start BLAS's threads in every loader worker.
-    num_channels = samples.shape[1]
-    mean = functools.reduce(np.add, samples.T) / num_channels
-    unrelated = np.einsum("ij,ij", samples, samples) / num_channels**2
-    if not np.einsum("i,i", mean, mean) < _CANCELLED_SHARE * unrelated:
-        return mean
-    if not _has_warned_of_cancelling:
-        _has_warned_of_cancelling = True
-        log.warning(
-            f"The channels of {name} are in opposite phase and would cancel, so its first channel "
-            "is read, as in any other such recording."
-        )
-    return np.ascontiguousarray(samples[:, 0])
-
-
-def try_probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent | AudioError:
+def try_probe(audio: Audio) -> Extent | AudioError:
     try:
-        return probe(audio, limit_seconds)
+        return probe(audio)
     except AudioError as error:
         return error
 
@@ -166,16 +147,14 @@ def why_absent(audio: Audio) -> str | None:
     return str(found) if isinstance(found := try_probe(audio), AudioError) else None
 
 
-def probe(audio: Audio, limit_seconds: float = MAX_UTTERANCE_SECONDS) -> Extent:
+def probe(audio: Audio) -> Extent:
     """The length and rate, from the header alone."""
     with _opened(audio) as decoder:
-        count, rate = _span(audio, decoder, limit_seconds)[1], decoder.samplerate
+        count, rate = _span(audio, decoder)[1], decoder.samplerate
         return Extent(count / rate, rate, count == decoder.frames, decoder.channels)
 
 
-def _span(
-    audio: Audio, decoder: AudioDecoder, limit: float = MAX_UTTERANCE_SECONDS
-) -> tuple[int, int]:
+def _span(audio: Audio, decoder: AudioDecoder) -> tuple[int, int]:
     rate, name = decoder.samplerate, audio.source
     if decoder.frames <= 0:
         raise AudioError(f"{name} holds no samples. Replace it or remove its entry.", "empty audio")
@@ -194,12 +173,6 @@ def _span(
             f"the segment {start / rate:.2f}-{(start + count) / rate:.2f} s lies outside {name}, "
             f"which lasts {decoder.frames / rate:.2f} s. Correct its times.",
             "bad segment",
-        )
-    if count > limit * rate:
-        raise AudioError(
-            f"{name} lasts {count / rate / 3600:.1f} hours, over the limit of {limit / 3600:g} for "
-            "one utterance. Cut it into segments.",
-            "overlong audio",
         )
     return start, min(count, available)
 

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -27,6 +27,7 @@ _SIGNATURES = (
 _MU_LAW_TYPE, _LINEAR_TYPE = 0b0100_1_1000, 0b0100_1_0101  # In a shorten stream's header.
 # A decoder needs some packets before the first sample that is wanted.
 _PREROLL_SECONDS = 0.5
+_MOST_KEPT_FRAMES = 2**22
 
 
 def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> Any:
@@ -44,64 +45,83 @@ def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> Any:
 
 class FFmpegDecoder:
     def __init__(self, av: Any, file: IO[bytes], sphere: dict[str, str]) -> None:
-        self._av, self._start = av, 0
-        self._seekable = not sphere
-        with self._explained():
-            self._container = av.open(file, "r", options={"format_whitelist": _FORMATS})
-            if not self._container.streams.audio:
-                raise ValueError("it has no audio track")
-            self._stream = stream = self._container.streams.audio[0]
+        self._av, self._file, self._position = av, file, 0
+        with self._opened() as (container, stream):
             self.samplerate, self.channels = stream.rate, stream.layout.nb_channels
+            # The other containers only estimate their length and their times.
+            self._is_exact = not sphere and bool(stream.duration) and "mov" in container.format.name
+            if self._is_exact:
+                self.frames = round(stream.duration * stream.time_base * self.samplerate)
+        self._held = np.empty((0, self.channels), np.float32)  # Decoded, and not yet read.
+        self._pieces = self._decoded_from(0)
         self._whole: ndarray | None = None
         if sphere:
             self.frames = int(sphere.get("sample_count", 0))
-        elif stream.duration and "mov" in self._container.format.name:
-            self.frames = round(stream.duration * stream.time_base * self.samplerate)
-        else:  # The other containers only estimate their length.
-            self._whole = self._decode(0, 2**62)
-            self.frames = len(self._whole)
+        elif not self._is_exact:
+            self._count_frames()
 
     def seek(self, frames: int) -> None:
-        self._start = frames
+        self._pieces.close()
+        self._position, self._held, self._pieces = (
+            frames,
+            self._held[:0],
+            self._decoded_from(frames),
+        )
 
     def read(self, frames: int, dtype: str, always_2d: bool) -> ndarray:
-        start, frames = self._start, min(frames, self.frames - self._start)
-        if frames <= 0:
-            return np.empty((0, self.channels), np.float32)
-        samples = (
-            self._decode(start, frames) if self._whole is None else self._whole[start:][:frames]
-        )
-        self._start += len(samples)
-        return samples
+        frames = max(min(frames, self.frames - self._position), 0)
+        pieces, count = [self._held], len(self._held)
+        while count < frames and (piece := next(self._pieces, None)) is not None:
+            pieces.append(piece)
+            count += len(piece)
+        joined = np.concatenate(pieces) if len(pieces) > 1 else self._held
+        self._held = joined[frames:]
+        self._position += min(frames, count)
+        return joined[:frames]
 
     def close(self) -> None:
-        self._container.close()
+        self._pieces.close()
 
-    def _decode(self, start: int, count: int) -> ndarray:
-        stream, pieces = self._stream, [np.empty((0, self.channels), np.float32)]
-        to_float = self._av.AudioResampler("flt")
-        position: int | None = 0
-        with self._explained():
-            if self._seekable and (earlier := start / self.samplerate - _PREROLL_SECONDS) > 0:
-                origin = stream.start_time or 0
-                self._container.seek(origin + int(earlier / stream.time_base), stream=stream)
+    def _count_frames(self) -> None:
+        """Decode it all. Only a short recording is kept, and a long one is decoded again."""
+        self.frames, kept = 0, [self._held]
+        for piece in self._pieces:
+            self.frames += len(piece)
+            if self.frames <= _MOST_KEPT_FRAMES:
+                kept.append(piece)
+        self._whole = np.concatenate(kept) if self.frames <= _MOST_KEPT_FRAMES else None
+        self.seek(0)
+
+    def _decoded_from(self, start: int) -> Generator[ndarray, None, None]:
+        if self._whole is not None:
+            yield self._whole[start:]
+            return
+        with self._opened() as (container, stream):
+            to_float, origin = self._av.AudioResampler("flt"), stream.start_time or 0
+            position: int | None = 0
+            if self._is_exact and (earlier := start / self.samplerate - _PREROLL_SECONDS) > 0:
+                container.seek(origin + int(earlier / stream.time_base), stream=stream)
                 position = None
-            for frame in self._container.decode(stream):
+            for frame in container.decode(stream):
                 if position is None:
                     position = round((frame.pts - origin) * stream.time_base * self.samplerate)
                 frame.pts = None
                 for converted in to_float.resample(frame):
                     samples = converted.to_ndarray().reshape(-1, self.channels)
-                    pieces.append(samples[max(start - position, 0) :])
+                    if position + len(samples) > start:
+                        yield samples[max(start - position, 0) :]
                     position += len(samples)
-                if position >= start + count:
-                    break
-        return np.concatenate(pieces)[:count]
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        """The container and its first audio stream."""
+        self._file.seek(0)
+        options = {"format_whitelist": _FORMATS}
         try:
-            yield
+            with self._av.open(self._file, "r", options=options) as container:
+                if not container.streams.audio:
+                    raise ValueError("it has no audio track")
+                yield container, container.streams.audio[0]
         except self._av.FFmpegError as error:
             raise ValueError(f"FFmpeg says: {error.strerror}") from None
 

@@ -1,5 +1,7 @@
 """Resampling with soxr, of a whole recording or of one that arrives in pieces."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import soxr
 from numpy import ndarray
@@ -11,6 +13,12 @@ def resample(samples: ndarray, rate: int, new_rate: int) -> ndarray:
         return samples
     resampled = soxr.resample(samples, rate, new_rate)
     return resampled if len(resampled) else samples[:1]
+
+
+def resample_blocks(blocks: Iterable[ndarray], rate: int, new_rate: int) -> Iterator[ndarray]:
+    resampler = Resampler(rate, new_rate)
+    yield from map(resampler.feed, blocks)
+    yield resampler.finish()
 
 
 class Resampler:

@@ -35,7 +35,8 @@ class Batch:
     container that it knows to the device.
 
     With two views, the model gets all rows twice over, under other masks and other dropout.
-    With `compact`, audio is held as 16-bit samples if that loses nothing.
+    With `compact`, audio is held as 16-bit samples if that loses nothing. Rows are padded to at
+    least `least_frames`.
     """
 
     packed: Packed  # Set by whoever feeds the batch to a criterion.
@@ -48,6 +49,7 @@ class Batch:
         stage: Stage = Stage.AUDIO,
         rounded: bool = False,
         compact: bool = False,
+        least_frames: int = 0,
     ) -> None:
         self.stage = stage
         self.failed = [example for example in examples if example.error]
@@ -62,7 +64,7 @@ class Batch:
         step = frontend.step_frames(stage)
         dummy = frontend.dummy_frames if stage is Stage.AUDIO else Frontend.dummy_frames
         lengths = [row.num_frames for row in rows] or [dummy]
-        steps, num_rows = -(-max(lengths) // step), len(lengths)
+        steps, num_rows = -(-max(*lengths, least_frames) // step), len(lengths)
         if rounded:
             steps, num_rows = rounded_steps(steps), rounded_rows(num_rows)
         frames = steps * step

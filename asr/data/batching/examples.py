@@ -31,7 +31,7 @@ from asr.data.features.frontend import Frontend, Stage
 from asr.data.utterance import Utterance
 from asr.support.errors import InputError
 from asr.support.files import file_state
-from asr.text import WORDSEP, Preprocessor
+from asr.text import Preprocessor
 from asr.text.scripts import join_texts
 
 
@@ -224,8 +224,7 @@ class CorpusExamples:
             return failures
         utterances, rng = [draw.utterance for draw in draws], draws[0].rng
         assert rng
-        has_spaces = WORDSEP in self.preprocessor.producible
-        text = join_texts([utterance.text for utterance in utterances], has_spaces)
+        text = join_texts(utterance.text for utterance in utterances)
         name = "+".join(utterance.id for utterance in utterances)
         example = self.labelled(draws[0].position, utterances[0]._replace(id=name, text=text), rng)
         example.num_utterances = len(draws)

@@ -2,6 +2,8 @@
 
 import math
 
+LONGEST_WINDOW_SECONDS = 40
+
 
 def rounded_rows(count: int) -> int:
     """Exact up to 16, and from there eight sizes to each doubling."""
@@ -13,13 +15,18 @@ def rounded_steps(count: int) -> int:
     return _round_up(count, significant_bits=4 if count < 128 else 5)
 
 
+def bucket_steps(count: int) -> int:
+    """The padded length of a window in inference, with four sizes to each doubling."""
+    return _round_up(count, significant_bits=3)
+
+
 def window_seconds_for(longest_seconds: float | None) -> float:
     """The most audio that a model gets at once, given its longest training utterance, if known.
 
     Longer recordings are recognised in windows of this length, and training joins utterances up
     to it.
     """
-    return min(max(1.5 * (longest_seconds or 16), 6), 40)
+    return min(max(1.5 * (longest_seconds or 16), 6), LONGEST_WINDOW_SECONDS)
 
 
 def rounded_seconds(step_seconds: float, longest_seconds: float, rows: int) -> float:

@@ -18,6 +18,7 @@ from asr.support.parallel import parallel_map
 EXHAUSTIVE_LIMIT = 20_000
 _SAMPLE = 1000
 _FAULTY_SHARE = 0.002
+_LONGEST_BELIEVED_SECONDS = 4 * 3600  # A longer stated length is checked against its audio.
 
 
 def measure(records: Records, stated: ndarray, source: Source) -> ndarray:
@@ -61,7 +62,7 @@ def measure(records: Records, stated: ndarray, source: Source) -> ndarray:
         source.note(f"{wrong:,} stated durations differ from the audio's own, which are used.")
     elif np.isnan(seconds[sample]).sum() > _FAULTY_SHARE * sample.sum():
         probe_all(~done)  # Or training would meet so many that it took them for an outage.
-    plausible = (stated > 0) & (stated <= audio.MAX_UTTERANCE_SECONDS)
+    plausible = (stated > 0) & (stated <= _LONGEST_BELIEVED_SECONDS)
     probe_all(~plausible | _absent(records, ~done))
     if cut:
         source.note(

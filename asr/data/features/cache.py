@@ -1,7 +1,7 @@
 """Features computed once and memory-mapped.
 
 features.bin   float32 [frames, bins], utterance after utterance, each at every speed
-offsets.npy    the frame at which each starts; one without frames could not be read
+offsets.npy    the frame at which each starts; one without frames could not be read, or is long
 filled.npz     while the cache is filled: how much of it is safely on the disk
 """
 
@@ -58,8 +58,9 @@ class FeatureCache:
 
 
 def open_feature_cache(
-    corpus: Corpus, frontend: Frontend, speeds: Sequence[float], cache: Path
+    corpus: Corpus, frontend: Frontend, speeds: Sequence[float], cache: Path, longest: float
 ) -> FeatureCache:
+    """An utterance of over `longest` seconds gets no frames."""
     sources = hashlib.sha256()
     for utterance in corpus:
         sources.update(ascii(utterance.audio).encode())
@@ -71,7 +72,12 @@ def open_feature_cache(
             states.update(ascii(file_state(utterance.audio.source)).encode())
         return states.hexdigest()
 
+    def has_come_back(position: int) -> bool:
+        return not (corpus[position].seconds or 0) > longest and _decodes(corpus[position])
+
     def compute(utterance: Utterance) -> list[ndarray]:
+        if (utterance.seconds or 0) > longest:
+            return [np.empty(0)] * len(speeds)
         try:
             samples = audio.load(utterance.audio, frontend.sample_rate)
         except audio.AudioError:  # Its batch reads it again.
@@ -83,7 +89,7 @@ def open_feature_cache(
         """The utterances of an unfinished cache before the first whose failure has passed."""
         sizes = np.diff(offsets)[:: len(speeds)]
         failed = (sizes == 0).nonzero()[0].tolist()
-        return next((position for position in failed if _decodes(corpus[position])), len(sizes))
+        return next(filter(has_come_back, failed), len(sizes))
 
     def build(folder: Path) -> None:
         with (folder / "features.bin").open("ab") as file:
@@ -107,7 +113,7 @@ def open_feature_cache(
             return False
         # A read may have failed for a reason that left no mark on the file.
         failed = FeatureCache(folder, len(speeds)).failed()
-        return not any(_decodes(corpus[position]) for position in failed)
+        return not any(map(has_come_back, failed))
 
     name = digest(
         VERSION, sources.hexdigest(), frontend.cache_key, frontend.sample_rate, list(speeds)

@@ -151,5 +151,5 @@ def _time(value: Any) -> float:
 
 
 def _probe(path: str) -> audio.Extent | None:
-    found = audio.try_probe(Audio(path), math.inf)
+    found = audio.try_probe(Audio(path))
     return None if isinstance(found, audio.AudioError) else found  # Indexing reports it.

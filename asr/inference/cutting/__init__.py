@@ -1,1 +1,1 @@
-"""Find the speech in a recording, and cut it into windows."""
+"""Cut recordings into overlapping windows, and join what the model finds in them."""

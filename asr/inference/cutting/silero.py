@@ -1,19 +1,19 @@
-"""Keep only what silero-vad's model takes for speech, which leaves out music and other sounds."""
+"""Find what silero-vad's model takes for speech, which leaves out music and other sounds."""
 
-from collections.abc import Iterator
+import threading
 
 import numpy as np
 import torch
 from numpy import ndarray
 
 from asr.data.audio import resample
-from asr.inference.cutting.sound import PAUSE, runs_of
-from asr.inference.cutting.windows import MARGIN, Window
 from asr.support.imports import import_extra
+from asr.support.runs import runs_of
 
 _RATE, _FRAME_SECONDS = 16_000, 0.032
 _SURE, _POSSIBLE = 0.5, 0.2  # Speech is a run of frames above the second, with one above the first.
 _PEAK = 0.5
+_PAUSE_SECONDS, _MARGIN_SECONDS = 0.7, 0.25
 
 
 class Silero:
@@ -23,26 +23,23 @@ class Silero:
         library = import_extra("silero_vad", "vad", "The voice activity detector")
         torch.set_num_threads(threads)
         self._model = library.load_silero_vad(sequence=True)
+        self._lock = threading.Lock()  # The model keeps a state while it runs.
 
-    def speech_in(self, window: Window, rate: int) -> Iterator[Window]:
-        """Each window is judged at one level, so that quiet speech counts as much as loud."""
-        samples = window.samples * np.float32(_PEAK / (abs(window.samples).max() + 1e-12))
-        chances = self._model.audio_forward(resample(samples, rate, _RATE))
-        for start, end in _spans(chances):
-            first = max(round((start - MARGIN / 100) * rate), 0)
-            part = window.samples[first : round((end + MARGIN / 100) * rate)]
-            yield Window(part, window.start + first / rate, window.keep)
+    def speech_in(self, samples: ndarray, rate: int) -> list[list[float]]:
+        """The start and end of each stretch in seconds, with margins, joined over short pauses.
 
-
-def _spans(chances: ndarray) -> list[list[float]]:
-    """In seconds, joined over short pauses."""
-    spans: list[list[float]] = []
-    for first, last in runs_of(chances > _POSSIBLE):
-        if chances[first:last].max() < _SURE:
-            continue
-        start, end = first * _FRAME_SECONDS, last * _FRAME_SECONDS
-        if spans and start - spans[-1][1] < PAUSE / 100:
-            spans[-1][1] = end
-        else:
-            spans.append([start, end])
-    return spans
+        The samples are scaled to one peak, so that a quiet recording counts as much as a loud one.
+        """
+        samples = resample(samples * np.float32(_PEAK / (abs(samples).max() + 1e-12)), rate, _RATE)
+        with self._lock:
+            chances = self._model.audio_forward(samples)
+        spans: list[list[float]] = []
+        for first, last in runs_of(chances > _POSSIBLE):
+            if chances[first:last].max() < _SURE:
+                continue
+            start, end = first * _FRAME_SECONDS, last * _FRAME_SECONDS
+            if spans and start - spans[-1][1] < _PAUSE_SECONDS:
+                spans[-1][1] = end
+            else:
+                spans.append([start, end])
+        return [[max(start - _MARGIN_SECONDS, 0), end + _MARGIN_SECONDS] for start, end in spans]

@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.models.base import zero_padding
 from asr.models.pretrained.encoder import Encoder, Steps, attention_bias, first_of, lengths_after
+from asr.support.spectra import frames_of
 
 
 class Wav2Vec2(Encoder):
@@ -33,18 +36,19 @@ class Wav2Vec2(Encoder):
     def embed(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """The convolutions do not pad, so only the base models' group norm needs the lengths."""
         first, *others = self.convs
-        if isinstance(norm := getattr(first, "layer_norm", None), nn.GroupNorm):
-            lengths = lengths_after(self.steps[:1], lengths)
-            hidden = zero_padding(first.conv(audio).to(audio.dtype), lengths, time_axis=2)
-            counts = lengths[:, None, None]
-            hidden = zero_padding(hidden - hidden.sum(2, keepdim=True) / counts, lengths, 2)
-            variance = hidden.square().sum(2, keepdim=True) / counts
-            scale = norm.weight[:, None] * (variance + norm.eps).rsqrt()
-            hidden = first.activation(hidden * scale + norm.bias[:, None])
+        if isinstance(getattr(first, "layer_norm", None), nn.GroupNorm):
+            counts = lengths_after(self.steps[:1], lengths)
+            hidden = first.activation(_normalised_convolution(first, audio[:, 0], counts))
+            # With the channels last, the convolution libraries transpose nothing between layers.
+            hidden = hidden[:, None].permute(0, 3, 1, 2)
+            for layer in others:
+                weight, stride = layer.conv.weight[:, :, None], (1, layer.conv.stride[0])
+                hidden = layer.activation(F.conv2d(hidden, weight, layer.conv.bias, stride))
+            hidden = hidden[:, :, 0]
         else:
-            hidden = first(audio)
-        for conv in others:
-            hidden = conv(hidden)
+            hidden = audio
+            for layer in self.convs:
+                hidden = layer(hidden)
         return first_of(self.projection(hidden.transpose(1, 2)))
 
     def transform(self, hidden: Tensor, is_audio: Tensor) -> list[Tensor]:
@@ -57,6 +61,25 @@ class Wav2Vec2(Encoder):
         for layer in self.layers:
             states.append(first_of(layer(states[-1], attention_mask=bias)))
         return states
+
+
+def _normalised_convolution(layer: Any, audio: Tensor, counts: Tensor) -> Tensor:
+    """The first convolution and its group norm, from [batch, samples] to [batch, frames, channels].
+
+    This is the model's largest tensor. Each channel is linear in a few samples, so its mean and
+    variance over the `counts` frames of audio follow from theirs, and the norm folds into each
+    utterance's own weights. The filters cancel most of the sound, which takes float64.
+    """
+    conv, norm = layer.conv, layer.layer_norm
+    patches = frames_of(audio, conv.kernel_size[0], conv.stride[0])
+    filters, sizes = conv.weight[:, 0].T.double(), counts[:, None, None]
+    heard = zero_padding(patches.double(), counts, time_axis=1)
+    means = heard.sum(1, keepdim=True) / sizes
+    covariances = heard.transpose(1, 2) @ heard / sizes - means.transpose(1, 2) * means
+    variances = (filters * (covariances @ filters)).sum(1, keepdim=True).clamp_min(0)
+    weights = filters * (norm.weight / (variances + norm.eps).sqrt())
+    centred = (patches - means).to(audio.dtype)
+    return torch.baddbmm(norm.bias, centred, weights.to(audio.dtype))
 
 
 class WavLM(Wav2Vec2):

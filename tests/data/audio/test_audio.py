@@ -7,7 +7,7 @@ import torch
 
 from asr.data import Audio, audio
 from asr.data.audio.resampling import Resampler
-from asr.inference.exports.resampling import PolyphaseResampler
+from asr.exports.resampling import PolyphaseResampler
 from asr.support.errors import InputError
 
 SHAPES = {
@@ -104,7 +104,7 @@ def test_pieces_and_an_exports_convolution_resample_as_a_whole_recording_does(se
 @pytest.mark.parametrize("channels", [2, 3, 6])
 def test_channels_mix_to_their_mean(channels):
     samples = np.random.default_rng(channels).normal(0, 0.1, (999, channels)).astype(np.float32)
-    mixed = audio.mix_channels(samples, "noise")
+    mixed = audio.to_mono(samples, "noise")
     np.testing.assert_allclose(mixed, samples.mean(1), atol=1e-7)
     assert mixed.dtype == np.float32
 
@@ -124,8 +124,7 @@ def test_a_segment_is_read_without_the_rest_and_may_end_a_millisecond_late(tmp_p
         file.write(np.full(100 * 3600 * 5, np.nan))
         file.write(np.full(100, 0.5))
     assert audio.decode(Audio(str(path), 3600 * 5, 1.011))[0].tolist() == [0.5] * 100
-    with pytest.raises(audio.AudioError, match="over the limit of 4"):
-        audio.decode(Audio(str(path)))
+    assert audio.probe(Audio(str(path))).seconds == 3600 * 5 + 1
 
 
 def test_without_the_extra_the_message_says_how_to_get_it(shared, monkeypatch):

@@ -68,7 +68,7 @@ def test_samples_travel_in_16_bits_only_if_none_of_them_changes(odd_sample, narr
     assert compact.inputs.element_size() == (2 if narrows else 4)
 
 
-def test_a_run_starts_each_splits_workers_once_and_leaves_none_behind(project):
+def test_a_run_starts_its_workers_once_and_leaves_none_behind(project):
     spy = (
         "print('workers', *sorted(p.pid for p in __import__('multiprocessing').active_children()))"
     )
@@ -77,7 +77,7 @@ def test_a_run_starts_each_splits_workers_once_and_leaves_none_behind(project):
     output = project.train(project.callback("on_epoch_end", spy), *settings)
     lines = [line.split()[1:] for line in output.splitlines() if line.startswith("workers")]
     seen = [set(map(int, pids)) - others for pids in lines]
-    assert len(seen) == 3 and len(seen[0]) == 4 and seen[0] == seen[1] == seen[2]
+    assert len(seen) == 3 and len(seen[0]) == 2 and seen[0] == seen[1] == seen[2]
     assert children() <= others
     project.train(*settings[1:], run="alone")
     project.assert_same_weights("run", "alone")

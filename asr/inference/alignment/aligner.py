@@ -18,7 +18,7 @@ from asr.decoding.anchors import find_anchors
 from asr.decoding.decoder import Labels, UtteranceScores
 from asr.decoding.gaps import MOST_REGRET, GapCosts, SpelledLattice, states_with_gaps
 from asr.decoding.word_times import Letter, letters_on
-from asr.inference.reading import Reading, as_letters
+from asr.inference.alignment.reading import Reading, as_letters
 from asr.inference.wording import seconds_at
 from asr.support.errors import InputError
 from asr.text import WORDSEP, Preprocessor
@@ -155,13 +155,11 @@ class Aligner:
         path, rows = spelling.lattice.labels[0, states], np.arange(len(frames))
         regrets = scores.frames[rows, reading.path[frames]] - scores.frames[rows, path]
         regrets = np.where(states == NONE, np.nan, regrets.clip(max=MOST_REGRET))
-        log_probabilities, times = scores.log_probabilities(), reading.times[frames]
+        log_probabilities, times = scores.log_probabilities()[rows, path], reading.times[frames]
         letters: dict[int, tuple[int, Letter]] = {}  # By their place, with their run's first frame.
         for run in np.split(rows, np.diff(states == NONE).nonzero()[0] + 1):
             if states[run[0]] != NONE:
-                on_run = letters_on(
-                    path[run].tolist(), log_probabilities[run], self._labels, states[run].tolist()
-                )
+                on_run = letters_on(path[run], log_probabilities[run], self._labels, states[run])
                 first = int(spelling.before[states[run[0]]])
                 letters |= enumerate(zip(itertools.repeat(int(run[0])), on_run), first)
 

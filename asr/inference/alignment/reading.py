@@ -9,8 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from asr.decoding.decoder import Labels, UtteranceScores
-from asr.inference.window_encoder import WindowEmissions
-from asr.support.errors import InputError
+from asr.inference.passage import Passage, WordFinder
 from asr.support.files import writing
 from asr.text import WORDSEP
 
@@ -18,33 +17,29 @@ _ADVICE = "Set TMPDIR to a folder that you can write to."
 
 
 class Reading:
-    """Each frame comes from the window that speaks for it. Pauses that were cut out have none."""
+    """The passages end to end. Frames that the route has dropped as invented are absent."""
 
-    def __init__(
-        self,
-        windows: Iterable[WindowEmissions | InputError | None],
-        labels: Labels,
-        file: IO[bytes],
-    ) -> None:
+    def __init__(self, passages: Iterable[Passage], labels: Labels, file: IO[bytes]) -> None:
         self._file, self._classes = file, 0
         self._transitions: ndarray | None = None
-        times, paths = [np.empty((0, 2))], [np.empty(0, np.int32)]
-        for window in windows:
-            if isinstance(window, InputError):
-                raise window
-            if window:
-                starts = window.times[:, 0]
-                kept = (window.keep[0] <= starts) & (starts < window.keep[1])
-                times.append(window.times[kept])
-                paths.append(np.array(window.hypotheses[0].path, np.int32)[kept])
-                frames, self._transitions = window.scores
-                self._classes = frames.shape[1]
-                with writing(Path(tempfile.gettempdir()), _ADVICE, _ADVICE):
-                    file.write(frames[kept].astype(np.float32).tobytes())
-                    file.flush()
+        times, paths, starts = [np.empty((0, 2))], [np.empty(0, np.int32)], [np.empty(0, int)]
+        find_words, num_frames = WordFinder(labels), 0
+        for passage in passages:
+            assert passage.scores
+            times.append(passage.times)
+            paths.append(passage.path.astype(np.int32))
+            starts.append(num_frames + find_words(passage)[0][:, 0])
+            num_frames += len(passage)
+            frames, self._transitions = passage.scores
+            self._classes = frames.shape[1]
+            with writing(Path(tempfile.gettempdir()), _ADVICE, _ADVICE):
+                file.write(frames.astype(np.float32).tobytes())
+                file.flush()
         self.times = np.concatenate(times)  # [frames, 2]: each frame's start and end, in seconds
         self.path = np.concatenate(paths)  # The model's own best.
         self.letters, self.letter_frames = _letters_on(self.path, labels)
+        # The number of the model's own word that each letter belongs to.
+        self.letter_words = np.concatenate(starts).searchsorted(self.letter_frames, "right")
         self.letters_a_token = max(len(self.letters), 1) / max(
             len(np.unique(self.letter_frames)), 1
         )

@@ -10,12 +10,13 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from asr.data.audio.resampling import resample
-from asr.inference.exports.base import Export, SourceRun, Transcriber, difference, noise
-from asr.inference.exports.graphs import ChunkGraph, WholeGraph
-from asr.inference.exports.onnx_files import OnnxSession, write_graph
-from asr.inference.exports.resampling import PolyphaseResampler
+from asr.exports.base import Export, SourceRun, Transcriber, difference, noise
+from asr.exports.graphs import ChunkGraph, WholeGraph
+from asr.exports.onnx_files import OnnxSession, write_graph
+from asr.exports.resampling import PolyphaseResampler
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_extra
+from asr.system.streaming import tail_samples
 from asr.system.system import System
 from asr.text.normalise import as_words
 
@@ -168,7 +169,8 @@ class StreamingSherpa(_Sherpa):
         def transcribe(samples: ndarray) -> str:
             stream = recognizer.create_stream()
             # It runs only whole chunks, so the last needs filling.
-            stream.accept_waveform(rate, np.pad(samples, (0, self._step.window_samples)))
+            zeros = tail_samples(self._step.model, rate) + self._step.window_samples
+            stream.accept_waveform(rate, np.pad(samples, (0, zeros)))
             stream.input_finished()
             while recognizer.is_ready(stream):
                 recognizer.decode_stream(stream)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from asr.inference.exports.base import Export, SourceRun, Transcriber, difference, noise
-from asr.inference.exports.card import model_card
+from asr.exports.base import Export, SourceRun, Transcriber, difference, noise
+from asr.exports.card import model_card
 from asr.models.registry import model_entry
 from asr.support.errors import InputError
 from asr.support.files import as_json

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy import ndarray
 
-from asr.inference.aligner import Found, Place
-from asr.inference.cutting.sound import runs_of
-from asr.inference.reading import Reading
+from asr.inference.alignment.aligner import Found, Place
+from asr.inference.alignment.reading import Reading
+from asr.inference.alignment.spoken_words import fit_to_spoken_words
 from asr.support.errors import shortlist
 from asr.support.log import clock
+from asr.support.runs import runs_of
 from asr.text.known import KnownWord
 from asr.text.transcripts import Transcript, Word
 
@@ -27,6 +28,7 @@ class Stretch(NamedTuple):
 
     words: list[KnownWord]
     places: list[Place]
+    continues: list[bool]  # Whether each word is inside the same spoken word as the one before.
     # From each word's start to the next one's. Over the letters, their sum is the nats a token.
     regrets: list[float]
     after: float  # The end of other speech before it, in seconds, or -inf.
@@ -69,10 +71,11 @@ class Alignment(Transcript):
 def account_for(reading: Reading, words: Sequence[KnownWord], found: Found) -> Alignment:
     places, regrets = list(found.places), found.regrets.copy()
     _drop_chance_matches(words, places, regrets, reading)
+    words, places, regrets, continues = fit_to_spoken_words(reading, words, places, regrets)
     is_other = np.isnan(regrets[reading.letter_frames])
     other = reading.times[reading.letter_frames[is_other]]  # Of each letter that no word explains.
     regrets = np.nan_to_num(regrets) * reading.letters_a_token
-    stretches = list(_stretches(words, places, other, reading.times, regrets))
+    stretches = list(_stretches(words, places, continues, other, reading.times, regrets))
     other = _place_unspellable(words, places, other)
 
     timed = [Word(word.text, *place) for word, place in zip(words, places) if place]
@@ -110,6 +113,7 @@ def _drop_chance_matches(
 def _stretches(
     words: Sequence[KnownWord],
     places: list[Place | None],
+    continues: list[bool],
     other: ndarray,
     times: ndarray,
     regrets: ndarray,
@@ -126,8 +130,9 @@ def _stretches(
         bounds = centres.searchsorted([*(place.start for place in own), own[-1].end])
         after = max(edges[count, 1], found[first - 1][1].end if first else -np.inf)
         before = min(edges[count + 1, 0], found[last][1].start if last < len(found) else np.inf)
-        own_words = [words[number] for number, _ in found[first:last]]
-        yield Stretch(own_words, own, np.diff(totals[bounds]).tolist(), after, before)
+        numbers = slice(found[first][0], found[last - 1][0] + 1)
+        by_word = np.diff(totals[bounds]).tolist()
+        yield Stretch(list(words[numbers]), own, continues[numbers], by_word, after, before)
         first = last
 
 

@@ -1,26 +1,18 @@
 """Write an export beside its place, check it in its runtime, and only then move it in."""
 
-import math
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from asr.config import Config
-from asr.data import audio
-from asr.data.utterance import Utterance
-from asr.inference.exports.base import Export, SourceRun, Transcriber, noise, require_close
-from asr.inference.exports.onnx_files import to_int8
-from asr.inference.exports.own import StreamingOnnx, WholeOnnx
-from asr.inference.exports.pipeline import TransformersFolder
-from asr.inference.exports.sherpa import StreamingSherpa, WholeSherpa
-from asr.runs import holdout_file
+from asr.exports.base import Export, SourceRun, noise, require_close
+from asr.exports.onnx_files import to_int8
+from asr.exports.own import StreamingOnnx, WholeOnnx
+from asr.exports.pipeline import TransformersFolder
+from asr.exports.sherpa import StreamingSherpa, WholeSherpa
+from asr.exports.speech import Speech
 from asr.support.errors import RunError
 from asr.support.files import writing
-from asr.support.progress import with_progress
-from asr.system import components
-from asr.text.counts import ErrorCounts
 
 # Each format's export of whole utterances, and that of a stream.
 _FORMATS: dict[str, tuple[type[Export], type[Export]]] = {
@@ -34,9 +26,7 @@ _MOST_HARM = 20
 
 
 @torch.no_grad()
-def export(
-    source: SourceRun, form: str, int8: bool, output: Path, speech: Sequence[Utterance]
-) -> str:
+def export(source: SourceRun, form: str, int8: bool, output: Path, speech: Speech | None) -> str:
     """Return what to tell the user. `speech` is what it is checked on, if there is any."""
     target = _FORMATS[form][source.streams](source)
     with writing(output):
@@ -56,34 +46,25 @@ def export(
     return "\n".join(filter(None, lines))
 
 
-def speech_of(source: SourceRun, config: Config, split: str | None) -> list[Utterance]:
-    """By default the first validation set."""
-    holdout = None if split else holdout_file.load(source.run)
-    splits = components.open_data(config, source.preprocessor, holdout).utterance_splits("A check")
-    speech = list(splits.usable(split or config.evaluation.validation_sets[0]))
-    readable = [utterance for utterance in speech if not math.isnan(utterance.seconds or 0)]
-    audio.load((readable or speech)[0].audio, source.sample_rate)
-    return readable
-
-
-def _check_transcripts(target: Export, folder: Path, speech: Sequence[Utterance]) -> str:
+def _check_transcripts(target: Export, folder: Path, speech: Speech | None) -> str:
     transcribe = target.transcriber(folder)
     if not speech:
         transcribe(noise([1.0], target.source.sample_rate)[0][0])
         return ""
-    sample = speech[:: -(-len(speech) // _CHECKED_UTTERANCES)]
-    theirs = _rates(transcribe, sample, target.source)["cer"]
-    ours = _rates(target.source.transcribe, sample, target.source)["cer"]
-    found = f"On {len(sample)} utterances its CER is {theirs:.1f}, and PyTorch's {ours:.1f}"
-    if theirs > ours + _MOST_HARM:
+    theirs, ours = (speech.rates(way, _CHECKED_UTTERANCES) for way in (transcribe, None))
+    found = (
+        f"On {ours['utterances']} utterances its CER is {theirs['cer']:.1f}, and PyTorch's "
+        f"{ours['cer']:.1f}"
+    )
+    if theirs["cer"] > ours["cer"] + _MOST_HARM:
         raise RunError(f"The export fails in {target.runtime}, so it is not kept. {found}.")
     return f"{found}."
 
 
-def _shrink(target: Export, folder: Path, speech: Sequence[Utterance]) -> str:
+def _shrink(target: Export, folder: Path, speech: Speech | None) -> str:
     def measure(task: str) -> tuple[float, dict[str, float]]:
         megabytes = sum(file.stat().st_size for file in folder.glob("*.onnx*")) / 1e6
-        return megabytes, _rates(target.transcriber(folder), speech, target.source, task)
+        return megabytes, speech.rates(target.transcriber(folder), task=task) if speech else {}
 
     size, before = measure("Scoring float32")
     to_int8(folder / target.main_file)
@@ -97,17 +78,7 @@ def _shrink(target: Export, folder: Path, speech: Sequence[Utterance]) -> str:
         f"({after[rate] - before[rate]:+.2f})"
         for rate in ("cer", "wer")
     )
-    return f"{line} On {len(speech):,} utterances, {' and '.join(changes)}."
-
-
-def _rates(
-    transcribe: Transcriber, speech: Sequence[Utterance], source: SourceRun, task: str = ""
-) -> dict[str, float]:
-    counts, preprocessor = ErrorCounts(), source.preprocessor
-    for utterance in with_progress(speech, task, len(speech), shown=bool(task)):
-        hypothesis = transcribe(audio.load(utterance.audio, source.sample_rate))
-        counts.add_transcript(preprocessor.reference(utterance.text), hypothesis)
-    return counts.summary()
+    return f"{line} On {after['utterances']:,} utterances, {' and '.join(changes)}."
 
 
 def _move_in(folder: Path, output: Path, main_file: str, run: Path) -> None:

@@ -9,12 +9,11 @@ import torch
 
 from asr.criteria import ASG, CTC, Transducer
 from asr.decoding.anchors import find_anchors
-from asr.decoding.decoder import Hypothesis, Labels, UtteranceScores
-from asr.inference import aligner
-from asr.inference.coverage import account_for
-from asr.inference.reading import Reading
-from asr.inference.window_encoder import WindowEmissions
-from asr.inference.wording import frame_times
+from asr.decoding.decoder import Labels, UtteranceScores
+from asr.inference.alignment import aligner
+from asr.inference.alignment.coverage import account_for
+from asr.inference.alignment.reading import Reading
+from asr.inference.passage import Passage
 from asr.text import Preprocessor
 from asr.text.known import known_words
 from asr.text.tokens import TokenTable
@@ -62,16 +61,12 @@ class Speaker:
         classes = self.criterion.num_outputs
         scores = np.where(np.eye(classes, dtype=bool)[path], 0, -7).astype(np.float32)
         moves = np.full((classes + 1, classes), 0.3, np.float32) if self.has_transitions else None
-        window = WindowEmissions(
-            (-np.inf, np.inf),
-            frame_times(0, len(path), FRAME, np.inf),
-            UtteranceScores(scores, moves),
-            [Hypothesis("", None, path)],
-        )
-        return Reading([window], labels, io.BytesIO()), starts
+        path, everything = np.array(path), UtteranceScores(scores, moves)
+        passage = Passage(0, FRAME, np.inf, path, np.zeros(len(path)), everything)
+        return Reading([passage], labels, io.BytesIO()), starts
 
     def align(self, reading, text, edge_cost=aligner.TO_KEEP_WORDS):
-        words = known_words(text, self.preprocessor, True)
+        words = known_words(text, self.preprocessor)
         searcher = aligner.Aligner(self.criterion, self.preprocessor, self.labels)
         return account_for(reading, words, searcher.find(reading, words, edge_cost))
 
@@ -149,6 +144,27 @@ def test_one_wrong_word_is_doubted_for_training_and_kept_for_its_time():
     text = "abcde fghij ea opab cdefg"
     assert speaker.align(reading, text) == text
     assert speaker.align(reading, text, aligner.TO_DOUBT_WORDS).unspoken == ["ea"]
+
+
+@pytest.mark.parametrize("kind", ["ctc", "asg", "transducer"])
+@pytest.mark.parametrize("written", ["Mi.", "Mn.", "Den.", "mi ole den"])
+def test_a_word_that_is_written_otherwise_than_it_is_said_stays_whole(kind, written):
+    speaker = Speaker(kind)
+    reading, _ = speaker.say(["abc defg mioleden hijk lmnop"])
+    said = speaker.align(reading, "abc defg mioleden hijk lmnop").words[2]
+    found = speaker.align(reading, f"abc defg {written} hijk lmnop", aligner.TO_DOUBT_WORDS)
+    words = [
+        (word, place, continues)
+        for stretch in found.stretches
+        for word, place, continues in zip(stretch.words, stretch.places, stretch.continues)
+    ]
+    edges = [edge for s in found.stretches for edge in (s.after, s.before)]
+    edges += [place.start for _, place, continues in words if not continues]
+    assert [edge for edge in edges if said.start < edge < said.end] == []
+    assert not any(word.ends_sentence for word, _, _ in words)
+    if written in ("Mi.", "Den."):  # The others may as well count as not spoken.
+        assert len(found.stretches) == 1 and not list(found.omissions())
+        assert (found.words[2].start, found.words[-3].end) == (said.start, said.end)
 
 
 @pytest.mark.parametrize("seed", range(5))

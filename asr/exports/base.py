@@ -43,10 +43,6 @@ class SourceRun:
         nothing = torch.zeros(1, 1, self.system.criterion.num_outputs), torch.tensor([1])
         return self.system.criterion.path_scores(*nothing).transitions
 
-    def transcribe(self, samples: ndarray) -> str:
-        (tokens,) = self.system.criterion.viterbi(*self._emit(samples))
-        return self.preprocessor.words_of(tokens.tolist())
-
     def has_plain_ctc_paths(self) -> bool:
         """Whether its text is each frame's best class, collapsed, without a blank."""
         criterion = self.system.criterion

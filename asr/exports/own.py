@@ -10,10 +10,11 @@ from numpy import ndarray
 
 from asr.criteria.kernels import backend_for
 from asr.decoding.decoder import Labels
-from asr.inference.exports.base import Export, SourceRun, Transcriber, difference, noise
-from asr.inference.exports.graphs import ChunkGraph, WholeGraph
-from asr.inference.exports.onnx_files import OnnxSession, write_graph
+from asr.exports.base import Export, SourceRun, Transcriber, difference, noise
+from asr.exports.graphs import ChunkGraph, WholeGraph
+from asr.exports.onnx_files import OnnxSession, write_graph
 from asr.support.files import as_json
+from asr.system.streaming import tail_samples
 from asr.text import WORDSEP
 
 WHOLE_VERSION, STREAMING_VERSION = 1, 2
@@ -49,6 +50,7 @@ class WholeOnnx(Export):
         transitions = source.transitions()
 
         def transcribe(samples: ndarray) -> str:
+            samples = np.pad(samples, (0, tail_samples(source.system.model, source.sample_rate)))
             (found,) = self._run(session, samples[None], np.array([len(samples)]))
             scores, lengths = torch.from_numpy(found)[None], torch.tensor([len(found)])
             if transitions is None:

@@ -1,0 +1,1 @@
+"""Find the words of a known text in a recording."""
