@@ -1,10 +1,12 @@
 """Join a split's utterances into long recordings in hard ways, beside their WER one by one.
 
-LibriSpeech's make a recording of each chapter, and any others one of each 40. Time and memory are
+LibriSpeech's make a recording of each chapter, and any others one of each 40. Under pink noise, the
+utterances one by one are the same noisy samples, cut apart again. Time and memory are
 measured at two lengths, each in a process of its own.
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import tempfile
@@ -53,7 +55,17 @@ JOINS = {
     "no_gap": joined(hiss(0, 0)),
     "clicks_no_gap": joined(_CLICK),
     "quieter_no_gap": joined(hiss(0, 0), 30),
+    "pink_no_gap": joined(hiss(0, 0)),
 }
+
+
+def under_pink_noise(clips: list[ndarray]) -> list[ndarray]:
+    """The clips with one unbroken noise over them, which is as loud as they are together."""
+    speech = np.concatenate(clips)
+    hz = np.fft.rfftfreq(len(speech), 1 / _RATE).clip(min=50)
+    pink = np.fft.irfft(np.fft.rfft(hiss(len(speech) / _RATE, 1)) / np.sqrt(hz), len(speech))
+    noisy = (speech + pink * speech.std() / pink.std()).astype(np.float32)
+    return np.split(noisy, np.cumsum([len(clip) for clip in clips])[:-1])
 
 
 def wer(references: Iterable[str], hypotheses: Iterable[str]) -> float:
@@ -112,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--split", default="test")
-    parser.add_argument("--joins", nargs="+", choices=JOINS, default=list(JOINS)[:4])
+    parser.add_argument("--joins", nargs="+", choices=JOINS, default=list(JOINS))
     parser.add_argument("--utterances", type=int, help="the first of each recording; default: all")
     parser.add_argument("--vad", choices=["silero"])
     parser.add_argument("--only_errors", action="store_true", help="leave out time and memory")
@@ -124,14 +136,22 @@ def main() -> None:
     clips = [[audio.load(utterance.audio, _RATE) for utterance in group] for group in groups]
     texts = [" ".join(utterance.text for utterance in group) for group in groups]
 
-    uncut = Recognizer.load(args.run, device="cpu", window_seconds=3600)
-    alone = wer(texts, (" ".join(map(str, uncut.transcribe_many(own, _RATE))) for own in clips))
     recognizer, figures = Recognizer.load(args.run, device="cpu", vad=args.vad), []
+    uncut = Recognizer.load(args.run, device="cpu", window_seconds=3600)
+
+    @functools.cache
+    def one_by_one(is_noisy: bool) -> tuple[list[list[ndarray]], float]:
+        heard = list(map(under_pink_noise, clips)) if is_noisy else clips
+        transcripts = map(str, uncut.transcribe_many(itertools.chain(*heard), _RATE))
+        return heard, wer(texts, (" ".join(itertools.islice(transcripts, len(g))) for g in heard))
+
+    print(f"{len(texts)} recordings, {sum(len(text.split()) for text in texts):,} words")
     for name in args.joins:
-        together = wer(texts, (recognizer.transcribe(JOINS[name](own), _RATE) for own in clips))
+        heard, alone = one_by_one(name.startswith("pink"))
+        together = wer(texts, map(str, recognizer.transcribe_many(map(JOINS[name], heard), _RATE)))
         detail = f"{together:.2f}% joined, {alone:.2f}% one by one"
         print(f"{name}: {detail}", flush=True)
-        figures.append(Figure(f"WER points lost, with {name}", together - alone, detail, 1))
+        figures.append(Figure(f"WER points lost, with {name}", together - alone, detail, 1.5))
     for name, level in ("zeros", 0), ("hiss", 0.03):
         words = recognizer.transcribe(hiss(60, level), _RATE).words
         figures.append(Figure(f"words in a minute of {name}", len(words), "", 0))

@@ -139,7 +139,7 @@ class DataConfig(CorpusConfig):
     vary_copies: bool = True
     """Give each copy that a `weight` above 1 makes its own augmentation, and another batch."""
     num_workers: NonNegativeInt | None = None
-    """Loader processes a rank. By default none on a CPU, and for a GPU one on each spare core."""
+    """Loader processes a rank, or threads in scoring. By default they follow the spare cores."""
     cache_features: bool = False
     """Compute features, or a frozen encoder's outputs, once and keep them on disk."""
     cache_precision: Literal["fp32", "bf16", "auto"] = "fp32"

@@ -38,16 +38,18 @@ def cut(
     openings = [0.0, *map(_cost_of_cutting, pauses, sentence_ends)]
     openings = [cost + _INSIDE_WORD * inside for cost, inside in zip(openings, continues)]
     costs, firsts = [0.0], [0]  # Of cutting the first so many words, and where the last cut starts.
+    short = min(_SHORT_SECONDS, longest)
     for last in range(len(words)):
         best, choice = math.inf, last
         for first in range(last, -1, -1):
             seconds = ends[last] - starts[first]
             if first < last and (seconds > longest or pauses[first] > _LONGEST_PAUSE):
                 break
-            shortness = max(1 - seconds / min(_SHORT_SECONDS, longest), 0)
-            best, choice = min(
-                (best, choice), (costs[first] + openings[first] + 2 * shortness**2, first)
-            )
+            cost = costs[first] + openings[first]
+            if seconds < short:
+                cost += 2 * (1 - seconds / short) ** 2
+            if cost <= best:
+                best, choice = cost, first
         costs.append(best)
         firsts.append(choice)
     cuts, end = [], len(words)

@@ -15,7 +15,7 @@ from asr.curation.journal import Journal, PartResult
 from asr.data import audio
 from asr.data.hashing import digest
 from asr.data.utterance import Audio, speaker_by_folder
-from asr.distributed.device import reader_threads
+from asr.distributed.device import leave_cores_to_readers, reader_threads
 from asr.distributed.group import Group
 from asr.distributed.signals import Stopped, StopRequest
 from asr.inference.recognizer import Recognizer
@@ -166,11 +166,13 @@ class ManifestJob:
 
         def heartbeat() -> None:
             group.pulse.arrive()
+            group.heap.trim_if_grown()
             if stop.number:
                 raise Stopped(stop.number)
 
         recognizer.heartbeat = heartbeat
         recognizer.num_workers = reader_threads(group.device, group.cores)
+        leave_cores_to_readers(group.device, recognizer.num_parameters)
         faults: list[str] = []
         with group.watched():
             with contextlib.suppress(Stopped):

@@ -19,6 +19,7 @@ Mark = float | torch.cuda.Event
 
 _MOST_WORKERS = 48  # Enough for well over 20,000 times real time on Opus, the slowest format.
 _MOST_READERS = 16  # More would only wait for the interpreter's lock.
+_TINY_PARAMETERS = 500_000
 _PASSES_AHEAD = 2  # Each pass that the host has queued holds a batch in the device's memory.
 
 
@@ -75,6 +76,12 @@ def default_workers(device: torch.device, cores: float) -> int:
 def reader_threads(device: torch.device, cores: float) -> int:
     """The threads that decode audio ahead of a model. They sleep while it is behind."""
     return min(max(int(cores), 1), 4 if device.type == "cpu" else _MOST_READERS)
+
+
+def leave_cores_to_readers(device: torch.device, num_parameters: int) -> None:
+    """A tiny model takes no longer than decoding its audio, and its threads would wait on that."""
+    if device.type == "cpu" and num_parameters < _TINY_PARAMETERS:
+        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
 
 
 def pads_to_few_shapes(device: torch.device, dtype: torch.dtype) -> bool:

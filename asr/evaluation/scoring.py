@@ -231,6 +231,7 @@ class Scorer:
 
     def _heartbeat(self) -> None:
         self.group.pulse.arrive()
+        self.group.heap.trim_if_grown()
         if self.stop.number:
             raise Stopped(self.stop.number)
 

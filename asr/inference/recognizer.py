@@ -74,6 +74,7 @@ class Recognizer:
             raise InputError(f'vad is {vad!r}. Give "silero" or None.')
         window_seconds, detector = min(window_seconds, _LONGEST_WINDOW), Silero() if vad else None
         self._route = Route(system, self._labels, window_seconds, detector)
+        self.num_parameters = sum(weight.numel() for weight in system.parameters())
         self.cutter = self._route.cutter
         self._usual_beam = self._beam if beam else None
         self._aligner = Aligner(system.criterion, preprocessor, self._labels)

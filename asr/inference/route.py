@@ -30,7 +30,7 @@ from asr.support.errors import InputError
 from asr.support.read_ahead import read_ahead
 from asr.system.system import System
 
-_POOL_SECONDS_ON_CPU, _POOL_SECONDS_ON_GPU = 240.0, 3600.0
+_POOL_SECONDS_ON_CPU, _POOL_SECONDS_ON_GPU = 240.0, 2400.0
 _LEAST_SECONDS = 1.0  # What a window counts for in a pool, however short it is.
 
 
@@ -117,7 +117,7 @@ class Route:
         encode = functools.partial(self._encoder.start, wanted=wanted, before_batch=heartbeat)
         tasks = ((_named(source), max(source.seconds, _LEAST_SECONDS)) for source in sources)
         with contextlib.closing(
-            read_ahead(tasks, _seconds_of, self._pool_seconds, num_workers)
+            read_ahead(tasks, _seconds_of, 2 * self._pool_seconds, num_workers)
         ) as windows:
             pools = self._joined(self._reviewed(self._pools(windows), encode))
             items = (item for pool in pools for item in _searched(pool, beam, heartbeat))
@@ -178,13 +178,13 @@ class Route:
         return reviewed
 
     def _check(self, clip: Clip, row: EncodedRow, is_whole: bool) -> _Check:
-        if not (clip.window and clip.sound):
+        if not clip.sound:
             return _Check(row, None, [])
         review = Review(row.passage, clip.sound, self._find_words)
         # A short recording keeps its pauses, as the training utterances did.
         spans = review.parts_to_repeat(cuts_at_pauses=not is_whole)
-        parts = (self.cutter.grid.part(clip.window, *span) for span in spans)
-        return _Check(row, review, [self.cutter.clip(part) for part in parts if len(part.samples)])
+        parts = [part for span in spans if (part := self.cutter.part(clip, *span))]
+        return _Check(row, review, parts)
 
     def _surer(self, check: _Check, second_pass: Iterator[EncodedRow]) -> list[Passage]:
         """The passages of the clip's first pass, or of its parts if the model is surer of those."""
@@ -244,8 +244,10 @@ def _searched(
     scores = [item.passage.scores for item in joined if item.passage.scores]
     results = beam.search_all(scores, [item.id for item in joined]) if beam else None
     for item in pool:
-        heartbeat()
         if isinstance(item, _End):
             yield item
+        elif results:
+            heartbeat()
+            yield item.passage.searched(next(results))
         else:
-            yield item.passage.searched(next(results)) if results else item.passage
+            yield item.passage

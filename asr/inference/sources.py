@@ -1,6 +1,5 @@
 """The workers' share of the route: decode a recording, cut it, and prepare each window."""
 
-import math
 from collections.abc import Generator
 from typing import NamedTuple
 
@@ -82,7 +81,14 @@ class WindowCutter:
                 if number == stop:
                     return
 
-    def clip(self, window: Window) -> Clip:
+    def part(self, clip: Clip, first: int, last: int) -> Clip | None:
+        """These frames of a clip, or None if they hold no audio."""
+        assert clip.window and clip.sound
+        window, frame_seconds = self.grid.part(clip.window, first, last), self.grid.frame_seconds
+        sound = clip.sound.between(first * frame_seconds, last * frame_seconds)
+        return self._clip(window, sound) if len(window.samples) else None
+
+    def _clip(self, window: Window, sound: Sound) -> Clip:
         frontend, rate, samples = self._frontend, self.grid.sample_rate, window.samples
         padded = np.pad(samples, (0, self._tail)) if self._tail else samples
         example = Example(
@@ -91,14 +97,13 @@ class WindowCutter:
         example.seconds = len(samples) / rate
         end_seconds = (self.grid.sample_at(window.first_frame) + len(samples)) / rate
         row = Row(example, Stage.AUDIO, window.first_frame, end_seconds)
-        return Clip(row, window, Sound.of(samples, rate))
+        return Clip(row, window, sound)
 
     def _ready(self, window: Window) -> ReadyWindow:
-        grid, parts = self.grid, [window]
+        grid = self.grid
+        clips = [whole := self._clip(window, Sound.of(window.samples, grid.sample_rate))]
         if self.vad:
-            spans = np.divide(
-                self.vad.speech_in(window.samples, grid.sample_rate), grid.frame_seconds
-            )
-            parts = [grid.part(window, math.floor(first), math.ceil(last)) for first, last in spans]
-        clips = [self.clip(part) for part in parts if len(part.samples)]
+            seconds = self.vad.speech_in(window.samples, grid.sample_rate)
+            spans = np.divide(seconds, grid.frame_seconds).round().astype(int).tolist()
+            clips = [part for span in spans if (part := self.part(whole, *span))]
         return ReadyWindow(clips, window.first_frame, window.is_whole)

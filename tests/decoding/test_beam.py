@@ -306,7 +306,8 @@ def test_an_utterance_has_its_own_hotwords_and_a_begun_one_stays_in_a_narrow_bea
     config = DecodeConfig(beam_size=1, hotword_score=3.0)
     beam = BeamSearch(ctc_over(LETTERS), LETTERS, Vocabulary({}, None, False), config)
     beam = beam.with_hotwords({"one": ["bb"], "two": ["ab"]})
-    found = beam.decode(logits.expand(3, 4, 4), torch.tensor([4] * 3), ["one", "two", "three"])
+    scores = path_scores(ctc_over(LETTERS), logits.expand(3, 4, 4), torch.tensor([4] * 3))
+    found = beam.search_all(scores, ["one", "two", "three"])
     assert [best.text for (best,) in found] == ["bb", "ab", "aa"]
 
 

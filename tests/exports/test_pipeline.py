@@ -29,7 +29,8 @@ def assert_same_texts(run, corpus):
     )
     assert len({path.stat().st_mode for path in (run / "export-transformers").iterdir()}) == 1
     clips = texts_and_samples(corpus)[1]
-    ours = [text.split() for text in asr.Recognizer.load(run).transcribe_many(clips)]
+    recognizer = asr.Recognizer.load(run, precision="fp32")  # As the pipeline computes.
+    ours = [text.split() for text in recognizer.transcribe_many(clips)]
     assert [pipeline(clip)["text"].split() for clip in clips] == ours and any(ours)
 
 

@@ -41,7 +41,6 @@ def han(tmp_path_factory):
     config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
     settings = [*CONFORMER, "model.dropout=0", "optim.optimizer=adamw", "optim.learning_rate=0.01"]
     settings += ["optim.epochs=25", "optim.schedule=cosine", "evaluation.monitor=loss"]
-    settings += ["data.augment.join_probability=0.3"]
     flags = [
         "--config",
         str(write_text(home / "config.json", json.dumps(config))),

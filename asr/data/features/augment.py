@@ -20,7 +20,7 @@ MaskBounds = tuple[int, int, int, int]
 _ZEROS_SHARE = 0.2  # Of pauses.
 _RECORDED_SHARE = 0.7  # Of the others, if there are recordings.
 _PAUSE_SNR_DB = (5, 50)
-_QUIETER_SHARE, _QUIETER_DB = 0.3, 35  # So many parts of a join are up to so much quieter.
+_QUIETER_SHARE, _QUIETER_DB = 0.4, 40  # So many parts of a join are up to so much quieter.
 _CLICK_SHARE, _CLICK_SECONDS, _CLICK_SNR_DB = 0.15, 0.015, (-25, 0)
 
 

@@ -1,7 +1,7 @@
 """A model's reading of a whole recording, with the scores of its frames in a temporary file."""
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +14,7 @@ from asr.support.files import writing
 from asr.text import WORDSEP
 
 _ADVICE = "Set TMPDIR to a folder that you can write to."
+_UNLIKELY = -20.0  # A log probability.
 
 
 class Reading:
@@ -24,7 +25,7 @@ class Reading:
         self._transitions: ndarray | None = None
         times, paths, starts = [np.empty((0, 2))], [np.empty(0, np.int32)], [np.empty(0, int)]
         find_words, num_frames = WordFinder(labels), 0
-        for passage in passages:
+        for passage in _with_gaps(passages, labels):
             assert passage.scores
             times.append(passage.times)
             paths.append(passage.path.astype(np.int32))
@@ -55,6 +56,23 @@ class Reading:
             rows = np.frombuffer(self._file.read(len(run) * self._classes * 4), np.float32)
             scores[done : done + len(run)], done = rows.reshape(len(run), -1), done + len(run)
         return UtteranceScores(scores, self._transitions)
+
+
+def _with_gaps(passages: Iterable[Passage], labels: Labels) -> Iterator[Passage]:
+    """Put a frame of no length between passages, on which a word separator costs nothing.
+
+    The model need not have written one there, and the text has one.
+    """
+    free = [] if labels.silent is None else [labels.silent]
+    free += [labels.num_replabels + n for n, token in enumerate(labels.tokens) if token == WORDSEP]
+    for number, passage in enumerate(passages):
+        if number and free and passage.scores:
+            frame = np.full_like(passage.scores.frames[:1], _UNLIKELY)
+            frame[0, free] = 0
+            scores, start = passage.scores._replace(frames=frame), float(passage.times[0, 0])
+            place = passage.first_frame, passage.frame_seconds, start
+            yield Passage(*place, np.array(free[:1]), np.zeros(1), scores)
+        yield passage
 
 
 def as_letters(written: str) -> str:

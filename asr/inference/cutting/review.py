@@ -5,6 +5,7 @@ zeros and hiss. And since its input is normalised over the window, it mishears s
 a window with long pauses or with much louder speech.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -22,6 +23,7 @@ _EMISSION_LAG_SECONDS = 0.3  # A model may write a word this long before or afte
 _SURE = 0.97  # If its words have this mean confidence, a window's pauses have done no harm.
 _LONG_PAUSE_SECONDS, _MARGIN_SECONDS, _SHORTEST_PART_SECONDS = 0.8, 0.16, 0.2
 _QUIET_DB, _QUIET_SECONDS = 20, 0.5  # Quiet speech is so far below the loudest, for so long.
+_AUDIBLE_DB, _AUDIBLE_SECONDS = 10, 0.24  # And it is so far above its own floor, for so long.
 _ALIKE_DB = 5  # Levels that are this close count as the same.
 
 Span = tuple[int, int]
@@ -73,6 +75,8 @@ class Review:
         cuts = [(step, step) for step in self._level_steps()]
         if cuts_at_pauses and (cuts or (len(self._spans) and self.confidences.mean() < _SURE)):
             cuts += filter(self._is_long, self._pauses)
+        if not cuts:
+            return []
         parts = [
             self._frames(*self._with_margins(first, last))
             for first, last in _outside(sorted(cuts), len(self._levels))
@@ -92,7 +96,7 @@ class Review:
 
         A pause of another level was spliced in, and would only shift the normalisation.
         """
-        floor, margin = np.percentile(self._levels[first:last], 10), _in_steps(_MARGIN_SECONDS)
+        floor, margin = _floor(self._levels[first:last]), _in_steps(_MARGIN_SECONDS)
         widened = [first, last]
         for start, end in self._pauses:
             if abs(np.median(self._levels[start:end]) - floor) < _ALIKE_DB:
@@ -103,21 +107,25 @@ class Review:
     def _level_steps(self) -> Iterator[int]:
         """The steps at which loud speech gives way to quiet speech, or quiet speech to loud."""
         levels, reach = self._levels, _in_steps(_QUIET_SECONDS)
-        is_in_a_pause, middles = np.zeros(len(self._spans), bool), self._spans.mean(1)
-        for start, end in (self._frames(*pause) for pause in self._pauses):
-            is_in_a_pause |= (start <= middles) & (middles < end)
-        costs = levels.copy()  # Of a cut at each step.
-        for first, last in self._spans * self._passage.frame_seconds:
-            costs[_in_steps(first) : _in_steps(last)] += _QUIET_DB
         for first, last in runs_of(levels < levels.max() - _QUIET_DB):
             if last - first < reach:
                 continue
             # The weak ends of the loud words lie inside the run, so each cut is in the next valley.
-            inner = min(reach, (last - first) // 2)
+            costs, inner = self._costs_of_cutting, min(reach, (last - first) // 2)
             start = first + _valley(costs[first : first + inner]) if first else 0
             end = last - _valley(costs[last - inner : last][::-1]) if last < len(levels) else last
-            if (self._words_in(self._frames(start, end)) & ~is_in_a_pause).any():
+            is_audible = levels[start:end] > _floor(levels[first:last]) + _AUDIBLE_DB
+            is_more_than_a_breath = is_audible.sum() >= _in_steps(_AUDIBLE_SECONDS)
+            if is_more_than_a_breath and self._words_in(self._frames(start, end)).any():
                 yield from (start, end)
+
+    @functools.cached_property
+    def _costs_of_cutting(self) -> ndarray:
+        """Each step's level, raised inside the model's words."""
+        costs = self._levels.copy()
+        for first, last in (self._spans * self._passage.frame_seconds).tolist():
+            costs[_in_steps(first) : _in_steps(last)] += _QUIET_DB
+        return costs
 
     def _words_in(self, frames: Span) -> ndarray:
         return (self._spans[:, 0] >= frames[0]) & (self._spans[:, 1] <= frames[1])
@@ -138,6 +146,11 @@ def mean_confidence(reviews: list[Review]) -> float:
 
 def _in_steps(seconds: float) -> int:
     return round(seconds / STEP_SECONDS)
+
+
+def _floor(levels: ndarray) -> float:
+    """The level that a tenth of these steps are below."""
+    return float(np.sort(levels)[len(levels) // 10])
 
 
 def _valley(levels: ndarray) -> int:

@@ -40,14 +40,21 @@ class Sound(NamedTuple):
         levels = np.pad(smooth[-1], _SMOOTHING_STEPS // 2, "edge")
         return cls(_decibels(powers)[:-1], levels, runs_of(is_covered))
 
+    def between(self, start_seconds: float, end_seconds: float) -> "Sound":
+        first = min(round(start_seconds / STEP_SECONDS), len(self.levels) - 1)
+        last = min(max(round(end_seconds / STEP_SECONDS), first + 1), len(self.levels))
+        inside = ([max(start, first) - first, min(end, last) - first] for start, end in self.steady)
+        steady = [[start, end] for start, end in inside if end - start >= _STEADY_STEPS]
+        return Sound(self.bands[:, first:last], self.levels[first:last], steady)
+
     def rhythm(self, first: int, last: int) -> float:
         """By how many standard deviations these steps rise and fall more like syllables than noise.
 
         Steps of steady noise are unrelated. Under speech, even speech far below the noise, a
         band's level is like that of the next few steps. A drift is like later ones too.
         """
-        bands, count = self.bands[:, first:last], last - first
-        if count <= 2 * _SYLLABLE_STEPS:
+        bands = self.bands[:, first:last]
+        if (count := bands.shape[1]) <= 2 * _SYLLABLE_STEPS:
             return 0.0
         # The few steps at a splice must not count for more than others.
         bands = bands.clip(*np.quantile(bands, [0.1, 0.9], axis=1, keepdims=True))
@@ -67,13 +74,18 @@ def _decibels(powers: ndarray) -> ndarray:
 def _band_powers(steps: ndarray, rate: int) -> ndarray:
     """[steps, samples] to [bands + 1, steps]. The last row is the power of all bands."""
     size = steps.shape[1]
-    taper = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size) / size
-    power = abs(np.fft.rfft((steps - steps.mean(1, keepdims=True)) * taper)) ** 2
-    edges = [round(hz * STEP_SECONDS) for hz in _BAND_EDGES_HZ if 2 * hz < rate]
-    total = power[:, edges[0] :].sum(1)
+    taper = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size)
+    tapered = steps - steps.mean(1, keepdims=True)
+    tapered *= taper
+    # Each frequency's real and imaginary part. Without a norm, NumPy takes five times as long.
+    parts = np.fft.rfft(tapered, norm="forward").view(np.float32)
+    parts *= parts
+    edges = [2 * round(hz * STEP_SECONDS) for hz in _BAND_EDGES_HZ if 2 * hz < rate]
     # Most noise falls with frequency. Evened out, its band's power varies less by chance.
-    power *= np.arange(power.shape[1], dtype=np.float32) / size
-    return np.vstack([np.add.reduceat(power, edges, 1).T, total])
+    weights = (np.arange(parts.shape[1]) // 2 / size).astype(np.float32)
+    bands = map(slice, edges, [*edges[1:], None])
+    powers = [np.einsum("ij,j->i", parts[:, band], weights[band]) for band in bands]
+    return np.stack([*powers, np.einsum("ij->i", parts[:, edges[0] :])])
 
 
 def _without_clicks(tracks: ndarray) -> ndarray:
