@@ -8,6 +8,7 @@ measured at two lengths, each in a process of its own.
 import argparse
 import functools
 import itertools
+import math
 import multiprocessing
 import tempfile
 import time
@@ -30,6 +31,7 @@ from asr.system.config import load_config
 from asr.text.counts import ErrorCounts
 
 _RATE = 16_000
+_FILLS_BUFFERS_SECONDS = 1800  # The route holds up to this much audio on a CPU, however long it is.
 
 
 def hiss(seconds: float, level: float) -> ndarray:
@@ -97,8 +99,8 @@ def cost(run: Path, path: Path) -> tuple[float, float]:
 
 
 def growth(run: Path, recording: np.ndarray) -> list[Figure]:
-    costs = []
-    for copies in (1, 10):
+    costs, least = [], math.ceil(_FILLS_BUFFERS_SECONDS * _RATE / len(recording))
+    for copies in (least, 10 * least):
         with tempfile.NamedTemporaryFile(suffix=".flac") as file:
             with soundfile.SoundFile(file.name, "w", _RATE, 1) as sound:
                 for _ in range(copies):
@@ -106,7 +108,7 @@ def growth(run: Path, recording: np.ndarray) -> list[Figure]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
                 costs.append(pool.submit(cost, run, Path(file.name)).result())
     (short, small), (long, large) = costs
-    length = f"{len(recording) / _RATE / 60:.1f} minutes"
+    length = f"{least * len(recording) / _RATE / 60:.1f} minutes"
     return [
         Figure(
             "time at 10 times the length",

@@ -59,7 +59,7 @@ class AugmentConfig(Section):
     noise_snr_db: Annotated[list[float], Field(min_length=2, max_length=2)] = [10.0, 30.0]
     """The range of signal-to-noise ratios."""
     noise_path: AbsolutePath | None = None
-    """A folder of noise recordings. Without one, the noise is white."""
+    """A folder of noise recordings. Without one, the noise ranges from white to a rumble."""
     pause_probability: Share = 0.0
     """The chance that an utterance gets a stretch of silence or noise before or after it."""
     pause_seconds: Annotated[float, Field(gt=0, le=600)] = 4.0

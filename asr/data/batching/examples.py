@@ -196,7 +196,10 @@ class CorpusExamples:
             example.seconds = (draw.utterance.seconds or 0) / self._speeds[draw.speed_index]
         else:
             try:
-                self._fill_inputs(example, self._samples(draw, content), draw.rng)
+                samples = self._samples(draw, content)
+                if draw.rng and self.config.augment.noise_probability:
+                    samples = self._noise.add(samples, draw.rng)
+                self._fill_inputs(example, samples)
             except audio.AudioError as error:
                 return failed(example, draw.utterance, error)
         return self._with_masks(example, draw.rng)
@@ -229,7 +232,7 @@ class CorpusExamples:
         example = self.labelled(draws[0].position, utterances[0]._replace(id=name, text=text), rng)
         example.num_utterances = len(draws)
         try:
-            self._fill_inputs(example, self._noise.join(clips, pauses, rng), rng)
+            self._fill_inputs(example, self._noise.join(clips, pauses, rng))
         except audio.AudioError as error:  # A recording of noise could not be read.
             return [failed(example, utterances[0], error), *failures]
         return [self._with_masks(example, rng), *failures]
@@ -263,9 +266,7 @@ class CorpusExamples:
             samples = self._noise.with_pause(samples, draw.pause_seconds, draw.rng)
         return samples
 
-    def _fill_inputs(self, example: Example, samples: ndarray, rng: random.Random | None) -> None:
-        if rng and self.config.augment.noise_probability:
-            samples = self._noise.add(samples, rng)
+    def _fill_inputs(self, example: Example, samples: ndarray) -> None:
         example.seconds = len(samples) / self.config.sample_rate
         example.num_frames = self.frontend.num_frames(len(samples))
         if self.cache:

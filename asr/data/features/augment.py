@@ -108,7 +108,7 @@ class Noise:
     def add(self, samples: ndarray, rng: random.Random) -> ndarray:
         if rng.random() >= self.config.noise_probability:
             return samples
-        noise = self._recorded(len(samples), rng) if self.recordings else _white(len(samples), rng)
+        noise = (self._recorded if self.recordings else _coloured)(len(samples), rng)
         return samples + _below(samples, noise, rng.uniform(*self.config.noise_snr_db))
 
     def with_pause(self, samples: ndarray, seconds: float, rng: random.Random) -> ndarray:
@@ -118,18 +118,24 @@ class Noise:
 
     def join(self, clips: list[ndarray], pauses: list[float], rng: random.Random) -> ndarray:
         """Put clips end to end, each after its pause, with the changes of level and the clicks
-        that long recordings have."""
+        that long recordings have.
+
+        The noise is added before the levels change, or it would drown the quieter clips.
+        """
         parts = []
         for clip, seconds in zip(clips, pauses):
-            if seconds:
-                parts.append(self._pause(clip, seconds, rng))
-            decibels = rng.uniform(0, _QUIETER_DB) if rng.random() < _QUIETER_SHARE else 0
-            parts.append(clip * np.float32(10 ** (-decibels / 20)))
+            parts += [self._pause(clip, seconds, rng) if seconds else clip[:0], clip]
+        joined = self.add(np.concatenate(parts), rng)
+        ends = np.cumsum([len(part) for part in parts])[1::2]
+        for clip, end in zip(clips, ends.tolist()):
+            placed = joined[end - len(clip) : end]
+            if rng.random() < _QUIETER_SHARE:
+                placed *= 10 ** (-rng.uniform(0, _QUIETER_DB) / 20)
             if rng.random() < _CLICK_SHARE:
                 size = rng.randint(1, round(_CLICK_SECONDS * self.sample_rate))
                 click = _below(clip, _white(size, rng), rng.uniform(*_CLICK_SNR_DB))
-                parts[-1][-size:] += click[: len(clip)]
-        return np.concatenate(parts)
+                placed[-size:] += click[: len(clip)]
+        return joined
 
     def _pause(self, speech: ndarray, seconds: float, rng: random.Random) -> ndarray:
         """Zeros, or noise from faint to nearly as loud as the speech."""

@@ -6,8 +6,10 @@ import random
 import numpy as np
 import pytest
 
+from asr.config.data import AugmentConfig
 from asr.data.batching.joins import draw_joins
 from asr.data.epochs import plan_updates
+from asr.data.features.augment import Noise
 from asr.system.config import parse_config
 from asr.text.scripts import join_texts
 from tests.helpers import read_rows, tiny_config
@@ -52,6 +54,18 @@ def test_an_epoch_has_each_text_once_at_the_length_that_was_planned(corpus, open
                 joined += [name] * (len(parts) > 1)
         assert sorted(names) == sorted(texts)
     assert len(joined) > 6 and max(collections.Counter(joined).values()) < 3
+
+
+def test_noise_does_not_drown_the_clips_that_a_join_makes_quieter():
+    noise = Noise(AugmentConfig(noise_probability=1, noise_snr_db=[10, 10]), 16000)
+    tone, gains = np.sin(np.arange(16000, dtype=np.float32)), []
+    for seed in range(10):
+        joined = noise.join([tone] * 4, [0.0] * 4, random.Random(seed))
+        for clip in joined.reshape(4, -1)[:, :15000]:  # A click may end it.
+            gains.append(gain := clip @ tone[:15000] / (tone[:15000] @ tone[:15000]))
+            speech = gain * tone[:15000]
+            assert 20 * np.log10(speech.std() / (clip - speech).std()) == pytest.approx(10, abs=1)
+    assert min(gains) < 0.05 and max(gains) == pytest.approx(1, abs=0.02)
 
 
 def test_joins_train_alike_on_any_ranks_and_after_a_restore(project):
