@@ -159,9 +159,10 @@ def _white(size: int, rng: random.Random) -> ndarray:
 
 def _coloured(size: int, rng: random.Random) -> ndarray:
     """From white noise to a rumble, whose power falls with the square of the frequency."""
-    spectrum = np.fft.rfft(_white(1 << size.bit_length(), rng))
-    frequencies = np.linspace(0, 1, len(spectrum)).clip(min=0.005)
-    return np.fft.irfft(spectrum / frequencies ** rng.random())[:size].astype(np.float32)
+    count = (1 << size.bit_length()) // 2 + 1
+    frequencies = np.linspace(0, 1, count, dtype=np.float32).clip(min=0.005)
+    spectrum = _white(2 * count, rng).view(np.complex64) * frequencies ** -rng.random()
+    return np.fft.irfft(spectrum, norm="ortho")[:size].astype(np.float32, copy=False)
 
 
 def _below(speech: ndarray, noise: ndarray, decibels: float) -> ndarray:
