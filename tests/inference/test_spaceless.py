@@ -21,6 +21,7 @@ from tests.helpers import (
 )
 
 SCRIPTS = {"han": dict(zip("abc ", "天地人和")), "thai": dict(zip("abc ", ["วั", "นี้", "ก", "ม"]))}
+GAP = 240  # Without one, only its length would tell a doubled character from a single one.
 
 
 def in_script(corpus, script):
@@ -36,11 +37,11 @@ def in_script(corpus, script):
 def han(tmp_path_factory):
     """A run, and a recording of all the test utterances without a pause, with its text."""
     home = tmp_path_factory.mktemp("han")
-    corpus = in_script(write_corpus(home / "corpus", (48, 6, 20)), "han")
+    corpus = in_script(write_corpus(home / "corpus", (128, 6, 20), gap=GAP), "han")
     config = tiny_config(corpus)
     config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
     settings = [*CONFORMER, "model.dropout=0", "optim.optimizer=adamw", "optim.learning_rate=0.01"]
-    settings += ["optim.epochs=25", "optim.schedule=cosine", "evaluation.monitor=loss"]
+    settings += ["optim.epochs=12", "optim.schedule=cosine", "evaluation.monitor=loss"]
     flags = [
         "--config",
         str(write_text(home / "config.json", json.dumps(config))),
@@ -49,9 +50,10 @@ def han(tmp_path_factory):
     assert (
         train.main([*flags, "--checkpoint_path", str(home / "run"), "--override", *settings]) == 0
     )
-    pause, rows = 0.3 * np.sin(np.arange(1600) * 0.2), read_rows(corpus / "test.json")
+    pause = np.pad(0.3 * np.sin(np.arange(1600) * 0.2), GAP)
+    rows = read_rows(corpus / "test.json")
     parts = [part for row in rows for part in (soundfile.read(corpus / row["audio"])[0], pause)]
-    noise = np.random.default_rng(0).normal(0, 0.01, 1600)
+    noise = np.random.default_rng(0).normal(0, 0.01, len(pause))
     soundfile.write(
         home / "long.wav",
         np.concatenate([p + noise if p is pause else p for p in parts[:-1]]),
@@ -106,7 +108,7 @@ def test_a_hotword_matches_inside_a_text_without_spaces(han):
 
 
 def test_errors_are_analysed_by_characters(project, han):
-    corpus = in_script(project.own_corpus(), "han")
+    corpus = in_script(write_corpus(project.folder / "corpus", gap=GAP), "han")
     rows = read_rows(corpus / "test.json")
     write_rows(corpus / "test.json", [rows[0] | {"text": "山" + rows[0]["text"][1:]}, *rows[1:]])
     flags = ["--data", corpus / "test.json", "--output", project.folder / "out"]
