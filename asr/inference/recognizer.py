@@ -225,9 +225,9 @@ class Recognizer:
         Words that are not spoken are left out, unless `every_word` is to have a time.
         """
         with self._read(recording, text, sample_rate) as (reading, words):
-            if not words:
+            if not len(reading):  # Neither has words.
                 return Alignment([])
-            if not every_word:
+            if not every_word or not words:
                 found = self._aligner.find(reading, words, TO_KEEP_WORDS)
                 if sum(map(bool, found.places)) >= _FEWEST_FOUND * len(words):
                     return account_for(reading, words, found)

@@ -158,6 +158,7 @@ def test_silence_and_hiss_give_no_words_and_no_alignment(learned):
         assert recognizer.transcribe(samples) == ""
     with pytest.raises(asr.InputError, match="no speech"):
         recognizer.align(np.zeros(48000), "ab")
+    assert not list(recognizer.align(np.zeros(48000), "").omissions())
 
 
 def test_memory_does_not_grow_with_a_recordings_length(project, learned, monkeypatch):

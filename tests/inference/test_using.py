@@ -79,6 +79,13 @@ def test_a_long_recording_is_transcribed_and_aligned_with_the_right_times(learne
             assert start - 0.02 <= word.start < word.end <= end + 0.02 and 0 < word.confidence <= 1
 
 
+@pytest.mark.parametrize("every_word", [False, True])
+def test_an_empty_text_is_said_to_leave_the_speech_uncovered(learned, every_word):
+    recording, _ = with_pauses(texts_and_samples(learned[1])[1], 0)
+    alignment = asr.Recognizer.load(learned[0]).align(recording, " \n", every_word=every_word)
+    assert alignment == "" and "The text does not cover" in next(alignment.omissions())
+
+
 @pytest.mark.parametrize("suffix", ["flac", "mp3", "m4a"])
 def test_a_stream_is_the_whole_file(tmp_path, suffix):
     path, samples = tmp_path / f"a.{suffix}", 0.3 * np.sin(np.arange(80000, dtype=np.float32) / 9)

@@ -77,7 +77,7 @@ class Aligner:
     def find(self, reading: Reading, words: Sequence[KnownWord], edge_cost: float) -> Found:
         written = functools.cache(self._written)
         letters = [as_letters(written(word.text)) if word.is_spellable else "" for word in words]
-        sizes = np.array(list(map(len, letters)))
+        sizes = np.array(list(map(len, letters)), int)
         found = Found([None] * len(words), np.full(len(reading), np.nan, np.float32))
         for before, first, last, after in _pieces(reading, "".join(letters), sizes):
             frames = before.frame + _near_the_ends(
