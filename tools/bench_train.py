@@ -48,7 +48,9 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
         return train([*flags, "--disable_cuda"], folder, ranks, threads)
 
     if "tds" in args.parts:
-        tds = recipe("an4/tds_ctc", args.an4)
+        # Like the baseline, it joins no utterances.
+        unjoined = "data.augment.join_probability=0", "optim.batch_size=32"
+        tds = recipe("an4/tds_ctc", args.an4, *unjoined)
         epoch = epoch_of(tds, 1, args.threads)
         yield beside_baseline("TDS", tds, epoch, args.threads, target=1.5)
         shares = {name: phase["share"] for name, phase in epoch["ranks"][0]["phases"].items()}
