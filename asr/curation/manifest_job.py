@@ -164,13 +164,7 @@ class ManifestJob:
         if recognizer.fingerprint() != self._fingerprint:
             raise InputError(f"{self.options.run} has just changed. Use a copy of it.")
 
-        def heartbeat() -> None:
-            group.pulse.arrive()
-            group.heap.trim_if_grown()
-            if stop.number:
-                raise Stopped(stop.number)
-
-        recognizer.heartbeat = heartbeat
+        recognizer.heartbeat = functools.partial(group.heartbeat, stop)
         recognizer.num_workers = reader_threads(group.device, group.cores)
         leave_cores_to_readers(group.device, recognizer.num_parameters)
         faults: list[str] = []

@@ -13,6 +13,7 @@ from torch import Tensor
 from asr.distributed import device, neighbours
 from asr.distributed.cluster import Cluster
 from asr.distributed.heap import Heap
+from asr.distributed.signals import Stopped, StopRequest
 from asr.distributed.watchdog import Pulse, watch
 from asr.support.parallel import available_cores, core_quota
 
@@ -61,6 +62,13 @@ class Group:
         ones = torch.ones(1, device=self.device)
         dist.all_reduce(ones)
         device.wait_for(device.mark(self.device))
+
+    def heartbeat(self, stop: StopRequest) -> None:
+        """Between batches of its own work, a rank shows life, frees memory and heeds a signal."""
+        self.pulse.arrive()
+        self.heap.trim_if_grown()
+        if stop.number:
+            raise Stopped(stop.number)
 
     def ranks_on_device(self) -> int:
         """How many ranks share this one's device. Only gloo lets them share a GPU."""

@@ -1,6 +1,7 @@
 """Score a system on a split, over all ranks."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -197,7 +198,8 @@ class Scorer:
         window_seconds, _, limits = self._settings
         route = Route(system, labels, window_seconds, self._vad, limits)
         sources = SplitSources(updates, route.cutter, self.config.data.on_error)
-        results = route.run(sources, self._num_workers(), beam, wanted, self._heartbeat)
+        heartbeat = functools.partial(self.group.heartbeat, self.stop)
+        results = route.run(sources, self._num_workers(), beam, wanted, heartbeat)
         is_shown, skipped = bool(task) and self.group.rank == 0, []
         fault: Fault | None = None
         was_training = system.training
@@ -228,12 +230,6 @@ class Scorer:
         if not self.data.splits:  # A module's own `Dataset` may not be safe on two threads.
             return 1
         return self.config.data.num_workers or reader_threads(self.group.device, self.group.cores)
-
-    def _heartbeat(self) -> None:
-        self.group.pulse.arrive()
-        self.group.heap.trim_if_grown()
-        if self.stop.number:
-            raise Stopped(self.stop.number)
 
 
 def batch_limits(config: Config, num_ranks: int) -> BatchLimits:
