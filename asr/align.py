@@ -1,8 +1,10 @@
 """Find the time of each word of a known text."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
 from asr.support.log import log
@@ -24,11 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.data import audio
     from asr.data.utterance import Audio
     from asr.inference.recognizer import Recognizer
-    from asr.inference.recordings import find_files, read_known_text, text_beside
+    from asr.inference.recordings import find_files, read_known_text, text_beside, texts_beside
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import TranscribedFile
 
-    delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
+    delivery = Delivery(find_files(args.files), args.format, args.output)
+    texts = (texts_beside(path)[:1] for path in delivery.paths if args.text is None)
+    check_outputs(delivery.targets, args.overwrite, itertools.chain(cli.named_files(args), *texts))
     if args.text is not None and len(delivery.paths) > 1:
         raise InputError("--text is for one recording. For more, put a .txt file beside each.")
     recognizer = Recognizer.load(folder, beam=False, **cli.recognizer_options(args))

@@ -59,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with_audio=not args.no_audio,
         is_new_corpus=bool(args.data),
         route=RouteOptions(args.window_seconds, args.vad),
+        inputs=cli.named_files(args),
     )
     return launch(AuditJob(config, folder, options), Cluster.from_flags(args))
 

@@ -4,8 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from asr.runs.layout import holds_a_run
+from asr.runs.outputs import check_outputs
 from asr.support import cli
-from asr.support.files import as_json, refuse_to_replace, write_output
+from asr.support.files import as_json, write_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,15 +24,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--output", type=Path, help="a JSON file for the result")
     parser.add_argument("--overwrite", action="store_true", help="replace a file that exists")
     args = parser.parse_args(argv)
-    refuse_to_replace([args.output] if args.output else [], args.overwrite)
 
-    from asr.reporting.comparison import compare, describe
+    from asr.reporting.comparison import compare, describe, files_of
 
+    inputs = [*files_of(args.first), *files_of(args.second)]
+    check_outputs([args.output] if args.output else [], args.overwrite, inputs)
     found = compare(args.first, args.second, args.changed)
+    for side, scored in found["scored"].items():
+        scored["of"] = _whose_weights(getattr(args, side), scored["weights"])
     print(describe(found))
     if args.output:
         write_output(args.output, as_json(found, indent=1))
     return 0
+
+
+def _whose_weights(evaluation: Path, weights: str | None) -> str | None:
+    """Which weights of its run an evaluation is of, if it lies in that run's folder."""
+    folder = evaluation.resolve().parent if evaluation.is_file() else evaluation.resolve()
+    if folder.parent.name != "eval" or not holds_a_run(folder.parents[1]):
+        return None
+
+    from asr.runs.results.scores import RunScores
+
+    return RunScores(folder.parents[1]).whose(weights)
 
 
 if __name__ == "__main__":

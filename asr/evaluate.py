@@ -18,6 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="for the results (default: in the run's `eval`)",
     )
     parser.add_argument(
+        "--overwrite", action="store_true", help="replace results there that a person has edited"
+    )
+    parser.add_argument(
         "--calibrate",
         action="store_true",
         help="first calibrate word confidences on the validation split, and keep that in the run",
@@ -63,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         hotwords=args.hotwords,
         chunk_seconds=args.chunk_seconds,
         output=args.output,
+        overwrite=args.overwrite,
+        inputs=cli.named_files(args),
         route=RouteOptions(args.window_seconds, args.vad),
     )
     return launch(job, Cluster.from_flags(args))

@@ -1,11 +1,13 @@
 """Export a run for another runtime, and check the export in that runtime."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from asr.runs.layout import holds_a_run
+from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
-from asr.support.files import refuse_to_replace
 from asr.support.log import log
 
 _FILES = {
@@ -41,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     output = args.output or folder / (
         "export" if args.format == "onnx" else f"export-{args.format}"
     )
-    _refuse_to_replace(output, folder, args.format, args.overwrite)
+    _check_output(output, folder, args)
 
     import torch
 
@@ -51,17 +53,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.exports.job import export
     from asr.exports.speech import Speech
     from asr.inference.trained import load_system
+    from asr.runs.decoding import tuned
     from asr.runs.trust import open_config
+    from asr.runs.weights import fingerprint
     from asr.system.streaming import hear_in_chunks
 
     config = open_config(folder, args.config, args.override, args.trust_code)
+    if (name := config.model.get("name")) and output.resolve() == Path(str(name)).resolve():
+        raise InputError(
+            f"{output} holds the model that this run began from. Choose another --output."
+        )
+    as_tuned = tuned.applied(config, folder, args.override)
     system, preprocessor = load_system(folder, config, best=not args.load_last)
     system.place_on(torch.device("cpu"))
     streams = args.chunk_seconds is not None or bool(system.model.chunking and not args.offline)
     if streams:
         hear_in_chunks(system.model, args.chunk_seconds)
     source = SourceRun(
-        folder, config, system, preprocessor, not args.load_last, args.chunk_seconds, streams
+        folder,
+        as_tuned or config,
+        system,
+        preprocessor,
+        fingerprint(system.state_dict()),
+        bool(as_tuned),
+        args.chunk_seconds,
+        streams,
     )
     overrides = (overrides_for_other_data(args.data) if args.data else []) + args.override
     try:
@@ -73,20 +89,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         speech = None
         if args.int8:
             log.warning(f"What int8 costs is not measured. Give speech as --data, since: {error}")
-    print(export(source, args.format, args.int8, output, speech))
+    print(export(source, args.format, args.int8, output, speech, args.overwrite))
     return 0
 
 
-def _refuse_to_replace(output: Path, run: Path, form: str, overwrite: bool) -> None:
-    names = _FILES[form].split()
-    if form != "onnx" and (output / "text.json").exists():
+def _check_output(output: Path, run: Path, args: argparse.Namespace) -> None:
+    names, is_the_run = _FILES[args.format].split(), output.resolve() == run.resolve()
+    if holds_a_run(output) and not (is_the_run and args.format == "onnx"):
+        raise InputError(f"{output} holds a run. Give another folder as --output.")
+    if args.format != "onnx" and (output / "text.json").exists():
         raise InputError(
-            f"{output} holds a run or an export of ours, whose files this format's would replace. "
-            "Give another folder as --output."
+            f"{output} holds an export of ours, whose files this format's would replace. Give "
+            "another folder as --output."
         )
-    if output.resolve() == run.resolve():  # The run folder has the rest already.
+    if is_the_run:  # The run folder has the rest already.
         names = names[:2]
-    refuse_to_replace([output / name for name in names], overwrite)
+    check_outputs([output / name for name in names], args.overwrite, cli.named_files(args))
 
 
 if __name__ == "__main__":

@@ -6,15 +6,16 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
-from asr.support.files import refuse_to_replace, writing
+from asr.support.files import writing
 from asr.support.log import log
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
-    refuse_to_replace([args.output], args.overwrite)
+    check_outputs([args.output], args.overwrite, cli.named_files(args))
     with writing(args.output):  # Before the work, which may take many minutes.
         args.output.parent.mkdir(parents=True, exist_ok=True)
     if args.output.is_dir() or not (args.output.exists() or os.access(args.output.parent, os.W_OK)):
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from asr.config import Config
     from asr.data.dataset import Data
-    from asr.runs import holdout_file
+    from asr.runs import lineage
     from asr.runs.decoding import estimation
     from asr.runs.trust import open_config
     from asr.system.config import load_config
@@ -37,8 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     @functools.cache
     def data() -> Data:
-        config, holdout = settings(reads_data=True), holdout_file.load(run) if run else None
-        return Data(config.data, config.seed, saved, holdout=holdout)
+        config, history = settings(reads_data=True), lineage.load(run) if run else None
+        return Data(config.data, config.seed, saved, history=history, evaluation=config.evaluation)
 
     config = settings(reads_data=False)
     saved = Preprocessor.load(run) if run and (run / "text.json").exists() else None
@@ -51,6 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             validation = list(data().texts(config.evaluation.validation_sets[0], training=False))
     except InputError as error:
         log.info(f"There is no perplexity without a validation text (see --validation). {error}")
+
+    if data.cache_info().currsize:
+        check_outputs([args.output], True, data().inputs())
 
     order = args.order or (None if args.unit else config.decode.lm_order)
     options = estimation.LmOptions(

@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.system.config import load_config
 
     config = load_config(args.config, args.override)
-    splits = Data(config.data, config.seed).utterance_splits("asr.pack")
+    data = Data(config.data, config.seed, evaluation=config.evaluation)
+    splits = data.utterance_splits("asr.pack")
     if config.data.mix:
         raise InputError("Shards hold no weights. Pack each corpus of data.mix by itself.")
     with writing(output):
@@ -36,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             folder.mkdir()
             for split in args.splits or splits.names():
                 corpus, name = splits.usable(split), Path(split).name
-                if split != "train":
+                if split == "train":
+                    corpus = splits.without_held_out(corpus)
+                else:
                     corpus = splits.each_once(corpus, split)
                 skip = config.data.on_error == "skip"
                 written[name] = shards.write_split(corpus, folder, name, args.shard_size, skip)

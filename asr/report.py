@@ -4,10 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
 from asr.support.files import write_output
 from asr.support.imports import import_extra
+from asr.support.ledger import is_signed, signed
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,16 +19,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--output", type=Path, default="report.html", help="default: %(default)s")
     parser.add_argument("--no_audio", action="store_true", help="leave the recordings out")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace a page that is no report, or was edited"
+    )
     args = parser.parse_args(argv)
     if args.output.is_file() and args.output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{args.output} exists, and is no HTML file. Choose another --output.")
+    check_outputs([args.output], args.overwrite or is_signed(args.output))
     import_extra("matplotlib", "report", "asr.report")
 
     from asr.reporting.page.render import render
-    from asr.runs.summary import summarise_runs
+    from asr.runs.results.summary import summarise_runs
 
     runs = summarise_runs(args.runs, with_audio=not args.no_audio)
-    write_output(args.output, render(runs))
+    write_output(args.output, signed(render(runs)))
     print(f"Wrote {args.output}.")
     return 0
 

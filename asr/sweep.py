@@ -23,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--final", action="store_true", help="then train the winner on train and validation"
     )
     parser.add_argument("--output", type=Path, help="default: runs/<config name>-sweep")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace tables there that a person has edited"
+    )
     cli.add_rank_flags(parser)
     args = parser.parse_args(argv)
 
@@ -31,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     folder = args.output or Path("runs") / f"{Path(args.config).stem}-sweep"
     trials = make_trials(args.grid, args.seeds, args.folds)
-    return Sweep(folder, args.config, args.override, _rank_flags(args)).run(trials, args.final)
+    sweep = Sweep(folder, args.config, args.override, _rank_flags(args), args.overwrite)
+    return sweep.run(trials, args.final)
 
 
 def _rank_flags(args: argparse.Namespace) -> list[str]:

@@ -53,6 +53,7 @@ def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
         launch=launch_name(),
         is_restart=cluster.restarts > 0,
         init_from=args.init_from,
+        config_path=Path(args.config),
         profile=args.profile,
         use_cuda=cluster.use_cuda,
         command=shlex.join([sys.executable, "-m", "asr.train", *argv]),

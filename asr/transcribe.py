@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
 
@@ -29,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.override += cli.beam_overrides(args)
     if args.stream:
         return _stream(Recognizer.load(folder, beam=beam, **cli.recognizer_options(args)), args)
-    delivery = Delivery(find_files(args.files), args.format, args.output, args.overwrite)
+    delivery = Delivery(find_files(args.files), args.format, args.output)
+    check_outputs(delivery.targets, args.overwrite, cli.named_files(args))
     recognizer = Recognizer.load(folder, beam=beam, **cli.recognizer_options(args))
     results = recognizer.transcribe_many(delivery.paths, hotwords=args.hotwords)
     return delivery.send(

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
-from asr.support.files import refuse_to_replace, write_output
+from asr.support.files import write_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,12 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         raise InputError("Give --output, or set data.tokens and data.lexicon in the config.")
     paths = (tokens, lexicon, tokens.with_name(f"{tokens.stem}.model"))
-    refuse_to_replace(paths, args.overwrite)
+    check_outputs(paths, args.overwrite, [args.config])
 
-    data = Data(config.data.model_copy(update={"tokens": None, "lexicon": None}), config.seed)
+    letters = config.data.model_copy(update={"tokens": None, "lexicon": None})
+    data = Data(letters, config.seed, evaluation=config.evaluation)
     model = train_pieces(
         data.texts(), args.num_pieces, config.data.piece_algorithm, tags=data.tags()
     )
+    check_outputs(paths, True, data.inputs())
     words = sorted({word for text in data.texts() for word in text.split()})
     contents: list[str | bytes] = [
         "".join(f"{piece}\n" for piece in model.pieces),

@@ -1,5 +1,6 @@
 """Recognise a corpus's layout, and read it with that module."""
 
+import collections
 import importlib
 import itertools
 import re
@@ -9,10 +10,12 @@ from pathlib import Path
 from asr.data import Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES
 from asr.data.readers import annotations
-from asr.data.readers.columns import is_list
-from asr.support.errors import InputError
+from asr.data.readers.columns import why_no_list
+from asr.data.readers.split_names import USUAL_SPLITS
+from asr.support.errors import InputError, shortlist
 
 _LIST_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".lst", ".manifest")
+_LAYOUTS_BY_SUFFIX = {".parquet": "parquet", ".arrow": "arrow", ".tar": "webdataset"}
 _FILES_LOOKED_AT = 200
 _WAV2LETTER = re.compile(r"[^\s{\[,;|]+ \S+\.(wav|flac) \d+\.?\d* ")
 
@@ -38,7 +41,7 @@ def recognise(source: Source) -> str:
     is_annotated = any(annotations.by_recording(top + below, recordings))
     # Beside annotation files, metadata is often a spreadsheet or an archive's XML.
     ends = (".csv*", ".tsv*", ".jsonl*", ".txt*") if is_annotated else (".*",)
-    places = ("", "train/", "data/train/")
+    places = ["", *(f"{top}{split}/" for top in ("", "data/") for split in USUAL_SPLITS)]
     metadata = [p for place in places for end in ends for p in root.glob(f"{place}metadata{end}")]
 
     def has(*patterns: str) -> bool:
@@ -52,7 +55,8 @@ def recognise(source: Source) -> str:
         "librispeech": "train-clean-100.json" in names,
         "lhotse": any("cuts" in path.name or "supervision" in path.name for path in lists),
         "parquet": ".parquet" in suffixes,
-        "table": any(not is_annotated or is_list(source, path) for path in metadata),
+        "arrow": ".arrow" in suffixes and has("state.json", "*/state.json", "*/*/state.json"),
+        "table": any(not why_no_list(source, path) for path in metadata),
     }
     if layout := next((name for name, found in evidence.items() if found), None):
         return layout
@@ -62,11 +66,11 @@ def recognise(source: Source) -> str:
     beside = any(
         stem.with_name(stem.name + end).exists() for stem in stems for end in (".txt", ".lab")
     )
-    if beside and not (lists and "train" in lists[0].name):
+    if beside and not (lists and "train" in lists[0].name and _lists_utterances(source, lists[0])):
         return "folder"
-    lists = lists or [path for path in top if path.suffix == ".txt"]
-    if lists and (not is_annotated or any(_lists_texts(source, path) for path in lists)):
-        return _layout_of_file(source, lists[0])
+    lists += [path for path in top if path.suffix == ".txt"]
+    if found := next((path for path in lists if _lists_utterances(source, path)), None):
+        return _layout_of_file(source, found)
     if ".tar" in suffixes:
         return "webdataset"
     if len(inside := source.entries(root)) == 1 and inside[0].is_dir():
@@ -74,37 +78,49 @@ def recognise(source: Source) -> str:
         return recognise(source)
     if is_annotated:
         return "annotations"
-    hint = ""
-    if found := [
-        p
-        for depth in range(1, 4)
-        for end in _LIST_SUFFIXES
-        for p in root.glob("*/" * depth + f"*{end}")
-    ]:
-        hint = f" There is a list in {found[0].parent}, which may be the folder that you mean."
-    raise InputError(
-        f"The layout of {root} is not one of those in docs/data.md. Set data.dataset, or point "
-        f"data.data_path at the folder that holds the lists.{hint}"
-    )
+    raise _not_understood(source, below, [*metadata, *lists])
 
 
-def _lists_texts(source: Source, path: Path) -> bool:
-    """A table of speakers or of recordings, or a video's details, does not."""
-    if "train" in path.name:
+def _lists_utterances(source: Source, path: Path) -> bool:
+    """A table of speakers, a summary or a video's details does not. `train.json` is taken to."""
+    if path.name.partition(".")[0] in USUAL_SPLITS and path.suffix != ".txt":
         return True
-    is_table = path.suffix.lower() in (".csv", ".tsv") or path.stem == "metadata"
-    if is_table and not is_list(source, path):
+    if not why_no_list(source, path):
+        return True
+    try:
+        return _layout_of_file(source, path) in ("lhotse", "wav2letter")
+    except InputError:
         return False
-    start = " ".join(line for _, line in itertools.islice(source.lines(path), 3)).lower()
-    return not path.name.endswith(".info.json") and any(suffix in start for suffix in SUFFIXES)
+
+
+def _not_understood(source: Source, files: list[Path], tables: list[Path]) -> InputError:
+    root, counts = (
+        source.root,
+        collections.Counter(path.suffix.lower() or "other" for path in files),
+    )
+    held = shortlist(f"{count:,} {suffix}" for suffix, count in counts.most_common()) or "no"
+    lines = [
+        f"The layout of {root} is not one of those in docs/data.md. It has {held} files"
+        f"{' and more' * (len(files) == _FILES_LOOKED_AT)}, and no list of audio with texts. Set "
+        "data.dataset, or point data.data_path at the folder that holds the lists."
+    ]
+    patterns = ("*/" * depth + f"*{end}" for depth in range(1, 4) for end in _LIST_SUFFIXES)
+    if deeper := next((path for pattern in patterns for path in root.glob(pattern)), None):
+        lines.append(f"There is a list in {deeper.parent}, which may be the folder that you mean.")
+    elif not SUFFIXES.isdisjoint(counts):
+        lines.append("Put each recording's text in a .txt file beside it, or use asr.label.")
+    lines += [
+        f"Not a list: {why_no_list(source, path)}" for path in list(dict.fromkeys(tables))[:3]
+    ]
+    return InputError("\n".join(lines))
 
 
 def _layout_of_file(source: Source, path: Path) -> str:
     name = path.name.lower()
-    if name.endswith(annotations.SUFFIXES):
+    if annotations.is_annotation(path):
         return "annotations"
-    if name.endswith((".parquet", ".tar")):
-        return "parquet" if name.endswith(".parquet") else "webdataset"
+    if layout := _LAYOUTS_BY_SUFFIX.get(path.suffix.lower()):
+        return layout
     lines = [line for _, line in itertools.islice(source.lines(path), 50)]
     start = "\n".join(lines)
     if '"recording_id"' in start or '"supervisions"' in start or '"MonoCut"' in start:

@@ -1,12 +1,16 @@
-"""One language of Common Voice: `train.tsv`, `dev.tsv` and `test.tsv` beside `clips/`."""
+"""One language of Common Voice: `train.tsv`, `dev.tsv` and `test.tsv` beside `clips/`.
+
+Its spontaneous speech is one table with a split column, beside `audios/`.
+"""
 
 from collections.abc import Iterator
 
-from asr.data import Source, Utterance, protocol_classes, read_list
+from asr.data import Source, Utterance, protocol_classes
+from asr.data.readers.columns import read_subset
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
-    return read_list(source, source.list_file(name, [".tsv"]))
+    return read_subset(source, name, [".tsv"])
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -1,4 +1,7 @@
-"""A folder of audio, each file with its text beside it in a `.txt` or `.lab` file."""
+"""A folder of audio, each file with its text beside it in a `.txt` or `.lab` file.
+
+A recording may have an annotation file instead.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,32 +9,52 @@ from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES, AudioError, try_probe
+from asr.data.readers import annotations
+from asr.data.readers.annotations.audacity import are_labels
+from asr.data.readers.annotations.recordings import AnnotatedRecordings
 from asr.data.utterance import speaker_by_folder
 from asr.support.errors import InputError
 
 _TEXT_ENDINGS = (".txt", ".lab", ".normalized.txt")
 _NOT_TRANSCRIPTS = ("readme", "license", "licence", "copying")
+_CUE_TIMES = re.compile(r"\d:\d\d[.,]\d+ *--> *\d")
+_TIMED_LINE = re.compile(r"\s*([\[(]?\d+:\d\d\b|\d[\d.]*\s+(\d+\.\d+|\d{4,})\s)")
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
-    files, top = source.files_of(name), source.folder_of(name)
+    files, annotated_reader = source.files_of(name), AnnotatedRecordings(source, name)
     texts = {str(p).lower(): p for p in files if p.name.lower().endswith(_TEXT_ENDINGS)}
     recordings = [path for path in files if path.suffix.lower() in SUFFIXES]
+    annotated = annotations.by_recording(set(files) - set(texts.values()), recordings)
     for path in recordings:
         stems = (str(path.with_suffix("")).lower(), str(path).lower())
         beside = (texts.get(stem + ending) for stem in stems for ending in _TEXT_ENDINGS)
         if not (transcript := next(filter(None, beside), None)):
-            source.reject(str(path), f"it has no text. Write {path.stem}.txt.", "missing text")
+            if path in annotated:
+                yield from annotated_reader.utterances(path, sorted(annotated[path]))
+            else:
+                source.reject(str(path), f"it has no text. Write {path.stem}.txt.", "missing text")
             continue
         try:
-            text = " ".join(line for _, line in source.lines(transcript))
+            lines = [line for _, line in source.lines(transcript)]
         except InputError as error:
             source.reject(str(transcript), str(error))
             continue
-        if source.text.version > 1:
-            text = _without_sample_range(source, text, path, transcript)
-        speaker = speaker_by_folder(path.relative_to(top))
-        yield Utterance("", Audio(str(path)), text, speaker, origin=str(transcript))
+        if lines and are_labels(lines[0]) and transcript.suffix.lower() == ".txt":
+            yield from annotated_reader.utterances(path, [transcript])
+        elif _has_times(lines):
+            message = (
+                "its lines start with times, which are no part of what is said. Remove them, or "
+                "save it as subtitles or as Audacity's labels."
+            )
+            source.reject(str(transcript), message)
+        else:
+            text = " ".join(lines)
+            if source.text.version > 1:
+                text = _without_sample_range(source, text, path, transcript)
+            speaker = speaker_by_folder(source.inside_split(path, name))
+            yield Utterance("", Audio(str(path)), text, speaker, origin=str(transcript))
+    annotated_reader.note_tiers()
 
     voiced = {(path.parent, path.name.partition(".")[0].lower()) for path in recordings}
     for path in texts.values():
@@ -40,6 +63,12 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
             source.reject(
                 str(path), "it has no audio beside it. Add or remove it.", "missing audio"
             )
+
+
+def _has_times(lines: list[str]) -> bool:
+    """Whether it is subtitles under another name, HTK's labels, or a text with time stamps."""
+    timed = sum(bool(_TIMED_LINE.match(line)) for line in lines)
+    return any(_CUE_TIMES.search(line) for line in lines) or timed > max(len(lines) / 3, 1)
 
 
 def _without_sample_range(source: Source, text: str, recording: Path, transcript: Path) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from asr.data import Source, Utterance, protocol_classes, read_list
+from asr.data import Source, Utterance, protocol_classes
+from asr.data.readers.columns import read_subset
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
-    path = source.list_file(name, [".json", ".jsonl", ".txt", ".manifest"])
-    return read_list(source, path, source.config.duration_cuts)
+    suffixes = [".json", ".jsonl", ".txt", ".manifest"]
+    return read_subset(source, name, suffixes, source.config.duration_cuts)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

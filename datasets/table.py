@@ -1,8 +1,9 @@
-"""CSV or TSV with a path and a text column: SpeechBrain's, DeepSpeech's, an audio folder's."""
+"""CSV or TSV with a path and a text column, such as SpeechBrain's or LJ Speech's."""
 
 from collections.abc import Iterator
 
 from asr.data import MissingSplit, Source, Utterance, protocol_classes, read_list
+from asr.data.readers.columns import read_subset
 
 _SUFFIXES = [".csv", ".tsv", ".jsonl", ".txt"]
 
@@ -13,7 +14,7 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
         path = source.find(name, patterns)
     except MissingSplit:
         try:
-            path = source.list_file(name, _SUFFIXES)
+            return read_subset(source, name, _SUFFIXES)
         except MissingSplit:
             if name != "train" or not any(source.root.glob("metadata.*")):
                 raise

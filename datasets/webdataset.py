@@ -47,7 +47,7 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
         try:
             details = dict(json.loads(text_of(parts.get(".json")) or "{}"))
             text = text_of(parts[".txt"]) if ".txt" in parts else details.get("text")
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             source.reject(origin, f"its text or JSON cannot be read ({error}). Pack it again.")
             continue
         if not audio or not isinstance(text, str):
@@ -56,7 +56,8 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
         where = Audio(str(path), kind="member", place=f"{audio.offset_data}:{audio.size}")
         speaker, seconds = as_name(details.get("speaker")), as_seconds(details.get("duration"))
         kind = kind_labelled_by(details.get("labelled_by"))
-        yield kind(as_name(details.get("id", key)), where, text, speaker, seconds, origin)
+        name, identity = as_name(details.get("id", key)), as_name(details.get("identity"))
+        yield kind(name, where, text, speaker, seconds, origin, identity)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -81,7 +81,8 @@ def test_only_their_own_folders_know_one_model_or_criterion_from_another():
         for value in (getattr(node, field, None) for field in ("id", "attr", "name", "value"))
         if isinstance(value, str) and value in specific
     }
-    assert found == {("asr.config.schema", "ctc")}  # The default of criterion_type.
+    # The default of criterion_type, and PyTorch's own `cudnn.rnn`.
+    assert found == {("asr.config.schema", "ctc"), ("asr.distributed.device", "rnn")}
 
 
 def test_no_two_types_share_a_name():

@@ -26,6 +26,7 @@ from benchmarking import Figure, Row, hardware, read_rows, report, run_at_commit
 from asr.config import Config
 from asr.data import audio
 from asr.data.audio import parquet
+from asr.data.audio.resampling import LOWEST_RATE
 from asr.data.batching.loader import Loader, turns_of
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
@@ -115,15 +116,16 @@ def shared_memory_figure(folder: Path, num_ranks: int) -> Figure:
 
 def write_parquet(folder: Path, rows: list[Row], hours: float) -> None:
     """The manifest's lengths in its order, so that a row group holds one or two speakers."""
-    table = []
-    for row in rows:
-        soundfile.write(
-            content := io.BytesIO(), np.zeros(round(20 * row["duration"])), 20, format="WAV"
-        )
-        table.append({"audio": {"bytes": content.getvalue()}, "text": "a"})
+
+    def silent_row(seconds: float) -> Row:
+        samples = np.zeros(round(LOWEST_RATE * seconds), np.int16)
+        soundfile.write(content := io.BytesIO(), samples, LOWEST_RATE, format="FLAC")
+        return {"audio": {"bytes": content.getvalue()}, "text": "a"}
+
+    table = [silent_row(row["duration"]) for row in rows]
     table *= round(3600 * hours / sum(row["duration"] for row in rows))
     pq.write_table(pa.Table.from_pylist(table), folder / "train.parquet", _ROWS_A_GROUP)
-    pq.write_table(pa.Table.from_pylist(table[:2]), folder / "validation.parquet")
+    pq.write_table(pa.Table.from_pylist([silent_row(0.123)]), folder / "validation.parquet")
 
 
 def parquet_reads(config: Config, num_ranks: int) -> tuple[float, float]:

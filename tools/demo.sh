@@ -15,4 +15,4 @@ cpu=$(python -c 'import torch; print("--disable_cuda" * (torch.cuda.device_count
 python -m asr.train "${recipe[@]}" --world_size 2 $cpu --checkpoint_path "$run" --overwrite
 python -m asr.evaluate --checkpoint_path "$run" --split test $cpu
 python tools/show_demo.py "$run"
-python -m asr.report "$run" --output "$run/report.html"
+python -m asr.report "$run" --output "$run/report.html" --overwrite

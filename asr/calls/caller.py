@@ -2,14 +2,12 @@
 
 import argparse
 import contextlib
-import json
 import logging
 import os
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,18 +17,6 @@ from asr.distributed.cluster import Cluster
 from asr.support.errors import InputError
 from asr.support.log import logging_to_console
 from asr.support.native.jit import keeping_threads
-
-# As --override takes them, or a value for each dotted key.
-Overrides = Sequence[str] | Mapping[str, Any]
-
-
-def as_overrides(given: Overrides) -> list[str]:
-    if isinstance(given, Mapping):
-        return [f"{key}={json.dumps(value, default=str)}" for key, value in given.items()]
-    overrides = [given] if isinstance(given, str) else list(given)
-    if not all(isinstance(override, str) for override in overrides):
-        raise InputError('overrides must be like ["optim.epochs=3"], or like {"optim.epochs": 3}.')
-    return overrides
 
 
 def cluster_of(world_size: int | None, disable_cuda: bool, timeout: float) -> Cluster:

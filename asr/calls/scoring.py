@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from asr.calls.caller import Overrides, as_a_guest, as_overrides, cluster_of
+from asr.calls.caller import as_a_guest, cluster_of
+from asr.config.load import Overrides, as_overrides
 from asr.distributed.launcher import call
 from asr.evaluation.job import EvaluationJob
 from asr.support.files import read_json
@@ -20,6 +21,7 @@ def score(
     beam: bool | None = None,
     load_last: bool = False,
     output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     trust_code: bool = False,
     disable_cuda: bool = False,
     timeout: float = 600,
@@ -36,6 +38,7 @@ def score(
             beam=beam,
             best=not load_last,
             output=Path(output) if output else None,
+            overwrite=overwrite,
         )
         call(job, cluster_of(world_size, disable_cuda, timeout))
     return dict(read_json(job.output / "summary.json"))

@@ -12,13 +12,14 @@ from typing import Any
 
 import cloudpickle
 
-from asr.calls.caller import Overrides, as_a_guest, as_overrides, cluster_of
+from asr.calls.caller import as_a_guest, cluster_of
 from asr.config import Config
+from asr.config.load import Overrides, as_overrides
 from asr.distributed.cluster import launch_name
 from asr.distributed.group import Group
 from asr.distributed.launcher import call
 from asr.distributed.signals import StopRequest
-from asr.reporting.records import best_validation, read_records
+from asr.runs.results.scores import RunScores
 from asr.support.errors import InputError
 from asr.support.log import log
 from asr.system.config import load_config, parse_config
@@ -67,6 +68,7 @@ def fit(
             launch=launch_name(),
             is_restart=cluster.restarts > 0,
             init_from=Path(init_from) if init_from else None,
+            config_path=Path(config) if isinstance(config, str | os.PathLike) else None,
             use_cuda=cluster.use_cuda,
             command=f"asr.fit in {sys.argv[0] or 'Python'}",
             continue_command="the same call of asr.fit, with restore=True",
@@ -78,11 +80,9 @@ def fit(
             call(job, cluster)
         finally:
             job.take_back_states()
-    records = read_records(folder)
-    best, tests = best_validation(records), [r["test"] for r in records if r["event"] == "test"]
-    return FitResult(
-        folder, best["validation"] if best else {}, tests[-1] if tests else {}, records
-    )
+    scores = RunScores(folder)
+    best = scores.validation()
+    return FitResult(folder, best["validation"] if best else {}, scores.tests(), scores.records)
 
 
 def _open(

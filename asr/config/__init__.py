@@ -2,7 +2,7 @@
 
 from asr.config.data import AugmentConfig, CorpusConfig, DataConfig, TextConfig
 from asr.config.optim import OptimConfig
-from asr.config.schema import Config, DecodeConfig
+from asr.config.schema import Config, DecodeConfig, EvaluationConfig
 
 __all__ = [
     "AugmentConfig",
@@ -10,6 +10,7 @@ __all__ = [
     "CorpusConfig",
     "DataConfig",
     "DecodeConfig",
+    "EvaluationConfig",
     "OptimConfig",
     "TextConfig",
 ]

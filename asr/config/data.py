@@ -14,7 +14,11 @@ from pydantic import (
 
 from asr.config.section import AbsolutePath, Names, Reference, Section, Share, Words
 
-Role = Literal["audio", "text", "id", "speaker", "duration", "offset", "start", "end", "channel"]
+Role = Literal[
+    "audio", "text", "id", "speaker", "duration", "offset", "start", "end", "channel", "split"
+]
+# The keys of `data` that decide which utterances a split has.
+CHOOSING_KEYS = ("data_path", "splits", "audio_root", "columns", "tiers", "num_samples", "fold")
 
 
 class TextConfig(Section):
@@ -117,7 +121,7 @@ class DataConfig(CorpusConfig):
     mix: list[CorpusConfig] = []
     """Further corpora to train on."""
     exclude: AbsolutePath | None = None
-    """A file of the ids of utterances to leave out of training, such as `asr.audit` writes."""
+    """A file that lists utterances to leave out of training, such as `asr.audit` writes."""
     num_samples: PositiveInt | None = None
     """Use a random subset of this size of each split."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1

@@ -1,11 +1,14 @@
 """Read a config from JSON or YAML, apply overrides, and explain what is wrong with it."""
 
+import collections
 import contextlib
+import copy
 import json
 import os
 import re
 import typing
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +22,22 @@ from asr.support.errors import InputError, suggest
 from asr.support.files import bundled, read_text
 
 SectionT = TypeVar("SectionT", bound=Section)
+# As --override takes them, or a value for each dotted key.
+Overrides = Sequence[str] | Mapping[str, Any]
+
+_LONGEST_FILE = 2**20  # Characters.
+_MOST_VALUES, _DEEPEST = 100_000, 32
+# Spaces that come along from a web page or a word processor, and that look like plain ones.
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u205f\u3000]")
+
+
+def as_overrides(given: Overrides) -> list[str]:
+    if isinstance(given, Mapping):
+        return [f"{key}={json.dumps(value, default=str)}" for key, value in given.items()]
+    overrides = [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(override, str) for override in overrides):
+        raise InputError('overrides must be like ["optim.epochs=3"], or like {"optim.epochs": 3}.')
+    return overrides
 
 
 def read_config(path: str | Path) -> tuple[Any, str]:
@@ -31,10 +50,12 @@ def validate_config(raw: Any, overrides: Sequence[str], source: str) -> Config:
     """The keys of `model` and `criterion` are left to their registries."""
     if not isinstance(raw, dict):
         raise InputError(f"{source} must be a mapping with the keys data, model and optim.")
+    _check_size(raw, source)
     # A copy, without YAML's shared anchors.
     raw = json.loads(json.dumps(raw, default=str), parse_float=_number)
     for override in overrides:
         _apply(raw, override)
+    _check_size(raw, "--override")
     return _validate(Config, raw, source, ())
 
 
@@ -61,6 +82,24 @@ def flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
+def _check_size(raw: Any, source: str) -> None:
+    """A few lines of YAML can refer to themselves, or to each other a billion times over."""
+    waiting, count = [(raw, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        if isinstance(value, dict):
+            if odd := [key for key in value if not isinstance(key, str | int | float | None)]:
+                raise InputError(f"{source}: the key {odd[0]} is no name. Put it in quotes.")
+            value = list(value.values())
+        children = value if isinstance(value, list | tuple) else []
+        if depth > _DEEPEST or (count := count + len(children)) > _MOST_VALUES:
+            raise InputError(
+                f"{source} passes the limit of {_DEEPEST} levels or {_MOST_VALUES:,} values. Check "
+                "it, and any aliases in it."
+            )
+        waiting += [(child, depth + 1) for child in children]
+
+
 def _find(path: Path) -> Path:
     recipes = bundled("configs")
     relative = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
@@ -76,6 +115,11 @@ class _Loader(yaml.SafeLoader):
         _unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
         return super().construct_mapping(node, deep)
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > _MOST_VALUES:  # Each level of `<<` can multiply them.
+            raise ValueError(f"its aliases pass the limit of {_MOST_VALUES:,} values")
+
 
 # PyYAML follows YAML 1.1, where 1e-3 is text.
 _Loader.add_implicit_resolver(
@@ -84,14 +128,15 @@ _Loader.add_implicit_resolver(
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
+    counts = collections.Counter(key for key, _ in pairs)
+    if repeated := [key for key, count in counts.items() if count > 1]:
         raise ValueError(f"the key {repeated[0]} is set twice in one section; keep one")
     return dict(pairs)
 
 
 def _parse_file(path: Path) -> Any:
-    text = read_text(path)
+    text = read_text(path, _LONGEST_FILE)
+    _refuse_odd_spaces(path, text)
     try:
         if path.suffix.lower() not in (".yaml", ".yml") and text.lstrip().startswith("{"):
             return json.loads(text, object_pairs_hook=_unique)
@@ -104,8 +149,24 @@ def _parse_file(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
+    except RecursionError:
+        raise InputError(f"{path} passes the limit of {_DEEPEST} levels. Check it.") from None
+    except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path}: {error}.") from None
+
+
+def _refuse_odd_spaces(path: Path, text: str) -> None:
+    """One may be part of a path, a quoted text or a comment, but cannot indent or part anything."""
+    for number, line in enumerate(text.split("\n"), 1):
+        bare = re.sub(r"""\"(?:[^"\\]|\\.)*"|'[^']*'|(^| )#.*""", "", line)
+        for space in _ODD_SPACE.finditer(bare):
+            before, after = bare[: space.start()], bare[space.end() :]
+            if not (re.search(r"[\w/]$", before) and re.match(r"\w", after) and "/" in bare):
+                raise InputError(
+                    f"{path}, line {number}: it has a {unicodedata.name(space[0]).lower()} "
+                    f"(U+{ord(space[0]):04X}). Replace it with a plain space, or put its "
+                    "value in quotes."
+                )
 
 
 def _number(text: str) -> float:
@@ -141,11 +202,27 @@ def _validate(kind: type[SectionT], raw: Any, source: str, prefix: tuple[str, ..
     try:
         return kind.model_validate(raw)
     except ValidationError as error:
+        if _unquote_numbers(raw := copy.deepcopy(raw), error):
+            return _validate(kind, raw, source, prefix)
         lines = []
         for problem in error.errors():
             key = ".".join(map(str, prefix + problem["loc"]))
             lines.append(": ".join(filter(None, [source, key, _explain(kind, problem)])))
         raise InputError("\n".join(lines)) from None
+
+
+def _unquote_numbers(raw: Any, error: ValidationError) -> bool:
+    """Where a number is wanted and one stands in quotes, put it there. Say whether any did."""
+    has_changed = False
+    for problem in error.errors():
+        if problem["type"] != "extra_forbidden" and isinstance(problem["input"], str):
+            parent, last, node = None, None, raw
+            for key in problem["loc"]:  # Its end may name one of a union's types.
+                if isinstance(node, dict | list):
+                    parent, last, node = node, key, node[key]  # type: ignore[index]
+            if isinstance(node, str) and type(number := _parse_value(node.strip())) in (int, float):
+                parent[last], has_changed = number, True  # type: ignore[index]
+    return has_changed
 
 
 def _explain(kind: type[Section], problem: Any) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,16 @@ from asr.config import Config
 from asr.curation.suspicion import Judge, Suspicion, ranking
 from asr.data.audio.clips import clip_of
 from asr.data.batching.examples import CorpusExamples
+from asr.data.corpus import exclusion, identity
 from asr.data.corpus.corpus import Corpus
 from asr.distributed.group import Group
 from asr.distributed.signals import StopRequest
 from asr.evaluation.trained_job import RouteOptions, TrainedJob
 from asr.inference.window_encoder import Wanted
 from asr.reporting.page.templates import fill
+from asr.runs.outputs import check_outputs
 from asr.support.errors import InputError
-from asr.support.files import as_json, refuse_to_replace, write_output, writing
+from asr.support.files import as_json, write_output, writing
 from asr.text import mistakes
 
 
@@ -35,6 +37,7 @@ class AuditOptions:
     with_audio: bool
     is_new_corpus: bool
     route: RouteOptions
+    inputs: Sequence[str | Path] = ()  # The files that the command line names.
 
 
 class AuditJob(TrainedJob):
@@ -52,8 +55,10 @@ class AuditJob(TrainedJob):
         output = self.options.output
         if output.is_dir() or output in (self._page, self._list):
             raise InputError(f"--output {output} must name a file such as audit.jsonl.")
-        refuse_to_replace([output, self._page, self._list], self.options.overwrite)
+        outputs = [output, self._page, self._list]
+        check_outputs(outputs, self.options.overwrite, self.options.inputs)
         self.open_scored_data()
+        check_outputs(outputs, True, self.inputs())
         self.data.utterance_splits("asr.audit")
         self.read_weights(self.options.best)
         with writing(output):
@@ -78,8 +83,8 @@ class AuditJob(TrainedJob):
     def _write(self, ranked: list[Suspicion], corpus: Corpus) -> None:
         options = self.options
         write_output(options.output, (as_json(_row(own, corpus)) for own in ranked))
-        ids = [corpus[own.position].id for own in ranked if own.score >= options.min_score]
-        write_output(self._list, "".join(f"{name}\n" for name in ids))
+        suspects = [own.position for own in ranked if own.score >= options.min_score]
+        write_output(self._list, (exclusion.as_line(corpus, position) for position in suspects))
         shown = ranked[: options.shown]
         split = mistakes.counted_and_shown(own.reference for own in shown)[1]
         rows = [
@@ -89,19 +94,19 @@ class AuditJob(TrainedJob):
             for own in shown
         ]
         names = {"corpus": self.config.data.data_path, "run": self.folder, "list_name": self._list}
-        counts = {"total": len(ranked), "excluded": len(ids), "min_score": options.min_score}
+        counts = {"total": len(ranked), "excluded": len(suspects), "min_score": options.min_score}
         write_output(self._page, fill("audit.html", rows=rows, **names, **counts))
         print(
             f"{options.output} ranks {len(ranked):,} transcripts, the most suspect first. "
-            f"Listen to them in {self._page}.\n{self._list} lists the {len(ids):,} with a score "
-            f"of {options.min_score:g} or more, for data.exclude."
+            f"Listen to them in {self._page}.\n{self._list} lists the {len(suspects):,} with a "
+            f"score of {options.min_score:g} or more, for data.exclude."
         )
 
 
 def _row(suspicion: Suspicion, corpus: Corpus) -> dict[str, Any]:
     utterance = corpus[suspicion.position]
     row = {"id": utterance.id, **suspicion._asdict(), "origin": utterance.origin}
-    del row["position"]
+    row["identity"] = identity.as_text(corpus.identity_of(row.pop("position")))
     if not suspicion.error:
         del row["error"]
     return row

@@ -1,13 +1,13 @@
 """The finished work of a job that writes a manifest, kept so that a kill loses almost none.
 
-MANIFEST.progress/settings.json   the format's version, and a hash of what decides the results
+MANIFEST.progress/settings.json   the format's version, and hashes of what decides the results
+MANIFEST.progress/.written        the checksum of each manifest that the job has written so far
 MANIFEST.progress/NAME.jsonl      one a process: on each line, the results of some parts by key
 """
 
 import contextlib
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from asr.runs.run_folder import acquire_lock
 from asr.support.errors import InputError
 from asr.support.files import as_bytes, as_json, stored_json, write_atomically, writing
+from asr.support.ledger import Ledger
 
 FORMAT_VERSION = 1
 
@@ -32,14 +33,15 @@ class Journal:
     def __init__(self, manifest: Path) -> None:
         self.folder = manifest.with_name(f"{manifest.name}.progress")
         self._settings = self.folder / "settings.json"
+        self.ledger = Ledger(self.folder)
         self._own: Path | None = None
 
-    def exists(self) -> bool:
-        return self._settings.exists()
-
     @contextlib.contextmanager
-    def opened(self, settings: str, overwrite: bool) -> Iterator[None]:
-        """Take the folder for one job. Work under other settings goes only if it may."""
+    def opened(self, settings: str, inputs: dict[str, str], overwrite: bool) -> Iterator[None]:
+        """Take the folder for one job. Work under other settings goes only if it may.
+
+        `inputs` has a hash of each further thing that the results depend on, by its name.
+        """
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = (self.folder / "lock").open("ab")
@@ -48,26 +50,31 @@ class Journal:
                 raise InputError(
                     f"Another job is writing to {self.folder}. Stop it, or choose another --output."
                 )
-            if self._stored_settings() != settings:
-                with writing(self.folder):
-                    self._start_afresh(settings, overwrite)
+            if change := self._first_change(settings, inputs):
+                self._discard_work(change, overwrite)
+            stored = {"version": FORMAT_VERSION, "settings": settings, "inputs": inputs}
+            with writing(self.folder):
+                write_atomically(self._settings, as_json(stored))
             yield
 
-    def _stored_settings(self) -> str | None:
-        if not self.exists():
-            return None
+    def _first_change(self, settings: str, inputs: dict[str, str]) -> str | None:
+        if not self._settings.exists():
+            return "weights or settings"
         with stored_json(self._settings, FORMAT_VERSION) as stored:
-            return str(stored["settings"])
+            if stored["settings"] != settings:
+                return "weights or settings"
+            before = dict(stored.get("inputs", inputs))
+        return next((name for name in inputs if before.get(name) != inputs[name]), None)
 
-    def _start_afresh(self, settings: str, overwrite: bool) -> None:
+    def _discard_work(self, change: str, overwrite: bool) -> None:
         if (files := list(self.folder.glob("*.jsonl"))) and not overwrite:
             raise InputError(
-                f"{self.folder} holds work that was done with other weights or settings. Give "
-                "those to continue it, or pass --overwrite to start afresh."
+                f"{self.folder} holds work that was done with other {change}. Give those to "
+                "continue it, or pass --overwrite to start afresh."
             )
-        for path in files:
-            path.unlink()
-        write_atomically(self._settings, as_json({"version": FORMAT_VERSION, "settings": settings}))
+        with writing(self.folder):
+            for path in files:
+                path.unlink()
 
     def add(self, results: dict[str, PartResult]) -> None:
         # A file of its own, so that nothing follows a line that a kill has cut short.
@@ -100,4 +107,9 @@ class Journal:
             yield PartResult(**results[key]) if place else None
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """The folder goes too, unless it holds a file of someone else's."""
+        with contextlib.suppress(OSError):
+            ours = [self._settings, self.ledger.path, self.folder / "lock"]
+            for path in [*self.folder.glob("*.jsonl"), *ours]:
+                path.unlink(missing_ok=True)
+            self.folder.rmdir()

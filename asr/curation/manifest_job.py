@@ -5,8 +5,9 @@ import collections
 import contextlib
 import functools
 import itertools
+import json
 import os
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,9 +21,17 @@ from asr.distributed.group import Group
 from asr.distributed.signals import Stopped, StopRequest
 from asr.inference.recognizer import Recognizer
 from asr.inference.recordings import check_is_file, find_files
+from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
-from asr.support.files import as_json, file_state, refuse_to_replace, write_output
+from asr.support.files import (
+    as_json,
+    file_checksum,
+    file_state,
+    read_lines,
+    write_output,
+    writing,
+)
 from asr.support.log import clock, log
 from asr.support.parallel import parallel_map
 from asr.support.progress import with_progress
@@ -54,6 +63,7 @@ class ManifestOptions:
     min_score: float
     max_seconds: float
     recognizer: dict[str, Any]  # The arguments of `Recognizer.load`.
+    inputs: Sequence[str | Path] = ()  # The files that the command line names.
 
     @classmethod
     def from_flags(cls, run: Path, args: argparse.Namespace, beam: bool | None) -> Self:
@@ -61,7 +71,8 @@ class ManifestOptions:
             raise InputError(f"--min_score is {args.min_score:g}. Give a score from 0 to 1.")
         recognizer = cli.recognizer_options(args) | {"beam": beam}
         limits = args.min_score, args.max_seconds
-        return cls(run, args.files, args.output, args.overwrite, *limits, recognizer)
+        inputs = cli.named_files(args)
+        return cls(run, args.files, args.output, args.overwrite, *limits, recognizer, inputs)
 
 
 class ManifestJob:
@@ -109,16 +120,22 @@ class ManifestJob:
         options = self.options
         if options.output.is_dir():
             raise InputError(f"--output {options.output} is a folder. Name a file in it.")
-        if not self._journal.exists():  # Or the manifest is this job's own, of an earlier try.
-            refuse_to_replace([options.output], options.overwrite)
-        self._parts = self._find_parts()
+        files = {os.path.abspath(path): name for path, name in find_files(options.files)}  # noqa: PTH100
+        inputs = itertools.chain(options.inputs, files, self.inputs(files))
+        check_outputs([options.output], options.overwrite or self._is_own_manifest(files), inputs)
+        self._output_state = file_state(str(options.output))
+        self._parts = self._find_parts(files)
         if not self._parts:
             raise self._error_for(self._faults)
         self._recognizer = self._load("cpu")
         self.grid = self._recognizer.cutter.grid
         self.check(self._recognizer)
         self._fingerprint = self._recognizer.fingerprint()
-        with self._journal.opened(digest(self._fingerprint, self.settings()), options.overwrite):
+        settings, self._inputs = (
+            digest(self._fingerprint, self.settings()),
+            self._recognizer.inputs(),
+        )
+        with self._journal.opened(settings, self._inputs, options.overwrite):
             done = self._journal.places()
             self._parts = [part for whole in self._parts for part in self.split(whole, done)]
             groups = [[p for p in own if p.key not in done] for own in self.grouped(self._parts)]
@@ -130,8 +147,19 @@ class ManifestJob:
     def check(self, recognizer: Recognizer) -> None:
         """Raise what would spoil every part."""
 
-    def _find_parts(self) -> list[Part]:
-        files = {os.path.abspath(path): name for path, name in find_files(self.options.files)}  # noqa: PTH100
+    def inputs(self, recordings: Iterable[str]) -> Iterator[Path]:
+        """The further files that are read for these recordings."""
+        return iter(())
+
+    def _is_own_manifest(self, files: Container[str]) -> bool:
+        """Whether an earlier try wrote it, nobody has edited it, and no recording would be lost."""
+        output = self.options.output
+        if not output.is_file() or self._journal.ledger.foreign([output]):
+            return False
+        listed = {json.loads(line)["audio"] for _, line in read_lines(output)}
+        return all(path in files or not Path(path).exists() for path in listed)
+
+    def _find_parts(self, files: dict[str, Path]) -> list[Part]:
         top = Path(os.path.commonpath([Path(path).parent for path in files]))
         stems = collections.Counter(Path(path).with_suffix("") for path in files if Path(path).name)
 
@@ -161,7 +189,7 @@ class ManifestJob:
         recognizer, self._recognizer = self._recognizer, None
         if not recognizer or group.device.type != "cpu":
             recognizer = self._load(group.device)
-        if recognizer.fingerprint() != self._fingerprint:
+        if (recognizer.fingerprint(), recognizer.inputs()) != (self._fingerprint, self._inputs):
             raise InputError(f"{self.options.run} has just changed. Use a copy of it.")
 
         recognizer.heartbeat = functools.partial(group.heartbeat, stop)
@@ -204,7 +232,15 @@ class ManifestJob:
 
     def _finish(self, faults: list[str]) -> None:
         options, counts = self.options, Counts(float)
+        if options.output.is_file() and file_state(str(options.output)) != self._output_state:
+            raise InputError(
+                f"{options.output} has changed while this command ran, and is left alone. Move it "
+                "away, and the same command writes the manifest from its finished work."
+            )
         write_output(options.output, self._lines(counts))
+        if options.output.is_file():
+            with writing(self._journal.folder):
+                self._journal.ledger.add_checksums([file_checksum(options.output)])
         print(
             f"{options.output} has {counts['kept']:,.0f} utterances: "
             f"{clock(counts['kept_seconds'])} of {clock(counts['seconds'])} of audio."

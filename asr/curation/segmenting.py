@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from asr.curation.manifest_job import Counts, ManifestJob, ManifestOptions, Part
 from asr.data.hashing import digest
 from asr.inference.alignment.coverage import Stretch
 from asr.inference.recognizer import Recognizer
-from asr.inference.recordings import read_known_text, text_beside
+from asr.inference.recordings import read_known_text, text_beside, texts_beside
 from asr.support.errors import InputError
 from asr.support.log import clock, log
 from asr.text.transcripts import Word, join_words
@@ -32,6 +32,9 @@ class SegmentJob(ManifestJob):
         if not (text := read_known_text(path)).strip():
             raise InputError(f"{path} has no text. Write in it what {part.path} says.")
         return text
+
+    def inputs(self, recordings: Iterable[str]) -> Iterator[Path]:
+        return (text for recording in recordings for text in texts_beside(recording)[:1])
 
     def checked(self, whole: Part) -> Part:
         return whole._replace(key=digest(whole.key, self._text_of(whole)))

@@ -1,6 +1,5 @@
-"""Read every utterance of a config's splits, and find what would spoil a run."""
+"""Read every utterance that a config uses, and find what would spoil a run."""
 
-import collections
 import contextlib
 import hashlib
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 from asr.config import Config
 from asr.data import audio
+from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.splits import Splits
 from asr.data.dataset import Data, explain_unknown
 from asr.data.readers.source import MissingSplit
@@ -42,8 +42,8 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
     surveyor = _Surveyor(config, data)
     results = []
     for name in names or splits.names():
-        corpus, result = splits.whole(name), SplitSurvey(name)
-        surveyor.findings += corpus.findings
+        surveyor.findings += splits.whole(name).findings
+        corpus, result = _used_part(splits, name), SplitSurvey(name)
         for decoded in parallel_map(_decode, corpus, len(corpus), f"Reading {name}"):
             surveyor.inspect(decoded, result)
         result.speakers.discard("")
@@ -51,11 +51,13 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
             unseen = shortlist(map(repr, sorted(surveyor.unseen)), 20)
             result.notes.append(f"not among the tokens, so they count as errors: {unseen}")
             surveyor.unseen.clear()
-        if tags := _tags_in(splits, name):
+        if tags := corpus.tags():
             effect = _TAG_EFFECTS[config.data.text.tags]
             listed = shortlist((f"{tag} x{count:,}" for tag, count in tags.most_common()), 20)
             result.notes.append(f"tags, {effect} (data.text.tags chooses): {listed}")
         results.append(result)
+    if not names or "train" in names:
+        surveyor.report_partly_shared(splits, _used_part(splits, "train"))
     for name in config.evaluation.validation_sets:
         if not names or name in names:
             with contextlib.suppress(MissingSplit):
@@ -63,9 +65,13 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
     return results, list(dict.fromkeys(surveyor.findings))
 
 
-def _tags_in(splits: Splits, name: str) -> collections.Counter[str]:
-    tags = (index.meta["tags"] for index in splits.whole(name).indexes)
-    return sum(map(collections.Counter, tags), collections.Counter())
+def _used_part(splits: Splits, name: str) -> Corpus:
+    """What a run takes of a split. Unless that is a sample, faulty entries stay, to be reported."""
+    if name != "train":
+        return splits.selected(name)
+    if splits.config.num_samples:
+        return splits.selected(name, training=True)
+    return splits.within_limits(splits.selected(name))
 
 
 def _decode(utterance: Utterance) -> _Decoded:
@@ -95,6 +101,18 @@ class _Surveyor:
             self.system = System(config, data.preprocessor)
         except InputError as error:  # The audio is still worth checking.
             self.findings.append(Finding("no alphabet", "the config", str(error)))
+
+    def report_partly_shared(self, splits: Splits, corpus: Corpus) -> None:
+        """Report the training utterances that overlap held-out ones without being the same."""
+        for other, is_shared in splits.shared_with_held_out(corpus).items():
+            for position in (is_shared & ~np.isnan(corpus.seconds)).nonzero()[0].tolist():
+                utterance = corpus[position]
+                if (f"shared audio in {other}", _decode(utterance).digest) not in self._reported:
+                    message = (
+                        f"some of the audio of {utterance.id} is in the {other} split too, so "
+                        "training leaves it out. Keep it in one of them."
+                    )
+                    self._report("shared audio", utterance, message)
 
     def inspect(self, decoded: _Decoded, split: SplitSurvey) -> None:
         utterance = decoded.utterance
@@ -150,9 +168,15 @@ class _Surveyor:
         ]:
             other, origin = self._first.setdefault((kind, key), (split, utterance.origin))
             if key and other != split and self._is_new(f"{kind} in {split}", key):
+                is_left_out = (
+                    kind == "shared audio" and other == "train" and split in splits.held_out
+                )
+                effect = (
+                    "so training leaves it out" if is_left_out else "which flatters the error rates"
+                )
                 message = (
-                    f"{subject} is in the {split} split and in {other} ({origin}), which flatters "
-                    "the error rates. Keep it in one of them."
+                    f"{subject} is in the {split} split and in {other} ({origin}), {effect}. "
+                    "Keep it in one of them."
                 )
                 self._report(kind, utterance, message)
 

@@ -1,16 +1,20 @@
 """All the data of a job: its dataset module, preprocessor, front end and splits."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from asr.config import DataConfig
+from numpy import ndarray
+
+from asr.config import DataConfig, EvaluationConfig
 from asr.data.batching.examples import CorpusExamples, Examples
 from asr.data.batching.shapes import LONGEST_WINDOW_SECONDS
 from asr.data.cache import cache_root
+from asr.data.corpus import identity
 from asr.data.corpus.corpus import Corpus
-from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.corpus.holdout import History
 from asr.data.corpus.splits import Splits, label
 from asr.data.features.cache import open_feature_cache
 from asr.data.features.frontend import Frontend, LogMel, Stage
@@ -19,8 +23,9 @@ from asr.data.readers.modules import load_module, reads_utterances
 from asr.support.errors import InputError, shortlist
 from asr.support.log import log
 from asr.text import Preprocessor
-from asr.text.normalise import as_words
+from asr.text.normalise import WORDSEP, as_words
 from asr.text.pieces import train_pieces
+from asr.text.preprocessor import are_phones
 from asr.text.scripts import has_words
 from asr.text.tags import TAG
 from asr.text.tokens import TokenTable
@@ -42,17 +47,18 @@ class Data:
         saved: Preprocessor | None = None,
         frontend: Frontend | None = None,
         grapheme_targets: bool = False,
-        holdout: Holdout | Traces | None = None,
+        history: History | None = None,
         published: list[str] | None = None,
+        evaluation: EvaluationConfig | None = None,
     ) -> None:
         self.config, self.seed, self.grapheme_targets = config, seed, grapheme_targets
         self.frontend = frontend or LogMel(
             config.num_features, config.sample_rate, config.centre_bins
         )
         self.module = load_module(config.dataset)
-        self.splits = (
-            Splits(config, self.module, seed, holdout) if reads_utterances(self.module) else None
-        )
+        self.splits: Splits | None = None
+        if reads_utterances(self.module):
+            self.splits = Splits(config, self.module, seed, history, evaluation)
         self._saved, self._published = saved, published
         self._examples: dict[tuple[str, bool], Examples] = {}
         if not self.splits:
@@ -70,6 +76,8 @@ class Data:
             if not characters:
                 self.splits.usable("train")
                 raise InputError(f"The training texts in {self.config.data_path} are all empty.")
+            if self._published and are_phones(self._published):
+                characters = self._training_phones(self._published)
             pieces = None
             if self.config.num_pieces and not self.config.tokens:
                 keys = self.config.num_pieces, self.config.piece_algorithm
@@ -115,6 +123,18 @@ class Data:
             if self.splits:
                 self.splits.check_fit_to_validate(split)
 
+    def identities(self, split: str, training: bool = False) -> ndarray:
+        """Those of a split's examples. A module's own `Dataset` gives none."""
+        examples = self.examples(split, training)
+        return examples.corpus.identities if isinstance(examples, CorpusExamples) else identity.NONE
+
+    def inputs(self) -> Iterator[str | None]:
+        """The files that have been read so far, or that the config names."""
+        config = self.config
+        yield from (config.data_path, config.tokens, config.lexicon, config.exclude)
+        yield self.module.__file__
+        yield from self.splits.subsets.files_read() if self.splits else ()
+
     def rejected(self, split: str) -> int:
         """Entries of a split that `on_error: skip` left out, as they give no text to score."""
         indexes = self.splits.whole(split).indexes if self.splits else []
@@ -131,6 +151,17 @@ class Data:
         """Those of the training text that are to be one token each."""
         units = self.splits.whole("train").characters if self.splits else ()
         return sorted(unit for unit in units if len(unit) > 1)
+
+    def _training_phones(self, published: list[str]) -> collections.Counter[str]:
+        phones = collections.Counter(phone for text in self.texts() for phone in text.split())
+        unknown = [phone for phone in phones if WORDSEP + phone not in published]
+        if sum(phones[phone] for phone in unknown) > phones.total() / 2:
+            raise InputError(
+                f"The published head writes phones, and the training texts have "
+                f"{shortlist(map(repr, unknown))}. Write them as phones parted by spaces, or train "
+                "a new head."
+            )
+        return phones
 
     def _open(self, split: str, training: bool) -> Examples:
         config = self.config
@@ -197,7 +228,8 @@ class Data:
 
     def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
         preprocessor = self.preprocessor
-        letters = {unit.replace(" ", preprocessor.wordsep) for unit in corpus.characters}
+        units = map(preprocessor.with_own_apostrophes, corpus.characters)
+        letters = {unit.replace(" ", preprocessor.wordsep) for unit in units}
         if preprocessor.prepend_wordsep or preprocessor.append_wordsep or preprocessor.lexicon:
             letters.add(preprocessor.wordsep)
         aliases = {} if preprocessor.grapheme_targets else preprocessor.aliases

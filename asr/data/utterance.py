@@ -25,6 +25,8 @@ class Utterance(NamedTuple):
     # The length that the corpus states. It plans batches, and never cuts audio.
     seconds: float | None = None
     origin: str = ""  # The file and line that describe it, for messages.
+    identity: str = ""  # As `corpus/identity.py` writes it, if the corpus states it.
+    split: str = ""  # What its list's split column says.
 
 
 class ModelLabelled(Utterance):

@@ -15,7 +15,7 @@ from numpy import ndarray
 
 from asr.decoding.trie import NO_NODE, ROOT, SEPARATOR, Trie, build_trie, child
 from asr.support.errors import InputError, shortlist
-from asr.support.files import read_lines
+from asr.support.files import read_text
 from asr.support.log import log
 from asr.support.native.jit import inlined, serial
 from asr.text import WORDSEP
@@ -24,6 +24,9 @@ from asr.text.scripts import is_spaceless
 
 # The hotwords of each utterance by its id, or under None those of all.
 HotwordLists = dict[str | None, list[str]]
+
+_LONGEST_FILE = 2**26  # Characters.
+_MOST_LETTERS = 2**22  # In the hotwords of one search.
 
 
 class Automaton(NamedTuple):
@@ -35,7 +38,8 @@ class Automaton(NamedTuple):
 
 def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
     """A word or phrase a line, or JSON lines with an utterance's `id` and its `hotwords`."""
-    lines = list(read_lines(path))
+    numbered = enumerate(read_text(path, _LONGEST_FILE).split("\n"), 1)
+    lines = [(number, line) for number, line in numbered if line.strip()]
     if not lines:
         raise InputError(f"{path} holds no hotwords. Write a word or a phrase on each line.")
     if not re.match(r'\s*\{\s*"', lines[0][1]):
@@ -46,7 +50,7 @@ def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
             row = json.loads(line)
             name, phrases = str(row["id"]), row["hotwords"]
             is_list = isinstance(phrases, list) and all(isinstance(p, str) for p in phrases)
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, RecursionError, TypeError):
             is_list = False
         if not is_list:
             raise InputError(
@@ -59,7 +63,12 @@ def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
 
 def as_written(entries: Iterable[tuple[str, str]], fitter: TextFitter, origin: str) -> list[str]:
     """Phrases, each with its place, as the run's tokens write them."""
-    found, faults, changed = [], [], []
+    found, faults, changed, entries = [], [], [], list(entries)
+    if sum(len(phrase) for _, phrase in entries) > _MOST_LETTERS:
+        raise InputError(
+            f"{origin}: the hotwords pass the limit of {_MOST_LETTERS:,} characters. Make a "
+            "language model of so much text, with asr.lm."
+        )
     for place, phrase in entries:
         found.append(written := fitter.written(fitter.fit(phrase)))
         if phrase.strip() and (not written or fitter.lacking(written)):

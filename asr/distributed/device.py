@@ -46,11 +46,26 @@ def make_current(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def using_tf32(allowed: bool) -> Iterator[None]:
-    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    """PyTorch has two ways to set it, and raises if they disagree, so this takes the caller's."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
     with contextlib.ExitStack() as restoring:
-        for library in libraries:
-            restoring.callback(setattr, library, "allow_tf32", library.allow_tf32)
-            library.allow_tf32 = allowed
+
+        def change(owner: Any, name: str, value: object) -> None:
+            restoring.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for library, operators in [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]:
+            try:
+                if library.allow_tf32 == allowed:
+                    continue
+            except RuntimeError:  # The caller has set `fp32_precision`.
+                for operator in operators:
+                    change(operator, "fp32_precision", "tf32" if allowed else "ieee")
+            else:
+                for operator in operators:  # Putting `allow_tf32` back would leave these changed.
+                    change(operator, "fp32_precision", operator.fp32_precision)
+                change(library, "allow_tf32", allowed)
         yield
 
 

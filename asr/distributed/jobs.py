@@ -5,7 +5,7 @@ from typing import Any
 from asr.config import Config
 from asr.data import cache
 from asr.data.dataset import Data
-from asr.support.log import log
+from asr.support.log import silenced
 
 
 class DataJob:
@@ -25,14 +25,11 @@ class DataJob:
     @property
     def data(self) -> Data:
         if self._data is None:
-            log.disabled = self._is_copy  # The process that prepared the job has said it all.
-            try:
-                with cache.trusting(self._verified):
-                    self._data = self.open_data()
-                    if self._is_copy:
-                        self.open_splits(self._data)
-            finally:
-                log.disabled = False
+            # The process that prepared the job has said it all.
+            with silenced(self._is_copy), cache.trusting(self._verified):
+                self._data = self.open_data()
+                if self._is_copy:
+                    self.open_splits(self._data)
         return self._data
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,24 +1,58 @@
 """Write what an evaluation found, with what the corpus knows of each utterance."""
 
+import contextlib
+import itertools
 import re
 from pathlib import Path
 from typing import Any
 
 from asr.data.batching.examples import CorpusExamples
+from asr.data.corpus import identity
 from asr.data.corpus.splits import EVERYTHING
 from asr.data.dataset import Data
+from asr.data.hashing import digest
 from asr.evaluation.meters import ScoredUtterance, Tally
+from asr.runs.outputs import ResultFiles
 from asr.runs.run_folder import results_name
-from asr.support.files import as_json, write_atomically, writing
+from asr.support.errors import InputError
+from asr.support.files import as_json, read_json, write_atomically, writing
 from asr.text import mistakes
 
 FORMAT_VERSION = 1
 
 _WORST = 20
+# The summary is written last.
+_FILES = (
+    *("tuning.json", "hypotheses.jsonl", "reference.trn", "hypothesis.trn"),
+    *("analysis.json", "summary.json"),
+)
 
 
 def results_folder(run: Path, split: str) -> Path:
     return run / "eval" / results_name(split)
+
+
+def result_files(folder: Path) -> ResultFiles:
+    predates_ledger = False
+    with contextlib.suppress(InputError, TypeError):
+        analysis = read_json(folder / "analysis.json")
+        predates_ledger = "confusions" in analysis and "weights" not in analysis
+    return ResultFiles(folder, _FILES, predates_ledger)
+
+
+def without_edits(usual: Path) -> Path:
+    """This folder, or if a person has edited its results, the first such folder beside it."""
+    others = (usual.with_name(f"{usual.name}-{number}") for number in itertools.count(2))
+    return next(
+        path for path in itertools.chain([usual], others) if not result_files(path).edited()
+    )
+
+
+def content_of(data: Data, split: str, tally: Tally) -> str:
+    """A hash of the audio and the references that were scored, in any order and under any names."""
+    identities, rows = data.identities(split), tally.transcripts
+    scored = identities[[row.position for row in rows]] if len(identities) else identities
+    return digest(identity.fingerprint(scored), sorted(row.reference for row in rows))
 
 
 def describe_data(data: Data, split: str) -> dict[str, Any]:
@@ -32,17 +66,29 @@ def describe_data(data: Data, split: str) -> dict[str, Any]:
 
 
 def write_results(
-    folder: Path, data: Data, split: str, tally: Tally, scores: dict[str, Any]
+    folder: Path,
+    data: Data,
+    split: str,
+    tally: Tally,
+    scores: dict[str, Any],
+    tuning: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Fill the folder, and return the error analysis."""
+    """Fill the folder, and return the error analysis.
+
+    `scores` must name their `weights`, and say whether they are `tuned_on_this_data`.
+    """
     transcripts, scored = _with_distinct_ids(tally.transcripts), describe_data(data, split)
     rows = [_describe(data, split, transcript) for transcript in transcripts]
-    analysis = {
-        "version": FORMAT_VERSION,
-        "split": scored["split"],
-        "data": scored,
-        "beam": "decode" in scores,
+    examples, num_trained = data.examples(split), 0
+    if data.splits and isinstance(examples, CorpusExamples):
+        num_trained = int(data.splits.were_trained_on(examples.corpus).sum())
+    basis = {key: scores[key] for key in ("weights", "tuned_on_this_data")}
+    basis |= {
+        "trained_on": num_trained,
+        "data": scored | {"content": content_of(data, split, tally)},
     }
+    analysis = {"version": FORMAT_VERSION, "split": scored["split"], "beam": "decode" in scores}
+    analysis |= basis
     analysis |= mistakes.analyse(rows, _WORST)
     hypotheses: list[dict[str, Any]] = [transcript.as_row() for transcript in transcripts]
     if scores.get("decode", {}).get("nbest", 1) > 1:
@@ -54,13 +100,12 @@ def write_results(
         "hypothesis.trn": "".join(_trn(row, "hypothesis") for row in rows),
         "analysis.json": as_json(analysis, indent=1),
         "summary.json": as_json(
-            scores | {"skipped_entries": data.rejected(split), "data": scored}, indent=2
+            scores | {"skipped_entries": data.rejected(split)} | basis, indent=2
         ),
     }
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            write_atomically(folder / name, content)
+    if tuning:
+        files["tuning.json"] = as_json(tuning, indent=1)
+    result_files(folder).write(files)
     return analysis
 
 

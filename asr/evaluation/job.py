@@ -1,8 +1,9 @@
 """The evaluation job."""
 
 import contextlib
+import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -19,17 +20,23 @@ from asr.decoding.confidence import Calibration
 from asr.distributed.group import Group
 from asr.distributed.signals import StopRequest
 from asr.evaluation import tuning
-from asr.evaluation.analysis import describe_data, results_folder, write_results
+from asr.evaluation.analysis import (
+    describe_data,
+    result_files,
+    results_folder,
+    without_edits,
+    write_results,
+)
 from asr.evaluation.calibration import JudgedWords
 from asr.evaluation.meters import Tally
 from asr.evaluation.scoring import Scorer, Scores, load_metrics, log_omissions
 from asr.evaluation.searcher import Searcher
 from asr.evaluation.trained_job import RouteOptions, TrainedJob
 from asr.reporting import lines, mistakes
-from asr.runs.decoding import calibrations, tuned
+from asr.runs.decoding import calibrations, fitted_data, tuned
 from asr.runs.trust import open_config
 from asr.support.errors import InputError
-from asr.support.files import as_json, read_json, write_output, writing
+from asr.support.files import read_json, writing
 from asr.support.log import log
 from asr.system.streaming import hear_in_chunks
 from asr.system.system import System
@@ -48,6 +55,9 @@ class EvaluationOptions:
     hotwords: Path | None = None
     chunk_seconds: float | None = None
     output: Path | None = None
+    overwrite: bool = False
+    inputs: Sequence[str | Path] = ()  # The files that the command line names.
+    is_as_tuned: bool = False  # Whether the search is the one that the run keeps.
     is_new_corpus: bool = False
     route: RouteOptions = field(default_factory=RouteOptions)
 
@@ -57,6 +67,7 @@ class EvaluationJob(TrainedJob):
         super().__init__(config, folder, options.split, options.is_new_corpus, options.route)
         self.options = options
         self._searcher: Searcher | None = None
+        self._tuning: dict[str, Any] | None = None
 
     @classmethod
     def of_run(
@@ -77,7 +88,7 @@ class EvaluationJob(TrainedJob):
         config = open_config(folder, given_config, overrides, trust_code, reads_data=True)
         if beam is not False and (as_tuned := tuned.applied(config, folder, overrides)):
             log.info("Searching as the run was tuned. --no_beam takes the best path.")
-            config, beam = as_tuned, True
+            config, beam, options["is_as_tuned"] = as_tuned, True, True
         split = split or (EVERYTHING if is_new else "validation")
         chosen = EvaluationOptions(split, beam=bool(beam), is_new_corpus=is_new, **options)
         return cls(config, folder, chosen)
@@ -92,9 +103,12 @@ class EvaluationJob(TrainedJob):
     def prepared(self) -> Iterator[None]:
         self.open_scored_data()
         self.output = self.options.output or self._default_output()
+        inputs = itertools.chain(self.options.inputs, self.inputs())
+        result_files(self.output).check(self.options.overwrite, inputs)
         load_metrics(self.config)
         best, beam = self.options.best, self.options.beam
-        calibrations.load(self.folder, self.read_weights(best), beam, quietly=True)
+        calibration = calibrations.load(self.folder, self.read_weights(best), beam, quietly=True)
+        self._is_tuned_here = self._is_fitted_on_scored_data(bool(calibration))
         if self.options.beam:
             self._searcher = Searcher(self.config, self.folder, self.data, self.options.hotwords)
             self._searcher.check_ids(self.data, self.options.split)
@@ -104,25 +118,43 @@ class EvaluationJob(TrainedJob):
         with writing(self.output, advice="Give a folder that you can write to as --output."):
             self.output.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.output).close()
-            (self.output / "tuning.json").unlink(missing_ok=True)
         yield
 
     def _default_output(self) -> Path:
-        """`eval/SPLIT`, unless other data would replace the results that are there."""
+        """`eval/SPLIT`, unless that has results of other data, or ones that a person has edited."""
+        usual = self._folder_for_data()
+        return usual if self.options.overwrite else without_edits(usual)
+
+    def _folder_for_data(self) -> Path:
         scored = describe_data(self.data, self.options.split)
         usual = results_folder(self.folder, scored["split"])
         if not self.options.is_new_corpus:
             if not self.is_other_data or not (usual / "summary.json").exists():
                 return usual
-            with contextlib.suppress(InputError, LookupError, TypeError):
-                if read_json(usual / "summary.json")["data"] == scored:
+            with contextlib.suppress(InputError, AttributeError, LookupError, TypeError):
+                if scored.items() <= read_json(usual / "summary.json")["data"].items():
                     return usual
         name = Path(scored["path"]).name
         return usual.with_name(f"{usual.name}-{name}-{digest(scored)[:8]}")
 
+    def _is_fitted_on_scored_data(self, is_calibrated: bool) -> bool:
+        """Whether the search is tuned, or the confidences calibrated, on any scored audio."""
+        options, fitted = self.options, []
+        validation = self.config.evaluation.validation_sets[0]
+        if options.tune or options.calibrate:
+            fitted.append(fitted_data.describe(self.data, validation))
+        stored = [tuned.fitted_on(self.folder)] if options.is_as_tuned else []
+        if is_calibrated and not options.calibrate:
+            stored.append(calibrations.fitted_on(self.folder, options.beam))
+        if None in stored and options.split == validation and not self.is_other_data:
+            return True  # A file that does not name its data was fitted on the validation split.
+        fitted += filter(None, stored)
+        return any(fitted_data.overlaps(own, self.data, options.split) for own in fitted)
+
     def score(self, group: Group, stop: StopRequest) -> None:
         system, scorer = self.system_and_scorer(group, stop)
         settings: Scores = {"precision": _PRECISIONS[system.dtype]}
+        settings |= {"weights": self.weights_fingerprint, "tuned_on_this_data": self._is_tuned_here}
         settings |= {key: value for key, value in self.options.route._asdict().items() if value}
         if (chunking := system.model.chunking) and chunking.in_evaluation:
             settings["chunk_seconds"] = round(chunking.in_evaluation * chunking.frame_seconds, 6)
@@ -142,11 +174,10 @@ class EvaluationJob(TrainedJob):
         log.info(found)
         if beam.vocabulary.lm and not beam.needs_lm:
             log.info("The search is best without this language model.")
-        if scorer.group.rank == 0:
-            write_output(self.output / "tuning.json", as_json(found.stored(), indent=1))
-            if self._searcher and self.options.save:
-                self._searcher.save(beam)
-                log.info(f"{self.folder} now searches so by default.")
+        self._tuning = found.stored()
+        if scorer.group.rank == 0 and self._searcher and self.options.save:
+            self._searcher.save(beam, fitted_data.describe(self.data, found.split))
+            log.info(f"{self.folder} now searches so by default.")
         return beam
 
     def _score(
@@ -172,7 +203,8 @@ class EvaluationJob(TrainedJob):
                 return tally, {}
             calibration = Calibration.fit(*words)
             if scorer.group.rank == 0:
-                calibrations.save(self.folder, system, options.beam, calibration)
+                fitted_on = fitted_data.describe(self.data, split)
+                calibrations.save(self.folder, system, options.beam, calibration, fitted_on)
             log.info(f"{self.folder} now keeps confidences calibrated on {split}.")
         return tally, {"confidence": JudgedWords.of(tally).measure(calibration)}
 
@@ -181,8 +213,10 @@ class EvaluationJob(TrainedJob):
         log_omissions(tally, split)
         if self._searcher and self._searcher.hotwords:
             scores["hotwords"] = self._searcher.listed_rates(tally)
-        analysis = write_results(self.output, self.data, split, tally, scores)
+        analysis = write_results(self.output, self.data, split, tally, scores, self._tuning)
         print(f"{analysis['split']}: {lines.scores(tally.counts)}")
+        for caveat in lines.caveats(analysis):
+            print(f"This score is flattered: {caveat}.")
         for name in self.config.evaluation.metrics:
             print(f"{name}: {scores[name]:.3f}")
         print(mistakes.describe(analysis))

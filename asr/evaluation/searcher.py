@@ -16,6 +16,7 @@ from asr.decoding.vocabulary import Vocabulary
 from asr.evaluation.meters import Tally
 from asr.runs import training_text
 from asr.runs.decoding import search, tuned
+from asr.runs.decoding.fitted_data import FittedData
 from asr.support.errors import InputError, shortlist
 from asr.support.log import log
 from asr.text.fitting import TextFitter
@@ -52,9 +53,9 @@ class Searcher:
         search = BeamSearch(criterion, tokens, words, settings, self._segmented)
         return search.with_hotwords(self.hotwords)
 
-    def save(self, beam: BeamSearch) -> None:
+    def save(self, beam: BeamSearch, fitted_on: FittedData) -> None:
         with self._lm_file() as path:
-            tuned.save(self._run, beam.config, path if beam.needs_lm else None)
+            tuned.save(self._run, beam.config, path if beam.needs_lm else None, fitted_on)
 
     def listed_rates(self, tally: Tally) -> dict[str, Any]:
         rows, for_all = tally.transcripts, self.hotwords.get(None, [])

@@ -1,15 +1,16 @@
 """What the jobs share that run a trained system over one split."""
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from asr.config import Config
+from asr.config.data import CHOOSING_KEYS
 from asr.config.load import differences
 from asr.data.batching.shapes import window_seconds_for
-from asr.data.corpus.holdout import Holdout, Traces
 from asr.data.corpus.splits import LostHoldout
 from asr.data.dataset import Data
 from asr.data.readers.source import MissingSplit
@@ -18,8 +19,9 @@ from asr.distributed.jobs import DataJob
 from asr.distributed.signals import StopRequest
 from asr.evaluation.scoring import RouteSettings, Scorer, batch_limits
 from asr.inference.cutting.silero import Silero
-from asr.runs import holdout_file, training_text
-from asr.runs.weights import load_weights, read_preferred, serialise
+from asr.runs import lineage, training_text
+from asr.runs.layout import config_path
+from asr.runs.weights import fingerprint, load_weights, read_preferred, serialise
 from asr.support.errors import InputError
 from asr.support.log import log
 from asr.system import components
@@ -30,8 +32,6 @@ from asr.text import Preprocessor
 
 _DATA_ADVICE = "To score all of another corpus, give it as --data."
 _SPLIT_ADVICE = "Leave --split out to score all."
-# The keys of `data` that decide which utterances a split has.
-_CHOOSING = ("data_path", "splits", "audio_root", "columns", "tiers", "num_samples", "fold")
 
 
 class RouteOptions(NamedTuple):
@@ -50,7 +50,7 @@ class TrainedJob(DataJob):
         self._route = route
         self.folder, self.split, self.is_new_corpus = folder, split, is_new_corpus
         self.is_other_data = is_new_corpus or _is_other_data(config, folder, split)
-        self._holdout: Holdout | Traces | None = holdout_file.load(folder)
+        self._history = lineage.load(folder)
 
     def open_data(self) -> Data:
         saved = Preprocessor.load(self.folder) if (self.folder / "text.json").exists() else None
@@ -59,7 +59,7 @@ class TrainedJob(DataJob):
                 f"{self.folder} does not store its tokens, and another corpus would give others. "
                 "Set data.tokens to a file that lists them."
             )
-        return components.open_data(self.config, saved, self._holdout)
+        return components.open_data(self.config, saved, self._history)
 
     def open_splits(self, data: Data) -> None:
         data.examples(self.split)
@@ -76,14 +76,21 @@ class TrainedJob(DataJob):
         except LostHoldout:
             if not self.is_other_data:
                 raise
-            self._holdout = self._data = None  # It is another corpus, with a holdout of its own.
+            # It is another corpus, with a holdout of its own.
+            self._history, self._data = self._history._replace(holdout=None), None
             self.open_splits(self.data)
         if self.is_other_data and self.data.splits and self.data.splits.holdout.unit:
             log.info(_DATA_ADVICE)
 
+    def inputs(self) -> Iterator[str | None]:
+        """The files that the job has read."""
+        yield from self.data.inputs()
+        yield self.config.decode.lm
+
     def read_weights(self, best: bool) -> System:
         """Keep them for the ranks, since a run in progress may replace the files."""
         weights, self._origin = read_preferred(self.folder, best)
+        self.weights_fingerprint = fingerprint(weights)
         self._weights = serialise(weights).tobytes()
         return self.system_with(weights)
 
@@ -115,8 +122,8 @@ def _is_other_data(config: Config, run: Path, split: str) -> bool:
     if "/" in split:
         return True
     try:
-        saved = load_config(run / "config.json")
+        saved = load_config(config_path(run))
     except InputError:
         return False
     changes = differences(saved.data.model_dump(), config.data.model_dump())
-    return any(key.startswith(_CHOOSING) for key in changes)
+    return any(key.startswith(CHOOSING_KEYS) for key in changes)

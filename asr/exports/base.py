@@ -11,8 +11,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from asr.config import Config
-from asr.support.errors import RunError
+from asr.config import Config, DecodeConfig
+from asr.runs.decoding import tuned
+from asr.support.errors import InputError, RunError
 from asr.system.system import System
 from asr.text import Preprocessor
 
@@ -27,13 +28,30 @@ class SourceRun:
     config: Config
     system: System
     preprocessor: Preprocessor
-    best: bool  # Whether these are the run's best weights, or its last.
+    weights: str  # Their fingerprint.
+    is_tuned: bool = False  # Whether the config's `decode` is the run's tuned search.
     chunk_seconds: float | None = None
     streams: bool = False
 
     @property
     def sample_rate(self) -> int:
         return self.system.frontend.sample_rate
+
+    def write_search(self, folder: Path) -> DecodeConfig:
+        """Write a tuned search, or one with a language model, as a run keeps it.
+
+        Return its settings, which name the model's copy in that folder.
+        """
+        decode = self.config.decode
+        if not (self.is_tuned or decode.lm):
+            return decode
+        if decode.lm and not Path(decode.lm).is_file():
+            raise InputError(
+                f"The run's language model {decode.lm} does not exist. Put it back, or export "
+                "without it by --override decode.lm=null."
+            )
+        name = tuned.save(folder, decode, Path(decode.lm) if decode.lm else None)
+        return decode.model_copy(update={"lm": name})
 
     def scores(self, samples: ndarray) -> ndarray:
         """PyTorch's for one utterance, [frames, classes]."""

@@ -1,6 +1,7 @@
 """A model card of a run's data and scores. It names no path of the machine that it was made on."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,12 @@ from typing import Any
 import yaml
 
 from asr.config import Config
-from asr.reporting.records import Record, best_validation, read_records
+from asr.reporting.lines import caveats
+from asr.reporting.records import Record
+from asr.runs import training_text
+from asr.runs.results.scores import RunScores
 from asr.support.files import read_json
+from asr.text.tags import TAG
 
 _USAGE = """```python
 from transformers import pipeline
@@ -19,14 +24,14 @@ print(recognizer("speech.wav")["text"])
 ```"""
 
 
-def model_card(run: Path, config: Config, best: bool) -> str:
+def model_card(run: Path, config: Config, weights: str) -> str:
+    """`weights` is the fingerprint of the exported ones. Only their scores are shown."""
     base = config.model["name"]
     is_on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", base)) and not Path(base).exists()
     header = {"library_name": "transformers", "pipeline_tag": "automatic-speech-recognition"}
     header |= {"base_model": base} if is_on_hub else {}
     header |= {"language": config.data.text.language} if config.data.text.language else {}
-    records = read_records(run)
-    epochs = [record for record in records if record["event"] == "epoch"]
+    scores = RunScores(run)
     parts = [
         f"---\n{yaml.safe_dump(header | {'metrics': ['cer', 'wer']})}---",
         f"# {_plain(run.resolve().name)}",
@@ -34,36 +39,49 @@ def model_card(run: Path, config: Config, best: bool) -> str:
         f"{_plain(base if is_on_hub else Path(base).name)}.",
         _USAGE,
         "## Data",
-        _training(config, epochs)
-        if epochs
-        else "It has its base model's weights, untrained since.",
+        _training(run, config, scores.records),
         "## Scores",
-        _table([*_validation(config, records if best else epochs, best), *_evaluations(run)]),
+        _table([*_validation(config, scores.validation(weights)), *_evaluations(run, weights)]),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _training(config: Config, epochs: list[Record]) -> str:
+def _training(run: Path, config: Config, records: list[Record]) -> str:
+    words = training_text.load(run).counts
+    if not (records or words):
+        return "It has its base model's weights, untrained since."
     corpora = (_plain(Path(corpus.data_path).name) for corpus in (config.data, *config.data.mix))
-    last, text = epochs[-1], config.data.text
-    return (
-        f"It was trained on {', '.join(corpora)} for {last['epoch']:,} epochs of "
-        f"{last['train']['utterances']:,} utterances. The transcripts "
-        f"{'were put in lower case' if text.fold_case else 'kept their case'}, and "
-        f"{'lost' if text.remove_punctuation else 'kept'} their punctuation."
-    )
+    amounts = [
+        f" for {record['epoch']:,} epochs of {record['train']['utterances']:,} utterances"
+        for record in records
+        if record["event"] == "epoch"
+    ]
+    sentence = f"It was trained on {', '.join(corpora)}{''.join(amounts[-1:])}."
+    return f"{sentence} {_style_of(TAG.sub('', ' '.join(words)))}" if words else sentence
 
 
-def _validation(config: Config, records: list[Record], best: bool) -> Iterator[list[str]]:
-    if found := best_validation(records if best else records[-1:]):
-        name = Path(config.data.data_path).name
-        yield _row(name, f"validation, in epoch {found['epoch']}", found["validation"])
+def _style_of(text: str) -> str:
+    """What the training text has. An apostrophe or a hyphen within a word is no punctuation."""
+    cases = [
+        name for name in ("upper", "lower") if any(getattr(c, f"is{name}")() for c in set(text))
+    ]
+    case = {0: "no case", 1: f"only {''.join(cases)} case", 2: "upper and lower case"}[len(cases)]
+    marks = set(re.sub(r"['’]|\b-\b", "", text))
+    has_punctuation = any(unicodedata.category(mark).startswith("P") for mark in marks)
+    return f"Its transcripts have {case}, and {'' if has_punctuation else 'no '}punctuation."
 
 
-def _evaluations(run: Path) -> Iterator[list[str]]:
+def _validation(config: Config, found: Record | None) -> Iterator[list[str]]:
+    if found and not config.data.train_on_validation:
+        when = f", in epoch {found['epoch']}" if found["epoch"] else ""
+        yield _row(Path(config.data.data_path).name, f"validation{when}", found["validation"])
+
+
+def _evaluations(run: Path, weights: str) -> Iterator[list[str]]:
     for path in sorted(run.glob("eval/*/summary.json")):
-        data = (summary := read_json(path)).get("data", {})
-        yield _row(Path(data.get("path", "")).name, data.get("split", path.parent.name), summary)
+        if (summary := read_json(path)).get("weights") == weights:
+            split = ", ".join([summary["data"]["split"], *caveats(summary)])
+            yield _row(Path(summary["data"]["path"]).name, split, summary)
 
 
 def _row(corpus: str, split: str, scores: dict[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from asr.exports.own import StreamingOnnx, WholeOnnx
 from asr.exports.pipeline import TransformersFolder
 from asr.exports.sherpa import StreamingSherpa, WholeSherpa
 from asr.exports.speech import Speech
+from asr.runs.outputs import check_outputs
 from asr.support.errors import RunError
 from asr.support.files import writing
 
@@ -26,7 +27,9 @@ _MOST_HARM = 20
 
 
 @torch.no_grad()
-def export(source: SourceRun, form: str, int8: bool, output: Path, speech: Speech | None) -> str:
+def export(
+    source: SourceRun, form: str, int8: bool, output: Path, speech: Speech | None, overwrite: bool
+) -> str:
     """Return what to tell the user. `speech` is what it is checked on, if there is any."""
     target = _FORMATS[form][source.streams](source)
     with writing(output):
@@ -42,7 +45,7 @@ def export(source: SourceRun, form: str, int8: bool, output: Path, speech: Speec
                 _shrink(target, folder, speech) if int8 else "",
                 target.usage(output),
             ]
-            _move_in(folder, output, target.main_file, source.run)
+            _move_in(folder, output, target.main_file, source.run, overwrite)
     return "\n".join(filter(None, lines))
 
 
@@ -81,9 +84,15 @@ def _shrink(target: Export, folder: Path, speech: Speech | None) -> str:
     return f"{line} On {after['utterances']:,} utterances, {' and '.join(changes)}."
 
 
-def _move_in(folder: Path, output: Path, main_file: str, run: Path) -> None:
-    is_the_run = output.samefile(run) and (run / "text.json").exists()
-    (output / f"{main_file}.data").unlink(missing_ok=True)
-    for file in sorted(folder.iterdir(), key=lambda file: file.name == main_file):
-        if not is_the_run or file.name.startswith("model."):  # The run has the rest already.
-            file.replace(output / file.name)
+def _move_in(folder: Path, output: Path, main_file: str, run: Path, overwrite: bool) -> None:
+    files = sorted(folder.iterdir(), key=lambda file: file.name == main_file)
+    outdated = [f"{main_file}.data"]
+    if output.samefile(run) and (run / "text.json").exists():  # It has the rest already.
+        files = [file for file in files if file.name.startswith("model.")]
+    elif (output / main_file).exists():  # An earlier export's search is not this one's.
+        outdated += ["decode.json", "decode-????????????.lm"]
+    check_outputs([output / file.name for file in files], overwrite)
+    for path in [path for pattern in outdated for path in output.glob(pattern)]:
+        path.unlink()
+    for file in files:
+        file.replace(output / file.name)

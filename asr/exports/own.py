@@ -30,7 +30,8 @@ class WholeOnnx(Export):
     def write(self, folder: Path) -> None:
         source = self.source
         self._write_graph(folder / self.main_file)
-        (folder / "model.json").write_text(as_json(self._description()), encoding="utf-8")
+        description = self._description() | {"decode": source.write_search(folder).model_dump()}
+        (folder / "model.json").write_text(as_json(description), encoding="utf-8")
         source.preprocessor.save(folder)
         if source.config.decode.lm_order and (source.run / "lm.arpa").exists():
             shutil.copyfile(source.run / "lm.arpa", folder / "lm.arpa")
@@ -80,7 +81,7 @@ class WholeOnnx(Export):
             "silent_class": source.system.criterion.silent,
             "num_replabels": source.system.criterion.num_replabels,
             "transitions": None if transitions is None else transitions.tolist(),
-            "decode": source.config.decode.model_dump(),
+            "weights": source.weights,
         }
 
 

@@ -46,7 +46,8 @@ class TransformersFolder(Export):
             return_attention_mask=config.feat_extract_norm == "layer",
         ).save_pretrained(folder)
         self._write_tokenizer(folder)
-        card = model_card(source.run, source.config, source.best)
+        source.write_search(folder)
+        card = model_card(source.run, source.config, source.weights)
         (folder / "README.md").write_text(card, encoding="utf-8")
         # safetensors lets only the owner read it, and a server often runs as another user.
         shutil.copymode(folder / "README.md", folder / self.main_file)

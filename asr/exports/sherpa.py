@@ -56,6 +56,7 @@ class _Sherpa(Export):
         lines = (f"{symbol} {number}\n" for number, symbol in enumerate(symbols))
         (folder / "tokens.txt").write_bytes("".join(lines).encode())
         self._write_graph(folder / self.main_file)
+        self.source.write_search(folder)
 
     def _write_graph(self, path: Path) -> None:
         raise NotImplementedError

@@ -16,7 +16,7 @@ from asr.distributed.signals import StopRequest
 from asr.evaluation.scoring import RouteSettings, Scorer, Scores
 from asr.exports.base import SourceRun, Transcriber
 from asr.inference.route import Decoded
-from asr.runs import holdout_file, training_text
+from asr.runs import lineage, training_text
 from asr.system import components
 from asr.system.feeding import DataFault
 from asr.text.scripts import join_texts
@@ -25,10 +25,10 @@ from asr.text.scripts import join_texts
 class Speech:
     def __init__(self, source: SourceRun, config: Config, split: str | None) -> None:
         """By default it is the first validation set. Raise `InputError` if it cannot be read."""
-        holdout = None if split else holdout_file.load(source.run)
+        history = None if split else lineage.load(source.run)
         without_cache = config.data.model_copy(update={"cache_features": False})
         config = config.model_copy(update={"data": without_cache})
-        data = components.open_data(config, source.preprocessor, holdout)
+        data = components.open_data(config, source.preprocessor, history)
         data.utterance_splits("A check")
         window_seconds = window_seconds_for(training_text.load(source.run).longest_seconds)
         group, settings = Group(Cluster(use_cuda=False)), RouteSettings(window_seconds)

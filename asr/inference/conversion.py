@@ -5,11 +5,11 @@ from pathlib import Path
 
 from asr.models.pretrained.entry import fine_tuning_config
 from asr.models.registry import model_entry
-from asr.runs import training_text
+from asr.runs import lineage, training_text
 from asr.runs.run_folder import RunFolder
-from asr.runs.weights import encoder_path, weights_path, write_encoder, write_weights
+from asr.runs.weights import write_encoder, write_weights
 from asr.support.errors import InputError
-from asr.support.files import as_json, refuse_to_replace, writing
+from asr.support.files import as_json, writing
 from asr.system.config import parse_config, resolve
 from asr.system.system import System
 from asr.text import WORDSEP, Preprocessor
@@ -20,12 +20,9 @@ _LONGEST_SECONDS = 30.0  # Such models are usually trained on utterances of up t
 
 def convert(name: str, output: Path, overrides: Sequence[str], overwrite: bool) -> Preprocessor:
     folder = RunFolder(output)
-    if folder.checkpoints.exists() or output.resolve() == Path(name).resolve():
-        raise InputError(
-            f"{output} holds a run in training, or the model. Choose another --output."
-        )
-    weights = [weights_path(output, best=best) for best in (True, False)]
-    refuse_to_replace([*weights, encoder_path(output), folder.config], overwrite)
+    if output.resolve() == Path(name).resolve():
+        raise InputError(f"{output} holds the model itself. Choose another --output.")
+    folder.check_can_be_derived(overwrite)
 
     # A config must name a corpus. This one is not there, so a command that reads it asks for one.
     raw = fine_tuning_config(name, str(output / "your-corpus"))
@@ -36,14 +33,13 @@ def convert(name: str, output: Path, overrides: Sequence[str], overwrite: bool) 
         )
     preprocessor = Preprocessor.from_config(config.data, (), published=tokens)
     system = System(config, preprocessor, download=True)
-    segmented = WORDSEP in tokens and has_words(tokens)
+    segmented = WORDSEP in "".join(tokens) and has_words(tokens)
     text = training_text.TrainingText({}, _LONGEST_SECONDS, None, segmented)
     files = {"config.json": as_json(config.model_dump(), indent=2), **preprocessor.files()}
 
     with folder.locked(), writing(output):
-        for path in weights:  # Or a kill could leave an earlier head on this encoder.
-            path.unlink(missing_ok=True)
-        folder.write_description(files | text.files(), [])
+        folder.clear()
+        folder.write_description(files | text.files() | lineage.trained_file())
         state = system.state_dict()
         write_encoder(output, {k: v for k, v in state.items() if k.startswith("model.encoder.")})
         for best in (True, False):

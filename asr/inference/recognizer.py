@@ -4,12 +4,15 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from asr.config import Config
+from asr.config.load import Overrides, as_overrides
+from asr.data.audio.resampling import HIGHEST_RATE, LOWEST_RATE
 from asr.data.batching.shapes import window_seconds_for
 from asr.data.hashing import digest
 from asr.decoding.beam import BeamSearch
@@ -33,8 +36,10 @@ from asr.inference.wording import Wording
 from asr.runs import training_text
 from asr.runs.decoding import calibrations, search, tuned
 from asr.runs.trust import open_config
+from asr.runs.weights import fingerprint
 from asr.support import cli
 from asr.support.errors import InputError, shortlist
+from asr.support.files import file_checksum
 from asr.support.log import log
 from asr.support.parallel import available_cores
 from asr.system.system import System
@@ -91,7 +96,7 @@ class Recognizer:
         *,
         device: str | torch.device | None = None,
         beam: bool | None = None,
-        overrides: Sequence[str] = (),
+        overrides: Overrides = (),
         load_last: bool = False,
         window_seconds: float | None = None,
         config: str | None = None,
@@ -106,7 +111,7 @@ class Recognizer:
         `optim.precision`.
         """
         folder = Path(run)
-        overrides = [*overrides, *cli.precision_overrides(precision)]
+        overrides = [*as_overrides(overrides), *cli.precision_overrides(precision)]
         settings = open_config(folder, config, overrides, trust_code)
         as_tuned = tuned.applied(settings, folder, overrides)
         system, preprocessor = load_system(folder, settings, best=not load_last)
@@ -128,11 +133,13 @@ class Recognizer:
 
     def transcribe_many(
         self,
-        recordings: Iterable[Recording],
+        recordings: Iterable[Recording] | Recording,
         sample_rate: int | None = None,
         hotwords: Hotwords = None,
     ) -> Iterator[Transcript | InputError]:
         """In batches, and in order. An unreadable recording gives its error in its place."""
+        if isinstance(recordings, str | os.PathLike) or getattr(recordings, "ndim", 2) == 1:
+            recordings = [cast(Recording, recordings)]
         sources = (self.cutter.source(recording, sample_rate) for recording in recordings)
         outcomes = self.transcribe_sources(sources, hotwords)
         return (outcome if isinstance(outcome, InputError) else outcome[0] for outcome in outcomes)
@@ -164,7 +171,7 @@ class Recognizer:
     ) -> Stream:
         """For samples as they come. A pause of `pause_seconds` ends an utterance."""
         rate = self.sample_rate if sample_rate is None else sample_rate
-        if not (1000 <= rate <= 10**6 and rate == int(rate)):
+        if not (LOWEST_RATE <= rate <= HIGHEST_RATE and rate == int(rate)):
             raise InputError(f"sample_rate is {rate}. Give the samples a second, such as 16000.")
         if not 0 < pause_seconds <= _LONGEST_WINDOW:
             raise InputError(f"pause_seconds is {pause_seconds}. Give a number above 0.")
@@ -251,12 +258,24 @@ class Recognizer:
             return account_for(reading, words, found)
 
     def fingerprint(self) -> str:
-        """For a job that continues: it changes with all that decides the results."""
+        """For a job that continues: a hash of the settings that decide the results."""
         is_beam = bool(self._usual_beam)
         settings = self._config.decode.model_dump() if is_beam else None
         calibration = calibrations.load(self._run, self._system, is_beam, quietly=True)
         weights = calibrations.fingerprint(self._system)
         return digest(weights, settings, calibration, self.cutter.grid.window_seconds, self._vad)
+
+    def inputs(self) -> dict[str, str]:
+        """For a job that continues: a hash of each input that `fingerprint` does not cover."""
+        is_beam = bool(self._usual_beam)
+        lm_path = search.lm_file(self._config, self._run, self._saved) if is_beam else None
+        return {
+            "weights": fingerprint(self._system.state_dict()),
+            "tokens": digest(self._preprocessor.files()["text.json"]),
+            "precision settings": self._config.optim.precision,
+            "language model files": file_checksum(lm_path) if lm_path else "",
+            "known words": digest(self._saved.counts) if is_beam else "",
+        }
 
     @contextlib.contextmanager
     def _read(

@@ -15,15 +15,19 @@ from torch import Tensor
 from asr.data import audio
 from asr.data.audio.mixing import to_mono
 from asr.data.audio.piped import read_pipe
+from asr.data.audio.resampling import check_rate
+from asr.data.readers.annotations.audacity import has_labels, read_labels
 from asr.data.readers.annotations.subtitles import read_subtitles
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
 from asr.support.files import read_text
+from asr.support.folders import files_below
 
 Recording = str | os.PathLike[str] | ndarray | Tensor
 
 _MAX_CHANNELS = 32
 _BLOCK = 2**18
+_LONGEST_TEXT = 2**24  # Characters, which is some 300 hours of speech.
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _TEXT_SUFFIXES, _SUBTITLE_SUFFIXES = (".txt", ".lab"), (".vtt", ".srt")
 
@@ -33,7 +37,7 @@ def find_files(names: Iterable[str]) -> list[tuple[str, Path]]:
     found = []
     for name in names:
         path = Path(name)
-        inside = sorted(path.rglob("[!.]*")) if os.path.isdir(name) else []  # noqa: PTH112
+        inside = map(Path, files_below(name)) if os.path.isdir(name) else ()  # noqa: PTH112
         below = [file for file in inside if file.suffix.lower() in audio.SUFFIXES]
         # What is missing or holds no audio is reported in its turn, so the rest is still done.
         alone = [(name, Path(path.name or "recording"))]
@@ -49,19 +53,27 @@ def check_is_file(recording: str | os.PathLike[str]) -> None:
         raise InputError(f"{recording} does not exist. Check the path.")
 
 
-def text_beside(recording: str) -> Path:
+def texts_beside(recording: str) -> list[Path]:
+    """The files of text that are named for a recording, with the one to read first."""
     suffixes = [form for own in _TEXT_SUFFIXES + _SUBTITLE_SUFFIXES for form in (own, own.upper())]
-    paths = [Path(recording).with_suffix(suffix) for suffix in suffixes]
-    if not (found := [path for path in paths if path.is_file()]):
-        raise InputError(f"{recording} has no text. Write it in {paths[0]}, or give --text.")
+    paths = [Path(recording).with_suffix(suffix) for suffix in suffixes if Path(recording).name]
+    return [path for path in paths if path.is_file()]
+
+
+def text_beside(recording: str) -> Path:
+    if not (found := texts_beside(recording)):
+        usual = Path(recording).with_suffix(_TEXT_SUFFIXES[0])
+        raise InputError(f"{recording} has no text. Write it in {usual}, or give --text.")
     return found[0]
 
 
 def read_known_text(path: Path) -> str:
-    """Of subtitles only the words count, since their times are seldom exact."""
+    """Of subtitles and labels only the words count, since their times are seldom exact."""
+    if has_labels(path):
+        return "\n".join(label.text for label in read_labels(path).annotations)
     if path.suffix.lower() in _SUBTITLE_SUFFIXES:
         return "\n".join(cue.text for cue in read_subtitles(path).annotations)
-    return read_text(path)
+    return read_text(path, _LONGEST_TEXT)
 
 
 @contextlib.contextmanager
@@ -76,6 +88,7 @@ def open_recording(
         with audio.stream(recording, content) as opened:
             yield opened
     else:
+        check_rate(rate, "sample_rate")
         samples = _as_floats(recording, may_be_empty=False)
         is_channels_first = samples.shape[1] >= len(samples) and np.ndim(recording) == 2
         samples = to_mono(samples.T if is_channels_first else samples, "an array")

@@ -8,9 +8,10 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
+from asr.reporting.lines import caveats, whose_weights
 from asr.reporting.tables import as_columns
 from asr.support.errors import InputError, shortlist
-from asr.support.files import read_lines
+from asr.support.files import read_json, read_lines
 from asr.text.mistakes import Row, Splitter
 from asr.text.scripts import has_words
 from asr.text.significance import FEWEST_BLOCKS, paired_bootstrap
@@ -21,9 +22,15 @@ _SPLITTERS: dict[str, Splitter] = {"wer": str.split, "cer": list}
 _TRN_SPEAKER = re.compile(r"\(([^\s()-]+)-[^\s()]*\)\s*$")
 
 
+def files_of(folder: Path) -> tuple[Path, Path, Path]:
+    """An evaluation's transcripts, speakers and summary. `folder` may be the first of them."""
+    path = folder if folder.is_file() else folder / "hypotheses.jsonl"
+    return path, path.with_name("reference.trn"), path.with_name("summary.json")
+
+
 def read_evaluation(folder: Path) -> dict[str, Row]:
     """Each utterance's `reference`, `hypothesis` and `speaker`, by its id."""
-    path = folder if folder.is_file() else folder / "hypotheses.jsonl"
+    path, trn, _ = files_of(folder)
     if not path.is_file():
         inside = [str(found.parent) for found in sorted(folder.glob("eval/*/hypotheses.jsonl"))]
         raise InputError(
@@ -36,7 +43,7 @@ def read_evaluation(folder: Path) -> dict[str, Row]:
             row = json.loads(line)
             texts = {key: " ".join(row[key].split()) for key in ("reference", "hypothesis")}
             name, speaker = str(row["id"]), str(row.get("speaker") or "")
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             raise InputError(
                 f"{path}, line {number}: it must be a JSON object with id, reference and "
                 "hypothesis. Evaluate again."
@@ -46,7 +53,7 @@ def read_evaluation(folder: Path) -> dict[str, Row]:
         rows[name] = texts | {"speaker": speaker}
     if not rows:
         raise InputError(f"{path} holds no utterances. Evaluate again.")
-    _add_speakers(list(rows.values()), path.with_name("reference.trn"))
+    _add_speakers(list(rows.values()), trn)
     return rows
 
 
@@ -56,6 +63,17 @@ def _add_speakers(rows: list[Row], trn: Path) -> None:
     for row, match in zip(rows, found if len(found) == len(rows) else []):
         if match and match[1] != "all":
             row["speaker"] = row["speaker"] or match[1]
+
+
+def _basis_of(folder: Path) -> dict[str, Any]:
+    """What an evaluation's summary says of its weights and data. Other transcripts have none."""
+    transcripts, _, path = files_of(folder)
+    summary = read_json(path) if transcripts.name == "hypotheses.jsonl" and path.is_file() else {}
+    try:
+        basis = {key: summary.get(key) for key in ("weights", "tuned_on_this_data", "trained_on")}
+        return basis | {"content": summary.get("data", {}).get("content")}
+    except AttributeError:
+        raise InputError(f"{path} is no summary of an evaluation. Evaluate again.") from None
 
 
 def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
@@ -72,6 +90,12 @@ def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
             f"{old[others[0]]['reference']!r} and {new[others[0]]['reference']!r}. Compare runs "
             "that normalise their text alike."
         )
+    scored = {"first": _basis_of(first), "second": _basis_of(second)}
+    if len({basis["content"] for basis in scored.values()} - {None}) > 1:
+        raise InputError(
+            f"{first} and {second} have the same ids, but are not of the same audio. Evaluate both "
+            "on the same data."
+        )
     references = [old[name]["reference"] for name in names]
     speakers = [old[name]["speaker"] or new[name]["speaker"] for name in names]
     headline = "wer" if has_words(references) else "cer"
@@ -79,6 +103,8 @@ def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "first": str(first),
         "second": str(second),
+        "scored": scored,
+        "tuned_on_this_data": any(basis["tuned_on_this_data"] for basis in scored.values()),
         "utterances": len(names),
         "speakers": len(set(speakers) - {""}),
         "headline": headline,
@@ -125,6 +151,12 @@ def as_interval(rate: dict[str, Any]) -> str:
     return f"{low:+.2f} to {high:+.2f}" if math.isfinite(high - low) else "unbounded"
 
 
+def _remarks(scored: dict[str, Any]) -> str:
+    remarks = [whose_weights(scored["of"])] if scored.get("of") else []
+    remarks += caveats(scored)
+    return f" ({'; '.join(remarks)})" if remarks else ""
+
+
 def describe(found: dict[str, Any]) -> str:
     headline = found[found["headline"]]
     table = [["", "first", "second", "difference", "95% interval", "p"]]
@@ -133,8 +165,8 @@ def describe(found: dict[str, Any]) -> str:
         numbers = [f"{rate['first']:.2f}", f"{rate['second']:.2f}", f"{rate['difference']:+.2f}"]
         table.append([name.upper(), *numbers, as_interval(rate), f"{rate['p_value']:.4f}"])
     lines = [
-        f"first:  {found['first']}",
-        f"second: {found['second']}",
+        f"first:  {found['first']}{_remarks(found['scored']['first'])}",
+        f"second: {found['second']}{_remarks(found['scored']['second'])}",
         as_columns(table, justify="right"),
         f"By {found['headline'].upper()}, at the 5% level: {verdict(headline)}. The bootstrap is "
         f"over {headline['blocks']:,} {headline['resampled']}.",

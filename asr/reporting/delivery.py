@@ -9,16 +9,14 @@ from pathlib import Path
 
 from asr.reporting.transcripts import FORMATS, TranscribedFile
 from asr.support.errors import InputError
-from asr.support.files import refuse_to_replace, write_output
+from asr.support.files import write_output
 from asr.support.log import log
 
 
 class Delivery:
     """Made before the work, so that a clash shows at once. `files` are (path, relative name)."""
 
-    def __init__(
-        self, files: Sequence[tuple[str, Path]], form: str, folder: Path | None, overwrite: bool
-    ) -> None:
+    def __init__(self, files: Sequence[tuple[str, Path]], form: str, folder: Path | None) -> None:
         self.format, self.paths = FORMATS[form], [path for path, _ in files]
         if not folder and not self.format.joins and len(files) > 1:
             raise InputError(
@@ -35,7 +33,6 @@ class Delivery:
                     f"{owners[target]} and {path} would both be written to {target}. Give the "
                     "folder above both, or rename one."
                 )
-        refuse_to_replace(self.targets, overwrite)
         self.names = _recording_names(self.paths) if form == "ctm" else [""] * len(files)
 
     def send(self, results: Iterable[TranscribedFile | InputError]) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from asr.support.log import clock
 from asr.text.counts import ErrorCounts
@@ -40,3 +41,21 @@ _NAMES = {"loss": "Loss", "cer": "CER", "wer": "WER"}
 
 def _three(values: Mapping[str, float], prefix: str = "") -> str:
     return ", ".join(f"{prefix}{name} {values[key]:.3f}" for key, name in _NAMES.items())
+
+
+def caveats(results: Mapping[str, Any]) -> list[str]:
+    """Why an evaluation's scores are better than new speech would give, from its summary."""
+    found = ["tuned on this data"] if results.get("tuned_on_this_data") else []
+    if count := results.get("trained_on"):
+        found.append(f"trained on {count:,} of these utterances")
+    return found
+
+
+def whose_weights(name: str) -> str:
+    """Words for what `RunScores.whose` gives."""
+    return {
+        "best": "of the best weights",
+        "last": "of the last weights",
+        "other": "of earlier weights, which the run no longer has",
+        "unknown": "of weights that it does not name, which may be earlier weights",
+    }[name]

@@ -17,7 +17,7 @@ def read_records(run: Path) -> list[Record]:
         try:
             record = json.loads(line)
             records.append(record | {key: record[key] for key in ("event", "epoch", "updates")})
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             is_being_written = number == lines[-1][0] and line.lstrip().startswith("{")
             if not is_being_written:
                 raise InputError(
@@ -26,9 +26,10 @@ def read_records(run: Path) -> list[Record]:
     return records
 
 
-def best_validation(records: list[Record]) -> Record | None:
-    """The record of the validation that the best weights come from."""
+def unnamed_best_validation(records: list[Record]) -> Record | None:
+    """The best validation of a run whose records do not name their weights."""
     validations = [record for record in records if record.get("validation")]
     marked = [record for record in validations if record.get("is_best")]
     lowest = min(validations, key=lambda record: record["validation"]["cer"], default=None)
-    return marked[-1] if marked else lowest
+    best = marked[-1] if marked else lowest
+    return None if not best or "weights" in best else best

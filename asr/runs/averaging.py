@@ -7,9 +7,9 @@ from torch import Tensor
 
 from asr.runs import checkpoints
 from asr.runs.run_folder import RunFolder
-from asr.runs.weights import encoder_path, usable_weights, weights_path, write_weights
+from asr.runs.weights import encoder_path, usable_weights, write_weights
 from asr.support.errors import InputError
-from asr.support.files import refuse_to_replace, writing
+from asr.support.files import writing
 
 
 def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> list[Path]:
@@ -25,16 +25,12 @@ def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> l
             f"{run} keeps {len(kept)} trained checkpoints, and {last or 2} are needed. Check "
             "--checkpoint_path, or train with a higher checkpoint.keep."
         )
-    if RunFolder(output).checkpoints.exists():
-        raise InputError(f"{output} holds a run in training. Choose another --output.")
-    files = [*source.description(), *run.glob(encoder_path(run).name)]
-    copies = [output / path.name for path in files]
-    refuse_to_replace([weights_path(output), weights_path(output, best=True), *copies], overwrite)
+    target = RunFolder(output)
+    target.check_can_be_derived(overwrite)
     mean = _mean(kept[:last])
-    with writing(output):
-        output.mkdir(parents=True, exist_ok=True)
-        encoder_path(output).unlink(missing_ok=True)
-        for path in files:
+    with target.locked(), writing(output):
+        target.clear()
+        for path in [*source.description(), *run.glob(encoder_path(run).name)]:
             shutil.copyfile(path, output / path.name)
         for best in (True, False):
             write_weights(output, mean, best)

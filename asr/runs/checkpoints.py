@@ -9,7 +9,7 @@ from typing import Any
 
 from asr.runs.weights import encoder_path, load_safely, read_encoder, serialise, without_encoder
 from asr.support.errors import InputError
-from asr.support.files import check_version, flush_folder, write_atomically
+from asr.support.files import check_version, file_checksum, flush_folder, write_atomically
 
 FORMAT_VERSION = 2  # That of a checkpoint which needs its run's encoder.checkpoint.
 
@@ -46,7 +46,7 @@ def publish(folder: Path, state: dict[str, Any]) -> Path:
     partial = folder / ".partial"
     own = {key: without_encoder(folder.parent, state[key]) for key in _WEIGHTS if state[key]}
     shares = any(len(weights) < len(state[key]) for key, weights in own.items())
-    encoder = {"encoder_sha256": _checksum(encoder_path(folder.parent))} if shares else {}
+    encoder = {"encoder_sha256": file_checksum(encoder_path(folder.parent))} if shares else {}
     for name, best in own.get("best_weights", {}).items():
         if name in own["weights"] and best.equal(own["weights"][name]):  # One copy serves both.
             own["weights"][name] = best
@@ -83,7 +83,7 @@ def verify(checkpoint: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((checkpoint / "manifest.json").read_bytes())
         check_version(manifest["version"], FORMAT_VERSION, checkpoint)
-        if _checksum(checkpoint / "state.pt") != manifest["sha256"]:
+        if file_checksum(checkpoint / "state.pt") != manifest["sha256"]:
             raise Damaged("state.pt does not match its checksum")
         if "encoder_sha256" in manifest:
             _check_encoder(encoder_path(checkpoint.parents[1]), manifest["encoder_sha256"])
@@ -105,13 +105,8 @@ def load(checkpoint: Path) -> dict[str, Any]:
 
 def _check_encoder(path: Path, expected: str) -> None:
     """All checkpoints share this fault, so none of them is set aside for it."""
-    if not path.exists() or _checksum(path) != expected:
+    if not path.exists() or file_checksum(path) != expected:
         raise InputError(
             f"{path} is missing or damaged. Copy it again, or take it from a new run that starts "
             "as this one did, with --override optim.max_steps=1."
         )
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

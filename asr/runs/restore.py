@@ -1,5 +1,6 @@
 """Decide which state a run starts from, and refuse a config that cannot continue it."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
@@ -8,14 +9,17 @@ from typing import Any
 import numpy as np
 
 from asr.config import Config
+from asr.config.data import CHOOSING_KEYS
 from asr.config.earlier import as_the_run_had
 from asr.config.load import differences
 from asr.criteria.registry import criterion_entry
+from asr.data.corpus import identity
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.models.registry import model_entry
 from asr.runs import checkpoints, spelling_check
 from asr.runs.progress import Progress
+from asr.runs.results.scores import RunScores, keep_validation
 from asr.runs.run_folder import RunFolder
 from asr.runs.weights import load_weights, read_weights, weights_path, write_encoder
 from asr.support.errors import InputError, shortlist
@@ -106,6 +110,8 @@ class Start:
             source = self._source or checkpoints.publish(folder.checkpoints, self.state)
         self._set_aside("rewound")  # Only now, so that the folder is never without a checkpoint.
         self.has_other_best = folder.has_other_best(self.state)
+        if self._aside.get("rewound") or self._aside.get("damaged"):
+            _keep_score_of_best(folder.path)
         folder.rewind_to(self.state, with_best=not self.has_other_best)
         return source
 
@@ -123,7 +129,7 @@ class Start:
             log.info(f"{shortlist(path.name for path in paths)}: kept in {place}.")
 
     def _check_audio_is_there(self) -> None:
-        """Under `on_error: skip`, a start during an outage would go on with what is left."""
+        """A start during an outage would go on with what is left of a folder, or under `skip`."""
         before = self.state.get("audio", {})
         for split, (absent, total) in _count_audio(self.config, self.data).items():
             absent_before, total_before = before.get(split, (absent, total))
@@ -132,10 +138,23 @@ class Start:
                     f"The audio of {absent:,} of the {total:,} {split} utterances is missing or "
                     "cannot be read. Make it available again, or take its entries off the list."
                 )
+            if total < total_before / 2 and not self._names_other_data():
+                raise Outage(
+                    f"The {split} split has shrunk from {total_before:,} to {total:,} utterances. "
+                    "Make the rest available again. To go on with what is left, start a new run "
+                    "with --init_from this one."
+                )
             if is_outage(total_before - total, total_before):
                 log.warning(
                     f"The {split} split has shrunk from {total_before} to {total} utterances."
                 )
+
+    def _names_other_data(self) -> bool:
+        saved = parse_config(self.state["config"]).data
+        changes = differences(saved.model_dump(), self.config.data.model_dump())
+        return any(
+            key.startswith((*CHOOSING_KEYS, "mix", "train_on_validation")) for key in changes
+        )
 
     def _restore(self, last_epoch: int | None) -> None:
         found = checkpoints.newest_first(self.folder.checkpoints)
@@ -244,6 +263,13 @@ class Start:
         )
 
 
+def _keep_score_of_best(run: Path) -> None:
+    """The best weights may stay the best, while their record goes with the later epochs."""
+    with contextlib.suppress(InputError):
+        if (found := RunScores(run).validation()) and "weights" in found:
+            keep_validation(run, found["weights"], found["validation"], found["data"])
+
+
 def describe(config: Config, data: Data) -> State:
     """What a checkpoint says of its run, for a later start to compare."""
     optim = config.optim
@@ -265,8 +291,16 @@ def describe(config: Config, data: Data) -> State:
             *(["varied"] if examples.copies else []),
             *(["joined", joining] if (joining := config.data.augment.join_probability) else []),
         ],
+        "order": identity.fingerprint(data.identities("train", not config.debug.overfit), True),
         "audio": _count_audio(config, data),
     }
+
+
+def has_same_batches(stored: State, description: State) -> bool:
+    """Whether a checkpoint's position in its epoch still means the same utterances."""
+    return all(
+        stored.get(key, description[key]) == description[key] for key in ("batches", "order")
+    )
 
 
 def _count_audio(config: Config, data: Data) -> dict[str, tuple[int, int]]:
@@ -276,6 +310,9 @@ def _count_audio(config: Config, data: Data) -> dict[str, tuple[int, int]]:
     corpora = {
         name: data.splits.whole(name) for name in ["train", *config.evaluation.validation_sets]
     }
+    # A large mix would hide the loss of a small corpus.
+    for corpus in (config.data, *config.data.mix) if config.data.mix else ():
+        corpora[f"train ({corpus.data_path})"] = data.splits.subsets.of("train", corpus)
     return {
         name: (int(np.isnan(corpus.seconds).sum()), len(corpus)) for name, corpus in corpora.items()
     }

@@ -1,10 +1,8 @@
 """A run's folder. Its top-level weights and metrics are derived from the newest checkpoint."""
 
 import contextlib
-import hashlib
-import itertools
+import json
 import os
-import shutil
 import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,10 +11,11 @@ from typing import Any
 
 from filelock import lock_descriptor
 
-from asr.runs import checkpoints
-from asr.runs.weights import read_weights, usable_weights, weights_path, write_weights
+from asr.runs import checkpoints, layout
+from asr.runs.weights import read_weights, usable_weights, write_weights
 from asr.support.errors import InputError
-from asr.support.files import as_bytes, read_json, write_atomically, writing
+from asr.support.files import as_bytes, as_json, read_json, write_atomically, writing
+from asr.support.ledger import Ledger, set_aside
 from asr.support.log import log
 from asr.system.config import parse_config
 
@@ -30,20 +29,20 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
-        self.config = path / "config.json"
         self.log = path / "train.log"
-        self._checksums = path / ".written"  # Of each file of the description that a run wrote.
+        self._ledger = Ledger(path)
         self._launch = path / ".launch"
 
+    @property
+    def config(self) -> Path:
+        return layout.config_path(self.path)
+
     def holds_a_run(self) -> bool:
-        weights = [weights_path(self.path, best=best) for best in (False, True)]
-        return bool(checkpoints.newest_first(self.checkpoints)) or any(map(Path.exists, weights))
+        return layout.holds_a_run(self.path)
 
     def description(self) -> list[Path]:
         """What the weights need beside them, to be used."""
-        names = ["config.json", "text.json", "tokens.txt", "tokens.model", "lexicon.txt"]
-        names += ["vocabulary.json", "lm.arpa", "holdout.json"]
-        return [path for name in names for path in self.path.glob(name)]
+        return [path for name in layout.DESCRIPTION for path in self.path.glob(name)]
 
     def saved_config(self) -> dict[str, Any] | None:
         """The folder's, or if that is missing or damaged a checkpoint's."""
@@ -57,33 +56,54 @@ class RunFolder:
 
     def results(self) -> list[Path]:
         """What training and evaluation have written here."""
-        names = ["checkpoints", "*.checkpoint", "*.checkpoint.best", "metrics.jsonl", "eval"]
-        names += ["provenance.json", "worst.json", "tensorboard", "wandb"]
-        names += ["decode.json", "decode-*.lm", "confidence.json"]
-        return [path for name in names for path in self.path.glob(name)]
+        return [path for name in layout.RESULTS for path in self.path.glob(name)]
 
-    def write_description(self, files: Mapping[str, str | bytes], inputs: Iterable[Path]) -> None:
-        """`inputs` are left alone. Any other file that no run wrote is first copied aside."""
-        contents = {self.path / name: bytes(as_bytes(content)) for name, content in files.items()}
-        for source, path in itertools.product(inputs, list(contents)):
-            if path.exists() and path.samefile(source):
-                contents.pop(path, None)
-        ours = self._checksums.read_bytes().split() if self._checksums.exists() else []
-        ours = list(dict.fromkeys([*ours, *map(_checksum, contents.values())]))
-        with writing(self.path, _REASSURANCE):
-            write_atomically(self._checksums, b"\n".join([*ours, b""]))
-        foreign = [
-            path for path in contents if path.is_file() and _checksum(path.read_bytes()) not in ours
-        ]
-        if foreign:
+    def config_file(self, config: dict[str, Any], given: Path | None) -> dict[str, str]:
+        """The run's config under its name. A config.json of the user's own stays as it is."""
+        usual, name = self.path / "config.json", self.config.name
+        is_given = bool(given and given.exists() and usual.exists() and usual.samefile(given))
+        if (is_given or not self.holds_a_run()) and self._ledger.foreign([usual]):
+            with contextlib.suppress(InputError):
+                if name == usual.name and read_json(usual) == json.loads(as_json(config)):
+                    return {}
+            log.info(f"{usual} is yours, so the run's config is {layout.RESOLVED_CONFIG}.")
+            name = layout.RESOLVED_CONFIG
+        return {name: as_json(config, indent=2)}
+
+    def foreign_files(self, files: Mapping[str, str | bytes]) -> list[Path]:
+        """The files that these would replace, and that no run has written."""
+        paths = self._ledger.foreign(self.path / name for name in files)
+        return [path for path in paths if path.read_bytes() != as_bytes(files[path.name])]
+
+    def write_description(self, files: Mapping[str, str | bytes]) -> None:
+        """Any file that no run wrote is first copied aside."""
+        if foreign := self.foreign_files(files):
             place = self.set_aside(foreign, "replaced", copy=True)
             log.info(
                 f"The run writes its own {', '.join(path.name for path in foreign)}. What was "
                 f"there is kept in {place}."
             )
         with writing(self.path, _REASSURANCE):
-            for path, content in contents.items():
-                write_atomically(path, content)
+            self._ledger.add(files.values())
+            for name, content in files.items():
+                write_atomically(self.path / name, content)
+
+    def check_can_be_derived(self, overwrite: bool) -> None:
+        """Raise unless an average or a conversion may be written here."""
+        is_derived = (self.path / "text.json").exists() and not self.metrics.exists()
+        if self.checkpoints.exists() or (self.holds_a_run() and not is_derived):
+            raise InputError(f"{self.path} holds a run that was trained. Choose another --output.")
+        if not overwrite and (taken := self._displaced()):
+            raise InputError(f"{taken[0]} exists. Pass --overwrite to replace it.")
+
+    def clear(self) -> None:
+        """Set aside an earlier average or conversion, with all that was measured on it."""
+        if displaced := self._displaced():
+            place = self.set_aside(displaced, "overwritten")
+            log.info(f"What was in {self.path} is now in {place}.")
+
+    def _displaced(self) -> list[Path]:
+        return self.results() + self.description()
 
     def was_started_by(self, launch: str) -> bool:
         """Whether this job of a launcher has made the run that is here its own."""
@@ -118,13 +138,7 @@ class RunFolder:
 
     def set_aside(self, paths: Iterable[Path], reason: str, copy: bool = False) -> Path:
         """Put files where no run touches them. Nothing is deleted but by `checkpoint.keep`."""
-        numbered = (self.path / "set-aside" / f"{reason}-{n}" for n in itertools.count(1))
-        place = next(path for path in numbered if not path.exists())
-        with writing(place):
-            place.mkdir(parents=True)
-            for path in paths:
-                (shutil.copy if copy else shutil.move)(path, place / path.name)
-        return place
+        return set_aside(self.path, paths, reason, copy)
 
     def save(self, state: dict[str, Any], keep: int, with_best: bool) -> None:
         with writing(self.checkpoints, _REASSURANCE):
@@ -163,10 +177,6 @@ class RunFolder:
 def results_name(split: str) -> str:
     """Its folder under `eval`. A split may be named by a path, which must not lead out of there."""
     return Path(split).name.strip(".") or "split"
-
-
-def _checksum(content: bytes) -> bytes:
-    return hashlib.sha256(content).hexdigest().encode()
 
 
 def acquire_lock(descriptor: int) -> bool:

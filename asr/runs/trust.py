@@ -10,6 +10,7 @@ from asr.criteria.registry import criterion_entry
 from asr.data.cache import cache_root
 from asr.data.hashing import digest
 from asr.models.registry import model_entry
+from asr.runs.layout import config_path
 from asr.runs.run_folder import RunFolder
 from asr.support.errors import InputError
 from asr.support.log import log
@@ -26,12 +27,12 @@ def open_config(
     """The config that the user gave, which is theirs to trust, or else the folder's."""
     if not folder.is_dir():
         raise InputError(f"The run folder {folder} does not exist. Check --checkpoint_path.")
-    if not (given or (folder / "config.json").exists()):
+    if not (given or config_path(folder).exists()):
         raise InputError(f"{folder} has no config.json. Give the run's config with --config.")
-    config = load_config(given or folder / "config.json", overrides)
+    config = load_config(given or config_path(folder), overrides)
     if not (given or trust_code):
         reads_data |= not (folder / "text.json").exists()  # The tokens then come from the corpus.
-        config = _without_code(folder, config, load_config(folder / "config.json"), reads_data)
+        config = _without_code(folder, config, load_config(config_path(folder)), reads_data)
     return resolve(config, RunFolder(folder).saved_config())
 
 
@@ -46,10 +47,10 @@ def remember(folder: Path, config: Config) -> None:
 def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool) -> Config:
     """What an override brings in is the user's own choice."""
     is_foreign = reads_data and not _note(folder, saved).exists()
-    named = _plugins(saved) + (_data_code(saved) if is_foreign else [])
-    if needed := [code for code in _plugins(config) + _data_code(config) if code in named]:
+    named = plugins_of(saved) + (_data_code(saved) if is_foreign else [])
+    if needed := [code for code in plugins_of(config) + _data_code(config) if code in named]:
         raise InputError(
-            f"{folder / 'config.json'} asks to run code: {', '.join(needed)}. If you trust it, "
+            f"{config_path(folder)} asks to run code: {', '.join(needed)}. If you trust it, "
             "pass --trust_code (trust_code=True in Python)."
         )
     metrics = config.evaluation.metrics
@@ -64,7 +65,7 @@ def _without_code(folder: Path, config: Config, saved: Config, reads_data: bool)
     return config.model_copy(update=changed)
 
 
-def _plugins(config: Config) -> list[str]:
+def plugins_of(config: Config) -> list[str]:
     entries = model_entry(config), criterion_entry(config)
     return [entry.reference for entry in entries if isinstance(entry, Plugin)]
 

@@ -4,7 +4,10 @@ A folder may also have `encoder.checkpoint`. Its other files then leave out each
 same in there, so that a frozen encoder is stored once.
 """
 
+import hashlib
 import io
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from asr.support.files import write_atomically
 from asr.support.log import log
 
 _PARTS = ("model", "criterion")
+_SAMPLED = 1024  # Values of each tensor in a fingerprint.
 
 
 def serialise(state: Any) -> memoryview:
@@ -23,6 +27,19 @@ def serialise(state: Any) -> memoryview:
     buffer = io.BytesIO()
     torch.save(state, buffer)
     return buffer.getbuffer()
+
+
+def fingerprint(weights: Mapping[str, Tensor]) -> str:
+    """The name by which a score refers to its weights: a hash of values from all over each tensor.
+
+    It does not depend on the tensors' names, order or device.
+    """
+
+    def hashed(tensor: Tensor) -> bytes:
+        values = tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1]
+        return hashlib.sha256(values.float().numpy(force=True).tobytes()).digest()
+
+    return hashlib.sha256(b"".join(sorted(map(hashed, weights.values())))).hexdigest()[:24]
 
 
 def load_safely(path: Path, mapped: bool = False) -> Any:
@@ -79,12 +96,13 @@ def _part_of(weights: dict[str, Tensor], part: str) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
-def read_weights(folder: Path, best: bool) -> dict[str, Tensor]:
+def read_weights(folder: Path, best: bool, mapped: bool = False) -> dict[str, Tensor]:
+    """With `mapped`, only what is used is read from the disk, where the format allows that."""
     weights = read_encoder(folder)
     for part in _PARTS:
         path = weights_path(folder, part, best)
         if part == "model" or path.exists():  # CTC has no weights to miss.
-            weights |= _read_part(path, part)
+            weights |= _read_part(path, part, mapped and zipfile.is_zipfile(path))
     return weights
 
 

@@ -90,6 +90,14 @@ def parse_with_files(
     return parser.parse_intermixed_args(words)
 
 
+def named_files(args: argparse.Namespace) -> list[str | Path]:
+    """Every value on the command line that could be the path of an input."""
+    values = [value for name, value in vars(args).items() if name != "output"]
+    words = [word for value in values for word in (value if isinstance(value, list) else [value])]
+    words += [override.partition("=")[2].strip('"') for override in getattr(args, "override", [])]
+    return [word for word in words if isinstance(word, str | Path)]
+
+
 def run_folder(args: argparse.Namespace) -> Path:
     return Path(args.checkpoint_path or Path("runs") / Path(args.config).stem)
 

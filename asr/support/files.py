@@ -3,12 +3,13 @@
 import contextlib
 import errno
 import gzip
+import hashlib
 import io
 import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from asr.support.errors import InputError, RunError
 Content = str | bytes | memoryview
 
 MAX_LINE_CHARACTERS = 2**24
+MAX_TEXT_CHARACTERS = 2**28  # Of a file that is read whole.
 # Real manifests unpack to 5-50 times their size; a file made to exhaust memory, to 1,000 times.
 MAX_GZIP_RATIO = 500
 _GZIP_ALLOWANCE = 2**24
@@ -36,8 +38,17 @@ def read_lines(path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]
             yield number, line
 
 
-def read_text(path: Path) -> str:
-    return "".join(line for _, line in _decoded_lines(path))
+def read_text(path: Path, limit: int = MAX_TEXT_CHARACTERS) -> str:
+    """A whole file of at most `limit` characters."""
+    lines, size = [], 0
+    for _, line in _decoded_lines(path):
+        if (size := size + len(line)) > limit:
+            raise InputError(
+                f"{path} is longer than the limit of {limit:,} characters. Check that it is the "
+                "file that you mean, or split it."
+            )
+        lines.append(line)
+    return "".join(lines)
 
 
 def _decoded_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -75,6 +86,10 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON. Copy it again.") from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{path} is nested too deeply, or has too long a number. Check it."
+        ) from None
 
 
 def check_version(version: int, newest: int, origin: object) -> None:
@@ -134,9 +149,9 @@ def _parts(content: Content | Iterator[Content]) -> Iterator[bytes | memoryview]
     return map(as_bytes, content if isinstance(content, Iterator) else [content])
 
 
-def refuse_to_replace(paths: Iterable[Path], overwrite: bool) -> None:
-    if not overwrite and (taken := [path for path in paths if path.is_file()]):
-        raise InputError(f"{taken[0]} exists. Pass --overwrite to replace it.")
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

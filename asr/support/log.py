@@ -56,6 +56,15 @@ def logging_to_console() -> Iterator[None]:
         _lines.path, _lines.early = None, []
 
 
+@contextlib.contextmanager
+def silenced(is_silent: bool = True) -> Iterator[None]:
+    was_disabled, log.disabled = log.disabled, log.disabled or is_silent
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
 def log_to_file(path: Path | None) -> None:
     _lines.path = path
     _lines.flush()

@@ -11,12 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from asr.config.schema import SCORES, EvaluationConfig
-from asr.reporting.records import best_validation, read_records
 from asr.reporting.tables import as_columns
-from asr.support.files import write_output
+from asr.runs.outputs import ResultFiles
+from asr.runs.results.scores import RunScores
 from asr.sweeps.grid import Trial
 
 Row = dict[str, Any]
+Settings = tuple[tuple[str, str], ...]
+
+FILES = ("results.csv", "summary.csv")
+DATA = "validation_data"  # A column that is there only if the settings differ in it.
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
@@ -28,32 +32,56 @@ class Outcome:
     status: str = "waiting"
 
 
-def write(folder: Path, outcomes: Sequence[Outcome], config: EvaluationConfig) -> list[Row]:
+def write(tables: ResultFiles, outcomes: Sequence[Outcome], config: EvaluationConfig) -> list[Row]:
     """Write both files, and return the settings from the best down."""
     names = [*SCORES, *config.metrics]
-    scores = [
-        _scores(outcome.folder, names) if outcome.status == "done" else {} for outcome in outcomes
+    found = [
+        _scores(each.folder, names) if each.status == "done" else ({}, None) for each in outcomes
     ]
+    scores, contents = zip(*found)
     runs = [
         {"run": outcome.folder.name, **outcome.trial.settings, "seed": outcome.trial.seed}
         | {"fold": outcome.trial.fold, "status": outcome.status, **own}
         for outcome, own in zip(outcomes, scores)
     ]
-    groups: dict[tuple[tuple[str, str], ...], list[Row]] = {}
+    groups: dict[Settings, list[Row]] = {}
     for outcome, own in zip(outcomes, scores):
         groups.setdefault(tuple(outcome.trial.settings.items()), []).append(own)
     summary = [dict(settings) | _spread(members) for settings, members in groups.items()]
+    kinds = _kinds_of_data(outcomes, contents)
+    if len(set(kinds.values())) > 1:
+        summary = [row | {DATA: kinds[settings]} for row, settings in zip(summary, groups)]
 
-    def rank(row: Row) -> tuple[int, float]:
+    def rank(row: Row) -> tuple[int, int, float]:
         # A mean over only the folds or seeds that survived does not compare with a whole one.
         mean = row.get(f"{config.monitor}_mean")
         sign = 1 if config.direction == "min" else -1
-        return -row["runs"], math.inf if mean is None else sign * mean
+        return row.get(DATA, 0), -row["runs"], math.inf if mean is None else sign * mean
 
     summary.sort(key=rank)
-    write_output(folder / "results.csv", as_csv(runs))
-    write_output(folder / "summary.csv", as_csv(summary))
+    tables.write(dict(zip(FILES, [as_csv(runs), as_csv(summary)])))
     return summary
+
+
+def _kinds_of_data(
+    outcomes: Sequence[Outcome], contents: Sequence[str | None]
+) -> dict[Settings, int]:
+    """Number the settings from 1, alike where each seed and fold was validated on the same data."""
+    validated: dict[Settings, dict[object, str]] = {}
+    for outcome, content in zip(outcomes, contents):
+        own = validated.setdefault(tuple(outcome.trial.settings.items()), {})
+        own |= {(outcome.trial.seed, outcome.trial.fold): content} if content else {}
+    kinds: list[dict[object, str]] = []
+    numbers = {}
+    for settings, own in validated.items():
+        agree = (all(kind.get(key, own[key]) == own[key] for key in own) for kind in kinds)
+        if (number := next((n for n, agrees in enumerate(agree) if agrees), len(kinds))) == len(
+            kinds
+        ):
+            kinds.append({})
+        kinds[number] |= own
+        numbers[settings] = number + 1
+    return numbers
 
 
 def table(summary: Sequence[Row]) -> str:
@@ -85,15 +113,15 @@ def _columns(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row))
 
 
-def _scores(run: Path, names: list[str]) -> Row:
-    """Those of the best checkpoint, on the first validation set and in the final test."""
-    records = read_records(run)
-    if not (best := best_validation(records)):
-        return {}
+def _scores(run: Path, names: list[str]) -> tuple[Row, str | None]:
+    """The best weights' validation and final test, and a hash of the data of that validation."""
+    measured = RunScores(run)
+    if not (best := measured.validation()):
+        return {}, None
     scores = {"best_epoch": best["epoch"]} | {name: best["validation"].get(name) for name in names}
-    for split, found in records[-1].get("test", {}).items():
+    for split, found in measured.tests().items():
         scores |= {f"{split}_{name}": found.get(name) for name in names}
-    return scores
+    return scores, best.get("data")
 
 
 def _spread(members: Sequence[Row]) -> Row:

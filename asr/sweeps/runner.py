@@ -11,13 +11,18 @@ from asr.config import Config
 from asr.config.earlier import as_the_run_had
 from asr.config.load import differences
 from asr.distributed.signals import StopRequest
+from asr.runs import lineage, provenance
+from asr.runs.layout import config_path
+from asr.runs.outputs import ResultFiles
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, write_output, writing
-from asr.support.log import log
+from asr.support.log import log, silenced
 from asr.support.processes import die_with_parent
 from asr.sweeps import results
 from asr.sweeps.grid import Trial
-from asr.system.config import load_config
+from asr.system import components
+from asr.system.config import load_config, resolve
+from asr.text import Preprocessor
 
 # A finished run is passed over. Any other continues from its newest checkpoint.
 _DONE = "sweep.done"
@@ -26,8 +31,12 @@ _HARMLESS = ("log.", "checkpoint.", "distributed.", "data.num_workers", "model.a
 
 
 class Sweep:
-    def __init__(self, folder: Path, config: str, overrides: list[str], flags: list[str]) -> None:
+    def __init__(
+        self, folder: Path, config: str, overrides: list[str], flags: list[str], overwrite: bool
+    ) -> None:
         self.folder, self.config, self.overrides, self.flags = folder, config, overrides, flags
+        self._tables = ResultFiles(folder, results.FILES, any(folder.glob("*/sweep.log")))
+        self._tables.check(overwrite, [config])
         self._stop = StopRequest()
         self._child: subprocess.Popen[bytes] | None = None
 
@@ -41,15 +50,23 @@ class Sweep:
             outcomes = [results.Outcome(trial, self.folder / trial.name) for trial in trials]
             for outcome in outcomes:
                 outcome.status = self._train(outcome.folder, outcome.trial.overrides)
-                ranking = results.write(self.folder, outcomes, configs[0].evaluation)
+                ranking = results.write(self._tables, outcomes, configs[0].evaluation)
             print(results.table(ranking))
             statuses = [outcome.status for outcome in outcomes]
-            if final and ranking[0]["runs"] and not self._stop.number:
+            if results.DATA in ranking[0]:
+                print(
+                    "These settings were validated on different data, so only those with the same "
+                    f"{results.DATA} are ranked together{', and --final has no winner' * final}."
+                )
+                statuses += ["refused"] * final
+            elif final and ranking[0]["runs"] and not self._stop.number:
                 statuses.append(self._train_final(ranking[0], trials[0]))
         print(f"The results are in {self.folder / 'results.csv'} and summary.csv beside it.")
         if self._stop.number or "failed" in statuses:
             print("Run the same command again to continue the runs that are not done.")
-        return 128 + self._stop.number if self._stop.number else int("failed" in statuses)
+        if self._stop.number:
+            return 128 + self._stop.number
+        return 1 if "failed" in statuses else 2 if "refused" in statuses else 0
 
     def _train_final(self, winner: dict[str, object], any_trial: Trial) -> str:
         trial = Trial({key: str(winner[key]) for key in any_trial.settings})
@@ -62,8 +79,8 @@ class Sweep:
 
     def _checked_config(self, name: str, overrides: list[str]) -> Config:
         config, saved = load_config(self.config, self.overrides + overrides), self.folder / name
-        if (saved / "config.json").exists():
-            before, stored = load_config(saved / "config.json"), read_json(saved / "config.json")
+        if (path := config_path(saved)).exists():
+            before, stored = load_config(path), read_json(path)
             changes = differences(
                 *(as_the_run_had(settings, stored).model_dump() for settings in (before, config))
             )
@@ -71,6 +88,11 @@ class Sweep:
                 raise InputError(
                     f"{saved} was trained with other settings ({shortlist(changed)}), so its "
                     "results would not compare. Choose another --output, or remove that run."
+                )
+            if changed := _changed_inputs(saved, resolve(config, stored)):
+                raise InputError(
+                    f"{shortlist(changed)} changed after {saved} was trained, so its results would "
+                    "not compare. Undo that change, choose another --output, or remove that run."
                 )
         return config
 
@@ -109,3 +131,12 @@ class Sweep:
     def _forward(self, number: int) -> None:
         if self._child:
             self._child.send_signal(number)
+
+
+def _changed_inputs(run: Path, config: Config) -> list[str]:
+    without_cache = config.data.model_copy(update={"cache_features": False})
+    config = config.model_copy(update={"data": without_cache})
+    with silenced():
+        tokens = Preprocessor.load(run) if (run / "text.json").exists() else None
+        data = components.open_data(config, tokens, lineage.load(run))
+        return provenance.changed_inputs(run, config, data)

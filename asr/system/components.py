@@ -2,7 +2,7 @@
 
 from asr.config import Config
 from asr.criteria.registry import criterion_entry
-from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.corpus.holdout import History
 from asr.data.dataset import Data
 from asr.data.features.frontend import Frontend, LogMel
 from asr.data.features.live import LiveLogMel
@@ -19,11 +19,21 @@ def make_frontend(config: Config) -> Frontend:
 
 
 def open_data(
-    config: Config, saved: Preprocessor | None = None, holdout: Holdout | Traces | None = None
+    config: Config, saved: Preprocessor | None = None, history: History | None = None
 ) -> Data:
     frontend, grapheme_targets = make_frontend(config), criterion_entry(config).grapheme_targets
-    published = model_entry(config).published_tokens()
-    data = Data(config.data, config.seed, saved, frontend, grapheme_targets, holdout, published)
+    data = Data(
+        config.data,
+        config.seed,
+        saved,
+        frontend,
+        grapheme_targets,
+        history,
+        model_entry(config).published_tokens(),
+        config.evaluation,
+    )
+    if config.debug.overfit and data.splits:  # It validates on its training batches.
+        data.splits.held_out = []
     if model_entry(config).streams():
         data.utterance_splits("A model that streams")
     return data

@@ -4,10 +4,12 @@ import re
 import unicodedata
 
 from asr.text.normalise import WORDSEP, as_words, lower, normalise
-from asr.text.preprocessor import Preprocessor
+from asr.text.preprocessor import APOSTROPHES, Preprocessor
 from asr.text.tags import TAG
 
-_CURLY_APOSTROPHE = re.compile(r"(?<=\w)[’‘](?=\w)")
+_INNER_APOSTROPHE = re.compile(
+    rf"(?<=\w)[{APOSTROPHES}](?=\w)"
+)  # Any other may be a quotation mark.
 
 
 class TextFitter:
@@ -32,8 +34,9 @@ class TextFitter:
         text = normalise(text, self._preprocessor.text_config)
         if self._seen.issuperset(text) and not self._table:
             return text
-        if "'" in self._alphabet and "’" not in self._alphabet:
-            text = _CURLY_APOSTROPHE.sub("'", text)
+        text = _INNER_APOSTROPHE.sub(
+            lambda mark: self._preprocessor.with_own_apostrophes(mark[0]), text
+        )
         parts = TAG.split(text)
         parts[::2] = map(self._translate, parts[::2])
         return as_words("".join(parts))

@@ -12,12 +12,14 @@ from asr.config import DataConfig, TextConfig
 from asr.config.earlier import EARLIER_TEXT
 from asr.support.errors import InputError
 from asr.support.files import read_lines, stored_json, write_atomically
-from asr.text.normalise import WORDSEP, as_words, normalise
+from asr.text.normalise import WORDSEP, as_words, normalise, unicode_form
 from asr.text.pieces import PieceModel
 from asr.text.tags import TAG, letters_and_tags
 from asr.text.tokens import TokenTable, extend_tokens, read_lexicon, read_tokens
 
 FORMAT_VERSION = 2
+
+APOSTROPHES = "'’ʼ‘"
 
 
 class Preprocessor:
@@ -52,6 +54,7 @@ class Preprocessor:
         self.producible = set(self.target_index)
         if grapheme_targets:
             self.producible &= set("".join(self.tokens))
+        self._apostrophes = _apostrophes_for("".join(lexicon or [*self.tokens, *self.aliases]))
         spellings = list((lexicon or {}).values())
         # wav2letter's lexicons end each word with the separator, and those of phones have none.
         self._separator_last = bool(spellings) and all(s[-1] == WORDSEP for s in spellings)
@@ -89,6 +92,9 @@ class Preprocessor:
                     "A published head spells words letter by letter. Remove data.num_pieces, "
                     "data.tokens and data.lexicon, or train a new head."
                 )
+            if are_phones(published):  # `characters` are then the training text's phones.
+                units = {WORDSEP + unit for unit in units - {WORDSEP}}
+                units -= {unicode_form(token, config.text) for token in published}
             table = extend_tokens(published, units, table if config.tokens else None)
         if config.subword_sampling and (not pieces or config.lexicon):
             raise InputError(
@@ -96,6 +102,8 @@ class Preprocessor:
                 "data.num_pieces, and no lexicon."
             )
         lexicon = read_lexicon(Path(config.lexicon), table, config.text) if config.lexicon else None
+        if published and are_phones(published):
+            lexicon = {unicode_form(t[1:], config.text): [t] for t in table.tokens if t != WORDSEP}
         settings = config.prepend_wordsep, grapheme_targets, config.text, append_wordsep
         return cls(table, sorted(graphemes), lexicon, pieces, *settings)
 
@@ -105,6 +113,7 @@ class Preprocessor:
 
     def spell(self, text: str, sampling: tuple[float, random.Random] | None = None) -> list[str]:
         """The units of a normalised transcript, also those that the alphabet lacks."""
+        text = self.with_own_apostrophes(text)
         if self.grapheme_targets or not (self.lexicon or self.pieces):
             units = self._letters(text)
         elif self.lexicon:
@@ -117,6 +126,12 @@ class Preprocessor:
             units = [*units, WORDSEP]
         return [WORDSEP, *units] if self.prepend_wordsep else units
 
+    def with_own_apostrophes(self, text: str) -> str:
+        """Write each form of the apostrophe that the tokens lack as the form that they have."""
+        for other, own in self._apostrophes.items():
+            text = text.replace(other, own)
+        return text
+
     def encode(self, units: Sequence[str]) -> Tensor:
         """The target for these units, without those that the alphabet lacks."""
         index = self.target_index
@@ -128,6 +143,7 @@ class Preprocessor:
 
     def reference(self, text: str) -> str:
         """What a faultless model would write for a normalised transcript."""
+        text = self.with_own_apostrophes(text)
         if self.pieces and not self.lexicon and not self.grapheme_targets:
             return self.pieces.rewrite(text) if self.text_config.version > 1 else text
         if self.pieces or not (self.lexicon or self.aliases):
@@ -210,6 +226,16 @@ class Preprocessor:
             is_token = unit in self.tokens_to_index or unit in self.aliases
             units += list(unit) if not is_token and self.producible.issuperset(unit) else [unit]
         return [WORDSEP if unit == " " else unit for unit in units]
+
+
+def _apostrophes_for(alphabet: str) -> dict[str, str]:
+    own = [mark for mark in APOSTROPHES if mark in alphabet]
+    return {mark: own[0] for mark in APOSTROPHES if own and mark not in own}
+
+
+def are_phones(published: Sequence[str]) -> bool:
+    """Whether each of a published head's tokens is a word of its own."""
+    return all(token.startswith(WORDSEP) for token in published)
 
 
 def _is_from_fairseq(tokens: list[str]) -> bool:

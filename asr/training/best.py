@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from asr.evaluation.analysis import content_of
 from asr.evaluation.scoring import Scorer, Scores
 from asr.runs.progress import Progress, is_better
+from asr.runs.results.scores import keep_validation
 from asr.runs.run_folder import RunFolder
-from asr.runs.weights import read_weights, weights_path, write_weights
+from asr.runs.weights import fingerprint, read_weights, weights_path, write_weights
 from asr.support.errors import RunError
 from asr.support.files import writing
 from asr.support.log import log
@@ -24,6 +26,7 @@ class Best:
     weights: Weights | None  # Whole on rank 0.
     progress: Progress
     scorer: Scorer
+    folder: RunFolder
 
     def measure_under(self, conditions: list[Any]) -> None:
         """Make the best score one that a validation under these conditions can be compared with."""
@@ -31,25 +34,27 @@ class Best:
         if conditions == progress.criteria:
             return
         if weights := self.scorer.group.broadcast(self.weights):
-            scores, found = self._validate(weights)
+            scores, found, data = self._validate(weights)
             if found != conditions:
                 message = "The validation audio changed while it was scored. Let it settle."
                 raise DataFault(self.scorer.group, RunError(message))
             progress.rescore_best(scores, config)
+            self._record(weights, scores, data)
             log.info(
                 "The best weights have no score on the validation data as it is now, so they were "
                 f"scored again: {config.evaluation.monitor} {_shown(progress.best_monitored)}."
             )
         progress.criteria = conditions
 
-    def weigh_against_files(self, folder: RunFolder) -> None:
+    def weigh_against_files(self) -> None:
         """Keep the better of these weights and the folder's, which may be a later checkpoint's."""
-        progress, config = self.progress, self.scorer.config
+        progress, config, folder = self.progress, self.scorer.config, self.folder
         monitor, rival = config.evaluation.monitor, read_weights(folder.path, best=True)
-        scores, conditions = self._validate(rival)
+        scores, conditions, data = self._validate(rival)
         self.measure_under(conditions)
         if is_better(scores[monitor], progress.score_of_best_weights(), config) or not self.weights:
             self.weights, progress.later_best = rival, scores[monitor]
+            self._record(rival, scores, data)
             log.info(
                 f"{weights_path(folder.path, best=True)}, with {monitor} "
                 f"{_shown(scores[monitor])}, is better than the best of the checkpoint that "
@@ -61,10 +66,20 @@ class Best:
             with writing(folder.path):
                 write_weights(folder.path, self.weights, best=True)
 
-    def _validate(self, weights: Weights) -> tuple[Scores, list[Any]]:
+    def _validate(self, weights: Weights) -> tuple[Scores, list[Any], str]:
+        """The scores on the first set, their conditions, and a hash of that set."""
         scorer = self.scorer
         tallies, scores = scorer.validate(scorer.system_with(weights))
-        return next(iter(scores.values())), scorer.conditions(tallies)
+        split = next(iter(scores))
+        return (
+            scores[split],
+            scorer.conditions(tallies),
+            content_of(scorer.data, split, tallies[split]),
+        )
+
+    def _record(self, weights: Weights, scores: Scores, data: str) -> None:
+        if self.scorer.group.rank == 0:
+            keep_validation(self.folder.path, fingerprint(weights), scores, data)
 
 
 def _shown(score: float | None) -> str:

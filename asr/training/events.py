@@ -14,6 +14,7 @@ class Validation:
     improved: bool  # Whether these are the best weights so far.
     tallies: dict[str, Tally]
     in_mid_epoch: bool  # If not, `on_epoch_end` follows.
+    weights: str = ""  # Their fingerprint, on rank 0.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from asr.config import Config
-from asr.data.corpus.holdout import Holdout, Traces
+from asr.data.corpus.holdout import History
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.data.features.frontend import Stage
@@ -22,12 +22,13 @@ from asr.distributed.readiness import check_triton
 from asr.distributed.signals import Stopped, StopRequest
 from asr.evaluation.scoring import Scorer, check_loss_can_be_monitored, load_metrics
 from asr.reporting.trackers import open_trackers
-from asr.runs import checkpoints, holdout_file, provenance, training_text, trust
+from asr.runs import checkpoints, lineage, provenance, training_text, trust
 from asr.runs.progress import Progress
-from asr.runs.restore import Start, State, describe
+from asr.runs.restore import Start, State, describe, has_same_batches
 from asr.runs.run_folder import RunFolder
 from asr.runs.transfer import system_from
-from asr.support.files import as_json, writing
+from asr.support.errors import InputError
+from asr.support.files import writing
 from asr.support.imports import make_plugin
 from asr.support.log import log, log_to_file
 from asr.system import components
@@ -64,6 +65,7 @@ class TrainingOptions:
     mode: str = "new"
     last_epoch: int | None = None
     init_from: Path | None = None
+    config_path: Path | None = None  # The file that the config was read from.
     profile: tuple[int, int] | None = None
     use_cuda: bool = False
     command: str = ""
@@ -78,10 +80,10 @@ class TrainingJob(DataJob):
         self.folder, self.options = RunFolder(folder), options
         self._pieces: Preprocessor | None = None  # Pieces are learned once in a run's life.
         self._cache_key: object = None
-        self._holdout: Holdout | Traces | None = None
+        self._history = History()
 
     def open_data(self) -> Data:
-        data = components.open_data(self.config, self._pieces, self._holdout)
+        data = components.open_data(self.config, self._pieces, self._history)
         data.frontend.cache_key = self._cache_key or data.frontend.cache_key
         return data
 
@@ -124,7 +126,10 @@ class TrainingJob(DataJob):
         if continues and config.data.num_pieces and (path / "tokens.model").exists():
             self._pieces = Preprocessor.load(path)
             self._pieces.text_config = config.data.text
-        self._holdout = holdout_file.load(path) if continues else None
+        if continues:
+            self._history = lineage.load(path)
+        elif self.options.init_from:
+            self._history = lineage.inherited_from(self.options.init_from)
         if self.options.use_cuda:
             check_triton()
         load_metrics(config)
@@ -157,14 +162,20 @@ class TrainingJob(DataJob):
                 self.open_splits(data)
         self._cache_key = data.frontend.cache_key
         self._pieces = data.preprocessor if config.data.num_pieces else None
-        self._holdout = data.splits.holdout if data.splits else None
-        files = {"holdout.json": holdout_file.content(data), **data.preprocessor.files()}
+        self._history = self._history._replace(holdout=data.splits.holdout if data.splits else None)
+        files = lineage.files(data, training=not config.debug.overfit) | data.preprocessor.files()
         files |= training_text.files(config, data)
-        files["config.json"] = as_json(config.model_dump(), indent=2)
-        inputs = [Path(name) for name in (config.data.tokens, config.data.lexicon) if name]
+        files |= self.folder.config_file(config.model_dump(), self.options.config_path)
+        files = self._without_inputs(files)
+        may_replace = continues or self.options.mode == "overwrite"
+        if not may_replace and (foreign := self.folder.foreign_files(files)):
+            raise InputError(
+                f"{foreign[0]} exists, and the run writes a file of that name. Choose another "
+                "--checkpoint_path, or pass --overwrite to move it into set-aside."
+            )
 
         start.clear()
-        self.folder.write_description(files, inputs)
+        self.folder.write_description(files)
         if not continues:  # A restart must never find this run's checkpoint without the note.
             self.folder.note_launch(self.options.launch)
         self.checkpoint = start.commit()
@@ -173,6 +184,16 @@ class TrainingJob(DataJob):
         with writing(path):
             provenance.record(path, config, data, self.options.command)
         trust.remember(path, config)
+
+    def _without_inputs(self, files: dict[str, str | bytes]) -> dict[str, str | bytes]:
+        """Leave out each file whose place one of the run's own inputs has."""
+        data, folder = self.config.data, self.folder.path
+        inputs = (data.tokens, data.lexicon, self.config.decode.lm)
+        return {
+            name: content
+            for name, content in files.items()
+            if str((folder / name).resolve()) not in inputs
+        }
 
     def run(self, group: Group, stop: StopRequest) -> None:
         if group.rank == 0:
@@ -224,13 +245,13 @@ class TrainingJob(DataJob):
             updates = plan_updates(data, config, 0, group.rank, group.size)
             config = with_fitting_limit(config, system, updates, group, bool(pool))
 
-        if progress.position and state["batches"] != description["batches"]:
+        if progress.position and not has_same_batches(state, description):
             log.info("The data or its batches have changed, so the unfinished epoch starts again.")
             progress.start_epoch(progress.epoch)
         scorer = Scorer.for_training(config, data, group, stop)
-        best = Best(state["best_weights"], progress, scorer)
+        best = Best(state["best_weights"], progress, scorer, self.folder)
         if self._has_other_best:
-            best.weigh_against_files(self.folder)
+            best.weigh_against_files()
         system.load_state_dict(state["weights"])
 
         with group.watched(_WARM_UP_SECONDS):  # NCCL connects anew for each kind of collective.

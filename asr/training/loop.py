@@ -158,12 +158,14 @@ class Trainer:
         self._notify_and_agree("on_epoch_end", result)
 
     def _validate(self) -> Validation:
-        with self.optimizer.averaged(), self.strategy.unsharded():
-            tallies, scores = self.scorer.validate(self.system)
+        with self.optimizer.averaged():
+            weights = self.strategy.fingerprint()
+            with self.strategy.unsharded():
+                tallies, scores = self.scorer.validate(self.system)
         self.best.measure_under(self.scorer.conditions(tallies))
         improved = self.progress.note_validation(next(iter(scores.values())), self.config)
         in_mid_epoch = self.progress.position < self.updates_per_epoch
-        return Validation(scores, improved, tallies, in_mid_epoch)
+        return Validation(scores, improved, tallies, in_mid_epoch, weights)
 
     def _validation_is_due(self, ending_epoch: int = 0) -> bool:
         every, updates = self.config.evaluation, self.progress.updates

@@ -20,6 +20,7 @@ from asr.distributed.device import compute_dtype, copy_to_host
 from asr.distributed.graphs import Outside
 from asr.distributed.group import Group
 from asr.models.recurrent import keep_weights_in_place
+from asr.runs.weights import fingerprint
 from asr.system.system import Output, System
 from asr.training.parameters import Rule, apply_freezing
 
@@ -117,6 +118,10 @@ class Strategy:
     def weights(self) -> Tensors:
         """A copy of the whole state dict on rank 0's host. All ranks must call this."""
         return self.gather_parameters(self.system.state_dict())
+
+    def fingerprint(self) -> str:
+        """The weights' fingerprint, on rank 0. All ranks must call this."""
+        return fingerprint(self.system.state_dict()) if self.group.rank == 0 else ""
 
     def gather_parameters(self, local: Tensors) -> Tensors:
         """Likewise for tensors that are spread over the ranks as the parameters are."""
@@ -241,6 +246,9 @@ class ShardedStrategy(Strategy):
     def weights(self) -> Tensors:
         buffers = {k: v for k, v in self.system.state_dict().items() if k not in self._sharded}
         return super().gather_parameters(buffers) | self.gather_parameters(self.local_parameters())
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.weights())
 
     def gather_parameters(self, local: Tensors) -> Tensors:
         parts = self.group.gather(copy_to_host(local))

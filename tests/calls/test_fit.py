@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import numba
 import numpy as np
@@ -197,3 +198,22 @@ def test_a_jupyter_kernel_gives_the_commands_weights_and_lives_on(project):
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert_as_the_command(project, "".join(own["content"].get("text", "") for own in shown))
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_a_callers_own_way_of_setting_tf32_works_and_is_put_back(project, request, tf32):
+    matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    for owner, value in [(matmul, "tf32"), (convolution, "ieee")]:
+        request.addfinalizer(partial(setattr, owner, "fp32_precision", owner.fp32_precision))
+        owner.fp32_precision = value
+
+    class Looker(asr.Callback):
+        def on_start(self, trainer):
+            self.seen = {matmul.fp32_precision, convolution.fp32_precision}
+
+    overrides, looker = {"optim.max_steps": 1, "optim.tf32": tf32}, Looker()
+    asr.fit(
+        project.config, project.folder / "run", overrides, callbacks=[looker], disable_cuda=True
+    )
+    assert looker.seen == {"tf32" if tf32 else "ieee"}
+    assert (matmul.fp32_precision, convolution.fp32_precision) == ("tf32", "ieee")

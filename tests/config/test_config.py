@@ -102,3 +102,48 @@ def test_help_does_not_import_torch():
     assert "wordpieces" in subprocess.check_output(
         [sys.executable, "-c", script], cwd=ROOT, text=True
     )
+
+
+def test_a_number_in_quotes_is_read_where_a_number_is_wanted(tmp_path):
+    text = yaml.dump(RAW | {"seed": 3}).replace("0.02", "'2e-2'").replace(": 3", ': "3"')
+    (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
+    assert load_config(tmp_path / "a.yaml") == parse_config(RAW | {"seed": 3})
+    settings = ['data.splits={"train":["100"]}', 'data.augment.speeds=["0.9"]']
+    config = parse_config(RAW, [*settings, 'optim.max_seconds_per_rank="60"'])
+    assert (config.data.splits, config.data.augment.speeds) == ({"train": ["100"]}, [0.9])
+    assert config.optim.max_seconds_per_rank == 60
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("data:\n\xa0\xa0dataset: auto\n", r"line 2: it has a no-break space \(U\+00A0\)"),
+        ("seed:\xa03\n", "line 1: it has a no-break space"),
+        ('{"seed":\xa03}', "line 1: it has a no-break space"),
+        ("data: &a {x: *a}\n", "limit of 32 levels"),
+        ("data: " + "[" * 5000 + "]" * 5000, "limit of 32 levels"),
+        ("data: {2024-01-01: 3}\n", "the key 2024-01-01 is no name"),
+        (
+            "a0: &a0 [x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "100,000",
+        ),
+        (
+            "a0: &a0 {x: 1}\n"
+            + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(12)),
+            "100,000|key is required",  # A later PyYAML merges each key only once.
+        ),
+        ("#" * 2**21, "limit of 1,048,576 characters"),
+    ],
+    ids=range(9),
+)
+def test_a_config_that_cannot_be_meant_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=cause):
+        load_config(tmp_path / "a.yaml")
+
+
+def test_a_no_break_space_may_be_in_a_path_or_a_comment(tmp_path):
+    text = yaml.dump(RAW).replace("/corpus", "/my\xa0corpus  # 5\xa0h")
+    (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
+    assert load_config(tmp_path / "a.yaml").data.data_path == "/my\xa0corpus"

@@ -165,7 +165,7 @@ def test_faulty_audio_is_named_and_the_rest_is_labelled(make, talk):
 def test_stored_progress_of_version_1_is_read(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/progress-1", tmp_path / "made.json.progress")
     journal = Journal(tmp_path / "made.json")
-    with journal.opened("0123456789abcdef01234567", overwrite=False):
+    with journal.opened("0123456789abcdef01234567", {"weights": "any"}, overwrite=False):
         done, missing = journal.read(["89abcdef0123456789abcdef", "another"])
     assert missing is None and done.counts == {"wordless": 1.5}
     assert done.rows == [

@@ -5,7 +5,17 @@ import json
 import pytest
 
 import asr
-from tests.helpers import LARGE, save_ctc_model, save_encoder, texts_and_samples
+from asr.config import DecodeConfig
+from asr.runs.decoding import tuned
+from tests.helpers import (
+    LARGE,
+    read_json,
+    read_rows,
+    save_ctc_model,
+    save_encoder,
+    texts_and_samples,
+    write_rows,
+)
 
 transformers = pytest.importorskip("transformers")
 
@@ -92,3 +102,30 @@ def test_what_it_cannot_hold_is_refused(project, family, shape, keys, message):
     save_encoder(project.folder / "encoder", family, **shape)
     project.train(*train(project, **keys))
     assert message in export(project, status=2)
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"),
+    [
+        (str, "only lower case, and no punctuation"),
+        (lambda text: f"{text.capitalize()}.", "upper and lower case, and punctuation"),
+    ],
+)
+def test_the_card_says_what_the_corpus_has_and_the_export_holds_the_search(
+    project, style, expected
+):
+    corpus, run = project.own_corpus(), project.folder / "run"
+    rows = read_rows(corpus / "train.json")
+    write_rows(corpus / "train.json", [row | {"text": style(row["text"])} for row in rows])
+    save_encoder(project.folder / "encoder", initializer_range=0.3)
+    project.train(*train(project, frozen=True))
+    lm = project.folder / "words.arpa"
+    project.call("lm", "--checkpoint_path", run, "--output", lm)
+    tuned.save(run, DecodeConfig(lm_weight=0.4), lm)
+    project.call("evaluate", "--checkpoint_path", run)
+    export(project)
+    folder = run / "export-transformers"
+    card = (folder / "README.md").read_text(encoding="utf-8")
+    assert f"Its transcripts have {expected}." in card and "validation, tuned on this data" in card
+    decode = read_json(folder / "decode.json")["decode"]
+    assert decode["lm_weight"] == 0.4 and (folder / decode["lm"]).read_bytes() == lm.read_bytes()

@@ -19,6 +19,7 @@ from tests.helpers import (
     contents,
     read_rows,
     save_ctc_model,
+    write_corpus,
     write_text,
 )
 
@@ -202,10 +203,12 @@ def test_it_replaces_nothing_unasked_and_never_a_run_in_training_or_its_source(p
     save_ctc_model(source, TOKENS)
     project.train("optim.epochs=1")
     before = contents(project.folder)
-    assert "run in training" in convert(project, "--overwrite", status=2)
+    assert "a run that was trained" in convert(project, "--overwrite", status=2)
     project.call("convert", "--model", source, "--output", source, "--overwrite", status=2)
     assert contents(project.folder) == before
     shutil.rmtree(project.folder / "run/checkpoints")
+    assert "a run that was trained" in convert(project, "--overwrite", status=2)
+    (project.folder / "run/metrics.jsonl").unlink()
     assert "--overwrite" in convert(project, status=2)
     (source / "vocab.json").unlink()
     assert "vocab.json" in convert(project, "--overwrite", status=2)
@@ -237,3 +240,51 @@ def test_wav2vec2_base_gives_the_librarys_transcripts_of_real_speech(project, sh
     tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(name)
     wanted = [librarys_text(model, tokenizer, path) for path in paths]
     assert list(asr.Recognizer.load(run).transcribe_many(paths)) == wanted and all(wanted)
+
+
+@pytest.mark.parametrize("beyond", [[], ["<s>", "</s>"]])
+def test_an_mms_languages_tokens_are_its_own_and_its_head_has_its_weights_size(project, beyond):
+    from safetensors.torch import save_file
+
+    folder, theirs = project.folder / "model", ["|", *"ñakw", "<unk>", "<pad>"]
+    english = ["<pad>", "<unk>", "|", *"etao"]  # Its saved tokenizer adds <s> and </s> as 7 and 8.
+    model, _ = save_ctc_model(folder, english, **LARGE, adapter_attn_dim=4)
+    languages = {"eng": english, "quy": theirs}
+    nested = {code: {t: n for n, t in enumerate(tokens)} for code, tokens in languages.items()}
+    vocabulary = write_text(folder / "vocab.json", json.dumps(nested))
+    transformers.Wav2Vec2CTCTokenizer(str(vocabulary), target_lang="eng").save_pretrained(folder)
+    adapter = {k: v for k, v in model.state_dict().items() if "adapter" in k}
+    bias = torch.arange(7.0 + len(beyond))
+    head = {"lm_head.weight": torch.randn(len(bias), 16), "lm_head.bias": bias}
+    save_file(adapter | head, folder / "adapter.quy.safetensors")
+    convert(project, "--language", "quy")
+    assert Preprocessor.load(project.folder / "run").tokens == ["▁", *"ñakw", "<unk>", *beyond]
+    assert project.weights()["model.linear.bias"].tolist() == [*range(6), *bias[7:].tolist(), 6]
+
+
+def test_a_head_of_phones_writes_them_apart_and_learns_more(project):
+    folder, phones = (
+        project.folder / "model",
+        ["<pad>", "<s>", "</s>", "<unk>", "ab", "tʃ", "ba", "a"],
+    )
+    model, _ = save_ctc_model(folder, phones)
+    for name in ("tokenizer_config.json", "added_tokens.json"):
+        (folder / name).unlink(missing_ok=True)
+    kind = transformers.Wav2Vec2PhonemeCTCTokenizer
+    settings = {"tokenizer_class": kind.__name__, "do_phonemize": False}
+    write_text(folder / "tokenizer_config.json", json.dumps(settings))
+    corpus = write_corpus(project.folder / "corpus", words=["ab", "ba", "a", "cab"])
+    convert(project, f"data.data_path={corpus}")
+    with torch.no_grad():
+        paths = [librarys_logits(model, corpus / f"test{n}.wav").argmax(-1) for n in range(4)]
+    wanted = [" ".join(phones[n] for n in path.unique_consecutive() if n) for path in paths]
+    rows = project.evaluate("--split", "test")[1]
+    assert [row["hypothesis"] for row in rows] == wanted and " " in "".join(wanted)
+    assert [row["reference"] for row in rows] == [
+        r["text"] for r in read_rows(corpus / "test.json")
+    ]
+
+    project.config = project.folder / "run/config.json"
+    project.train("--init_from", project.folder / "run", run="tuned")
+    tuned = Preprocessor.load(project.folder / "tuned")
+    assert tuned.spell("tʃ cab ab") == ["▁tʃ", "▁cab", "▁ab"] and tuned.num_tokens == 8

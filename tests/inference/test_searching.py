@@ -125,7 +125,8 @@ def test_a_gain_on_one_utterance_is_chance_and_moves_no_weight(project, run, lea
     flags = [*misheard, *make_lm(project, run, text * 20)]
     given, tuned = (project.evaluate(*flags, *more)[0] for more in ([], ["--tune"]))
     found = read_json(project.folder / "scored/tuning.json")
-    assert tuned == given and found["trials"][found["chosen"]]["wer"] == given["wer"]
+    assert tuned == given | {"tuned_on_this_data": True}
+    assert found["trials"][found["chosen"]]["wer"] == given["wer"]
     assert found["trials"][0]["wer"] < given["wer"]
 
 

@@ -12,7 +12,8 @@ import torch
 
 import asr
 from asr.data import audio
-from tests.helpers import read_rows, texts_and_samples, with_pauses
+from asr.support.errors import InputError
+from tests.helpers import read_rows, texts_and_samples, with_pauses, write_text
 
 
 @pytest.mark.parametrize("beam", [[], ["--beam"]])
@@ -192,3 +193,31 @@ def test_evaluation_searches_tunes_and_analyses_alike_on_two_ranks(project, corp
     assert "95%" in project.call(
         "evaluate", "--checkpoint_path", run, "--beam", "--override", "decode.lm_order=2"
     )
+
+
+def test_one_string_is_one_item(learned):
+    path = learned[1] / "test0.wav"
+    recognizer = asr.Recognizer.load(learned[0], overrides="decode.nbest=2", beam=True)
+    expected = recognizer.transcribe(path)
+    for one in (str(path), path, soundfile.read(path, dtype="float32")[0]):
+        assert list(recognizer.transcribe_many(one)) == [expected]
+    assert len(expected.nbest) == 2
+
+
+@pytest.mark.parametrize("rate", [1, 2_000_000_011])
+def test_a_sample_rate_past_the_limits_is_refused(project, learned, rate):
+    soundfile.write(path := project.folder / "odd.wav", np.zeros(100), rate)
+    output = project.call("transcribe", "--checkpoint_path", learned[0], path, status=2)
+    assert f"{rate:,} Hz, and the limits are 1,000 and 1,000,000" in output
+    with pytest.raises(InputError, match="the limits are"):
+        asr.Recognizer.load(learned[0]).transcribe(np.zeros(100), rate)
+
+
+def test_a_text_or_hotwords_past_the_limits_are_refused(project, learned):
+    flags = ["--checkpoint_path", learned[0], learned[1] / "test0.wav"]
+    path = write_text(project.folder / "text.txt", ("ab " * 1000 + "\n") * 6000)
+    output = project.call("segment", *flags, "--text", path, "--output", f"{path}.json", status=2)
+    assert "limit of 16,777,216 characters" in output
+    assert "limit of 4,194,304" in project.call("transcribe", *flags, "--hotwords", path, status=2)
+    write_text(path, '{"id": "a", "hotwords": ' + "[" * 10**5 + "]" * 10**5 + "}")
+    assert "line 1: write it as" in project.call("transcribe", *flags, "--hotwords", path, status=2)

@@ -9,7 +9,9 @@ import sentencepiece
 from asr.config import TextConfig
 from asr.support.errors import InputError
 from asr.text import Preprocessor, normalise
+from asr.text.fitting import TextFitter
 from asr.text.scripts import has_words, split_units
+from asr.text.tokens import TokenTable
 from tests.helpers import read_rows, write_rows, write_text
 
 CLEAN = {"fold_case": True, "remove_punctuation": True}
@@ -49,8 +51,9 @@ def with_texts(tmp_path, corpus, open_data):
         rows = [
             {"audio": str(corpus / f"train{n}.wav"), "text": text} for n, text in enumerate(texts)
         ]
-        for split in ("train", "validation"):
-            write_rows(tmp_path / f"{split}.json", rows)
+        write_rows(tmp_path / "train.json", rows)
+        others = [row | {"audio": str(corpus / "test0.wav")} for row in rows]
+        write_rows(tmp_path / "validation.json", others)
         return open_data(tmp_path, "manifest", **settings)
 
     return with_texts
@@ -182,3 +185,13 @@ def test_a_unit_is_a_character_with_its_marks(units):
 def test_text_has_words_unless_its_script_leaves_them_unmarked():
     assert has_words(["今天 天气 很 好"]) and has_words(["we say 你好 here"]) and has_words([""])
     assert not has_words(["今天天气很好", "好"]) and not has_words(["วันนี้อากาศดี ฉันไปตลาด"])
+
+
+@pytest.mark.parametrize(("trained", "other"), ["'’", "’'", "'ʼ"])
+def test_an_apostrophe_is_scored_in_the_form_that_the_run_writes(trained, other):
+    preprocessor = Preprocessor(TokenTable([*"▁ints", trained]), [])
+    assert preprocessor.reference(f"isn{other}t") == f"isn{trained}t"
+    assert preprocessor.unknown(f"isn{other}t") == []
+    assert TextFitter(preprocessor).fit(f"isn{other}t") == f"isn{trained}t"
+    both = Preprocessor(TokenTable([*"▁ints", trained, other]), [])
+    assert both.reference(f"isn{other}t") == f"isn{other}t"

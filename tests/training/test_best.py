@@ -147,11 +147,14 @@ def test_files_of_the_users_in_a_run_folder_are_left_alone_or_kept(project):
     write_text(run / "metrics.jsonl", "Notes\n")
     project.config = write_text(run / "config.json", project.config.read_text(encoding="utf-8"))
     before = {path.name: content for path, content in contents(run).items()}
-    project.train(f"data.tokens={run}/tokens.txt", f"data.lexicon={run}/lexicon.txt")
-    project.train("--restore", "optim.epochs=3")
+    spelling = [f"data.tokens={run}/tokens.txt", f"data.lexicon={run}/lexicon.txt"]
+    project.train(*spelling)
+    project.train(*spelling, "--restore", "optim.epochs=3")
     kept = {path.name: content for path, content in contents(run / "set-aside").items()}
-    left = {name: (run / name).read_bytes() for name in ("tokens.txt", "lexicon.txt")}
-    assert kept | left == before and len(contents(run / "set-aside")) == 2
+    left = {
+        name: (run / name).read_bytes() for name in ("tokens.txt", "lexicon.txt", "config.json")
+    }
+    assert kept | left == before and list(kept) == ["metrics.jsonl"]
     assert project.evaluate()[0]["utterances"] == 5
 
 

@@ -16,18 +16,21 @@ from numpy import ndarray
 from asr.data.audio.ffmpeg import open_with_ffmpeg
 from asr.data.audio.headers import (
     ends_inside_a_page,
+    goes_on_after_its_end,
+    ogg_tail,
     promised_size,
     sphere_fields,
     unfinished_size_at,
 )
 from asr.data.audio.mixing import Mixer, to_mono
 from asr.data.audio.parquet import read_cell
-from asr.data.audio.resampling import resample
+from asr.data.audio.resampling import check_rate, resample
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
 
 SUFFIXES = frozenset(
-    ".wav .flac .mp3 .ogg .oga .opus .sph .wv1 .wv2 .m4a .mp4 .aac .webm .aif .aiff".split()  # noqa: SIM905
+    ".wav .flac .mp3 .ogg .oga .opus .sph .wv1 .wv2 .m4a .mp4 .aac .webm .aif .aiff .aifc "  # noqa: SIM905
+    ".au .caf .w64 .wv .wma .amr .m4b .3gp .mka .mkv .mov".split()
 )
 # Segment times are rounded, and MP3 headers overstate by a frame or two.
 TOLERANCE_SECONDS = 0.1
@@ -122,6 +125,22 @@ def stream(
         yield blocks(), rate
 
 
+def excerpts(audio: Audio, count: int, length: int) -> tuple[int, list[ndarray]]:
+    """The span's length in samples, and `count` evenly spaced excerpts with the channels averaged.
+
+    There are no excerpts where they would cost a whole decoding.
+    """
+    if audio.kind == "command":
+        return 0, []
+    with _opened(audio) as decoder:
+        (start, total), found = _span(audio, decoder), []
+        for number in range(1, count + 1) if isinstance(decoder, _SoundFile) else ():
+            decoder.seek(start + (at := total * number // (count + 1)))
+            block = decoder.read(min(length, total - at), dtype="float32", always_2d=True)
+            found.append(_chosen_channels(audio, block).mean(1))
+    return total, found
+
+
 def _check_complete(audio: Audio, decoded: int, expected: int, rate: int) -> None:
     if decoded < expected - TOLERANCE_SECONDS * rate or not decoded:
         raise _truncated(audio, f"{decoded / rate:.2f} s of {expected / rate:.2f} s decode")
@@ -166,8 +185,10 @@ def _span(audio: Audio, decoder: AudioDecoder) -> tuple[int, int]:
     start = round(audio.offset_seconds * rate)
     available = decoder.frames - start
     count = available if audio.duration_seconds is None else round(audio.duration_seconds * rate)
-    if audio.kind == "head" and count > available - TOLERANCE_SECONDS * rate:
-        count = available
+    if audio.kind == "head":  # A duration in whole seconds may have been rounded down.
+        is_whole_seconds = (audio.duration_seconds or 0) % 1 == 0
+        if count > available - (1 if is_whole_seconds else TOLERANCE_SECONDS) * rate:
+            count = available
     if start < 0 or min(count, available) <= 0 or count > available + OVERSHOOT_SECONDS * rate:
         raise AudioError(
             f"the segment {start / rate:.2f}-{(start + count) / rate:.2f} s lies outside {name}, "
@@ -184,6 +205,7 @@ def _opened(audio: Audio, content: bytes | None = None) -> Iterator[AudioDecoder
             _raw(audio) if content is None else io.BytesIO(content) as file,
             contextlib.closing(_decoder(audio, file)) as decoder,
         ):
+            _check_rate(audio, decoder.samplerate)
             yield decoder
     except FileNotFoundError:
         raise AudioError(
@@ -200,6 +222,13 @@ def _opened(audio: Audio, content: bytes | None = None) -> Iterator[AudioDecoder
         if getattr(error, "errno", None) not in (None, errno.EISDIR, errno.EINVAL):
             raise _absent(audio, str(reason)) from None
         raise AudioError(f"{audio.source} cannot be read: {reason}. Replace it.") from None
+
+
+def _check_rate(audio: Audio, rate: int) -> None:
+    try:
+        check_rate(rate, f"The sample rate of {audio.source}")
+    except InputError as error:
+        raise AudioError(str(error)) from None
 
 
 def _raw(audio: Audio) -> IO[bytes]:
@@ -228,9 +257,12 @@ def _raw(audio: Audio) -> IO[bytes]:
 def _decoder(audio: Audio, file: IO[bytes]) -> AudioDecoder:
     header = file.read(4096)
     size = file.seek(0, os.SEEK_END)
-    if header.startswith(b"OggS") and ends_inside_a_page(file, size):
+    tail = ogg_tail(file, size) if header.startswith(b"OggS") else b""
+    if tail and ends_inside_a_page(tail):
         raise _truncated(audio, "its last Ogg page is incomplete")
     file.seek(0)
+    if tail and goes_on_after_its_end(header, tail):  # libsndfile would stop there.
+        return open_with_ffmpeg(file, audio.source, {})
     if not header:
         raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
     if audio.kind != "command" and (promised := promised_size(header)) > size + 1:

@@ -23,6 +23,7 @@ _SIGNATURES = (
     b"#!AMR",
     b"wvpk",
     b"ID3",
+    b"OggS",
 )
 _MU_LAW_TYPE, _LINEAR_TYPE = 0b0100_1_1000, 0b0100_1_0101  # In a shorten stream's header.
 # A decoder needs some packets before the first sample that is wanted.

@@ -7,6 +7,7 @@ from typing import IO
 # A program that writes to a pipe cannot go back, and states this or more.
 UNKNOWN_SIZE = 0x7FFF0000
 _MOST_PADDING = 4096  # Bytes after the samples.
+_OGG_PAGE, _END_OF_STREAM = b"OggS\0", 4
 
 
 def promised_size(header: bytes) -> int:
@@ -50,12 +51,27 @@ def _data_chunk(header: bytes) -> tuple[int, int] | None:
     return None
 
 
-def ends_inside_a_page(file: IO[bytes], size: int) -> bool:
-    """Ogg states no total length, but each page, of 64 kB at most, states its own."""
-    file.seek(max(size - 2**16, 0))
-    tail = file.read()
-    page = tail[tail.rfind(b"OggS\0") :]
+def ogg_tail(file: IO[bytes], size: int) -> bytes:
+    """Enough of the file's end to hold its last two pages, each of 64 kB at most."""
+    file.seek(max(size - 2**17, 0))
+    return file.read()
+
+
+def ends_inside_a_page(tail: bytes) -> bool:
+    """Ogg states no total length, but each page states its own."""
+    page = tail[tail.rfind(_OGG_PAGE) :]
     return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
+def goes_on_after_its_end(header: bytes, tail: bytes) -> bool:
+    """Whether pages follow one that ends the first stream.
+
+    Some phones mark several last pages as the end, and files that were joined are several streams.
+    """
+    last = tail.rfind(_OGG_PAGE)
+    before = tail.rfind(_OGG_PAGE, 0, last)
+    is_other_stream = tail[last + 14 : last + 18] != header[14:18]
+    return is_other_stream or (before >= 0 and bool(tail[before + 5] & _END_OF_STREAM))
 
 
 def sphere_fields(header: bytes) -> dict[str, str]:

@@ -10,6 +10,7 @@ import soundfile
 from numpy import ndarray
 
 from asr.data.audio.headers import UNKNOWN_SIZE
+from asr.data.audio.resampling import check_rate
 from asr.support.errors import InputError
 from asr.support.log import log
 
@@ -42,6 +43,7 @@ def read_pipe(pipe: io.BufferedIOBase, raw_rate: int) -> tuple[Iterator[ndarray]
         layout, start = _read_header(pipe), b""
     else:
         layout = _Layout(raw_rate)
+    check_rate(layout.sample_rate, "The sample rate of standard input")
     return _blocks(pipe, layout, start), layout.sample_rate
 
 

@@ -6,6 +6,19 @@ import numpy as np
 import soxr
 from numpy import ndarray
 
+from asr.support.errors import InputError
+
+# Beyond these, a small file would resample to hours of audio, or need a filter of gigabytes.
+LOWEST_RATE, HIGHEST_RATE = 1000, 1_000_000
+
+
+def check_rate(rate: float, name: str) -> None:
+    if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        raise InputError(
+            f"{name} is {rate:,} Hz, and the limits are {LOWEST_RATE:,} and {HIGHEST_RATE:,}. "
+            "Correct it to the samples a second, such as 16000."
+        )
+
 
 def resample(samples: ndarray, rate: int, new_rate: int) -> ndarray:
     """Resample mono audio. Audio that has a sample keeps at least one."""

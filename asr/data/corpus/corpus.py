@@ -30,9 +30,12 @@ class Corpus:
         return self._starts[-1] if self.selection is None else len(self.selection)
 
     def __getitem__(self, position: int) -> Utterance:
-        position = int(position if self.selection is None else self.selection[position])
-        part = bisect.bisect_right(self._starts, position) - 1
-        return self.indexes[part][position - self._starts[part]]
+        index, place = self._find(position)
+        return index[place]
+
+    def identity_of(self, position: int) -> np.void:
+        index, place = self._find(position)
+        return index.identities[place]
 
     def __iter__(self) -> Iterator[Utterance]:
         return (self[position] for position in range(len(self)))
@@ -74,6 +77,10 @@ class Corpus:
         return self._column([index.keys for index in self.indexes])
 
     @property
+    def names(self) -> ndarray:
+        return self._column([index.names for index in self.indexes])
+
+    @property
     def identities(self) -> ndarray:
         return self._column([index.identities for index in self.indexes])
 
@@ -109,6 +116,16 @@ class Corpus:
         counts = (collections.Counter(index.characters) for index in self.indexes)
         return sum(counts, collections.Counter())
 
+    def tags(self) -> collections.Counter[str]:
+        """Count the tags of these utterances' texts as they were written."""
+        by_position = {
+            start + position: tags
+            for start, index in zip(self._starts, self.indexes)
+            for position, tags in index.tags().items()
+        }
+        chosen = self.positions[np.isin(self.positions, list(by_position))].tolist()
+        return collections.Counter(tag for position in chosen for tag in by_position[position])
+
     @property
     def findings(self) -> list[Finding]:
         return list(dict.fromkeys(finding for index in self.indexes for finding in index.findings))
@@ -118,6 +135,11 @@ class Corpus:
         """Changes with the texts, lengths and selection, and not with where the corpus lies."""
         chosen = None if self.selection is None else [len(self), int(self.selection.sum())]
         return digest([i.meta["fingerprint"] for i in self.indexes], self.index_weights, chosen)
+
+    def _find(self, position: int) -> tuple[Index, int]:
+        position = int(position if self.selection is None else self.selection[position])
+        part = bisect.bisect_right(self._starts, position) - 1
+        return self.indexes[part], position - self._starts[part]
 
     def _column(self, parts: list[ndarray]) -> ndarray:
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)

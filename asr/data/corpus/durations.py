@@ -1,7 +1,6 @@
 """The length of each utterance in an index: the stated one, if the audio bears it out."""
 
 import math
-import os
 import time
 from pathlib import Path
 
@@ -21,7 +20,7 @@ _FAULTY_SHARE = 0.002
 _LONGEST_BELIEVED_SECONDS = 4 * 3600  # A longer stated length is checked against its audio.
 
 
-def measure(records: Records, stated: ndarray, source: Source) -> ndarray:
+def measure(records: Records, stated: ndarray, is_unreadable: ndarray, source: Source) -> ndarray:
     """Each utterance's length, from its audio's header wherever the stated one is in doubt."""
     seconds = stated.copy()
     done = np.zeros(len(records), bool)
@@ -63,7 +62,7 @@ def measure(records: Records, stated: ndarray, source: Source) -> ndarray:
     elif np.isnan(seconds[sample]).sum() > _FAULTY_SHARE * sample.sum():
         probe_all(~done)  # Or training would meet so many that it took them for an outage.
     plausible = (stated > 0) & (stated <= _LONGEST_BELIEVED_SECONDS)
-    probe_all(~plausible | _absent(records, ~done))
+    probe_all(~plausible | is_unreadable)
     if cut:
         source.note(
             f"{len(cut):,} of the {done.sum():,} files checked are longer than their duration, "
@@ -78,11 +77,3 @@ def _may_pass(result: float | audio.AudioError) -> bool:
     return (
         isinstance(result, audio.AudioError) and result.is_absent and result.kind != "missing audio"
     )
-
-
-def _absent(records: Records, chosen: ndarray) -> ndarray:
-    absent = np.zeros_like(chosen)
-    for position, path in enumerate(records.files() if chosen.any() else ()):
-        if path and not os.access(path, os.R_OK):
-            absent[position] = True
-    return absent & chosen

@@ -1,6 +1,9 @@
-"""All the subsets of a corpus as one, for scoring a corpus whose splits are not known."""
+"""All that a corpus's folder holds: its subsets as one, and the recordings that are in none."""
 
-import re
+import contextlib
+import functools
+import itertools
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -8,10 +11,12 @@ from asr.data import audio
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.index import Index
 from asr.data.readers.source import MissingSplit
+from asr.data.readers.split_names import split_named_in
 from asr.support.errors import InputError
+from asr.support.folders import files_below
 
 _USUAL = ("train", "validation", "test")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test|eval)(?![a-z])")
+_MOST_FILES = 2_000_000  # That are looked at. A list may lie at the top of a whole file server.
 
 
 def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Corpus, list[str]]:
@@ -39,7 +44,7 @@ def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Co
     entries = [path for path in entries if path.suffix.lower() not in {*audio.SUFFIXES, ".txt"}]
     indexes = found(["train"] if root.is_file() else _USUAL)
     others = dict.fromkeys(path.name.partition(".")[0] for path in entries)
-    names = [name for name in others if not indexes or _SPLIT_WORD.search(name)]
+    names = [name for name in others if not indexes or split_named_in(name)]
     indexes += found([name for name in names if name not in _USUAL])
     if not indexes:
         raise InputError(f"{root} holds no utterances. Give the folder of lists, or one list.")
@@ -50,3 +55,26 @@ def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Co
     # A split may come twice, as dev does beside validation.
     distinct = {(len(index), index[0].origin if len(index) else ""): index for index in indexes}
     return Corpus(list(distinct.values())), unread
+
+
+def unlisted_recordings(folder: str, indexes: Iterable[Index]) -> list[str]:
+    """The audio files below a folder that these indexes neither hold nor name as faulty."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def key_of(path: str) -> int:
+        parent, _, name = path.rpartition("/")
+        return hash((real_folder(parent), name))
+
+    listed: set[int] = set()
+    for index in indexes:
+        listed.update(key_of(finding.origin) for finding in index.findings)
+        for source, kind, _ in index.recordings():
+            if kind == "command":  # There is no telling which files it reads.
+                return []
+            listed.add(key_of(source))
+    unlisted = []
+    with contextlib.suppress(OSError):
+        for path in itertools.islice(files_below(folder), _MOST_FILES):
+            if path[path.rfind(".") :].lower() in audio.SUFFIXES and key_of(path) not in listed:
+                unlisted.append(path.removeprefix(f"{folder}/"))
+    return unlisted

@@ -1,43 +1,79 @@
-"""The list of `data.exclude`: an utterance's id on each line, or JSON lines that have one."""
+"""The list of `data.exclude`. Each line names an utterance by its identity or by its id."""
 
 import contextlib
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from asr.data.corpus import identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.index import key_of
 from asr.support.errors import InputError
 from asr.support.files import read_lines
 
 
-def read_ids(path: Path) -> list[str]:
-    ids = []
-    for number, line in read_lines(path):
-        entry = line.strip()
-        if re.match(r'\{\s*"', entry):
-            entry = ""
-            with contextlib.suppress(ValueError, KeyError):
-                entry = str(json.loads(line)["id"])
-            if not entry:
-                raise InputError(
-                    f'{path}, line {number}: not JSON with an "id". Write an utterance\'s id there.'
-                )
-        ids.append(entry)
-    return list(dict.fromkeys(ids))
+class _Entry(NamedTuple):
+    id: str
+    identity: str  # If it has one, the id is only for people to read.
+    origin: str
 
 
-def find(corpus: Corpus, ids: list[str]) -> tuple[ndarray, list[str]]:
-    """A mask of the utterances with these ids, and the ids that none has."""
+def as_line(corpus: Corpus, position: int) -> str:
+    """The line that leaves this utterance out."""
+    written = identity.as_text(corpus.identity_of(position))
+    return f"{' '.join(corpus[position].id.split())}\t{written}\n"
+
+
+def find(corpus: Corpus, path: Path) -> tuple[ndarray, list[str]]:
+    """A mask of the utterances that the list names, and the names that no utterance has."""
+    entries = [_entry(line, f"{path}, line {number}") for number, line in read_lines(path)]
+    by_audio = [entry for entry in entries if entry.identity]
+    listed, identities = identity.from_texts(e.identity for e in by_audio), corpus.identities
+    mask = identity.are_among(identities, listed)
+    is_found = identity.are_among(listed, identities[mask])
+    unknown = [entry.id or entry.identity for entry, found in zip(by_audio, is_found) if not found]
+
+    by_id = {entry.id: entry for entry in entries if not entry.identity}
+    for name, positions in _positions_of(corpus, list(by_id)).items():
+        if not positions:
+            unknown.append(name)
+            continue
+        is_first = identity.are_among(identities[positions], identities[positions[:1]])
+        if not is_first.all():
+            first, other = (corpus[positions[n]].origin for n in (0, is_first.argmin()))
+            raise InputError(
+                f"{by_id[name].origin}: {name} is the id of both {first} and {other}, which have "
+                "different audio. Take the line that asr.audit writes for the one that you mean, "
+                "or give the two different ids."
+            )
+        mask[positions] = True
+    return mask, unknown
+
+
+def _entry(line: str, origin: str) -> _Entry:
+    if re.match(r'\s*\{\s*"', line):
+        with contextlib.suppress(ValueError, RecursionError):
+            row = json.loads(line)
+            name, written = str(row.get("id", "")), str(row.get("identity", ""))
+            if identity.is_identity(written) if written else name:
+                return _Entry(name, written, origin)
+        raise InputError(
+            f'{origin}: not JSON with an "id" or a whole "identity". Write the utterance\'s id.'
+        )
+    *before, last = line.rsplit(maxsplit=1)
+    if identity.is_identity(last):
+        return _Entry("".join(before).strip(), last, origin)
+    return _Entry(line.strip(), "", origin)
+
+
+def _positions_of(corpus: Corpus, ids: list[str]) -> dict[str, list[int]]:
     # A key hashes the id without the number that tells files of one name apart.
-    forms = {form for name in ids for form in (name, name.rpartition("-")[0])}
-    keys = list(map(key_of, forms))
-    wanted, found, mask = set(ids), set(), np.isin(corpus.keys, keys)
-    for position in mask.nonzero()[0].tolist():
-        name = corpus[position].id
-        mask[position] = name in wanted
-        found.add(name)
-    return mask, [name for name in ids if name not in found]
+    keys = [key_of(form) for name in ids for form in (name, name.rpartition("-")[0])]
+    found: dict[str, list[int]] = {name: [] for name in ids}
+    for position in np.isin(corpus.keys, keys).nonzero()[0].tolist():
+        found.get(corpus[position].id, []).append(position)
+    return found

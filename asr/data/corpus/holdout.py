@@ -1,7 +1,7 @@
 """Choose the utterances to validate on. The seed has no say, so that all runs compare.
 
 A corpus is parted into groups: its speakers where all are known, else its utterances. A run keeps
-the groups that it first held out, so nothing that it has trained on can enter its validation set.
+the groups that it first held out, and chooses none that its starting weights have trained on.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from asr.data.corpus import identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.hashing import scramble
 from asr.support.errors import InputError
@@ -28,8 +29,10 @@ class Holdout:
     fold: tuple[int, int] | None = None  # Which, of how many.
 
     @classmethod
-    def of(cls, corpus: Corpus, held: ndarray, fold: tuple[int, int] | None = None) -> "Holdout":
-        unit = _unit_of(corpus)
+    def of(
+        cls, corpus: Corpus, held: ndarray, fold: tuple[int, int] | None = None, unit: str = ""
+    ) -> "Holdout":
+        unit = unit or _unit_of(corpus)
         return cls(unit, tuple(np.unique(_hashes(corpus, unit)[held]).tolist()), fold)
 
     def mask(self, corpus: Corpus) -> ndarray:
@@ -41,6 +44,13 @@ class Traces(NamedTuple):
 
     ids: frozenset[str]  # Of some of the utterances.
     size: int  # Of all of them, or 0 if it never validated.
+
+
+class History(NamedTuple):
+    """What a run's past decides about its splits."""
+
+    holdout: Holdout | Traces | None = None  # None before its first start.
+    trained: ndarray = identity.NONE  # The identities of all that its weights have trained on.
 
 
 def share(corpus: Corpus, wanted_share: float) -> ndarray:
@@ -61,6 +71,26 @@ def share(corpus: Corpus, wanted_share: float) -> ndarray:
     is_chosen &= seconds[order].cumsum() <= most
     is_chosen[0], is_chosen[-1] = True, False
     return np.isin(group, order[is_chosen])
+
+
+def untrained(corpus: Corpus, usual: ndarray, is_trained: ndarray) -> Holdout:
+    """As much audio as the `usual` choice has, or as near as the groups without trained audio give.
+
+    The groups of that choice come first. If every speaker has trained audio, utterances are taken.
+    """
+    for unit in dict.fromkeys([_unit_of(corpus), "utterance"]):
+        hashes, group = np.unique(_hashes(corpus, unit), return_inverse=True)
+        seconds = np.bincount(group, np.nan_to_num(corpus.seconds), len(hashes))
+        order = ((seconds > 0) & (np.bincount(group, is_trained) == 0)).nonzero()[0]
+        if len(order):
+            order = order[(np.bincount(group, usual)[order] == 0).argsort(kind="stable")]
+            before = seconds[order].cumsum() - seconds[order]
+            chosen = order[before < np.nansum(corpus.seconds[usual])]
+            return Holdout.of(corpus, np.isin(group, chosen), unit=unit)
+    raise InputError(
+        "The weights that this run starts from have trained on all of its corpus, so nothing can "
+        "be held out. Add a validation split of other speech, or set data.train_on_validation."
+    )
 
 
 def fold(corpus: Corpus, number: int, count: int) -> ndarray:
@@ -101,7 +131,7 @@ def _unit_of(corpus: Corpus) -> str:
 
 
 def _hashes(corpus: Corpus, unit: str | None) -> ndarray:
-    return scramble(corpus.speakers) if unit == "speaker" else corpus.identities
+    return scramble(corpus.speakers) if unit == "speaker" else corpus.names
 
 
 def _shuffled_groups(corpus: Corpus) -> tuple[ndarray, ndarray, ndarray]:

@@ -5,10 +5,13 @@ offsets.npy   where each record starts, and where the last one ends
 seconds.npy   each utterance's length; NaN if its audio is unusable
 flags.npy     whether its id was made from a file name that others share
 keys.npy      a hash of its id
-identities.npy  a hash that stays the same when the list is reordered, or the corpus moved
+names.npy     a hash of its name that stays the same when the list is reordered, or the corpus moved
+identities.npy  its recording, span and channel
 speakers.npy  a hash of its speaker, or 0
 shards.npy    a hash of the archive that holds its audio, or 0
 labelled.npy  whether a model wrote its text
+marked.npy    what its list's split column says, as a place in the `splits` of index.json
+tags.json     the tags of each text that has any, as it was written
 index.json    the version, what it was built from, the alphabet and the findings
 """
 
@@ -22,10 +25,11 @@ from typing import Any
 
 import numpy as np
 
+from asr.data.readers.split_names import split_named_in
 from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.errors import Finding
 
-VERSION = 3
+VERSION = 4
 
 
 def key_of(identifier: str) -> int:
@@ -33,9 +37,8 @@ def key_of(identifier: str) -> int:
 
 
 def pack_record(utterance: Utterance) -> bytes:
-    identifier, (source, offset, duration, channel, kind, place), text, speaker, _, origin = (
-        utterance
-    )
+    identifier, where, text, speaker, _, origin, *_ = utterance
+    source, offset, duration, channel, kind, place = where
     return (
         f"{identifier}\0{source}\0{offset}\0{duration}\0{channel}\0{kind}\0{place}\0"
         f"{text}\0{speaker}\0{origin}"
@@ -72,22 +75,23 @@ class Records:
     def __iter__(self) -> Iterator[Utterance]:
         return (self[position] for position in range(len(self)))
 
-    def files(self) -> Iterator[bytes]:
-        """Each utterance's audio file, or nothing for a command; faster than unpacking them."""
-        for first in range(0, len(self), 10_000):
-            offsets = self.offsets[first : first + 10_001].tolist()
+    def recordings(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[str, str, str]]:
+        """The source, kind and place of these utterances' audio; faster than unpacking them."""
+        stop = len(self) if stop is None else min(stop, len(self))
+        for at in range(first, stop, 10_000):
+            offsets = self.offsets[at : min(at + 10_000, stop) + 1].tolist()
             for start, end in itertools.pairwise(offsets):
-                fields = self._bytes[start:end].split(b"\0", 6)
-                yield b"" if fields[5] == b"command" else fields[1]
+                fields = self._bytes[start:end].decode(errors="surrogatepass").split("\0", 7)
+                yield fields[1], fields[5], fields[6]
 
 
 class Index(Records):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.folder = folder
-        self.seconds, self._flags, self.keys, self.speakers, self.shards = (
+        self.seconds, self._flags, self.keys, self.names, self.speakers, self.shards = (
             np.load(folder / f"{name}.npy", mmap_mode="r")
-            for name in ("seconds", "flags", "keys", "speakers", "shards")
+            for name in ("seconds", "flags", "keys", "names", "speakers", "shards")
         )
         self.identities = np.load(folder / "identities.npy", mmap_mode="r")
         self.model_labelled = np.load(folder / "labelled.npy", mmap_mode="r")
@@ -101,6 +105,24 @@ class Index(Records):
             utterance = ModelLabelled(*utterance)
         suffix = f"-{position + 1}" if self._flags[position] else ""
         return utterance._replace(id=utterance.id + suffix, seconds=float(self.seconds[position]))
+
+    def marked_for(self, name: str) -> np.ndarray | None:
+        """A mask of the rows that the split column gives to this subset, or None without one.
+
+        A column counts if it names a usual split, and not the same one in every row.
+        """
+        cells: list[str] = self.meta["splits"]
+        splits = [split_named_in(cell) for cell in cells]
+        if not any(splits) or len(set(splits)) < 2:
+            return None
+        if "train" not in splits:  # Only the other splits' rows are marked.
+            splits = [split or "train" for split in splits]
+        wanted = [number for number, names in enumerate(zip(cells, splits)) if name in names]
+        return np.isin(np.load(self.folder / "marked.npy"), wanted)
+
+    def tags(self) -> dict[int, list[str]]:
+        """The tags of each text that has any, by its position."""
+        return dict(json.loads((self.folder / "tags.json").read_bytes()))
 
     def __reduce__(self) -> tuple[type["Index"], tuple[Path]]:
         return Index, (self.folder,)

@@ -18,6 +18,7 @@ from numpy import ndarray
 from asr.config import CorpusConfig, TextConfig
 from asr.data import audio
 from asr.data.cache import cached
+from asr.data.corpus import identity, marking
 from asr.data.corpus.durations import measure
 from asr.data.corpus.index import VERSION, Index, Records, key_of, pack_record
 from asr.data.hashing import digest
@@ -32,13 +33,14 @@ from asr.text.tags import TAG
 Reader = Callable[[Source, str], Iterable[Utterance]]
 
 _TEXTS_AT_ONCE = 10_000
+_MOST_CHANNELS = 9999
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def open_index(
     module: ModuleType, corpus: CorpusConfig, subset: str, text: TextConfig, cache: Path
 ) -> Index:
-    settings = corpus.model_dump(include=set(CorpusConfig.model_fields) - {"splits", "weight"})
+    settings = corpus.model_dump(include=set(CorpusConfig.model_fields) - {"weight"})
     name = digest(VERSION, _reader_key(module), settings, subset, text.model_dump())
 
     def build(folder: Path) -> None:
@@ -75,20 +77,26 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
         source.note(f"{columns.empty_texts:,} texts of {subset} are empty, and so mean silence.")
     np.save(folder / "offsets.npy", columns.offsets)
     records = Records(folder)
-    seconds = measure(records, np.array(columns.seconds, np.float64), source)
+    identities = columns.identities()
+    is_unreadable = marking.mark_recordings(records, identities)
+    seconds = measure(records, np.array(columns.seconds, np.float64), is_unreadable, source)
+    marking.mark_spans(records, identities, seconds)
+    np.save(folder / "identities.npy", identities)
     np.save(folder / "seconds.npy", seconds)
     np.save(folder / "flags.npy", _shared_ids(records, columns, source))
     np.save(folder / "keys.npy", columns.keys)
-    np.save(folder / "identities.npy", np.frombuffer(columns.identities, "<u8"))
+    np.save(folder / "names.npy", np.frombuffer(columns.names, "<u8"))
     np.save(folder / "speakers.npy", columns.speakers)
     np.save(folder / "shards.npy", columns.shards)
     np.save(folder / "labelled.npy", np.array(columns.model_labelled, bool))
+    np.save(folder / "marked.npy", columns.marked)
+    (folder / "tags.json").write_text(json.dumps(columns.tags), encoding="ascii")
     meta = {
         "version": VERSION,
         "reusable": source.reusable,
         "consulted": source.consulted,
         "variables": source.variables,
-        "tags": columns.tags,
+        "splits": list(columns.splits),
         "characters": columns.characters,
         "findings": source.findings,
         "rejected": rejected,
@@ -99,15 +107,12 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
 
 
 def _named(
-    utterances: Iterable[Utterance], source: Source, tags: collections.Counter[str]
-) -> Iterator[tuple[Utterance, bool]]:
-    """Normalised utterances that all have an id, and whether that was made up.
-
-    `tags` counts those of the texts as they were written.
-    """
+    utterances: Iterable[Utterance], source: Source
+) -> Iterator[tuple[Utterance, bool, list[str]]]:
+    """Each normalised utterance with an id, whether that was made up, and its written tags."""
     config, with_invisible = source.text, []
     for utterance in utterances:
-        identifier, where, text, speaker, seconds, origin = utterance
+        identifier, where, text, speaker, seconds, origin, *more = utterance
         if "\0" in f"{identifier}{where.source}{text}{speaker}":
             source.reject(origin, "it holds a NUL character. Remove that.")
             continue
@@ -118,15 +123,14 @@ def _named(
             continue
         if config.version > 1 and without_invisible(text) != text:
             with_invisible.append(origin or identifier)
-        if found := TAG.findall(text):
-            tags.update(found)
-        unnamed = not identifier
+        unnamed, tags = not identifier, TAG.findall(text)
         if unnamed:
             identifier = os.path.splitext(where.source.rpartition("/")[2])[0]  # noqa: PTH122
             identifier += f"-{where.offset_seconds:.2f}" if where.offset_seconds else ""
         text = normalise(text, config)
         kind = ModelLabelled if isinstance(utterance, ModelLabelled) else Utterance
-        yield kind(identifier, where, text, speaker, seconds, origin or identifier), unnamed
+        origin = origin or identifier
+        yield kind(identifier, where, text, speaker, seconds, origin, *more), unnamed, tags
     if with_invisible:
         source.note(
             f"Invisible marks, such as zero-width spaces, are dropped from {len(with_invisible):,} "
@@ -134,8 +138,8 @@ def _named(
         )
 
 
-def _identity(utterance: Utterance, unnamed: bool, root: str) -> bytes:
-    """Its id, or if that was made up, what tells it from others wherever the corpus lies."""
+def _name_hash(utterance: Utterance, unnamed: bool, root: str) -> bytes:
+    """Hash its id, or if that was made up, what tells it from others wherever the corpus lies."""
     name, where = utterance.id, utterance.audio
     if unnamed and where.place:
         name = utterance.text
@@ -149,8 +153,13 @@ def _identity(utterance: Utterance, unnamed: bool, root: str) -> bytes:
 class _Columns:
     def __init__(self, tags_are_units: bool) -> None:
         self.tags_are_units = tags_are_units
-        self.tags: collections.Counter[str] = collections.Counter()
-        self.identities = bytearray()
+        self.tags: list[tuple[int, list[str]]] = []  # With the position of their text.
+        self.names = bytearray()
+        self.splits: dict[str, int] = {}  # The number of each cell of a split column.
+        self.marked = array.array("I")
+        self.starts = array.array("d")
+        self.channels = array.array("q")
+        self.stated_identities: dict[int, str] = {}  # By position.
         self.offsets = array.array("q", [0])
         self.seconds = array.array("d")
         self.ids = array.array("q")
@@ -162,6 +171,15 @@ class _Columns:
         self.characters: collections.Counter[str] = collections.Counter()
         self.content = hashlib.sha256()
         self.empty_texts = 0
+
+    def identities(self) -> ndarray:
+        """What the reader knew of them. A recording or an end that it did not know is 0."""
+        found = np.zeros(len(self.starts), identity.DTYPE)
+        starts = np.nan_to_num(1000 * np.array(self.starts))
+        found["start_ms"] = starts.round().clip(0, identity.LATEST_MS)
+        found["channel"] = np.maximum(self.channels, identity.ALL_CHANNELS)
+        found[list(self.stated_identities)] = identity.from_texts(self.stated_identities.values())
+        return found
 
     def count_characters(self, texts: list[str]) -> None:
         letters = lines = "\n".join(texts)
@@ -181,8 +199,16 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
     root = f"{source.root.parent if source.root.is_file() else source.root}/"
     texts: list[str] = []
     with (folder / "records.bin").open("wb") as file:
-        for utterance, unnamed in _named(utterances, source, columns.tags):
+        for position, (utterance, unnamed, tags) in enumerate(_named(utterances, source)):
             where = utterance.audio
+            if tags:
+                columns.tags.append((position, tags))
+            if utterance.identity and identity.is_identity(utterance.identity):
+                columns.stated_identities[position] = utterance.identity
+            columns.marked.append(columns.splits.setdefault(utterance.split, len(columns.splits)))
+            columns.starts.append(where.offset_seconds)
+            channel = identity.ALL_CHANNELS if where.channel is None else where.channel
+            columns.channels.append(min(channel, _MOST_CHANNELS))
             end += file.write(pack_record(utterance))
             columns.offsets.append(end)
             columns.seconds.append(where.duration_seconds or utterance.seconds or math.nan)
@@ -190,7 +216,7 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
             columns.keys.append(key_of(utterance.id))
             columns.unnamed.append(unnamed)
             columns.model_labelled.append(isinstance(utterance, ModelLabelled))
-            columns.identities += _identity(utterance, unnamed, root)
+            columns.names += _name_hash(utterance, unnamed, root)
             columns.speakers.append(zlib.crc32(utterance.speaker.encode(errors="replace")))
             columns.shards.append(_shard(where) if where.place else 0)
             texts.append(utterance.text)

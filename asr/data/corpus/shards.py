@@ -9,9 +9,10 @@ import numpy as np
 import soundfile
 
 from asr.data import audio
+from asr.data.corpus import identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.readers.source import MissingSplit, Source
-from asr.data.utterance import Audio, ModelLabelled, Utterance
+from asr.data.utterance import Audio, ModelLabelled
 from asr.support.errors import InputError
 from asr.support.files import stored_json, write_atomically
 from asr.support.log import log
@@ -32,7 +33,7 @@ def write_split(corpus: Corpus, folder: Path, name: str, per_shard: int, skip: b
     for number, members in enumerate(np.array_split(shuffled, -(-len(corpus) // per_shard))):
         members = members[(-seconds[members]).argsort(kind="stable")]
         paths.append(folder / f"{name}-{number:06}.tar")
-        samples = parallel_map(lambda i: _sample(corpus[i]), members, len(members), paths[-1].name)
+        samples = parallel_map(lambda i: _sample(corpus, i), members, len(members), paths[-1].name)
         with tarfile.open(paths[-1], "w", format=tarfile.USTAR_FORMAT) as archive:
             for position, sample in zip(members, samples):
                 if isinstance(sample, str):
@@ -72,8 +73,9 @@ def listed_shards(source: Source, name: str) -> list[Path] | None:
     return list(shards)
 
 
-def _sample(utterance: Utterance) -> dict[str, bytes] | str:
+def _sample(corpus: Corpus, position: int) -> dict[str, bytes] | str:
     """The members of one utterance by suffix, or why it cannot be read."""
+    utterance = corpus[position]
     where = utterance.audio
     try:
         samples, rate = audio.decode(where)
@@ -86,6 +88,7 @@ def _sample(utterance: Utterance) -> dict[str, bytes] | str:
     else:
         suffix, content = _encode_losslessly(samples, rate)
     details = {"id": utterance.id, "speaker": utterance.speaker, "duration": len(samples) / rate}
+    details["identity"] = identity.as_text(corpus.identity_of(position))
     if isinstance(utterance, ModelLabelled):
         details["labelled_by"] = "model"
     return {suffix: content, ".txt": utterance.text.encode(), ".json": json.dumps(details).encode()}

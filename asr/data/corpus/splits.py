@@ -7,15 +7,12 @@ from types import ModuleType
 import numpy as np
 from numpy import ndarray
 
-from asr.config import CorpusConfig, DataConfig
-from asr.data.cache import cache_root
-from asr.data.corpus import exclusion, holdout
+from asr.config import DataConfig, EvaluationConfig
+from asr.data.corpus import exclusion, holdout, identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.everything import read_everything
-from asr.data.corpus.holdout import Holdout, Traces
-from asr.data.corpus.index import Index
-from asr.data.corpus.indexing import open_index
-from asr.data.readers.modules import load_module, reads_utterances
+from asr.data.corpus.holdout import History, Holdout
+from asr.data.corpus.subsets import Subsets
 from asr.data.readers.source import MissingSplit
 from asr.support.errors import Finding, InputError, shortlist
 from asr.support.log import log
@@ -40,18 +37,25 @@ class Splits:
         config: DataConfig,
         module: ModuleType,
         seed: int,
-        stored: Holdout | Traces | None = None,
+        history: History | None = None,
+        evaluation: EvaluationConfig | None = None,
     ) -> None:
-        """`stored` is what a run that has started knows of its holdout."""
-        self.config, self.module, self.seed, self.stored = config, module, seed, stored
-        self._indexes: dict[tuple[str, str], Index] = {}
+        """`evaluation` names the sets that the run scores beside `validation` and `test`."""
+        self.config, self.seed = config, seed
+        self.history, evaluation = history or History(), evaluation or EvaluationConfig()
+        scored = ["test", *evaluation.test_sets]
+        if not config.train_on_validation:
+            scored = ["validation", *evaluation.validation_sets, *scored]
+        # The splits whose audio is never trained on.
+        self.held_out = [name for name in dict.fromkeys(scored) if name != "train"]
+        self.subsets = Subsets(config, module, self._say)
         self.holdout = Holdout()  # Known once the training or validation split has been read.
         self._said: set[str] = set()
 
     def names(self) -> list[str]:
         """The usual splits that this corpus has, and any others that the config names."""
         names = ["train"]
-        self._subsets(self.config, self.module, "train")
+        self.subsets.of("train")
         for name in dict.fromkeys(["validation", "test", *self.config.splits]):
             try:
                 self.whole(name)
@@ -65,13 +69,12 @@ class Splits:
     def whole(self, split: str) -> Corpus:
         """Every utterance of a split that has a text, usable or not."""
         if split == EVERYTHING:
-            read = functools.partial(self._subsets, self.config, self.module)
-            corpus, unread = read_everything(Path(self.config.data_path), read)
+            corpus, unread = read_everything(Path(self.config.data_path), self.subsets.of)
             if unread:
                 self._say(f"Not read: {shortlist(unread)}. --data takes one list too.")
             return corpus
         if split not in ("train", "validation"):
-            return self._subsets(self.config, self.module, split)
+            return self.subsets.of(split)
         own = self._own_validation() if split == "validation" else None
         if own is not None and not self.config.folds:  # It needs no training list.
             return own
@@ -79,35 +82,77 @@ class Splits:
         if split == "validation":
             return validation
         for other in self.config.mix:
-            module = load_module(other.dataset)
-            if not reads_utterances(module):
-                raise InputError(f"data.mix: {other.dataset} has no read_split, so it cannot mix.")
-            train += self._subsets(other, module, "train")
+            train += self.subsets.of("train", other)
         return train
 
     def usable(self, split: str, training: bool = False) -> Corpus:
-        """A split after `on_error` and `num_samples`, and for training the duration limits.
-
-        Evaluation keeps utterances whose audio is unusable, and scores them as all wrong.
-        """
-        corpus = self.whole(split)
-        self._apply_on_error(split, corpus.findings)
-        if split == "train" and self.config.exclude:
-            corpus = self._without_excluded(corpus, Path(self.config.exclude))
-        elif split == "validation":
-            self.check_fit_to_validate(split)
-        if training:
-            corpus = self._within_limits(corpus.select(~np.isnan(corpus.seconds)))
-        if not len(corpus):
+        """`selected`, after `on_error` has dealt with the split's faults. It is never empty."""
+        self._apply_on_error(split, self.whole(split).findings)
+        if split == "validation" and (finding := self.model_labels_in(split)):
+            raise InputError(str(finding))
+        if not len(corpus := self.selected(split, training)):
             raise InputError(
                 f"The {label(split)} split of {self.config.data_path} has no usable utterance. "
                 "Run asr.check on this config to see why, or name its files in data.splits."
             )
+        return corpus
+
+    def selected(self, split: str, training: bool = False) -> Corpus:
+        """The utterances of a split that a run scores, or with `training` those that it learns.
+
+        Evaluation keeps utterances whose audio is unusable, and scores them as all wrong.
+        """
+        corpus = self.whole(split)
+        if split in ("train", EVERYTHING):
+            self.subsets.name_unlisted_recordings(self.held_out)
+        if split == "train" and self.config.exclude:
+            corpus = self._without_excluded(corpus, Path(self.config.exclude))
+        elif split in self.held_out:
+            corpus = self._without_trained(corpus, split)
+        if training:
+            corpus = self.without_held_out(corpus.select(~np.isnan(corpus.seconds)))
+            corpus = self.within_limits(corpus)
         return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
+
+    def shared_with_held_out(self, corpus: Corpus) -> dict[str, ndarray]:
+        """For each held-out split, a mask of the utterances of `corpus` that share its audio."""
+        identities = corpus.identities
+        return {
+            name: identity.share_audio(identities, held)
+            for name, held in self._held_out_identities.items()
+        }
+
+    def without_held_out(self, corpus: Corpus) -> Corpus:
+        is_kept = np.ones(len(corpus), bool)
+        for name, is_shared in self.shared_with_held_out(corpus).items():
+            if len(positions := (is_shared & is_kept).nonzero()[0]):
+                self._say(
+                    f"{len(positions):,} training utterances are left out, since their audio is in "
+                    f"the {name} split, such as {corpus[positions[0]].origin}."
+                )
+            is_kept &= ~is_shared
+        if len(corpus) and not is_kept.any():
+            raise InputError(
+                f"All the training audio of {self.config.data_path} is in its validation or test "
+                "split too, and so cannot be trained on. Give those splits other recordings, or "
+                "set data.train_on_validation to validate on trained speech."
+            )
+        return corpus.select(is_kept)
+
+    def were_trained_on(self, corpus: Corpus) -> ndarray:
+        """A mask of the utterances whose audio the run's weights have trained on."""
+        return identity.share_audio(corpus.identities, self.history.trained)
 
     def check_fit_to_validate(self, split: str) -> None:
         if finding := self.model_labels_in(split):
             raise InputError(str(finding))
+        corpus = self.whole(split)
+        if split in self.held_out and len(corpus) and self.were_trained_on(corpus).all():
+            raise InputError(
+                f"These weights have trained on all of the {split} split, such as "
+                f"{corpus[0].origin}, so its scores would mean nothing. Validate on other speech, "
+                "or set data.train_on_validation."
+            )
 
     def model_labels_in(self, split: str) -> Finding | None:
         corpus = self.whole(split)
@@ -129,9 +174,34 @@ class Splits:
             )
         return single
 
+    @functools.cached_property
+    def _held_out_identities(self) -> dict[str, ndarray]:
+        found = {}
+        for name in self.held_out:
+            try:
+                found[name] = self.whole(name).identities
+            except MissingSplit:
+                continue
+            except InputError as error:
+                if name != "test":
+                    raise
+                self._say(f"The test split cannot be read, so its audio is not held out: {error}")
+        return found
+
+    def _without_trained(self, corpus: Corpus, split: str) -> Corpus:
+        """If that would leave nothing, all stay, and an evaluation says that they are trained."""
+        is_trained = self.were_trained_on(corpus)
+        if is_trained.all() or not is_trained.any():
+            return corpus
+        self._say(
+            f"{is_trained.sum():,} utterances of the {split} split are left out, since these "
+            f"weights have trained on them, such as {corpus[int(is_trained.argmax())].origin}."
+        )
+        return corpus.select(~is_trained)
+
     def _own_validation(self) -> Corpus | None:
         try:
-            return self._subsets(self.config, self.module, "validation")
+            return self.subsets.of("validation")
         except MissingSplit:
             if "validation" in self.config.splits:
                 raise
@@ -139,7 +209,7 @@ class Splits:
 
     def _train_and_validation(self) -> tuple[Corpus, Corpus]:
         config = self.config
-        train, validation = self._subsets(config, self.module, "train"), self._own_validation()
+        train, validation = self.subsets.of("train"), self._own_validation()
         if validation is not None and not config.folds:
             return train + validation if config.train_on_validation else train, validation
         pool = train if validation is None else train + validation
@@ -157,7 +227,7 @@ class Splits:
             )
         else:
             self._say("There is no validation split, and too little audio to hold any out.")
-        validation = Corpus(pool.indexes, None, held.nonzero()[0])
+        validation = Corpus(pool.indexes, None, pool.positions[held])
         return pool if config.train_on_validation else pool.select(~held), validation
 
     def _fit_to_hold_out(self, pool: Corpus) -> Corpus:
@@ -169,7 +239,7 @@ class Splits:
         return pool.select(~pool.model_labelled)
 
     def _choose_holdout(self, pool: Corpus) -> Holdout:
-        config, stored = self.config, self.stored
+        config, stored = self.config, self.history.holdout
         fold = (config.fold, config.folds) if config.folds else None
         if isinstance(stored, Holdout):
             if stored.fold != fold or not stored.mask(pool).any():
@@ -190,25 +260,10 @@ class Splits:
                 f"{config.data_path} has changed, and this run has not yet stored which utterances "
                 "it holds out. Restore it once with the corpus as it was, and change it then."
             )
+        is_trained = self.were_trained_on(pool)
+        if (recovered & is_trained).any() and not (stored or fold or config.train_on_validation):
+            return holdout.untrained(pool, recovered, is_trained)
         return Holdout.of(pool, recovered, fold)
-
-    def _subsets(self, corpus: CorpusConfig, module: ModuleType, split: str) -> Corpus:
-        if not Path(corpus.data_path).exists() and not getattr(module, "MAKES_DATA", False):
-            raise InputError(f"data.data_path: {corpus.data_path} does not exist. Correct it.")
-        names = corpus.splits.get(split) or [split]
-        indexes = [self._index(corpus, module, name) for name in names]
-        return Corpus(indexes, [corpus.weight if split == "train" else 1.0] * len(indexes))
-
-    def _index(self, corpus: CorpusConfig, module: ModuleType, subset: str) -> Index:
-        key = (corpus.model_dump_json(), subset)
-        if key not in self._indexes:
-            index = open_index(
-                module, corpus, subset, self.config.text, cache_root(self.config.cache_dir)
-            )
-            for note in index.meta["notes"]:
-                self._say(note)
-            self._indexes[key] = index
-        return self._indexes[key]
 
     def _apply_on_error(self, split: str, findings: list[Finding]) -> None:
         faults = [finding for finding in findings if finding.kind != "duplicate id"]
@@ -230,15 +285,15 @@ class Splits:
             )
 
     def _without_excluded(self, corpus: Corpus, path: Path) -> Corpus:
-        is_excluded, unknown = exclusion.find(corpus, exclusion.read_ids(path))
+        is_excluded, unknown = exclusion.find(corpus, path)
         rest = f" It has no {shortlist(unknown)}, which the list names too." if unknown else ""
         self._say(f"{path} leaves out {is_excluded.sum():,} utterances of the train split.{rest}")
         return corpus.select(~is_excluded)
 
-    def _within_limits(self, corpus: Corpus) -> Corpus:
+    def within_limits(self, corpus: Corpus) -> Corpus:
         seconds = corpus.seconds
-        inside = seconds >= self.config.min_duration
-        inside &= seconds <= (self.config.max_duration or np.inf)
+        inside = ~(seconds < self.config.min_duration)  # Unusable audio has no length to judge.
+        inside &= ~(seconds > (self.config.max_duration or np.inf))
         if outside := (~inside).nonzero()[0].tolist():
             self._say(
                 f"data.min_duration and data.max_duration leave out {len(outside):,} training "

@@ -1,14 +1,17 @@
 """Turn rows into utterances, whichever of the usual names their columns have."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from asr.data.readers.headerless import rows_without_header
 from asr.data.readers.segments import Cutter, Layout, as_seconds
 from asr.data.readers.source import Source
 from asr.data.readers.tables import MissingHeader, Row, read_rows
 from asr.data.utterance import ModelLabelled, Utterance
+from asr.support.errors import InputError, shortlist
 
 # The first name that a list has wins. SpeechBrain's own come first, as its lists have many others.
 _NAMES = {
@@ -23,7 +26,9 @@ _NAMES = {
     "end": "end stop end_time",
     "channel": "channel channel_selector",
     "labelled_by": "labelled_by",
+    "split": "split subset partition set",
 }
+_ROWS_LOOKED_AT = 50  # To tell a list of utterances from another file.
 
 
 def _plain(name: str) -> str:
@@ -36,29 +41,54 @@ def find_columns(names: Iterable[str], source: Source) -> dict[str, list[str]]:
     chosen: dict[Any, str] = source.config.columns
     return {
         role: [
-            by_plain[_plain(name)]
-            for name in ([chosen[role]] if role in chosen else usual.split())
-            if _plain(name) in by_plain
+            by_plain[name]
+            for name in dict.fromkeys(
+                map(_plain, [chosen[role]] if role in chosen else usual.split())
+            )
+            if name in by_plain
         ]
         for role, usual in _NAMES.items()
     }
 
 
 def _rows_of(source: Source, path: Path) -> Iterator[Row]:
-    def is_header(names: list[str]) -> bool:
+    def text_column(names: list[str]) -> str | None:
         found = find_columns(names, source)
-        return bool(found["audio"] and found["text"])
+        return found["text"][0] if found["audio"] and found["text"] else None
 
-    return read_rows(source, path, is_header)
+    def is_header_of_ids(names: list[str]) -> bool:
+        found = find_columns(names, source)
+        return names[0] in found["id"] and names[1:] == found["text"]
 
-
-def is_list(source: Source, path: Path) -> bool:
-    """Whether it is JSON, or a table with an audio and a text column."""
     try:
-        _rows_of(source, path)
+        return read_rows(source, path, text_column)
     except MissingHeader:
-        return False
-    return any(source.lines(path))  # An empty file has no header to miss.
+        if (rows := rows_without_header(source, path, is_header_of_ids)) is None:
+            raise
+        return rows
+
+
+def why_no_list(source: Source, path: Path) -> str | None:
+    """Why this file is no list of utterances, or None if one of its first rows is one."""
+    source.depends_on(path)
+    scratch = Source(source.config)  # Its findings are those of a guess.
+    try:
+        for _, row in itertools.islice(_rows_of(scratch, path), _ROWS_LOOKED_AT):
+            if (found := find_columns(row, source))["audio"] and found["text"]:
+                return None
+    except InputError as error:
+        return str(error)
+    if scratch.findings:
+        return str(scratch.findings[0])
+    return f'{path} has no entry with an "audio" and a "text". data.columns names other keys.'
+
+
+def read_subset(
+    source: Source, name: str, suffixes: Iterable[str], duration_cuts: bool = False
+) -> Iterator[Utterance]:
+    """The utterances of the list that is named for a subset, or of a folder's only list."""
+    path = source.list_file(name, suffixes, lambda other: not why_no_list(source, other))
+    return read_list(source, path, duration_cuts)
 
 
 def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterator[Utterance]:
@@ -78,23 +108,34 @@ def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterat
         return (str(cells.get("audio")) for _, _, cells in rows(Source(source.config)))
 
     cutter = Cutter(source, str(path), duration_cuts, list_paths)
+    untranscribed: list[str] = []
     for origin, layout, cells in rows(source):
         written, text = cells.get("audio"), cells.get("text")
-        if not written or not isinstance(written, str):
+        if "split" in cells and not (as_name(cells["split"]) or as_name(text)):
+            untranscribed.append(origin)
+        elif not written or not isinstance(written, str):
             source.reject(origin, 'it has no "audio" path. Add one, or set data.columns.')
         elif not isinstance(text, str) and type(text) is not int:
             source.reject(origin, 'it has no "text" as a string. Add one, or set data.columns.')
         else:
             try:
-                where = cutter.cut(source.locate(written, path), written, cells, layout, origin)
+                where = cutter.cut(
+                    source.locate_recording(written, path), written, cells, layout, origin
+                )
             except ValueError as error:
                 source.reject(origin, str(error))
                 continue
             name, speaker = as_name(cells.get("id")), as_name(cells.get("speaker"))
             seconds = as_seconds(cells.get("duration"))
             kind = kind_labelled_by(cells.get("labelled_by"))
-            yield kind(name, where, str(text), speaker, seconds, origin)
+            split = as_name(cells["split"]) if "split" in cells else ""
+            yield kind(name, where, str(text), speaker, seconds, origin, split=split)
     cutter.note()
+    if untranscribed:
+        source.note(
+            f"{len(untranscribed):,} rows have neither a text nor a split, and are left out: "
+            f"{shortlist(untranscribed, 3)}."
+        )
 
 
 def choose_columns(names: Iterable[str], source: Source, path: Path) -> Layout:

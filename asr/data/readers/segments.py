@@ -61,6 +61,8 @@ class Cutter:
             f'{columns} cut the audio. data.columns.{span.columns[0]}="" reads the files whole'
         )
         self._examples.setdefault(message, origin)
+        if self._is_rounded(path, written, span):
+            return Audio(path, channel=channel)
         return Audio(path, span.start, span.seconds, channel)
 
     def note(self) -> None:
@@ -95,6 +97,13 @@ class Cutter:
             seconds = stated if last is None else (last - first) / whole.rate
             first /= whole.rate
         return Span(first, seconds, ("start", "end"))
+
+    def _is_rounded(self, path: str, written: str, span: Span) -> bool:
+        """Whether it is all of its file, but for a length that was rounded down to seconds."""
+        if span.start or not span.seconds or span.seconds < 0 or span.seconds % 1:
+            return False
+        is_near = (whole := self._probe(path)) and 0 < whole.seconds - span.seconds < 1
+        return bool(is_near) and self._rows_of_file[written] == 1
 
     def _is_already_cut(self, path: str, written: str, span: Span, stated: float | None) -> bool:
         """Whether the times are those of the recording that this file was cut from."""

@@ -1,18 +1,21 @@
 """A dataset module's view of a corpus. It notes what was read, so the index can be reused."""
 
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from asr.config import CorpusConfig, TextConfig
+from asr.data.audio import SUFFIXES
+from asr.data.readers.split_names import OTHER_NAMES, USUAL_SPLITS
 from asr.support.errors import Finding, InputError
 from asr.support.files import file_state, read_lines
+from asr.support.folders import files_below, is_visible
 
 _PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|<\w+>|\$\w+)[/\\]")
-_OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
-_OTHER_SPLITS = (*_OTHER_NAMES, *itertools.chain(*_OTHER_NAMES.values()))
+_OTHER_SPLITS = [name for name in USUAL_SPLITS if name != "train"]
+# Common Voice keeps its audio in clips/ or audios/, and LJ Speech in wavs/.
+_AUDIO_FOLDERS = ("clips", "wavs", "audios", "audio")
 _FOLDERS_ABOVE = 6
 _MAX_WATCHED = 100_000
 
@@ -40,6 +43,9 @@ class Source:
         self.places = places or {}
         self.must_read_again = False  # Whether a place was found after another had been used.
         self._faulty = 0
+        # What may follow an id to make it a file's name. The one that last did comes first.
+        self._endings = ["", ".wav", *sorted(SUFFIXES - {".wav"})]
+        self._located: set[Path] = set()  # The lists of which a relative path has been given out.
         self._bases: dict[Path, list[str]] = {}
 
     def lines(self, path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
@@ -52,15 +58,14 @@ class Source:
         self.depends_on(folder)
         if not folder.is_dir():
             return []
-        return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
+        return sorted(p for p in folder.iterdir() if is_visible(p.name))
 
     def walk(self, folder: Path) -> Iterator[Path]:
         """Every file below a folder."""
-        for entry in self.entries(folder):
-            if not entry.is_dir():
-                yield entry
-            elif not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
-                yield from self.walk(entry)
+        self.depends_on(folder)
+        if not folder.is_dir():
+            return iter(())
+        return map(Path, files_below(str(folder), lambda inner: self.depends_on(Path(inner))))
 
     def depends_on(self, path: Path) -> None:
         """Have the index rebuilt when this path changes, appears or goes."""
@@ -72,7 +77,7 @@ class Source:
         The usual other names of a split (dev, valid, eval) and a `.gz` ending are tried too.
         """
         folder, patterns = folder or self.root, list(patterns)
-        for alias in (name, *_OTHER_NAMES.get(name, ())):
+        for alias in (name, *OTHER_NAMES.get(name, ())):
             for pattern in patterns:
                 for ending in ("", ".gz"):
                     path = folder / (pattern.replace("{}", alias) + ending)
@@ -92,16 +97,32 @@ class Source:
             raise
 
     def files_of(self, name: str) -> list[Path]:
-        """Every file in a subset's folder, and none of another split's."""
-        folder = self.folder_of(name)
+        """Every file of a subset: those in its folder, and those in one such as `SPEAKER/test`."""
         named = [subset for subsets in self.config.splits.values() for subset in subsets]
-        others = {*_OTHER_SPLITS, *named}
-        files = self.walk(folder)
-        if folder != self.root:
-            return list(files)
-        return [
-            path for path in files if others.isdisjoint(path.relative_to(folder).parts[:-1][:2])
-        ]
+        subsets = USUAL_SPLITS | {subset: subset for subset in named if subset not in USUAL_SPLITS}
+        try:
+            own, missing = self.folder_of(name), None
+        except MissingSplit as error:
+            own, missing = self.root, error
+        files = [] if own == self.root else list(self.walk(own))
+        # Only a corpus without a `train` folder trains on all that names no other subset.
+        default = "train" if own == self.root else None
+        for path in self.walk(self.root) if name in USUAL_SPLITS.values() else ():
+            folders = path.relative_to(self.root).parts[:-1][:2]
+            subset = next((subsets[folder] for folder in folders if folder in subsets), default)
+            if subset == name and (own == self.root or not path.is_relative_to(own)):
+                files.append(path)
+        if missing and not files:
+            raise missing
+        return files
+
+    def inside_split(self, path: Path, name: str) -> Path:
+        """The path of one of a subset's files, without the folders that only name that subset."""
+        for alias in (name, *OTHER_NAMES.get(name, ())):
+            for folder in (self.root / alias, self.root / "data" / alias):
+                if path.is_relative_to(folder):
+                    return path.relative_to(folder)
+        return path.relative_to(self.root.parent if self.root.is_file() else self.root)
 
     def named_for(self, name: str, paths: Iterable[Path]) -> list[Path]:
         """The paths that have a subset's name as a word, as `cuts_dev.jsonl` has validation's.
@@ -115,7 +136,7 @@ class Source:
             inside = self.root.parent if self.root.is_file() else self.root
             return [path for path in paths if pattern.search(str(path.relative_to(inside)))]
 
-        found = having(name, *_OTHER_NAMES.get(name, ()))
+        found = having(name, *OTHER_NAMES.get(name, ()))
         if name == "train" and not found:
             others = having(*_OTHER_SPLITS)
             found = [path for path in paths if path not in others or path == self.root]
@@ -126,8 +147,13 @@ class Source:
             )
         return found
 
-    def list_file(self, name: str, suffixes: Iterable[str]) -> Path:
-        """The list file of a subset. A `data_path` that is itself a file is the training set."""
+    def list_file(
+        self, name: str, suffixes: Iterable[str], is_list: Callable[[Path], bool] | None = None
+    ) -> Path:
+        """The list file of a subset. A `data_path` that is itself a file is the training set.
+
+        `is_list` tells lists of utterances from other files with these suffixes.
+        """
         suffixes = list(suffixes)
         if self.root.is_file() and name == "train":
             return self.root
@@ -141,6 +167,8 @@ class Source:
         except MissingSplit:
             endings = (*suffixes, *(f"{suffix}.gz" for suffix in suffixes))
             lists = [entry for entry in self.entries(folder) if entry.name.endswith(endings)]
+            if is_list and name == "train" and len(lists) > 1:
+                lists = list(filter(is_list, lists))
             # One list alone, whatever its name, is the training set, unless it is another split's.
             if name != "train" or len(lists) != 1 or lists[0].name.split(".")[0] in _OTHER_SPLITS:
                 raise
@@ -156,26 +184,43 @@ class Source:
         All of a list's relative paths start from one folder: the nearest that holds any of them.
         This runs once an utterance, so it works on strings: pathlib would triple its time.
         """
-        written = written.strip()
-        if written.startswith("~"):
-            written = os.path.expanduser(written)  # noqa: PTH111
+        written = _expanded(written)
         if written.startswith("/"):
             return written
-        written = _PLACEHOLDER.sub("", written) if written[:1] in "{<$" else written
-        known = self._bases.get(listed_in)
-        bases, place = known or self.search_order(listed_in), self.places.get(listed_in)
-        candidates = bases if place is None else bases[: place + 1]
+        if path := self._existing(written, listed_in):
+            return path
+        self._located.add(listed_in)
+        bases, place = self.search_order(listed_in), self.places.get(listed_in)
+        for base in bases if place is None else bases[: place + 1]:
+            self.watch_faulty(f"{base}/{written}")
+        return f"{bases[place or 0]}/{written}"
+
+    def locate_recording(self, written: str, listed_in: Path) -> str:
+        """As `locate`, but `written` may also be an id: the file's name without its suffix."""
+        if written[written.rfind(".") :].strip().lower() in SUFFIXES:
+            return self.locate(written, listed_in)
+        name = _expanded(written)
+        for ending in self._endings:
+            path = name + ending if name[:1] == "/" else self._existing(name + ending, listed_in)
+            if path and os.path.isfile(path):  # noqa: PTH113
+                self._endings.insert(0, self._endings.pop(self._endings.index(ending)))
+                return path
+        return self.locate(name + self._endings[0], listed_in)
+
+    def _existing(self, written: str, listed_in: Path) -> str | None:
+        bases, place = self.search_order(listed_in), self.places.get(listed_in)
         forms = (written, written.replace("\\", "/")) if "\\" in written else (written,)
-        for number, base in enumerate(candidates):
+        for number, base in enumerate(bases if place is None else bases[: place + 1]):
             for form in forms:
                 if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
                     if number != place:
                         self.places[listed_in] = number
-                        self.must_read_again |= bool(known) and number != (place or 0)
+                        self.must_read_again |= listed_in in self._located and number != (
+                            place or 0
+                        )
+                        self._located.add(listed_in)
                     return os.path.normpath(path) if "./" in path and "../" not in path else path
-        for base in candidates:
-            self.watch_faulty(f"{base}/{written}")
-        return f"{bases[place or 0]}/{written}"
+        return None
 
     def note_places(self) -> None:
         for listed_in, place in self.places.items():
@@ -215,8 +260,15 @@ class Source:
         if self.config.audio_root:
             return [self.config.audio_root]
         folders = [listed_in.parent, *listed_in.parent.parents[:_FOLDERS_ABOVE], Path.cwd()]
-        # Common Voice keeps its audio in clips/, and LJ Speech in wavs/.
-        folders[1:1] = [p for name in ("clips", "wavs") if (p := listed_in.parent / name).is_dir()]
+        folders[1:1] = [p for name in _AUDIO_FOLDERS if (p := listed_in.parent / name).is_dir()]
         if (listed_in.parent / "clips").is_dir() and listed_in.suffix == ".tsv":
             folders[:2] = folders[1::-1]
         return [str(folder).rstrip("/") for folder in folders]
+
+
+def _expanded(written: str) -> str:
+    """A listed path with its home folder filled in, and without a leading placeholder."""
+    written = written.strip()
+    if written.startswith("~"):
+        written = os.path.expanduser(written)  # noqa: PTH111
+    return _PLACEHOLDER.sub("", written) if written[:1] in "{<$" else written

@@ -26,8 +26,13 @@ class MissingHeader(InputError):
     """A file is neither JSON nor a table with the columns that are needed."""
 
 
-def read_rows(source: Source, path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-    """The content decides between JSON and a table, whatever the suffix."""
+def read_rows(
+    source: Source, path: Path, text_column: Callable[[list[str]], str | None]
+) -> Iterator[Row]:
+    """The content decides between JSON and a table, whatever the suffix.
+
+    `text_column` gives the column with the text, if these cells are a header.
+    """
     lines, origin = source.lines(path), None
     for number, line in itertools.islice(lines, _MAX_TITLE_LINES):
         origin = origin or f"{path}, line {number}"
@@ -35,9 +40,9 @@ def read_rows(source: Source, path: Path, is_header: Callable[[list[str]], bool]
             return json_rows(source, path)
         for delimiter in _DELIMITERS:
             header = [name.strip().strip('"').strip() for name in line.split(delimiter)]
-            if is_header(header):
+            if text := text_column(header):
                 quoted = line.startswith('"') or delimiter in ",;"
-                return _table_rows(source, path, header, delimiter, quoted, lines)
+                return table_rows(source, path, header, text, delimiter, quoted, lines)
     if origin:
         raise MissingHeader(
             f"{origin}: neither JSON nor a header that names an audio and a text column. Add a "
@@ -89,24 +94,31 @@ def _not_json(error: Exception) -> str:
     return f"not valid JSON ({getattr(error, 'msg', 'it is nested too deeply')})"
 
 
-def _table_rows(
-    source: Source, path: Path, header: list[str], delimiter: str, quoted: bool, lines: Lines
+def table_rows(
+    source: Source,
+    path: Path,
+    header: list[str],
+    text: str,
+    delimiter: str,
+    quoted: bool,
+    lines: Lines,
 ) -> Iterator[Row]:
+    """The rows that follow a header, whose column `text` has the transcripts."""
     while not header[-1]:
         header.pop()
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}: the header has {twice[0]} twice. Rename one of the columns.")
     rows = _cells(source, path, header, delimiter, quoted, lines)
     start = list(itertools.islice(rows, _ROWS_LOOKED_AT))
-    full = [cells for _, cells in start if len(cells) >= len(header)]
-    shapes = [{_shape(cells[column]) for cells in full} for column in range(len(header))]
+    shapes: list[set[str]] = [set() for _ in header]  # Of the cells that each column has.
+    for _, cells in start:
+        for known, cell in zip(shapes, cells if len(cells) >= len(header) else ()):
+            known.add(_shape(cell))
     short = []
     for origin, cells in itertools.chain(start, rows):
         if len(cells) < len(header):
-            shape, column = _shape(cells[-1]), len(cells) - 1
-            if shape and shape in shapes[-1] and shape not in shapes[column]:
-                found = f"its {header[column]}, {cells[-1]!r}, looks like a {header[-1]}"
-                source.reject(origin, f"it lacks a cell, and {found}. Add the missing cell.")
+            if doubt := _why_shifted(header, shapes, cells, header.index(text)):
+                source.reject(origin, f"it lacks a cell, and {doubt}. Add the missing cell.")
                 continue
             short.append(origin)
         yield origin, dict(zip(header, cells))
@@ -117,8 +129,25 @@ def _table_rows(
         )
 
 
+def _why_shifted(
+    header: list[str], shapes: list[set[str]], cells: list[str], text: int
+) -> str | None:
+    """Why a short row may lack a cell in its middle, rather than empty ones at its end."""
+    last, shape = len(cells) - 1, _shape(cells[-1])
+    if shape and shape in shapes[-1] and shape not in shapes[last]:
+        return f"its {header[last]}, {cells[-1]!r}, looks like a {header[-1]}"
+    # If the gap is before the text, each cell from there on is one of a later column.
+    for shift in range(1, len(header) - last) if text <= last else ():
+        moved = zip(cells[text:], shapes[text + shift :])
+        if all(_shape(cell) in known or not cell for cell, known in moved) and cells[text]:
+            return f"its {header[text]}, {cells[text]!r}, may be its {header[text + shift]}"
+    return None
+
+
 def _shape(cell: str) -> str:
-    return re.sub(r"\d+", "0", cell)
+    """Numbers, dates and codes such as `speaker7` keep their form. All other words look alike."""
+    is_code = not re.search(r"[^\W\d]", cell) or (" " not in cell and re.search(r"\d", cell))
+    return re.sub(r"\d+", "0", cell) if is_code else "words"
 
 
 def _cells(

@@ -127,15 +127,32 @@ class Architecture:
         choice = {"target_lang": self.language} if self.language else {}
         with _fetching(name, "a vocab.json" + (f" that has {self.language}" if choice else "")):
             tokenizer = _library().Wav2Vec2CTCTokenizer.from_pretrained(name, **choice)
-        # Each language's head has a size of its own.
-        size = len(tokenizer.encoder) if self.language else self.config().vocab_size
+            kinds = [self.settings.get("tokenizer_class"), _tokenizer_class_of(name)]
+        size = self._language_head_size(name) if self.language else self.config().vocab_size
         is_numbered = all(isinstance(number, int) for number in tokenizer.encoder.values())
-        if not is_numbered or tokenizer.pad_token_id not in range(size):
+        are_phones = "Wav2Vec2PhonemeCTCTokenizer" in kinds
+        tokens, blank = tokens_of(tokenizer, size, are_phones) if is_numbered else ([], None)
+        if blank is None:
             raise InputError(f"model.name: the vocab.json of {name} is not its head's. Replace it.")
-        return replace(self, tokens=tokens_of(tokenizer, size), blank=tokenizer.pad_token_id)
+        return replace(self, tokens=tokens, blank=blank)
+
+    def _language_head_size(self, name: str) -> int:
+        """Each language's head has its own size, which may count tokens beyond its vocabulary."""
+        files = [f"adapter.{self.language}.{suffix}" for suffix in ("safetensors", "bin")]
+        with _fetching(name, files[0]):
+            try:
+                path = _library().utils.cached_file(name, files[0])
+            except OSError:
+                path = _library().utils.cached_file(name, files[1])
+            return len(_library().modeling_utils.load_state_dict(path)["lm_head.weight"])
 
     def library_class(self, suffix: str) -> Any:
         return getattr(_library(), FAMILIES[self.family].prefix + suffix)
+
+
+def _tokenizer_class_of(name: str) -> str | None:
+    auto = import_extra("transformers.models.auto.tokenization_auto", "transformers", "That model")
+    return auto.get_tokenizer_config(name).get("tokenizer_class")
 
 
 def _input_of(name: str) -> tuple[int, bool]:

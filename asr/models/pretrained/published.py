@@ -10,19 +10,27 @@ from asr.models.pretrained.encoder import Steps, attention_bias, first_of, lengt
 from asr.text import WORDSEP
 
 
-def tokens_of(tokenizer: Any, num_classes: int) -> list[str]:
-    """What each class but the blank writes. One that the vocabulary lacks gets its number."""
-    names = {number: token for token, number in tokenizer.get_vocab().items()}
-    tokens: dict[str, None] = {}
+def tokens_of(tokenizer: Any, num_classes: int, are_phones: bool) -> tuple[list[str], int | None]:
+    """What each class but the blank writes, and the blank. A class without a token gets its number.
+
+    The vocabulary wins over the added tokens, which were saved with another language's numbers.
+    """
+    added = {n: t for t, n in tokenizer.get_added_vocab().items() if t not in tokenizer.encoder}
+    names = added | {number: token for token, number in tokenizer.encoder.items()}
+    blank = next((n for n in range(num_classes) if names.get(n) == tokenizer.pad_token), None)
+    start, tokens = WORDSEP if are_phones else "", dict[str, None]()
     for number in range(num_classes):
-        if number == tokenizer.pad_token_id:
+        if number == blank:
             continue
         token = names.get(number, "")
         if token == tokenizer.word_delimiter_token or (token == " " and WORDSEP not in tokens):
             token = WORDSEP
-        token = token.lower() if tokenizer.do_lower_case else token
-        tokens[token if token.strip() and token not in tokens else f"<class_{number}>"] = None
-    return list(tokens)
+        elif token.strip():
+            token = start + (token.lower() if tokenizer.do_lower_case and not are_phones else token)
+        tokens[token if token.strip() and token not in tokens else f"{start}<class_{number}>"] = (
+            None
+        )
+    return list(tokens), blank
 
 
 def take_head(head: nn.Linear, blank: int, num_classes: int) -> nn.Linear:

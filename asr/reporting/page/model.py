@@ -24,6 +24,8 @@ class SplitErrors:
     analysis: dict[str, Any] | None = None  # An evaluation's; training's validation leaves none.
     character_confusions: list[dict[str, Any]] = field(default_factory=list)
     evaluation: Path | None = None  # The folder with its transcripts.
+    weights: str = "best"  # Whose scores the evaluation has: "best", "last", "other" or "unknown".
+    is_from_training: bool = False  # Whether `worst` are those of the last validation.
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Run:
     name: str
     config: dict[str, Any]
     records: list[Record]
+    best: Record | None = None  # The validation of its best weights.
     start: dict[str, Any] | None = None  # The last entry of its provenance.
     splits: list[SplitErrors] = field(default_factory=list)  # Those for validation first.
     transitions: Transitions | None = None

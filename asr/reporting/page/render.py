@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from asr.config.load import flatten
-from asr.reporting import comparison
+from asr.reporting import comparison, lines
 from asr.reporting.page import plots
-from asr.reporting.page.model import Run
+from asr.reporting.page.model import Run, SplitErrors
 from asr.reporting.page.templates import fill
-from asr.reporting.records import best_validation
 from asr.reporting.timing import fallbacks
 from asr.support.errors import InputError
 
@@ -30,9 +29,16 @@ def render(runs: Sequence[Run]) -> str:
         fallbacks=_fallbacks,
         heat_map=plots.heat_map,
         colour=plots.colour,
-        best_validation=best_validation,
+        remarks=_remarks,
+        validation_differs=len({run.best.get("data") for run in runs if run.best} - {None}) > 1,
         by_characters=_words_say_little(runs),
     )
+
+
+def _remarks(split: SplitErrors) -> list[str]:
+    """What a reader must know of an evaluation's scores."""
+    whose = [] if split.weights == "best" else [lines.whose_weights(split.weights)]
+    return whose + lines.caveats(split.analysis or {})
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
@@ -53,14 +59,16 @@ def _comparisons(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
 
     `found` is their comparison, or `reason` says why there is none.
     """
-    firsts: dict[str, tuple[int, Path]] = {}
+    firsts: dict[str, tuple[int, Path, list[str]]] = {}
     for number, run in enumerate(runs):
         for split in run.splits:
             if not split.evaluation:
                 continue
-            first, folder = firsts.setdefault(split.name, (number, split.evaluation))
+            own = number, split.evaluation, _remarks(split)
+            first, folder, remarks = firsts.setdefault(split.name, own)
             if first != number:
                 pair = {"split": split.name, "first": first, "second": number}
+                pair |= {"first_remarks": remarks, "second_remarks": own[2]}
                 try:
                     yield pair | {"found": comparison.compare(folder, split.evaluation, _CHANGED)}
                 except InputError as error:
@@ -69,7 +77,7 @@ def _comparisons(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
 
 def _words_say_little(runs: Sequence[Run]) -> bool:
     """Where a third of the words are wrong, it is their letters that show what happened."""
-    bests = filter(None, (best_validation(run.records) for run in runs))
+    bests = filter(None, (run.best for run in runs))
     return min((best["validation"]["wer"] for best in bests), default=0) > 100 / 3
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from asr.decoding.confidence import Calibration
+from asr.runs.decoding.fitted_data import FittedData, checked
 from asr.support.files import as_json, stored_json, write_output
 from asr.support.log import log_once
 
@@ -17,8 +18,10 @@ _NAME = "confidence.json"
 _SAMPLED = 64  # Values of each parameter.
 
 
-def save(run: Path, system: nn.Module, beam: bool, calibration: Calibration) -> None:
-    own = {"weights": fingerprint(system), **calibration._asdict()}
+def save(
+    run: Path, system: nn.Module, beam: bool, calibration: Calibration, fitted_on: FittedData
+) -> None:
+    own = {"weights": fingerprint(system), **calibration._asdict(), "fitted_on": fitted_on}
     stored = _read(run) | {"version": FORMAT_VERSION, _key(beam): own}
     write_output(run / _NAME, as_json(stored, indent=2))
 
@@ -38,6 +41,11 @@ def load(run: Path, system: nn.Module, beam: bool, quietly: bool = False) -> Cal
             "asr.evaluate --calibrate for it."
         )
     return None
+
+
+def fitted_on(run: Path, beam: bool) -> FittedData | None:
+    with stored_json(run / _NAME, FORMAT_VERSION) as stored:
+        return checked(stored[_key(beam)].get("fitted_on"))
 
 
 def _key(beam: bool) -> str:

@@ -1,11 +1,11 @@
 """The search that `asr.evaluate --tune --save` keeps in a run, with its language model."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from asr.config import Config, DecodeConfig
-from asr.support.files import as_json, stored_json, write_output, writing
+from asr.runs.decoding.fitted_data import FittedData, checked
+from asr.support.files import as_json, file_checksum, stored_json, write_output, writing
 
 FORMAT_VERSION = 1
 
@@ -15,20 +15,29 @@ _BLOCK = 2**24
 _OTHER_SEARCH = {"decode", "decode.lm", "decode.lm_order"}
 
 
-def save(run: Path, settings: DecodeConfig, lm_path: Path | None) -> None:
-    """The model's copy is named after its content, so that a crash leaves the earlier search."""
-    name = None
-    if lm_path:
+def save(
+    run: Path, settings: DecodeConfig, lm_path: Path | None, fitted_on: FittedData | None = None
+) -> str | None:
+    """Return the name of the model's copy.
+
+    The copy is named after its content, so that a crash leaves the earlier search.
+    """
+    name = f"decode-{file_checksum(lm_path)[:12]}.lm" if lm_path else None
+    if lm_path and name and not (run / name).exists():
         with lm_path.open("rb") as file:
-            name = f"decode-{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}.lm"
-            file.seek(0)
-            if not (run / name).exists():
-                write_output(run / name, iter(lambda: file.read(_BLOCK), b""))
-    stored = settings.model_dump(exclude={"nbest"}) | {"lm": name, "lm_order": None}
-    write_output(run / _NAME, as_json({"version": FORMAT_VERSION, "decode": stored}, indent=2))
+            write_output(run / name, iter(lambda: file.read(_BLOCK), b""))
+    decode = settings.model_dump(exclude={"nbest"}) | {"lm": name, "lm_order": None}
+    stored = {"version": FORMAT_VERSION, "decode": decode}
+    write_output(run / _NAME, as_json(stored | ({"fitted_on": fitted_on} if fitted_on else {}), 2))
     with writing(run):
         for copy in set(run.glob("decode-????????????.lm")) - {run / (name or "")}:
             copy.unlink()
+    return name
+
+
+def fitted_on(run: Path) -> FittedData | None:
+    with stored_json(run / _NAME, FORMAT_VERSION) as saved:
+        return checked(saved.get("fitted_on"))
 
 
 def applied(config: Config, run: Path, overrides: Sequence[str]) -> Config | None:

@@ -1,8 +1,9 @@
 """Score the best weights on the test sets when training ends."""
 
-from asr.evaluation.analysis import results_folder, write_results
+from asr.evaluation.analysis import results_folder, without_edits, write_results
 from asr.evaluation.scoring import log_omissions
 from asr.reporting import lines
+from asr.runs.weights import fingerprint
 from asr.support.log import log
 from asr.training.callbacks import Callback
 from asr.training.callbacks.recorder import Recorder
@@ -20,7 +21,8 @@ class FinalTest(Callback):
             return
         with trainer.optimizer.averaged():
             last = trainer.strategy.weights()
-        system = trainer.scorer.system_with(trainer.group.broadcast(trainer.best.weights or last))
+        weights = trainer.group.broadcast(trainer.best.weights or last)
+        system, name_of_weights = trainer.scorer.system_with(weights), fingerprint(weights)
         scores = {}
         for name in names:
             tally = trainer.scorer.score(system, trainer.scorer.plan(name))
@@ -28,8 +30,9 @@ class FinalTest(Callback):
             log_omissions(tally, name)
             log.info(f"Test on {name}: {lines.scores(tally.counts)}")
             if trainer.rank == 0:
-                output = results_folder(self.recorder.folder.path, name)
-                write_results(output, trainer.data, name, tally, scores[name])
+                output = without_edits(results_folder(self.recorder.folder.path, name))
+                basis = {"weights": name_of_weights, "tuned_on_this_data": False}
+                write_results(output, trainer.data, name, tally, scores[name] | basis)
         progress = trainer.progress
         epoch = progress.epoch + 1 if progress.position else progress.epoch
-        self.recorder.record(trainer, "test", epoch, test=scores)
+        self.recorder.record(trainer, "test", epoch, test=scores, weights=name_of_weights)

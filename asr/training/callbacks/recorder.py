@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from asr.evaluation.analysis import write_worst
+from asr.evaluation.analysis import content_of, write_worst
 from asr.reporting import timing
 from asr.reporting.trackers import Tracker
 from asr.runs.run_folder import RunFolder
@@ -37,7 +37,8 @@ class Recorder(Callback):
         if trainer.rank == 0:
             write_worst(self.folder.path, trainer.data, *next(iter(validation.tallies.items())))
         if validation.in_mid_epoch:
-            self.record(trainer, "validation", trainer.progress.epoch + 1, **_fields(validation))
+            fields = _fields(trainer, validation)
+            self.record(trainer, "validation", trainer.progress.epoch + 1, **fields)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
         self.record(
@@ -45,7 +46,7 @@ class Recorder(Callback):
             "epoch",
             result.epoch,
             train=result.progress.train.summary(),
-            **_fields(result.validation),
+            **_fields(trainer, result.validation),
             skipped_updates=result.progress.skipped_updates,
             timing_ms=timing.timer_means(result.timing),
             audio_seconds_per_second=timing.audio_speed(result.timing),
@@ -68,7 +69,7 @@ class Recorder(Callback):
             tracker.add(json.loads(line))
 
 
-def _fields(validation: Validation | None) -> dict[str, Any]:
+def _fields(trainer: Trainer, validation: Validation | None) -> dict[str, Any]:
     if not validation:
         return {"validation": None}
     (name, scores), *others = validation.scores.items()
@@ -77,5 +78,7 @@ def _fields(validation: Validation | None) -> dict[str, Any]:
         "validation": scores,
         "other_validation": dict(others),
         "is_best": validation.improved,
+        "weights": validation.weights,
+        "data": content_of(trainer.data, name, validation.tallies[name]),
         "samples": [row.as_row() for row in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]],
     }

@@ -120,10 +120,10 @@ def test_a_file_that_is_cut_short_is_never_read_as_a_shorter_one(tmp_path, kind)
 
 def test_a_segment_is_read_without_the_rest_and_may_end_a_millisecond_late(tmp_path):
     path = tmp_path / "long.wav"
-    with soundfile.SoundFile(path, "w", 100, 1, "FLOAT") as file:
-        file.write(np.full(100 * 3600 * 5, np.nan))
-        file.write(np.full(100, 0.5))
-    assert audio.decode(Audio(str(path), 3600 * 5, 1.011))[0].tolist() == [0.5] * 100
+    with soundfile.SoundFile(path, "w", 1000, 1, "FLOAT") as file:
+        file.write(np.full(1000 * 3600 * 5, np.nan, np.float32))
+        file.write(np.full(1000, 0.5))
+    assert audio.decode(Audio(str(path), 3600 * 5, 1.011))[0].tolist() == [0.5] * 1000
     assert audio.probe(Audio(str(path))).seconds == 3600 * 5 + 1
 
 

@@ -125,7 +125,8 @@ def test_batches_have_similar_lengths_and_change_with_seed_and_epoch():
 
 def test_corpora_are_mixed_by_weight(tmp_path, corpus, open_data):
     other = {"dataset": "manifest", "data_path": str(corpus), "splits": {"train": "test"}}
-    data = open_data(corpus, weight=0.5, mix=[{**other, "weight": 3}])
+    settings = {"weight": 0.5, "splits": {"test": "validation"}, "mix": [{**other, "weight": 3}]}
+    data = open_data(corpus, **settings)
     seen = collections.Counter(
         data.splits.usable("train")[position].id.rstrip("0123456789")
         for epoch in range(40)

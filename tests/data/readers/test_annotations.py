@@ -1,6 +1,7 @@
 """Long recordings with ELAN, TextGrid and subtitle files beside them."""
 
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -261,3 +262,80 @@ def test_a_list_of_audio_comes_before_subtitles_beside_it(folder, open_data):
     for path in files:
         path.rename(inner / path.name)
     assert list(open_data(folder).texts()) == ["listed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [("ref@Ann", "story.{}"), ("Ann", "{}"), ("Ann", "x"), ("Ann", "Ann"), ("notes", "she coughs")],
+)
+def test_a_tier_that_may_not_be_the_speech_is_refused_until_one_is_named(folder, read, name, label):
+    eaf = pympi.Eaf()
+    eaf.add_linguistic_type("child", "Symbolic_Association", timealignable=False)
+    eaf.add_tier(name)
+    eaf.add_tier("orth", "child", parent=name)
+    for number in range(3):
+        eaf.add_annotation(name, 1000 * number, 1000 * number + 900, label.format(number))
+        eaf.add_ref_annotation("orth", name, 1000 * number + 1, "the kite")
+    eaf.to_file(folder / "talk.eaf")
+    with pytest.raises(InputError, match=rf"{name}' may not be what is said.*'orth'.*data.tiers"):
+        read()
+    assert [row[2] for row in read(tiers="orth")] == ["the kite"] * 3
+
+
+def test_a_binary_textgrid_has_any_letters(folder, read):
+    def wide(text):
+        return struct.pack(">HH", 0xFFFF, len(text)) + text.encode("utf-16-be")
+
+    content = b"ooBinaryFile\x08TextGrid" + struct.pack(">dd?i", 0, 10, True, 2)
+    content += b"\x08TextTier\0\1p" + struct.pack(">ddid", 0, 10, 1, 1) + b"\0\1H"
+    content += b"\x0cIntervalTier" + wide("민수") + struct.pack(">ddi", 0, 10, 2)
+    content += struct.pack(">dd", 0, 1) + wide("안녕 𠮷") + struct.pack(">dd", 1, 2) + b"\0\2ok"
+    (folder / "talk.TextGrid").write_bytes(content)
+    assert read() == [(0, 1, "안녕 𠮷", "민수"), (1, 2, "ok", "민수")]
+    (folder / "talk.TextGrid").write_bytes(content[:-1])
+    with pytest.raises(InputError, match="no whole TextGrid"):
+        read()
+
+
+@pytest.mark.parametrize(
+    ("cues", "speakers"),
+    [
+        (["Ann Lee: one", "Bo (he/him): two", "Ann Lee: three", "Bo (he/him): four"], "ABAB"),
+        (
+            ["ann@example.org: one", "two", "ann@example.org: three", "ann@example.org: four"],
+            "a aa",
+        ),
+        (["[Ann Lee] one", "[Bo] two", "[Ann Lee] three", "[Bo] four"], "ABAB"),
+        (["李明：one", "李明：two", "王芳：three", "王芳：four"], "李李王王"),
+        (["ANN: one", "two", "three", "BO: four"], "A  B"),
+        (["OK: one", "two", "three", "four"], None),
+        (["OK: one", "OK: two", "three", "NASA: four"], None),
+        (["he said: one", "and then: two", "I think: three", "four"], None),
+    ],
+)
+def test_names_that_open_a_files_cues_are_its_speakers(folder, read, cues, speakers):
+    timed = (f"00:0{n}.000 --> 00:0{n}.900\n{cue}\n\n" for n, cue in enumerate(cues))
+    write_text(folder / "talk.vtt", "WEBVTT\n\n" + "".join(timed))
+    _, _, texts, names = zip(*read())
+    assert list(texts) == (["one", "two", "three", "four"] if speakers else cues)
+    assert "".join(name[:1] or " " for name in names) == (speakers or "    ")
+
+
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [
+        ([[0, 1], [1, 0]], [1, 0]),
+        ([[1, 0.005], [0.1, 0.05]], [0, 1]),  # A quiet line, with crosstalk on both.
+        ([[1, 0.8], [0.7, 1]], [None, None]),
+        ([[1, 0], [0.1, 0]], [None, None]),
+    ],
+)
+def test_a_tier_gets_its_speakers_own_channel(folder, open_data, gains, expected):
+    rng, turns = np.random.default_rng(0), {"Ann": [(1, 4, "so")], "Bo": [(3.5, 7, "yes")]}
+    samples = rng.normal(0, 1e-4, (80000, 2))
+    for ((start, end, _),), own in zip(turns.values(), gains):
+        span = samples[round(8000 * start) : 8000 * end]
+        span += rng.normal(0, 0.1, (len(span), 1)) * own
+    soundfile.write(folder / "talk.wav", samples, 8000)
+    write_grid(folder / "talk.TextGrid", turns)
+    assert [row.audio.channel for row in open_data(folder).splits.usable("*")] == expected

@@ -1,5 +1,6 @@
 """SubRip and WebVTT subtitles, by way of srt and webvtt-py. Only what is said stays in a cue."""
 
+import collections
 import html
 import itertools
 import re
@@ -24,7 +25,8 @@ _MARKUP = re.compile(
 )
 _LINE_BREAK = re.compile(r"\n|\\[Nn]|<br\s*/?>", re.IGNORECASE)
 _TURN = re.compile(r"^(?:[-‐–—](?!\d)|>>+)\s*")
-_NAME = re.compile(r"^(\w[\w .'-]{1,24}):(?:\s+|$)")
+_NAME = re.compile(r"([^\W\d][^:：!?\"]{0,59})(?::(?:\s+|$)|：\s*)|\[([^\W\d][^\]]{0,59})\]\s+")
+_MOST_NAME_WORDS = 6
 _DESCRIPTION = re.compile(r"^\([^()]*\)\s*")
 _TIMES = re.compile(r"\s*[\d:,.]*\d:\d[\d:,.]*\s*[-–—]+ ?>|.*-->.*\d:\d")
 
@@ -48,10 +50,10 @@ def read_subtitles(path: Path, name: str = "subtitles") -> Tier:
         notes.append("Where each cue repeats the line before it, that line is read once.")
         pairs = itertools.pairwise([[], *lines])
         lines = [own[1:] if own[:1] == before[-1:] else own for before, own in pairs]
-    has_lower_case = any(letter.islower() for own in lines for letter in "".join(own))
+    speakers = _speakers_named(lines)
     annotations = []
     for number, cue, own in zip(itertools.chain(timed, itertools.repeat(0)), cues, lines):
-        said, names = _spoken(own, has_lower_case)
+        said, names = _spoken(own, speakers)
         if said != _joined(own):
             notes.append("In subtitles, a dash, a NAME: or a (sound) that opens a line is no text.")
         voices = {html.unescape(voice).strip() for voice in _VOICE.findall(cue.content)} or names
@@ -113,15 +115,46 @@ def _are_rolling(lines: list[list[str]]) -> bool:
     return sum(own[:1] == before[-1:] for before, own in pairs) > len(pairs) / 2
 
 
-def _spoken(lines: list[str], has_lower_case: bool) -> tuple[str, set[str]]:
-    """What is said, and by whom. A name shows only as capitals in a file that has small letters."""
+def _name_before(line: str) -> tuple[str, str]:
+    """What may be a speaker's name at the start of a line, or "", and the rest of the line."""
+    match = _NAME.match(line := _TURN.sub("", line))
+    if not match or len((name := (match[1] or match[2]).strip()).split()) > _MOST_NAME_WORDS:
+        return "", line
+    is_tag = bool(match[2]) and (name.islower() or name.isupper())  # Such as [music].
+    return ("", line) if is_tag or name == "OK" else (name, line[match.end() :])
+
+
+def _speakers_named(cues: list[list[str]]) -> set[str]:
+    """The names that label a file's lines. One line alone, such as `NASA: go`, shows none.
+
+    A meeting's subtitles open most cues with one of a few names. A film's name a speaker now and
+    then, in capitals, and mark other turns with a dash.
+    """
+    cues = list(filter(None, cues))
+    opening = [name for lines in cues if (name := _name_before(lines[0])[0])]
+    counts = collections.Counter(_name_before(line)[0] for lines in cues for line in lines)
+    del counts[""]
+    are_few = len(set(opening)) <= len(opening) / 2
+    if len(opening) > max(len(cues) / 2, 1) and (are_few or all(map(_is_capitalised, opening))):
+        is_everywhere = len(opening) >= 0.9 * len(cues)
+        return {n for n in counts if is_everywhere or counts[n] > 1 or _is_capitalised(n)}
+    has_lower_case = any(letter.islower() for lines in cues for letter in "".join(lines))
+    capitals = {name for name in counts if name.isupper() and len(name) > 1 and has_lower_case}
+    has_turns = any(_TURN.match(line) for lines in cues for line in lines)
+    return capitals if has_turns or sum(counts[name] for name in capitals) > 1 else set()
+
+
+def _is_capitalised(name: str) -> bool:
+    return not any(word[0].islower() for word in name.split())
+
+
+def _spoken(lines: list[str], speakers: set[str]) -> tuple[str, set[str]]:
+    """What is said, and by whom."""
     said, names = [], set()
     for line in lines:
-        line = _TURN.sub("", line)
-        if (name := _NAME.match(line)) and name[1].isupper() and has_lower_case:
-            names.add(name[1])
-            line = line[name.end() :]
-        said.append(_DESCRIPTION.sub("", line))
+        name, rest = _name_before(line)
+        names |= {name} & speakers
+        said.append(_DESCRIPTION.sub("", rest if name in speakers else _TURN.sub("", line)))
     return _joined(said), names
 
 

@@ -2,11 +2,13 @@
 
 import fnmatch
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from asr.support.errors import InputError, shortlist
+from asr.text.scripts import is_spaceless
 
 # Tiers that share more of their time describe the same speech, where two speakers would take turns.
 _MOST_SHARED = 0.5
@@ -16,6 +18,27 @@ _NO_ONE = {
     *("word", "words", "phrase", "phrases", "sentence", "sentences", "utterance", "utterances"),
     "ref",
 }
+# The words in the names of tiers that hold something else than what is said.
+_NOT_SPEECH = {
+    *("ref", "reference", "id", "segnum", "note", "notes", "nt", "comment", "comments"),
+    *("translation", "translations", "ft", "gloss", "glosses", "gls", "ge", "pos", "morph", "mb"),
+    *("phone", "phones", "phoneme", "phonemes", "syllable", "syllables", "tone", "tones"),
+    *("gesture", "gestures", "gaze", "noise", "noises", "event", "events", "silences", "vad"),
+}
+# What a tier that only marks where someone speaks has for a text.
+_PLACEHOLDERS = {
+    "x",
+    "xx",
+    "xxx",
+    "speech",
+    "sounding",
+    "silent",
+    "silence",
+    "sil",
+    "sp",
+    "segment",
+}
+_MOST_LABELS = 0.5  # The share of ids and placeholders in a tier of speech.
 
 
 class Annotation(NamedTuple):
@@ -57,7 +80,31 @@ def choose_tiers(tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
                 f"{first.path}: the tiers {first.name!r} and {second.name!r} cover the same "
                 f"speech, so one may be a translation or phones. Its tiers are {names}. {_FIX}"
             )
+    for tier in chosen:
+        if tier.path.suffix.lower() not in (".srt", ".vtt") and (doubt := _why_no_speech(tier)):
+            raise InputError(
+                f"{tier.path}: the tier {tier.name!r} may not be what is said, since {doubt}. Its "
+                f"tiers are {names}. {_FIX}"
+            )
     return chosen
+
+
+def _why_no_speech(tier: Tier) -> str | None:
+    texts = [annotation.text for annotation in tier.annotations]
+    labels = [text for text in texts if _is_label(text, tier)]
+    if len(labels) > _MOST_LABELS * len(texts):
+        return f"it holds ids or marks such as {labels[0]!r}"
+    kind = tier.name.partition("@")[0].rpartition(" - ")[2]
+    if words := _NOT_SPEECH.intersection(re.findall("[a-z]+", kind.lower())):
+        return f"its name has {min(words)!r}"
+    return None
+
+
+def _is_label(text: str, tier: Tier) -> bool:
+    """An id such as `story.012` or `utterance 3`, a placeholder, or the speaker's name."""
+    if text.lower() in _PLACEHOLDERS or text in (tier.name, tier.annotations[0].speaker):
+        return True
+    return bool(re.fullmatch(r"\S*\d\S*|\S+ \d+", text)) and not any(map(is_spaceless, text))
 
 
 def _matches(name: str, pattern: str) -> bool:

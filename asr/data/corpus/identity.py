@@ -1,0 +1,114 @@
+"""An utterance's identity: which recording it is in, and which span and channel of that.
+
+It is the same under any list, id or path. A corpus's identities are one array of `DTYPE`.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from numpy import ndarray
+
+from asr.data.hashing import scramble
+
+# `recording` and `samples` are the marks of `audio/marks.py`, and `samples` may be 0 for unknown.
+DTYPE = np.dtype(
+    [
+        ("recording", "<u8"),
+        ("start_ms", "<u4"),
+        ("end_ms", "<u4"),
+        ("channel", "<i2"),
+        ("samples", "<u8"),
+    ]
+)
+ALL_CHANNELS = -1
+LATEST_MS = 2**32 - 1
+NONE = np.empty(0, DTYPE)
+
+_TOLERANCE_MS = 100  # Times are rounded, and neighbours may share the edge of a pause.
+_WRITTEN = re.compile(r"([0-9a-f]{16})@(\d{1,9})-(\d{1,10})(?:/(\d{1,4}))?")
+
+
+def as_text(identity: np.void) -> str:
+    """Write it as `RECORDING@START-END` in milliseconds, with `/CHANNEL` if it has one."""
+    recording, start, end, channel, _ = identity.item()
+    return f"{recording:016x}@{start}-{end}" + ("" if channel == ALL_CHANNELS else f"/{channel}")
+
+
+def of_whole_recording(mark: int) -> str:
+    """For a reader that has a recording's bytes. Indexing fills in the end."""
+    return f"{mark:016x}@0-0"
+
+
+def is_identity(text: str) -> bool:
+    return bool((match := _WRITTEN.fullmatch(text)) and int(match[3]) <= LATEST_MS)
+
+
+def from_texts(texts: Iterable[str]) -> ndarray:
+    """Read what `as_text` wrote. Raise ValueError for anything else."""
+    rows = []
+    for text in texts:
+        if not (is_identity(text) and (match := _WRITTEN.fullmatch(text))):
+            raise ValueError(f"{text!r} is no identity")
+        channel = int(match[4] or ALL_CHANNELS)
+        rows.append((int(match[1], 16), int(match[2]), int(match[3]), channel, 0))
+    return np.array(rows, DTYPE)
+
+
+def fingerprint(identities: ndarray, in_order: bool = False) -> str:
+    """A hash of these utterances. It leaves out their ends, which lists round."""
+    starts = _starts(identities) if in_order else np.sort(_starts(identities))
+    return hashlib.sha256(starts.astype("<u8").data).hexdigest()[:24]
+
+
+def union(first: ndarray, second: ndarray) -> ndarray:
+    joined = np.concatenate([first, second])
+    keys = scramble(_starts(joined) + joined["end_ms"]) ^ joined["samples"]
+    return joined[np.unique(keys, return_index=True)[1]]
+
+
+def are_among(identities: ndarray, others: ndarray) -> ndarray:
+    """A mask of the identities that are the same utterance as one of `others`."""
+    ends: dict[int, list[int]] = {}
+    for start, end in zip(_starts(others).tolist(), others["end_ms"].tolist()):
+        ends.setdefault(start, []).append(end)
+    starts = _starts(identities)
+    mask = np.isin(starts, _starts(others))
+    for position in mask.nonzero()[0].tolist():
+        end = int(identities["end_ms"][position])
+        mask[position] = any(abs(end - e) <= _TOLERANCE_MS for e in ends[int(starts[position])])
+    return mask
+
+
+def share_audio(identities: ndarray, others: ndarray) -> ndarray:
+    """A mask of the identities that overlap one of `others` in a recording, or have its samples."""
+    mask = np.isin(identities["samples"], others["samples"][others["samples"] != 0])
+    candidates = np.isin(identities["recording"], others["recording"])
+    for channel in np.unique(identities["channel"][candidates]).tolist():
+        chosen = candidates & (identities["channel"] == channel)
+        audible = np.isin(others["channel"], [channel, ALL_CHANNELS]) | (channel == ALL_CHANNELS)
+        mask[chosen] |= _overlap(identities[chosen], others[audible])
+    return mask
+
+
+def _overlap(identities: ndarray, others: ndarray) -> ndarray:
+    """Lay all recordings end to end on one line of time, and search the others' spans there."""
+    recordings = np.unique(np.r_[identities["recording"], others["recording"]])
+
+    def on_the_line(spans: ndarray) -> tuple[ndarray, ndarray]:
+        origins = np.searchsorted(recordings, spans["recording"]) * (LATEST_MS + 1)
+        starts, ends = origins + spans["start_ms"], origins + spans["end_ms"]
+        margins = np.minimum((ends - starts) // 4, _TOLERANCE_MS // 2)
+        return starts + margins, ends - margins
+
+    (starts, ends), (other_starts, other_ends) = on_the_line(identities), on_the_line(others)
+    order = other_starts.argsort()
+    latest_ends = np.r_[-1, np.maximum.accumulate(other_ends[order])]
+    return latest_ends[np.searchsorted(other_starts[order], ends)] > starts
+
+
+def _starts(identities: ndarray) -> ndarray:
+    """One number for each identity's recording, start and channel."""
+    channels = (identities["channel"] - ALL_CHANNELS).astype(np.uint64) << np.uint64(32)
+    return identities["recording"] ^ scramble(channels + identities["start_ms"])

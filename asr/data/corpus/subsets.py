@@ -1,0 +1,113 @@
+"""Open the subsets that make up a split, in the run's own corpus or in one of `data.mix`."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+from numpy import ndarray
+
+from asr.config import CorpusConfig, DataConfig
+from asr.data.cache import cache_root
+from asr.data.corpus.corpus import Corpus
+from asr.data.corpus.everything import unlisted_recordings
+from asr.data.corpus.index import Index
+from asr.data.corpus.indexing import open_index
+from asr.data.readers.modules import load_module, reads_utterances
+from asr.data.readers.source import MissingSplit
+from asr.data.readers.split_names import split_named_in
+from asr.support.errors import InputError, shortlist
+from asr.support.log import log
+
+Rows = tuple[Index, ndarray | None]  # Positions in an index, or None for all of them.
+
+
+class Subsets:
+    def __init__(self, config: DataConfig, module: ModuleType, say: Callable[[str], None]) -> None:
+        self._config, self._module, self._say = config, module, say
+        self._indexes: dict[tuple[str, str], Index] = {}
+        self._has_looked = False  # For recordings that no split has.
+
+    def of(self, split: str, corpus: CorpusConfig | None = None) -> Corpus:
+        """All that a corpus lists for this split. By default it is the run's own corpus."""
+        corpus = corpus or self._config
+        makes_data = getattr(self._module_of(corpus), "MAKES_DATA", False)
+        if not Path(corpus.data_path).exists() and not makes_data:
+            raise InputError(f"data.data_path: {corpus.data_path} does not exist. Correct it.")
+        found: list[Rows] = []
+        for name in corpus.splits.get(split) or [split]:
+            try:
+                index = self._index(corpus, name)
+                found.append((index, self._training_rows(index) if split == "train" else None))
+            except MissingSplit:
+                if not (marked := list(self._marked_rows(corpus, name))):
+                    raise
+                found += marked
+        weight = corpus.weight if split == "train" else 1.0
+        first, *others = (Corpus([index], [weight], rows) for index, rows in found)
+        return sum(others, first)
+
+    def files_read(self) -> Iterator[str]:
+        """The lists and the audio of every subset that has been opened."""
+        for index in self._indexes.values():
+            yield from index.meta["consulted"]
+            yield from (source for source, _, _ in index.recordings())
+
+    def name_unlisted_recordings(self, scored: Iterable[str]) -> None:
+        """Say which recordings below the corpora's folders are in no split, once."""
+        if self._has_looked or not log.isEnabledFor(logging.INFO):
+            return
+        self._has_looked = True
+        corpora = [c for c in (self._config, *self._config.mix) if Path(c.data_path).is_dir()]
+        for corpus in corpora:
+            for split in dict.fromkeys(["validation", "test", *corpus.splits, *scored]):
+                with contextlib.suppress(InputError):
+                    self.of(split, corpus)
+        for corpus in corpora:
+            if paths := unlisted_recordings(corpus.data_path, self._indexes.values()):
+                self._say(
+                    f"{len(paths):,} recordings in {corpus.data_path} are in no split: "
+                    f"{shortlist(paths)}. List them, or name their folders in data.splits."
+                )
+
+    def _module_of(self, corpus: CorpusConfig) -> ModuleType:
+        module = self._module if corpus is self._config else load_module(corpus.dataset)
+        if not reads_utterances(module):
+            raise InputError(f"data.mix: {corpus.dataset} has no read_split, so it cannot mix.")
+        return module
+
+    def _index(self, corpus: CorpusConfig, subset: str) -> Index:
+        key = (corpus.model_dump_json(), subset)
+        if key not in self._indexes:
+            cache = cache_root(self._config.cache_dir)
+            index = open_index(self._module_of(corpus), corpus, subset, self._config.text, cache)
+            for note in index.meta["notes"]:
+                self._say(note)
+            self._indexes[key] = index
+        return self._indexes[key]
+
+    def _training_rows(self, index: Index) -> ndarray | None:
+        """The rows that the list's split column gives to training, if it has such a column."""
+        if (mask := index.marked_for("train")) is None or not mask.any():
+            return None
+        usual = [index.marked_for(name) for name in ("train", "validation", "test")]
+        if rest := len(index) - sum(int(rows.sum()) for rows in usual if rows is not None):
+            cells = [cell for cell in index.meta["splits"] if not split_named_in(cell)]
+            self._say(
+                f"{rest:,} rows of {index[0].origin.rpartition(', ')[0]} are in none of the usual "
+                f"splits, since theirs is {shortlist(map(repr, cells))}. data.splits can name that."
+            )
+        return mask.nonzero()[0]
+
+    def _marked_rows(self, corpus: CorpusConfig, name: str) -> Iterator[Rows]:
+        """The rows of the training lists whose split column gives them to this subset."""
+        lists = []
+        for subset in corpus.splits.get("train", []):
+            with contextlib.suppress(InputError):
+                lists.append(self._index(corpus, subset))
+        with contextlib.suppress(InputError):  # data.splits may name only values of the column.
+            lists = lists or [self._index(corpus, "train")]
+        for index in lists:
+            if (mask := index.marked_for(name)) is not None and mask.any():
+                yield index, mask.nonzero()[0]

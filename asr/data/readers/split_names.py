@@ -1,0 +1,22 @@
+"""The words by which people name the three usual splits."""
+
+import re
+
+OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
+# The usual split that each name stands for.
+USUAL_SPLITS = {"train": "train"} | {
+    name: split for split, others in OTHER_NAMES.items() for name in (split, *others)
+}
+
+_IN_CELLS = {
+    "training": "train",
+    "development": "validation",
+    "testing": "test",
+    "evaluation": "test",
+}
+
+
+def split_named_in(text: str) -> str | None:
+    """The usual split that a word of this text names, as `dev-clean` names validation."""
+    named = USUAL_SPLITS | _IN_CELLS
+    return next((named[word] for word in re.findall("[a-z]+", text.lower()) if word in named), None)

@@ -1,0 +1,1 @@
+"""What a run has scored, and what a report shows of it."""
