@@ -9,6 +9,7 @@ import soundfile
 
 import asr
 from asr.data.audio.resampling import resample, resample_blocks
+from asr.runs.results.scores import RunScores
 from asr.text import Preprocessor
 from tests.helpers import (
     ROOT,
@@ -93,6 +94,28 @@ def test_a_released_run_keeps_its_holdout_if_the_corpus_has_grown(project, relea
     assert ids(project.evaluate()[1]) == ids(read_rows(HELD))
     write_text(project.folder / "traceless/worst.json", '{"split": "validation", "worst": []}')
     assert "as it was" in project.train("--restore", data, run="traceless", status=2)
+
+
+def test_a_released_evaluation_is_marked_in_a_report_and_kept_when_it_is_redone(project, released):
+    pytest.importorskip("matplotlib")
+    (run, data), page = released, project.folder / "report.html"
+    project.call("report", run, "--output", page, "--no_audio")
+    assert "of weights that it does not name" in page.read_text(encoding="utf-8")
+    project.call("evaluate", "--checkpoint_path", run, "--override", data)
+    assert any(p.read_bytes() == HELD.read_bytes() for p in run.rglob("hypotheses.jsonl"))
+
+
+def test_a_stored_lineage_and_best_score_of_version_1_open(project, corpus):
+    stored = ROOT / "tests/fixtures/lineage-1"
+    run = shutil.copytree(ROOT / "tests/fixtures/run-streaming-1", project.folder / "run")
+    shutil.copytree(stored, run, dirs_exist_ok=True)
+    counts = [
+        project.evaluate("--data", corpus / f"{n}.json")[0]["trained_on"] for n in ("train", "test")
+    ]
+    assert counts == [17, 0]
+    assert (
+        RunScores(run).validation()["validation"] == read_json(stored / "best.json")["validation"]
+    )
 
 
 def test_released_shards_open_whole(project, released):

@@ -29,6 +29,10 @@ STEPS = ["train", "label", "segment", "mix", "grow", "start_from_last", "evaluat
 STEPS += ["export", "edit", "reshuffle"]
 
 
+def hash_of(state):
+    return hashlib.sha256(b"".join(state[key].numpy().tobytes() for key in sorted(state))).digest()
+
+
 class World:
     def __init__(self, project, learned, seed, monkeypatch):
         self.project, self.rng, self.labeller = project, random.Random(seed), learned[0]
@@ -48,7 +52,7 @@ class World:
         self.start_from_last()
 
     def spy(self, monkeypatch):
-        read, score = CorpusExamples._samples, Scorer.score
+        read, score, validate = CorpusExamples._samples, Scorer.score, Scorer.validate
 
         def reading(examples, draw, content):
             self.trained.add(self.span_of(draw.utterance))
@@ -58,7 +62,13 @@ class World:
             self.scored |= set(map(self.span_of, updates.examples.corpus))
             return score(scorer, system, updates, *rest, **keys)
 
-        self.scored = set()
+        def validating(scorer, system):
+            tallies, scores = validate(scorer, system)
+            self.validations[hash_of(system.state_dict())] = f"{scores['validation']['cer']:.2f}"
+            return tallies, scores
+
+        self.scored, self.validations = set(), {}
+        monkeypatch.setattr(Scorer, "validate", validating)
         monkeypatch.setattr(CorpusExamples, "_samples", reading)
         monkeypatch.setattr(Scorer, "score", scoring)
 
@@ -70,8 +80,7 @@ class World:
         self.guarded |= {path: path.read_bytes() for path in paths}
 
     def weights(self):
-        state = self.project.weights(self.runs[-1], ".best")
-        return hashlib.sha256(b"".join(state[k].numpy().tobytes() for k in sorted(state))).digest()
+        return hash_of(self.project.weights(self.runs[-1], ".best"))
 
     def write_list(self):
         write_rows(self.corpus / "train.json", self.rows)
@@ -116,7 +125,13 @@ class World:
         self.project.train(
             "--resume",
             *words,
-            *["model_type=pretrained", f"model={json.dumps(model)}", "optim.optimizer=adamw"],
+            *[
+                "model_type=pretrained",
+                f"model={json.dumps(model)}",
+                "optim.optimizer=adamw",
+                "optim.step_size=99",
+                "optim.learning_rate=0.003",
+            ],
             *[f"data.data_path={self.corpus}", f"data.mix={json.dumps(mix)}", "data.num_workers=0"],
             *[f"data.holdout={self.rng.choice([0.15, 0.3])}", "optim.batch_size=8"],
             *["optim.epochs=99", f"optim.max_steps={self.updates}", "evaluation.monitor=loss"],
@@ -169,18 +184,7 @@ class World:
         )
 
     def validation_of_best(self):
-        """What the best weights score now, on the validation split of their last start."""
-        run = self.home / self.runs[-1]
-        if (run / "best.json").exists() and read_json(run / "best.json")["time"] > self.best_time():
-            return f"{read_json(run / 'best.json')['validation']['cer']:.2f}"
-        return f"{self.best_record()['validation']['cer']:.2f}"
-
-    def best_record(self):
-        records = read_rows(self.home / self.runs[-1] / "metrics.jsonl")
-        return [record for record in records if record.get("is_best")][-1]
-
-    def best_time(self):
-        return self.best_record()["time"]
+        return self.validations[self.weights()]
 
     def report(self):
         page, run = self.home / "report.html", self.home / self.runs[-1]
@@ -220,9 +224,10 @@ class World:
 def test_no_sequence_of_commands_leaks_misleads_or_destroys(project, learned, monkeypatch, seed):
     world = World(project, learned, seed, monkeypatch)
     assert world.scored and world.trained
-    steps = [*STEPS, "mix", "evaluate", "train", "label"]
+    steps = [*STEPS, "mix", "label"]
     world.rng.shuffle(steps)
-    for step in [*steps, "report"]:
+    # The ending makes sure that an evaluation is followed by other weights.
+    for step in [*steps, "start_from_last", "evaluate", "train", "report", "export"]:
         world.check()
         getattr(world, step)()
     world.check()

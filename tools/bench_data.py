@@ -20,6 +20,7 @@ from asr.config import Config
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
 from asr.support.imports import import_extra
+from asr.support.log import log_to_console
 from asr.system.config import load_config
 
 _FILES = 200
@@ -35,22 +36,31 @@ def write_audio(folder: Path) -> list[float]:
     return (lengths / 16_000).tolist()
 
 
-def write_manifest(folder: Path, seconds: list[float], lines: int) -> Config:
-    """The lines have ids and texts of their own, and share the audio files."""
+def write_manifest(folder: Path, seconds: list[float], lines: int, linked: bool = False) -> Config:
+    """The lines have ids and texts of their own, and share the audio files.
+
+    If `linked`, each line has a path of its own, which is a hard link to one of those files.
+    """
     text = "the quick brown fox jumps over the lazy dog and then it runs far into the forest"
-    for name, count in [(f"train{lines}", lines), ("validation", 2)]:
-        with (folder / f"{name}.json").open("w", encoding="utf-8") as file:
-            file.writelines(
-                f'{{"id": "u{i}", "audio": "{i % _FILES}.flac", "duration": {seconds[i % _FILES]}, '
-                f'"text": "{text} {i}"}}\n'
-                for i in range(count)
-            )
+    name = f"{'linked' if linked else 'train'}{lines}"
+    with (folder / f"{name}.json").open("w", encoding="utf-8") as file:
+        for i in range(lines):
+            path = shared = f"{i % _FILES}.flac"
+            if linked:
+                (folder / (path := f"links/{i // 1000}/{i}.flac")).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                (folder / path).hardlink_to(folder / shared)
+            row = {"id": f"u{i}", "audio": path, "duration": seconds[i % _FILES]}
+            print(json.dumps(row | {"text": f"{text} {i}"}), file=file)
+    soundfile.write(folder / "held.flac", np.random.default_rng(1).normal(0, 0.02, 16_000), 16_000)
+    (folder / "validation.json").write_text('{"audio": "held.flac", "text": "a"}', encoding="utf-8")
     data = {
         "dataset": "manifest",
         "data_path": str(folder),
         "num_features": 80,
         "cache_dir": str(folder / "cache"),
-        "splits": {"train": f"train{lines}"},
+        "splits": {"train": name},
     }
     batches = ["optim.batch_size=null", f"optim.batch_seconds={_BATCH_SECONDS}"]
     return load_config("digits", [f"data={json.dumps(data)}", *batches])
@@ -66,6 +76,7 @@ def private_mb() -> float:
 
 def open_split(config: Config) -> tuple[float, float, float]:
     """Seconds to open the split; private MB once it is planned and read all over; peak MB."""
+    log_to_console()  # As in a command, which then looks for recordings that no split has.
     data = Data(config.data, 0)
     before, started = private_mb(), time.perf_counter()
     data.examples("train", training=True)
@@ -103,6 +114,10 @@ def index_figures(folder: Path, seconds: list[float], lines: int, factor: int) -
         figures.append(
             Figure(f"{factor} times the lines: {name}", value / small[name], detail, 1.2 * factor)
         )
+    config = write_manifest(folder, seconds, lines, linked=True)
+    for task, most in [("index", 60), ("reopen", None)]:
+        took = in_new_process(open_split, config)[0]
+        figures.append(Figure(f"{lines:,} lines with a file each: s to {task}", took, "", most))
     return figures
 
 

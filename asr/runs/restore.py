@@ -18,10 +18,11 @@ from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.models.registry import model_entry
 from asr.runs import checkpoints, spelling_check
+from asr.runs.outputs import check_outputs
 from asr.runs.progress import Progress
 from asr.runs.results.scores import RunScores, keep_validation
 from asr.runs.run_folder import RunFolder
-from asr.runs.weights import load_weights, read_weights, weights_path, write_encoder
+from asr.runs.weights import encoder_path, load_weights, read_weights, weights_path, write_encoder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import writing
 from asr.support.log import log
@@ -87,6 +88,9 @@ class Start:
         else:
             found = [folder.path / name for name in _REWRITTEN]
             self._aside["replaced"] = [path for path in found if path.exists()]
+            # A start that was killed may have left its encoder.
+            others = [path for path in found if path != encoder_path(folder.path)]
+            check_outputs(others, overwrite=mode == "overwrite")
         self._check_audio_is_there()
 
     def clear(self) -> None:

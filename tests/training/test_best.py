@@ -148,7 +148,8 @@ def test_files_of_the_users_in_a_run_folder_are_left_alone_or_kept(project):
     project.config = write_text(run / "config.json", project.config.read_text(encoding="utf-8"))
     before = {path.name: content for path, content in contents(run).items()}
     spelling = [f"data.tokens={run}/tokens.txt", f"data.lexicon={run}/lexicon.txt"]
-    project.train(*spelling)
+    assert "metrics.jsonl exists" in project.train(*spelling, status=2)
+    project.train(*spelling, "--overwrite")
     project.train(*spelling, "--restore", "optim.epochs=3")
     kept = {path.name: content for path, content in contents(run / "set-aside").items()}
     left = {

@@ -1,6 +1,7 @@
 """The words by which people name the three usual splits."""
 
 import re
+import unicodedata
 
 OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
 # The usual split that each name stands for.
@@ -19,4 +20,5 @@ _IN_CELLS = {
 def split_named_in(text: str) -> str | None:
     """The usual split that a word of this text names, as `dev-clean` names validation."""
     named = USUAL_SPLITS | _IN_CELLS
-    return next((named[word] for word in re.findall("[a-z]+", text.lower()) if word in named), None)
+    words = re.findall("[a-z]+", unicodedata.normalize("NFKC", text).lower())
+    return next((named[word] for word in words if word in named), None)

@@ -169,7 +169,7 @@ def _cells(
                 source.reject(origin, message)
                 continue
         elif '""' in line:
-            cells = [_unquoted(cell) for cell in cells]
+            cells = [unquoted(cell) for cell in cells]
         cells = [cell.strip() for cell in cells]
         if any(cells[len(header) :]):
             message = f"it has {len(cells)} cells and the header {len(header)}. Quote its text."
@@ -182,5 +182,7 @@ def _are_all_quoted(cells: list[str]) -> bool:
     return all(_QUOTED.fullmatch(cell) for cell in cells if cell)
 
 
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED.fullmatch(cell) else cell
+def unquoted(cell: str, is_sure: bool = False) -> str:
+    """Quotes around a cell are text, unless the file `is_sure` to quote, or some are doubled."""
+    is_quoted = (is_sure or '""' in cell) and _QUOTED.fullmatch(cell)
+    return cell[1:-1].replace('""', '"') if is_quoted else cell

@@ -77,7 +77,7 @@ def test_a_recording_that_no_list_has_is_named(tmp_path, texts, capfd):
 @pytest.mark.parametrize("given", ["folder", "list"])
 def test_common_voices_spontaneous_speech_is_parted_by_its_split_column(tmp_path, texts, given):
     lines = ["client_id\taudio_file\tprompt\ttranscription\tsplit"]
-    for number, split in enumerate(["train", "dev", "Train", "test", "", "other"]):
+    for number, split in enumerate(["train", "dev", "Ｔrain", "test", "", "other"]):
         name = write_noise(tmp_path / f"audios/{number}.mp3").name
         lines.append(f"v{number}\t{name}\tWhy?\t{split and number}\t{split}")
     listing = write_text(tmp_path / "ss-corpus-xx.tsv", "\n".join(lines))
@@ -209,11 +209,11 @@ def test_each_split_counts_its_own_tags(tmp_path, open_data):
         assert corpus.tags() == {f"[t{row.id}]": 1 for row in corpus}
 
 
-@pytest.mark.parametrize("comma", [False, True])
-def test_audacitys_labels_are_utterances(tmp_path, open_data, comma):
+@pytest.mark.parametrize("change", [("", ""), (".", ","), ("\t", ";"), ("0.500000", '"5.0E-01"')])
+def test_audacitys_labels_are_utterances(tmp_path, open_data, change):
     lines = "0.500000\t1.250000\tthe kite\n\\\t100.0\t900.0\n"
     lines += "2.000000\t2.500000\t\n3.000000\t4.000000\t10 of them"
-    labels = write_text(tmp_path / "talk.txt", lines.replace(".", ",") if comma else lines)
+    labels = write_text(tmp_path / "talk.txt", lines.replace(*change))
     write_noise(tmp_path / "talk.wav", 5)
     for path, dataset in [(tmp_path, "auto"), (labels, "auto"), (tmp_path, "annotations")]:
         found = [(*row.audio[1:3], row.text) for row in open_data(path, dataset).splits.usable("*")]

@@ -4,40 +4,43 @@ import re
 from pathlib import Path
 
 from asr.data.readers.annotations.tier import Annotation, Tier
+from asr.data.readers.tables import unquoted
 from asr.support.errors import InputError
 from asr.support.files import read_lines
 
-_TIME = r"(-?\d{1,9}(?:[.,]\d+)?)"
-_LABEL = re.compile(rf"\s*{_TIME}[\t ]+{_TIME}(?:[\t ]+(.*))?")
-# Spaces part the fields of a file that was retyped, and then the times must look like Audacity's.
-_FIRST_LABEL = re.compile(
-    r"\s*(-?\d+[.,]\d+ *\t *[\d.,]+|\d+ *\t *\d+[.,]\d+|(\d+[.,]\d{3,} +){2})"
-)
+# A spreadsheet may have added quotes or exponents, or put another delimiter between the cells.
+_TIME = r'"?(-?\d{1,9}(?:[.,]\d+)?(?:[eE][-+]?\d\d?)?)"?'
+_LABEL = re.compile(rf"\s*{_TIME}( *[\t;,] *| +){_TIME}(?:(?:\2| *\t)(.*))?")
 
 
 def has_labels(path: Path) -> bool:
-    return (
-        path.suffix.lower() == ".txt"
-        and path.is_file()
-        and are_labels(next(read_lines(path), (0, ""))[1])
-    )
+    if path.suffix.lower() != ".txt" or not path.is_file():
+        return False
+    return are_labels(next(read_lines(path), (0, ""))[1])
 
 
 def are_labels(first_line: str) -> bool:
-    return bool(_FIRST_LABEL.match(first_line))
+    """A text may open with two numbers too, but neither parted by a tab nor with 4 decimals."""
+    if not (match := _LABEL.fullmatch(first_line.rstrip())):
+        return False
+    start, delimiter, end, _ = match.groups()
+    if "\t" in delimiter:
+        return not (start.isdigit() and end.isdigit() and len(end) > 3)  # TIMIT counts samples.
+    return bool(re.search(r"[.,]\d{4}", end))
 
 
 def read_labels(path: Path) -> Tier:
     annotations = []
     for number, line in read_lines(path):
-        if line.lstrip().startswith("\\"):  # The frequencies of the label above.
+        if re.fullmatch(r'\s*"?\\.*|[\s;,]*', line):  # A backslash opens a label's frequencies.
             continue
         origin = f"{path}, line {number}"
-        if not (match := _LABEL.fullmatch(line)):
+        if not (match := _LABEL.fullmatch(line.rstrip())):
             raise InputError(
                 f"{origin}: no label. Write a start, an end and a text, parted by tabs."
             )
-        start, end = (float(time.replace(",", ".")) for time in match.group(1, 2))
-        if text := (match[3] or "").strip():
+        start, end = (float(time.replace(",", ".")) for time in match.group(1, 3))
+        is_sure = '"' in line[: match.start(1)] or match[2].strip() in (",", ";")
+        if text := unquoted((match[4] or "").strip(), is_sure):
             annotations.append(Annotation(max(start, 0), end, text, "", origin))
     return Tier("labels", path, annotations)
