@@ -37,6 +37,7 @@ TOLERANCE_SECONDS = 0.1
 OVERSHOOT_SECONDS = 0.5  # How far a segment may end past its recording, as in Kaldi.
 RETRY_SECONDS = (0.1, 0.5)  # The pauses before absent audio is tried again.
 _MP3_LEAD_SECONDS = 1
+_LOSSLESS_SUBTYPES = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _SYSTEM_ERROR = 2  # libsndfile's code for a failure of the operating system.
 
 
@@ -128,13 +129,14 @@ def stream(
 def excerpts(audio: Audio, count: int, length: int) -> tuple[int, list[ndarray]]:
     """The span's length in samples, and `count` evenly spaced excerpts with the channels averaged.
 
-    There are no excerpts where they would cost a whole decoding.
+    There are none of a command's output or of lossy audio, where seeking is slow.
     """
     if audio.kind == "command":
         return 0, []
     with _opened(audio) as decoder:
         (start, total), found = _span(audio, decoder), []
-        for number in range(1, count + 1) if isinstance(decoder, _SoundFile) else ():
+        is_lossless = getattr(decoder, "subtype", "").startswith(_LOSSLESS_SUBTYPES)
+        for number in range(1, count + 1) if is_lossless else ():
             decoder.seek(start + (at := total * number // (count + 1)))
             block = decoder.read(min(length, total - at), dtype="float32", always_2d=True)
             found.append(_chosen_channels(audio, block).mean(1))

@@ -17,7 +17,9 @@ from asr.support.errors import InputError
 _BLOCK = 512  # Bytes.
 _EIGHTHS = (1, 3, 5, 7)  # Where in a recording its blocks are read.
 _FEWEST_VALUES = 48  # In a block of sound. One of digital silence has fewer in any format.
+_ALL_VALUES = bytes(range(256))
 _WHOLE_BLOCK = 2**20
+_ID3V1_BYTES = 128
 _EXCERPTS, _EXCERPT_SAMPLES = 3, 256
 
 
@@ -51,7 +53,7 @@ def mark_of_name(name: str) -> int:
 def samples_mark(where: Audio) -> int:
     """A mark of the decoded span, which other tags and a lossless conversion leave alone.
 
-    It is 0 where the span is silent, or cannot be decoded quickly.
+    It is 0 where the span is silent, or is not stored without loss.
     """
     try:
         length, excerpts = audio.excerpts(where, _EXCERPTS, _EXCERPT_SAMPLES)
@@ -66,13 +68,26 @@ def samples_mark(where: Audio) -> int:
 
 def _mark(size: int, read: Callable[[int, int], bytes]) -> int:
     """Hash the size and four blocks, or every byte if those blocks hold too little sound."""
-    blocks = [read(min(_BLOCK, size - at), at) for at in (size * n // 8 for n in _EIGHTHS)]
-    hashed = hashlib.blake2b(size.to_bytes(8, "little") + b"".join(blocks), digest_size=8)
-    with_sound = (block for block in blocks if len(set(block)) > _FEWEST_VALUES)
-    if not (next(with_sound, None) and next(with_sound, None)):
-        for at in range(0, size, _WHOLE_BLOCK):
-            hashed.update(read(min(_WHOLE_BLOCK, size - at), at))
+    start, end = _without_tags(size, read)
+    places = [start + (end - start) * number // 8 for number in _EIGHTHS]
+    blocks = [read(min(_BLOCK, end - at), at) for at in places]
+    hashed = hashlib.blake2b((end - start).to_bytes(8, "little") + b"".join(blocks), digest_size=8)
+    # Deleting a block's values from all 256 is the quickest way to count them.
+    counts = [256 - len(_ALL_VALUES.translate(None, block)) for block in blocks]
+    if sorted(counts)[-2] <= _FEWEST_VALUES:
+        for at in range(start, end, _WHOLE_BLOCK):
+            hashed.update(read(min(_WHOLE_BLOCK, end - at), at))
     return _as_number(hashed)
+
+
+def _without_tags(size: int, read: Callable[[int, int], bytes]) -> tuple[int, int]:
+    """Where an MP3's audio starts and ends. Music players rewrite the ID3 tags around it."""
+    head = read(min(10, size), 0)
+    if not head.startswith((b"ID3", b"\xff")) or size < _ID3V1_BYTES:
+        return 0, size
+    end = size - _ID3V1_BYTES if read(3, size - _ID3V1_BYTES) == b"TAG" else size
+    stated = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
+    return min(10 + stated, end) if head.startswith(b"ID3") else 0, end
 
 
 def _as_number(hashed: hashlib.blake2b) -> int:

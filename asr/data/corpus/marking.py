@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 
 import numpy as np
 from numpy import ndarray
@@ -13,6 +14,7 @@ from asr.data.corpus.index import Records
 from asr.support.parallel import parallel_map
 
 _CHUNK = 64  # Utterances for a thread at once.
+_QUICK_SECONDS = 1e-4  # For an utterance. Storage that takes longer is read on all cores.
 _RECENT = 2**14  # Recordings whose marks are kept for their other segments.
 
 
@@ -29,8 +31,12 @@ def mark_recordings(records: Records, identities: ndarray) -> ndarray:
             chunk[number] = mark or mark_of_name(" ".join(recording))
         marks[first : first + _CHUNK] = np.array(chunk, np.uint64)
 
-    firsts = range(0, len(records), _CHUNK)
-    for _ in parallel_map(mark_chunk, firsts, len(firsts), "Identifying recordings"):
+    # While reads come from memory, threads would only queue for the interpreter's lock.
+    firsts, started, done = range(0, len(records), _CHUNK), time.monotonic(), 0
+    while done < len(firsts) and time.monotonic() - started < 0.1 + done * _CHUNK * _QUICK_SECONDS:
+        mark_chunk(firsts[done])
+        done += 1
+    for _ in parallel_map(mark_chunk, firsts[done:], len(firsts) - done, "Identifying recordings"):
         pass
     return is_unreadable
 

@@ -51,6 +51,13 @@ def test_marks_are_those_that_runs_have_stored(tmp_path):
     assert samples_mark(Audio(str(tmp_path / "a.flac"))) == 0x500B227C95E3F9E7
 
 
+def test_an_mp3_keeps_its_mark_under_other_tags(tmp_path):
+    soundfile.write(tmp_path / "a.mp3", np.random.default_rng(0).normal(0, 0.1, 16000), 16000)
+    plain = (tmp_path / "a.mp3").read_bytes()
+    tagged = b"ID3\3\0\0\0\0\1\2" + bytes(130) + plain + b"TAG" + bytes(125)
+    assert mark_of_content(tagged) == mark_of_content(plain) != mark_of_content(plain[:-99])
+
+
 def test_clips_that_are_padded_to_one_length_are_told_apart(tmp_path, open_data):
     for number in range(6):
         speech = np.random.default_rng(number).normal(0, 0.1, 2000)
