@@ -36,4 +36,6 @@ class PolyphaseResampler:
         """Resample [batch, samples]."""
         count = (2 * audio.shape[1] * self.given + self.taken) // (2 * self.taken)
         padded = F.pad(audio, (self.reach, self.reach + self.taken))
-        return F.conv1d(padded[:, None], self.filters, stride=self.taken).mT.flatten(1)[:, :count]
+        phases = F.conv1d(padded[:, None], self.filters, stride=self.taken)
+        # PyTorch 2.11 cannot tell the length of a slice here when it exports.
+        return phases.transpose(1, 2).flatten(1).index_select(1, torch.arange(count))

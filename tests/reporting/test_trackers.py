@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -88,10 +89,10 @@ def test_wandbs_login_gets_its_timeout(project, monkeypatch):
 
     def init(**_):
         wandb.teardown()
-        seen.append(wandb.sdk.wandb_setup.singleton().settings.login_timeout)
+        seen.append(wandb.setup().settings.login_timeout)
         raise RuntimeError("this test goes no further")
 
-    monkeypatch.setattr(os, "environ", os.environ | {"WANDB_MODE": "offline"})
     monkeypatch.setattr(wandb, "init", init)
-    project.train("log.wandb=test", "optim.max_steps=1")
+    with mock.patch.dict(os.environ, WANDB_MODE="offline"):
+        project.train("log.wandb=test", "optim.max_steps=1")
     assert seen == [1]

@@ -78,7 +78,7 @@ def _band_powers(steps: ndarray, rate: int) -> ndarray:
     tapered = steps - steps.mean(1, keepdims=True)
     tapered *= taper
     # Each frequency's real and imaginary part. Without a norm, NumPy takes five times as long.
-    parts = np.fft.rfft(tapered, norm="forward").view(np.float32)
+    parts = np.fft.rfft(tapered, norm="forward").astype(np.complex64, copy=False).view(np.float32)
     parts *= parts
     edges = [2 * round(hz * STEP_SECONDS) for hz in _BAND_EDGES_HZ if 2 * hz < rate]
     # Most noise falls with frequency. Evened out, its band's power varies less by chance.
