@@ -3,7 +3,11 @@
 import ast
 import collections
 import graphlib
+import itertools
 import re
+import tomllib
+
+from packaging.requirements import Requirement
 
 from asr.__main__ import COMMANDS
 from asr.criteria.registry import CRITERIA
@@ -121,3 +125,11 @@ def test_nothing_needs_torchaudio_or_a_compiler():
         for path in files
         if re.search("torchaudio|editdistance", path.read_text(encoding="utf-8"))
     ] == []
+
+
+def test_no_version_is_allowed_that_is_known_to_fail():
+    """pympi-ling 1.70 doubles a TextGrid's quotes, and onnxscript 0.5 fails to import."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    needs = itertools.chain(*extras["optional-dependencies"].values())
+    allowed = {need.name: need.specifier for need in map(Requirement, needs)}
+    assert "1.70" not in allowed["pympi-ling"] and "0.5.7" not in allowed["onnxscript"]

@@ -1,11 +1,15 @@
 """Our own ONNX format, in onnxruntime."""
 
+import shutil
+
 import numpy as np
 import pytest
 import soundfile
 
 import asr
+from asr.config import DecodeConfig
 from asr.inference.trained import load_system
+from asr.runs.decoding import tuned
 from asr.system.config import load_config
 from tests.helpers import (
     CONFORMER,
@@ -43,8 +47,12 @@ def test_every_models_export_gives_pytorchs_scores(project, corpus, settings):
 
 def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learned, monkeypatch):
     runtime, out = pytest.importorskip("onnxruntime"), project.folder / "export"
-    project.call("export", "--checkpoint_path", learned[0], "--output", out)
+    run = shutil.copytree(learned[0], project.folder / "tuned")
+    tuned.save(run, DecodeConfig(lm_weight=0.4), run / "lm.arpa")
+    project.call("export", "--checkpoint_path", run, "--output", out)
     described, (texts, clips) = read_json(out / "model.json"), texts_and_samples(learned[1])
+    assert described["decode"]["lm_weight"] == 0.4
+    assert (out / described["decode"]["lm"]).read_bytes() == (run / "lm.arpa").read_bytes()
     lengths = np.array([len(clip) for clip in clips])
     batch = np.stack([np.pad(clip, (0, lengths.max() - len(clip))) for clip in clips])
     scores, counts = runtime.InferenceSession(out / "model.onnx").run(

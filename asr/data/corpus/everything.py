@@ -16,6 +16,7 @@ from asr.support.errors import InputError
 from asr.support.folders import files_below
 
 _USUAL = ("train", "validation", "test")
+_WITH_AUDIO = audio.SUFFIXES | {".parquet", ".tar"}
 _MOST_FILES = 2_000_000  # That are looked at. A list may lie at the top of a whole file server.
 
 
@@ -58,7 +59,7 @@ def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Co
 
 
 def unlisted_recordings(folder: str, indexes: Iterable[Index]) -> list[str]:
-    """The audio files below a folder that these indexes neither hold nor name as faulty."""
+    """The files with audio below a folder that these indexes neither hold nor name as faulty."""
     real_folder = functools.cache(os.path.realpath)
 
     def key_of(path: str) -> int:
@@ -75,6 +76,6 @@ def unlisted_recordings(folder: str, indexes: Iterable[Index]) -> list[str]:
     unlisted = []
     with contextlib.suppress(OSError):
         for path in itertools.islice(files_below(folder), _MOST_FILES):
-            if path[path.rfind(".") :].lower() in audio.SUFFIXES and key_of(path) not in listed:
+            if path[path.rfind(".") :].lower() in _WITH_AUDIO and key_of(path) not in listed:
                 unlisted.append(path.removeprefix(f"{folder}/"))
     return unlisted

@@ -71,7 +71,8 @@ def test_a_recording_that_no_list_has_is_named(tmp_path, texts, capfd):
         tmp_path / "test.json", [{"audio": write_noise(tmp_path / "a.wav").name, "text": "a"}]
     )
     write_noise(tmp_path / "more/b.flac")
-    assert texts() == ["a"] and "are in no split: more/b.flac" in capfd.readouterr().err
+    (tmp_path / "more/c.tar").touch()
+    assert texts() == ["a"] and "are in no split: more/b.flac, more/c.tar" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("given", ["folder", "list"])
