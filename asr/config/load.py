@@ -29,6 +29,7 @@ _LONGEST_FILE = 2**20  # Characters.
 _MOST_VALUES, _DEEPEST = 100_000, 32
 # Spaces that come along from a web page or a word processor, and that look like plain ones.
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u205f\u3000]")
+_SPACE_IN_A_NAME = re.compile(rf"(?<=[\w/]){_ODD_SPACE.pattern}(?=\w)")
 
 
 def as_overrides(given: Overrides) -> list[str]:
@@ -159,14 +160,13 @@ def _refuse_odd_spaces(path: Path, text: str) -> None:
     """One may be part of a path, a quoted text or a comment, but cannot indent or part anything."""
     for number, line in enumerate(text.split("\n"), 1):
         bare = re.sub(r"""\"(?:[^"\\]|\\.)*"|'[^']*'|(^| )#.*""", "", line)
-        for space in _ODD_SPACE.finditer(bare):
-            before, after = bare[: space.start()], bare[space.end() :]
-            if not (re.search(r"[\w/]$", before) and re.match(r"\w", after) and "/" in bare):
-                raise InputError(
-                    f"{path}, line {number}: it has a {unicodedata.name(space[0]).lower()} "
-                    f"(U+{ord(space[0]):04X}). Replace it with a plain space, or put its "
-                    "value in quotes."
-                )
+        bare = _SPACE_IN_A_NAME.sub("", bare) if "/" in bare else bare
+        if space := _ODD_SPACE.search(bare):
+            raise InputError(
+                f"{path}, line {number}: it has a {unicodedata.name(space[0]).lower()} "
+                f"(U+{ord(space[0]):04X}). Replace it with a plain space, or put its value in "
+                "quotes."
+            )
 
 
 def _number(text: str) -> float:
