@@ -31,7 +31,8 @@ def test_an_outage_saves_and_stops_with_nothing_spent(project, split, ranks, mor
     vanish = project.callback(
         "on_epoch_end", f"if trainer.rank == 0 and trainer.progress.epoch == 1: {move}"
     )
-    output = project.train(*settings, vanish, ranks=ranks, status=1)
+    # The timing table's advice may speak of the stride too, by whichever phase was slowest.
+    output = project.train(*settings, vanish, "log.timing_table=false", ranks=ranks, status=1)
     assert "audio has gone away" in output and f"{there}/{split}" in output and "saved" in output
     assert "stride" not in output and "Traceback" not in output and len(project.epochs()) == 1
     assert "does not exist" in project.train(
