@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     delivery = Delivery(find_files(args.files), args.format, args.output)
     texts = (texts_beside(path)[:1] for path in delivery.paths if args.text is None)
-    check_outputs(delivery.targets, args.overwrite, itertools.chain(cli.named_files(args), *texts))
+    inputs = itertools.chain(cli.named_files(args), itertools.chain.from_iterable(texts))
+    check_outputs(delivery.targets, args.overwrite, inputs)
     if args.text is not None and len(delivery.paths) > 1:
         raise InputError("--text is for one recording. For more, put a .txt file beside each.")
     recognizer = Recognizer.load(folder, beam=False, **cli.recognizer_options(args))

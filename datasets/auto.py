@@ -94,10 +94,8 @@ def _lists_utterances(source: Source, path: Path) -> bool:
 
 
 def _not_understood(source: Source, files: list[Path], tables: list[Path]) -> InputError:
-    root, counts = (
-        source.root,
-        collections.Counter(path.suffix.lower() or "other" for path in files),
-    )
+    root = source.root
+    counts = collections.Counter(path.suffix.lower() or "other" for path in files)
     held = shortlist(f"{count:,} {suffix}" for suffix, count in counts.most_common()) or "no"
     lines = [
         f"The layout of {root} is not one of those in docs/data.md. It has {held} files"

@@ -22,9 +22,8 @@ def _read_file(source: Source, path: Path) -> Iterator[Utterance]:
             rows = file.read_row_group(group, reader.columns, use_threads=False).to_pylist()
             for index, row in enumerate(rows):
                 place = f"{group}:{index}:{reader.layout['audio']}"
-                if utterance := reader.utterance(
-                    row, Audio(str(path), kind="parquet", place=place)
-                ):
+                where = Audio(str(path), kind="parquet", place=place)
+                if utterance := reader.utterance(row, where):
                     yield utterance
 
 

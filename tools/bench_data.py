@@ -47,9 +47,8 @@ def write_manifest(folder: Path, seconds: list[float], lines: int, linked: bool 
         for i in range(lines):
             path = shared = f"{i % _FILES}.flac"
             if linked:
-                (folder / (path := f"links/{i // 1000}/{i}.flac")).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+                path = f"links/{i // 1000}/{i}.flac"
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).hardlink_to(folder / shared)
             row = {"id": f"u{i}", "audio": path, "duration": seconds[i % _FILES]}
             print(json.dumps(row | {"text": f"{text} {i}"}), file=file)

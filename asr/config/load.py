@@ -75,6 +75,11 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
+def differ_in(keys: tuple[str, ...], old: Section, new: Section) -> bool:
+    """Whether the sections differ in a dotted key that starts with one of `keys`."""
+    return any(key.startswith(keys) for key in differences(old.model_dump(), new.model_dump()))
+
+
 def flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in mapping.items():
         if isinstance(value, dict):

@@ -164,3 +164,8 @@ class Config(Section):
     debug: DebugConfig = DebugConfig()
     callbacks: list[Annotated[CallbackConfig, BeforeValidator(_named)]] = []
     """Your own callbacks. One without options may be given by its `type` alone."""
+
+    def without_feature_cache(self) -> Self:
+        """For a command that reads the data once, and so gains nothing from the cache."""
+        data = self.data.model_copy(update={"cache_features": False})
+        return self.model_copy(update={"data": data})

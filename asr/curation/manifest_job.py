@@ -131,10 +131,8 @@ class ManifestJob:
         self.grid = self._recognizer.cutter.grid
         self.check(self._recognizer)
         self._fingerprint = self._recognizer.fingerprint()
-        settings, self._inputs = (
-            digest(self._fingerprint, self.settings()),
-            self._recognizer.inputs(),
-        )
+        self._inputs = self._recognizer.inputs()
+        settings = digest(self._fingerprint, self.settings())
         with self._journal.opened(settings, self._inputs, options.overwrite):
             done = self._journal.places()
             self._parts = [part for whole in self._parts for part in self.split(whole, done)]
@@ -166,10 +164,7 @@ class ManifestJob:
         def part_for(path: str) -> Part | InputError:
             try:
                 check_is_file(path)
-                seconds, inside = (
-                    audio.probe(Audio(path)).seconds,
-                    Path(path).relative_to(top),
-                )
+                seconds, inside = audio.probe(Audio(path)).seconds, Path(path).relative_to(top)
                 name = inside if stems[Path(path).with_suffix("")] > 1 else inside.with_suffix("")
                 speaker = speaker_by_folder(files[path])
                 key = digest(path, file_state(path)[:2])

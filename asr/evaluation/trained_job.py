@@ -9,7 +9,7 @@ import torch
 
 from asr.config import Config
 from asr.config.data import CHOOSING_KEYS
-from asr.config.load import differences
+from asr.config.load import differ_in
 from asr.data.batching.shapes import window_seconds_for
 from asr.data.corpus.splits import LostHoldout
 from asr.data.dataset import Data
@@ -45,8 +45,7 @@ class TrainedJob(DataJob):
     def __init__(
         self, config: Config, folder: Path, split: str, is_new_corpus: bool, route: RouteOptions
     ) -> None:
-        data = config.data.model_copy(update={"cache_features": False})  # It would save one pass.
-        super().__init__(config.model_copy(update={"data": data}))
+        super().__init__(config.without_feature_cache())
         self._route = route
         self.folder, self.split, self.is_new_corpus = folder, split, is_new_corpus
         self.is_other_data = is_new_corpus or _is_other_data(config, folder, split)
@@ -125,5 +124,4 @@ def _is_other_data(config: Config, run: Path, split: str) -> bool:
         saved = load_config(config_path(run))
     except InputError:
         return False
-    changes = differences(saved.data.model_dump(), config.data.model_dump())
-    return any(key.startswith(CHOOSING_KEYS) for key in changes)
+    return differ_in(CHOOSING_KEYS, saved.data, config.data)

@@ -1,7 +1,6 @@
 """A model card of a run's data and scores. It names no path of the machine that it was made on."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from asr.reporting.records import Record
 from asr.runs import training_text
 from asr.runs.results.scores import RunScores
 from asr.support.files import read_json
+from asr.text.normalise import is_punctuation
 from asr.text.tags import TAG
 
 _USAGE = """```python
@@ -62,12 +62,11 @@ def _training(run: Path, config: Config, records: list[Record]) -> str:
 
 def _style_of(text: str) -> str:
     """What the training text has. An apostrophe or a hyphen within a word is no punctuation."""
-    cases = [
-        name for name in ("upper", "lower") if any(getattr(c, f"is{name}")() for c in set(text))
-    ]
+    kinds = {"upper": str.isupper, "lower": str.islower}
+    cases = [name for name, is_of_case in kinds.items() if any(map(is_of_case, set(text)))]
     case = {0: "no case", 1: f"only {''.join(cases)} case", 2: "upper and lower case"}[len(cases)]
     marks = set(re.sub(r"['’]|\b-\b", "", text))
-    has_punctuation = any(unicodedata.category(mark).startswith("P") for mark in marks)
+    has_punctuation = any(map(is_punctuation, marks))
     return f"Its transcripts have {case}, and {'' if has_punctuation else 'no '}punctuation."
 
 

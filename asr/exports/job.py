@@ -11,6 +11,7 @@ from asr.exports.own import StreamingOnnx, WholeOnnx
 from asr.exports.pipeline import TransformersFolder
 from asr.exports.sherpa import StreamingSherpa, WholeSherpa
 from asr.exports.speech import Speech
+from asr.runs.decoding import tuned
 from asr.runs.outputs import check_outputs
 from asr.support.errors import RunError
 from asr.support.files import writing
@@ -90,7 +91,7 @@ def _move_in(folder: Path, output: Path, main_file: str, run: Path, overwrite: b
     if output.samefile(run) and (run / "text.json").exists():  # It has the rest already.
         files = [file for file in files if file.name.startswith("model.")]
     elif (output / main_file).exists():  # An earlier export's search is not this one's.
-        outdated += ["decode.json", "decode-????????????.lm"]
+        outdated += tuned.FILE_PATTERNS
     check_outputs([output / file.name for file in files], overwrite)
     for path in [path for pattern in outdated for path in output.glob(pattern)]:
         path.unlink()

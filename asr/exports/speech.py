@@ -26,8 +26,7 @@ class Speech:
     def __init__(self, source: SourceRun, config: Config, split: str | None) -> None:
         """By default it is the first validation set. Raise `InputError` if it cannot be read."""
         history = None if split else lineage.load(source.run)
-        without_cache = config.data.model_copy(update={"cache_features": False})
-        config = config.model_copy(update={"data": without_cache})
+        config = config.without_feature_cache()
         data = components.open_data(config, source.preprocessor, history)
         data.utterance_splits("A check")
         window_seconds = window_seconds_for(training_text.load(source.run).longest_seconds)

@@ -11,7 +11,7 @@ import numpy as np
 from asr.config import Config
 from asr.config.data import CHOOSING_KEYS
 from asr.config.earlier import as_the_run_had
-from asr.config.load import differences
+from asr.config.load import differ_in, differences
 from asr.criteria.registry import criterion_entry
 from asr.data.corpus import identity
 from asr.data.dataset import Data
@@ -154,11 +154,8 @@ class Start:
                 )
 
     def _names_other_data(self) -> bool:
-        saved = parse_config(self.state["config"]).data
-        changes = differences(saved.model_dump(), self.config.data.model_dump())
-        return any(
-            key.startswith((*CHOOSING_KEYS, "mix", "train_on_validation")) for key in changes
-        )
+        keys = (*CHOOSING_KEYS, "mix", "train_on_validation")
+        return differ_in(keys, parse_config(self.state["config"]).data, self.config.data)
 
     def _restore(self, last_epoch: int | None) -> None:
         found = checkpoints.newest_first(self.folder.checkpoints)

@@ -75,9 +75,8 @@ def _kinds_of_data(
     numbers = {}
     for settings, own in validated.items():
         agree = (all(kind.get(key, own[key]) == own[key] for key in own) for kind in kinds)
-        if (number := next((n for n, agrees in enumerate(agree) if agrees), len(kinds))) == len(
-            kinds
-        ):
+        number = next((n for n, agrees in enumerate(agree) if agrees), len(kinds))
+        if number == len(kinds):
             kinds.append({})
         kinds[number] |= own
         numbers[settings] = number + 1

@@ -134,8 +134,7 @@ class Sweep:
 
 
 def _changed_inputs(run: Path, config: Config) -> list[str]:
-    without_cache = config.data.model_copy(update={"cache_features": False})
-    config = config.model_copy(update={"data": without_cache})
+    config = config.without_feature_cache()
     with silenced():
         tokens = Preprocessor.load(run) if (run / "text.json").exists() else None
         data = components.open_data(config, tokens, lineage.load(run))

@@ -7,9 +7,8 @@ from asr.text.normalise import WORDSEP, as_words, lower, normalise
 from asr.text.preprocessor import APOSTROPHES, Preprocessor
 from asr.text.tags import TAG
 
-_INNER_APOSTROPHE = re.compile(
-    rf"(?<=\w)[{APOSTROPHES}](?=\w)"
-)  # Any other may be a quotation mark.
+# Any other may be a quotation mark.
+_INNER_APOSTROPHE = re.compile(rf"(?<=\w)[{APOSTROPHES}](?=\w)")
 
 
 class TextFitter:

@@ -112,7 +112,7 @@ def _without_punctuation(text: str, config: TextConfig) -> str:
 
 def _replace_mark(match: re.Match[str]) -> str:
     mark, (before, after) = match[0], _neighbours(match)
-    if not _is_punctuation(mark) or (mark in _AFTER_A_LETTER and _is_letter(before)):
+    if not is_punctuation(mark) or (mark in _AFTER_A_LETTER and _is_letter(before)):
         return mark
     if _is_letter(before) and after.isalpha() and not is_spaceless(before):
         if mark == '"' and _HEBREW.match(before) and _HEBREW.match(after):
@@ -124,9 +124,9 @@ def _replace_mark(match: re.Match[str]) -> str:
 def _letters_around(match: re.Match[str]) -> tuple[str, str]:
     """The characters on each side of the run of punctuation that this mark is in."""
     text, start, end = match.string, match.start(), match.end()
-    while start and _is_punctuation(text[start - 1]):
+    while start and is_punctuation(text[start - 1]):
         start -= 1
-    while end < len(text) and _is_punctuation(text[end]):
+    while end < len(text) and is_punctuation(text[end]):
         end += 1
     return text[start - 1 : start], text[end : end + 1]
 
@@ -135,7 +135,7 @@ def _replace_mark_in_version_1(match: re.Match[str]) -> str:
     mark, (before, after) = match[0], _neighbours(match)
     if mark in "'’" and before.isalpha() and after.isalpha():
         return "'"
-    return " " if _is_punctuation(mark) else mark
+    return " " if is_punctuation(mark) else mark
 
 
 def _is_letter(character: str) -> bool:
@@ -144,5 +144,5 @@ def _is_letter(character: str) -> bool:
 
 
 @functools.cache
-def _is_punctuation(character: str) -> bool:
+def is_punctuation(character: str) -> bool:
     return unicodedata.category(character).startswith("P")

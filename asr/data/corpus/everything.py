@@ -11,11 +11,10 @@ from asr.data import audio
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.index import Index
 from asr.data.readers.source import MissingSplit
-from asr.data.readers.split_names import split_named_in
+from asr.data.readers.split_names import SPLITS, split_named_in
 from asr.support.errors import InputError
 from asr.support.folders import files_below
 
-_USUAL = ("train", "validation", "test")
 _WITH_AUDIO = audio.SUFFIXES | {".parquet", ".tar"}
 _MOST_FILES = 2_000_000  # That are looked at. A list may lie at the top of a whole file server.
 
@@ -36,17 +35,17 @@ def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Co
             except MissingSplit:
                 continue
             except InputError as error:
-                if name in _USUAL:
+                if name in SPLITS:
                     raise
                 unread.append(f"{name} ({error})")  # It was a guess, and may be no list at all.
         return [index for index in indexes if len(index) or index.meta["rejected"]]
 
     entries = sorted([*root.glob("[!.]*"), *root.glob("LibriSpeech/*")])
     entries = [path for path in entries if path.suffix.lower() not in {*audio.SUFFIXES, ".txt"}]
-    indexes = found(["train"] if root.is_file() else _USUAL)
+    indexes = found(["train"] if root.is_file() else SPLITS)
     others = dict.fromkeys(path.name.partition(".")[0] for path in entries)
     names = [name for name in others if not indexes or split_named_in(name)]
-    indexes += found([name for name in names if name not in _USUAL])
+    indexes += found([name for name in names if name not in SPLITS])
     if not indexes:
         raise InputError(f"{root} holds no utterances. Give the folder of lists, or one list.")
 

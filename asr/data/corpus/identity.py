@@ -71,10 +71,10 @@ def union(first: ndarray, second: ndarray) -> ndarray:
 def are_among(identities: ndarray, others: ndarray) -> ndarray:
     """A mask of the identities that are the same utterance as one of `others`."""
     ends: dict[int, list[int]] = {}
-    for start, end in zip(_starts(others).tolist(), others["end_ms"].tolist()):
+    starts, other_starts = _starts(identities), _starts(others)
+    for start, end in zip(other_starts.tolist(), others["end_ms"].tolist()):
         ends.setdefault(start, []).append(end)
-    starts = _starts(identities)
-    mask = np.isin(starts, _starts(others))
+    mask = np.isin(starts, other_starts)
     for position in mask.nonzero()[0].tolist():
         end = int(identities["end_ms"][position])
         mask[position] = any(abs(end - e) <= _TOLERANCE_MS for e in ends[int(starts[position])])

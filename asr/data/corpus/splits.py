@@ -260,9 +260,10 @@ class Splits:
                 f"{config.data_path} has changed, and this run has not yet stored which utterances "
                 "it holds out. Restore it once with the corpus as it was, and change it then."
             )
-        is_trained = self.were_trained_on(pool)
-        if (recovered & is_trained).any() and not (stored or fold or config.train_on_validation):
-            return holdout.untrained(pool, recovered, is_trained)
+        if not (stored or fold or config.train_on_validation):
+            is_trained = self.were_trained_on(pool)
+            if (recovered & is_trained).any():
+                return holdout.untrained(pool, recovered, is_trained)
         return Holdout.of(pool, recovered, fold)
 
     def _apply_on_error(self, split: str, findings: list[Finding]) -> None:

@@ -1,6 +1,7 @@
 """Open the subsets that make up a split, in the run's own corpus or in one of `data.mix`."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from asr.data.corpus.index import Index
 from asr.data.corpus.indexing import open_index
 from asr.data.readers.modules import load_module, reads_utterances
 from asr.data.readers.source import MissingSplit
-from asr.data.readers.split_names import split_named_in
+from asr.data.readers.split_names import SPLITS, split_named_in
 from asr.support.errors import InputError, shortlist
 from asr.support.log import log
 
@@ -52,7 +53,9 @@ class Subsets:
         """The lists and the audio of every subset that has been opened."""
         for index in self._indexes.values():
             yield from index.meta["consulted"]
-            yield from (source for source, _, _ in index.recordings())
+            # The utterances of a long recording or a shard follow one another.
+            sources = (source for source, _, _ in index.recordings())
+            yield from (source for source, _ in itertools.groupby(sources))
 
     def name_unlisted_recordings(self, scored: Iterable[str]) -> None:
         """Say which recordings below the corpora's folders are in no split, once."""
@@ -91,7 +94,7 @@ class Subsets:
         """The rows that the list's split column gives to training, if it has such a column."""
         if (mask := index.marked_for("train")) is None or not mask.any():
             return None
-        usual = [index.marked_for(name) for name in ("train", "validation", "test")]
+        usual = [index.marked_for(name) for name in SPLITS]
         if rest := len(index) - sum(int(rows.sum()) for rows in usual if rows is not None):
             cells = [cell for cell in index.meta["splits"] if not split_named_in(cell)]
             self._say(

@@ -128,7 +128,7 @@ def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterat
             name, speaker = as_name(cells.get("id")), as_name(cells.get("speaker"))
             seconds = as_seconds(cells.get("duration"))
             kind = kind_labelled_by(cells.get("labelled_by"))
-            split = as_name(cells["split"]) if "split" in cells else ""
+            split = as_name(cells.get("split"))
             yield kind(name, where, str(text), speaker, seconds, origin, split=split)
     cutter.note()
     if untranscribed:

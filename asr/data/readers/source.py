@@ -215,9 +215,8 @@ class Source:
                 if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
                     if number != place:
                         self.places[listed_in] = number
-                        self.must_read_again |= listed_in in self._located and number != (
-                            place or 0
-                        )
+                        has_moved = number != (place or 0)
+                        self.must_read_again |= has_moved and listed_in in self._located
                         self._located.add(listed_in)
                     return os.path.normpath(path) if "./" in path and "../" not in path else path
         return None

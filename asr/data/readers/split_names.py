@@ -3,13 +3,14 @@
 import re
 import unicodedata
 
+SPLITS = ("train", "validation", "test")
 OTHER_NAMES = {"validation": ("dev", "valid", "val"), "test": ("eval",)}
 # The usual split that each name stands for.
 USUAL_SPLITS = {"train": "train"} | {
     name: split for split, others in OTHER_NAMES.items() for name in (split, *others)
 }
 
-_IN_CELLS = {
+_IN_CELLS = USUAL_SPLITS | {
     "training": "train",
     "development": "validation",
     "testing": "test",
@@ -19,6 +20,5 @@ _IN_CELLS = {
 
 def split_named_in(text: str) -> str | None:
     """The usual split that a word of this text names, as `dev-clean` names validation."""
-    named = USUAL_SPLITS | _IN_CELLS
     words = re.findall("[a-z]+", unicodedata.normalize("NFKC", text).lower())
-    return next((named[word] for word in words if word in named), None)
+    return next((_IN_CELLS[word] for word in words if word in _IN_CELLS), None)

@@ -110,10 +110,8 @@ def table_rows(
         raise InputError(f"{path}: the header has {twice[0]} twice. Rename one of the columns.")
     rows = _cells(source, path, header, delimiter, quoted, lines)
     start = list(itertools.islice(rows, _ROWS_LOOKED_AT))
-    shapes: list[set[str]] = [set() for _ in header]  # Of the cells that each column has.
-    for _, cells in start:
-        for known, cell in zip(shapes, cells if len(cells) >= len(header) else ()):
-            known.add(_shape(cell))
+    full = [cells for _, cells in start if len(cells) >= len(header)]
+    shapes = [{_shape(cells[column]) for cells in full} for column in range(len(header))]
     short = []
     for origin, cells in itertools.chain(start, rows):
         if len(cells) < len(header):

@@ -10,6 +10,8 @@ from asr.support.files import as_json, file_checksum, stored_json, write_output,
 FORMAT_VERSION = 1
 
 _NAME = "decode.json"
+_COPIES = "decode-????????????.lm"
+FILE_PATTERNS = (_NAME, _COPIES)
 _BLOCK = 2**24
 # The weights mean nothing for another language model.
 _OTHER_SEARCH = {"decode", "decode.lm", "decode.lm_order"}
@@ -30,7 +32,7 @@ def save(
     stored = {"version": FORMAT_VERSION, "decode": decode}
     write_output(run / _NAME, as_json(stored | ({"fitted_on": fitted_on} if fitted_on else {}), 2))
     with writing(run):
-        for copy in set(run.glob("decode-????????????.lm")) - {run / (name or "")}:
+        for copy in set(run.glob(_COPIES)) - {run / (name or "")}:
             copy.unlink()
     return name
 
