@@ -40,7 +40,7 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
         except InputError as error:
             source.reject(str(transcript), str(error))
             continue
-        if lines and are_labels(lines[0]) and transcript.suffix.lower() == ".txt":
+        if transcript.suffix.lower() == ".txt" and are_labels(lines):
             yield from annotated_reader.utterances(path, [transcript])
         elif _has_times(lines):
             message = (

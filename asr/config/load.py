@@ -143,8 +143,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse_file(path: Path) -> Any:
     text = read_text(path, _LONGEST_FILE)
     _refuse_odd_spaces(path, text)
+    looks_like_json = text.lstrip().startswith(("{", "//", "/*"))
     try:
-        if path.suffix.lower() not in (".yaml", ".yml") and text.lstrip().startswith("{"):
+        if looks_like_json and path.suffix.lower() not in (".yaml", ".yml"):
             return json.loads(text, object_pairs_hook=_unique)
         return yaml.load(text, _Loader)
     except json.JSONDecodeError as error:

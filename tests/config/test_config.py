@@ -143,6 +143,13 @@ def test_a_config_that_cannot_be_meant_is_refused_with_its_cause(tmp_path, text,
         load_config(tmp_path / "a.yaml")
 
 
+@pytest.mark.parametrize("comment", ["// mine", "/* mine */"])
+def test_a_comment_above_json_is_named_as_the_cause(tmp_path, comment):
+    (tmp_path / "a.json").write_text(f"{comment}\n{json.dumps(RAW, indent=2)}", encoding="utf-8")
+    with pytest.raises(InputError, match=r"line 1: not valid JSON .* a comment"):
+        load_config(tmp_path / "a.json")
+
+
 def test_a_no_break_space_may_be_in_a_path_or_a_comment(tmp_path):
     text = yaml.dump(RAW).replace("/corpus", "/my\xa0corpus  # 5\xa0h")
     (tmp_path / "a.yaml").write_text(text, encoding="utf-8")

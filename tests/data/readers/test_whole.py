@@ -210,7 +210,10 @@ def test_each_split_counts_its_own_tags(tmp_path, open_data):
         assert corpus.tags() == {f"[t{row.id}]": 1 for row in corpus}
 
 
-@pytest.mark.parametrize("change", [("", ""), (".", ","), ("\t", ";"), ("0.500000", '"5.0E-01"')])
+@pytest.mark.parametrize(
+    "change",
+    [("", ""), (".", ","), ("\t", ";"), ("0.500000", '"5.0E-01"'), ("the kite", '"the\tkite"')],
+)
 def test_audacitys_labels_are_utterances(tmp_path, open_data, change):
     lines = "0.500000\t1.250000\tthe kite\n\\\t100.0\t900.0\n"
     lines += "2.000000\t2.500000\t\n3.000000\t4.000000\t10 of them"
@@ -219,7 +222,16 @@ def test_audacitys_labels_are_utterances(tmp_path, open_data, change):
     for path, dataset in [(tmp_path, "auto"), (labels, "auto"), (tmp_path, "annotations")]:
         found = [(*row.audio[1:3], row.text) for row in open_data(path, dataset).splits.usable("*")]
         assert found == [(0.5, 0.75, "the kite"), (3, 1, "10 of them")]
-    assert read_known_text(labels) == "the kite\n10 of them"
+    assert read_known_text(labels).replace("\t", " ") == "the kite\n10 of them"
+
+
+@pytest.mark.parametrize("first", ["Labels", "n/a\t1.250000\tthe kite"])
+def test_a_first_line_that_is_no_label_is_named(tmp_path, texts, first):
+    labels = write_text(tmp_path / "talk.txt", f"{first}\n2.000000\t2.500000\tflew home\n")
+    write_noise(tmp_path / "talk.wav", 3)
+    for read in (texts, lambda: read_known_text(labels)):
+        with pytest.raises(InputError, match=r"talk\.txt, line 1: no label"):
+            read()
 
 
 @pytest.mark.parametrize(

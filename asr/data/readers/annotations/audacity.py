@@ -1,6 +1,8 @@
 """The labels that Audacity exports: a start, an end and a text on each line, parted by tabs."""
 
+import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from asr.data.readers.annotations.tier import Annotation, Tier
@@ -11,17 +13,23 @@ from asr.support.files import read_lines
 # A spreadsheet may have added quotes or exponents, or put another delimiter between the cells.
 _TIME = r'"?(-?\d{1,9}(?:[.,]\d+)?(?:[eE][-+]?\d\d?)?)"?'
 _LABEL = re.compile(rf"\s*{_TIME}( *[\t;,] *| +){_TIME}(?:(?:\2| *\t)(.*))?")
+_LINES_LOOKED_AT = 20
 
 
 def has_labels(path: Path) -> bool:
     if path.suffix.lower() != ".txt" or not path.is_file():
         return False
-    return are_labels(next(read_lines(path), (0, ""))[1])
+    return are_labels(line for _, line in read_lines(path))
 
 
-def are_labels(first_line: str) -> bool:
+def are_labels(lines: Iterable[str]) -> bool:
+    """One label is enough, so that a title or a broken line is named and not taken for speech."""
+    return any(map(_is_label, itertools.islice(lines, _LINES_LOOKED_AT)))
+
+
+def _is_label(line: str) -> bool:
     """A text may open with two numbers too, but neither parted by a tab nor with 4 decimals."""
-    if not (match := _LABEL.fullmatch(first_line.rstrip())):
+    if not (match := _LABEL.fullmatch(line.rstrip())):
         return False
     start, delimiter, end, _ = match.groups()
     if "\t" in delimiter:
@@ -40,7 +48,8 @@ def read_labels(path: Path) -> Tier:
                 f"{origin}: no label. Write a start, an end and a text, parted by tabs."
             )
         start, end = (float(time.replace(",", ".")) for time in match.group(1, 3))
-        is_sure = '"' in line[: match.start(1)] or match[2].strip() in (",", ";")
-        if text := unquoted((match[4] or "").strip(), is_sure):
+        cell = (match[4] or "").strip()
+        is_sure = '"' in line[: match.start(1)] or match[2].strip() in (",", ";") or "\t" in cell
+        if text := unquoted(cell, is_sure):
             annotations.append(Annotation(max(start, 0), end, text, "", origin))
     return Tier("labels", path, annotations)
