@@ -1,9 +1,8 @@
 """Write a text from elsewhere as a run's tokens write it."""
 
 import re
-import unicodedata
 
-from asr.text.normalise import WORDSEP, as_words, lower, normalise
+from asr.text.normalise import WORDSEP, as_words, is_punctuation, lower, normalise
 from asr.text.preprocessor import APOSTROPHES, Preprocessor
 from asr.text.tags import TAG
 
@@ -63,7 +62,7 @@ class TextFitter:
         preprocessor = self._preprocessor
         if character in preprocessor.aliases and not preprocessor.lexicon:
             return preprocessor.aliases[character]
-        if unicodedata.category(character).startswith("P"):
+        if is_punctuation(character):
             return " "
         forms = lower(character, preprocessor.text_config), character.upper()
         return next(filter(self._alphabet.issuperset, forms), character)
