@@ -210,10 +210,7 @@ def test_each_split_counts_its_own_tags(tmp_path, open_data):
         assert corpus.tags() == {f"[t{row.id}]": 1 for row in corpus}
 
 
-@pytest.mark.parametrize(
-    "change",
-    [("", ""), (".", ","), ("\t", ";"), ("0.500000", '"5.0E-01"'), ("the kite", '"the\tkite"')],
-)
+@pytest.mark.parametrize("change", [("", ""), (".", ","), ("\t", ";"), ("0.500000", '"5.0E-01"')])
 def test_audacitys_labels_are_utterances(tmp_path, open_data, change):
     lines = "0.500000\t1.250000\tthe kite\n\\\t100.0\t900.0\n"
     lines += "2.000000\t2.500000\t\n3.000000\t4.000000\t10 of them"
@@ -222,7 +219,13 @@ def test_audacitys_labels_are_utterances(tmp_path, open_data, change):
     for path, dataset in [(tmp_path, "auto"), (labels, "auto"), (tmp_path, "annotations")]:
         found = [(*row.audio[1:3], row.text) for row in open_data(path, dataset).splits.usable("*")]
         assert found == [(0.5, 0.75, "the kite"), (3, 1, "10 of them")]
-    assert read_known_text(labels).replace("\t", " ") == "the kite\n10 of them"
+    assert read_known_text(labels) == "the kite\n10 of them"
+
+
+def test_a_label_that_was_quoted_for_its_tab_loses_the_quotes(tmp_path, texts):
+    labels = write_text(tmp_path / "talk.txt", '0.500000\t1.250000\t"the\tkite"\n')
+    write_noise(tmp_path / "talk.wav", 2)
+    assert texts() == ["the kite"] and read_known_text(labels) == "the\tkite"
 
 
 @pytest.mark.parametrize("first", ["Labels", "n/a\t1.250000\tthe kite"])
