@@ -16,11 +16,11 @@ from numpy import ndarray
 from asr.data.audio.ffmpeg import open_with_ffmpeg
 from asr.data.audio.headers import (
     ends_inside_a_page,
-    goes_on_after_its_end,
+    has_pages_after_end_of_stream,
     ogg_tail,
-    promised_size,
     sphere_fields,
-    unfinished_size_at,
+    stated_size,
+    unfinished_size_offset,
 )
 from asr.data.audio.mixing import Mixer, to_mono
 from asr.data.audio.parquet import read_cell
@@ -35,16 +35,16 @@ SUFFIXES = frozenset(
 # Segment times are rounded, and MP3 headers overstate by a frame or two.
 TOLERANCE_SECONDS = 0.1
 OVERSHOOT_SECONDS = 0.5  # How far a segment may end past its recording, as in Kaldi.
-RETRY_SECONDS = (0.1, 0.5)  # The pauses before absent audio is tried again.
+RETRY_SECONDS = (0.1, 0.5)  # How long to wait before each retry of absent audio.
 _MP3_LEAD_SECONDS = 1
 _LOSSLESS_SUBTYPES = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _SYSTEM_ERROR = 2  # libsndfile's code for a failure of the operating system.
 
 
 class AudioError(InputError):
-    """Audio that cannot be used. `kind` names the defect.
+    """The audio cannot be used. `kind` names the defect.
 
-    If it `is_absent`, the storage did not deliver the bytes, and may do so later.
+    `is_absent` means that the storage did not deliver the bytes, and may do so later.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class AudioError(InputError):
 
 
 class AudioDecoder(Protocol):
-    """The part of soundfile's interface that the other decoders offer too."""
+    """Every decoder offers this part of soundfile's interface."""
 
     samplerate: int
     channels: int
@@ -67,10 +67,10 @@ class AudioDecoder(Protocol):
 
 
 class _SoundFile(soundfile.SoundFile):
-    """An MP3 frame borrows bits from those before it, so it decodes wrongly right after a seek."""
+    """Start MP3 decoding early after a seek, because a frame borrows bits from earlier frames."""
 
     def seekable(self) -> bool:
-        return False  # Or each read would end with a seek.
+        return False  # Otherwise soundfile would end each read with a seek.
 
     def seek(self, frames: int) -> None:
         lead = min(frames, _MP3_LEAD_SECONDS * self.samplerate) if self.format == "MP3" else 0
@@ -81,18 +81,18 @@ class _SoundFile(soundfile.SoundFile):
 class Extent(NamedTuple):
     seconds: float
     rate: int
-    is_whole: bool  # Whether it is all of its recording.
+    is_whole: bool  # True if the span covers the whole recording.
     channels: int
 
 
 def load(audio: Audio, sample_rate: int, content: bytes | None = None) -> ndarray:
-    """Mono float32 samples at this rate. `content` is the encoded audio, if it is already read."""
+    """Return mono float32 samples at `sample_rate`. `content` is the encoded audio, if at hand."""
     samples, rate = decode(audio, content)
     return resample(samples, rate, sample_rate)
 
 
 def decode(audio: Audio, content: bytes | None = None) -> tuple[ndarray, int]:
-    """Mono float32 samples at the recording's own rate. Only the segment is decoded."""
+    """Return mono float32 samples and the recording's own rate. Only the segment is decoded."""
     with _opened(audio, content) as decoder:
         start, count = _span(audio, decoder)
         if start:
@@ -106,7 +106,7 @@ def decode(audio: Audio, content: bytes | None = None) -> tuple[ndarray, int]:
 def stream(
     audio: Audio, content: bytes | None = None, block_seconds: float = 10
 ) -> Iterator[tuple[Iterator[ndarray], int]]:
-    """The samples that `decode` gives, in blocks and for audio of any length, and their rate."""
+    """Yield an iterator over blocks of `decode`'s samples, and their rate, for any length."""
     with _opened(audio, content) as decoder:
         (start, total), rate = _span(audio, decoder), decoder.samplerate
         if start:
@@ -127,20 +127,20 @@ def stream(
 
 
 def excerpts(audio: Audio, count: int, length: int) -> tuple[int, list[ndarray]]:
-    """The span's length in samples, and `count` evenly spaced excerpts with the channels averaged.
+    """Return the span's length in samples, and `count` evenly spaced, channel-averaged excerpts.
 
-    There are none of a command's output or of lossy audio, where seeking is slow.
+    A command's output and lossy audio give no excerpts, because seeking in them is slow.
     """
     if audio.kind == "command":
         return 0, []
     with _opened(audio) as decoder:
-        (start, total), found = _span(audio, decoder), []
+        (start, total), blocks = _span(audio, decoder), []
         is_lossless = getattr(decoder, "subtype", "").startswith(_LOSSLESS_SUBTYPES)
         for number in range(1, count + 1) if is_lossless else ():
-            decoder.seek(start + (at := total * number // (count + 1)))
-            block = decoder.read(min(length, total - at), dtype="float32", always_2d=True)
-            found.append(_chosen_channels(audio, block).mean(1))
-    return total, found
+            decoder.seek(start + (offset := total * number // (count + 1)))
+            block = decoder.read(min(length, total - offset), dtype="float32", always_2d=True)
+            blocks.append(_chosen_channels(audio, block).mean(1))
+    return total, blocks
 
 
 def _check_complete(audio: Audio, decoded: int, expected: int, rate: int) -> None:
@@ -164,12 +164,12 @@ def try_probe(audio: Audio) -> Extent | AudioError:
 
 
 def why_absent(audio: Audio) -> str | None:
-    """Why this audio cannot even be opened now, or None if it can."""
-    return str(found) if isinstance(found := try_probe(audio), AudioError) else None
+    """Return the reason that the audio cannot be opened now, or None if it can."""
+    return str(result) if isinstance(result := try_probe(audio), AudioError) else None
 
 
 def probe(audio: Audio) -> Extent:
-    """The length and rate, from the header alone."""
+    """Read the length and sample rate from the header alone."""
     with _opened(audio) as decoder:
         count, rate = _span(audio, decoder)[1], decoder.samplerate
         return Extent(count / rate, rate, count == decoder.frames, decoder.channels)
@@ -204,7 +204,7 @@ def _span(audio: Audio, decoder: AudioDecoder) -> tuple[int, int]:
 def _opened(audio: Audio, content: bytes | None = None) -> Iterator[AudioDecoder]:
     try:
         with (
-            _raw(audio) if content is None else io.BytesIO(content) as file,
+            _open_bytes(audio) if content is None else io.BytesIO(content) as file,
             contextlib.closing(_decoder(audio, file)) as decoder,
         ):
             _check_rate(audio, decoder.samplerate)
@@ -233,20 +233,20 @@ def _check_rate(audio: Audio, rate: int) -> None:
         raise AudioError(str(error)) from None
 
 
-def _raw(audio: Audio) -> IO[bytes]:
+def _open_bytes(audio: Audio) -> IO[bytes]:
     if audio.kind == "command":
-        done = subprocess.run(
+        process = subprocess.run(
             audio.source,
             shell=True,
             cwd=audio.place or None,
             capture_output=True,
             stdin=subprocess.DEVNULL,
         )
-        if done.returncode:
-            complaint = done.stderr.decode(errors="replace").strip()[-300:]
+        if process.returncode:
+            complaint = process.stderr.decode(errors="replace").strip()[-300:]
             message = f"the command `{audio.source}` failed: {complaint}. Correct it."
             raise AudioError(message, is_absent=True)
-        return io.BytesIO(done.stdout)
+        return io.BytesIO(process.stdout)
     if audio.kind == "parquet":
         return io.BytesIO(read_cell(audio.source, audio.place))
     if audio.kind == "member":
@@ -263,15 +263,15 @@ def _decoder(audio: Audio, file: IO[bytes]) -> AudioDecoder:
     if tail and ends_inside_a_page(tail):
         raise _truncated(audio, "its last Ogg page is incomplete")
     file.seek(0)
-    if tail and goes_on_after_its_end(header, tail):  # libsndfile would stop there.
+    if tail and has_pages_after_end_of_stream(header, tail):  # libsndfile would stop there.
         return open_with_ffmpeg(file, audio.source, {})
     if not header:
         raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
-    if audio.kind != "command" and (promised := promised_size(header)) > size + 1:
-        raise _truncated(audio, f"it has {size:,} of its {promised:,} bytes")
-    if (size_at := unfinished_size_at(header, file, size)) is not None:
+    if audio.kind != "command" and (stated := stated_size(header)) > size + 1:
+        raise _truncated(audio, f"it has {size:,} of its {stated:,} bytes")
+    if (offset := unfinished_size_offset(header, file, size)) is not None:
         content = bytearray(file.read())
-        content[size_at : size_at + 4] = min(size - size_at - 4, 2**32 - 1).to_bytes(4, "little")
+        content[offset : offset + 4] = min(size - offset - 4, 2**32 - 1).to_bytes(4, "little")
         content[4:8] = min(size - 8, 2**32 - 1).to_bytes(4, "little")
         return _SoundFile(io.BytesIO(content))
     try:

@@ -1,4 +1,4 @@
-"""An utterance's audio, for a page to play."""
+"""Encode an utterance's audio for playback on an HTML page."""
 
 import io
 from pathlib import Path
@@ -12,12 +12,12 @@ from asr.support.errors import InputError
 _RATE, _SECONDS = 16_000, 30
 
 
-def clip_of(whole: Audio) -> bytes | None:
-    """Its start as FLAC, if it is in a file that is still there."""
-    if whole.kind == "command" or not Path(whole.source).is_file():
+def clip_of(where: Audio) -> bytes | None:
+    """Return the start of the audio as FLAC, or None unless it is in a file that can be read."""
+    if where.kind == "command" or not Path(where.source).is_file():
         return None
     try:
-        excerpt = whole._replace(duration_seconds=min(audio.probe(whole).seconds, _SECONDS))
+        excerpt = where._replace(duration_seconds=min(audio.probe(where).seconds, _SECONDS))
         samples = audio.load(excerpt, _RATE)
     except InputError:
         return None

@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from asr.support.imports import import_extra
 
-# Only formats that hold their own audio: a playlist could name any other file or address.
+# Allow only formats that hold their own audio: a playlist could name any other file or address.
 _FORMATS = "mov,matroska,aac,nistsphere,shn,asf,amr,wv,wav,mp3,ogg,flac"
 _SIGNATURES = (
     b"ftyp",
@@ -25,14 +25,14 @@ _SIGNATURES = (
     b"ID3",
     b"OggS",
 )
-_MU_LAW_TYPE, _LINEAR_TYPE = 0b0100_1_1000, 0b0100_1_0101  # In a shorten stream's header.
+_MU_LAW_TYPE, _LINEAR_TYPE = 0b0100_1_1000, 0b0100_1_0101  # A shorten header's sample types.
 # A decoder needs some packets before the first sample that is wanted.
 _PREROLL_SECONDS = 0.5
 _MOST_KEPT_FRAMES = 2**22
 
 
 def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> Any:
-    """Raise ValueError if this is no audio, and InputError if it needs the missing extra."""
+    """Return a decoder. Raise ValueError for non-audio, and InputError if the extra is missing."""
     start = file.read(16)
     file.seek(0)
     is_aac = start[:1] == b"\xff" and start[1:2] in (b"\xf1", b"\xf9")
@@ -40,7 +40,7 @@ def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> Any:
         raise ValueError("it is in no known audio format, or its header is damaged")
     av = import_extra("av", "ffmpeg", f"Reading {name}")
     if sphere.get("sample_coding", "").startswith(("ulaw,", "mu-law,")):
-        return _shortened_mu_law(av, file.read(), sphere)
+        return _open_shortened_mu_law(av, file.read(), sphere)
     return FFmpegDecoder(av, file, sphere)
 
 
@@ -54,7 +54,7 @@ class FFmpegDecoder:
             if self._is_exact:
                 self.frames = round(stream.duration * stream.time_base * self.samplerate)
         self._held = np.empty((0, self.channels), np.float32)  # Decoded, and not yet read.
-        self._pieces = self._decoded_from(0)
+        self._blocks = self._decoded_from(0)
         self._whole: ndarray | None = None
         if sphere:
             self.frames = int(sphere.get("sample_count", 0))
@@ -62,34 +62,31 @@ class FFmpegDecoder:
             self._count_frames()
 
     def seek(self, frames: int) -> None:
-        self._pieces.close()
-        self._position, self._held, self._pieces = (
-            frames,
-            self._held[:0],
-            self._decoded_from(frames),
-        )
+        self._blocks.close()
+        self._position, self._held = frames, self._held[:0]
+        self._blocks = self._decoded_from(frames)
 
     def read(self, frames: int, dtype: str, always_2d: bool) -> ndarray:
         frames = max(min(frames, self.frames - self._position), 0)
-        pieces, count = [self._held], len(self._held)
-        while count < frames and (piece := next(self._pieces, None)) is not None:
-            pieces.append(piece)
-            count += len(piece)
-        joined = np.concatenate(pieces) if len(pieces) > 1 else self._held
+        blocks, count = [self._held], len(self._held)
+        while count < frames and (block := next(self._blocks, None)) is not None:
+            blocks.append(block)
+            count += len(block)
+        joined = np.concatenate(blocks) if len(blocks) > 1 else self._held
         self._held = joined[frames:]
         self._position += min(frames, count)
         return joined[:frames]
 
     def close(self) -> None:
-        self._pieces.close()
+        self._blocks.close()
 
     def _count_frames(self) -> None:
-        """Decode it all. Only a short recording is kept, and a long one is decoded again."""
+        """Count by decoding. Keep a short recording's samples; a long one is decoded again."""
         self.frames, kept = 0, [self._held]
-        for piece in self._pieces:
-            self.frames += len(piece)
+        for block in self._blocks:
+            self.frames += len(block)
             if self.frames <= _MOST_KEPT_FRAMES:
-                kept.append(piece)
+                kept.append(block)
         self._whole = np.concatenate(kept) if self.frames <= _MOST_KEPT_FRAMES else None
         self.seek(0)
 
@@ -115,7 +112,7 @@ class FFmpegDecoder:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        """The container and its first audio stream."""
+        """Yield the container and its first audio stream."""
         self._file.seek(0)
         options = {"format_whitelist": _FORMATS}
         try:
@@ -127,8 +124,8 @@ class FFmpegDecoder:
             raise ValueError(f"FFmpeg says: {error.strerror}") from None
 
 
-def _shortened_mu_law(av: Any, content: bytes, sphere: dict[str, str]) -> soundfile.SoundFile:
-    """FFmpeg decodes shorten only for linear samples, and telephone corpora come in mu-law.
+def _open_shortened_mu_law(av: Any, content: bytes, sphere: dict[str, str]) -> soundfile.SoundFile:
+    """Decode shortened mu-law, as in telephone corpora. FFmpeg decodes only linear shorten.
 
     Shorten codes each mu-law byte's rank by loudness (-128 to 127) as it would a linear sample. So
     the stream is relabelled as 16-bit, and the ranks that come out are mapped back to bytes.

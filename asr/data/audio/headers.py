@@ -1,17 +1,17 @@
-"""What audio files say of their own size, by which one that is cut short can be told."""
+"""Read the sizes that audio files state, to detect truncated files."""
 
 import math
 import re
 from typing import IO
 
-# A program that writes to a pipe cannot go back, and states this or more.
+# A program that writes to a pipe cannot seek back to its header, so it states this size or more.
 UNKNOWN_SIZE = 0x7FFF0000
 _MOST_PADDING = 4096  # Bytes after the samples.
 _OGG_PAGE, _END_OF_STREAM = b"OggS\0", 4
 
 
-def promised_size(header: bytes) -> int:
-    """The size that a WAV or SPHERE header states. libsndfile reads a shorter file silently."""
+def stated_size(header: bytes) -> int:
+    """Return the size that a WAV or SPHERE header states. libsndfile reads less without error."""
     if data := _data_chunk(header):
         start, size = data
         return 0 if size >= UNKNOWN_SIZE else start + size
@@ -22,8 +22,8 @@ def promised_size(header: bytes) -> int:
     return 0
 
 
-def unfinished_size_at(header: bytes, file: IO[bytes], file_size: int) -> int | None:
-    """Where a WAV header states too small a size, as a recorder that was stopped leaves it."""
+def unfinished_size_offset(header: bytes, file: IO[bytes], file_size: int) -> int | None:
+    """Return the offset of a WAV size field that a stopped recorder left too small, or None."""
     if not (data := _data_chunk(header)):
         return None
     start, size = data
@@ -41,30 +41,30 @@ def unfinished_size_at(header: bytes, file: IO[bytes], file_size: int) -> int | 
 
 
 def _data_chunk(header: bytes) -> tuple[int, int] | None:
-    """Where a WAV file's samples start, and their stated size."""
-    at = 12
-    while header.startswith(b"RIFF") and header[8:12] == b"WAVE" and at + 8 <= len(header):
-        size = int.from_bytes(header[at + 4 : at + 8], "little")
-        if header[at : at + 4] == b"data":
-            return at + 8, size
-        at += 8 + size + size % 2
+    """Return the offset of a WAV file's samples, and their stated size."""
+    offset = 12
+    while header.startswith(b"RIFF") and header[8:12] == b"WAVE" and offset + 8 <= len(header):
+        size = int.from_bytes(header[offset + 4 : offset + 8], "little")
+        if header[offset : offset + 4] == b"data":
+            return offset + 8, size
+        offset += 8 + size + size % 2
     return None
 
 
 def ogg_tail(file: IO[bytes], size: int) -> bytes:
-    """Enough of the file's end to hold its last two pages, each of 64 kB at most."""
+    """Read enough of the file's end to hold its last two pages, each of 64 kB at most."""
     file.seek(max(size - 2**17, 0))
     return file.read()
 
 
 def ends_inside_a_page(tail: bytes) -> bool:
-    """Ogg states no total length, but each page states its own."""
+    """Return True if the last page is truncated. Ogg states no total length, only each page's."""
     page = tail[tail.rfind(_OGG_PAGE) :]
     return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
-def goes_on_after_its_end(header: bytes, tail: bytes) -> bool:
-    """Whether pages follow one that ends the first stream.
+def has_pages_after_end_of_stream(header: bytes, tail: bytes) -> bool:
+    """Return True if more Ogg pages follow the page that ends the first stream.
 
     Some phones mark several last pages as the end, and files that were joined are several streams.
     """
@@ -77,7 +77,5 @@ def goes_on_after_its_end(header: bytes, tail: bytes) -> bool:
 def sphere_fields(header: bytes) -> dict[str, str]:
     if not header.startswith(b"NIST_1A"):
         return {}
-    rows = [
-        line.split() for line in header.partition(b"end_head")[0].decode("latin-1").splitlines()
-    ]
-    return {row[0]: row[2] for row in rows if len(row) == 3}
+    lines = header.partition(b"end_head")[0].decode("latin-1").splitlines()
+    return {row[0]: row[2] for row in map(str.split, lines) if len(row) == 3}

@@ -1,4 +1,4 @@
-"""Turn decoded samples into mono, alike for a whole file and for a stream in pieces of any size."""
+"""Mix decoded samples to mono. A whole file and a stream in chunks of any size mix the same."""
 
 import functools
 
@@ -8,12 +8,12 @@ from numpy import ndarray
 from asr.support.log import log
 
 _BLOCK = 512  # Samples. Each block is judged whole, so a stream may wait for the rest of one.
-# Channels cancel where, over the last so many blocks, their mean has less than this share of the
-# power that it would have if they were unrelated.
+# Channels cancel where, over the last _MEMORY_BLOCKS, their mean has less than _CANCELLED_SHARE of
+# the power that it would have if they were uncorrelated.
 _MEMORY_BLOCKS, _CANCELLED_SHARE = 256, 0.1
-# Floats may be on the scale of 16-bit or 32-bit integers, so size alone condemns only a sample
-# above the second of these. One above the first is absurd if it also dwarfs its block.
-_FAR_OVER_FULL_SCALE, _LARGEST, _DWARFS = 8.0, 2.0**31, 100
+# Floats may be on the scale of 16-bit or 32-bit integers, so only a sample above _LARGEST is always
+# an outlier. A sample above _FAR_OVER_FULL_SCALE is one if it also far exceeds its block's level.
+_FAR_OVER_FULL_SCALE, _LARGEST, _OUTLIER_RATIO = 8.0, 2.0**31, 100
 
 _has_warned_of_cancelling = False
 
@@ -24,16 +24,16 @@ def to_mono(samples: ndarray, name: str) -> ndarray:
 
 
 class Mixer:
-    """Takes the mean of the channels, or the first channel where the mean would cancel the sound.
+    """Average the channels, or take the first channel where the mean would cancel the sound.
 
-    An absurd sample becomes zero. Its power would overflow, or would make all speech near it
+    An outlier sample becomes zero. Its power would overflow, or would make all speech near it
     faint once that is normalised.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._held = np.empty((0, 1), np.float32)  # The start of the next block.
-        self._num_given = 0  # Of the held samples, which could be passed on early.
+        self._num_returned = 0  # How many of the held samples were returned early.
         self._margins = np.zeros(_MEMORY_BLOCKS - 1)  # Each recent block's power above the share.
 
     def feed(self, samples: ndarray, last: bool = False) -> ndarray:
@@ -43,12 +43,12 @@ class Mixer:
                 return np.concatenate([self.finish(), self.feed(samples, last)])
             samples = np.concatenate([self._held, samples])
         samples = samples if len(samples) else self._held
-        whole = len(samples) if last else len(samples) // _BLOCK * _BLOCK
-        given, self._held = self._num_given, samples[whole:].copy()
+        end = len(samples) if last else len(samples) // _BLOCK * _BLOCK
+        returned, self._held = self._num_returned, samples[end:].copy()
         is_plain = samples.shape[1] == 1 and not _is_over_scale(self._held)
-        self._num_given = len(self._held) if is_plain else max(given - whole, 0)
-        ready = samples[: whole + self._num_given]
-        return self._mix(_without_absurd(ready) if _is_over_scale(ready) else ready)[given:]
+        self._num_returned = len(self._held) if is_plain else max(returned - end, 0)
+        ready = samples[: end + self._num_returned]
+        return self._mix(_zero_outliers(ready) if _is_over_scale(ready) else ready)[returned:]
 
     def finish(self) -> ndarray:
         return self.feed(self._held[:0], last=True)
@@ -84,15 +84,15 @@ def _is_over_scale(samples: ndarray) -> bool:
 
 
 def _block_powers(samples: ndarray) -> ndarray:
-    whole = len(samples) // _BLOCK * _BLOCK
-    parts = [samples[:whole].reshape(-1, _BLOCK * samples[0].size), samples[whole:].reshape(1, -1)]
+    end = len(samples) // _BLOCK * _BLOCK
+    parts = [samples[:end].reshape(-1, _BLOCK * samples[0].size), samples[end:].reshape(1, -1)]
     return np.concatenate([np.einsum("ij,ij->i", part, part) for part in parts if part.size])
 
 
-def _without_absurd(samples: ndarray) -> ndarray:
-    sizes = abs(samples)
-    whole = len(sizes) // _BLOCK * _BLOCK
-    parts = [sizes[:whole].reshape(-1, _BLOCK, sizes.shape[1]), sizes[None, whole:]]
-    usual = np.concatenate([np.quantile(part, 0.9, axis=1) for part in parts if part.size])
-    limits = (_DWARFS * usual.astype(float)).clip(_FAR_OVER_FULL_SCALE, _LARGEST).repeat(_BLOCK, 0)
-    return np.where(sizes > limits[: len(sizes)], np.float32(0), samples)
+def _zero_outliers(samples: ndarray) -> ndarray:
+    magnitudes = abs(samples)
+    end = len(magnitudes) // _BLOCK * _BLOCK
+    parts = [magnitudes[:end].reshape(-1, _BLOCK, magnitudes.shape[1]), magnitudes[None, end:]]
+    levels = np.concatenate([np.quantile(part, 0.9, axis=1) for part in parts if part.size])
+    limits = (_OUTLIER_RATIO * levels.astype(float)).clip(_FAR_OVER_FULL_SCALE, _LARGEST)
+    return np.where(magnitudes > limits.repeat(_BLOCK, 0)[: len(samples)], np.float32(0), samples)

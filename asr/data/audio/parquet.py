@@ -1,4 +1,4 @@
-"""Audio that is embedded in Parquet files."""
+"""Read audio that is embedded in Parquet files."""
 
 import contextlib
 import functools
@@ -24,20 +24,20 @@ def open_parquet(path: str) -> Iterator[Any]:
 
 
 def read_cell(path: str, place: str) -> bytes:
-    """`place` is "group:row:column"."""
+    """Read the bytes of the cell at `place`, which is "group:row:column"."""
     group, row, column = place.split(":", 2)
     Path(path).open("rb").close()  # A failure of the storage is no fault of the file.
     return _content(_recent_column(path, int(group), column, tuple(file_state(path)))[int(row)])
 
 
 class RowGroups:
-    """The row groups that a rank has read and will need again. One can only be read whole."""
+    """Keep the row groups that a rank will need again, since a group can only be read whole."""
 
     def __init__(self) -> None:
         self._columns: dict[tuple[int, str, str, str], Any] = {}
 
     def read_cell(self, shard: int, path: str, place: str) -> bytes:
-        """`shard` is the row group's number in the corpus's index."""
+        """Read a cell's bytes. `shard` is the row group's number in the corpus's index."""
         group, row, column = place.split(":", 2)
         if (key := (shard, path, group, column)) not in self._columns:
             self._columns[key] = _read_column(path, int(group), column)

@@ -1,4 +1,4 @@
-"""Audio that arrives through a pipe, as WAV or as bare samples, read as soon as it is there."""
+"""Read WAV or raw samples from a pipe as soon as they arrive."""
 
 import io
 import math
@@ -14,7 +14,7 @@ from asr.data.audio.resampling import check_rate
 from asr.support.errors import InputError
 from asr.support.log import log
 
-# By a WAV header's format tag and bits.
+# The keys are a WAV header's format tag and bits per sample.
 _SUBTYPES = {
     **{(1, 8): "PCM_U8", (1, 16): "PCM_16", (1, 24): "PCM_24", (1, 32): "PCM_32"},
     **{(3, 32): "FLOAT", (3, 64): "DOUBLE", (6, 8): "ALAW", (7, 8): "ULAW"},
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
 
 
 def read_pipe(pipe: io.BufferedIOBase, raw_rate: int) -> tuple[Iterator[ndarray], int]:
-    """Blocks of [samples, channels] and their rate. Without a header they are 16-bit and mono."""
+    """Return blocks of [samples, channels] and their rate. Headerless input is 16-bit mono."""
     start = pipe.read(12)
     if not start:
         raise InputError("Standard input is empty. Pipe WAV or raw samples into it.")
@@ -48,14 +48,14 @@ def read_pipe(pipe: io.BufferedIOBase, raw_rate: int) -> tuple[Iterator[ndarray]
 
 
 def _read_header(pipe: io.BufferedIOBase) -> _Layout:
-    """libsndfile cannot be told that the first bytes are gone, nor read past a stated size of 0."""
-    form = b""
+    """Parse the WAV header. libsndfile needs the bytes already read, and stops at a size of 0."""
+    format_chunk = b""
     try:
         while (chunk := struct.unpack("<4sI", pipe.read(8)))[0] != b"data":
             content = pipe.read(chunk[1] + chunk[1] % 2)
-            form = content if chunk[0] == b"fmt " else form
-        tag, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", form)
-        (tag,) = struct.unpack_from("<H", form, 24) if tag == _EXTENSIBLE else (tag,)
+            format_chunk = content if chunk[0] == b"fmt " else format_chunk
+        tag, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", format_chunk)
+        (tag,) = struct.unpack_from("<H", format_chunk, 24) if tag == _EXTENSIBLE else (tag,)
     except struct.error:
         raise InputError("Standard input ends in its WAV header. Check what writes it.") from None
     if (tag, bits) not in _SUBTYPES or not (channels and rate):
@@ -65,17 +65,17 @@ def _read_header(pipe: io.BufferedIOBase) -> _Layout:
 
 
 def _blocks(pipe: io.BufferedIOBase, layout: _Layout, held: bytes) -> Iterator[ndarray]:
-    left = layout.total_bytes
+    remaining = layout.total_bytes
     while True:
-        if whole := len(held) // layout.frame_bytes * layout.frame_bytes:
+        if end := len(held) // layout.frame_bytes * layout.frame_bytes:
             with soundfile.SoundFile(
-                io.BytesIO(held[:whole]), "r", *layout[:3], endian="LITTLE", format="RAW"
+                io.BytesIO(held[:end]), "r", *layout[:3], endian="LITTLE", format="RAW"
             ) as block:
                 yield block.read(dtype="float32", always_2d=True)
-        if not (left and (arrived := pipe.read1(int(min(left, 2**16))))):
+        if not (remaining and (arrived := pipe.read1(int(min(remaining, 2**16))))):
             break
-        held, left = held[whole:] + arrived, left - len(arrived)
-    if 0 < left < math.inf:
+        held, remaining = held[end:] + arrived, remaining - len(arrived)
+    if 0 < remaining < math.inf:
         log.warning("Standard input ended before all the samples that its WAV header states.")
-    elif not left and len(pipe.read(2**16)) == 2**16:
+    elif not remaining and len(pipe.read(2**16)) == 2**16:
         log.warning(f"Standard input goes on past the size that its WAV header states. {_ADVICE}")

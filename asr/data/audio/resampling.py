@@ -1,4 +1,4 @@
-"""Resampling with soxr, of a whole recording or of one that arrives in pieces."""
+"""Resample a whole recording, or a stream in chunks, with soxr."""
 
 from collections.abc import Iterable, Iterator
 
@@ -21,7 +21,7 @@ def check_rate(rate: float, name: str) -> None:
 
 
 def resample(samples: ndarray, rate: int, new_rate: int) -> ndarray:
-    """Resample mono audio. Audio that has a sample keeps at least one."""
+    """Resample mono audio. Non-empty audio keeps at least one sample."""
     if rate == new_rate:
         return samples
     resampled = soxr.resample(samples, rate, new_rate)
@@ -35,23 +35,23 @@ def resample_blocks(blocks: Iterable[ndarray], rate: int, new_rate: int) -> Iter
 
 
 class Resampler:
-    """Gives the same samples as `resample`, for float32 audio that arrives in pieces."""
+    """Resample float32 audio chunk by chunk, with the same result as `resample`."""
 
     def __init__(self, rate: int, new_rate: int) -> None:
         self._stream = soxr.ResampleStream(rate, new_rate, 1) if rate != new_rate else None
         self._first: ndarray | None = None  # It stands in for audio too short to resample.
-        self._has_made = False
+        self._has_output = False
 
     def feed(self, samples: ndarray, last: bool = False) -> ndarray:
         if not self._stream:
             return samples
         if self._first is None and len(samples):
             self._first = samples[:1].copy()
-        made = self._stream.resample_chunk(samples, last)
-        self._has_made |= len(made) > 0
-        return made
+        resampled = self._stream.resample_chunk(samples, last)
+        self._has_output |= len(resampled) > 0
+        return resampled
 
     def finish(self) -> ndarray:
         """Return the samples that the filter still holds."""
-        made = self.feed(np.empty(0, np.float32), last=True)
-        return made if self._has_made or self._first is None else self._first
+        resampled = self.feed(np.empty(0, np.float32), last=True)
+        return resampled if self._has_output or self._first is None else self._first

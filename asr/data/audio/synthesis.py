@@ -1,4 +1,4 @@
-"""A small formant synthesiser of spoken digits, so that the demo needs no download.
+"""Synthesise spoken digits from formants, so that the demo needs no download.
 
 Each phone has target formants. They are smoothed into tracks, and each short frame of a pulse train
 and of noise is shaped by the resonances of its moment.
@@ -107,7 +107,7 @@ def speak(words: list[str], voice: Voice, rng: np.random.Generator) -> ndarray:
 
 
 def _tracks(words: list[str], voice: Voice, rng: np.random.Generator) -> ndarray:
-    """[6, frames]: three formants, voicing, friction and its frequency."""
+    """Return [6, frames]: the three formants, voicing, friction and the friction's frequency."""
     pause = _PHONES["_"]
     phones = [pause._replace(milliseconds=rng.uniform(80, 200))]
     for word in words:
@@ -116,9 +116,8 @@ def _tracks(words: list[str], voice: Voice, rng: np.random.Generator) -> ndarray
     targets = np.array([[*p.formants, p.voicing, p.friction, p.friction_hz] for p in phones])
     targets[:, :3] *= rng.uniform(0.96, 1.04, (len(phones), 3))
     lengths = [phone.milliseconds * voice.pace * rng.uniform(0.85, 1.15) for phone in phones]
-    steps = np.repeat(
-        targets, np.ceil(np.array(lengths) * SAMPLE_RATE / 1000 / _HOP).astype(int), 0
-    )
+    num_frames = np.ceil(np.array(lengths) * SAMPLE_RATE / 1000 / _HOP).astype(int)
+    steps = np.repeat(targets, num_frames, 0)
 
     def smooth(track: ndarray, width: int) -> ndarray:
         window = np.hanning(width)

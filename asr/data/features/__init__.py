@@ -1,1 +1,1 @@
-"""Front ends, augmentation and the feature cache."""
+"""Compute, augment and cache features."""

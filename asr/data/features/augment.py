@@ -1,4 +1,4 @@
-"""Augmentation. All of an utterance's draws come from (seed, epoch, its id), on the host."""
+"""Augment utterances. Each random draw is made on the host, from (seed, epoch, utterance id)."""
 
 import random
 from pathlib import Path
@@ -17,10 +17,10 @@ from asr.support.errors import InputError
 # One masked rectangle: first bin, last bin + 1, first frame, last frame + 1.
 MaskBounds = tuple[int, int, int, int]
 
-_ZEROS_SHARE = 0.2  # Of pauses.
-_RECORDED_SHARE = 0.7  # Of the others, if there are recordings.
+_ZEROS_SHARE = 0.2  # This share of pauses is digital silence.
+_RECORDED_SHARE = 0.7  # This share of the other pauses is recorded noise, if there is any.
 _PAUSE_SNR_DB = (5, 50)
-_QUIETER_SHARE, _QUIETER_DB = 0.4, 40  # So many parts of a join are up to so much quieter.
+_QUIETER_SHARE, _QUIETER_DB = 0.4, 40  # This share of joined clips loses up to this many dB.
 _CLICK_SHARE, _CLICK_SECONDS, _CLICK_SNR_DB = 0.15, 0.015, (-25, 0)
 
 
@@ -31,7 +31,7 @@ def utterance_rng(seed: int, epoch: int, identifier: str) -> random.Random:
 def draw_masks(
     config: AugmentConfig, bins: int, frames: int, rng: random.Random
 ) -> list[MaskBounds]:
-    """SpecAugment's bands and spans (Park et al., 2019)."""
+    """Draw SpecAugment's frequency bands and time spans (Park et al., 2019)."""
 
     def span(size: int, widest: int) -> tuple[int, int]:
         width = rng.randint(0, min(widest, size))
@@ -51,8 +51,8 @@ def apply_masks(features: Tensor, masks: Tensor) -> Tensor:
     bounds = masks.to(features.device, non_blocking=True)[..., None]
 
     def kept(size: int, start: Tensor, end: Tensor) -> Tensor:
-        places = torch.arange(size, device=features.device)
-        return ((places < start) | (places >= end)).all(1).to(features.dtype)
+        positions = torch.arange(size, device=features.device)
+        return ((positions < start) | (positions >= end)).all(1).to(features.dtype)
 
     bins = kept(features.shape[1], bounds[:, :, 0], bounds[:, :, 1])
     frames = kept(features.shape[2], bounds[:, :, 2], bounds[:, :, 3])
@@ -60,7 +60,7 @@ def apply_masks(features: Tensor, masks: Tensor) -> Tensor:
 
 
 def draw_speeds(keys: ndarray, num_speeds: int, seed: int, epoch: int) -> ndarray:
-    """Which speed each utterance gets, from the hash of its id.
+    """Draw the index of each utterance's speed from the hash of its id.
 
     A whole corpus is drawn at once, so that batches are planned on the lengths they will have.
     """
@@ -68,13 +68,13 @@ def draw_speeds(keys: ndarray, num_speeds: int, seed: int, epoch: int) -> ndarra
 
 
 def draw_pauses(keys: ndarray, config: AugmentConfig, seed: int, epoch: int) -> ndarray:
-    """The seconds without speech that each utterance gains, drawn in the same way."""
+    """Draw the seconds of pause to add to each utterance from the hash of its id."""
     shares = draw_shares(keys, random.Random(f"{seed}/{epoch}"))
     return (1 - shares / config.pause_probability).clip(min=0) * config.pause_seconds
 
 
 def draw_shares(keys: ndarray, rng: random.Random) -> ndarray:
-    """A number from 0 to 1 for each key."""
+    """Draw a number from 0 to 1 for each key."""
     return _draw_bits(keys, rng) / 2**31
 
 
@@ -83,7 +83,7 @@ def _draw_bits(keys: ndarray, rng: random.Random) -> ndarray:
 
 
 def change_speed(samples: ndarray, speed: float) -> ndarray:
-    """Play faster or slower, pitch and all (Ko et al., 2015)."""
+    """Change the tempo and the pitch together (Ko et al., 2015)."""
     return audio.resample(samples, round(speed * 100), 100)
 
 
@@ -93,14 +93,14 @@ class Noise:
         self.recordings: list[tuple[str, float]] = []
         chances = config.noise_probability, config.pause_probability, config.join_probability
         if config.noise_path and any(chances):
-            found = sorted(Path(config.noise_path).rglob("[!.]*"))
-            paths = [str(path) for path in found if path.suffix.lower() in audio.SUFFIXES]
+            files = sorted(Path(config.noise_path).rglob("[!.]*"))
+            paths = [str(path) for path in files if path.suffix.lower() in audio.SUFFIXES]
             self.recordings = [(path, audio.probe(Audio(path)).seconds) for path in paths]
             if not paths:
                 raise InputError(f"data.augment.noise_path: {config.noise_path} holds no audio.")
 
     def why_absent(self, number: int) -> str | None:
-        """Why one of the recordings cannot be opened now, or None if it can."""
+        """Return the reason that noise recording `number` cannot be opened now, or None."""
         if not self.recordings:
             return None
         return audio.why_absent(Audio(self.recordings[number % len(self.recordings)][0]))
@@ -108,8 +108,8 @@ class Noise:
     def add(self, samples: ndarray, rng: random.Random) -> ndarray:
         if rng.random() >= self.config.noise_probability:
             return samples
-        noise = (self._recorded if self.recordings else _coloured)(len(samples), rng)
-        return samples + _below(samples, noise, rng.uniform(*self.config.noise_snr_db))
+        noise = (self._recorded_noise if self.recordings else _coloured_noise)(len(samples), rng)
+        return samples + _scale_to_snr(samples, noise, rng.uniform(*self.config.noise_snr_db))
 
     def with_pause(self, samples: ndarray, seconds: float, rng: random.Random) -> ndarray:
         """Add a pause before the speech or after it."""
@@ -117,8 +117,7 @@ class Noise:
         return np.concatenate([pause, samples] if rng.random() < 0.5 else [samples, pause])
 
     def join(self, clips: list[ndarray], pauses: list[float], rng: random.Random) -> ndarray:
-        """Put clips end to end, each after its pause, with the changes of level and the clicks
-        that long recordings have.
+        """Join clips, each after its pause, with the level changes and clicks of long recordings.
 
         The noise is added before the levels change, or it would drown the quieter clips.
         """
@@ -133,38 +132,38 @@ class Noise:
                 placed *= 10 ** (-rng.uniform(0, _QUIETER_DB) / 20)
             if rng.random() < _CLICK_SHARE:
                 size = rng.randint(1, round(_CLICK_SECONDS * self.sample_rate))
-                click = _below(clip, _white(size, rng), rng.uniform(*_CLICK_SNR_DB))
+                click = _scale_to_snr(clip, _white_noise(size, rng), rng.uniform(*_CLICK_SNR_DB))
                 placed[-size:] += click[: len(clip)]
         return joined
 
     def _pause(self, speech: ndarray, seconds: float, rng: random.Random) -> ndarray:
-        """Zeros, or noise from faint to nearly as loud as the speech."""
+        """Return zeros, or noise from faint to nearly as loud as the speech."""
         size = max(round(seconds * self.sample_rate), 1)
         if rng.random() < _ZEROS_SHARE:
             return np.zeros(size, np.float32)
         is_recorded = self.recordings and rng.random() < _RECORDED_SHARE
-        noise = self._recorded(size, rng) if is_recorded else _coloured(size, rng)
-        return _below(speech, noise, rng.uniform(*_PAUSE_SNR_DB))
+        noise = self._recorded_noise(size, rng) if is_recorded else _coloured_noise(size, rng)
+        return _scale_to_snr(speech, noise, rng.uniform(*_PAUSE_SNR_DB))
 
-    def _recorded(self, size: int, rng: random.Random) -> ndarray:
+    def _recorded_noise(self, size: int, rng: random.Random) -> ndarray:
         path, seconds = rng.choice(self.recordings)
-        wanted = min(size / self.sample_rate, seconds)
-        excerpt = Audio(path, rng.uniform(0, seconds - wanted), wanted)
+        duration = min(size / self.sample_rate, seconds)
+        excerpt = Audio(path, rng.uniform(0, seconds - duration), duration)
         return np.resize(audio.load(excerpt, self.sample_rate), size)
 
 
-def _white(size: int, rng: random.Random) -> ndarray:
+def _white_noise(size: int, rng: random.Random) -> ndarray:
     return np.random.default_rng(rng.getrandbits(64)).standard_normal(size, np.float32)
 
 
-def _coloured(size: int, rng: random.Random) -> ndarray:
-    """From white noise to a rumble, whose power falls with the square of the frequency."""
+def _coloured_noise(size: int, rng: random.Random) -> ndarray:
+    """Draw noise between white and brown, whose power falls with the square of the frequency."""
     count = (1 << size.bit_length()) // 2 + 1
     frequencies = np.linspace(0, 1, count, dtype=np.float32).clip(min=0.005)
-    spectrum = _white(2 * count, rng).view(np.complex64) * frequencies ** -rng.random()
+    spectrum = _white_noise(2 * count, rng).view(np.complex64) * frequencies ** -rng.random()
     return np.fft.irfft(spectrum, norm="ortho")[:size].astype(np.float32, copy=False)
 
 
-def _below(speech: ndarray, noise: ndarray, decibels: float) -> ndarray:
+def _scale_to_snr(speech: ndarray, noise: ndarray, decibels: float) -> ndarray:
     power = 10 ** (decibels / 10) * np.mean(noise**2)
     return np.float32(np.sqrt(np.mean(speech**2) / (power + 1e-20))) * noise

@@ -1,7 +1,7 @@
-"""Features computed once and memory-mapped.
+"""Compute features once, and memory-map them.
 
 features.bin   float32 [frames, bins], utterance after utterance, each at every speed
-offsets.npy    the frame at which each starts; one without frames could not be read, or is long
+offsets.npy    each utterance's first frame; one without frames is unreadable or too long
 filled.npz     while the cache is filled: how much of it is safely on the disk
 """
 
@@ -45,7 +45,7 @@ class FeatureCache:
         self._rows = np.asarray(values).reshape(self._offsets[-1], -1 if len(values) else 1)
 
     def get(self, position: int, speed_index: int) -> ndarray | None:
-        """[frames, bins], or None if the audio could not be read."""
+        """Return the features [frames, bins], or None if the audio could not be read."""
         entry = position * self.num_speeds + speed_index
         rows = self._rows[self._offsets[entry] : self._offsets[entry + 1]]
         return rows if len(rows) else None
@@ -60,7 +60,7 @@ class FeatureCache:
 def open_feature_cache(
     corpus: Corpus, frontend: Frontend, speeds: Sequence[float], cache: Path, longest: float
 ) -> FeatureCache:
-    """An utterance of over `longest` seconds gets no frames."""
+    """Open the cache, building it if needed. Utterances over `longest` seconds get no frames."""
     sources = hashlib.sha256()
     for utterance in corpus:
         sources.update(ascii(utterance.audio).encode())
@@ -72,29 +72,35 @@ def open_feature_cache(
             states.update(ascii(file_state(utterance.audio.source)).encode())
         return states.hexdigest()
 
-    def has_come_back(position: int) -> bool:
-        return not (corpus[position].seconds or 0) > longest and _decodes(corpus[position])
+    def is_readable_now(position: int) -> bool:
+        if (corpus[position].seconds or 0) > longest:
+            return False
+        try:
+            audio.decode(corpus[position].audio)
+        except audio.AudioError:
+            return False
+        return True
 
     def compute(utterance: Utterance) -> list[ndarray]:
         if (utterance.seconds or 0) > longest:
             return [np.empty(0)] * len(speeds)
         try:
             samples = audio.load(utterance.audio, frontend.sample_rate)
-        except audio.AudioError:  # Its batch reads it again.
+        except audio.AudioError:  # The loader tries the audio again for its batch.
             return [np.empty(0)] * len(speeds)
         with torch.no_grad():
             return [frontend.to_cache(change_speed(samples, speed)).T.numpy() for speed in speeds]
 
-    def still_good(offsets: list[int]) -> int:
-        """The utterances of an unfinished cache before the first whose failure has passed."""
+    def count_reusable(offsets: list[int]) -> int:
+        """Count an unfinished cache's utterances before the first failure that reads now."""
         sizes = np.diff(offsets)[:: len(speeds)]
         failed = (sizes == 0).nonzero()[0].tolist()
-        return next(filter(has_come_back, failed), len(sizes))
+        return next(filter(is_readable_now, failed), len(sizes))
 
     def build(folder: Path) -> None:
         with (folder / "features.bin").open("ab") as file:
             filling, total = _Filling(folder, file, audio_state()), len(corpus)
-            done = still_good(filling.offsets)
+            done = count_reusable(filling.offsets)
             filling.keep(done * len(speeds))
             ready = f", of which {done:,} are there already" if done else ""
             log.info(f"Caching the features of {total:,} utterances in {cache}{ready}.")
@@ -113,7 +119,7 @@ def open_feature_cache(
             return False
         # A read may have failed for a reason that left no mark on the file.
         failed = FeatureCache(folder, len(speeds)).failed()
-        return not any(map(has_come_back, failed))
+        return not any(map(is_readable_now, failed))
 
     name = digest(
         VERSION, sources.hexdigest(), frontend.cache_key, frontend.sample_rate, list(speeds)
@@ -123,14 +129,14 @@ def open_feature_cache(
 
 
 class _Filling:
-    """Appends to a cache's files, and notes every few seconds how far they are whole."""
+    """Append to a cache's files, and record every few seconds how much is safely on disk."""
 
     def __init__(self, folder: Path, file: BinaryIO, state: str) -> None:
-        self._note, self._file, self._state = folder / "filled.npz", file, state
-        self._noted_at = time.monotonic()
+        self._progress_path, self._file, self._state = folder / "filled.npz", file, state
+        self._saved_at = time.monotonic()
         self.offsets, self._ends = [0], [0]  # In frames, and in bytes.
         unreadable = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
-        with contextlib.suppress(*unreadable), np.load(self._note) as noted:
+        with contextlib.suppress(*unreadable), np.load(self._progress_path) as noted:
             if noted["state"] == state and noted["ends"][-1] <= file.seek(0, os.SEEK_END):
                 self.offsets, self._ends = noted["offsets"].tolist(), noted["ends"].tolist()
 
@@ -144,7 +150,7 @@ class _Filling:
             self._file.write(rows.tobytes())
             self.offsets.append(self.offsets[-1] + len(rows))
             self._ends.append(self._ends[-1] + rows.nbytes)
-        if time.monotonic() - self._noted_at >= _NOTE_SECONDS:
+        if time.monotonic() - self._saved_at >= _NOTE_SECONDS:
             self.note()
 
     def note(self) -> None:
@@ -152,13 +158,5 @@ class _Filling:
         os.fsync(self._file.fileno())
         content = io.BytesIO()
         np.savez(content, state=self._state, offsets=self.offsets, ends=self._ends)
-        write_atomically(self._note, content.getbuffer())
-        self._noted_at = time.monotonic()
-
-
-def _decodes(utterance: Utterance) -> bool:
-    try:
-        audio.decode(utterance.audio)
-    except audio.AudioError:
-        return False
-    return True
+        write_atomically(self._progress_path, content.getbuffer())
+        self._saved_at = time.monotonic()

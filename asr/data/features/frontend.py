@@ -1,4 +1,4 @@
-"""Front ends, and log-mel features for a whole batch on any device."""
+"""Define the front end interface, and compute log-mel features for a batch on any device."""
 
 import enum
 import math
@@ -12,7 +12,7 @@ from asr.support.spectra import frames_of, power_spectrum, triangles
 
 
 class Stage(enum.Enum):
-    """What an example's inputs are."""
+    """A stage says how far an example's inputs have been processed."""
 
     AUDIO = "audio"  # [samples], prepared for the front end.
     FEATURES = "features"  # [frames, bins], from a cache or a dataset module.
@@ -20,11 +20,11 @@ class Stage(enum.Enum):
 
 
 class Frontend(nn.Module):
-    """Turns audio into a model's input: `prepare` on the host, then `forward` on the device."""
+    """Turn audio into a model's input: `prepare` on the host, then `forward` on the device."""
 
     dummy_frames = 64  # The length of the input that an idle rank runs.
     frame_multiple = 8  # Convolution libraries plan for each new shape, so shapes should be few.
-    cache_key: object = None  # All that decides what `to_cache` gives, but for the audio.
+    cache_key: object = None  # It holds every setting that affects the result of `to_cache`.
     cached_stage = Stage.FEATURES
 
     def __init__(self, num_features: int, sample_rate: int) -> None:
@@ -35,7 +35,7 @@ class Frontend(nn.Module):
         raise NotImplementedError
 
     def padded_size(self, num_frames: int) -> int:
-        """The samples in a row of `forward`'s input that gives this many frames."""
+        """Return the number of samples that `forward` needs to give `num_frames` frames."""
         raise NotImplementedError
 
     def row_shape(self, stage: Stage, num_frames: int) -> tuple[int, ...]:
@@ -44,12 +44,12 @@ class Frontend(nn.Module):
         return num_frames, self.num_features
 
     def step_frames(self, stage: Stage) -> int:
-        """Batches are padded to whole steps. Only audio can count its length in samples."""
+        """Return the frame multiple that batches are padded to. Only audio counts in samples."""
         return self.frame_multiple if stage is Stage.AUDIO else Frontend.frame_multiple
 
     @property
     def step_seconds(self) -> float:
-        """The time in a step, at any stage."""
+        """Return the duration of one padding step, which is the same at every stage."""
         frames = self.num_frames(2 * self.sample_rate) - self.num_frames(self.sample_rate)
         return self.frame_multiple / frames
 
@@ -57,11 +57,11 @@ class Frontend(nn.Module):
         raise NotImplementedError
 
     def mask_shape(self, inputs: ndarray, num_frames: int) -> tuple[int, int]:
-        """The bins and frames over which SpecAugment draws, for prepared or cached inputs."""
+        """Return the bins and frames that SpecAugment masks in prepared or cached inputs."""
         return self.num_features, num_frames
 
     def alone(self, samples: ndarray) -> Tensor:
-        """The features [bins, frames] of one utterance."""
+        """Compute the features [bins, frames] of one utterance."""
         audio = torch.from_numpy(self.prepare(samples))[None]
         return self(audio, torch.tensor([self.num_frames(len(samples))]))[0]
 
@@ -70,9 +70,9 @@ class Frontend(nn.Module):
 
 
 class LogMel(Frontend):
-    """A 25 ms Hann window every 10 ms; one mean and one deviation are removed an utterance.
+    """Compute log-mels in a 25 ms Hann window every 10 ms, and standardise each utterance.
 
-    With `centre_bins`, each bin loses its own mean, and with it the channel's colour.
+    All bins share one mean and deviation. `centre_bins` centres each, removing channel colouring.
     """
 
     window: Tensor
@@ -99,7 +99,7 @@ class LogMel(Frontend):
         return reflected[: self.padded_size(self.num_frames(len(samples)))]
 
     def forward(self, audio: Tensor, lengths: Tensor) -> Tensor:
-        """Prepared audio [batch, samples] to [batch, bins, frames], with zeros in the padding."""
+        """Map prepared audio [batch, samples] to zero-padded features [batch, bins, frames]."""
         frames = frames_of(audio, self.fft_size, self.hop)
         power = power_spectrum(frames * self.window, self.fft_size)
         features = (power @ self.filters).add_(1e-6).log_()
@@ -118,7 +118,7 @@ class LogMel(Frontend):
 
 
 def _mel_filters(num_frequencies: int, highest_hz: int, num_bins: int) -> Tensor:
-    """[frequencies, bins]: triangles of height one, evenly spaced on HTK's mel scale."""
+    """Return [frequencies, bins]: triangles of height one, evenly spaced on HTK's mel scale."""
     mels = torch.linspace(0, 2595 * math.log10(1 + highest_hz / 700), num_bins + 2)
     corners, hz = 700 * (10 ** (mels / 2595) - 1), torch.linspace(0, highest_hz, num_frequencies)
     return triangles(hz, corners)

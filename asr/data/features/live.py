@@ -1,4 +1,4 @@
-"""Log-mel features for a model that streams: no frame depends on later audio."""
+"""Compute log-mel features for a streaming model: no frame depends on later audio."""
 
 import math
 
@@ -14,16 +14,16 @@ from asr.support.spectra import frames_of, power_spectrum, triangles
 _PREEMPHASIS = 0.97
 _GUARD = 2.0**-24  # Added before the logarithm.
 _MEMORY_FRAMES = 400  # The running mean forgets with this time constant.
-# The mean is one of energies to this power, so speech decides it and a pause hardly moves it.
+# Energies are averaged at this power, so speech dominates the mean and a pause hardly moves it.
 _ROOT = 1 / 3
 _OFFSET, _SPREAD = 2.0, 3.0  # About how far speech lies below that mean, and how much it varies.
 
 
 class LiveLogMel(Frontend):
-    """The filter banks that sherpa-onnx computes for a streaming NeMo model, less a running mean.
+    """Compute sherpa-onnx's filter banks for a streaming NeMo model, minus a running mean.
 
-    They are Kaldi's frames of 25 ms every 10 ms, with a Hann window and Slaney's mel filters. With
-    `centre_bins` each bin loses its own mean, and otherwise all lose the same.
+    They use Kaldi's frames of 25 ms every 10 ms, a Hann window and Slaney's mel filters. With
+    `centre_bins` each bin has its own mean subtracted, and otherwise all bins share one mean.
     """
 
     filters: Tensor
@@ -51,14 +51,14 @@ class LiveLogMel(Frontend):
         return mirrored[: self.padded_size(self.num_frames(len(samples)))]
 
     def forward(self, audio: Tensor, lengths: Tensor) -> Tensor:
-        """Prepared audio [batch, samples] to [batch, bins, frames], with zeros in the padding."""
+        """Map prepared audio [batch, samples] to zero-padded features [batch, bins, frames]."""
         features = self.normalised(self.filter_banks(audio))
-        places = torch.arange(features.shape[2], device=audio.device)
-        padding = places >= lengths.to(audio.device, non_blocking=True)[:, None, None]
+        positions = torch.arange(features.shape[2], device=audio.device)
+        padding = positions >= lengths.to(audio.device, non_blocking=True)[:, None, None]
         return features.masked_fill(padding, 0)
 
     def filter_banks(self, audio: Tensor) -> Tensor:
-        """[batch, frames, bins]."""
+        """Return the log filter bank energies [batch, frames, bins]."""
         frames = frames_of(audio, self.span, self.hop)
         before = torch.cat([frames[..., :1], frames[..., :-1]], -1)
         power = power_spectrum((frames - _PREEMPHASIS * before) * self.window, self.fft_size)
@@ -68,12 +68,12 @@ class LiveLogMel(Frontend):
         return [(1, self.num_features + 1)]
 
     def normalised(self, banks: Tensor, past: Past | None = None) -> Tensor:
-        """[batch, frames, bins] to [batch, bins, frames]."""
-        # The last column sums the frames' weights. A weight grows with its frame's place, which
+        """Normalise [batch, frames, bins] by the running mean. Return [batch, bins, frames]."""
+        # The last column sums the frames' weights. A weight grows with its frame's index, which
         # stands for the decay of all before it, and so the sums are kept as logarithms.
         terms = torch.cat([_ROOT * banks, torch.zeros_like(banks[..., :1])], 2).double()
-        places = torch.arange(1, banks.shape[1] + 1, device=banks.device)[:, None]
-        growth = places.double() / _MEMORY_FRAMES
+        positions = torch.arange(1, banks.shape[1] + 1, device=banks.device)[:, None]
+        growth = positions.double() / _MEMORY_FRAMES
         sums = (terms + growth).logcumsumexp(1)
         if past:
             sums = (sums.exp() + past.recall()).log()
@@ -85,7 +85,7 @@ class LiveLogMel(Frontend):
 
 
 def _slaney_filters(num_frequencies: int, highest_hz: float, num_bins: int) -> Tensor:
-    """[frequencies, bins]: triangles of one area, even up to 1 kHz and logarithmic above."""
+    """Return [frequencies, bins]: equal-area triangles, linear to 1 kHz and logarithmic above."""
     step = math.log(6.4) / 27
     top = 15 + math.log(highest_hz / 1000) / step if highest_hz > 1000 else highest_hz * 0.015
     mels = torch.linspace(0, top, num_bins + 2, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""The front end of a model that is fed raw audio. Its frames are samples."""
+"""Prepare the input of a model that takes raw audio. This front end's frames are samples."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ from asr.support.errors import InputError
 
 
 class Waveform(Frontend):
-    """`steps` are the sizes and strides of the encoder's windows, and `width` its states' size."""
+    """`steps` are the sizes and strides of the encoder's windows, and `width` is its state size."""
 
     cached_stage = Stage.STATES
 
@@ -44,8 +44,8 @@ class Waveform(Frontend):
         return super().row_shape(stage, num_frames)
 
     def mask_shape(self, inputs: ndarray, num_frames: int) -> tuple[int, int]:
-        """Masks fall on the encoder's channels and frames."""
-        if inputs.ndim == 1:  # Its frames are samples.
+        """Return the encoder's channels and frames, which is where the masks apply."""
+        if inputs.ndim == 1:  # For raw audio, `num_frames` counts samples.
             num_frames = self.num_states(num_frames)
         return self.width, num_frames
 
