@@ -1,4 +1,4 @@
-"""CMU's AN4 in its own layout, lower-cased.
+"""Read CMU's AN4 in its own layout, and lower-case its texts.
 
 It has no validation set, so every tenth training speaker, from the sixth, is held out.
 """

@@ -1,4 +1,4 @@
-"""Long recordings, each with an ELAN, TextGrid, SRT, VTT or Audacity file of its name beside it."""
+"""Read long recordings, each beside an ELAN, TextGrid, SRT, VTT or Audacity file of its name."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +11,7 @@ from asr.data.readers.annotations.recordings import AnnotatedRecordings
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
     files, reader = _files_of(source, name), AnnotatedRecordings(source, name)
     recordings = [path for path in files if path.suffix.lower() in audio.SUFFIXES]
-    annotated = annotations.by_recording(files, recordings)
+    annotated = annotations.group_by_recording(files, recordings)
     for path in annotated.get(None, ()):
         message = "it has no audio of its name beside it. Add or remove it."
         source.reject(str(path), message, "missing audio")
@@ -26,13 +26,13 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
 
 
 def _files_of(source: Source, name: str) -> list[Path]:
-    """A `data_path` that is one annotation file is the training set."""
+    """List a subset's files. A `data_path` that is one annotation file is the training set."""
     root = source.root
     if not root.is_file():
         return source.files_of(name)
     source.named_for(name, [root])
     beside = [path for path in source.entries(root.parent) if path.suffix.lower() in audio.SUFFIXES]
-    return [root, *filter(None, annotations.by_recording([root], beside))]
+    return [root, *filter(None, annotations.group_by_recording([root], beside))]
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -1,4 +1,4 @@
-"""A dataset that Hugging Face's `save_to_disk` wrote: Arrow files with embedded audio."""
+"""Read a dataset that Hugging Face's `save_to_disk` wrote: Arrow files with embedded audio."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asr.data import Audio, Source, Utterance, protocol_classes
-from asr.data.readers.embedded import EmbeddedRows
+from asr.data.readers.columns import EmbeddedRows
 from asr.support.errors import InputError
 from asr.support.files import read_json
 from asr.support.imports import import_extra
@@ -26,7 +26,7 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
 
 
 def _files_of(source: Source, name: str) -> list[Path]:
-    """The files that a split's `state.json` lists. Other Arrow files beside them are caches."""
+    """Return the files that a split's `state.json` lists. Other Arrow files there are caches."""
     if source.root.is_file():
         return source.named_for(name, [source.root])
     states = [path for path in source.walk(source.root) if path.name == "state.json"]
@@ -34,7 +34,7 @@ def _files_of(source: Source, name: str) -> list[Path]:
     for state in source.named_for(name, states):
         source.depends_on(state)
         try:
-            files += [state.with_name(each["filename"]) for each in read_json(state)["_data_files"]]
+            files += [state.with_name(file["filename"]) for file in read_json(state)["_data_files"]]
         except (LookupError, TypeError, ValueError):
             raise InputError(f"{state} lists no _data_files. Save the dataset again.") from None
     return files
@@ -48,16 +48,16 @@ def _read_file(source: Source, path: Path, arrow: Any, mapped: Any) -> Iterator[
             if arrow.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0:
                 cells = cells.field("bytes")
             rows = batch.select(reader.columns).to_pylist()
-            for row, place in zip(rows, _places_of(cells, arrow, mapped)):
-                where = Audio(str(path), kind="member", place=place) if place else None
+            for row, byte_range in zip(rows, _byte_ranges(cells, arrow, mapped)):
+                where = Audio(str(path), kind="member", place=byte_range) if byte_range else None
                 if utterance := reader.utterance(row, where):
                     yield utterance
 
 
-def _places_of(cells: Any, arrow: Any, mapped: Any) -> list[str]:
-    """Each cell's `start:size` in the file, or "" if its bytes are not there as they are.
+def _byte_ranges(cells: Any, arrow: Any, mapped: Any) -> list[str]:
+    """Return each cell's `start:size` in the file, or "" if its bytes are not stored verbatim.
 
-    Arrow reads a mapped file without copying, so a buffer's address tells its place in the file.
+    Arrow reads a mapped file without copying, so a buffer's address gives its offset in the file.
     """
     offset_type = {arrow.binary(): np.int32, arrow.large_binary(): np.int64}.get(cells.type)
     offsets, content = cells.buffers()[1:] if offset_type else (None, None)

@@ -38,11 +38,12 @@ def recognise(source: Source) -> str:
     lists.sort(key=lambda path: "train" not in path.name)
 
     recordings = [path for path in top + below if path.suffix.lower() in SUFFIXES]
-    is_annotated = any(annotations.by_recording(top + below, recordings))
+    is_annotated = any(annotations.group_by_recording(top + below, recordings))
     # Beside annotation files, metadata is often a spreadsheet or an archive's XML.
     ends = (".csv*", ".tsv*", ".jsonl*", ".txt*") if is_annotated else (".*",)
-    places = ["", *(f"{top}{split}/" for top in ("", "data/") for split in USUAL_SPLITS)]
-    metadata = [p for place in places for end in ends for p in root.glob(f"{place}metadata{end}")]
+    prefixes = ["", *(f"{top}{split}/" for top in ("", "data/") for split in USUAL_SPLITS)]
+    globs = [f"{prefix}metadata{end}" for prefix in prefixes for end in ends]
+    metadata = [path for pattern in globs for path in root.glob(pattern)]
 
     def has(*patterns: str) -> bool:
         return any(any(root.glob(pattern)) for pattern in patterns)
@@ -58,7 +59,7 @@ def recognise(source: Source) -> str:
         "arrow": ".arrow" in suffixes and has("state.json", "*/state.json", "*/*/state.json"),
         "table": any(not why_no_list(source, path) for path in metadata),
     }
-    if layout := next((name for name, found in evidence.items() if found), None):
+    if layout := next((name for name, matches in evidence.items() if matches), None):
         return layout
     if has("*/*/*/*.trans.txt", "LibriSpeech/*/*/*/*.trans.txt", "*/*/*.trans.txt"):
         return "librispeech"
@@ -69,8 +70,8 @@ def recognise(source: Source) -> str:
     if beside and not (lists and "train" in lists[0].name and _lists_utterances(source, lists[0])):
         return "folder"
     lists += [path for path in top if path.suffix == ".txt"]
-    if found := next((path for path in lists if _lists_utterances(source, path)), None):
-        return _layout_of_file(source, found)
+    if listing := next((path for path in lists if _lists_utterances(source, path)), None):
+        return _layout_of_file(source, listing)
     if ".tar" in suffixes:
         return "webdataset"
     if len(inside := source.entries(root)) == 1 and inside[0].is_dir():
@@ -82,7 +83,7 @@ def recognise(source: Source) -> str:
 
 
 def _lists_utterances(source: Source, path: Path) -> bool:
-    """A table of speakers, a summary or a video's details does not. `train.json` is taken to."""
+    """Accept lists and `train.json`, but not speaker tables, summaries or a video's details."""
     if path.name.partition(".")[0] in USUAL_SPLITS and path.suffix != ".txt":
         return True
     if not why_no_list(source, path):

@@ -1,4 +1,4 @@
-"""One language of Common Voice: `train.tsv`, `dev.tsv` and `test.tsv` beside `clips/`.
+"""Read one language of Common Voice: `train.tsv`, `dev.tsv` and `test.tsv` beside `clips/`.
 
 Its spontaneous speech is one table with a split column, beside `audios/`.
 """

@@ -1,4 +1,4 @@
-"""Synthetic spoken digit strings, written to `data_path` on first use. Splits share no voice."""
+"""Synthesise spoken digit strings into `data_path` on first use. The splits share no voice."""
 
 import json
 from collections.abc import Iterator

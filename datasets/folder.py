@@ -1,4 +1,4 @@
-"""A folder of audio, each file with its text beside it in a `.txt` or `.lab` file.
+"""Read a folder of audio files, each with its text beside it in a `.txt` or `.lab` file.
 
 A recording may have an annotation file instead.
 """
@@ -25,7 +25,7 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
     files, annotated_reader = source.files_of(name), AnnotatedRecordings(source, name)
     texts = {str(p).lower(): p for p in files if p.name.lower().endswith(_TEXT_ENDINGS)}
     recordings = [path for path in files if path.suffix.lower() in SUFFIXES]
-    annotated = annotations.by_recording(set(files) - set(texts.values()), recordings)
+    annotated = annotations.group_by_recording(set(files) - set(texts.values()), recordings)
     for path in recordings:
         stems = (str(path.with_suffix("")).lower(), str(path).lower())
         beside = (texts.get(stem + ending) for stem in stems for ending in _TEXT_ENDINGS)
@@ -56,28 +56,28 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
             yield Utterance("", Audio(str(path)), text, speaker, origin=str(transcript))
     annotated_reader.note_tiers()
 
-    voiced = {(path.parent, path.name.partition(".")[0].lower()) for path in recordings}
+    audio_stems = {(path.parent, path.name.partition(".")[0].lower()) for path in recordings}
     for path in texts.values():
         stem = path.name.partition(".")[0].lower()
-        if (path.parent, stem) not in voiced and stem not in _NOT_TRANSCRIPTS:
+        if (path.parent, stem) not in audio_stems and stem not in _NOT_TRANSCRIPTS:
             source.reject(
                 str(path), "it has no audio beside it. Add or remove it.", "missing audio"
             )
 
 
 def _has_times(lines: list[str]) -> bool:
-    """Whether it is subtitles under another name, HTK's labels, or a text with time stamps."""
+    """Return True for subtitles under another name, HTK's labels, or a text with time stamps."""
     timed = sum(bool(_TIMED_LINE.match(line)) for line in lines)
     return any(_CUE_TIMES.search(line) for line in lines) or timed > max(len(lines) / 3, 1)
 
 
 def _without_sample_range(source: Source, text: str, recording: Path, transcript: Path) -> str:
-    """TIMIT writes the first and the last sample before each text."""
+    """Remove the numbers of the first and last sample, which TIMIT writes before each text."""
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s+(\d{4,10})\s+(.*)", text)):
         return text
-    if isinstance(whole := try_probe(Audio(str(recording))), AudioError):  # Indexing reports it.
+    if isinstance(extent := try_probe(Audio(str(recording))), AudioError):  # Indexing reports it.
         return text
-    if int(match[1]) < whole.rate and abs(int(match[2]) / whole.rate - whole.seconds) < 0.5:
+    if int(match[1]) < extent.rate and abs(int(match[2]) / extent.rate - extent.seconds) < 0.5:
         source.note("A range of samples before a text, as TIMIT has it, is no part of that text.")
         return match[3]
     if match[1] == "0":

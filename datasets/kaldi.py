@@ -1,4 +1,4 @@
-"""Kaldi data directories: `wav.scp` and `text`, with `segments`, `utt2spk` and `utt2dur` if any."""
+"""Read Kaldi data directories: `wav.scp`, `text`, and any `segments`, `utt2spk` and `utt2dur`."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from asr.data.readers.columns import as_seconds
 from asr.data.readers.commands import audio_from_command
 from asr.support.errors import InputError
 
-Table = dict[str, tuple[int, str]]  # For each key, its line's number and the rest of that line.
+Table = dict[str, tuple[int, str]]  # Maps each key to its line number and the rest of its line.
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:
@@ -91,7 +91,7 @@ def _recording(source: Source, scp: Path, number: int, entry: str) -> Audio | No
 
 
 def _member(source: Source, archive: str, offset: int, origin: str) -> Audio | None:
-    """`file.ark:offset` is a WAV file that starts at that byte, and states its own size."""
+    """Locate `file.ark:offset`: a WAV file that starts at that byte and states its own size."""
     source.depends_on(Path(archive))
     try:
         with Path(archive).open("rb") as file:

@@ -1,4 +1,4 @@
-"""Lhotse cuts, or recordings with supervisions. Each supervision is an utterance."""
+"""Read Lhotse cuts, or recordings with supervisions. Each supervision is an utterance."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,12 +38,12 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
 
 
 def _read_recordings(source: Source, supervisions: Path, manifests: list[Path]) -> dict[str, Entry]:
-    found = [path for path in manifests if "recording" in path.name or "audio" in path.name]
+    paths = [path for path in manifests if "recording" in path.name or "audio" in path.name]
     twin = supervisions.name.replace("supervision", "recording")
-    found = [path for path in found if path.name == twin] or found
-    if not found:
+    paths = [path for path in paths if path.name == twin] or paths
+    if not paths:
         raise InputError(f"{supervisions} needs its recordings beside it, in {twin}.")
-    return {entry.get("id", ""): entry for path in found for _, entry in json_rows(source, path)}
+    return {entry.get("id", ""): entry for path in paths for _, entry in json_rows(source, path)}
 
 
 def _from_cut(source: Source, cut: Entry, path: Path, origin: str) -> Iterator[Utterance]:
@@ -63,7 +63,7 @@ def _from_cut(source: Source, cut: Entry, path: Path, origin: str) -> Iterator[U
 def _utterance(
     source: Source, entry: Entry, recording: Entry, cut_start: float, path: Path, origin: str
 ) -> Iterator[Utterance]:
-    """One utterance, or none and a finding."""
+    """Yield the supervision's utterance, or report why it has none."""
     start, duration = cut_start + float(entry["start"]), float(entry["duration"])
     channel = entry.get("channel", 0)
     channels = channel if isinstance(channel, list) else [channel]

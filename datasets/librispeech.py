@@ -1,4 +1,4 @@
-"""LibriSpeech, from its own tree or from one file of JSON lines a subset."""
+"""Read LibriSpeech from its own tree, or from one JSON lines file for each subset."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,22 +19,22 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
 
 
 def _subsets(source: Source, name: str) -> list[Path]:
-    found, missing = [], []
+    paths, missing = [], []
     for subset in _SUBSETS.get(name, [name]):
         try:
-            found.append(source.find(subset, _FORMS))
+            paths.append(source.find(subset, _FORMS))
         except MissingSplit as error:
             missing.append(error)
-    if not found:
-        # Other downloads, such as train-clean-5, and corpora that only borrow the layout.
+    if not paths:
+        # Try other downloads, such as train-clean-5, and corpora that only borrow the layout.
         folders = source.entries(source.root / "LibriSpeech") or source.entries(source.root)
         try:
-            found = source.named_for(name, filter(Path.is_dir, folders))
+            paths = source.named_for(name, filter(Path.is_dir, folders))
         except MissingSplit:
             raise missing[0] from None
     if missing:
-        source.note(f"The {name} split is {', '.join(path.name for path in found[:5])}.")
-    return found
+        source.note(f"The {name} split is {', '.join(path.name for path in paths[:5])}.")
+    return paths
 
 
 def _read_tree(source: Source, folder: Path) -> Iterator[Utterance]:
@@ -43,10 +43,8 @@ def _read_tree(source: Source, folder: Path) -> Iterator[Utterance]:
     for transcripts in (path for path in files if path.name.endswith(".trans.txt")):
         for number, line in source.lines(transcripts):
             identifier, *words = line.split()
-            path, origin = (
-                transcripts.parent / f"{identifier}.flac",
-                f"{transcripts}, line {number}",
-            )
+            path = transcripts.parent / f"{identifier}.flac"
+            origin = f"{transcripts}, line {number}"
             unlisted.discard(path)
             speaker = identifier.partition("-")[0]
             yield Utterance(identifier, Audio(str(path)), " ".join(words), speaker, origin=origin)

@@ -1,4 +1,4 @@
-"""`train.json`, `validation.json` and `test.json`: JSON lines with `audio` and `text`."""
+"""Read `train.json`, `validation.json` and `test.json`: JSON lines with `audio` and `text`."""
 
 from collections.abc import Iterator
 

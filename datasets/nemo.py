@@ -1,4 +1,4 @@
-"""NeMo manifests: JSON lines with `audio_filepath`. `offset` and `duration` cut a segment."""
+"""Read NeMo manifests: JSON lines with `audio_filepath`. `offset` and `duration` cut a segment."""
 
 from collections.abc import Iterator
 

@@ -1,11 +1,11 @@
-"""Hugging Face Parquet files with embedded audio."""
+"""Read Hugging Face Parquet files with embedded audio."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio.parquet import open_parquet
-from asr.data.readers.embedded import EmbeddedRows
+from asr.data.readers.columns import EmbeddedRows
 
 
 def read_split(source: Source, name: str) -> Iterator[Utterance]:

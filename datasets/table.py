@@ -1,4 +1,4 @@
-"""CSV or TSV with a path and a text column, such as SpeechBrain's or LJ Speech's."""
+"""Read CSV or TSV with a path and a text column, such as SpeechBrain's or LJ Speech's."""
 
 from collections.abc import Iterator
 

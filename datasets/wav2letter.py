@@ -1,4 +1,4 @@
-"""wav2letter lists: an id, an audio path, a size and the text on each line."""
+"""Read wav2letter lists: an id, an audio path, a size and the text on each line."""
 
 import re
 from collections.abc import Iterator

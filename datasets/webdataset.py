@@ -1,4 +1,4 @@
-"""WebDataset tar shards, such as `asr.pack` writes: `KEY.flac` with `KEY.txt` or `KEY.json`."""
+"""Read WebDataset tar shards, as `asr.pack` writes: `KEY.flac` with `KEY.txt` or `KEY.json`."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from asr.data import Audio, Source, Utterance, protocol_classes
 from asr.data.audio import SUFFIXES
 from asr.data.corpus.shards import listed_shards
-from asr.data.readers.columns import as_name, as_seconds, kind_labelled_by
+from asr.data.readers.columns import as_name, as_seconds, utterance_class
 from asr.support.errors import InputError
 
 
@@ -39,10 +39,8 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
         return file.read().decode("utf-8-sig") if file else None
 
     for key, members in itertools.groupby(filter(tarfile.TarInfo.isfile, archive), key_of):
-        parts, origin = (
-            {Path(member.name).suffix.lower(): member for member in members},
-            f"{path}, {key}",
-        )
+        parts = {Path(member.name).suffix.lower(): member for member in members}
+        origin = f"{path}, {key}"
         audio = next((member for suffix, member in parts.items() if suffix in SUFFIXES), None)
         try:
             details = dict(json.loads(text_of(parts.get(".json")) or "{}"))
@@ -55,7 +53,7 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
             continue
         where = Audio(str(path), kind="member", place=f"{audio.offset_data}:{audio.size}")
         speaker, seconds = as_name(details.get("speaker")), as_seconds(details.get("duration"))
-        kind = kind_labelled_by(details.get("labelled_by"))
+        kind = utterance_class(details.get("labelled_by"))
         name, identity = as_name(details.get("id", key)), as_name(details.get("identity"))
         yield kind(name, where, text, speaker, seconds, origin, identity)
 

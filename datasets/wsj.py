@@ -1,4 +1,4 @@
-"""The Wall Street Journal corpus, from JSON lines with `audio`, `text` and `duration`."""
+"""Read the Wall Street Journal corpus from JSON lines with `audio`, `text` and `duration`."""
 
 from collections.abc import Iterator
 

@@ -1,17 +1,17 @@
-"""What a corpus reader produces. They hold no samples, and are tuples to be cheap in bulk."""
+"""Define what a corpus reader produces: tuples without samples, which are cheap in bulk."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 
 class Audio(NamedTuple):
-    """Where an utterance's samples are."""
+    """An `Audio` says where an utterance's samples are stored."""
 
     source: str  # A file's absolute path, or a shell command that writes audio.
     offset_seconds: float = 0.0
     duration_seconds: float | None = None  # None reads to the end.
-    channel: int | None = None  # None mixes all of them.
-    # A "head" is a file's start, for its duration or to its end if that comes about as soon.
+    channel: int | None = None  # None mixes all channels.
+    # A "head" is a file's first `duration_seconds`, or the whole file if it is about that long.
     kind: Literal["file", "head", "command", "member", "parquet"] = "file"
     # A command's working folder, a member's "start:size" in bytes, or a cell's "group:row:column".
     place: str = ""
@@ -25,16 +25,16 @@ class Utterance(NamedTuple):
     # The length that the corpus states. It plans batches, and never cuts audio.
     seconds: float | None = None
     origin: str = ""  # The file and line that describe it, for messages.
-    identity: str = ""  # As `corpus/identity.py` writes it, if the corpus states it.
-    split: str = ""  # What its list's split column says.
+    identity: str = ""  # The corpus may state it, in the form of `corpus/identity.py`.
+    split: str = ""  # The value in the list's split column.
 
 
 class ModelLabelled(Utterance):
-    """One whose text a model wrote. It may be trained on, and is never validated on."""
+    """A model wrote this utterance's text. It may be trained on, but never validated on."""
 
     __slots__ = ()
 
 
 def speaker_by_folder(inside: Path) -> str:
-    """Given a recording's path in its corpus: the subfolders usually hold one speaker each."""
+    """Return the top folder of a path inside a corpus, which usually holds one speaker."""
     return inside.parts[0] if len(inside.parts) > 1 else ""

@@ -1,4 +1,4 @@
-"""A split: a selection of the utterances in one or more indexes."""
+"""Represent a split as a selection of the utterances in one or more indexes."""
 
 import bisect
 import collections
@@ -30,12 +30,12 @@ class Corpus:
         return self._starts[-1] if self.selection is None else len(self.selection)
 
     def __getitem__(self, position: int) -> Utterance:
-        index, place = self._find(position)
-        return index[place]
+        index, row = self._find(position)
+        return index[row]
 
     def identity_of(self, position: int) -> np.void:
-        index, place = self._find(position)
-        return index.identities[place]
+        index, row = self._find(position)
+        return index.identities[row]
 
     def __iter__(self) -> Iterator[Utterance]:
         return (self[position] for position in range(len(self)))
@@ -47,13 +47,13 @@ class Corpus:
         return joined
 
     def select(self, chosen: ndarray) -> "Corpus":
-        """The utterances at these positions, or where this mask is true."""
+        """Return the utterances at these positions, or where this mask is true."""
         if chosen.dtype == bool and chosen.all():
             return self
         return Corpus(self.indexes, self.index_weights, self.positions[chosen])
 
     def without_repeats(self) -> "Corpus":
-        """Each utterance once: a repeat has the id, the audio and the text of an earlier one."""
+        """Drop each utterance that has the id, the audio and the text of an earlier one."""
         keys, kept, seen = self.keys, np.ones(len(self), bool), set()
         _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
         for position in (sizes[group] > 1).nonzero()[0].tolist():
@@ -69,7 +69,7 @@ class Corpus:
 
     @property
     def seconds(self) -> ndarray:
-        """NaN where the audio is unusable."""
+        """Return each utterance's duration, or NaN where the audio is unusable."""
         return self._column([index.seconds for index in self.indexes])
 
     @property
@@ -94,7 +94,7 @@ class Corpus:
 
     @property
     def row_groups(self) -> ndarray:
-        """`shards`, with 0 for each utterance whose audio is not inside a Parquet file."""
+        """Return `shards`, with 0 for each utterance whose audio is not in a Parquet file."""
         shards = self.shards
         distinct, firsts = np.unique(shards, return_index=True)
         in_parquet = [self[first].audio.kind == "parquet" for first in firsts]
@@ -112,7 +112,7 @@ class Corpus:
 
     @property
     def characters(self) -> collections.Counter[str]:
-        """Of the whole indexes, so that a subset or a filter does not change the alphabet."""
+        """Count over the whole indexes, so that a subset or filter does not change the alphabet."""
         counts = (collections.Counter(index.characters) for index in self.indexes)
         return sum(counts, collections.Counter())
 
@@ -132,7 +132,7 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the texts, lengths and selection, and not with where the corpus lies."""
+        """Hash the texts, lengths and selection. Moving the corpus does not change the hash."""
         chosen = None if self.selection is None else [len(self), int(self.selection.sum())]
         return digest([i.meta["fingerprint"] for i in self.indexes], self.index_weights, chosen)
 

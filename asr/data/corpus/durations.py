@@ -1,4 +1,4 @@
-"""The length of each utterance in an index: the stated one, if the audio bears it out."""
+"""Find the length of each utterance in an index. A stated length is used if the audio agrees."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 
-from asr.data import audio
+from asr.data.audio import RETRY_SECONDS, TOLERANCE_SECONDS, AudioError, try_probe
 from asr.data.corpus.index import Records
 from asr.data.readers.source import Source
 from asr.support.parallel import parallel_map
@@ -21,14 +21,14 @@ _LONGEST_BELIEVED_SECONDS = 4 * 3600  # A longer stated length is checked agains
 
 
 def measure(records: Records, stated: ndarray, is_unreadable: ndarray, source: Source) -> ndarray:
-    """Each utterance's length, from its audio's header wherever the stated one is in doubt."""
+    """Return each utterance's seconds, from the audio header if the stated length is in doubt."""
     seconds = stated.copy()
     done = np.zeros(len(records), bool)
     cut: list[int] = []
 
-    def probe(position: int) -> float | audio.AudioError:
+    def probe(position: int) -> float | AudioError:
         where = records[position].audio
-        if isinstance(extent := audio.try_probe(where), audio.AudioError):
+        if isinstance(extent := try_probe(where), AudioError):
             return extent
         if where.kind == "head" and not extent.is_whole:
             cut.append(position)
@@ -37,20 +37,20 @@ def measure(records: Records, stated: ndarray, is_unreadable: ndarray, source: S
     def probe_all(chosen: ndarray) -> int:
         positions = (chosen & ~done).nonzero()[0]
         results = list(parallel_map(probe, positions, len(positions), "Reading audio headers"))
-        for pause in audio.RETRY_SECONDS:
-            if retried := [number for number, result in enumerate(results) if _may_pass(result)]:
+        for pause in RETRY_SECONDS:
+            if retried := [index for index, result in enumerate(results) if _is_transient(result)]:
                 time.sleep(pause)
-            for number in retried:
-                results[number] = probe(positions[number])
+            for index in retried:
+                results[index] = probe(positions[index])
         for position, result in zip(positions, results):
-            if isinstance(result, audio.AudioError):
+            if isinstance(result, AudioError):
                 utterance = records[position]
                 source.reject(utterance.origin, str(result), result.kind)
                 source.watch_faulty(utterance.audio.source)
                 source.reusable &= utterance.audio.kind != "command"  # It may work next time.
-            seconds[position] = math.nan if isinstance(result, audio.AudioError) else result
+            seconds[position] = math.nan if isinstance(result, AudioError) else result
         done[positions] = True
-        return int((abs(seconds - stated) > audio.TOLERANCE_SECONDS + 0.01 * stated).sum())
+        return int((abs(seconds - stated) > TOLERANCE_SECONDS + 0.01 * stated).sum())
 
     sample = np.zeros_like(done)
     sample[:: 1 if len(records) <= EXHAUSTIVE_LIMIT else len(records) // _SAMPLE] = True
@@ -60,7 +60,7 @@ def measure(records: Records, stated: ndarray, is_unreadable: ndarray, source: S
         wrong = probe_all(~done)
         source.note(f"{wrong:,} stated durations differ from the audio's own, which are used.")
     elif np.isnan(seconds[sample]).sum() > _FAULTY_SHARE * sample.sum():
-        probe_all(~done)  # Or training would meet so many that it took them for an outage.
+        probe_all(~done)  # Otherwise training would take so many failures for an outage.
     plausible = (stated > 0) & (stated <= _LONGEST_BELIEVED_SECONDS)
     probe_all(~plausible | is_unreadable)
     if cut:
@@ -73,7 +73,5 @@ def measure(records: Records, stated: ndarray, is_unreadable: ndarray, source: S
     return seconds
 
 
-def _may_pass(result: float | audio.AudioError) -> bool:
-    return (
-        isinstance(result, audio.AudioError) and result.is_absent and result.kind != "missing audio"
-    )
+def _is_transient(result: float | AudioError) -> bool:
+    return isinstance(result, AudioError) and result.is_absent and result.kind != "missing audio"

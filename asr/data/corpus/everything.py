@@ -1,4 +1,4 @@
-"""All that a corpus's folder holds: its subsets as one, and the recordings that are in none."""
+"""Read all the subsets in a corpus's folder as one, and find the recordings that are in none."""
 
 import contextlib
 import functools
@@ -16,18 +16,18 @@ from asr.support.errors import InputError
 from asr.support.folders import files_below
 
 _WITH_AUDIO = audio.SUFFIXES | {".parquet", ".tar"}
-_MOST_FILES = 2_000_000  # That are looked at. A list may lie at the top of a whole file server.
+_MOST_FILES = 2_000_000  # Stop the search here, since a list may lie at the top of a file server.
 
 
 def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Corpus, list[str]]:
-    """The usual splits, and each list or folder with a split's word in its name.
+    """Read the usual splits, and each list or folder with a split's word in its name.
 
-    A corpus without the usual splits is all of its lists and folders. The names of any lists that
-    were left out come second.
+    If the corpus has none of the usual splits, read all of its lists and folders. Return the
+    corpus and the names of any lists that were left out.
     """
     unread: list[str] = []
 
-    def found(names: Iterable[str]) -> list[Index]:
+    def read_indexes(names: Iterable[str]) -> list[Index]:
         indexes = []
         for name in names:
             try:
@@ -42,10 +42,10 @@ def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Co
 
     entries = sorted([*root.glob("[!.]*"), *root.glob("LibriSpeech/*")])
     entries = [path for path in entries if path.suffix.lower() not in {*audio.SUFFIXES, ".txt"}]
-    indexes = found(["train"] if root.is_file() else SPLITS)
+    indexes = read_indexes(["train"] if root.is_file() else SPLITS)
     others = dict.fromkeys(path.name.partition(".")[0] for path in entries)
     names = [name for name in others if not indexes or split_named_in(name)]
-    indexes += found([name for name in names if name not in SPLITS])
+    indexes += read_indexes([name for name in names if name not in SPLITS])
     if not indexes:
         raise InputError(f"{root} holds no utterances. Give the folder of lists, or one list.")
 
@@ -58,7 +58,7 @@ def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Co
 
 
 def unlisted_recordings(folder: str, indexes: Iterable[Index]) -> list[str]:
-    """The files with audio below a folder that these indexes neither hold nor name as faulty."""
+    """List the audio files below a folder that the indexes neither hold nor report as faulty."""
     real_folder = functools.cache(os.path.realpath)
 
     def key_of(path: str) -> int:

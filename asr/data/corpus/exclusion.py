@@ -1,4 +1,4 @@
-"""The list of `data.exclude`. Each line names an utterance by its identity or by its id."""
+"""Read and write `data.exclude` lists. Each line names an utterance by its identity or its id."""
 
 import contextlib
 import json
@@ -18,24 +18,24 @@ from asr.support.files import read_lines
 
 class _Entry(NamedTuple):
     id: str
-    identity: str  # If it has one, the id is only for people to read.
+    identity: str  # If this is set, the id is only for people to read.
     origin: str
 
 
 def as_line(corpus: Corpus, position: int) -> str:
-    """The line that leaves this utterance out."""
+    """Return the line that excludes the utterance at `position`."""
     written = identity.as_text(corpus.identity_of(position))
     return f"{' '.join(corpus[position].id.split())}\t{written}\n"
 
 
 def find(corpus: Corpus, path: Path) -> tuple[ndarray, list[str]]:
-    """A mask of the utterances that the list names, and the names that no utterance has."""
-    entries = [_entry(line, f"{path}, line {number}") for number, line in read_lines(path)]
+    """Return a mask of the utterances that the list names, and the names that match none."""
+    entries = [_parse_entry(line, f"{path}, line {number}") for number, line in read_lines(path)]
     by_audio = [entry for entry in entries if entry.identity]
     listed, identities = identity.from_texts(e.identity for e in by_audio), corpus.identities
     mask = identity.are_among(identities, listed)
-    is_found = identity.are_among(listed, identities[mask])
-    unknown = [entry.id or entry.identity for entry, found in zip(by_audio, is_found) if not found]
+    in_corpus = identity.are_among(listed, identities[mask])
+    unknown = [entry.id or entry.identity for entry, known in zip(by_audio, in_corpus) if not known]
 
     by_id = {entry.id: entry for entry in entries if not entry.identity}
     for name, positions in _positions_of(corpus, list(by_id)).items():
@@ -54,7 +54,7 @@ def find(corpus: Corpus, path: Path) -> tuple[ndarray, list[str]]:
     return mask, unknown
 
 
-def _entry(line: str, origin: str) -> _Entry:
+def _parse_entry(line: str, origin: str) -> _Entry:
     if re.match(r'\s*\{\s*"', line):
         with contextlib.suppress(ValueError, RecursionError):
             row = json.loads(line)
@@ -73,7 +73,7 @@ def _entry(line: str, origin: str) -> _Entry:
 def _positions_of(corpus: Corpus, ids: list[str]) -> dict[str, list[int]]:
     # A key hashes the id without the number that tells files of one name apart.
     keys = [key_of(form) for name in ids for form in (name, name.rpartition("-")[0])]
-    found: dict[str, list[int]] = {name: [] for name in ids}
+    positions: dict[str, list[int]] = {name: [] for name in ids}
     for position in np.isin(corpus.keys, keys).nonzero()[0].tolist():
-        found.get(corpus[position].id, []).append(position)
-    return found
+        positions.get(corpus[position].id, []).append(position)
+    return positions

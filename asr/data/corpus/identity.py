@@ -1,6 +1,6 @@
-"""An utterance's identity: which recording it is in, and which span and channel of that.
+"""Identify an utterance by its recording, and by its span and channel in that recording.
 
-It is the same under any list, id or path. A corpus's identities are one array of `DTYPE`.
+An identity is the same under any list, id or path. A corpus's identities are one `DTYPE` array.
 """
 
 import hashlib
@@ -31,13 +31,13 @@ _WRITTEN = re.compile(r"([0-9a-f]{16})@(\d{1,9})-(\d{1,10})(?:/(\d{1,4}))?")
 
 
 def as_text(identity: np.void) -> str:
-    """Write it as `RECORDING@START-END` in milliseconds, with `/CHANNEL` if it has one."""
+    """Format an identity as `RECORDING@START-END` in milliseconds, plus any `/CHANNEL`."""
     recording, start, end, channel, _ = identity.item()
     return f"{recording:016x}@{start}-{end}" + ("" if channel == ALL_CHANNELS else f"/{channel}")
 
 
 def of_whole_recording(mark: int) -> str:
-    """For a reader that has a recording's bytes. Indexing fills in the end."""
+    """Format the identity of a whole recording from its mark. Indexing fills in the end."""
     return f"{mark:016x}@0-0"
 
 
@@ -57,21 +57,21 @@ def from_texts(texts: Iterable[str]) -> ndarray:
 
 
 def fingerprint(identities: ndarray, in_order: bool = False) -> str:
-    """A hash of these utterances. It leaves out their ends, which lists round."""
-    starts = _starts(identities) if in_order else np.sort(_starts(identities))
+    """Hash these utterances' identities without their end times, which lists round."""
+    starts = _start_keys(identities) if in_order else np.sort(_start_keys(identities))
     return hashlib.sha256(starts.astype("<u8").data).hexdigest()[:24]
 
 
 def union(first: ndarray, second: ndarray) -> ndarray:
     joined = np.concatenate([first, second])
-    keys = scramble(_starts(joined) + joined["end_ms"]) ^ joined["samples"]
+    keys = scramble(_start_keys(joined) + joined["end_ms"]) ^ joined["samples"]
     return joined[np.unique(keys, return_index=True)[1]]
 
 
 def are_among(identities: ndarray, others: ndarray) -> ndarray:
-    """A mask of the identities that are the same utterance as one of `others`."""
+    """Return a mask of the identities that are the same utterance as one of `others`."""
     ends: dict[int, list[int]] = {}
-    starts, other_starts = _starts(identities), _starts(others)
+    starts, other_starts = _start_keys(identities), _start_keys(others)
     for start, end in zip(other_starts.tolist(), others["end_ms"].tolist()):
         ends.setdefault(start, []).append(end)
     mask = np.isin(starts, other_starts)
@@ -82,7 +82,7 @@ def are_among(identities: ndarray, others: ndarray) -> ndarray:
 
 
 def share_audio(identities: ndarray, others: ndarray) -> ndarray:
-    """A mask of the identities that overlap one of `others` in a recording, or have its samples."""
+    """Return a mask of the identities that overlap one of `others` or have the same samples."""
     mask = np.isin(identities["samples"], others["samples"][others["samples"] != 0])
     candidates = np.isin(identities["recording"], others["recording"])
     for channel in np.unique(identities["channel"][candidates]).tolist():
@@ -96,19 +96,19 @@ def _overlap(identities: ndarray, others: ndarray) -> ndarray:
     """Lay all recordings end to end on one line of time, and search the others' spans there."""
     recordings = np.unique(np.r_[identities["recording"], others["recording"]])
 
-    def on_the_line(spans: ndarray) -> tuple[ndarray, ndarray]:
+    def on_timeline(spans: ndarray) -> tuple[ndarray, ndarray]:
         origins = np.searchsorted(recordings, spans["recording"]) * (LATEST_MS + 1)
         starts, ends = origins + spans["start_ms"], origins + spans["end_ms"]
         margins = np.minimum((ends - starts) // 4, _TOLERANCE_MS // 2)
         return starts + margins, ends - margins
 
-    (starts, ends), (other_starts, other_ends) = on_the_line(identities), on_the_line(others)
+    (starts, ends), (other_starts, other_ends) = on_timeline(identities), on_timeline(others)
     order = other_starts.argsort()
     latest_ends = np.r_[-1, np.maximum.accumulate(other_ends[order])]
     return latest_ends[np.searchsorted(other_starts[order], ends)] > starts
 
 
-def _starts(identities: ndarray) -> ndarray:
-    """One number for each identity's recording, start and channel."""
+def _start_keys(identities: ndarray) -> ndarray:
+    """Return one number for each identity that combines its recording, start and channel."""
     channels = (identities["channel"] - ALL_CHANNELS).astype(np.uint64) << np.uint64(32)
     return identities["recording"] ^ scramble(channels + identities["start_ms"])

@@ -1,4 +1,4 @@
-"""The index of one subset of a corpus: built once, then memory-mapped by every process.
+"""Read the index of one subset of a corpus. It is built once, and every process memory-maps it.
 
 records.bin   the utterances, each as its fields parted by NUL, which no field can hold
 offsets.npy   where each record starts, and where the last one ends
@@ -10,7 +10,7 @@ identities.npy  its recording, span and channel
 speakers.npy  a hash of its speaker, or 0
 shards.npy    a hash of the archive that holds its audio, or 0
 labelled.npy  whether a model wrote its text
-marked.npy    what its list's split column says, as a place in the `splits` of index.json
+marked.npy    what its list's split column says, as an index into the `splits` of index.json
 tags.json     the tags of each text that has any, as it was written
 index.json    the version, what it was built from, the alphabet and the findings
 """
@@ -55,14 +55,13 @@ def unpack_record(record: bytes, seconds: float | None = None) -> Utterance:
 
 
 class Records:
-    """The utterances of an index folder, as their reader gave them."""
+    """Read the utterances in an index folder, as their dataset module gave them."""
 
     def __init__(self, folder: Path) -> None:
         self.offsets = np.load(folder / "offsets.npy", mmap_mode="r")
         with (folder / "records.bin").open("rb") as file:
-            self._bytes = (
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.offsets[-1] else b""
-            )
+            is_empty = not self.offsets[-1]  # An empty file cannot be mapped.
+            self._bytes = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if len(self._bytes) != self.offsets[-1]:
             raise ValueError(f"{folder} is damaged")
 
@@ -72,14 +71,11 @@ class Records:
     def __getitem__(self, position: int) -> Utterance:
         return unpack_record(self._bytes[self.offsets[position] : self.offsets[position + 1]])
 
-    def __iter__(self) -> Iterator[Utterance]:
-        return (self[position] for position in range(len(self)))
-
     def recordings(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[str, str, str]]:
-        """The source, kind and place of these utterances' audio; faster than unpacking them."""
+        """Yield the source, kind and place of each record's audio, faster than unpacking it."""
         stop = len(self) if stop is None else min(stop, len(self))
-        for at in range(first, stop, 10_000):
-            offsets = self.offsets[at : min(at + 10_000, stop) + 1].tolist()
+        for position in range(first, stop, 10_000):
+            offsets = self.offsets[position : min(position + 10_000, stop) + 1].tolist()
             for start, end in itertools.pairwise(offsets):
                 fields = self._bytes[start:end].decode(errors="surrogatepass").split("\0", 7)
                 yield fields[1], fields[5], fields[6]
@@ -106,8 +102,8 @@ class Index(Records):
         suffix = f"-{position + 1}" if self._flags[position] else ""
         return utterance._replace(id=utterance.id + suffix, seconds=float(self.seconds[position]))
 
-    def marked_for(self, name: str) -> np.ndarray | None:
-        """A mask of the rows that the split column gives to this subset, or None without one.
+    def split_mask(self, name: str) -> np.ndarray | None:
+        """Return a mask of the rows that the split column gives to a subset, or None without one.
 
         A column counts if it names a usual split, and not the same one in every row.
         """
@@ -117,11 +113,11 @@ class Index(Records):
             return None
         if "train" not in splits:  # Only the other splits' rows are marked.
             splits = [split or "train" for split in splits]
-        wanted = [number for number, names in enumerate(zip(cells, splits)) if name in names]
-        return np.isin(np.load(self.folder / "marked.npy"), wanted)
+        numbers = [number for number, names in enumerate(zip(cells, splits)) if name in names]
+        return np.isin(np.load(self.folder / "marked.npy"), numbers)
 
     def tags(self) -> dict[int, list[str]]:
-        """The tags of each text that has any, by its position."""
+        """Return the tags of each text that has any, keyed by the text's position."""
         return dict(json.loads((self.folder / "tags.json").read_bytes()))
 
     def __reduce__(self) -> tuple[type["Index"], tuple[Path]]:

@@ -2,11 +2,13 @@
 
 import array
 import collections
+import functools
 import hashlib
 import json
 import math
 import os
 import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,15 +19,17 @@ from numpy import ndarray
 
 from asr.config import CorpusConfig, TextConfig
 from asr.data import audio
+from asr.data.audio.marks import mark_of_name, recording_mark, samples_mark
 from asr.data.cache import cached
-from asr.data.corpus import identity, marking
-from asr.data.corpus.durations import measure
+from asr.data.corpus import identity
+from asr.data.corpus.durations import EXHAUSTIVE_LIMIT, measure
 from asr.data.corpus.index import VERSION, Index, Records, key_of, pack_record
 from asr.data.hashing import digest
 from asr.data.readers.modules import is_bundled
 from asr.data.readers.source import Source
 from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.files import file_state
+from asr.support.parallel import parallel_map
 from asr.text import normalise
 from asr.text.normalise import without_invisible
 from asr.text.tags import TAG
@@ -35,6 +39,9 @@ Reader = Callable[[Source, str], Iterable[Utterance]]
 _TEXTS_AT_ONCE = 10_000
 _MOST_CHANNELS = 9999
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_CHUNK = 64  # A thread marks this many utterances at once.
+_QUICK_SECONDS = 1e-4  # Storage that takes longer than this per utterance is read on all cores.
+_RECENT_MARKS = 2**14  # This many recordings' marks are cached for their other segments.
 
 
 def open_index(
@@ -47,7 +54,7 @@ def open_index(
         source = Source(corpus, text)
         columns = _write_records(folder, module.read_split(source, subset), source)
         if source.must_read_again:
-            source = Source(corpus, text, source.places)
+            source = Source(corpus, text, source.base_indices)
             columns = _write_records(folder, module.read_split(source, subset), source)
         _finish(folder, columns, source, subset)
 
@@ -68,7 +75,7 @@ def _is_current(folder: Path) -> bool:
 
 
 def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> None:
-    source.note_places()
+    source.note_audio_folders()
     rejected = len(source.findings)
     if not rejected and not columns.seconds:
         message = f"the subset {subset} has no utterances. Check its files, or data.splits."
@@ -78,9 +85,9 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
     np.save(folder / "offsets.npy", columns.offsets)
     records = Records(folder)
     identities = columns.identities()
-    is_unreadable = marking.mark_recordings(records, identities)
+    is_unreadable = _mark_recordings(records, identities)
     seconds = measure(records, np.array(columns.seconds, np.float64), is_unreadable, source)
-    marking.mark_spans(records, identities, seconds)
+    _mark_spans(records, identities, seconds)
     np.save(folder / "identities.npy", identities)
     np.save(folder / "seconds.npy", seconds)
     np.save(folder / "flags.npy", _shared_ids(records, columns, source))
@@ -106,10 +113,10 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
     (folder / "index.json").write_text(json.dumps(meta), encoding="ascii")
 
 
-def _named(
+def _normalise_all(
     utterances: Iterable[Utterance], source: Source
 ) -> Iterator[tuple[Utterance, bool, list[str]]]:
-    """Each normalised utterance with an id, whether that was made up, and its written tags."""
+    """Yield each normalised utterance with an id, whether the id is made up, and its raw tags."""
     config, with_invisible = source.text, []
     for utterance in utterances:
         identifier, where, text, speaker, seconds, origin, *more = utterance
@@ -117,9 +124,8 @@ def _named(
             source.reject(origin, "it holds a NUL character. Remove that.")
             continue
         if not text.isascii() and (half := _SURROGATE.search(text)):
-            source.reject(
-                origin, f"its text has U+{ord(half[0]):04X}, half of a character. Remove that."
-            )
+            message = f"its text has U+{ord(half[0]):04X}, half of a character. Remove that."
+            source.reject(origin, message)
             continue
         if config.version > 1 and without_invisible(text) != text:
             with_invisible.append(origin or identifier)
@@ -139,7 +145,7 @@ def _named(
 
 
 def _name_hash(utterance: Utterance, unnamed: bool, root: str) -> bytes:
-    """Hash its id, or if that was made up, what tells it from others wherever the corpus lies."""
+    """Hash the id. For a made-up id, hash what sets the utterance apart wherever the corpus is."""
     name, where = utterance.id, utterance.audio
     if unnamed and where.place:
         name = utterance.text
@@ -153,13 +159,13 @@ def _name_hash(utterance: Utterance, unnamed: bool, root: str) -> bytes:
 class _Columns:
     def __init__(self, tags_are_units: bool) -> None:
         self.tags_are_units = tags_are_units
-        self.tags: list[tuple[int, list[str]]] = []  # With the position of their text.
+        self.tags: list[tuple[int, list[str]]] = []  # Each entry is a text's position and its tags.
         self.names = bytearray()
-        self.splits: dict[str, int] = {}  # The number of each cell of a split column.
+        self.splits: dict[str, int] = {}  # Numbers the distinct values of the split column.
         self.marked = array.array("I")
         self.starts = array.array("d")
         self.channels = array.array("q")
-        self.stated_identities: dict[int, str] = {}  # By position.
+        self.stated_identities: dict[int, str] = {}  # The keys are positions.
         self.offsets = array.array("q", [0])
         self.seconds = array.array("d")
         self.ids = array.array("q")
@@ -173,13 +179,13 @@ class _Columns:
         self.empty_texts = 0
 
     def identities(self) -> ndarray:
-        """What the reader knew of them. A recording or an end that it did not know is 0."""
-        found = np.zeros(len(self.starts), identity.DTYPE)
+        """Return the identities as the reader knew them. An unknown recording or end is 0."""
+        rows = np.zeros(len(self.starts), identity.DTYPE)
         starts = np.nan_to_num(1000 * np.array(self.starts))
-        found["start_ms"] = starts.round().clip(0, identity.LATEST_MS)
-        found["channel"] = np.maximum(self.channels, identity.ALL_CHANNELS)
-        found[list(self.stated_identities)] = identity.from_texts(self.stated_identities.values())
-        return found
+        rows["start_ms"] = starts.round().clip(0, identity.LATEST_MS)
+        rows["channel"] = np.maximum(self.channels, identity.ALL_CHANNELS)
+        rows[list(self.stated_identities)] = identity.from_texts(self.stated_identities.values())
+        return rows
 
     def count_characters(self, texts: list[str]) -> None:
         letters = lines = "\n".join(texts)
@@ -199,7 +205,7 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
     root = f"{source.root.parent if source.root.is_file() else source.root}/"
     texts: list[str] = []
     with (folder / "records.bin").open("wb") as file:
-        for position, (utterance, unnamed, tags) in enumerate(_named(utterances, source)):
+        for position, (utterance, unnamed, tags) in enumerate(_normalise_all(utterances, source)):
             where = utterance.audio
             if tags:
                 columns.tags.append((position, tags))
@@ -227,7 +233,7 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
 
 
 def _shard(where: Audio) -> int:
-    """The unit that is best read in one go: a tar file, or a Parquet file's row group."""
+    """Hash the unit that is best read in one go: a tar file, or a Parquet file's row group."""
     if where.kind == "command":
         return 0
     group = where.place.split(":")[0] if where.kind == "parquet" else ""
@@ -249,7 +255,7 @@ def _shared_ids(records: Records, columns: _Columns, source: Source) -> ndarray:
 
 
 def _reader_key(module: ModuleType) -> str:
-    """Changes with the code that reads a corpus, so that an upgrade never reuses a stale index."""
+    """Hash the code that reads a corpus, so that an upgrade never reuses a stale index."""
     path = Path(module.__file__ or "")
     if not is_bundled(module):
         return str(path)
@@ -257,3 +263,38 @@ def _reader_key(module: ModuleType) -> str:
     folders = [path.parent, package / "data", package / "text", package / "support"]
     sources = [source for folder in folders for source in sorted(folder.rglob("*.py"))]
     return digest(path.name, [source.read_text(encoding="utf-8") for source in sources])
+
+
+def _mark_recordings(records: Records, identities: ndarray) -> ndarray:
+    """Fill in each `recording` that the corpus did not state. Return a mask of unreadable rows."""
+    recent_mark = functools.lru_cache(_RECENT_MARKS)(recording_mark)
+    marks, is_unreadable = identities["recording"], np.zeros(len(records), bool)
+
+    def mark_chunk(first: int) -> None:
+        chunk = marks[first : first + _CHUNK].tolist()
+        for number, recording in enumerate(records.recordings(first, first + _CHUNK)):
+            if not (mark := chunk[number] or recent_mark(*recording)):
+                is_unreadable[first + number] = True
+            chunk[number] = mark or mark_of_name(" ".join(recording))
+        marks[first : first + _CHUNK] = np.array(chunk, np.uint64)
+
+    # While reads come from memory, threads would only queue for the interpreter's lock.
+    firsts, started, done = range(0, len(records), _CHUNK), time.monotonic(), 0
+    while done < len(firsts) and time.monotonic() - started < 0.1 + done * _CHUNK * _QUICK_SECONDS:
+        mark_chunk(firsts[done])
+        done += 1
+    for _ in parallel_map(mark_chunk, firsts[done:], len(firsts) - done, "Identifying recordings"):
+        pass
+    return is_unreadable
+
+
+def _mark_spans(records: Records, identities: ndarray, seconds: ndarray) -> None:
+    """Fill in each end that the corpus did not state, and in a small index each `samples`."""
+    ends = identities["start_ms"] + np.nan_to_num(np.ceil(1000 * seconds), nan=math.inf)
+    is_open = identities["end_ms"] == 0
+    identities["end_ms"][is_open] = ends[is_open].clip(max=identity.LATEST_MS)
+    if len(records) <= EXHAUSTIVE_LIMIT:
+        readable = (~np.isnan(seconds)).nonzero()[0]
+        spans = (records[position].audio for position in readable)
+        marks = parallel_map(samples_mark, spans, len(readable), "Identifying utterances")
+        identities["samples"][readable] = np.array(list(marks), np.uint64)

@@ -23,7 +23,7 @@ _LISTING = "shards.json"
 
 
 def write_split(corpus: Corpus, folder: Path, name: str, per_shard: int, skip: bool) -> list[Path]:
-    """Each shard is a random draw of the split, longest first.
+    """Write a split's shards. Each shard is a random draw of utterances, sorted longest first.
 
     A batch of similar lengths is then one stretch of one shard, and costs one seek.
     """
@@ -33,7 +33,7 @@ def write_split(corpus: Corpus, folder: Path, name: str, per_shard: int, skip: b
     for number, members in enumerate(np.array_split(shuffled, -(-len(corpus) // per_shard))):
         members = members[(-seconds[members]).argsort(kind="stable")]
         paths.append(folder / f"{name}-{number:06}.tar")
-        samples = parallel_map(lambda i: _sample(corpus, i), members, len(members), paths[-1].name)
+        samples = parallel_map(lambda i: _encode(corpus, i), members, len(members), paths[-1].name)
         with tarfile.open(paths[-1], "w", format=tarfile.USTAR_FORMAT) as archive:
             for position, sample in zip(members, samples):
                 if isinstance(sample, str):
@@ -56,7 +56,7 @@ def write_listing(folder: Path, splits: dict[str, list[Path]]) -> None:
 
 
 def listed_shards(source: Source, name: str) -> list[Path] | None:
-    """A split's shards, all whole; or None if `asr.pack` did not write this folder."""
+    """Return a split's shards after checking their sizes, or None if `asr.pack` wrote none here."""
     path = source.root / _LISTING
     source.depends_on(path)
     if not path.exists():
@@ -73,8 +73,8 @@ def listed_shards(source: Source, name: str) -> list[Path] | None:
     return list(shards)
 
 
-def _sample(corpus: Corpus, position: int) -> dict[str, bytes] | str:
-    """The members of one utterance by suffix, or why it cannot be read."""
+def _encode(corpus: Corpus, position: int) -> dict[str, bytes] | str:
+    """Return one utterance's tar members by suffix, or the reason that it cannot be read."""
     utterance = corpus[position]
     where = utterance.audio
     try:
@@ -99,8 +99,8 @@ def _encode_losslessly(samples: np.ndarray, rate: int) -> tuple[str, bytes]:
     for bits in (16, 24):
         levels = samples.astype(np.float64) * 2 ** (bits - 1)
         if (levels == levels.round()).all() and samples.min() >= -1 and samples.max() < 1:
-            whole = levels.astype(np.int32) << (32 - bits)
-            soundfile.write(buffer, whole, rate, f"PCM_{bits}", format="FLAC")
+            integers = levels.astype(np.int32) << (32 - bits)
+            soundfile.write(buffer, integers, rate, f"PCM_{bits}", format="FLAC")
             return ".flac", buffer.getvalue()
     soundfile.write(buffer, samples, rate, "FLOAT", format="WAV")
     return ".wav", buffer.getvalue()

@@ -28,29 +28,29 @@ class Subsets:
     def __init__(self, config: DataConfig, module: ModuleType, say: Callable[[str], None]) -> None:
         self._config, self._module, self._say = config, module, say
         self._indexes: dict[tuple[str, str], Index] = {}
-        self._has_looked = False  # For recordings that no split has.
+        self._has_checked_unlisted = False
 
     def of(self, split: str, corpus: CorpusConfig | None = None) -> Corpus:
-        """All that a corpus lists for this split. By default it is the run's own corpus."""
+        """Return all that a corpus lists for a split. The default is the run's own corpus."""
         corpus = corpus or self._config
         makes_data = getattr(self._module_of(corpus), "MAKES_DATA", False)
         if not Path(corpus.data_path).exists() and not makes_data:
             raise InputError(f"data.data_path: {corpus.data_path} does not exist. Correct it.")
-        found: list[Rows] = []
+        parts: list[Rows] = []
         for name in corpus.splits.get(split) or [split]:
             try:
                 index = self._index(corpus, name)
-                found.append((index, self._training_rows(index) if split == "train" else None))
+                parts.append((index, self._training_rows(index) if split == "train" else None))
             except MissingSplit:
                 if not (marked := list(self._marked_rows(corpus, name))):
                     raise
-                found += marked
+                parts += marked
         weight = corpus.weight if split == "train" else 1.0
-        first, *others = (Corpus([index], [weight], rows) for index, rows in found)
+        first, *others = (Corpus([index], [weight], rows) for index, rows in parts)
         return sum(others, first)
 
     def files_read(self) -> Iterator[str]:
-        """The lists and the audio of every subset that has been opened."""
+        """Yield the paths of the lists and the audio of every subset that has been opened."""
         for index in self._indexes.values():
             yield from index.meta["consulted"]
             # The utterances of a long recording or a shard follow one another.
@@ -58,10 +58,10 @@ class Subsets:
             yield from (source for source, _ in itertools.groupby(sources))
 
     def name_unlisted_recordings(self, scored: Iterable[str]) -> None:
-        """Say which recordings below the corpora's folders are in no split, once."""
-        if self._has_looked or not log.isEnabledFor(logging.INFO):
+        """Report, once, which recordings below the corpora's folders are in no split."""
+        if self._has_checked_unlisted or not log.isEnabledFor(logging.INFO):
             return
-        self._has_looked = True
+        self._has_checked_unlisted = True
         corpora = [c for c in (self._config, *self._config.mix) if Path(c.data_path).is_dir()]
         for corpus in corpora:
             for split in dict.fromkeys(["validation", "test", *corpus.splits, *scored]):
@@ -91,10 +91,10 @@ class Subsets:
         return self._indexes[key]
 
     def _training_rows(self, index: Index) -> ndarray | None:
-        """The rows that the list's split column gives to training, if it has such a column."""
-        if (mask := index.marked_for("train")) is None or not mask.any():
+        """Return the rows that the list's split column gives to training, or None without one."""
+        if (mask := index.split_mask("train")) is None or not mask.any():
             return None
-        usual = [index.marked_for(name) for name in SPLITS]
+        usual = [index.split_mask(name) for name in SPLITS]
         if rest := len(index) - sum(int(rows.sum()) for rows in usual if rows is not None):
             cells = [cell for cell in index.meta["splits"] if not split_named_in(cell)]
             self._say(
@@ -104,7 +104,7 @@ class Subsets:
         return mask.nonzero()[0]
 
     def _marked_rows(self, corpus: CorpusConfig, name: str) -> Iterator[Rows]:
-        """The rows of the training lists whose split column gives them to this subset."""
+        """Yield the rows of the training lists whose split column gives them to this subset."""
         lists = []
         for subset in corpus.splits.get("train", []):
             with contextlib.suppress(InputError):
@@ -112,5 +112,5 @@ class Subsets:
         with contextlib.suppress(InputError):  # data.splits may name only values of the column.
             lists = lists or [self._index(corpus, "train")]
         for index in lists:
-            if (mask := index.marked_for(name)) is not None and mask.any():
+            if (mask := index.split_mask(name)) is not None and mask.any():
                 yield index, mask.nonzero()[0]

@@ -1,1 +1,1 @@
-"""What dataset modules read lists with, and how those modules are found."""
+"""Find dataset modules, and give them the tools to read lists of utterances."""

@@ -1,4 +1,4 @@
-"""The shell commands of `wav.scp` and Lhotse. Those that merely decode a file are never run."""
+"""Parse the shell commands of `wav.scp` and Lhotse. A command that only decodes is never run."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from asr.data.readers.source import Source
 from asr.data.utterance import Audio
 
-# For each program, the options that only choose the output's format, and whether each has a value.
+# These options of each program only choose the output's format: switches, then those with a value.
 _FORMAT_OPTIONS = {
     "cat": ("", ""),
     "flac": ("--decode --stdout --silent --totally-silent", ""),
@@ -22,9 +22,9 @@ _FORMAT_OPTIONS = {
 
 
 def audio_from_command(command: str, source: Source, listed_in: Path, origin: str) -> Audio | None:
-    """None, and a finding, if the command would have to run and may not."""
+    """Return the command's audio, or report it and return None if it must run and may not."""
     command = command.strip().removesuffix("|").strip()
-    if audio := _merely_decodes(command):
+    if audio := _as_plain_file(command):
         path = source.expand_variables(audio.source)
         if "$" not in path[1:]:  # `locate` drops a placeholder at the start.
             return audio._replace(source=source.locate(path, listed_in))
@@ -38,7 +38,7 @@ def audio_from_command(command: str, source: Source, listed_in: Path, origin: st
     return Audio(command, kind="command", place=_working_folder(command, source, listed_in))
 
 
-def _merely_decodes(command: str) -> Audio | None:
+def _as_plain_file(command: str) -> Audio | None:
     try:
         program, *words = shlex.split(command)
     except ValueError:
@@ -60,8 +60,7 @@ def _merely_decodes(command: str) -> Audio | None:
         return None
     channel = None
     if program == "ffmpeg":
-        rest = [options.get("-i", "-"), *rest] if rest in (["-"], ["pipe:"], ["pipe:1"]) else []
-        rest = rest[:1]
+        rest = [options.get("-i", "-")] if rest in (["-"], ["pipe:"], ["pipe:1"]) else []
     elif program == "sox":
         # What follows the output is effects. Picking a channel is the one that changes no sample.
         if len(rest) == 4 and rest[2] == "remix" and rest[3].isdigit():
@@ -78,7 +77,7 @@ def _merely_decodes(command: str) -> Audio | None:
 
 
 def _working_folder(command: str, source: Source, listed_in: Path) -> str:
-    """The folder from which a relative path in the command exists."""
+    """Return the folder from which a relative path in the command exists."""
     for word in command.split():
         for folder in source.search_order(listed_in):
             if not word.startswith("/") and os.path.isfile(f"{folder}/{word}"):  # noqa: PTH113

@@ -10,12 +10,12 @@ from asr.support.log import log
 
 
 def load_module(name: str) -> ModuleType:
-    """A `.py` path, else `datasets/NAME.py` under the working folder, else the bundled module."""
-    ours = bundled("datasets") / f"{name}.py"
-    own = Path(name) if name.endswith(".py") else Path("datasets") / f"{name}.py"
-    if own.is_file() and not (ours.is_file() and own.samefile(ours)):
+    """Import a `.py` path, else `datasets/NAME.py` in the working folder, else the bundled one."""
+    bundled_path = bundled("datasets") / f"{name}.py"
+    user_path = Path(name) if name.endswith(".py") else Path("datasets") / f"{name}.py"
+    if user_path.is_file() and not (bundled_path.is_file() and user_path.samefile(bundled_path)):
         try:
-            module = import_file(own)
+            module = import_file(user_path)
             if _is_complete(module):
                 return module
             fault = "has neither read_split nor a Preprocessor and a Dataset"
@@ -23,13 +23,14 @@ def load_module(name: str) -> ModuleType:
             fault = f"cannot be imported ({error})"
         # A module that means to follow the protocol must not be replaced for a missing import.
         marks = (b"class Preprocessor", b"def read_split")
-        if not ours.is_file() or any(mark in own.read_bytes() for mark in marks):
-            raise InputError(f"The dataset module {own} {fault}. See docs/extending.md.")
-        log.info(f"{own} {fault}, so the bundled {name} module is used.")
-    if not ours.is_file():
-        known = {p.stem for folder in (ours.parent, Path("datasets")) for p in folder.glob("*.py")}
+        if not bundled_path.is_file() or any(mark in user_path.read_bytes() for mark in marks):
+            raise InputError(f"The dataset module {user_path} {fault}. See docs/extending.md.")
+        log.info(f"{user_path} {fault}, so the bundled {name} module is used.")
+    if not bundled_path.is_file():
+        folders = bundled_path.parent, Path("datasets")
+        known = {path.stem for folder in folders for path in folder.glob("*.py")}
         raise InputError(f"Unknown dataset {name}. {suggest(name, known)}")
-    return import_file(ours, expose_siblings=False)
+    return import_file(bundled_path, expose_siblings=False)
 
 
 def is_bundled(module: ModuleType) -> bool:
@@ -37,10 +38,11 @@ def is_bundled(module: ModuleType) -> bool:
 
 
 def reads_utterances(module: ModuleType) -> bool:
-    """Whether the trainer reads the audio itself, rather than through the module's `Dataset`."""
+    """Return True if the trainer reads the audio itself, not through the module's `Dataset`."""
     dataset = getattr(module, "Dataset", None)
     return hasattr(module, "read_split") and (dataset is None or "reader" in vars(dataset))
 
 
 def _is_complete(module: ModuleType) -> bool:
-    return reads_utterances(module) or all(hasattr(module, x) for x in ("Preprocessor", "Dataset"))
+    has_classes = hasattr(module, "Preprocessor") and hasattr(module, "Dataset")
+    return reads_utterances(module) or has_classes

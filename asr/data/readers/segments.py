@@ -1,4 +1,4 @@
-"""Which part of a file a row means: the span that its times cut, and its channel."""
+"""Work out which part of a file a row means: the span that its times cut, and its channel."""
 
 import collections
 import functools
@@ -6,24 +6,24 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from asr.data import audio
+from asr.data.audio import TOLERANCE_SECONDS, AudioError, Extent, try_probe
 from asr.data.readers.source import Source
 from asr.data.utterance import Audio
 
 _ROUNDING_SECONDS = 0.02
 _CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 
-Layout = dict[str, str]  # The column of each role that a row has.
+Layout = dict[str, str]  # Maps each role that a row has to its column.
 
 
 class Span(NamedTuple):
     start: float
     seconds: float | None  # None reads to the end.
-    columns: tuple[str, ...]  # The roles that gave it.
+    columns: tuple[str, ...]  # The span was read from the columns with these roles.
 
 
 class Cutter:
-    """Cuts the rows of one list. `list_paths` reads that list again, for each row's path."""
+    """Cut the audio of one list's rows. `list_paths` rereads the list for each row's path."""
 
     def __init__(
         self,
@@ -35,13 +35,13 @@ class Cutter:
         self.source, self.name, self.duration_cuts = source, name, duration_cuts
         self._list_paths = list_paths
         self._probe = functools.lru_cache(maxsize=1024)(_probe)
-        # What the log should say, and a row that it is true of.
+        # Maps each log message to the first row that it applies to.
         self._examples: dict[str, str] = {}
 
     def cut(
         self, path: str, written: str, cells: dict[str, Any], layout: Layout, origin: str
     ) -> Audio:
-        """`cells` go by role. Raise ValueError for one that is no time."""
+        """Return a row's audio. `cells` is keyed by role. Raise ValueError for an invalid time."""
         channel = self._channel(path, cells, layout, origin) if "channel" in cells else None
         stated = as_seconds(cells.get("duration"))
         span = self._span(path, cells, layout, stated)
@@ -79,44 +79,41 @@ class Cutter:
             for role in ("offset", "duration", "start", "end")
         )
         if offset is not None:
-            return Span(
-                _time(offset), None if duration is None else _time(duration), ("offset", "duration")
-            )
+            first, seconds = _time(offset), None if duration is None else _time(duration)
+            return Span(first, seconds, ("offset", "duration"))
         if "start" not in cells or "end" not in cells or (start is None and end is None):
             return None
         first, last = _time(start or 0), None if end is None else _time(end)
         seconds = stated if last is None else last - first
         # SpeechBrain's `start` and `stop` count samples.
         in_samples = layout["end"].lower() == "stop" and first % 1 == (last or 0) % 1 == 0
-        agrees = (
-            stated and last is not None and abs(last - first - stated) <= audio.TOLERANCE_SECONDS
-        )
+        agrees = stated and last is not None and abs(last - first - stated) <= TOLERANCE_SECONDS
         if in_samples and not agrees:
-            if not (whole := self._probe(path)):
+            if not (extent := self._probe(path)):
                 return None
-            seconds = stated if last is None else (last - first) / whole.rate
-            first /= whole.rate
+            seconds = stated if last is None else (last - first) / extent.rate
+            first /= extent.rate
         return Span(first, seconds, ("start", "end"))
 
     def _is_rounded(self, path: str, written: str, span: Span) -> bool:
-        """Whether it is all of its file, but for a length that was rounded down to seconds."""
+        """Return True if the span is the whole file, with its length rounded down to seconds."""
         if span.start or not span.seconds or span.seconds < 0 or span.seconds % 1:
             return False
-        is_near = (whole := self._probe(path)) and 0 < whole.seconds - span.seconds < 1
+        is_near = (extent := self._probe(path)) and 0 < extent.seconds - span.seconds < 1
         return bool(is_near) and self._rows_of_file[written] == 1
 
     def _is_already_cut(self, path: str, written: str, span: Span, stated: float | None) -> bool:
-        """Whether the times are those of the recording that this file was cut from."""
-        tolerance = audio.TOLERANCE_SECONDS
+        """Return True if the times refer to the longer recording that this file was cut from."""
         seconds = math.inf if span.seconds is None else span.seconds
-        disagrees = stated is not None and abs(stated - seconds) > tolerance
-        if not (span.start or disagrees) or not (whole := self._probe(path)):
+        disagrees = stated is not None and abs(stated - seconds) > TOLERANCE_SECONDS
+        if not (span.start or disagrees) or not (extent := self._probe(path)):
             return False
-        overshoots = span.start + seconds > whole.seconds
-        if abs(seconds - whole.seconds) <= (tolerance if overshoots else _ROUNDING_SECONDS):
+        overshoots = span.start + seconds > extent.seconds
+        tolerance = TOLERANCE_SECONDS if overshoots else _ROUNDING_SECONDS
+        if abs(seconds - extent.seconds) <= tolerance:
             return True
         # Rows that share a file are its segments, and their duration is that of the recording.
-        is_stated_whole = stated is not None and abs(stated - whole.seconds) <= tolerance
+        is_stated_whole = stated is not None and abs(stated - extent.seconds) <= TOLERANCE_SECONDS
         return disagrees and is_stated_whole and self._rows_of_file[written] == 1
 
     @functools.cached_property
@@ -132,7 +129,7 @@ class Cutter:
         if channel is None and name not in ("", "average"):
             message = f"{layout['channel']} names no single channel of the audio, so all are mixed"
             self._examples.setdefault(message, origin)
-        if channel == 1 and (whole := self._probe(path)) and whole.channels == 1:
+        if channel == 1 and (extent := self._probe(path)) and extent.channels == 1:
             message = f"mono files are read as they are, whatever {layout['channel']} says"
             self._examples.setdefault(message, origin)
             return None
@@ -140,7 +137,7 @@ class Cutter:
 
 
 def as_seconds(value: Any) -> float | None:
-    """A number, also as text such as "3,5", "3.5 s" or "0:03.5". None if it is no time."""
+    """Parse a number, or text such as "3,5", "3.5 s" or "0:03.5". Return None for anything else."""
     if type(value) in (float, int):
         return value if abs(value) < 1e12 else None
     if not isinstance(value, str):
@@ -159,6 +156,6 @@ def _time(value: Any) -> float:
     return seconds
 
 
-def _probe(path: str) -> audio.Extent | None:
-    found = audio.try_probe(Audio(path))
-    return None if isinstance(found, audio.AudioError) else found  # Indexing reports it.
+def _probe(path: str) -> Extent | None:
+    extent = try_probe(Audio(path))
+    return None if isinstance(extent, AudioError) else extent  # Indexing reports the error.

@@ -1,4 +1,4 @@
-"""A dataset module's view of a corpus. It notes what was read, so the index can be reused."""
+"""Give a dataset module its view of a corpus, and record what it reads so the index is reusable."""
 
 import os
 import re
@@ -29,50 +29,50 @@ class Source:
         self,
         config: CorpusConfig,
         text: TextConfig | None = None,
-        places: dict[Path, int] | None = None,
+        base_indices: dict[Path, int] | None = None,
     ) -> None:
-        """`places` are those that an earlier reading found."""
+        """Pass the `base_indices` of an earlier reading to start from the folders that it found."""
         self.config, self.text = config, text or TextConfig()
         self.root = Path(config.data_path)
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.consulted: dict[str, list[int]] = {}  # Each path's state when it was read.
-        self.variables: dict[str, str | None] = {}  # Of the environment, as they were read.
+        self.variables: dict[str, str | None] = {}  # The environment variables that were read.
         self.reusable = True
-        # For each list, the place in its search order of the nearest folder that has its audio.
-        self.places = places or {}
-        self.must_read_again = False  # Whether a place was found after another had been used.
-        self._faulty = 0
-        # What may follow an id to make it a file's name. The one that last did comes first.
+        # For each list, this is the index in `search_order` of the nearest folder with its audio.
+        self.base_indices = base_indices or {}
+        self.must_read_again = False  # True if a list's base folder changed after it was used.
+        self._num_faulty = 0
+        # These endings turn an id into a file name. The one that last matched comes first.
         self._endings = ["", ".wav", *sorted(SUFFIXES - {".wav"})]
-        self._located: set[Path] = set()  # The lists of which a relative path has been given out.
+        self._located: set[Path] = set()  # These lists have had a relative path resolved.
         self._bases: dict[Path, list[str]] = {}
 
     def lines(self, path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
-        """A text file's lines with their numbers, however it was saved."""
+        """Return a text file's lines with their numbers, whatever its encoding and line ends."""
         self.depends_on(path)
         return read_lines(path, keep_blank)
 
     def entries(self, folder: Path) -> list[Path]:
-        """A folder's files and folders in sorted order, without the hidden ones."""
+        """List a folder's files and folders in sorted order, without the hidden ones."""
         self.depends_on(folder)
         if not folder.is_dir():
             return []
         return sorted(p for p in folder.iterdir() if is_visible(p.name))
 
     def walk(self, folder: Path) -> Iterator[Path]:
-        """Every file below a folder."""
+        """Iterate over every file below a folder."""
         self.depends_on(folder)
         if not folder.is_dir():
             return iter(())
         return map(Path, files_below(str(folder), lambda inner: self.depends_on(Path(inner))))
 
     def depends_on(self, path: Path) -> None:
-        """Have the index rebuilt when this path changes, appears or goes."""
+        """Have the index rebuilt when this path changes, appears or disappears."""
         self.consulted.setdefault(str(path), file_state(str(path)))
 
     def find(self, name: str, patterns: Iterable[str], folder: Path | None = None) -> Path:
-        """The first path that exists for a subset, with `{}` in each pattern standing for its name.
+        """Return a subset's first existing path. `{}` in each pattern stands for its name.
 
         The usual other names of a split (dev, valid, eval) and a `.gz` ending are tried too.
         """
@@ -88,7 +88,7 @@ class Source:
         raise MissingSplit(f"{expected} does not exist. Check data.data_path, or set data.splits.")
 
     def folder_of(self, name: str) -> Path:
-        """A subset's folder. A corpus that has no `train` folder is itself the training set."""
+        """Return a subset's folder. A corpus with no `train` folder is itself the training set."""
         try:
             return self.find(name, ["{}/", "data/{}/"])
         except MissingSplit:
@@ -97,27 +97,27 @@ class Source:
             raise
 
     def files_of(self, name: str) -> list[Path]:
-        """Every file of a subset: those in its folder, and those in one such as `SPEAKER/test`."""
+        """List a subset's files: those in its folder, and in folders such as `SPEAKER/test`."""
         named = [subset for subsets in self.config.splits.values() for subset in subsets]
         subsets = USUAL_SPLITS | {subset: subset for subset in named if subset not in USUAL_SPLITS}
         try:
-            own, missing = self.folder_of(name), None
+            top, missing = self.folder_of(name), None
         except MissingSplit as error:
-            own, missing = self.root, error
-        files = [] if own == self.root else list(self.walk(own))
+            top, missing = self.root, error
+        files = [] if top == self.root else list(self.walk(top))
         # Only a corpus without a `train` folder trains on all that names no other subset.
-        default = "train" if own == self.root else None
+        default = "train" if top == self.root else None
         for path in self.walk(self.root) if name in USUAL_SPLITS.values() else ():
             folders = path.relative_to(self.root).parts[:-1][:2]
             subset = next((subsets[folder] for folder in folders if folder in subsets), default)
-            if subset == name and (own == self.root or not path.is_relative_to(own)):
+            if subset == name and (top == self.root or not path.is_relative_to(top)):
                 files.append(path)
         if missing and not files:
             raise missing
         return files
 
     def inside_split(self, path: Path, name: str) -> Path:
-        """The path of one of a subset's files, without the folders that only name that subset."""
+        """Return the path of a subset's file, without the folders that only name the subset."""
         for alias in (name, *OTHER_NAMES.get(name, ())):
             for folder in (self.root / alias, self.root / "data" / alias):
                 if path.is_relative_to(folder):
@@ -125,9 +125,9 @@ class Source:
         return path.relative_to(self.root.parent if self.root.is_file() else self.root)
 
     def named_for(self, name: str, paths: Iterable[Path]) -> list[Path]:
-        """The paths that have a subset's name as a word, as `cuts_dev.jsonl` has validation's.
+        """Return the paths with the subset's name as a word, as `cuts_dev.jsonl` for validation.
 
-        Where no path names the training set, that is all those that name no other split.
+        If no path names the training set, it gets all the paths that name no other split.
         """
         paths = list(paths)
 
@@ -136,21 +136,21 @@ class Source:
             inside = self.root.parent if self.root.is_file() else self.root
             return [path for path in paths if pattern.search(str(path.relative_to(inside)))]
 
-        found = having(name, *OTHER_NAMES.get(name, ()))
-        if name == "train" and not found:
+        matches = having(name, *OTHER_NAMES.get(name, ()))
+        if name == "train" and not matches:
             others = having(*_OTHER_SPLITS)
-            found = [path for path in paths if path not in others or path == self.root]
-        if not found or (self.root.is_file() and name != "train"):
+            matches = [path for path in paths if path not in others or path == self.root]
+        if not matches or (self.root.is_file() and name != "train"):
             raise MissingSplit(
                 f"{self.root} has no files of a subset {name}. Check data.data_path and "
                 "data.dataset, or set data.splits."
             )
-        return found
+        return matches
 
     def list_file(
         self, name: str, suffixes: Iterable[str], is_list: Callable[[Path], bool] | None = None
     ) -> Path:
-        """The list file of a subset. A `data_path` that is itself a file is the training set.
+        """Return a subset's list file. A `data_path` that is itself a file is the training set.
 
         `is_list` tells lists of utterances from other files with these suffixes.
         """
@@ -179,64 +179,64 @@ class Source:
         return path
 
     def locate(self, written: str, listed_in: Path) -> str:
-        """The absolute path of audio that a list names, whether it is there or not.
+        """Return the absolute path of the audio that a list names, whether it exists or not.
 
         All of a list's relative paths start from one folder: the nearest that holds any of them.
         This runs once an utterance, so it works on strings: pathlib would triple its time.
         """
-        written = _expanded(written)
+        written = _expand_path(written)
         if written.startswith("/"):
             return written
-        if path := self._existing(written, listed_in):
+        if path := self._resolve(written, listed_in):
             return path
         self._located.add(listed_in)
-        bases, place = self.search_order(listed_in), self.places.get(listed_in)
-        for base in bases if place is None else bases[: place + 1]:
+        bases, nearest = self.search_order(listed_in), self.base_indices.get(listed_in)
+        for base in bases if nearest is None else bases[: nearest + 1]:
             self.watch_faulty(f"{base}/{written}")
-        return f"{bases[place or 0]}/{written}"
+        return f"{bases[nearest or 0]}/{written}"
 
     def locate_recording(self, written: str, listed_in: Path) -> str:
-        """As `locate`, but `written` may also be an id: the file's name without its suffix."""
+        """Locate audio whose `written` name is a path or an id: a file name without its suffix."""
         if written[written.rfind(".") :].strip().lower() in SUFFIXES:
             return self.locate(written, listed_in)
-        name = _expanded(written)
+        name = _expand_path(written)
         for ending in self._endings:
-            path = name + ending if name[:1] == "/" else self._existing(name + ending, listed_in)
+            path = name + ending if name[:1] == "/" else self._resolve(name + ending, listed_in)
             if path and os.path.isfile(path):  # noqa: PTH113
                 self._endings.insert(0, self._endings.pop(self._endings.index(ending)))
                 return path
         return self.locate(name + self._endings[0], listed_in)
 
-    def _existing(self, written: str, listed_in: Path) -> str | None:
-        bases, place = self.search_order(listed_in), self.places.get(listed_in)
+    def _resolve(self, written: str, listed_in: Path) -> str | None:
+        bases, nearest = self.search_order(listed_in), self.base_indices.get(listed_in)
         forms = (written, written.replace("\\", "/")) if "\\" in written else (written,)
-        for number, base in enumerate(bases if place is None else bases[: place + 1]):
+        for index, base in enumerate(bases if nearest is None else bases[: nearest + 1]):
             for form in forms:
                 if os.path.exists(path := f"{base}/{form}"):  # noqa: PTH110
-                    if number != place:
-                        self.places[listed_in] = number
-                        has_moved = number != (place or 0)
+                    if index != nearest:
+                        self.base_indices[listed_in] = index
+                        has_moved = index != (nearest or 0)
                         self.must_read_again |= has_moved and listed_in in self._located
                         self._located.add(listed_in)
                     return os.path.normpath(path) if "./" in path and "../" not in path else path
         return None
 
-    def note_places(self) -> None:
-        for listed_in, place in self.places.items():
-            base = self.search_order(listed_in)[place]
+    def note_audio_folders(self) -> None:
+        for listed_in, index in self.base_indices.items():
+            base = self.search_order(listed_in)[index]
             is_beside = base == str(listed_in.parent)
-            which = "Relative audio paths" if is_beside else f"The audio paths in {listed_in}"
-            self.note(f"{which} start from {base}.")
+            subject = "Relative audio paths" if is_beside else f"The audio paths in {listed_in}"
+            self.note(f"{subject} start from {base}.")
 
     def expand_variables(self, text: str) -> str:
-        """Fill in those of `$NAME` and `${NAME}` that the environment sets."""
+        """Expand each `$NAME` and `${NAME}` that the environment sets."""
         self.variables |= {name: os.environ.get(name) for name in re.findall(r"\$\{?(\w+)", text)}
         return os.path.expandvars(text)
 
     def watch_faulty(self, path: str) -> None:
         """Have the index rebuilt when faulty audio is mended, or always if there is too much."""
-        self._faulty += 1
-        self.reusable &= self._faulty <= _MAX_WATCHED
+        self._num_faulty += 1
+        self.reusable &= self._num_faulty <= _MAX_WATCHED
         if self.reusable:
             self.depends_on(Path(path))
 
@@ -250,7 +250,7 @@ class Source:
             self.notes.append(message)
 
     def search_order(self, listed_in: Path) -> list[str]:
-        """The folders that a list's relative paths may start from, the nearest first."""
+        """Return the folders that a list's relative paths may start from, nearest first."""
         if listed_in not in self._bases:
             self._bases[listed_in] = self._folders_around(listed_in)
         return self._bases[listed_in]
@@ -265,8 +265,8 @@ class Source:
         return [str(folder).rstrip("/") for folder in folders]
 
 
-def _expanded(written: str) -> str:
-    """A listed path with its home folder filled in, and without a leading placeholder."""
+def _expand_path(written: str) -> str:
+    """Expand a listed path's `~`, and remove a leading placeholder."""
     written = written.strip()
     if written.startswith("~"):
         written = os.path.expanduser(written)  # noqa: PTH111

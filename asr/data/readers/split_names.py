@@ -1,4 +1,4 @@
-"""The words by which people name the three usual splits."""
+"""Recognise the names that people give the three usual splits."""
 
 import re
 import unicodedata
@@ -19,6 +19,6 @@ _IN_CELLS = USUAL_SPLITS | {
 
 
 def split_named_in(text: str) -> str | None:
-    """The usual split that a word of this text names, as `dev-clean` names validation."""
+    """Return the usual split that a word of the text names, as `dev-clean` names validation."""
     words = re.findall("[a-z]+", unicodedata.normalize("NFKC", text).lower())
     return next((_IN_CELLS[word] for word in words if word in _IN_CELLS), None)

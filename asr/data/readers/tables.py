@@ -1,4 +1,4 @@
-"""Rows of JSON and of delimited text, as people and spreadsheets save them."""
+"""Read rows of JSON and of delimited text, as people and spreadsheets save them."""
 
 import csv
 import itertools
@@ -12,12 +12,12 @@ from asr.data.readers.source import Source
 from asr.support.errors import InputError, shortlist
 from asr.support.files import MAX_LINE_CHARACTERS
 
-Row = tuple[str, dict[str, Any]]  # Its origin, and its values by name.
+Row = tuple[str, dict[str, Any]]  # A row is its origin and its values by column name.
 Lines = Iterator[tuple[int, str]]
 
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_LINES = 50
-_ROWS_LOOKED_AT = 1000  # To learn what each column's cells look like.
+_ROWS_LOOKED_AT = 1000  # This many rows show what each column's cells look like.
 _JSON_START = re.compile(r'\s*(?=[{[])(\[\s*)?(\{\s*("|$|})|$|])')
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
@@ -29,9 +29,9 @@ class MissingHeader(InputError):
 def read_rows(
     source: Source, path: Path, text_column: Callable[[list[str]], str | None]
 ) -> Iterator[Row]:
-    """The content decides between JSON and a table, whatever the suffix.
+    """Read a file as JSON or as a table. Its content decides which, whatever the suffix.
 
-    `text_column` gives the column with the text, if these cells are a header.
+    `text_column(cells)` returns the name of the text column if the cells are a header, else None.
     """
     lines, origin = source.lines(path), None
     for number, line in itertools.islice(lines, _MAX_TITLE_LINES):
@@ -52,7 +52,7 @@ def read_rows(
 
 
 def json_rows(source: Source, path: Path) -> Iterator[Row]:
-    """JSON lines, one array of objects, or one object of objects by id."""
+    """Read JSON lines, one array of objects, or one object of objects keyed by id."""
     start = [line.strip() for _, line in itertools.islice(source.lines(path), 2)] or [""]
     is_one_line_by_id = len(start) == 1 and re.match(r'\{\s*"[^"]*":\s*\{', start[0])
     is_document = start[0].startswith("[") or start[0] == "{" or is_one_line_by_id
@@ -74,13 +74,13 @@ def _line_entries(source: Source, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _document_entries(source: Source, path: Path) -> Iterator[tuple[str, Any]]:
-    """Several documents may follow each other, as jq writes them."""
+    """Read the entries of one JSON document, or of several in a row as jq writes them."""
     text = "\n".join(line for _, line in source.lines(path, keep_blank=True))
     entries: list[Any] = []
-    at, decoder = 0, json.JSONDecoder(strict=False)
-    while following := re.compile(r"\S").search(text, at):
+    position, decoder = 0, json.JSONDecoder(strict=False)
+    while following := re.compile(r"\S").search(text, position):
         try:
-            document, at = decoder.raw_decode(text, following.start())
+            document, position = decoder.raw_decode(text, following.start())
         except (ValueError, RecursionError) as error:
             number = getattr(error, "lineno", 1)
             raise InputError(f"{path}, line {number}: {_not_json(error)}. Mend it.") from None
@@ -103,12 +103,12 @@ def table_rows(
     quoted: bool,
     lines: Lines,
 ) -> Iterator[Row]:
-    """The rows that follow a header, whose column `text` has the transcripts."""
+    """Yield the rows that follow a header. The column named `text` has the transcripts."""
     while not header[-1]:
         header.pop()
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}: the header has {twice[0]} twice. Rename one of the columns.")
-    rows = _cells(source, path, header, delimiter, quoted, lines)
+    rows = _split_lines(source, path, header, delimiter, quoted, lines)
     start = list(itertools.islice(rows, _ROWS_LOOKED_AT))
     full = [cells for _, cells in start if len(cells) >= len(header)]
     shapes = [{_shape(cells[column]) for cells in full} for column in range(len(header))]
@@ -130,7 +130,7 @@ def table_rows(
 def _why_shifted(
     header: list[str], shapes: list[set[str]], cells: list[str], text: int
 ) -> str | None:
-    """Why a short row may lack a cell in its middle, rather than empty ones at its end."""
+    """Return why a short row may lack a middle cell, not just empty last ones, or None."""
     last, shape = len(cells) - 1, _shape(cells[-1])
     if shape and shape in shapes[-1] and shape not in shapes[last]:
         return f"its {header[last]}, {cells[-1]!r}, looks like a {header[-1]}"
@@ -143,15 +143,15 @@ def _why_shifted(
 
 
 def _shape(cell: str) -> str:
-    """Numbers, dates and codes such as `speaker7` keep their form. All other words look alike."""
+    """Return a cell's pattern. Only numbers, dates and codes like `speaker7` keep their form."""
     is_code = not re.search(r"[^\W\d]", cell) or (" " not in cell and re.search(r"\d", cell))
     return re.sub(r"\d+", "0", cell) if is_code else "words"
 
 
-def _cells(
+def _split_lines(
     source: Source, path: Path, header: list[str], delimiter: str, quoted: bool, lines: Lines
 ) -> Iterator[tuple[str, list[str]]]:
-    """Common Voice and LJ Speech are not `quoted`: quotes are text, but for clear quoting."""
+    """Yield each row's cells. Unless `quoted`, stray quotes are text (Common Voice, LJ Speech)."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     for number, line in lines:
         origin, cells = f"{path}, line {number}", line.split(delimiter)
@@ -180,7 +180,7 @@ def _are_all_quoted(cells: list[str]) -> bool:
     return all(_QUOTED.fullmatch(cell) for cell in cells if cell)
 
 
-def unquoted(cell: str, is_sure: bool = False) -> str:
-    """Quotes around a cell are text, unless the file `is_sure` to quote, or some are doubled."""
-    is_quoted = (is_sure or '""' in cell) and _QUOTED.fullmatch(cell)
+def unquoted(cell: str, uses_quotes: bool = False) -> str:
+    """Strip the quotes around a cell if the file `uses_quotes` or the cell has doubled quotes."""
+    is_quoted = (uses_quotes or '""' in cell) and _QUOTED.fullmatch(cell)
     return cell[1:-1].replace('""', '"') if is_quoted else cell

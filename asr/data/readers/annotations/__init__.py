@@ -1,4 +1,4 @@
-"""Files that give the times and texts of a long recording: ELAN's, Praat's, subtitles, labels."""
+"""Read the times and texts of long recordings from ELAN, Praat, subtitle and label files."""
 
 import collections
 import re
@@ -19,40 +19,36 @@ _LANGUAGE_CODE = re.compile(r"\.[A-Za-z]{2,3}([-_]\w+)*")
 
 
 def is_annotation(path: Path) -> bool:
-    """A `.txt` file is one only if it holds Audacity's labels."""
+    """Return True for an annotation file. A `.txt` file counts only if it has Audacity's labels."""
+    suffix = path.suffix.lower()
     try:
-        return (
-            has_labels(path) if path.suffix.lower() == ".txt" else path.suffix.lower() in SUFFIXES
-        )
-    except InputError:  # Then it is no text at all.
+        return has_labels(path) if suffix == ".txt" else suffix in SUFFIXES
+    except InputError:  # The file is not text at all.
         return False
 
 
-def by_recording(
+def group_by_recording(
     files: Iterable[Path], recordings: Iterable[Path]
 ) -> dict[Path | None, list[Path]]:
-    """The annotation files among `files`, under the recording that each is named for, or None.
+    """Group the annotation files in `files` by the recording they are named for, or under None.
 
     `talk.wav` has `talk.eaf`, `talk.wav.srt` and `talk.en.vtt`, in any case.
     """
-    named: dict[str, Path] = {}
-    # Of talk.mp4 and talk.wav, the second is the sound that was taken out of the first.
+    by_name: dict[str, Path] = {}
+    # Prefer talk.wav to talk.mp4, since it is the audio that was extracted from the video.
     for path in sorted(recordings, key=lambda path: path.suffix.lower() in (".wav", ".flac")):
-        named[str(path).lower()] = named[str(path.with_suffix("")).lower()] = path
-    found = collections.defaultdict(list)
-    for path in files:
-        if is_annotation(path):
-            stem = path.with_suffix("")
-            stems = (
-                [stem, stem.with_suffix("")] if _LANGUAGE_CODE.fullmatch(stem.suffix) else [stem]
-            )
-            owners = (named.get(str(stem).lower()) for stem in stems)
-            found[next(filter(None, owners), None)].append(path)
-    return found
+        by_name[str(path).lower()] = by_name[str(path.with_suffix("")).lower()] = path
+    groups = collections.defaultdict(list)
+    for path in filter(is_annotation, files):
+        stem = path.with_suffix("")
+        stems = [stem, stem.with_suffix("")] if _LANGUAGE_CODE.fullmatch(stem.suffix) else [stem]
+        owners = (by_name.get(str(stem).lower()) for stem in stems)
+        groups[next(filter(None, owners), None)].append(path)
+    return groups
 
 
 def read_tiers(paths: list[Path], recording: Path) -> tuple[list[Tier], list[Path]]:
-    """The tiers of one recording, and those of its files that were passed over as copies."""
+    """Return one recording's tiers, and the annotation files that were skipped as copies."""
     paths = sorted(paths, key=lambda path: SUFFIXES.index(path.suffix.lower()))
     first, *others = paths
     if first.suffix.lower() == ".eaf":

@@ -1,4 +1,4 @@
-"""The labels that Audacity exports: a start, an end and a text on each line, parted by tabs."""
+"""Read Audacity's exported labels: a start, an end and a text on each line, separated by tabs."""
 
 import itertools
 import re
@@ -23,12 +23,12 @@ def has_labels(path: Path) -> bool:
 
 
 def are_labels(lines: Iterable[str]) -> bool:
-    """One label is enough, so that a title or a broken line is named and not taken for speech."""
+    """Return True if any early line is a label, so that a title or broken line gets reported."""
     return any(map(_is_label, itertools.islice(lines, _LINES_LOOKED_AT)))
 
 
 def _is_label(line: str) -> bool:
-    """A text may open with two numbers too, but neither parted by a tab nor with 4 decimals."""
+    """Tell a label from a text that opens with two numbers: a label has a tab or 4 decimals."""
     if not (match := _LABEL.fullmatch(line.rstrip())):
         return False
     start, delimiter, end, _ = match.groups()
@@ -49,7 +49,7 @@ def read_labels(path: Path) -> Tier:
             )
         start, end = (float(time.replace(",", ".")) for time in match.group(1, 3))
         cell = (match[4] or "").strip()
-        is_sure = '"' in line[: match.start(1)] or match[2].strip() in (",", ";") or "\t" in cell
-        if text := unquoted(cell, is_sure):
+        quoted = '"' in line[: match.start(1)] or match[2].strip() in (",", ";") or "\t" in cell
+        if text := unquoted(cell, quoted):
             annotations.append(Annotation(max(start, 0), end, text, "", origin))
     return Tier("labels", path, annotations)

@@ -1,4 +1,4 @@
-"""ELAN's `.eaf` files, by way of pympi."""
+"""Read ELAN's `.eaf` files with pympi."""
 
 import collections
 import re
@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import unquote
 
-from asr.data.readers.annotations.tier import Annotation, Tier, speaker_named
+from asr.data.readers.annotations.tier import Annotation, Tier, speaker_from_tier_name
 from asr.support.errors import InputError
 from asr.support.files import read_text
 from asr.support.imports import import_extra
@@ -24,7 +24,7 @@ def read_eaf(path: Path, recording: Path) -> list[Tier]:
             eaf = pympi.Eaf(copy.name, suppress_version_warning=True)
             shift = _time_origin(eaf, recording)
             return [_read_tier(eaf, name, path, shift) for name in eaf.tiers]
-        except Exception as error:  # It has no exception of its own.
+        except Exception as error:  # pympi has no exception type of its own.
             cause = error.__context__ or repr(error)
             raise InputError(
                 f"{path} is no whole ELAN file ({cause}). Save it again from ELAN."
@@ -32,7 +32,7 @@ def read_eaf(path: Path, recording: Path) -> list[Tier]:
 
 
 def _time_origin(eaf: Any, recording: Path) -> int:
-    """Where the annotations' time 0 lies in this recording, in milliseconds."""
+    """Return the position of the annotations' time 0 in this recording, in milliseconds."""
     origins = {
         PureWindowsPath(unquote(media.get("MEDIA_URL", ""))).name.lower(): media.get("TIME_ORIGIN")
         for media in eaf.media_descriptors
@@ -42,7 +42,7 @@ def _time_origin(eaf: Any, recording: Path) -> int:
 
 
 def _read_tier(eaf: Any, name: str, path: Path, shift: int) -> Tier:
-    """The parts of a subdivision that have no times of their own are joined into one text."""
+    """Read one tier. The untimed parts of a subdivision are joined into one text."""
     aligned, referring, attributes, _ = eaf.tiers[name]
     texts = collections.defaultdict(list)
     for key, (_, _, text, _) in aligned.items():
@@ -64,33 +64,33 @@ def _speaker_of(eaf: Any, name: str) -> str:
     if participant := (attributes.get("PARTICIPANT") or "").strip():
         return participant
     parent = attributes.get("PARENT_REF")
-    return _speaker_of(eaf, parent) if parent else speaker_named(name)
+    return _speaker_of(eaf, parent) if parent else speaker_from_tier_name(name)
 
 
 def _in_order(referring: dict[str, Any]) -> list[str]:
-    """Each annotation of a subdivision names the one before it."""
+    """Sort a subdivision's annotation ids. Each annotation names the one before it."""
 
-    def place(key: str) -> int:
+    def position(key: str) -> int:
         before = referring[key][2]
-        return 1 + place(before) if before else 0
+        return 1 + position(before) if before else 0
 
-    return sorted(referring, key=place)
+    return sorted(referring, key=position)
 
 
 def _times_of(eaf: Any, key: str) -> tuple[int, int]:
-    """An annotation's own, or else those of the nearest stretch around it that has times."""
+    """Return an annotation's times, or else those of the nearest enclosing span that has times."""
     aligned, referring, _, _ = eaf.tiers[eaf.annotations[key]]
     if key in referring:
         return _times_of(eaf, referring[key][0])
     first, last = aligned[key][:2]
-    return _follow(eaf, aligned, first, 1), _follow(eaf, aligned, last, 0)
+    return _slot_time(eaf, aligned, first, 1), _slot_time(eaf, aligned, last, 0)
 
 
-def _follow(eaf: Any, aligned: dict[str, Any], slot: str, side: int) -> int:
-    """A slot's time. One without is shared with a neighbour, whose other end is then taken."""
+def _slot_time(eaf: Any, aligned: dict[str, Any], slot: str, side: int) -> int:
+    """Return a slot's time. For an untimed slot, use the far end of the neighbour sharing it."""
     if (time := eaf.timeslots[slot]) is not None:
         return int(time)
     further = [slots[1 - side] for slots in aligned.values() if slots[side] == slot]
     if not further:
         raise ValueError(f"the time slot {slot} has no time")
-    return _follow(eaf, aligned, further[0], side)
+    return _slot_time(eaf, aligned, further[0], side)

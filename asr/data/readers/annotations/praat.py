@@ -1,4 +1,4 @@
-"""Praat's TextGrid files in the long, short and binary forms."""
+"""Read Praat's TextGrid files in the long, short and binary forms."""
 
 import io
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from asr.data.readers.annotations.tier import Annotation, Tier, speaker_named
+from asr.data.readers.annotations.tier import Annotation, Tier, speaker_from_tier_name
 from asr.support.errors import InputError
 from asr.support.files import read_text
 from asr.support.imports import import_extra
@@ -20,23 +20,23 @@ _LABEL_OR_NUMBER = re.compile(
 
 
 def read_textgrid(path: Path) -> list[Tier]:
-    """Its interval tiers. A point tier gives no stretch of speech."""
+    """Read the interval tiers. Point tiers are skipped, since they mark no span of speech."""
     pympi = import_extra("pympi", "annotations", f"Reading {path}")
     try:
         with path.open("rb") as file:
             if file.read(len(_BINARY)) == _BINARY:
-                found = list(_binary_tiers(file))
+                named = list(_binary_tiers(file))
             else:
                 grid = pympi.TextGrid(xmax=0)
-                grid.from_file(io.BytesIO(_regular(read_text(path))), "utf-8")
-                found = [(t.name, t.intervals) for t in grid.tiers if t.tier_type == "IntervalTier"]
+                grid.from_file(io.BytesIO(_rewrite_for_pympi(read_text(path))), "utf-8")
+                named = [(t.name, t.intervals) for t in grid.tiers if t.tier_type == "IntervalTier"]
     except (StopIteration, AttributeError, TypeError, ValueError, AssertionError, struct.error):
         raise InputError(
             f"{path} is no whole TextGrid. Save it again from Praat, as a text file."
         ) from None
     tiers = []
-    for name, intervals in found:
-        speaker, origin = speaker_named(name), f"{path}, tier {name}, interval"
+    for name, intervals in named:
+        speaker, origin = speaker_from_tier_name(name), f"{path}, tier {name}, interval"
         annotations = [
             Annotation(start, end, text.strip(), speaker, f"{origin} {number}")
             for number, (start, end, text) in enumerate(intervals, 1)
@@ -47,7 +47,7 @@ def read_textgrid(path: Path) -> list[Tier]:
 
 
 def _binary_tiers(file: IO[bytes]) -> Iterator[tuple[str, list[tuple[float, float, str]]]]:
-    """Each interval tier's name and intervals. pympi fails on letters from U+8000, as in Hangul."""
+    """Yield each interval tier's name and intervals. pympi fails from U+8000 up, as in Hangul."""
 
     def numbers(form: str) -> tuple[Any, ...]:
         return struct.unpack(f">{form}", file.read(struct.calcsize(f">{form}")))
@@ -74,8 +74,8 @@ def _binary_tiers(file: IO[bytes]) -> Iterator[tuple[str, list[tuple[float, floa
             yield name, entries
 
 
-def _regular(text: str) -> bytes:
-    """pympi counts lines, and would read the time 1e-05 as 5. A time before 0 is the start."""
+def _rewrite_for_pympi(text: str) -> bytes:
+    """Rewrite for pympi, which counts lines and reads 1e-05 as 5. Negative times become 0."""
 
     def rewrite(match: re.Match[str]) -> str:
         return " ".join(match[1].split()) if match[1] else f"{max(float(match[2]), 0):.9f}"

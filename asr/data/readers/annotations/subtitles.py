@@ -1,4 +1,4 @@
-"""SubRip and WebVTT subtitles, by way of srt and webvtt-py. Only what is said stays in a cue."""
+"""Read SubRip and WebVTT subtitles with srt and webvtt-py, keeping only the spoken words."""
 
 import collections
 import html
@@ -43,18 +43,18 @@ def read_subtitles(path: Path, name: str = "subtitles") -> Tier:
     timed = [number for number, line in enumerate(text.split("\n"), 1) if _TIMES.match(line)]
     cues = _vtt_cues(path, text) if is_vtt else _srt_cues(path, text)
     if len(cues) < len(timed):  # Both libraries pass over a cue whose times they cannot read.
-        raise _unreadable(path, text, timed, is_vtt)
+        raise _bad_times_error(path, text, timed, is_vtt)
     lines = [_lines_of(cue.content) for cue in cues]
     notes = []
     if _are_rolling(lines):
         notes.append("Where each cue repeats the line before it, that line is read once.")
         pairs = itertools.pairwise([[], *lines])
-        lines = [own[1:] if own[:1] == before[-1:] else own for before, own in pairs]
-    speakers = _speakers_named(lines)
+        lines = [after[1:] if after[:1] == before[-1:] else after for before, after in pairs]
+    speakers = _speaker_names(lines)
     annotations = []
-    for number, cue, own in zip(itertools.chain(timed, itertools.repeat(0)), cues, lines):
-        said, names = _spoken(own, speakers)
-        if said != _joined(own):
+    for number, cue, cue_lines in zip(itertools.chain(timed, itertools.repeat(0)), cues, lines):
+        said, names = _speech_and_speakers(cue_lines, speakers)
+        if said != _join_lines(cue_lines):
             notes.append("In subtitles, a dash, a NAME: or a (sound) that opens a line is no text.")
         voices = {html.unescape(voice).strip() for voice in _VOICE.findall(cue.content)} or names
         if said:
@@ -86,20 +86,14 @@ def _vtt_cues(path: Path, text: str) -> list[_Cue]:
         cues = webvtt.from_string(text).captions
     except (webvtt.errors.MalformedCaptionError, ValueError):
         return []
-    return [
-        _Cue(
-            cue.start_time.in_milliseconds() / 1e3,
-            cue.end_time.in_milliseconds() / 1e3,
-            cue.raw_text,
-        )
-        for cue in cues
-    ]
+    times = ((cue.start_time.in_milliseconds(), cue.end_time.in_milliseconds()) for cue in cues)
+    return [_Cue(start / 1e3, end / 1e3, cue.raw_text) for (start, end), cue in zip(times, cues)]
 
 
-def _unreadable(path: Path, text: str, timed: list[int], is_vtt: bool) -> InputError:
+def _bad_times_error(path: Path, text: str, timed: list[int], is_vtt: bool) -> InputError:
     clock = r"(\d+:)?[0-5]\d:[0-5]\d\.\d{3}" if is_vtt else r"\d+:\d+:\d+[,.]\d+"
-    lines, right = text.split("\n"), re.compile(rf"{clock} --> {clock}(?!\S)")
-    number = next((number for number in timed if not right.match(lines[number - 1])), timed[0])
+    lines, valid = text.split("\n"), re.compile(rf"{clock} --> {clock}(?!\S)")
+    number = next((number for number in timed if not valid.match(lines[number - 1])), timed[0])
     example = "00:00:01,500 --> 00:00:03,000".replace(",", "." if is_vtt else ",")
     return InputError(f"{path}, line {number}: these times cannot be read. Write {example}.")
 
@@ -110,13 +104,13 @@ def _lines_of(content: str) -> list[str]:
 
 
 def _are_rolling(lines: list[list[str]]) -> bool:
-    """Live and automatic captions scroll: a line comes again, above the next."""
-    pairs = [(before, own) for before, own in itertools.pairwise(lines) if len(own) > 1]
-    return sum(own[:1] == before[-1:] for before, own in pairs) > len(pairs) / 2
+    """Return True if captions scroll, as live and automatic ones do, and so repeat each line."""
+    pairs = [(before, after) for before, after in itertools.pairwise(lines) if len(after) > 1]
+    return sum(after[:1] == before[-1:] for before, after in pairs) > len(pairs) / 2
 
 
-def _name_before(line: str) -> tuple[str, str]:
-    """What may be a speaker's name at the start of a line, or "", and the rest of the line."""
+def _split_speaker_name(line: str) -> tuple[str, str]:
+    """Split a line into a possible speaker's name at its start, or "", and the rest."""
     match = _NAME.match(line := _TURN.sub("", line))
     if not match or len((name := (match[1] or match[2]).strip()).split()) > _MOST_NAME_WORDS:
         return "", line
@@ -124,15 +118,15 @@ def _name_before(line: str) -> tuple[str, str]:
     return ("", line) if is_tag or name == "OK" else (name, line[match.end() :])
 
 
-def _speakers_named(cues: list[list[str]]) -> set[str]:
-    """The names that label a file's lines. One line alone, such as `NASA: go`, shows none.
+def _speaker_names(cues: list[list[str]]) -> set[str]:
+    """Return the names that label a file's lines. One line, such as `NASA: go`, is not enough.
 
-    A meeting's subtitles open most cues with one of a few names. A film's name a speaker now and
-    then, in capitals, and mark other turns with a dash.
+    A meeting's subtitles open most cues with one of a few names. A film's subtitles name a speaker
+    now and then, in capitals, and mark other turns with a dash.
     """
     cues = list(filter(None, cues))
-    opening = [name for lines in cues if (name := _name_before(lines[0])[0])]
-    counts = collections.Counter(_name_before(line)[0] for lines in cues for line in lines)
+    opening = [name for lines in cues if (name := _split_speaker_name(lines[0])[0])]
+    counts = collections.Counter(_split_speaker_name(line)[0] for lines in cues for line in lines)
     del counts[""]
     are_few = len(set(opening)) <= len(opening) / 2
     if len(opening) > max(len(cues) / 2, 1) and (are_few or all(map(_is_capitalised, opening))):
@@ -148,17 +142,16 @@ def _is_capitalised(name: str) -> bool:
     return not any(word[0].islower() for word in name.split())
 
 
-def _spoken(lines: list[str], speakers: set[str]) -> tuple[str, set[str]]:
-    """What is said, and by whom."""
+def _speech_and_speakers(lines: list[str], speakers: set[str]) -> tuple[str, set[str]]:
     said, names = [], set()
     for line in lines:
-        name, rest = _name_before(line)
+        name, rest = _split_speaker_name(line)
         names |= {name} & speakers
         said.append(_DESCRIPTION.sub("", rest if name in speakers else _TURN.sub("", line)))
-    return _joined(said), names
+    return _join_lines(said), names
 
 
-def _joined(lines: list[str]) -> str:
+def _join_lines(lines: list[str]) -> str:
     text = ""
     for line in filter(None, lines):
         text += line if not text or joins_without_space(text, line) else f" {line}"
