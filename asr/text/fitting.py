@@ -1,4 +1,4 @@
-"""Write a text from elsewhere as a run's tokens write it."""
+"""Rewrite outside text so that a run's tokens can spell it."""
 
 import re
 
@@ -6,15 +6,15 @@ from asr.text.normalise import WORDSEP, as_words, is_punctuation, lower, normali
 from asr.text.preprocessor import APOSTROPHES, Preprocessor
 from asr.text.tags import TAG
 
-# Any other may be a quotation mark.
+# An apostrophe that is not between two letters may be a quotation mark.
 _INNER_APOSTROPHE = re.compile(rf"(?<=\w)[{APOSTROPHES}](?=\w)")
 
 
 class TextFitter:
-    """Beyond the run's normalisation, it changes only characters that the run cannot write.
+    """Apply the run's normalisation, then change only the characters that the run cannot write.
 
-    A letter takes the case that the run has, and punctuation goes. A run that trained on text which
-    was already in capitals and bare has no setting that says so.
+    A letter takes the run's case, and punctuation is dropped. A run that trained on text which was
+    already in capitals and unpunctuated has no setting that says so.
     """
 
     def __init__(self, preprocessor: Preprocessor) -> None:
@@ -40,11 +40,11 @@ class TextFitter:
         return as_words("".join(parts))
 
     def written(self, text: str) -> str:
-        """What the run's tokens spell for a normalised text."""
+        """Return what the run's tokens spell for a normalised text."""
         return self._preprocessor.reference(text)
 
     def lacking(self, written: str) -> list[str]:
-        """The characters of a written text that no token has."""
+        """Return the characters of a written text that no token has."""
         if self._letters.issuperset(written):
             return []
         rest = "".join(part for part in TAG.split(written) if part not in self._tags)

@@ -1,4 +1,4 @@
-"""Error analysis: align words or characters, and sum their errors by kind, speaker and duration."""
+"""Analyse errors: align words or characters, and sum the errors by kind, speaker and duration."""
 
 import collections
 import itertools
@@ -12,9 +12,9 @@ from rapidfuzz.distance import Levenshtein
 from asr.text.counts import ErrorCounts
 from asr.text.scripts import has_words, units_of
 
-# A reference's word and the hypothesis's; None for a gap.
+# A pair is a reference word and a hypothesis word, with None for a gap.
 AlignedPair = tuple[str | None, str | None]
-Row = dict[str, Any]  # With id, reference, hypothesis, speaker and seconds.
+Row = dict[str, Any]  # Its keys are id, reference, hypothesis, speaker and seconds.
 Splitter = Callable[[str], list[str]]
 
 _RESAMPLES = 2000
@@ -24,7 +24,7 @@ _TOTALS = ("wer", "cer", "utterances", "words", "word_errors", "characters", "ch
 
 
 def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[AlignedPair]:
-    """A cheapest alignment of the words. Among equals it is the one that jiwer counts."""
+    """Return a cheapest alignment of the words. Ties are broken as jiwer breaks them."""
     old, new = split(reference), split(hypothesis)
     pairs: list[AlignedPair] = []
     for edit in Levenshtein.opcodes(old, new):
@@ -34,14 +34,13 @@ def align(reference: str, hypothesis: str, split: Splitter = str.split) -> list[
 
 
 def align_within_words(reference: str, hypothesis: str) -> list[list[AlignedPair]]:
-    """An alignment of the characters, in groups that end where both texts have a space."""
+    """Align the characters, in groups that end where both texts have a space."""
     pairs = align(reference, hypothesis, list)
     groups = itertools.groupby(pairs, key=lambda pair: pair == (" ", " "))
     return [list(group) for is_space, group in groups if not is_space]
 
 
 def confusions(rows: Sequence[Row], split: Splitter) -> list[dict[str, Any]]:
-    """The commonest."""
     counts = collections.Counter(pair for pair in _pairs(rows, split) if pair[0] != pair[1])
     return [
         {"reference": old, "hypothesis": new, "count": count}
@@ -60,7 +59,7 @@ def kinds(pairs: Sequence[AlignedPair]) -> dict[str, int]:
 
 
 def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
-    """The 95% interval of an error rate, from resampling utterances (Bisani and Ney, 2004)."""
+    """Return an error rate's 95% interval by resampling utterances (Bisani and Ney, 2004)."""
     counts, rng = np.array([errors, words]), np.random.RandomState(0)
     draws = (counts[:, rng.randint(len(errors), size=len(errors))] for _ in range(_RESAMPLES))
     rates = [100 * wrong / max(total, 1) for wrong, total in (draw.sum(1) for draw in draws)]
@@ -68,12 +67,12 @@ def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
 
 
 def counted_and_shown(references: Iterable[str]) -> tuple[Splitter, Splitter]:
-    """What errors are counted in, and what they are shown in: words, where the text has them."""
+    """Return the splitters for counting and for showing errors: words, if the text has them."""
     return (str.split, str.split) if has_words(references) else (list, units_of)
 
 
 def worst(rows: Sequence[Row], count: int, counted: Splitter, shown: Splitter) -> list[Row]:
-    """The rows with the most errors, each with its `errors` and `alignment`."""
+    """Return the rows with the most errors, each with its `errors` and `alignment`."""
     ranked = sorted(rows, key=lambda row: _errors(row, counted), reverse=True)[:count]
     return [
         row | {"errors": errors, "alignment": align(row["reference"], row["hypothesis"], shown)}
@@ -99,8 +98,8 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
         **kinds(_pairs(rows, counted)),
         "wer_interval": interval(*_counts(rows, str.split)),
         "cer_interval": interval(*_counts(rows, list)),
-        "by_speaker": {name: _totals(own) for name, own in sorted(by_speaker.items()) if name},
-        "by_duration": {name: _totals(own) for name, own in by_duration.items() if own},
+        "by_speaker": {name: _totals(group) for name, group in sorted(by_speaker.items()) if name},
+        "by_duration": {name: _totals(group) for name, group in by_duration.items() if group},
         "confusions": confusions(rows, shown),
         "worst": worst(rows, num_worst, counted, shown),
     }
@@ -109,7 +108,7 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
 def listed_rates(
     texts: Sequence[tuple[str, str]], lists: Iterable[Sequence[str]]
 ) -> dict[str, float | None]:
-    """B-WER and U-WER (Le et al., 2021), for references and hypotheses that each have hotwords.
+    """Compute B-WER and U-WER (Le et al., 2021). Each pair of texts has its own hotword list.
 
     B-WER is the errors on listed words, insertions of them too, over the listed words that were
     said. U-WER is the same for all other words.
@@ -121,9 +120,9 @@ def listed_rates(
     for (reference, hypothesis), phrases in zip(texts, lists):
         if phrases is not latest:
             listed, latest = {word for phrase in phrases for word in split(phrase)}, phrases
-        for said, heard in align(reference, hypothesis, split):
-            words[(said or heard) in listed] += said is not None
-            errors[(said or heard) in listed] += said != heard
+        for expected, actual in align(reference, hypothesis, split):
+            words[(expected or actual) in listed] += expected is not None
+            errors[(expected or actual) in listed] += expected != actual
     return {
         "b_wer": 100 * errors[True] / words[True] if words[True] else None,
         "u_wer": 100 * errors[False] / words[False] if words[False] else None,
@@ -145,7 +144,7 @@ def _totals(rows: Sequence[Row]) -> dict[str, float]:
 
 
 def _counts(rows: Sequence[Row], split: Splitter) -> tuple[list[int], list[int]]:
-    """Each row's errors, and the length of its reference."""
+    """Return each row's number of errors, and the length of each row's reference."""
     return [_errors(row, split) for row in rows], [len(split(row["reference"])) for row in rows]
 
 

@@ -1,4 +1,4 @@
-"""Word pieces with sentencepiece: train a model, or tokenise with one."""
+"""Train a sentencepiece model, or split text into word pieces with one."""
 
 import io
 import math
@@ -30,7 +30,7 @@ class PieceModel:
 
     @classmethod
     def read(cls, path: Path) -> "PieceModel | None":
-        """The model in this file, or None if it is not one, whatever its suffix."""
+        """Load the model in a file, whatever its suffix. Return None if the file is not a model."""
         content = path.read_bytes() if path.is_file() else b""
         # A model starts with a record that holds a record; a piece's score ends in such bytes.
         if content[:1] != b"\n" or content[2:3] != b"\n" or b"\x15" not in content[:64]:
@@ -41,17 +41,17 @@ class PieceModel:
             raise InputError(f"{path} is a damaged sentencepiece model. Copy it again.") from None
 
     def encode(self, text: str) -> list[str]:
-        """The best segmentation. A character that the model lacks comes back as it is."""
+        """Return the best segmentation. A character that the model lacks is returned unchanged."""
         return self._processor.encode(text, out_type=str)
 
     def rewrite(self, text: str) -> str:
-        """The text as the model's own normaliser leaves it, which is what the pieces spell."""
+        """Apply the model's own normaliser, which gives the text that the pieces spell."""
         return as_words(self._processor.normalize(text))
 
     def sample(self, text: str, exponent: float, rng: random.Random) -> list[str]:
         """Draw each word's pieces from its best segmentations (Kudo, 2018).
 
-        The library's own sampler has one global generator, which cannot be seeded an utterance.
+        The library's own sampler has one global generator, which cannot be seeded per utterance.
         """
         pieces = []
         for word in text.split():
@@ -76,9 +76,9 @@ def train_pieces(
     setting: str = "--num_pieces",
     tags: Sequence[str] = (),
 ) -> PieceModel:
-    """A model that covers every character and rewrites none. Each of `tags` is one piece.
+    """Train a model that covers every character and rewrites none. Each of `tags` is one piece.
 
-    `setting` gave `num_pieces`.
+    `setting` names the option that gave `num_pieces`, for the error message.
     """
     model = io.BytesIO()
     # A text may have <unk> as a tag, which is also the library's name for what it cannot spell.
@@ -90,7 +90,7 @@ def train_pieces(
             sentence_iterator=iter(texts),
             model_writer=model,
             model_type=algorithm,
-            vocab_size=num_pieces + 1,  # <unk> takes a place, and never becomes a token.
+            vocab_size=num_pieces + 1,  # <unk> takes one entry, and never becomes a token.
             character_coverage=1.0,
             normalization_rule_name="identity",
             max_sentence_length=2**20,

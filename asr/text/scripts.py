@@ -1,4 +1,4 @@
-"""Scripts that are written without spaces, and the short units that stand in for their words."""
+"""Handle scripts written without spaces, where short units stand in for words."""
 
 import itertools
 import re
@@ -31,21 +31,21 @@ def is_spaceless(character: str) -> bool:
 
 
 def joins_without_space(before: str, after: str) -> bool:
-    """Whether a script without spaces stands on both sides of a join."""
+    """Return True if a script without spaces stands on both sides of a join."""
     return is_spaceless(before[-1:]) and is_spaceless(after[:1])
 
 
 def needs_space(before: str, after: str) -> bool:
-    """Whether a space belongs between two texts that are joined.
+    """Return True if a space belongs between two texts that are joined.
 
-    It does unless a script without spaces stands on both sides, and the texts do not cut that
-    script into words.
+    A space belongs unless a script without spaces stands on both sides, and the texts do not cut
+    that script into words.
     """
     return not joins_without_space(before, after) or parts_words(f"{before}\n{after}")
 
 
 def parts_words(text: str) -> bool:
-    """Whether spaces part the words also where this text is in a script that needs none."""
+    """Return True if spaces separate the words even where the text's script needs no spaces."""
     return has_words(_SPACELESS_STRETCH.findall(text))
 
 
@@ -58,13 +58,13 @@ def join_texts(texts: Iterable[str]) -> str:
 
 
 def split_units(word: str) -> list[str]:
-    """Each character of a script without spaces, with its marks. Other runs and tags stay whole."""
+    """Split a spaceless script into characters with their marks. Other runs and tags stay whole."""
     if not _SPACELESS.search(word):
         return [word]
     units = []
-    for place, part in enumerate(TAG.split(word)):
-        inner = () if place % 2 else range(1, len(part))
-        starts = [at for at in inner if _starts_a_unit(part[at - 1], part[at])]
+    for index, part in enumerate(TAG.split(word)):
+        inner = () if index % 2 else range(1, len(part))
+        starts = [offset for offset in inner if _starts_a_unit(part[offset - 1], part[offset])]
         units += [part[start:end] for start, end in itertools.pairwise([0, *starts, len(part)])]
     return [unit for unit in units if unit]
 
@@ -74,7 +74,7 @@ def units_of(text: str) -> list[str]:
 
 
 def has_words(texts: Iterable[str]) -> bool:
-    """False where most of the text is in a script without spaces, and was not cut into words."""
+    """Return False if most of the text is in a script without spaces and is not cut into words."""
     spaceless_units = other_units = spaces = joins = 0
     for text in texts:
         units = units_of(text)

@@ -1,4 +1,4 @@
-"""Whether two systems' error rates on the same utterances differ by more than chance.
+"""Test whether two systems' error rates on the same utterances differ by more than chance.
 
 A speaker's utterances go wrong together, so a speaker is one block of the bootstrap (Liu and Peng,
 2020). With the ten speakers of a usual test set, drawing blocks with replacement finds far too many
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-# With fewer, no outcome is rare enough to be significant.
+# With fewer blocks, no outcome is rare enough to be significant.
 FEWEST_BLOCKS = 5
 
 _RESAMPLES = 1999
@@ -24,10 +24,10 @@ _HALVINGS = 30
 
 
 class Difference(NamedTuple):
-    """The second rate less the first, in points."""
+    """A difference is the second error rate minus the first, in percentage points."""
 
     value: float
-    interval: list[float]  # 95%. It has no bounds where the data say nothing.
+    interval: list[float]  # The 95% interval is unbounded where the data cannot bound it.
     p_value: float
     is_significant: bool
     resampled: str  # "speakers" or "utterances"
@@ -37,15 +37,15 @@ class Difference(NamedTuple):
 def paired_bootstrap(
     first: Sequence[int], second: Sequence[int], lengths: Sequence[int], speakers: Sequence[str]
 ) -> Difference:
-    """For each utterance: its errors in both systems, its length, and its speaker if known."""
+    """Compare two systems from each utterance's errors in both, length and speaker (or "")."""
     by_speaker = len(set(speakers) - {""}) >= FEWEST_BLOCKS
     numbers: dict[object, int] = {}
     blocks = [
-        numbers.setdefault(speaker if by_speaker and speaker else place, len(numbers))
-        for place, speaker in enumerate(speakers)
+        numbers.setdefault(speaker if by_speaker and speaker else position, len(numbers))
+        for position, speaker in enumerate(speakers)
     ]
     gains, sizes = np.bincount(blocks, np.subtract(second, first)), np.bincount(blocks, lengths)
-    value, p_value_of = gains.sum() / max(sizes.sum(), 1), _test(gains, sizes)
+    value, p_value_of = gains.sum() / max(sizes.sum(), 1), _p_value_function(gains, sizes)
     p_value, interval = p_value_of(0), [-math.inf, math.inf]
     if len(gains) >= FEWEST_BLOCKS:
         farthest = 1 + 10 * np.abs(gains / sizes.clip(1)).max()
@@ -63,8 +63,8 @@ def paired_bootstrap(
     )
 
 
-def _test(gains: ndarray, sizes: ndarray) -> Callable[[float], float]:
-    """The p-value of any true difference.
+def _p_value_function(gains: ndarray, sizes: ndarray) -> Callable[[float], float]:
+    """Return a function that gives the p-value of any supposed true difference.
 
     A block's residual is its gain less that difference times its size. The statistic is the sum of
     the weighted residuals, squared, over the sum of their squares. Both are polynomials in the
@@ -79,8 +79,9 @@ def _test(gains: ndarray, sizes: ndarray) -> Callable[[float], float]:
         terms.append(np.hstack([weights @ linear, weights**2 @ quadratic]))
     sums, squares = np.hsplit(np.vstack(terms), [2])
 
-    def p_value(true: float) -> float:
-        statistics = (sums @ [1, true]) ** 2 / (squares @ [1, true, true**2]).clip(1e-12)
+    def p_value(difference: float) -> float:
+        powers = [1, difference, difference**2]
+        statistics = (sums @ powers[:2]) ** 2 / (squares @ powers).clip(1e-12)
         return float(np.mean(statistics >= statistics[0] * (1 - 1e-9)))
 
     return p_value

@@ -23,7 +23,7 @@ class TokenTable:
 
 
 def read_tokens(path: Path, config: TextConfig) -> TokenTable:
-    """A token a line. Further fields are its index, its score, or tokens that share its index."""
+    """Read a token per line. Further fields are its index, its score, or tokens of that index."""
     rows = []
     for number, line in read_lines(path, keep_blank=True):
         # DeepSpeech's alphabets have comments, an escaped hash, and a lone space as a token.
@@ -62,7 +62,7 @@ def read_tokens(path: Path, config: TextConfig) -> TokenTable:
 
 
 def read_lexicon(path: Path, table: TokenTable, config: TextConfig) -> dict[str, list[str]]:
-    """Each word's spelling: its likeliest if the file has probabilities, else its first."""
+    """Read each word's spelling: the likeliest if the file has probabilities, else the first."""
     known = set(table.tokens)
     aliases = ({} if "|" in known else {"|": WORDSEP}) | table.aliases
     lexicon: dict[str, list[str]] = {}
@@ -96,7 +96,7 @@ def read_lexicon(path: Path, table: TokenTable, config: TextConfig) -> dict[str,
 
 
 def _without_commas(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    """A spreadsheet saves `word,t o k e n s` or `word,t,o,k,e,n,s`, or the same with semicolons."""
+    """Undo a spreadsheet's `word,t o k e n s` or `word,t,o,k,e,n,s`, also with semicolons."""
     for delimiter in ",;":
         if sum(delimiter in line.split()[0][1:] for _, line in lines) > len(lines) / 2:
             rows = (
@@ -107,7 +107,7 @@ def _without_commas(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
 
 
 def _middle_columns(line: str) -> list[str]:
-    """What tabs set apart between a word and a spelling that spaces part, but for numbers."""
+    """Return the non-numeric tab columns between a word and its space-separated spelling."""
     columns = [column.strip() for column in line.split("\t") if column.strip()]
     if " " not in columns[-1]:
         return []
@@ -132,7 +132,7 @@ def _parse_entry(line: str, where: str) -> tuple[str, float, list[str]]:
 def extend_tokens(
     published: list[str], units: Collection[str], given: TokenTable | None
 ) -> TokenTable:
-    """A published head's tokens, then the units that they lack, unless a table is `given`.
+    """Return a published head's tokens and then the units they lack, unless a table is `given`.
 
     If the head writes in one case only, each letter also stands for that of the other case.
     """
@@ -144,13 +144,12 @@ def extend_tokens(
     letters = "".join(token for token in published if len(token) == 1)
     swapped = str.islower if letters.isupper() else str.isupper if letters.islower() else None
 
-    def in_its_case(unit: str) -> str:
+    def in_head_case(unit: str) -> str:
         is_letter = len(unit) == len(unit.swapcase()) == 1
         return unit.swapcase() if is_letter and swapped and swapped(unit) else unit
 
-    table = given or TokenTable([*published, *sorted({*map(in_its_case, units)} - {*published})])
+    table = given or TokenTable([*published, *sorted({*map(in_head_case, units)} - {*published})])
     forms = {*units, *(token.swapcase() for token in table.tokens)} - {*table.tokens}
-    aliases = {
-        form: in_its_case(form) for form in sorted(forms) if in_its_case(form) in table.tokens
-    }
+    recased = {form: in_head_case(form) for form in sorted(forms)}
+    aliases = {form: token for form, token in recased.items() if token in table.tokens}
     return TokenTable(table.tokens, aliases | table.aliases)

@@ -1,4 +1,4 @@
-"""A transcript with its words' times."""
+"""Represent a transcript together with the times of its words."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
@@ -11,13 +11,13 @@ class Word(NamedTuple):
     confidence: float  # From 0 to 1.
 
     def after(self, before: "Word") -> "Word":
-        """This word, moved just enough not to overlap the one before, and never of no length."""
+        """Return this word, moved just enough not to overlap `before`, and at least 1 ms long."""
         start = max(self.start, before.end)
         return self._replace(start=start, end=max(self.end, round(start + 0.001, 3)))
 
 
 class Transcript(str):
-    """The text itself, with `words`, and after a beam search of one window its `nbest`.
+    """A transcript is a string with `words`, and with `nbest` after a one-window beam search.
 
     In a script without spaces each of `words` is a character with its marks. `spaced` says for each
     whether a space comes before it.
@@ -48,9 +48,9 @@ class Transcript(str):
 
 
 class LiveTranscript(Transcript):
-    """A stream's text so far: `utterances` that never change again, and a `partial` one that may.
+    """Hold a stream's text so far: final `utterances`, and a `partial` one that may still change.
 
-    Each is made from the one before by copying, so that a long stream takes no more work a chunk.
+    Each transcript copies from the previous one, so a chunk takes no more work in a long stream.
     """
 
     utterances: list[Transcript]
@@ -75,12 +75,12 @@ class LiveTranscript(Transcript):
 
 
 def _live(
-    text: str, words: list[Word], spaced: list[bool], done: list[Transcript], partial: Transcript
+    text: str, words: list[Word], spaced: list[bool], finals: list[Transcript], partial: Transcript
 ) -> LiveTranscript:
-    made = str.__new__(LiveTranscript, text)
-    made.words, made.spaced, made.nbest = words, spaced, []
-    made.utterances, made.partial = done, partial
-    return made
+    transcript = str.__new__(LiveTranscript, text)
+    transcript.words, transcript.spaced, transcript.nbest = words, spaced, []
+    transcript.utterances, transcript.partial = finals, partial
+    return transcript
 
 
 def join_words(words: Iterable[Word], spaced: Iterable[bool]) -> str:
