@@ -13,9 +13,10 @@ MAX_LABELS = 4095  # A Triton program keeps a whole target's states in its regis
 
 
 class Backend(Protocol):
-    """Labels are [batch, longest]; `counts` (of labels) and `lengths` (in frames) are [batch].
+    """A backend runs the criteria's kernels.
 
-    All are long tensors on the emissions' device, and within range.
+    Labels are [batch, longest]; `counts` (of labels) and `lengths` (in frames) are [batch]. All
+    are long tensors on the emissions' device, and within range.
     """
 
     def ctc(
@@ -32,12 +33,12 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
     def sum_paths(self, emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
-        """The log-sum-exp score of all paths, [batch] in float64."""
+        """Return the log-sum-exp score of all paths, [batch] in float64."""
 
     def sum_lattice(
         self, scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor
     ) -> Tensor:
-        """Likewise of a lattice's paths, or -inf. `arcs` scores each of its `sources`."""
+        """Return the log-sum-exp of a lattice's paths, or -inf. `arcs` scores its `sources`."""
 
     def asg_viterbi(self, emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor: ...
 
@@ -45,8 +46,8 @@ class Backend(Protocol):
 
 
 def backend_for(kernel: str, scores: Tensor, width: int = 1) -> Backend:
-    """The backend to run one kernel on. `width` is the labels or states that a row has room for."""
-    # Whoever passes float64 wants float64 throughout, which only the reference gives.
+    """Return the backend for `kernel`. `width` is a row's padded number of labels or states."""
+    # Only the reference computes in float64 throughout.
     if scores.dtype == torch.float64 or scores.numel() == 0:
         return reference
     if not gpu.takes_triton(scores):
@@ -54,13 +55,13 @@ def backend_for(kernel: str, scores: Tensor, width: int = 1) -> Backend:
     if width > MAX_LABELS:
         gpu.fall_back(kernel, f"a target has over {MAX_LABELS:,} labels. Lower data.max_duration.")
         return reference
-    is_sound = gpu.is_sound(
+    passes = gpu.passes_self_check(
         kernel,
         scores,
         variant=lambda: self_check.variant_of(kernel, scores, width),
         check=lambda backward: self_check.check(kernel, _triton(), scores, width, backward),
     )
-    return _triton() if is_sound else reference
+    return _triton() if passes else reference
 
 
 def _triton() -> Backend:

@@ -1,4 +1,4 @@
-"""ASG's loss and gradients from its two sums over paths, whichever kernels computed them."""
+"""Derive ASG's loss and gradients from its two sums over paths, on any backend."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from asr.criteria.kernels.picking import add_at
 class AllPaths(NamedTuple):
     score: Tensor  # [batch], float64
     occupancy: Tensor  # [batch, frames, classes]: each class's posterior, zero in the padding
-    # Maps a weight an utterance to the weighted, expected count of each move [to, from].
+    # Takes a weight per utterance, and returns each move's weighted expected count [to, from].
     count_moves: Callable[[Tensor], Tensor]
 
 
@@ -43,12 +43,12 @@ class ASGLoss(torch.autograd.Function):
     ) -> Tensor:
         transitions = transitions.float().contiguous()
         with _without_autocast(emissions):
-            everything = sum_all(emissions, transitions, lengths)
+            all_paths = sum_all(emissions, transitions, lengths)
             target = sum_target(emissions, transitions, labels, counts, lengths)
-        losses = (everything.score - target.score).float()
-        occupancy = everything.occupancy.sub_(target.occupancy)
+        losses = (all_paths.score - target.score).float()
+        occupancy = all_paths.occupancy.sub_(target.occupancy)
         ctx.save_for_backward(losses, occupancy, target.stays, labels, counts)
-        ctx.count_moves = everything.count_moves
+        ctx.count_moves = all_paths.count_moves
         ctx.dtype = emissions.dtype
         return losses
 
@@ -57,19 +57,19 @@ class ASGLoss(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         losses, occupancy, stays, labels, counts = ctx.saved_tensors
         weights = weights.masked_fill(losses == torch.inf, 0)
-        of_emissions = occupancy * weights[:, None, None]
-        of_transitions = None
+        grad_emissions = occupancy * weights[:, None, None]
+        grad_transitions = None
         if ctx.needs_input_grad[1]:
             with _without_autocast(weights):
                 moves = ctx.count_moves(weights).float()
             _subtract_target_moves(moves, stays, labels, counts, weights)
             # A path's first label is its class in the first frame.
-            of_transitions = torch.cat([of_emissions[:, :1].sum(0), moves])
-        return of_emissions.to(ctx.dtype), of_transitions, None, None, None, None, None
+            grad_transitions = torch.cat([grad_emissions[:, :1].sum(0), moves])
+        return grad_emissions.to(ctx.dtype), grad_transitions, None, None, None, None, None
 
 
 class PathSum(torch.autograd.Function):
-    """The first of those two sums by itself."""
+    """This function sums over all paths, without ASG's sum over the target's paths."""
 
     @staticmethod
     def forward(
@@ -84,10 +84,10 @@ class PathSum(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        of_emissions = ctx.saved_tensors[0] * weights.float()[:, None, None]
+        grad_emissions = ctx.saved_tensors[0] * weights.float()[:, None, None]
         with _without_autocast(weights):
             moves = ctx.count_moves(weights.float()).float()
-        return of_emissions, torch.cat([of_emissions[:, :1].sum(0), moves]), None, None
+        return grad_emissions, torch.cat([grad_emissions[:, :1].sum(0), moves]), None, None
 
 
 def _without_autocast(tensor: Tensor) -> torch.autocast:
@@ -101,5 +101,5 @@ def _subtract_target_moves(
     entries = torch.arange(1, labels.shape[1], device=labels.device) < counts[:, None]
     amounts = torch.cat([stays, entries.float()], 1) * -weights[:, None]
     classes = len(moves)
-    places = torch.cat([labels * (classes + 1), labels[:, 1:] * classes + labels[:, :-1]], 1)
-    add_at(moves.view(-1), places.flatten(), amounts.flatten())
+    indices = torch.cat([labels * (classes + 1), labels[:, 1:] * classes + labels[:, :-1]], 1)
+    add_at(moves.view(-1), indices.flatten(), amounts.flatten())

@@ -1,4 +1,4 @@
-"""The criteria in plain PyTorch: log-domain recursions in float64, differentiated by autograd.
+"""Compute the criteria in plain PyTorch, as float64 log-domain recursions under autograd.
 
 They run on any device and never read a value on the host.
 """
@@ -15,7 +15,10 @@ _IMPOSSIBLE = -1e100
 
 
 def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int) -> Tensor:
-    """alpha[t, s] = log_prob[t, state s] + logsumexp(alpha[t - 1, (s, s - 1, s - 2 if unlike)])."""
+    """Return CTC's losses. A path may skip from state s - 2 to s only if their labels differ.
+
+    alpha[t, s] = log_prob[t, state s] + logsumexp(alpha[t - 1, (s, s - 1, s - 2)])
+    """
     log_probs = _scores(logits, lengths).log_softmax(-1)
     states = labels.new_full((len(labels), 2 * labels.shape[1] + 1), blank)
     states[:, 1::2] = labels
@@ -35,7 +38,7 @@ def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: 
 def asg(
     emissions: Tensor, transitions: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor
 ) -> Tensor:
-    """The score of all paths minus that of the target's.
+    """Return the score of all paths minus the score of the target's paths.
 
     aligned[t, s] = x[t, label s] + logaddexp(aligned[t - 1, s] + stay,
                                               aligned[t - 1, s - 1] + enter)
@@ -49,15 +52,15 @@ def asg(
     emitted = F.pad(scores.gather(2, labels[:, None].expand(-1, scores.shape[1], -1)), (1, 0))
 
     aligned = _before_first_frame(stay)
-    for frame, of_states in enumerate(emitted.unbind(1)):
+    for frame, emission in enumerate(emitted.unbind(1)):
         arriving = torch.stack([aligned + stay, _shift(aligned, 1) + enter]).logsumexp(0)
-        aligned = torch.where(frame < lengths[:, None], of_states + arriving, aligned)
+        aligned = torch.where(frame < lengths[:, None], emission + arriving, aligned)
     total = sum_paths(emissions, transitions, lengths)
     return _finish(total - aligned.gather(1, counts[:, None])[:, 0], emissions)
 
 
 def sum_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
-    """full[t, i] = x[t, i] + logsumexp over j of (full[t - 1, j] + move[i, j])."""
+    """Sum all paths: full[t, i] = x[t, i] + logsumexp over j of (full[t - 1, j] + move[i, j])."""
     start, moves = transitions.double().clamp_min(_IMPOSSIBLE).split([1, emissions.shape[2]])
     full = start.expand(len(emissions), -1)
     for frame, scores in enumerate(_scores(emissions, lengths).unbind(1)):
@@ -67,21 +70,21 @@ def sum_paths(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor
 
 
 def sum_lattice(scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor) -> Tensor:
-    """alpha[t, s] = x[t, label s] + logsumexp over k of (alpha[t - 1, source k] + arc[k, s])."""
+    """Sum by alpha[t, s] = x[t, label s] + logsumexp_k(alpha[t - 1, source k] + arc[k, s])."""
     labels, sources, starts, ends = (to_device(part, scores.device) for part in lattice[:4])
     emitted = _scores(scores, lengths).gather(2, labels[:, None].expand(-1, scores.shape[1], -1))
     arcs = arcs.double().masked_fill(sources == NONE, _IMPOSSIBLE)
-    places = sources.long().clamp_min(0).flatten(1)
+    indices = sources.long().clamp_min(0).flatten(1)
     alpha = arcs.new_zeros(labels.shape).masked_fill(~starts, _IMPOSSIBLE)
-    for frame, of_states in enumerate(emitted.unbind(1)):
-        arriving = (alpha.gather(1, places).view_as(arcs) + arcs).logsumexp(1) if frame else alpha
-        alpha = torch.where(frame < lengths[:, None], of_states + arriving, alpha)
+    for frame, emission in enumerate(emitted.unbind(1)):
+        arriving = (alpha.gather(1, indices).view_as(arcs) + arcs).logsumexp(1) if frame else alpha
+        alpha = torch.where(frame < lengths[:, None], emission + arriving, alpha)
     total = alpha.masked_fill(~ends, _IMPOSSIBLE).logsumexp(1) + emitted[:, :0].sum((1, 2))
     return total.masked_fill((total < _IMPOSSIBLE / 2) | (lengths == 0), -torch.inf)
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
-    """best[t, i] = x[t, i] + max over j of (best[t - 1, j] + move[i, j]); low j wins a tie."""
+    """Trace best[t, i] = x[t, i] + max over j of (best[t - 1, j] + move[i, j]); low j wins ties."""
     batch, frames, _ = emissions.shape
     scores, transitions = _scores(emissions, lengths), transitions.double()
     best = transitions[0].expand(batch, -1)
@@ -102,13 +105,13 @@ def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tens
 
 
 def collapse(paths: Tensor, lengths: Tensor, dropped: int) -> tuple[Tensor, Tensor]:
-    """Keep the first frame of each run, but for the class `dropped`: padded labels and counts."""
+    """Return each run's label, padded, and their counts, leaving out the class `dropped`."""
     frames = paths.shape[1]
     keep = (paths != F.pad(paths, (1, 0), value=-1)[:, :-1]) & (paths != dropped)
     keep &= torch.arange(frames, device=paths.device) < lengths[:, None]
     # What is not kept lands in a spare last column.
-    places = torch.where(keep, keep.cumsum(1) - 1, frames)
-    labels = paths.new_zeros(len(paths), frames + 1).scatter_(1, places, paths)
+    indices = torch.where(keep, keep.cumsum(1) - 1, frames)
+    labels = paths.new_zeros(len(paths), frames + 1).scatter_(1, indices, paths)
     return labels[:, :frames], keep.sum(1)
 
 
@@ -122,8 +125,8 @@ def _before_first_frame(states: Tensor) -> Tensor:
     return F.pad(alpha[:, 1:], (1, 0))
 
 
-def _shift(alpha: Tensor, places: int) -> Tensor:
-    return F.pad(alpha, (places, 0), value=_IMPOSSIBLE)[:, :-places]
+def _shift(alpha: Tensor, steps: int) -> Tensor:
+    return F.pad(alpha, (steps, 0), value=_IMPOSSIBLE)[:, :-steps]
 
 
 def _finish(losses: Tensor, emissions: Tensor) -> Tensor:

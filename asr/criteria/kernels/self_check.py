@@ -1,4 +1,4 @@
-"""Hold a kernel to the reference, on a tiny ragged batch with a real call's types and sizes."""
+"""Compare a kernel with the reference on a tiny ragged batch of a real call's types and sizes."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -10,12 +10,12 @@ from asr.criteria.kernels import reference
 from asr.criteria.lattice import Lattice, chain
 from asr.support.native.gpu import assert_matches
 
-_LABELS = 40  # More than one warp holds.
+_LABELS = 40  # This is more than one warp holds.
 _MANY_CLASSES = 128  # Beyond these, the reference's sum over all paths gets only a few frames.
 
 
 def variant_of(name: str, scores: Tensor, width: int) -> Hashable:
-    """Block sizes are powers of two from 32 up, and CTC has a state more than it has labels."""
+    """Return what selects a compiled kernel. Blocks are powers of two from 32; CTC adds a state."""
     return (
         scores.dtype,
         scores.shape[2:],
@@ -35,8 +35,8 @@ def _results(
 ) -> list[Tensor]:
     generator, classes = torch.Generator().manual_seed(0), like.shape[2] if like.dim() > 2 else 3
     has_moves = name not in ("ctc", "sum_lattice", "collapse")
-    most = min(width, 2 if has_moves and classes > _MANY_CLASSES else _LABELS)
-    frames = 2 * most + 3
+    max_labels = min(width, 2 if has_moves and classes > _MANY_CLASSES else _LABELS)
+    frames = 2 * max_labels + 3
 
     def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
@@ -47,7 +47,7 @@ def _results(
         return list(backend.collapse(paths, lengths, 1))
 
     labels = torch.randint(max(classes - 1, 1), (3, width), generator=generator)
-    counts = [most, 1, min(most, 2)]  # The last target does not fit its one frame.
+    counts = [max_labels, 1, min(max_labels, 2)]  # The last target does not fit its one frame.
     targets = labels.to(device), torch.tensor(counts, device=device)
     inputs = [normal(3, frames, classes, dtype=like.dtype)]
     if has_moves:

@@ -1,4 +1,4 @@
-"""The models' memory-bound work, fused: numba on a CPU, Triton on a GPU, else the reference.
+"""Fuse the models' memory-bound layers: numba on a CPU, Triton on a GPU, else the reference.
 
 Each function takes [batch, frames, channels], with `lengths` as a long tensor on the same device.
 It computes in float32 whatever the type, never reads the padding, and writes zeros there.
@@ -13,14 +13,16 @@ from torch import Tensor, nn
 
 from asr.models.dropout import NO_MASK, Mask
 from asr.models.kernels import operators, reference, self_check
+from asr.models.kernels.self_check import Layer
 from asr.support.native import gpu, jit
 
 
 def activate(
     hidden: Tensor, bias: Tensor | None, lengths: Tensor, activation: str, mask: Mask = NO_MASK
 ) -> Tensor:
-    """dropout(activation(hidden + bias)), where the activation is "relu", "silu" or "none"."""
-    return _run("activate", hidden, bias, lengths, mask.seeds_for(hidden), mask.rate, activation)
+    """Return dropout(activation(hidden + bias)). The activation is "relu", "silu" or "none"."""
+    arguments = hidden, bias, lengths, mask.seeds_for(hidden), mask.rate, activation
+    return _call(operators.activate, reference.activate, *arguments)
 
 
 def instance_norm(
@@ -32,10 +34,11 @@ def instance_norm(
     relu: bool,
     mask: Mask = NO_MASK,
 ) -> Tensor:
-    """residual + dropout(hidden + bias, after a ReLU or not), normalised over its own frames."""
+    """Normalise residual + dropout(hidden + bias, after an optional ReLU) over each utterance."""
     residual = None if residual is None else residual.to(hidden.dtype)
     inputs = hidden, bias, residual, norm.weight, norm.bias, lengths
-    return _run("instance_norm", *inputs, mask.seeds_for(hidden), mask.rate, relu)[0]
+    settings = mask.seeds_for(hidden), mask.rate, relu
+    return _call(operators.instance_norm, reference.instance_norm, *inputs, *settings)[0]
 
 
 def layer_norm(
@@ -49,41 +52,43 @@ def layer_norm(
     scale: float = 1.0,
     silu: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """residual + scale * dropout(hidden + bias) in float32, and its norm in `dtype`."""
+    """Return residual + scale * dropout(hidden + bias) in float32, and its norm in `dtype`."""
     inputs = hidden, bias, residual, norm.weight, norm.bias, lengths
-    return _run("layer_norm", *inputs, mask.seeds_for(hidden), mask.rate, scale, silu, dtype)
+    settings = mask.seeds_for(hidden), mask.rate, scale, silu, dtype
+    return _call(operators.layer_norm, reference.layer_norm, *inputs, *settings)
 
 
 def gated_convolution(hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Tensor) -> Tensor:
-    """GLU(hidden + bias), convolved over time with `weight` [channels / 2, kernel frames]."""
-    return _run("gated_convolution", hidden, bias, weight, lengths)
+    """Convolve GLU(hidden + bias) over time with `weight` [channels / 2, kernel frames]."""
+    inputs = hidden, bias, weight, lengths
+    return _call(operators.gated_convolution, reference.gated_convolution, *inputs)
 
 
 def rotary(
-    hidden: Tensor, bias: Tensor, turns: Tensor, lengths: Tensor
+    hidden: Tensor, bias: Tensor, rotary_angles: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The thirds of hidden + bias as queries, keys and values, the first two turned.
+    """Split hidden + bias into queries, keys and values, and rotate the queries and keys.
 
-    `turns` is [frames, head size]: the cosines, then the sines. An angle turns a channel in a
-    head's first half together with its partner in the second.
+    `rotary_angles` is [frames, head size]: the cosines, then the sines. An angle rotates a channel
+    in a head's first half together with its partner in the second.
     """
-    return _run("rotary", hidden, bias, turns, lengths)
+    return _call(operators.rotary, reference.rotary, hidden, bias, rotary_angles, lengths)
 
 
-def _run(name: str, *arguments: Any) -> Any:
-    return getattr(operators if _is_fused(name, arguments) else reference, name)(*arguments)
+def _call(fused: Layer, plain: Layer, *arguments: Any) -> Any:
+    return (fused if _is_fused(fused, plain, arguments) else plain)(*arguments)
 
 
-def _is_fused(name: str, arguments: tuple[Any, ...]) -> bool:
+def _is_fused(fused: Layer, plain: Layer, arguments: tuple[Any, ...]) -> bool:
     hidden = arguments[0]
-    # An exported graph must hold standard operations, and float64 is wanted throughout.
-    if torch.jit.is_tracing() or torch.compiler.is_exporting() or hidden.dtype == torch.float64:
+    # An exported graph must hold standard operations, and only the reference computes in float64.
+    if torch.compiler.is_exporting() or hidden.dtype == torch.float64:
         return False
     if not gpu.takes_triton(hidden):
         return hidden.is_cpu and jit.can_launch()
-    return gpu.is_sound(
-        name,
+    return gpu.passes_self_check(
+        plain.__name__,
         hidden,
-        variant=lambda: self_check.variant_of(name, arguments),
-        check=functools.partial(self_check.check, name, arguments),
+        variant=lambda: self_check.variant_of(plain, arguments),
+        check=functools.partial(self_check.check, fused, plain, arguments),
     )

@@ -1,70 +1,57 @@
-"""The fused layers as operators, with their gradients.
+"""Register the fused layers and their gradients as operators.
 
-Each function here makes its operator's empty outputs, and the function of the same name in `cpu` or
-`cuda` fills them. A backward operator gives the gradients of all parameters in one tensor, `sums`.
+Each function here allocates its operator's outputs, and the kernel that its decorator names fills
+them. A backward operator returns the gradients of all parameters in one tensor, `sums`.
 """
 
-import functools
-from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from asr.support.native import gpu
-from asr.support.native.operators import Operator
+from asr.support.native.operators import operator
 
 Gradients = tuple[Tensor | None, ...]
 
-_FILES = {
-    "activate": "activation",
-    "instance_norm": "utterance_norm",
-    "layer_norm": "frame_norm",
-    "gated_convolution": "convolution",
-    "rotary": "positions",
-}
-_import = functools.cache(import_module)
 
-
-def _operator(allocate: Callable[..., Any]) -> Operator:
-    file = _FILES[allocate.__name__.removesuffix("_backward")]
-
-    def fill(*arguments: Any) -> None:
-        backend = "cuda" if gpu.takes_triton(arguments[0]) else "cpu"
-        getattr(_import(f"asr.models.kernels.{backend}.{file}"), allocate.__name__)(*arguments)
-
-    return Operator(fill, allocate)
+def _backend(args: tuple[Any, ...]):  # type: ignore[no-untyped-def]  # noqa: ANN202
+    """Import the kernels on first use. With no annotation, an editor infers the two packages."""
+    if gpu.takes_triton(args[0]):
+        from asr.models.kernels import cuda as backend
+    else:
+        from asr.models.kernels import cpu as backend  # type: ignore[no-redef]
+    return backend
 
 
 def _like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=dtype)
 
 
-def _floats(beside: Tensor, *shape: int) -> Tensor:
-    return beside.new_empty(shape, dtype=torch.float32)
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
 
 
-def _keep(ctx: Any, *values: Any) -> None:
-    """Keep tensors, which may be None, and after them the settings."""
+def _save(ctx: Any, *values: Any) -> None:
+    """Save the leading tensors, which may be None, and the settings after them, for backward."""
     tensors = [value for value in values if value is None or isinstance(value, Tensor)]
     ctx.save_for_backward(*tensors)
     ctx.settings = values[len(tensors) :]
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _keep(ctx, *inputs)
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _save(ctx, *inputs)
 
 
-def _needed(ctx: Any, *gradients: Tensor) -> Gradients:
-    """The gradients of the first inputs, with None for all that need none."""
+def _if_needed(ctx: Any, *gradients: Tensor) -> Gradients:
+    """Return a gradient for each input, given those of the first, with None where unneeded."""
     padded = [*gradients, *[None] * len(ctx.needs_input_grad)]
     return tuple(
         gradient if needed else None for gradient, needed in zip(padded, ctx.needs_input_grad)
     )
 
 
-@_operator
+@operator(lambda *args: _backend(args).activation.activate(*args))
 def activate(
     hidden: Tensor,
     bias: Tensor | None,
@@ -76,7 +63,7 @@ def activate(
     return _like(hidden)
 
 
-@_operator
+@operator(lambda *args: _backend(args).activation.activate_backward(*args))
 def activate_backward(
     gradient: Tensor,
     hidden: Tensor,
@@ -90,13 +77,13 @@ def activate_backward(
 
 
 def _activate_gradients(ctx: Any, gradient: Tensor) -> Gradients:
-    return _needed(ctx, *activate_backward(gradient, *ctx.saved_tensors, *ctx.settings))
+    return _if_needed(ctx, *activate_backward(gradient, *ctx.saved_tensors, *ctx.settings))
 
 
-activate.register_autograd(_activate_gradients, setup_context=_keep_inputs)
+activate.register_autograd(_activate_gradients, setup_context=_save_inputs)
 
 
-@_operator
+@operator(lambda *args: _backend(args).utterance_norm.instance_norm(*args))
 def instance_norm(
     hidden: Tensor,
     bias: Tensor | None,
@@ -108,11 +95,11 @@ def instance_norm(
     dropout: float,
     relu: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and each channel's mean and reciprocal deviation as [batch, 2, channels]."""
+    """Allocate the output, and [batch, 2, channels] for the means and reciprocal deviations."""
     return _like(hidden), _floats(hidden, hidden.shape[0], 2, hidden.shape[2])
 
 
-@_operator
+@operator(lambda *args: _backend(args).utterance_norm.instance_norm_backward(*args))
 def instance_norm_backward(
     gradient: Tensor,
     moments: Tensor,
@@ -125,28 +112,28 @@ def instance_norm_backward(
     dropout: float,
     relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_residual = hidden.new_empty(0) if residual is None else _like(residual)
-    return _like(hidden), of_residual, _floats(hidden, 3, hidden.shape[2])
+    grad_residual = hidden.new_empty(0) if residual is None else _like(residual)
+    return _like(hidden), grad_residual, _floats(hidden, 3, hidden.shape[2])
 
 
-def _keep_for_instance_norm(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save_instance_norm(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    _keep(ctx, output[1], *inputs[:4], *inputs[5:])
+    _save(ctx, output[1], *inputs[:4], *inputs[5:])
 
 
-def _instance_norm_gradients(ctx: Any, gradient: Tensor, _of_moments: None) -> Gradients:
-    of_hidden, of_residual, sums = instance_norm_backward(
+def _instance_norm_gradients(ctx: Any, gradient: Tensor, _grad_moments: None) -> Gradients:
+    grad_hidden, grad_residual, sums = instance_norm_backward(
         gradient, *ctx.saved_tensors, *ctx.settings
     )
-    of_bias, *of_norm = sums.unbind()
-    return _needed(ctx, of_hidden, of_bias, of_residual, *of_norm)
+    grad_bias, *grad_norm = sums.unbind()
+    return _if_needed(ctx, grad_hidden, grad_bias, grad_residual, *grad_norm)
 
 
-instance_norm.register_autograd(_instance_norm_gradients, setup_context=_keep_for_instance_norm)
+instance_norm.register_autograd(_instance_norm_gradients, setup_context=_save_instance_norm)
 
 
-@_operator
+@operator(lambda *args: _backend(args).frame_norm.layer_norm(*args))
 def layer_norm(
     hidden: Tensor,
     bias: Tensor | None,
@@ -163,10 +150,10 @@ def layer_norm(
     return _like(hidden, torch.float32), _like(hidden, dtype)
 
 
-@_operator
+@operator(lambda *args: _backend(args).frame_norm.layer_norm_backward(*args))
 def layer_norm_backward(
-    of_normed: Tensor,
-    of_total: Tensor | None,
+    grad_normed: Tensor,
+    grad_total: Tensor | None,
     total: Tensor,
     norm_weight: Tensor,
     norm_bias: Tensor,
@@ -178,74 +165,75 @@ def layer_norm_backward(
     hidden_dtype: torch.dtype,
     has_residual: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_residual = _like(total) if has_residual else total.new_empty(0)
-    return _like(total, hidden_dtype), of_residual, _floats(total, 3, total.shape[2])
+    grad_residual = _like(total) if has_residual else total.new_empty(0)
+    return _like(total, hidden_dtype), grad_residual, _floats(total, 3, total.shape[2])
 
 
-def _keep_for_layer_norm(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save_layer_norm(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     hidden, _, residual, *rest, _ = inputs
     ctx.set_materialize_grads(False)
-    _keep(ctx, output[0], *rest, hidden.dtype, residual is not None)
+    _save(ctx, output[0], *rest, hidden.dtype, residual is not None)
 
 
-def _layer_norm_gradients(ctx: Any, of_total: Tensor | None, of_normed: Tensor | None) -> Gradients:
+def _layer_norm_gradients(ctx: Any, *gradients: Tensor | None) -> Gradients:
+    grad_total, grad_normed = gradients
     total, *saved = ctx.saved_tensors
-    of_normed = torch.zeros_like(total) if of_normed is None else of_normed
-    of_hidden, of_residual, sums = layer_norm_backward(
-        of_normed, of_total, total, *saved, *ctx.settings
+    grad_normed = torch.zeros_like(total) if grad_normed is None else grad_normed
+    grad_hidden, grad_residual, sums = layer_norm_backward(
+        grad_normed, grad_total, total, *saved, *ctx.settings
     )
-    of_bias, *of_norm = sums.unbind()
-    return _needed(ctx, of_hidden, of_bias, of_residual, *of_norm)
+    grad_bias, *grad_norm = sums.unbind()
+    return _if_needed(ctx, grad_hidden, grad_bias, grad_residual, *grad_norm)
 
 
-layer_norm.register_autograd(_layer_norm_gradients, setup_context=_keep_for_layer_norm)
+layer_norm.register_autograd(_layer_norm_gradients, setup_context=_save_layer_norm)
 
 
-@_operator
+@operator(lambda *args: _backend(args).convolution.gated_convolution(*args))
 def gated_convolution(hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Tensor) -> Tensor:
     return hidden.new_empty(*hidden.shape[:2], weight.shape[0])
 
 
-@_operator
+@operator(lambda *args: _backend(args).convolution.gated_convolution_backward(*args))
 def gated_convolution_backward(
     gradient: Tensor, hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`sums` is flat: the bias's gradient, then the weight's."""
+    """Allocate the gradients. `sums` is flat: the bias's gradient, then the weight's."""
     return _like(hidden), _floats(hidden, bias.numel() + weight.numel())
 
 
 def _gated_convolution_gradients(ctx: Any, gradient: Tensor) -> Gradients:
     hidden, bias, weight, lengths = ctx.saved_tensors
-    of_hidden, sums = gated_convolution_backward(gradient, hidden, bias, weight, lengths)
-    of_bias, of_weight = sums.split([bias.numel(), weight.numel()])
-    return _needed(ctx, of_hidden, of_bias, of_weight.view(weight.shape))
+    grad_hidden, sums = gated_convolution_backward(gradient, hidden, bias, weight, lengths)
+    grad_bias, grad_weight = sums.split([bias.numel(), weight.numel()])
+    return _if_needed(ctx, grad_hidden, grad_bias, grad_weight.view(weight.shape))
 
 
-gated_convolution.register_autograd(_gated_convolution_gradients, setup_context=_keep_inputs)
+gated_convolution.register_autograd(_gated_convolution_gradients, setup_context=_save_inputs)
 
 
-@_operator
+@operator(lambda *args: _backend(args).positions.rotary(*args))
 def rotary(
-    hidden: Tensor, bias: Tensor, turns: Tensor, lengths: Tensor
+    hidden: Tensor, bias: Tensor, angles: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = (*hidden.shape[:2], hidden.shape[2] // 3)
     return hidden.new_empty(shape), hidden.new_empty(shape), hidden.new_empty(shape)
 
 
-@_operator
+@operator(lambda *args: _backend(args).positions.rotary_backward(*args))
 def rotary_backward(
-    of_query: Tensor, of_key: Tensor, of_value: Tensor, turns: Tensor, lengths: Tensor
+    grad_query: Tensor, grad_key: Tensor, grad_value: Tensor, angles: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    batch, frames, width = of_query.shape
-    return of_query.new_empty(batch, frames, 3 * width), _floats(of_query, 3 * width)
+    batch, frames, width = grad_query.shape
+    return grad_query.new_empty(batch, frames, 3 * width), _floats(grad_query, 3 * width)
 
 
-def _keep_for_rotary(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _keep(ctx, *inputs[2:])
+def _save_rotary(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _save(ctx, *inputs[2:])
 
 
 def _rotary_gradients(ctx: Any, *gradients: Tensor) -> Gradients:
-    return _needed(ctx, *rotary_backward(*gradients, *ctx.saved_tensors))
+    return _if_needed(ctx, *rotary_backward(*gradients, *ctx.saved_tensors))
 
 
-rotary.register_autograd(_rotary_gradients, setup_context=_keep_for_rotary)
+rotary.register_autograd(_rotary_gradients, setup_context=_save_rotary)

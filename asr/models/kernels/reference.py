@@ -1,4 +1,4 @@
-"""The fused layers in plain PyTorch, on any device, differentiated by autograd."""
+"""Compute the fused layers in plain PyTorch, on any device, differentiated by autograd."""
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,7 @@ def activate(
     dropout: float,
     activation: str,
 ) -> Tensor:
-    activated = _ACTIVATIONS[activation](_read(hidden, bias, lengths))
+    activated = _ACTIVATIONS[activation](_masked_input(hidden, bias, lengths))
     return _drop(activated, seeds, dropout).to(hidden.dtype)
 
 
@@ -36,10 +36,10 @@ def instance_norm(
     dropout: float,
     relu: bool,
 ) -> tuple[Tensor]:
-    total = _read(hidden, bias, lengths)
+    total = _masked_input(hidden, bias, lengths)
     total = _drop(total.relu() if relu else total, seeds, dropout)
     if residual is not None:
-        total = total + _read(residual, None, lengths)
+        total = total + _masked_input(residual, None, lengths)
     counts = lengths.clamp_min(1)[:, None, None]
     centred = zero_padding(total - total.sum(1, keepdim=True) / counts, lengths, 1)
     variance = centred.square().sum(1, keepdim=True) / counts
@@ -60,9 +60,9 @@ def layer_norm(
     silu: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    total = scale * _drop(_read(hidden, bias, lengths), seeds, dropout)
+    total = scale * _drop(_masked_input(hidden, bias, lengths), seeds, dropout)
     if residual is not None:
-        total = total + _read(residual, None, lengths)
+        total = total + _masked_input(residual, None, lengths)
     total = zero_padding(total, lengths, 1)
     affine = norm_weight.to(total.dtype), norm_bias.to(total.dtype)
     normed = F.layer_norm(total, norm_weight.shape, *affine, EPSILON)
@@ -70,28 +70,28 @@ def layer_norm(
 
 
 def gated_convolution(hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Tensor) -> Tensor:
-    gated = F.glu(_read(hidden, bias, lengths)).transpose(1, 2)
+    gated = F.glu(_masked_input(hidden, bias, lengths)).transpose(1, 2)
     channels, kernel = map(int, weight.shape)
     mixed = F.conv1d(gated, weight[:, None].to(gated.dtype), padding=kernel // 2, groups=channels)
     return zero_padding(mixed.transpose(1, 2), lengths, 1).to(hidden.dtype)
 
 
 def rotary(
-    hidden: Tensor, bias: Tensor, turns: Tensor, lengths: Tensor
+    hidden: Tensor, bias: Tensor, angles: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value = _read(hidden, bias, lengths).chunk(3, -1)
-    cos, sin = turns[:, None].chunk(2, -1)
+    query, key, value = _masked_input(hidden, bias, lengths).chunk(3, -1)
+    cos, sin = angles[:, None].chunk(2, -1)
 
-    def turn(vectors: Tensor) -> Tensor:
-        heads = vectors.reshape(vectors.shape[0], vectors.shape[1], -1, turns.shape[1])
+    def rotate(vectors: Tensor) -> Tensor:
+        heads = vectors.reshape(vectors.shape[0], vectors.shape[1], -1, angles.shape[1])
         first, second = heads.chunk(2, -1)
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-        return turned.flatten(2).to(hidden.dtype)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return rotated.flatten(2).to(hidden.dtype)
 
-    return turn(query), turn(key), value.to(hidden.dtype)
+    return rotate(query), rotate(key), value.to(hidden.dtype)
 
 
-def _read(hidden: Tensor, bias: Tensor | None, lengths: Tensor) -> Tensor:
+def _masked_input(hidden: Tensor, bias: Tensor | None, lengths: Tensor) -> Tensor:
     wide = hidden if hidden.dtype == torch.float64 else hidden.float()
     return zero_padding(wide if bias is None else wide + bias, lengths, time_axis=1)
 
@@ -100,8 +100,8 @@ def _drop(hidden: Tensor, seeds: Tensor | None, dropout: float) -> Tensor:
     if seeds is None:
         return hidden
     threshold, gain = threshold_and_gain(dropout)
-    places = torch.arange(hidden[0].numel(), device=hidden.device).view(hidden.shape[1:])
-    bits = _hash(places * WEYL_STEP + _hash(seeds)[:, None, None])
+    indices = torch.arange(hidden[0].numel(), device=hidden.device).view(hidden.shape[1:])
+    bits = _hash(indices * WEYL_STEP + _hash(seeds)[:, None, None])
     return (hidden * gain).masked_fill(bits >> 8 < threshold, 0)
 
 

@@ -1,4 +1,4 @@
-"""Hold a fused layer to its reference, on a tiny ragged batch with the types of a real call."""
+"""Compare a fused layer with its reference, on a tiny ragged batch with a real call's types."""
 
 import functools
 import inspect
@@ -12,34 +12,36 @@ from torch import Tensor
 from asr.models.kernels import operators, reference
 from asr.support.native.gpu import assert_matches
 
-# More frames than one tile of any kernel, a few, and one.
+Layer = Callable[..., Any]
+
+# The first utterance has more frames than one tile of any kernel.
 _LENGTHS = (135, 19, 1)
-_FREE = ("lengths", "seeds", "dropout", "scale")  # No kernel is compiled for their values.
+_UNSPECIALISED = ("lengths", "seeds", "dropout", "scale")  # Their values compile no new kernel.
 
 
-def variant_of(name: str, values: tuple[Any, ...]) -> Hashable:
+def variant_of(plain: Layer, values: tuple[Any, ...]) -> Hashable:
     return tuple(
         (value.dtype, value.shape[-1]) if isinstance(value, Tensor) else value
-        for key, value in zip(_keys(name), values)
-        if key not in _FREE
+        for key, value in zip(_parameter_names(plain), values)
+        if key not in _UNSPECIALISED
     )
 
 
-def check(name: str, values: tuple[Any, ...], backward: bool = True) -> None:
+def check(fused: Layer, plain: Layer, values: tuple[Any, ...], backward: bool = True) -> None:
     """Raise AssertionError if an output or a gradient differs from the reference's."""
-    arguments = dict(zip(_keys(name), values))
+    arguments = dict(zip(_parameter_names(plain), values))
     example, device = _example(arguments), arguments["hidden"].device
     dtypes = [value.dtype for value in example.values() if isinstance(value, Tensor)]
     assert_matches(
-        _results(name, getattr(operators, name), example, device, backward),
-        _results(name, getattr(reference, name), example, torch.device("cpu"), backward),
+        _results(fused, example, device, backward),
+        _results(plain, example, torch.device("cpu"), backward),
         min(*dtypes, arguments.get("dtype", torch.float32), key=lambda dtype: dtype.itemsize),
     )
 
 
 @functools.cache
-def _keys(name: str) -> list[str]:
-    return list(inspect.signature(getattr(reference, name)).parameters)
+def _parameter_names(layer: Layer) -> list[str]:
+    return list(inspect.signature(layer).parameters)
 
 
 def _example(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -54,18 +56,14 @@ def _example(arguments: dict[str, Any]) -> dict[str, Any]:
             rows[torch.arange(max(_LENGTHS)) >= lengths[:, None]] = math.nan
             value = rows.to(value.dtype)
         elif isinstance(value, Tensor):
-            shape = (max(_LENGTHS), value.shape[1]) if name == "turns" else value.shape
+            shape = (max(_LENGTHS), value.shape[1]) if name == "angles" else value.shape
             value = torch.randn(shape, generator=generator).to(value.dtype)
         example[name] = value
     return example
 
 
 def _results(
-    name: str,
-    function: Callable[..., Any],
-    example: dict[str, Any],
-    device: torch.device,
-    backward: bool,
+    layer: Layer, example: dict[str, Any], device: torch.device, backward: bool
 ) -> list[Tensor]:
     arguments = {
         key: value.to(device, copy=True) if isinstance(value, Tensor) else value
@@ -74,15 +72,16 @@ def _results(
     inputs = [
         value.requires_grad_()
         for key, value in arguments.items()
-        if isinstance(value, Tensor) and value.is_floating_point() and key != "turns"
+        if isinstance(value, Tensor) and value.is_floating_point() and key != "angles"
     ]
-    outputs = function(*arguments.values())
+    outputs = layer(*arguments.values())
     outputs = [outputs] if isinstance(outputs, Tensor) else [o for o in outputs if o.requires_grad]
     if not backward:
         return [output.detach() for output in outputs]
     generator = torch.Generator().manual_seed(1)
     weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
     results = [*outputs, *torch.autograd.grad(outputs, inputs, weights, retain_graph=True)]
-    if name == "layer_norm":  # Its backward kernel has a variant for a sum that nothing reads.
+    if layer in (operators.layer_norm, reference.layer_norm):
+        # The backward kernel has a variant for a total that nothing reads.
         results += torch.autograd.grad(outputs[1], inputs, weights[1])
     return [result.detach() for result in results]

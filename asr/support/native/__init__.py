@@ -1,1 +1,1 @@
-"""What the numba and Triton kernels of the criteria and the models have in common."""
+"""These modules hold what the criteria's and the models' numba and Triton kernels share."""

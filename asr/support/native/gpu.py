@@ -1,4 +1,4 @@
-"""Decide whether a Triton kernel or its reference runs, and remember each fall back."""
+"""Decide whether a Triton kernel or its reference runs, and record each fallback."""
 
 import contextlib
 import functools
@@ -13,39 +13,39 @@ from torch._subclasses import FakeTensor
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-fallbacks: dict[str, str] = {}  # Each kernel that gave way to its reference here, and why.
+fallbacks: dict[str, str] = {}  # Why each kernel fell back to its reference in this process.
 _verdicts: dict[Hashable, bool] = {}
 
 
 def takes_triton(tensor: Tensor) -> bool:
-    """Tensors without data take a GPU's path, so that a trace shows what a GPU would run."""
+    """Return True on a GPU, and for a meta tensor, so that a trace shows what a GPU would run."""
     return tensor.is_cuda or tensor.is_meta
 
 
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device. Under its interpreter, tensors are on the host."""
+    """Make the tensor's GPU current, as Triton launches there. Its interpreter needs no GPU."""
     is_elsewhere = tensor.is_cuda and tensor.get_device() != torch.cuda.current_device()
     return torch.cuda.device(tensor.device) if is_elsewhere else contextlib.nullcontext()
 
 
 def tiles(size: int, tile: int) -> int:
-    """`triton.cdiv`, which on the host takes microseconds of each launch."""
+    """Divide, rounding up. `triton.cdiv` would add microseconds to each launch."""
     return -(-size // tile)
 
 
 def power_of_two(size: int) -> int:
-    """Likewise `triton.next_power_of_2`."""
+    """Round up to a power of two, faster than `triton.next_power_of_2` does on the host."""
     return 1 << (size - 1).bit_length()
 
 
-def is_sound(
+def passes_self_check(
     name: str, tensor: Tensor, variant: Callable[[], Hashable], check: Callable[[bool], None]
 ) -> bool:
-    """Whether this kernel passes `check`, which runs once for each device and variant.
+    """Return whether the kernel passes `check`, which runs once for each device and variant.
 
-    Triton compiles a kernel anew for other types and block sizes, and one of them may be wrong
-    where the others are right. `variant` gives all that decides which is launched. `check` is
-    told whether to check gradients too, which inference should not wait to compile.
+    Triton recompiles a kernel for other types and block sizes, and one variant may be wrong where
+    the others are right. `variant` returns everything that selects the variant. `check`'s argument
+    says whether to check gradients too, which inference should not wait to compile.
     """
     if torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, FakeTensor):
         return HAS_TRITON and name not in fallbacks
@@ -70,12 +70,12 @@ def fall_back(name: str, reason: str) -> None:
 
 
 def assert_matches(results: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> None:
-    """Each result's error is held to the rounding of `dtype`, relative to its largest value."""
+    """Assert that each result is within `dtype`'s rounding, relative to its largest value."""
     tolerance = 1e-3 if dtype.itemsize > 2 else 3e-2
-    for result, wanted in zip(results, expected, strict=True):
-        largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
-        allowed = tolerance * largest + 1e-5 if wanted.is_floating_point() else 0
-        torch.testing.assert_close(result.cpu(), wanted, rtol=0, atol=allowed)
+    for result, reference in zip(results, expected, strict=True):
+        largest = float(reference.nan_to_num(0, 0, 0).abs().max())
+        allowed = tolerance * largest + 1e-5 if reference.is_floating_point() else 0
+        torch.testing.assert_close(result.cpu(), reference, rtol=0, atol=allowed)
 
 
 def _check_on(tensor: Tensor, check: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""Decorators that compile with numba, and keep its threads in step with PyTorch's."""
+"""Compile functions with numba, and keep its thread count equal to PyTorch's."""
 
 import contextlib
 import functools
@@ -15,16 +15,16 @@ Compiled = Callable[..., Any]
 # So does reordering: a kernel from the cache would sum in another order than one just compiled.
 _IN_ORDER = {"contract"}
 
-# A helper of kernels. It cannot allocate, so its array views cost no reference.
+# Compiles a kernel's helper. It cannot allocate, so its array views need no reference counting.
 inner = numba.njit(fastmath=_IN_ORDER, error_model="numpy", _nrt=False)
-# A function of numbers. It is compiled into each loop that calls it, so that the loop vectorises.
+# Compiles a function of numbers into each loop that calls it, so that the loop vectorises.
 scalar = numba.njit(fastmath=_IN_ORDER, error_model="numpy", forceinline=True)
-# A helper that takes many arrays, which would cost more to pass than its work does.
+# Inlines a helper that takes many arrays, which would cost more to pass than its work does.
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
 
 
 def serial(function: Compiled) -> Compiled:
-    """Compile a function of arrays that runs on its caller's thread, and lets other threads run."""
+    """Compile a function of arrays that runs on its caller's thread and releases the GIL."""
     return _cached(function, _nrt=False)
 
 
@@ -56,29 +56,32 @@ def _cached(function: Compiled, **options: Any) -> Compiled:
 
 
 _numba_threads = 0
-_lost_its_threads = False
+_forked_after_launch = False
 
 
 def can_launch() -> bool:
-    """numba ends a forked process at its first kernel, if its parent had run one."""
-    return not _lost_its_threads
+    """Return False in a child forked after a kernel ran, which numba would kill at a launch."""
+    return not _forked_after_launch
 
 
-def _note_fork() -> None:
-    global _lost_its_threads
-    _lost_its_threads = _numba_threads > 0
+def _after_fork() -> None:
+    global _forked_after_launch
+    _forked_after_launch = _numba_threads > 0
     torch.set_num_threads(1)  # PyTorch would wait for ever for its parent's OpenMP threads.
 
 
-os.register_at_fork(after_in_child=_note_fork)
+@functools.cache
+def guard_forks() -> None:
+    """Let processes forked from now on run PyTorch on one thread. The first launch calls this."""
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextlib.contextmanager
 def keeping_threads() -> Iterator[None]:
-    """Put the thread counts of PyTorch and numba back afterwards."""
+    """Restore the thread counts of PyTorch and numba on exit."""
     global _numba_threads
     torch_threads, numba_threads = torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS
-    with contextlib.suppress(ValueError):  # It has no pool yet, and asking would start one.
+    with contextlib.suppress(ValueError):  # numba has no pool yet, and asking would start one.
         numba.threading_layer()
         numba_threads = numba.get_num_threads()
     try:
@@ -92,9 +95,10 @@ def keeping_threads() -> Iterator[None]:
 
 def _match_threads() -> None:
     global _numba_threads
-    wanted = torch.get_num_threads()
-    if wanted != _numba_threads:
-        numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
+    torch_threads = torch.get_num_threads()
+    if torch_threads != _numba_threads:
+        guard_forks()
+        numba.set_num_threads(min(torch_threads, numba.config.NUMBA_NUM_THREADS))
         # Starting numba's pool resets the OpenMP thread count that PyTorch shares with it.
-        torch.set_num_threads(wanted)
-        _numba_threads = wanted
+        torch.set_num_threads(torch_threads)
+        _numba_threads = torch_threads

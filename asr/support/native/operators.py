@@ -1,4 +1,4 @@
-"""Kernels as `torch.library` operators, which compilers and tracers see as single steps."""
+"""Wrap kernels as `torch.library` operators, which compilers and tracers see as single steps."""
 
 import functools
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from asr.support.native.gpu import on_device_of
 
 
 class Operator:
-    """`torch.ops.asr.NAME`, from a function that returns empty outputs for its inputs.
+    """An operator registers `torch.ops.asr.NAME`, where NAME is the name of `allocate`.
 
-    That function is the operator's fake implementation. The real one calls it too, and then `fill`
-    with the inputs, made contiguous, and those outputs. Where nothing traces or compiles, a call
-    goes straight to that, since the way through the dispatcher takes longer than a small kernel.
+    `allocate` returns empty outputs for the inputs, and is the fake implementation. The real one
+    calls it too, and then `fill` with the inputs, made contiguous, and those outputs. Outside
+    tracing and compiling, a call skips the dispatcher, which takes longer than a small kernel.
     """
 
     def __init__(self, fill: Callable[..., None], allocate: Callable[..., Any]) -> None:

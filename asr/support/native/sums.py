@@ -1,4 +1,4 @@
-"""Sums over a contiguous float32 row, in vector lanes and always in the same order."""
+"""Sum a contiguous float32 row in vector lanes, always in the same order."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _LANES = 16
 
 @intrinsic
 def _sum_of_lanes(_context: Any, rows: Any, zero: Any) -> Any:
-    """The sum of the rows' product as far as whole vectors reach, in the type of `zero`."""
+    """Sum the rows' product as far as whole vectors reach, in the type of `zero`."""
     if any(row.layout != "C" or row.dtype != types.float32 for row in rows):
         return None
 
@@ -29,10 +29,10 @@ def _sum_of_lanes(_context: Any, rows: Any, zero: Any) -> Any:
         count = builder.udiv(arrays[0].nitems, arrays[0].nitems.type(_LANES))
         with cgutils.for_range(builder, count) as loop:
             offset = builder.mul(loop.index, count.type(4 * _LANES))
-            places = (
+            addresses = (
                 cgutils.pointer_add(builder, a.data, offset, narrow.as_pointer()) for a in arrays
             )
-            term, *factors = (builder.load(place, align=4) for place in places)
+            term, *factors = (builder.load(address, align=4) for address in addresses)
             for factor in factors:
                 term = builder.fmul(term, factor)
             builder.store(builder.fadd(builder.load(sums), builder.fpext(term, lanes)), sums)
@@ -47,7 +47,7 @@ def _sum_of_lanes(_context: Any, rows: Any, zero: Any) -> Any:
 
 @inner
 def row_sum(row: ndarray, zero: Any) -> Any:
-    """In the type of `zero`."""
+    """Sum the row in the type of `zero`."""
     total = _sum_of_lanes((row,), zero)
     for i in range(len(row) - len(row) % _LANES, len(row)):
         total += row[i]

@@ -1,4 +1,4 @@
-"""Arithmetic that compiles to vector instructions, where libm's would be a call per element."""
+"""This arithmetic compiles to vector instructions, where libm would cost a call per element."""
 
 from typing import Any
 
@@ -18,13 +18,13 @@ TILE_COLUMNS = 16
 
 @scalar
 def from_bfloat16(word: np.uint16) -> np.float32:
-    """The float32 whose upper half is this word."""
+    """Return the float32 whose upper half is `word`."""
     return u32(u32(word) << u32(16)).view(f32)
 
 
 @scalar
 def to_bfloat16(value: np.float32) -> np.uint16:
-    """A float32's upper half, rounded to the nearest and on a tie to the even."""
+    """Return a float32's upper half, rounded to nearest, with ties to even."""
     bits = f32(value).view(u32)
     is_odd = u32(bits >> u32(16)) & u32(1)
     rounded = u32(bits + u32(is_odd + u32(0x7FFF))) >> u32(16)
@@ -33,7 +33,7 @@ def to_bfloat16(value: np.float32) -> np.uint16:
 
 @intrinsic
 def maximum(_context: Any, a: Any, b: Any) -> Any:
-    """The larger float32, in a form that LLVM vectorises as a reduction. It may drop a NaN."""
+    """Return the larger float32, in a form that LLVM vectorises as a reduction. It may drop NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         flags = ["nnan", "nsz"]
@@ -45,7 +45,7 @@ def maximum(_context: Any, a: Any, b: Any) -> Any:
 
 @scalar
 def exp(x: np.float32) -> np.float32:
-    """e**x to float32 rounding, for x <= 0. It is 0 below -50, so products stay normal numbers."""
+    """Return e**x to float32 rounding, for x <= 0. It is 0 below -50, so products stay normal."""
     # Adding 1.5 * 2**23 rounds to a whole number and leaves it, plus the bias, in the low bits.
     rounder = f32(1.5 * 2**23 + 127)
     rounded = x * f32(1.4426950408889634) + rounder
@@ -61,7 +61,7 @@ def exp(x: np.float32) -> np.float32:
 
 @scalar
 def log_add(a: float, b: float) -> tuple[float, np.float32]:
-    """log(e**a + e**b), and b's share of that sum.
+    """Return log(e**a + e**b), and b's share of that sum.
 
     The scores are float64, because they grow with the utterance. The correction to the larger is
     below ln 2, so float32 holds it to 1e-7 at any length, with twice as many vector lanes.
@@ -85,7 +85,7 @@ def flush(probability: np.float32) -> np.float32:
 
 @intrinsic
 def multiply_tile(_context: Any, left: Any, panel: Any, out: Any, column: Any) -> Any:
-    """out[:, column : column + 16] = left[:, :depth] @ panel, with the sums in registers.
+    """Set out[:, column : column + 16] = left[:, :depth] @ panel, with the sums in registers.
 
     `left` and `out` are float32 matrices of four contiguous rows, and `panel` is [depth, 16].
     LLVM's loop vectoriser does not keep such a block of sums in registers by itself.

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from asr.models import kernels
 from asr.models.dropout import NO_MASK, Mask, draw_masks, keyed_dropout
-from asr.models.kernels import operators, self_check
+from asr.models.kernels import self_check
 from asr.models.layers import cast_together
 from tests.helpers import BACKENDS
 
@@ -231,22 +231,18 @@ def test_bfloat16_is_rounded_as_pytorch_rounds_it():
 
 @pytest.mark.parametrize("name", layers(4))
 def test_the_operators_agree_with_their_schemas_and_fake_implementations(name, monkeypatch):
-    calls, run = [], kernels._run
-    monkeypatch.setattr(
-        kernels, "_run", lambda name, *values: calls.append((name, values)) or run(name, *values)
-    )
+    calls, call = [], kernels._call
+    monkeypatch.setattr(kernels, "_call", lambda *values: calls.append(values) or call(*values))
     kinds, fused, _ = layers(8)[name]
     inputs = [
         tensor.nan_to_num().requires_grad_() for tensor in random_inputs(kinds, torch.bfloat16)
     ]
     fused(torch.tensor(LENGTHS), Mask(0.3, torch.arange(4)), *inputs)
-    ((operator, arguments),) = calls
+    ((operator, plain, *arguments),) = calls
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    found = torch.library.opcheck(
-        getattr(operators, operator).registered, arguments, test_utils=checks
-    )
-    assert set(found.values()) == {"SUCCESS"}
-    self_check.check(operator, arguments)
+    results = torch.library.opcheck(operator.registered, tuple(arguments), test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
+    self_check.check(operator, plain, arguments)
 
 
 def test_weights_that_are_cast_together_get_their_own_gradients():

@@ -1,4 +1,4 @@
-"""The criteria as threaded, vectorised numba kernels."""
+"""Compute the criteria with threaded, vectorised numba kernels."""
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ def sum_lattice(scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: T
 
 
 def _exact_sum(transitions: Tensor) -> asg_parts.SumAll | None:
-    """The fastest sum over all paths that is exact for these transitions."""
+    """Return the fastest sum over all paths that is exact for these transitions, or None."""
     moves = transitions.detach().numpy()[1:]
     spread = float(moves.max()) - float(moves.min())
     if spread <= asg_all.MAX_SPREAD:

@@ -1,6 +1,6 @@
-"""ASG's sum over all paths in float32, four utterances to a thread.
+"""Compute ASG's sum over all paths in float32, with four utterances per thread.
 
-The recursion is that of `asg_parts.sum_all_by_products`. Four utterances share each pass over the
+The recursion is that of `asg_products.sum_all`. Four utterances share each pass over the
 transitions, which for 1,000 classes do not fit the core's cache.
 """
 
@@ -28,24 +28,15 @@ def sum_all(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> AllPaths
     top = transitions[1:].max()
     weight = (transitions[1:] - top).exp_()
     forward_panels, backward_panels = _panels(weight.T), _panels(weight)
-    # Utterances of like length go together. Frames come first, so that the rows of alpha[:-1] and
-    # credit[1:] pair up for one matrix product.
+    # Utterances of similar length go together. Frames come first, so that the rows of alpha[:-1]
+    # and credit[1:] pair up for one matrix product.
     order = lengths.argsort(descending=True, stable=True)
     shape = (frames, batch + -batch % TILE_ROWS, len(forward_panels) * TILE_COLUMNS)
     alpha, credit = emissions.new_zeros(shape), emissions.new_zeros(shape)
     score, occupancy = emissions.new_zeros(batch, dtype=torch.float64), torch.zeros_like(emissions)
-    _sum_all(
-        emissions,
-        emissions[:, 0] + transitions[0],
-        forward_panels,
-        backward_panels,
-        order,
-        lengths[order],
-        alpha,
-        credit,
-        score,
-        occupancy,
-    )
+    first_frame = emissions[:, 0] + transitions[0]
+    inputs = emissions, first_frame, forward_panels, backward_panels, order, lengths[order]
+    _sum_all(*inputs, alpha, credit, score, occupancy)
     score += top.double() * (lengths - 1).clamp_min(0)
 
     def count_moves(weights: Tensor) -> Tensor:
@@ -70,7 +61,7 @@ def _multiply(rows: ndarray, panels: ndarray, out: ndarray) -> None:
 
 @inner
 def _emit(x: ndarray, arriving: ndarray, alpha: ndarray) -> float:
-    """alpha = arriving * exp(x), scaled to sum to one. Return the log of that scale."""
+    """Set alpha = arriving * exp(x), scaled to sum to one. Return the log of that scale."""
     peak = exponentiate(x, alpha)
     for i in range(len(alpha)):
         alpha[i] *= arriving[i]
@@ -83,7 +74,7 @@ def _emit(x: ndarray, arriving: ndarray, alpha: ndarray) -> float:
 
 @inner
 def _credit(alpha: ndarray, onward: ndarray, occupancy: ndarray, arriving: ndarray) -> None:
-    """Write the frame's occupancy, and replace `arriving` by the credit."""
+    """Write the frame's occupancy, and replace `arriving` with the credit, occupancy / arriving."""
     for i in range(len(occupancy)):
         occupancy[i] = alpha[i] * onward[i]
     # Rounding would otherwise let the total drift from one over thousands of frames.
@@ -107,9 +98,9 @@ def _sum_all(
     occupancy: ndarray,
 ) -> None:
     tiles = alpha.shape[1] // TILE_ROWS
-    for turn in prange(tiles):
-        # Threads get consecutive turns, so long and short tiles alternate.
-        low = TILE_ROWS * (tiles - 1 - turn // 2 if turn % 2 else turn // 2)
+    for task in prange(tiles):
+        # Threads get consecutive tasks, so long and short tiles alternate.
+        low = TILE_ROWS * (tiles - 1 - task // 2 if task % 2 else task // 2)
         high, last = low + TILE_ROWS, min(low + TILE_ROWS, len(order))
         product = np.ones((TILE_ROWS, alpha.shape[2]), np.float32)
         ones = np.ones(alpha.shape[2], np.float32)

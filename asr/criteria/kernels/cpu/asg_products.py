@@ -1,4 +1,4 @@
-"""ASG's sum over all paths, for transitions that spread too widely for float32."""
+"""Compute ASG's sum over all paths for transitions that spread too widely for float32."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ MAX_SPREAD = 300.0
 
 
 def sum_all(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> AllPaths:
-    """The sum over all paths as one float64 matrix product per frame and direction.
+    """Sum over all paths, with one float64 matrix product per frame and direction.
 
     With W = exp(moves), p = exp(emissions) and each alpha scaled to sum to one:
         arriving[t] = W @ alpha[t - 1]          alpha[t] = arriving[t] * p[t] / scale[t]

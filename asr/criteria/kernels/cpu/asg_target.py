@@ -1,4 +1,4 @@
-"""ASG's sum over the paths that spell the target, an utterance to a thread.
+"""Compute ASG's sum over the paths that spell the target, with one utterance per thread.
 
 State s + 1 is label s, and state 0 the time before the first frame. With (+) for log_add:
 
@@ -32,8 +32,8 @@ def sum_target(
 
 
 @inner
-def _advance(before: ndarray, local: ndarray, after: ndarray, shares: ndarray) -> None:
-    stay, enter, x = local[0], local[1], local[2]
+def _advance(before: ndarray, terms: ndarray, after: ndarray, shares: ndarray) -> None:
+    stay, enter, x = terms[0], terms[1], terms[2]
     for s in range(len(shares)):
         score, shares[s] = log_add(before[s + 1] + stay[s], before[s] + enter[s])
         after[s + 1] = score + x[s]
@@ -41,7 +41,7 @@ def _advance(before: ndarray, local: ndarray, after: ndarray, shares: ndarray) -
 
 
 @inner
-def _undo_advance(posterior: ndarray, shares: ndarray, entered: ndarray, stays: ndarray) -> None:
+def _split_posterior(posterior: ndarray, shares: ndarray, entered: ndarray, stays: ndarray) -> None:
     for s in range(len(shares)):
         entered[s] = posterior[s] * shares[s]
     for s in range(len(shares)):
@@ -51,11 +51,11 @@ def _undo_advance(posterior: ndarray, shares: ndarray, entered: ndarray, stays: 
 
 
 @inner
-def _forward(x: ndarray, target: ndarray, local: ndarray, alpha: ndarray, shares: ndarray) -> float:
+def _forward(x: ndarray, target: ndarray, terms: ndarray, alpha: ndarray, shares: ndarray) -> float:
     alpha[0, 0] = 0
     for t in range(len(x)):
-        gather(x[t], target, local[2])
-        _advance(alpha[t % 2], local, alpha[1 - t % 2], shares[t])
+        gather(x[t], target, terms[2])
+        _advance(alpha[t % 2], terms, alpha[1 - t % 2], shares[t])
     return alpha[len(x) % 2, len(target)]
 
 
@@ -67,7 +67,7 @@ def _backward(
     posterior[len(target) - 1] = 1
     for t in range(len(shares) - 1, -1, -1):
         scatter_add(posterior, target, f32(1), occupancy[t])
-        _undo_advance(posterior, shares[t], entered, stays)
+        _split_posterior(posterior, shares[t], entered, stays)
 
 
 @kernel
@@ -84,15 +84,15 @@ def _sum_target(
     for b in prange(len(emissions)):
         frames, target = lengths[b], labels[b, : counts[b]]
         width = whole_vectors(len(target))
-        local = np.zeros((3, width), np.float32)  # stay, enter and the frame's emissions
+        terms = np.zeros((3, width), np.float32)  # stay, enter and the frame's emissions
         for s in range(len(target)):
             row = 1 + target[s]
-            local[0, s] = transitions[row, target[s]]
-            local[1, s] = transitions[row, target[s - 1]] if s else transitions[0, target[0]]
+            terms[0, s] = transitions[row, target[s]]
+            terms[1, s] = transitions[row, target[s - 1]] if s else transitions[0, target[0]]
         alpha = np.full((2, width + 1), -np.inf)
         shares = np.empty((frames, width), np.float32)
 
-        scores[b] = _forward(emissions[b, :frames], target, local, alpha, shares)
+        scores[b] = _forward(emissions[b, :frames], target, terms, alpha, shares)
         if frames and scores[b] > -np.inf:
             expected = np.zeros(width)
             _backward(target, shares, np.zeros((2, width + 1), np.float32), expected, occupancy[b])

@@ -1,4 +1,4 @@
-"""CTC's loss and gradient, an utterance to a thread.
+"""Compute CTC's loss and gradient, with one utterance per thread.
 
 blank[i] scores the paths that are in the blank before label i, and label[i] those in label i - 1
 (label[0] is impossible). With (+) for log_add, each frame does:
@@ -74,7 +74,7 @@ def _advance(
 
 
 @inner
-def _undo_merge(ready: ndarray, shares: ndarray, blank: ndarray, label: ndarray) -> None:
+def _merge_backward(ready: ndarray, shares: ndarray, blank: ndarray, label: ndarray) -> None:
     for i in range(len(shares)):
         moved = ready[i] * shares[i]
         label[i] = flush(label[i] + moved)
@@ -82,7 +82,7 @@ def _undo_merge(ready: ndarray, shares: ndarray, blank: ndarray, label: ndarray)
 
 
 @inner
-def _undo_advance(
+def _advance_backward(
     blank: ndarray, label: ndarray, ready: ndarray, repeats: ndarray, shares: ndarray
 ) -> None:
     for i in range(len(shares)):
@@ -139,10 +139,10 @@ def _backward(
     blank, label, ready = posteriors[0], posteriors[1], posteriors[2]
     ready[len(target)] = 1
     for t in range(len(gradient) - 1, -1, -1):
-        _undo_merge(ready, shares[t + 1, 0], blank, label)
+        _merge_backward(ready, shares[t + 1, 0], blank, label)
         gradient[t, blank_class] -= total(blank[:-1])
         scatter_add(label[1:], target, f32(-1), gradient[t])
-        _undo_advance(blank, label[1:], ready, repeats, shares[t, 1])
+        _advance_backward(blank, label[1:], ready, repeats, shares[t, 1])
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The sum over a lattice's paths.
+"""Sum over a lattice's paths.
 
     arriving[t, s] = logsumexp over arcs k of (alpha[t - 1, source[k, s]] + arc[k, s])
     alpha[t, s]    = arriving[t, s] + x[t, label s]
@@ -38,9 +38,9 @@ class LatticeSum(torch.autograd.Function):
         ctx: Any, scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor
     ) -> Tensor:
         total = torch.empty(len(scores), dtype=torch.float64)
-        of_scores, of_arcs = torch.zeros_like(scores), torch.zeros_like(arcs)
-        _sum(scores, arcs, *lattice[:5], lengths, total, of_scores, of_arcs)
-        ctx.save_for_backward(of_scores, of_arcs)
+        grad_scores, grad_arcs = torch.zeros_like(scores), torch.zeros_like(arcs)
+        _sum(scores, arcs, *lattice[:5], lengths, total, grad_scores, grad_arcs)
+        ctx.save_for_backward(grad_scores, grad_arcs)
         return total
 
     @staticmethod
@@ -54,7 +54,7 @@ class LatticeSum(torch.autograd.Function):
 def _list_arcs(
     sources: ndarray, arcs: ndarray, bounds: ndarray, origins: ndarray, weights: ndarray
 ) -> None:
-    """Drop the padding: state s gets the arcs from bounds[s] to bounds[s + 1]."""
+    """List the arcs without padding. State s gets those from bounds[s] to bounds[s + 1]."""
     count = 0
     for s in range(len(bounds) - 1):
         for k in range(len(sources)):
@@ -66,17 +66,17 @@ def _list_arcs(
 
 @inner
 def _reach(
-    bounds: ndarray, origins: ndarray, starts: ndarray, ends: ndarray, since: ndarray, left: ndarray
+    bounds: ndarray, origins: ndarray, starts: ndarray, ends: ndarray, first: ndarray, rest: ndarray
 ) -> None:
-    """The first frame that can reach each state, and the fewest frames that must follow it."""
-    for s in range(len(since)):
-        since[s] = 0 if starts[s] else 2**30
+    """Find the first frame that can reach each state, and the fewest frames that must follow it."""
+    for s in range(len(first)):
+        first[s] = 0 if starts[s] else 2**30
         for a in range(bounds[s], bounds[s + 1]):
-            since[s] = min(since[s], since[origins[a]] + 1)
-        left[s] = 0 if ends[s] else 2**30
-    for s in range(len(since) - 1, -1, -1):
+            first[s] = min(first[s], first[origins[a]] + 1)
+        rest[s] = 0 if ends[s] else 2**30
+    for s in range(len(first) - 1, -1, -1):
         for a in range(bounds[s], bounds[s + 1]):
-            left[origins[a]] = min(left[origins[a]], left[s] + 1)
+            rest[origins[a]] = min(rest[origins[a]], rest[s] + 1)
 
 
 @inner
@@ -117,7 +117,7 @@ def _forward(
     scores: ndarray,
     factors: ndarray,
 ) -> None:
-    """`scores` and `factors` have two rows, which the frames use in turn."""
+    """Run the recursion. `scores` and `factors` have two rows, which the frames use in turn."""
     frames, states = len(shares), scores.shape[1]
     for t in range(frames):
         low, high = 0, states  # The states that a whole path can visit in this frame.
@@ -128,9 +128,8 @@ def _forward(
         score, factor, row = scores[t % 2], factors[t % 2], x[t]
         score[:], factor[:] = _NEVER, 1
         if t:
-            _arrive(
-                (scores[1 - t % 2], factors[1 - t % 2]), arcs, low, high, shares[t], (score, factor)
-            )
+            before = scores[1 - t % 2], factors[1 - t % 2]
+            _arrive(before, arcs, low, high, shares[t], (score, factor))
         for s in range(np.uint64(low), np.uint64(high)):
             arriving = score[s] if t else _NEVER if reach[0, s] else 0.0
             score[s] = arriving + row[np.uint64(labels[s])]
@@ -140,8 +139,8 @@ def _forward(
 
 
 @inner
-def _end(alpha: ndarray, ends: ndarray, posterior: ndarray) -> float:
-    """The score of all paths, and each state's share of it in the last frame."""
+def _sum_end_states(alpha: ndarray, ends: ndarray, posterior: ndarray) -> float:
+    """Return the score of all paths, and write each state's posterior in the last frame."""
     peak, total = -1e300, 0.0
     for s in range(len(alpha)):
         peak = max(peak, alpha[s] if ends[s] else _NEVER)
@@ -155,15 +154,15 @@ def _end(alpha: ndarray, ends: ndarray, posterior: ndarray) -> float:
 
 @inner
 def _backward(
-    posterior: ndarray, labels: ndarray, arcs: Arcs, shares: ndarray, of_x: ndarray, uses: ndarray
+    posterior: ndarray, labels: ndarray, arcs: Arcs, shares: ndarray, grad_x: ndarray, uses: ndarray
 ) -> None:
-    """No source comes after its state, so one row of posteriors serves from frame to frame."""
+    """Split the posteriors backwards. No source comes after its state, so one row holds them."""
     bounds, origins, _ = arcs
     for t in range(len(shares) - 1, -1, -1):
-        row, share = of_x[t], shares[t]
+        row, share = grad_x[t], shares[t]
         for s in range(np.uint64(len(posterior))):
             weight, posterior[s] = posterior[s], 0.0
-            if weight <= _NEGLIGIBLE:  # NaN goes on, to reach the gradient.
+            if weight <= _NEGLIGIBLE:  # NaN is not skipped, so it reaches the gradient.
                 continue
             row[np.uint64(labels[s])] += weight
             if t:
@@ -177,12 +176,12 @@ def _backward(
 
 
 @inner
-def _pad_arcs(sources: ndarray, states: int, uses: ndarray, of_arcs: ndarray) -> None:
+def _pad_arcs(sources: ndarray, states: int, uses: ndarray, grad_arcs: ndarray) -> None:
     count = 0
     for s in range(states):
         for k in range(len(sources)):
             if sources[k, s] >= 0:
-                of_arcs[k, s] = uses[count]
+                grad_arcs[k, s] = uses[count]
                 count += 1
 
 
@@ -197,8 +196,8 @@ def _sum(
     counts: ndarray,
     lengths: ndarray,
     totals: ndarray,
-    of_scores: ndarray,
-    of_arcs: ndarray,
+    grad_scores: ndarray,
+    grad_arcs: ndarray,
 ) -> None:
     for b in prange(len(scores)):
         frames, states, size = lengths[b], counts[b], sources.shape[1] * counts[b]
@@ -213,7 +212,7 @@ def _sum(
         alphas, factors = np.empty((2, states)), np.empty((2, states), np.float32)
         _forward(scores[b], labels[b], listed, reach, shares, alphas, factors)
         posterior, uses = np.empty(states), np.zeros(size)
-        totals[b] = _end(alphas[(frames - 1) % 2], ends[b], posterior)
+        totals[b] = _sum_end_states(alphas[(frames - 1) % 2], ends[b], posterior)
         if totals[b] != _NEVER:
-            _backward(posterior, labels[b], listed, shares, of_scores[b], uses)
-            _pad_arcs(sources[b], states, uses, of_arcs[b])
+            _backward(posterior, labels[b], listed, shares, grad_scores[b], uses)
+            _pad_arcs(sources[b], states, uses, grad_arcs[b])

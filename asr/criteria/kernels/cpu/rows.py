@@ -1,4 +1,4 @@
-"""Operations on one frame's scores."""
+"""These helpers work on one frame's scores."""
 
 import numpy as np
 from numpy import ndarray
@@ -9,23 +9,17 @@ from asr.support.native.vector import exp, maximum
 
 
 @inner
-def largest(row: ndarray) -> np.float32:
-    peak = row[0]
-    for i in range(len(row)):
-        peak = maximum(peak, row[i])
-    return peak
-
-
-@inner
 def total(row: ndarray) -> float:
-    """The sum in float64, which keeps the tiny terms beside a dominant one."""
+    """Sum the row in float64, which keeps the tiny terms beside a dominant one."""
     return row_sum(row, 0.0)
 
 
 @inner
 def exponentiate(row: ndarray, out: ndarray) -> np.float32:
-    """out = exp(row - peak), and return that peak."""
-    peak = largest(row)
+    """Set out = exp(row - peak), and return the peak, which is the row's maximum."""
+    peak = row[0]
+    for i in range(len(row)):
+        peak = maximum(peak, row[i])
     for i in range(len(row)):
         out[i] = exp(row[i] - peak)
     return peak

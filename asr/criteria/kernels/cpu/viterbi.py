@@ -1,4 +1,4 @@
-"""ASG's best path, and the collapse of paths into labels.
+"""Find ASG's best path, and collapse paths into labels.
 
 best[t, i] = x[t, i] + max over j of (best[t - 1, j] + move[i, j])
 

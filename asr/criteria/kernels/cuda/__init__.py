@@ -1,4 +1,4 @@
-"""The criteria as Triton kernels, each behind a `torch.library` operator.
+"""Compute the criteria with Triton kernels, each behind a `torch.library` operator.
 
 No kernel uses atomics, so every run gives the same bits. Recursions keep their state in registers
 and shift it with `tl.gather`; only Viterbi and `asg_wide` share values through memory.

@@ -1,4 +1,4 @@
-"""ASG's sum over all paths for an alphabet whose transitions fit one program's registers.
+"""Compute ASG's sum over all paths where the transitions fit one program's registers.
 
     alpha[t, i] = x[t, i] + logsumexp over j of (alpha[t - 1, j] + move[i, j]) - peak[t]
 
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import AllPaths
-from asr.criteria.kernels.cuda.common import FLOOR, NEVER, block_size, less_peak, load_moves
+from asr.criteria.kernels.cuda.common import FLOOR, NEVER, block_size, load_moves, subtract_peak
 from asr.support.native.operators import operator
 
 MAX_CLASSES = 128
@@ -40,11 +40,8 @@ def asg_all(
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, _, classes = emissions.shape
     score = transitions.new_empty(batch, dtype=torch.float64)
-    return (
-        score,
-        transitions.new_empty(emissions.shape),
-        transitions.new_empty(batch, classes, classes),
-    )
+    occupancy = transitions.new_empty(emissions.shape)
+    return score, occupancy, transitions.new_empty(batch, classes, classes)
 
 
 @triton.jit(do_not_specialize=["transitions", "frames"])
@@ -68,9 +65,9 @@ def _forward(
     x = tl.load(emissions + offsets, (i < classes) & (length > 0), NEVER)
     for t in range(length):
         next_x = tl.load(emissions + offsets + classes, (i < classes) & (t + 1 < length), NEVER)
-        # The frame's own peak comes off first, or a large one would round the arrivals away.
-        relative, frame_peak = less_peak(x.to(tl.float32))
-        alpha, peak = less_peak(arriving + relative)
+        # The frame's peak is subtracted first, or a large one would round the arrivals away.
+        relative, frame_peak = subtract_peak(x.to(tl.float32))
+        alpha, peak = subtract_peak(arriving + relative)
         total += frame_peak + peak
         tl.store(alphas + offsets, alpha, i < classes)
         paths = alpha[None, :] + moves

@@ -1,4 +1,4 @@
-"""ASG's sum over the paths that spell the target. The recursion is that of `cpu/asg_target.py`."""
+"""Sum over the paths that spell ASG's target, by the recursion of `cpu/asg_target.py`."""
 
 import torch
 import triton
@@ -6,15 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import TargetPaths
-from asr.criteria.kernels.cuda.common import (
-    NEVER,
-    block_size,
-    from_next,
-    from_previous,
-    log_add,
-    sum_by_class,
-    warps_for,
-)
+from asr.criteria.kernels.cuda import common
+from asr.criteria.kernels.cuda.common import NEVER, from_next, from_previous, log_add, sum_by_class
 from asr.support.native.gpu import tiles
 from asr.support.native.operators import operator
 
@@ -28,9 +21,9 @@ def sum_target(
 def _sweep(*tensors: Tensor) -> None:
     emissions, transitions, labels, counts, lengths, score, occupancy, stays = tensors
     (batch, frames, classes), longest = emissions.shape, labels.shape[1]
-    size, tile = block_size(longest), min(block_size(classes), 128)
+    size, tile = common.block_size(longest), min(common.block_size(classes), 128)
     shares, posteriors = (transitions.new_empty(batch, frames, longest) for _ in range(2))
-    warps = warps_for(size)
+    warps = common.warps_for(size)
     _forward[batch,](*tensors[:5], shares, score, frames, classes, longest, size, num_warps=warps)
     _backward[batch,](
         counts, lengths, shares, posteriors, stays, frames, longest, size, num_warps=warps

@@ -1,4 +1,4 @@
-"""ASG's sum over all paths for an alphabet of any size, by the recursion of `asg_all.py`.
+"""Compute ASG's sum over all paths for any alphabet size, by the recursion of `asg_all.py`.
 
 A program walks one utterance, and reads the transitions from the cache at each frame, some rows at
 a time. Its threads pass a frame's results to each other through memory. With arriving[t, i] the
@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from asr.criteria.kernels.asg_parts import AllPaths
-from asr.criteria.kernels.cuda.common import FLOOR, NEVER, block_size, less_peak, load_moves
+from asr.criteria.kernels.cuda.common import FLOOR, NEVER, block_size, load_moves, subtract_peak
 from asr.support.native.gpu import tiles
 from asr.support.native.operators import operator
 
@@ -47,12 +47,12 @@ def asg_wide(
     return transitions.new_empty(lengths.shape, dtype=torch.float64), occupancy, alphas, arriving
 
 
-def _count(transitions: Tensor, lengths: Tensor, occupancy: Tensor, *rest: Tensor) -> None:
+def _sweep_moves(transitions: Tensor, lengths: Tensor, occupancy: Tensor, *rest: Tensor) -> None:
     side = tiles(occupancy.shape[2], _TILE.value)
     _count_moves[side, side](transitions, lengths, occupancy, *rest, *occupancy.shape)
 
 
-@operator(_count)
+@operator(_sweep_moves)
 def asg_wide_moves(
     transitions: Tensor,
     lengths: Tensor,
@@ -85,19 +85,19 @@ def _forward(
     for t in range(length):
         row = (b * frames + t) * classes
         x = tl.load(emissions + row + j, j < classes, NEVER).to(tl.float32)
-        relative, frame_peak = less_peak(x)
-        alpha, peak = less_peak(arrived + relative)
+        relative, frame_peak = subtract_peak(x)
+        alpha, peak = subtract_peak(arrived + relative)
         total += frame_peak + peak
         tl.store(alphas + row + j, alpha, j < classes)
-        goes_on = t + 1 < length
+        has_next = t + 1 < length
         for first in range(0, classes, rows):
             i = first + tl.arange(0, rows)
             paths = alpha[None, :] + load_moves(transitions, i, j, classes)
             best = tl.max(paths, 1)
             summed = best + tl.log(tl.sum(tl.exp(paths - best[:, None]), 1))
-            tl.store(arriving + row + classes + i, summed, (i < classes) & goes_on)
+            tl.store(arriving + row + classes + i, summed, (i < classes) & has_next)
         tl.debug_barrier()
-        arrived = tl.load(arriving + row + classes + j, (j < classes) & goes_on, NEVER)
+        arrived = tl.load(arriving + row + classes + j, (j < classes) & has_next, NEVER)
     tl.store(scores + b, total + tl.log(tl.sum(tl.exp(alpha), 0).to(tl.float64)))
 
 
@@ -109,7 +109,7 @@ def _posteriors(
     occupancy: tl.tensor,
     is_class: tl.tensor,
 ) -> tl.tensor:
-    """Of a tile of one frame's moves, given pointers to the values of the classes they enter."""
+    """Return the posteriors of a tile of moves. The pointers are for the classes they enter."""
     shares = tl.exp(alpha[None, :] + moves - tl.load(arriving, is_class, 0.0)[:, None])
     return shares * tl.load(occupancy, is_class, 0.0)[:, None]
 
@@ -128,9 +128,9 @@ def _backward(
 ) -> None:
     b, j = tl.program_id(0).to(tl.int64), tl.arange(0, size)
     length = tl.load(lengths + b)
-    last, wanted = (b * frames + length - 1) * classes + j, (j < classes) & (length > 0)
-    posterior = tl.exp(tl.load(alphas + last, wanted, FLOOR))
-    tl.store(occupancy + last, posterior / tl.maximum(tl.sum(posterior, 0), 1.0), wanted)
+    last, is_valid = (b * frames + length - 1) * classes + j, (j < classes) & (length > 0)
+    posterior = tl.exp(tl.load(alphas + last, is_valid, FLOOR))
+    tl.store(occupancy + last, posterior / tl.maximum(tl.sum(posterior, 0), 1.0), is_valid)
     for step in range(1, length):
         row = (b * frames + length - step) * classes
         tl.debug_barrier()

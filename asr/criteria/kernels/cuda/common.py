@@ -1,4 +1,4 @@
-"""What the Triton kernels share."""
+"""The criteria's Triton kernels share these helpers."""
 
 import triton
 import triton.language as tl
@@ -15,13 +15,13 @@ def block_size(count: int) -> int:
 
 
 def warps_for(elements: int) -> int:
-    """Recursions wait on latency, so each thread gets few elements; one warp needs no barrier."""
+    """Give each thread few elements, as recursions wait on latency. One warp needs no barrier."""
     return 1 if elements <= 64 else min(elements // 32, 16)
 
 
 @triton.jit
 def log_add(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """log(e**a + e**b) for float64 scores, and b's share. The correction is found in float32."""
+    """Return log(e**a + e**b) for float64 scores, and b's share. The correction is in float32."""
     high = tl.maximum(a, b)
     gap = (tl.minimum(a, b) - tl.where(high == NEVER, 0.0, high)).to(tl.float32)
     ratio = tl.exp(gap)
@@ -31,15 +31,15 @@ def log_add(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def from_previous(values: tl.tensor, places: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """values[i - 1], and `first` at place 0."""
-    return tl.where(places == 0, first, tl.gather(values, tl.maximum(places - 1, 0), 0))
+def from_previous(values: tl.tensor, i: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """Return values[i - 1], and `first` at i = 0."""
+    return tl.where(i == 0, first, tl.gather(values, tl.maximum(i - 1, 0), 0))
 
 
 @triton.jit
-def from_next(values: tl.tensor, places: tl.tensor, size: tl.constexpr) -> tl.tensor:
-    """values[i + 1], and zero at the last place."""
-    return tl.where(places == size - 1, 0.0, tl.gather(values, tl.minimum(places + 1, size - 1), 0))
+def from_next(values: tl.tensor, i: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """Return values[i + 1], and zero at the last i."""
+    return tl.where(i == size - 1, 0.0, tl.gather(values, tl.minimum(i + 1, size - 1), 0))
 
 
 @triton.jit
@@ -58,10 +58,10 @@ def sum_by_class(
     """
     total = tl.zeros((frames.shape[0], classes.shape[0]), tl.float32)
     for first in range(0, count, 32):
-        places = first + tl.arange(0, 32)
-        label = tl.load(labels + places, places < count, -1)
-        inside = active[:, None] & (places < count)[None, :]
-        tile = tl.load(posteriors + frames[:, None] * row_stride + places[None, :], inside, 0.0)
+        positions = first + tl.arange(0, 32)
+        label = tl.load(labels + positions, positions < count, -1)
+        inside = active[:, None] & (positions < count)[None, :]
+        tile = tl.load(posteriors + frames[:, None] * row_stride + positions[None, :], inside, 0.0)
         one_hot = (label[:, None] == classes[None, :]).to(tl.float32)
         total += tl.dot(tile, one_hot, input_precision="ieee")
     return total
@@ -69,14 +69,14 @@ def sum_by_class(
 
 @triton.jit
 def load_moves(transitions: tl.tensor, i: tl.tensor, j: tl.tensor, classes: tl.tensor) -> tl.tensor:
-    """The scores of ASG's moves from the classes j to the classes i."""
+    """Load the scores of ASG's moves from the classes j to the classes i."""
     inside = (i < classes)[:, None] & (j < classes)[None, :]
     moves = tl.load(transitions + (1 + i[:, None]) * classes + j[None, :], inside, NEVER)
     return tl.where(moves < FLOOR, FLOOR, moves)
 
 
 @triton.jit
-def less_peak(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def subtract_peak(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     scores = tl.where(scores < FLOOR, FLOOR, scores)
     peak = tl.max(scores, 0)
     return scores - peak, peak.to(tl.float64)

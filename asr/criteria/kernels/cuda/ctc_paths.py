@@ -1,4 +1,4 @@
-"""CTC. The recursion is that of `cpu/ctc_paths.py`, with label[i] here the state of label i.
+"""Compute CTC by the recursion of `cpu/ctc_paths.py`. Here label[i] is the state of label i.
 
 One program walks an utterance's frames, and loads each frame's values a step before it needs them.
 The softmax and the gradient are tiled over frames and classes.
@@ -11,15 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asr.criteria.kernels.cuda.common import (
-    NEVER,
-    block_size,
-    from_next,
-    from_previous,
-    log_add,
-    sum_by_class,
-    warps_for,
-)
+from asr.criteria.kernels.cuda import common
+from asr.criteria.kernels.cuda.common import NEVER, from_next, from_previous, log_add, sum_by_class
 from asr.support.native.gpu import tiles
 from asr.support.native.operators import operator
 
@@ -30,11 +23,19 @@ def _sweep(
     losses, normalisers, shares = outputs
     (batch, frames, classes), longest = logits.shape, labels.shape[1]
     _normalise[tiles(frames, 16), batch](
-        logits, lengths, normalisers, frames, classes, min(block_size(classes), 256)
+        logits, lengths, normalisers, frames, classes, min(common.block_size(classes), 256)
     )
-    inputs, size = (logits, normalisers, labels, counts, lengths), block_size(longest + 1)
+    inputs, size = (logits, normalisers, labels, counts, lengths), common.block_size(longest + 1)
     _forward[batch,](
-        *inputs, shares, losses, frames, classes, longest, blank, size, num_warps=warps_for(size)
+        *inputs,
+        shares,
+        losses,
+        frames,
+        classes,
+        longest,
+        blank,
+        size,
+        num_warps=common.warps_for(size),
     )
 
 
@@ -42,7 +43,7 @@ def _sweep(
 def ctc(
     logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The losses, each frame's log-sum-exp, and the shares that the backward pass splits by."""
+    """Allocate the losses, each frame's log-sum-exp, and the shares for the backward pass."""
     batch, frames, _ = logits.shape
     return (
         logits.new_empty(batch, dtype=torch.float32),
@@ -51,13 +52,13 @@ def ctc(
     )
 
 
-def _sweep_back(weights: Tensor, saved: list[Tensor], blank: int, gradient: Tensor) -> None:
+def _sweep_backward(weights: Tensor, saved: list[Tensor], blank: int, gradient: Tensor) -> None:
     logits, labels, counts, lengths, losses, normalisers, shares = (x.contiguous() for x in saved)
     (batch, frames, classes), longest = logits.shape, labels.shape[1]
-    size, tile = block_size(longest + 1), min(block_size(classes), 128)
+    size, tile = common.block_size(longest + 1), min(common.block_size(classes), 128)
     targets, posteriors = (labels, counts, lengths), shares.new_empty(batch, frames, longest)
     _backward[batch,](
-        *targets, shares, posteriors, frames, longest, size, num_warps=warps_for(size)
+        *targets, shares, posteriors, frames, longest, size, num_warps=common.warps_for(size)
     )
     sizes = frames, classes, longest, blank, tile
     _gradient[tiles(frames, 16), tiles(classes, tile), batch](
@@ -65,12 +66,12 @@ def _sweep_back(weights: Tensor, saved: list[Tensor], blank: int, gradient: Tens
     )
 
 
-@operator(_sweep_back)
+@operator(_sweep_backward)
 def ctc_backward(weights: Tensor, saved: list[Tensor], blank: int) -> Tensor:
     return saved[0].new_empty(saved[0].shape)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:4], *output)
@@ -81,7 +82,7 @@ def _gradients(ctx: Any, weights: Tensor, *_: None) -> tuple[Tensor | None, ...]
     return ctc_backward(weights, list(ctx.saved_tensors), ctx.blank), None, None, None, None
 
 
-ctc.register_autograd(_gradients, setup_context=_keep)
+ctc.register_autograd(_gradients, setup_context=_save)
 
 
 @triton.jit(do_not_specialize=["frames"])
@@ -224,9 +225,9 @@ def _gradient(
     # Each frame is in some state, so the blanks have what the labels leave.
     in_labels = tl.zeros((16,), tl.float32)
     for first in range(0, count, 32):
-        places = first + tl.arange(0, 32)[None, :]
-        inside = active[:, None] & (places < count)
-        in_labels += tl.sum(tl.load(posteriors + t[:, None] * longest + places, inside, 0.0), 1)
+        i = first + tl.arange(0, 32)[None, :]
+        inside = active[:, None] & (i < count)
+        in_labels += tl.sum(tl.load(posteriors + t[:, None] * longest + i, inside, 0.0), 1)
     occupancy += tl.where(c[None, :] == blank_class, 1 - in_labels[:, None], 0.0)
 
     offsets = (b * frames + t[:, None]) * classes + c[None, :]

@@ -1,4 +1,4 @@
-"""The sum over a lattice's paths. The recursion is that of `cpu/lattice_paths.py`.
+"""Sum over a lattice's paths, by the recursion of `cpu/lattice_paths.py`.
 
 One kernel sweeps forwards over each state's sources, and backwards over its successors. The
 posteriors then follow from the two sweeps, in PyTorch.
@@ -39,23 +39,23 @@ class LatticeSum(torch.autograd.Function):
         beta -= total.masked_fill(total == -torch.inf, torch.inf)[:, None, None]
         occupancy = (alpha + beta).exp().float().transpose(1, 2).flatten(0, 1)
         rows = (labels + classes * torch.arange(batch, device=labels.device)[:, None]).flatten()
-        of_scores = add_at(scores.new_zeros(batch * classes, frames), rows, occupancy)
-        of_arcs = torch.zeros_like(arcs)
+        grad_scores = add_at(scores.new_zeros(batch * classes, frames), rows, occupancy)
+        grad_arcs = torch.zeros_like(arcs)
         if ctx.needs_input_grad[1]:
             after = beta[:, 1:] + emitted[:, 1:]
             for k, source in enumerate(sources.unbind(1)):
                 before = alpha[:, :-1].gather(2, source.clamp_min(0)[:, None].expand_as(after))
                 uses = (before + arcs[:, k, None] + after).exp().sum(1)
-                of_arcs[:, k] = uses.masked_fill(source == NONE, 0)
-        ctx.save_for_backward(of_scores.view(batch, classes, frames).transpose(1, 2), of_arcs)
+                grad_arcs[:, k] = uses.masked_fill(source == NONE, 0)
+        ctx.save_for_backward(grad_scores.view(batch, classes, frames).transpose(1, 2), grad_arcs)
         return total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        of_scores, of_arcs = ctx.saved_tensors
+        grad_scores, grad_arcs = ctx.saved_tensors
         weights = weights.float()[:, None, None]
-        return of_scores * weights, of_arcs * weights, None, None
+        return grad_scores * weights, grad_arcs * weights, None, None
 
 
 def _sweep(emitted: Tensor, links: Tensor, *rest: Any) -> None:
@@ -70,7 +70,7 @@ def _sweep(emitted: Tensor, links: Tensor, *rest: Any) -> None:
 def lattice_sweep(
     emitted: Tensor, links: Tensor, arcs: Tensor, first: Tensor, lengths: Tensor, backwards: bool
 ) -> Tensor:
-    """[batch, frames, states]: the score with which paths arrive, before their frame's own."""
+    """Allocate [batch, frames, states] for the paths' scores before each frame's emission."""
     return emitted.new_empty(emitted.shape, dtype=torch.float64)
 
 

@@ -1,4 +1,4 @@
-"""ASG's best path and the collapse of paths, an utterance to a program, as in `cpu/viterbi.py`."""
+"""Find ASG's best path and collapse paths as `cpu/viterbi.py` does, one utterance per program."""
 
 import torch
 import triton
@@ -23,13 +23,13 @@ def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tens
     return lengths.new_empty(emissions.shape[:2])
 
 
-def _keep_firsts(
+def _collapse_paths(
     paths: Tensor, lengths: Tensor, dropped: int, labels: Tensor, counts: Tensor
 ) -> None:
     _collapse[len(paths),](paths, lengths, labels.zero_(), counts, paths.shape[1], dropped, 256)
 
 
-@operator(_keep_firsts)
+@operator(_collapse_paths)
 def collapse(paths: Tensor, lengths: Tensor, dropped: int) -> tuple[Tensor, Tensor]:
     return paths.new_empty(paths.shape), lengths.new_empty(lengths.shape)
 
@@ -70,7 +70,7 @@ def _viterbi(
     for step in range(length):
         frame = length - 1 - step
         scores = tl.load(best + frame * classes + j, j < classes, NEVER) + onward
-        # With NaN scores any place may win, and it must still be a class.
+        # With NaN scores any index may win, and it must still be a class.
         winner = tl.minimum(tl.argmax(scores, 0), classes - 1)
         tl.store(paths + b * frames + frame, winner.to(tl.int64))
         onward = tl.load(transitions + (1 + winner) * classes + j, j < classes, 0.0).to(tl.float64)
@@ -94,7 +94,7 @@ def _collapse(
         label = tl.load(paths + b * frames + t, t < length, 0)
         before = tl.load(paths + b * frames + t - 1, (t > 0) & (t < length), -1)
         keep = (t < length) & (label != before) & (label != dropped)
-        places = count + tl.cumsum(keep.to(tl.int32), 0) - 1
-        tl.store(labels + b * frames + places, label, keep)
+        positions = count + tl.cumsum(keep.to(tl.int32), 0) - 1
+        tl.store(labels + b * frames + positions, label, keep)
         count += tl.sum(keep.to(tl.int32), 0)
     tl.store(counts + b, count.to(tl.int64))

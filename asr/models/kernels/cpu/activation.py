@@ -1,4 +1,4 @@
-"""dropout(activation(hidden + bias))."""
+"""Compute dropout(activation(hidden + bias))."""
 
 import numpy as np
 import torch
@@ -24,10 +24,9 @@ def activate(
     out: Tensor,
 ) -> None:
     inputs = as_rows(hidden), as_vector(bias, hidden.shape[2]), counts_of(lengths, hidden)
+    mask = mask_arguments(seeds, dropout, len(hidden))
     with filling(out) as outputs:
-        _forward(
-            *inputs, *mask_arguments(seeds, dropout, len(hidden)), _KINDS[activation], *outputs
-        )
+        _forward(*inputs, *mask, _KINDS[activation], *outputs)
 
 
 def activate_backward(
@@ -38,12 +37,12 @@ def activate_backward(
     seeds: Tensor | None,
     dropout: float,
     activation: str,
-    of_hidden: Tensor,
+    grad_hidden: Tensor,
     sums: Tensor,
 ) -> None:
     inputs = as_rows(hidden), as_vector(bias, hidden.shape[2]), counts_of(lengths, hidden)
     mask, partial = mask_arguments(seeds, dropout, len(hidden)), torch.zeros(len(hidden), len(sums))
-    with filling(of_hidden) as outputs:
+    with filling(grad_hidden) as outputs:
         _backward(as_rows(gradient), *inputs, *mask, _KINDS[activation], *outputs, partial)
     torch.sum(partial, 0, out=sums)
 
@@ -83,7 +82,7 @@ def _backward(
     threshold: np.uint32,
     gain: np.float32,
     kind: int,
-    of_hidden: ndarray,
+    grad_hidden: ndarray,
     partial: ndarray,
 ) -> None:
     for b in prange(len(hidden)):
@@ -93,10 +92,10 @@ def _backward(
             common.add(bias, x)
             common.read(gradient[b, t], g)
             if kind == _RELU:
-                common.close_gate(x, g)
+                common.relu_backward(x, g)
             elif kind == _SILU:
-                common.undo_silu(x, g)
+                common.silu_backward(x, g)
             common.drop(g, t, seeds[b], threshold, gain)
             common.add(g, partial[b])
-            common.write(g, of_hidden[b, t])
-        common.clear_padding(of_hidden[b], counts[b])
+            common.write(g, grad_hidden[b, t])
+        common.clear_padding(grad_hidden[b], counts[b])

@@ -1,4 +1,4 @@
-"""Reading and writing frames of either type, and the steps that the kernels take on one frame."""
+"""Read and write frames of either type, and apply the kernels' shared steps to one frame."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from asr.support.native.vector import exp, f32, from_bfloat16, to_bfloat16, u32
 
 
 def as_rows(hidden: Tensor | None) -> Tensor:
-    """Float32 or bfloat16 as 16-bit words, so that one compiled kernel serves every mix of them.
+    """View float32 or bfloat16 as 16-bit words, so one compiled kernel serves any mix of them.
 
-    A frame's length tells which it is. None gives no rows.
+    A kernel tells the type from a frame's length. None becomes a tensor with no rows.
     """
     if hidden is None or not hidden.numel():
         return torch.empty(0, 0, 0, dtype=torch.uint16)
@@ -25,7 +25,7 @@ def as_rows(hidden: Tensor | None) -> Tensor:
 
 @contextlib.contextmanager
 def filling(*outputs: Tensor) -> Iterator[list[Tensor]]:
-    """The outputs as rows. Those in float16 are written in float32 first."""
+    """Yield the outputs as rows. A float16 output is written in float32 first, then copied."""
     wide = [out.float() if out.dtype == torch.float16 else out for out in outputs]
     yield [as_rows(output) for output in wide]
     for out, written in zip(outputs, wide):
@@ -46,7 +46,6 @@ def counts_of(lengths: Tensor, hidden: Tensor) -> Tensor:
 def mask_arguments(
     seeds: Tensor | None, rate: float, batch: int, scale: float = 1.0
 ) -> tuple[Tensor, np.uint32, np.float32]:
-    """A kernel's `seeds`, `threshold` and `gain`."""
     if seeds is None:
         return torch.zeros(batch, dtype=torch.long), u32(0), f32(scale)
     threshold, gain = threshold_and_gain(rate)
@@ -109,7 +108,7 @@ def _hash(bits: np.uint32) -> np.uint32:
 
 @inner
 def drop(values: ndarray, t: int, seed: int, threshold: np.uint32, gain: np.float32) -> None:
-    """Apply frame t's mask, as `asr.models.dropout` defines it."""
+    """Apply frame t's dropout mask, as `asr.models.dropout` defines it."""
     if threshold == 0 and gain == 1:
         return
     state = u32(u32(t * len(values)) * u32(WEYL_STEP) + _hash(u32(seed)))
@@ -121,11 +120,11 @@ def drop(values: ndarray, t: int, seed: int, threshold: np.uint32, gain: np.floa
 
 
 @inner
-def close_gate(gate: ndarray, values: ndarray) -> None:
-    """Zero the values whose gate is not positive: ReLU, and its gradient. NaN passes."""
-    for c in range(len(values)):
-        value = values[c]
-        values[c] = f32(0) if gate[c] <= 0 else value
+def relu_backward(inputs: ndarray, gradient: ndarray) -> None:
+    """Zero the gradient where ReLU's input was not positive. NaN passes."""
+    for c in range(len(gradient)):
+        value = gradient[c]
+        gradient[c] = f32(0) if inputs[c] <= 0 else value
 
 
 @inner
@@ -148,7 +147,7 @@ def silu(values: ndarray) -> None:
 
 
 @inner
-def undo_silu(inputs: ndarray, gradient: ndarray) -> None:
+def silu_backward(inputs: ndarray, gradient: ndarray) -> None:
     for c in range(len(inputs)):
         gate = sigmoid(inputs[c])
         gradient[c] *= gate * (f32(1) + inputs[c] * (f32(1) - gate))

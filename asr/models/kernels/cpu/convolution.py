@@ -1,4 +1,4 @@
-"""A gated linear unit, then a depthwise convolution over time, as in `cuda`'s file."""
+"""Apply a gated linear unit and depthwise convolution over time, as in `cuda/convolution.py`."""
 
 import numpy as np
 import torch
@@ -26,22 +26,20 @@ def gated_convolution_backward(
     bias: Tensor,
     weight: Tensor,
     lengths: Tensor,
-    of_hidden: Tensor,
+    grad_hidden: Tensor,
     sums: Tensor,
 ) -> None:
     inputs = as_rows(hidden), as_vector(bias), as_vector(weight.T), counts_of(lengths, hidden)
-    of_bias, of_taps = (
-        torch.zeros(len(hidden), len(bias)),
-        torch.zeros(len(hidden), *weight.T.shape),
-    )
-    with filling(of_hidden) as outputs:
-        _backward(as_rows(gradient), *inputs, *outputs, of_bias, of_taps)
-    torch.cat([of_bias.sum(0), of_taps.sum(0).T.flatten()], out=sums)
+    grad_bias = torch.zeros(len(hidden), len(bias))
+    grad_taps = torch.zeros(len(hidden), *weight.T.shape)
+    with filling(grad_hidden) as outputs:
+        _backward(as_rows(gradient), *inputs, *outputs, grad_bias, grad_taps)
+    torch.cat([grad_bias.sum(0), grad_taps.sum(0).T.flatten()], out=sums)
 
 
 @inner
 def _gate(frame: ndarray, bias: ndarray, halves: ndarray, gated: ndarray) -> None:
-    """`halves` is left with the values, and then the sigmoids of their gates."""
+    """Write the frame's GLU to `gated`, and leave the values and the sigmoids in `halves`."""
     common.read(frame, halves)
     common.add(bias, halves)
     values, gates = halves[: len(gated)], halves[len(gated) :]
@@ -52,13 +50,13 @@ def _gate(frame: ndarray, bias: ndarray, halves: ndarray, gated: ndarray) -> Non
 
 
 @inner
-def _undo_gate(of_gated: ndarray, halves: ndarray) -> None:
-    """Turn what `_gate` left into the gradients of the two halves."""
-    values, gates = halves[: len(of_gated)], halves[len(of_gated) :]
-    for c in range(len(of_gated)):
-        of_value = of_gated[c] * gates[c]
-        gates[c] = of_value * values[c] * (f32(1) - gates[c])
-        values[c] = of_value
+def _gate_backward(grad_gated: ndarray, halves: ndarray) -> None:
+    """Replace the values and sigmoids in `halves` with the gradients of the two halves."""
+    values, gates = halves[: len(grad_gated)], halves[len(grad_gated) :]
+    for c in range(len(grad_gated)):
+        grad_value = grad_gated[c] * gates[c]
+        gates[c] = grad_value * values[c] * (f32(1) - gates[c])
+        values[c] = grad_value
 
 
 @kernel
@@ -84,25 +82,25 @@ def _backward(
     bias: ndarray,
     taps: ndarray,
     counts: ndarray,
-    of_hidden: ndarray,
-    of_bias: ndarray,
-    of_taps: ndarray,
+    grad_hidden: ndarray,
+    grad_bias: ndarray,
+    grad_taps: ndarray,
 ) -> None:
     size, width = taps.shape
     for b in prange(len(hidden)):
         g = np.zeros((counts[b] + size - 1, width), np.float32)
-        gated, of_gated = np.empty(width, np.float32), np.empty(width, np.float32)
+        gated, grad_gated = np.empty(width, np.float32), np.empty(width, np.float32)
         halves = np.empty(2 * width, np.float32)
         for t in range(counts[b]):
             common.read(gradient[b, t], g[t + size // 2])
         for t in range(counts[b]):
             _gate(hidden[b, t], bias, halves, gated)
-            of_gated[:] = 0
+            grad_gated[:] = 0
             for k in range(size):
                 shifted = g[t + size - 1 - k]
-                common.add_product(taps[k], shifted, of_gated)
-                common.add_product(gated, shifted, of_taps[b, k])
-            _undo_gate(of_gated, halves)
-            common.add(halves, of_bias[b])
-            common.write(halves, of_hidden[b, t])
-        common.clear_padding(of_hidden[b], counts[b])
+                common.add_product(taps[k], shifted, grad_gated)
+                common.add_product(gated, shifted, grad_taps[b, k])
+            _gate_backward(grad_gated, halves)
+            common.add(halves, grad_bias[b])
+            common.write(halves, grad_hidden[b, t])
+        common.clear_padding(grad_hidden[b], counts[b])

@@ -1,4 +1,4 @@
-"""total = residual + scale * dropout(hidden + bias), and its layer norm, as in `cuda`'s file."""
+"""Compute residual + scale * dropout(hidden + bias) and its norm, as in `cuda/frame_norm.py`."""
 
 import math
 
@@ -39,8 +39,8 @@ def layer_norm(
 
 
 def layer_norm_backward(
-    of_normed: Tensor,
-    of_total: Tensor | None,
+    grad_normed: Tensor,
+    grad_total: Tensor | None,
     total: Tensor,
     norm_weight: Tensor,
     norm_bias: Tensor,
@@ -51,22 +51,22 @@ def layer_norm_backward(
     silu: bool,
     _hidden_dtype: torch.dtype,
     _has_residual: bool,
-    of_hidden: Tensor,
-    of_residual: Tensor,
+    grad_hidden: Tensor,
+    grad_residual: Tensor,
     sums: Tensor,
 ) -> None:
-    inputs = as_rows(of_normed), as_rows(of_total), as_rows(total)
+    inputs = as_rows(grad_normed), as_rows(grad_total), as_rows(total)
     affine = as_vector(norm_weight), as_vector(norm_bias)
     mask = mask_arguments(seeds, dropout, len(total), scale)
     partial = torch.zeros(len(total), *sums.shape)
-    with filling(of_hidden, of_residual) as outputs:
+    with filling(grad_hidden, grad_residual) as outputs:
         _backward(*inputs, *affine, counts_of(lengths, total), *mask, silu, *outputs, partial)
     torch.sum(partial, 0, out=sums)
 
 
 @inner
 def _normalise(x: ndarray) -> np.float32:
-    """In place. Return the reciprocal deviation."""
+    """Normalise `x` in place, and return its reciprocal deviation."""
     mean = row_sum(x, f32(0)) / f32(len(x))
     for c in range(len(x)):
         x[c] -= mean
@@ -77,12 +77,12 @@ def _normalise(x: ndarray) -> np.float32:
 
 
 @inner
-def _undo_norm(y: ndarray, norm_weight: ndarray, reciprocal: np.float32, g: ndarray) -> None:
+def _norm_backward(y: ndarray, norm_weight: ndarray, reciprocal: np.float32, g: ndarray) -> None:
     for c in range(len(g)):
         g[c] *= norm_weight[c]
-    plain, weighted = row_sum(g, f32(0)) / f32(len(g)), row_dot(g, y) / f32(len(g))
+    mean_g, mean_gy = row_sum(g, f32(0)) / f32(len(g)), row_dot(g, y) / f32(len(g))
     for c in range(len(g)):
-        g[c] = (g[c] - plain - y[c] * weighted) * reciprocal
+        g[c] = (g[c] - mean_g - y[c] * mean_gy) * reciprocal
 
 
 @kernel
@@ -101,28 +101,28 @@ def _forward(
     normed: ndarray,
 ) -> None:
     for b in prange(len(hidden)):
-        x, spare = np.empty(len(bias), np.float32), np.empty(len(bias), np.float32)
+        x, scratch = np.empty(len(bias), np.float32), np.empty(len(bias), np.float32)
         for t in range(counts[b]):
             common.read(hidden[b, t], x)
             common.add(bias, x)
             common.drop(x, t, seeds[b], threshold, gain)
             if len(residual):
-                common.read(residual[b, t], spare)
-                common.add(spare, x)
+                common.read(residual[b, t], scratch)
+                common.add(scratch, x)
             common.write(x, total[b, t])
             _normalise(x)
-            common.scale_and_shift(x, norm_weight, norm_bias, spare)
+            common.scale_and_shift(x, norm_weight, norm_bias, scratch)
             if silu:
-                common.silu(spare)
-            common.write(spare, normed[b, t])
+                common.silu(scratch)
+            common.write(scratch, normed[b, t])
         common.clear_padding(total[b], counts[b])
         common.clear_padding(normed[b], counts[b])
 
 
 @kernel
 def _backward(
-    of_normed: ndarray,
-    of_total: ndarray,
+    grad_normed: ndarray,
+    grad_total: ndarray,
     total: ndarray,
     norm_weight: ndarray,
     norm_bias: ndarray,
@@ -131,32 +131,32 @@ def _backward(
     threshold: np.uint32,
     gain: np.float32,
     silu: bool,
-    of_hidden: ndarray,
-    of_residual: ndarray,
+    grad_hidden: ndarray,
+    grad_residual: ndarray,
     partial: ndarray,
 ) -> None:
     width = len(norm_weight)
     for b in prange(len(total)):
         y, g = np.empty(width, np.float32), np.empty(width, np.float32)
-        spare, sums = np.empty(width, np.float32), partial[b]
+        scratch, sums = np.empty(width, np.float32), partial[b]
         for t in range(counts[b]):
             common.read(total[b, t], y)
             reciprocal = _normalise(y)
-            common.read(of_normed[b, t], g)
+            common.read(grad_normed[b, t], g)
             if silu:
-                common.scale_and_shift(y, norm_weight, norm_bias, spare)
-                common.undo_silu(spare, g)
+                common.scale_and_shift(y, norm_weight, norm_bias, scratch)
+                common.silu_backward(scratch, g)
             common.add_product(g, y, sums[1])
             common.add(g, sums[2])
-            _undo_norm(y, norm_weight, reciprocal, g)
-            if len(of_total):
-                common.read(of_total[b, t], spare)
-                common.add(spare, g)
-            if len(of_residual):
-                common.write(g, of_residual[b, t])
+            _norm_backward(y, norm_weight, reciprocal, g)
+            if len(grad_total):
+                common.read(grad_total[b, t], scratch)
+                common.add(scratch, g)
+            if len(grad_residual):
+                common.write(g, grad_residual[b, t])
             common.drop(g, t, seeds[b], threshold, gain)
             common.add(g, sums[0])
-            common.write(g, of_hidden[b, t])
-        common.clear_padding(of_hidden[b], counts[b])
-        if len(of_residual):
-            common.clear_padding(of_residual[b], counts[b])
+            common.write(g, grad_hidden[b, t])
+        common.clear_padding(grad_hidden[b], counts[b])
+        if len(grad_residual):
+            common.clear_padding(grad_residual[b], counts[b])

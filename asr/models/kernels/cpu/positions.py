@@ -1,4 +1,4 @@
-"""Queries, keys and values, the first two turned by their positions, as in `cuda`'s file."""
+"""Split off queries, keys and values, and rotate the first two, as in `cuda/positions.py`."""
 
 import numpy as np
 import torch
@@ -15,38 +15,38 @@ from asr.support.native.vector import f32
 def rotary(
     hidden: Tensor,
     bias: Tensor,
-    turns: Tensor,
+    angles: Tensor,
     lengths: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
 ) -> None:
-    inputs = as_rows(hidden), as_vector(bias), turns.float(), counts_of(lengths, hidden)
+    inputs = as_rows(hidden), as_vector(bias), angles.float(), counts_of(lengths, hidden)
     with filling(query, key, value) as outputs:
         _forward(*inputs, *outputs)
 
 
 def rotary_backward(
-    of_query: Tensor,
-    of_key: Tensor,
-    of_value: Tensor,
-    turns: Tensor,
+    grad_query: Tensor,
+    grad_key: Tensor,
+    grad_value: Tensor,
+    angles: Tensor,
     lengths: Tensor,
-    of_hidden: Tensor,
+    grad_hidden: Tensor,
     sums: Tensor,
 ) -> None:
-    gradients = as_rows(of_query), as_rows(of_key), as_rows(of_value)
-    partial = torch.zeros(len(of_hidden), len(sums))
-    with filling(of_hidden) as outputs:
-        _backward(*gradients, turns.float(), counts_of(lengths, of_hidden), *outputs, partial)
+    gradients = as_rows(grad_query), as_rows(grad_key), as_rows(grad_value)
+    partial = torch.zeros(len(grad_hidden), len(sums))
+    with filling(grad_hidden) as outputs:
+        _backward(*gradients, angles.float(), counts_of(lengths, grad_hidden), *outputs, partial)
     torch.sum(partial, 0, out=sums)
 
 
 @inner
-def _turn(heads: ndarray, turn: ndarray, direction: np.float32) -> None:
-    half = len(turn) // 2
-    cos, sin = turn[:half], turn[half:]
-    for start in range(0, len(heads), len(turn)):
+def _rotate(heads: ndarray, angles: ndarray, direction: np.float32) -> None:
+    half = len(angles) // 2
+    cos, sin = angles[:half], angles[half:]
+    for start in range(0, len(heads), len(angles)):
         firsts, seconds = heads[start : start + half], heads[start + half : start + 2 * half]
         for i in range(half):
             first, second = firsts[i], seconds[i]
@@ -58,7 +58,7 @@ def _turn(heads: ndarray, turn: ndarray, direction: np.float32) -> None:
 def _forward(
     hidden: ndarray,
     bias: ndarray,
-    turns: ndarray,
+    angles: ndarray,
     counts: ndarray,
     query: ndarray,
     key: ndarray,
@@ -70,7 +70,7 @@ def _forward(
         for t in range(counts[b]):
             common.read(hidden[b, t], x)
             common.add(bias, x)
-            _turn(x[: 2 * width], turns[t], f32(1))
+            _rotate(x[: 2 * width], angles[t], f32(1))
             common.write(x[:width], query[b, t])
             common.write(x[width : 2 * width], key[b, t])
             common.write(x[2 * width :], value[b, t])
@@ -81,22 +81,22 @@ def _forward(
 
 @kernel
 def _backward(
-    of_query: ndarray,
-    of_key: ndarray,
-    of_value: ndarray,
-    turns: ndarray,
+    grad_query: ndarray,
+    grad_key: ndarray,
+    grad_value: ndarray,
+    angles: ndarray,
     counts: ndarray,
-    of_hidden: ndarray,
+    grad_hidden: ndarray,
     partial: ndarray,
 ) -> None:
     width = partial.shape[1] // 3
-    for b in prange(len(of_hidden)):
+    for b in prange(len(grad_hidden)):
         g = np.empty(3 * width, np.float32)
         for t in range(counts[b]):
-            common.read(of_query[b, t], g[:width])
-            common.read(of_key[b, t], g[width : 2 * width])
-            common.read(of_value[b, t], g[2 * width :])
-            _turn(g[: 2 * width], turns[t], f32(-1))
+            common.read(grad_query[b, t], g[:width])
+            common.read(grad_key[b, t], g[width : 2 * width])
+            common.read(grad_value[b, t], g[2 * width :])
+            _rotate(g[: 2 * width], angles[t], f32(-1))
             common.add(g, partial[b])
-            common.write(g, of_hidden[b, t])
-        common.clear_padding(of_hidden[b], counts[b])
+            common.write(g, grad_hidden[b, t])
+        common.clear_padding(grad_hidden[b], counts[b])

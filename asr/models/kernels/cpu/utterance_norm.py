@@ -1,4 +1,4 @@
-"""The instance norm of z = residual + dropout(relu(hidden + bias)), as in `cuda`'s file."""
+"""Normalise z = residual + dropout(relu(hidden + bias)), as in `cuda/utterance_norm.py`."""
 
 import math
 
@@ -46,23 +46,21 @@ def instance_norm_backward(
     seeds: Tensor | None,
     dropout: float,
     relu: bool,
-    of_hidden: Tensor,
-    of_residual: Tensor,
+    grad_hidden: Tensor,
+    grad_residual: Tensor,
     sums: Tensor,
 ) -> None:
     inputs = as_rows(hidden), as_vector(bias, hidden.shape[2]), as_rows(residual)
     rest = as_vector(norm_weight), counts_of(lengths, hidden)
-    mask, partial = (
-        mask_arguments(seeds, dropout, len(hidden)),
-        torch.zeros(len(hidden), *sums.shape),
-    )
-    with filling(of_hidden, of_residual) as outputs:
+    mask = mask_arguments(seeds, dropout, len(hidden))
+    partial = torch.zeros(len(hidden), *sums.shape)
+    with filling(grad_hidden, grad_residual) as outputs:
         _backward(as_rows(gradient), moments, *inputs, *rest, *mask, relu, *outputs, partial)
     torch.sum(partial, 0, out=sums)
 
 
 @inner
-def _totals(
+def _compute_z(
     hidden: ndarray,
     bias: ndarray,
     residual: ndarray,
@@ -71,7 +69,7 @@ def _totals(
     threshold: np.uint32,
     gain: np.float32,
     relu: bool,
-    spare: ndarray,
+    scratch: ndarray,
     z: ndarray,
 ) -> None:
     for t in range(len(z)):
@@ -82,13 +80,13 @@ def _totals(
             common.relu(frame)
         common.drop(frame, t, seed, threshold, gain)
         if len(residual):
-            common.read(residual[b, t], spare)
-            common.add(spare, frame)
+            common.read(residual[b, t], scratch)
+            common.add(scratch, frame)
 
 
 @inner
 def _find_moments(z: ndarray, sums: ndarray, mean: ndarray, scale: ndarray) -> None:
-    """`sums` is two rows of zeros in float64."""
+    """Write each channel's mean and reciprocal deviation. `sums` is two rows of float64 zeros."""
     count, totals, squares = max(len(z), 1), sums[0], sums[1]
     for t in range(len(z)):
         frame = z[t]
@@ -125,25 +123,25 @@ def _forward(
 ) -> None:
     width = len(bias)
     for b in prange(len(hidden)):
-        z, spare = np.empty((counts[b], width), np.float32), np.empty(width, np.float32)
+        z, scratch = np.empty((counts[b], width), np.float32), np.empty(width, np.float32)
         mean, scale = moments[b, 0], moments[b, 1]
-        _totals(hidden, bias, residual, b, seeds[b], threshold, gain, relu, spare, z)
+        _compute_z(hidden, bias, residual, b, seeds[b], threshold, gain, relu, scratch, z)
         _find_moments(z, np.zeros((2, width)), mean, scale)
         for t in range(counts[b]):
             _standardise(z[t], mean, scale)
-            common.scale_and_shift(z[t], norm_weight, norm_bias, spare)
-            common.write(spare, out[b, t])
+            common.scale_and_shift(z[t], norm_weight, norm_bias, scratch)
+            common.write(scratch, out[b, t])
         common.clear_padding(out[b], counts[b])
 
 
 @inner
-def _undo_norm(
+def _norm_backward(
     y: ndarray, norm_weight: ndarray, scale: ndarray, sums: ndarray, count: int, g: ndarray
 ) -> None:
-    share, of_norm_weight, of_norm_bias = f32(1 / count), sums[1], sums[2]
+    share, grad_norm_weight, grad_norm_bias = f32(1 / count), sums[1], sums[2]
     for c in range(len(g)):
-        explained = (of_norm_bias[c] + y[c] * of_norm_weight[c]) * share
-        g[c] = norm_weight[c] * scale[c] * (g[c] - explained)
+        projection = (grad_norm_bias[c] + y[c] * grad_norm_weight[c]) * share
+        g[c] = norm_weight[c] * scale[c] * (g[c] - projection)
 
 
 @kernel
@@ -159,8 +157,8 @@ def _backward(
     threshold: np.uint32,
     gain: np.float32,
     relu: bool,
-    of_hidden: ndarray,
-    of_residual: ndarray,
+    grad_hidden: ndarray,
+    grad_residual: ndarray,
     partial: ndarray,
 ) -> None:
     width = len(bias)
@@ -168,7 +166,7 @@ def _backward(
         y = np.empty((counts[b], width), np.float32)
         x, g = np.empty(width, np.float32), np.empty(width, np.float32)
         mean, scale, sums = moments[b, 0], moments[b, 1], partial[b]
-        _totals(hidden, bias, residual, b, seeds[b], threshold, gain, relu, x, y)
+        _compute_z(hidden, bias, residual, b, seeds[b], threshold, gain, relu, x, y)
         for t in range(counts[b]):
             _standardise(y[t], mean, scale)
             common.read(gradient[b, t], g)
@@ -176,16 +174,16 @@ def _backward(
             common.add(g, sums[2])
         for t in range(counts[b]):
             common.read(gradient[b, t], g)
-            _undo_norm(y[t], norm_weight, scale, sums, counts[b], g)
+            _norm_backward(y[t], norm_weight, scale, sums, counts[b], g)
             if len(residual):
-                common.write(g, of_residual[b, t])
+                common.write(g, grad_residual[b, t])
             if relu:
                 common.read(hidden[b, t], x)
                 common.add(bias, x)
-                common.close_gate(x, g)
+                common.relu_backward(x, g)
             common.drop(g, t, seeds[b], threshold, gain)
             common.add(g, sums[0])
-            common.write(g, of_hidden[b, t])
-        common.clear_padding(of_hidden[b], counts[b])
+            common.write(g, grad_hidden[b, t])
+        common.clear_padding(grad_hidden[b], counts[b])
         if len(residual):
-            common.clear_padding(of_residual[b], counts[b])
+            common.clear_padding(grad_residual[b], counts[b])

@@ -1,5 +1,9 @@
-"""The fused layers as Triton kernels. Each fills the outputs that `operators.py` gives it.
+"""These Triton kernels of the fused layers fill the outputs that `operators.py` allocates.
 
-None uses atomics: programs write their own sums for the parameters' gradients, which are then added
-in a fixed order. Masked loads and stores keep the padding out.
+None uses atomics: each program writes partial sums for the parameters' gradients, which are then
+added in a fixed order. Masked loads and stores keep the padding out.
 """
+
+from asr.models.kernels.cuda import activation, convolution, frame_norm, positions, utterance_norm
+
+__all__ = ["activation", "convolution", "frame_norm", "positions", "utterance_norm"]

@@ -1,18 +1,11 @@
-"""dropout(activation(hidden + bias)), a tile of frames and channels to a program."""
+"""Compute dropout(activation(hidden + bias)). A program takes a tile of frames and channels."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from asr.models.kernels.cuda.common import (
-    kept,
-    kernel,
-    mask_arguments,
-    read,
-    read_vector,
-    silu_slope,
-    tile_of,
-)
+from asr.models.kernels.cuda import common
+from asr.models.kernels.cuda.common import kept, kernel, read, read_vector, silu_slope, tile_of
 from asr.support.native.gpu import tiles
 
 _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(128)
@@ -27,7 +20,7 @@ def activate(
     activation: str,
     out: Tensor,
 ) -> None:
-    mask = mask_arguments(lengths, seeds, dropout)
+    mask = common.mask_arguments(lengths, seeds, dropout)
     _forward[_grid(hidden)](hidden, bias, out, *mask, *hidden.shape[1:], activation, num_warps=2)
 
 
@@ -39,22 +32,13 @@ def activate_backward(
     seeds: Tensor | None,
     dropout: float,
     activation: str,
-    of_hidden: Tensor,
+    grad_hidden: Tensor,
     sums: Tensor,
 ) -> None:
-    mask, grid = mask_arguments(lengths, seeds, dropout), _grid(hidden)
+    mask, grid = common.mask_arguments(lengths, seeds, dropout), _grid(hidden)
     partial = sums.new_empty(grid[2] * grid[0], *sums.shape)
-    _backward[grid](
-        gradient,
-        hidden,
-        bias,
-        of_hidden,
-        partial,
-        *mask,
-        *hidden.shape[1:],
-        activation,
-        num_warps=2,
-    )
+    tensors = gradient, hidden, bias, grad_hidden, partial
+    _backward[grid](*tensors, *mask, *hidden.shape[1:], activation, num_warps=2)
     torch.sum(partial, 0, out=sums)
 
 
@@ -93,7 +77,7 @@ def _backward(
     gradient: tl.tensor,
     hidden: tl.tensor,
     bias: tl.tensor,
-    of_hidden: tl.tensor,
+    grad_hidden: tl.tensor,
     partial: tl.tensor,
     lengths: tl.tensor,
     seeds: tl.tensor,
@@ -113,6 +97,6 @@ def _backward(
     if activation == "silu":
         g *= silu_slope(x)
     g = tl.where(kept(tl.load(seeds + b), t, c, width, threshold), g, 0.0)
-    tl.store(of_hidden + offsets, g, inside)
+    tl.store(grad_hidden + offsets, g, inside)
     row = b.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     tl.store(partial + row * width + c, tl.sum(g, 0), c < width)

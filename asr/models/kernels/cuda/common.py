@@ -1,4 +1,4 @@
-"""What the layers' Triton kernels share."""
+"""The fused layers' Triton kernels share these helpers."""
 
 import inspect
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _WEYL_STEP = tl.constexpr(dropout.WEYL_STEP)
 _FIRST_FACTOR = tl.constexpr(dropout.FIRST_FACTOR)
 _SECOND_FACTOR = tl.constexpr(dropout.SECOND_FACTOR)
 
-# These change from batch to batch, or may lie anywhere in a larger buffer.
+# These arguments change from batch to batch, or may lie anywhere in a larger buffer.
 _UNSPECIALISED = (
     *("frames", "threshold", "lengths", "seeds"),
     *("bias", "weight", "norm_weight", "norm_bias"),
@@ -26,12 +26,12 @@ _UNSPECIALISED = (
 def kernel(function: Callable[..., None]) -> Any:
     """Compile a kernel for its types, widths and block sizes alone, which the self-check covers."""
     names = [name for name in inspect.signature(function).parameters if name in _UNSPECIALISED]
-    in_profiles = function.__module__.rpartition(".")[2] + function.__name__
-    return triton.jit(function, do_not_specialize=names, repr=lambda _: in_profiles)
+    profile_name = function.__module__.rpartition(".")[2] + function.__name__
+    return triton.jit(function, do_not_specialize=names, repr=lambda _: profile_name)
 
 
 def mask_arguments(lengths: Tensor, seeds: Tensor | None, rate: float) -> tuple[Any, ...]:
-    """A kernel's `lengths`, `seeds`, `threshold` and `gain`. Evaluation runs training's kernels."""
+    """Return `lengths`, `seeds`, `threshold` and `gain`. Evaluation reuses training's kernels."""
     if seeds is None:
         return lengths, lengths, 0, 1.0
     return lengths, seeds, *dropout.threshold_and_gain(rate)
@@ -46,20 +46,20 @@ def tile_of(
     frames: tl.tensor,
     width: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The offsets of frames t and channels c, and which are in the tensor and in the audio."""
+    """Return the offsets of frames t and channels c, and masks for the tensor and the audio."""
     offsets = (b.to(tl.int64) * frames + t[:, None]) * width + c[None, :]
     inside = (t < frames)[:, None] & (c < width)[None, :]
     return offsets, inside, inside & (t < tl.load(lengths + b))[:, None]
 
 
 @triton.jit
-def read(pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, wanted, 0.0).to(tl.float32)
+def read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
 def read_vector(vector: tl.tensor, c: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """As [1, channels], with zeros for a vector that is None."""
+    """Read a vector as [1, channels], or return zeros if it is None."""
     values = tl.zeros(c.shape, tl.float32)
     if vector is not None:
         values = read(vector + c, c < width)
@@ -77,9 +77,9 @@ def _hash(bits: tl.tensor) -> tl.tensor:
 def kept(
     seed: tl.tensor, t: tl.tensor, c: tl.tensor, width: tl.tensor, threshold: tl.tensor
 ) -> tl.tensor:
-    """Which elements dropout keeps, as `asr.models.dropout` defines it."""
-    places = (t[:, None] * width + c[None, :]).to(tl.uint32)
-    bits = _hash(places * _WEYL_STEP + _hash(seed.to(tl.uint32)))
+    """Return which elements dropout keeps, as `asr.models.dropout` defines it."""
+    indices = (t[:, None] * width + c[None, :]).to(tl.uint32)
+    bits = _hash(indices * _WEYL_STEP + _hash(seed.to(tl.uint32)))
     return (bits >> 8).to(tl.int32) >= threshold
 
 
