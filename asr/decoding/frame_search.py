@@ -1,4 +1,4 @@
-"""The kernels that move a beam from frame to frame. They allocate nothing."""
+"""These kernels advance a beam from frame to frame. They allocate nothing."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from asr.decoding.text_scores import Rules, end_sentence, end_word, match_hotword, write
+from asr.decoding.text_scores import Rules, add_letter, end_sentence, end_word, match_hotword
 from asr.decoding.trie import SEPARATOR
 from asr.support.native.jit import inlined, serial
 
@@ -17,12 +17,12 @@ _SLACK = 2.0
 
 
 class Classes(NamedTuple):
-    """What the emissions' classes write."""
+    """These tables give the letters that each class of the emissions writes."""
 
     letters: ndarray
     starts: ndarray  # [classes + 1], into `letters`
-    separators: ndarray  # How many each class writes.
-    silent: int  # Or NO_LABEL.
+    separators: ndarray  # The number of separators that each class writes.
+    silent: int  # The class that writes nothing, or NO_LABEL.
     num_replabels: int
 
 
@@ -39,22 +39,22 @@ class Beam(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """The work of one frame."""
+    """These buffers hold the work of one frame."""
 
-    labels: ndarray  # Those to try, from the best down.
+    labels: ndarray  # The labels to try, best first.
     candidates: Beam
-    keys: ndarray  # Each candidate's.
+    keys: ndarray  # Each candidate's hash key.
     slots: ndarray  # A hash table of candidates, whose size is a power of two. -1 is empty.
-    taken: ndarray  # Each candidate's slot.
+    slot_of: ndarray  # Each candidate's slot.
     best_ranks: ndarray  # A heap, with the lowest first.
 
 
 @serial
 def start(rules: Rules, beam: Beam) -> None:
-    """A text starts as if after a separator."""
-    text = beam.hypotheses[0]
-    text.label = text.repeatable = NO_LABEL
-    match_hotword(rules, text, SEPARATOR)
+    """Start the beam with the empty text, as if it followed a separator."""
+    hyp = beam.hypotheses[0]
+    hyp.label = hyp.repeatable = NO_LABEL
+    match_hotword(rules, hyp, SEPARATOR)
 
 
 @serial
@@ -69,9 +69,9 @@ def advance(
     scratch: Scratch,
     trail: ndarray,
 ) -> int:
-    """Returns the beam's new size. `transitions` are as ASG's, or empty.
+    """Advance the beam over `frames`, and return its new size. `transitions` are ASG's, or empty.
 
-    `trail` [frames, beam, 2] gets each hypothesis's label and its parent.
+    `trail` [frames, beam, 2] receives each hypothesis's label and its parent.
     """
     is_all_silent = False
     for time in range(len(frames)):
@@ -82,43 +82,43 @@ def advance(
             _stay(frame, transitions, beam, size)
         else:
             labels = scratch.labels[:num_labels]
-            found = _expand(
+            count = _expand(
                 rules, classes, pruning, frame, transitions, beam, size, labels, scratch
             )
-            if found > len(beam.hypotheses) and pruning.drops_outranked:
-                _drop_outranked(scratch, found)
-            if found:
-                size = _keep_best(scratch, found, pruning.beam_threshold, beam)
+            if count > len(beam.hypotheses) and pruning.drops_outranked:
+                _drop_outranked(scratch, count)
+            if count:
+                size = _keep_best(scratch, count, pruning.beam_threshold, beam)
             else:  # The lexicon forbids all that is likely.
                 _stay(frame, transitions, beam, size)
-            is_all_silent = is_silent and found > 0
-        for place in range(size):
-            trail[time, place, 0] = beam.hypotheses[place].label
-            trail[time, place, 1] = beam.hypotheses[place].parent
+            is_all_silent = is_silent and count > 0
+        for index in range(size):
+            trail[time, index, 0] = beam.hypotheses[index].label
+            trail[time, index, 1] = beam.hypotheses[index].parent
     return size
 
 
 @serial
 def finish(rules: Rules, beam: Beam, is_allowed: ndarray) -> None:
     """End each hypothesis's word and sentence."""
-    for place in range(len(is_allowed)):
-        text, history = beam.hypotheses[place], beam.histories[place]
-        text.text = _mixed(text.text, SEPARATOR) if text.in_word else text.text
-        is_allowed[place] = end_word(rules, text, history)
-        end_sentence(rules, text, history)
+    for index in range(len(is_allowed)):
+        hyp, history = beam.hypotheses[index], beam.histories[index]
+        hyp.text = _mix_hash(hyp.text, SEPARATOR) if hyp.in_word else hyp.text
+        is_allowed[index] = end_word(rules, hyp, history)
+        end_sentence(rules, hyp, history)
 
 
 @serial
-def unwind(trail: ndarray, place: int, path: ndarray) -> int:
-    """Fill in the path of the hypothesis at `place`, and return its place before the trail."""
+def unwind(trail: ndarray, index: int, path: ndarray) -> int:
+    """Fill in the path of the hypothesis at `index`, and return its index before the trail."""
     for time in range(len(trail) - 1, -1, -1):
-        path[time], place = trail[time, place, 0], trail[time, place, 1]
-    return place
+        path[time], index = trail[time, index, 0], trail[time, index, 1]
+    return index
 
 
 @inlined
 def _choose_labels(frame: ndarray, silent: int, pruning: Pruning, labels: ndarray) -> int:
-    """The likeliest classes, and in any case the silent one, for which the last place is kept."""
+    """Write the likeliest classes and the silent one, which always has room. Return the count."""
     count, room, lowest = 0, len(labels) - 1, -np.inf
     if silent != NO_LABEL:
         lowest = frame[silent] - pruning.token_threshold
@@ -139,24 +139,24 @@ def _choose_labels(frame: ndarray, silent: int, pruning: Pruning, labels: ndarra
 
 
 @inlined
-def _insert_sorted(labels: ndarray, place: int, label: int, frame: ndarray) -> None:
-    while place and frame[labels[place - 1]] < frame[label]:
-        labels[place] = labels[place - 1]
-        place -= 1
-    labels[place] = label
+def _insert_sorted(labels: ndarray, index: int, label: int, frame: ndarray) -> None:
+    while index and frame[labels[index - 1]] < frame[label]:
+        labels[index] = labels[index - 1]
+        index -= 1
+    labels[index] = label
 
 
 @inlined
 def _stay(frame: ndarray, transitions: ndarray, beam: Beam, size: int) -> None:
-    for place in range(size):
-        text = beam.hypotheses[place]
-        label = max(text.label, 0)
-        text.paths += frame[label] + _move(transitions, text.label, label)
-        text.label, text.parent = label, place
+    for index in range(size):
+        hyp = beam.hypotheses[index]
+        label = max(hyp.label, 0)
+        hyp.paths += frame[label] + _transition(transitions, hyp.label, label)
+        hyp.label, hyp.parent = label, index
 
 
 @inlined
-def _move(transitions: ndarray, before: int, label: int) -> float:
+def _transition(transitions: ndarray, before: int, label: int) -> float:
     if not len(transitions):
         return 0.0
     return transitions[0, label] if before == NO_LABEL else transitions[1 + label, before]
@@ -174,21 +174,21 @@ def _expand(
     labels: ndarray,
     scratch: Scratch,
 ) -> int:
-    """Follow each hypothesis with each label, and return the number of candidates."""
+    """Extend each hypothesis with each label, and return the number of candidates."""
     candidates, histories = scratch.candidates
     count, floor = 0, -np.inf
     scratch.best_ranks[:] = -np.inf
     for label in labels:
-        gain, ends_words = _most_gain(rules, classes, label)
+        gain, ends_words = _max_gain(rules, classes, label)
         for parent in range(size):
             before = beam.hypotheses[parent]
-            paths = before.paths + frame[label] + _move(transitions, before.label, label)
-            outlook = before.settled + before.promised + (0 if ends_words else before.lookahead)
+            paths = before.paths + frame[label] + _transition(transitions, before.label, label)
+            outlook = before.settled + before.pending + (0 if ends_words else before.lookahead)
             if not paths + outlook + gain >= floor:
                 continue
-            first, last, times, repeatable = _writing(classes, before, label)
-            text = _hash_after(before, classes.letters[first:last], times)
-            key = _mixed(text, (label << 32) + repeatable + 2)
+            first, last, times, repeatable = _letters_written(classes, before, label)
+            text_hash = _hash_after(before, classes.letters[first:last], times)
+            key = _mix_hash(text_hash, (label << 32) + repeatable + 2)
             slot = _slot(scratch, key)
             if scratch.slots[slot] >= 0:
                 _add_paths(candidates[scratch.slots[slot]], paths, parent)
@@ -199,25 +199,26 @@ def _expand(
             for back in range(len(history)):
                 history[back] = beam.histories[parent, back]
             for _ in range(times):
-                for place in range(first, last):
-                    is_allowed = is_allowed and write(rules, new, history, classes.letters[place])
-            new.text, new.label, new.repeatable, new.parent = text, label, repeatable, parent
-            new.paths = new.largest = paths
+                for index in range(first, last):
+                    letter = classes.letters[index]
+                    is_allowed = is_allowed and add_letter(rules, new, history, letter)
+            new.text, new.label, new.repeatable, new.parent = text_hash, label, repeatable, parent
+            new.paths = new.best_path = paths
             if is_allowed and _rank(new) >= floor:
-                scratch.slots[slot], scratch.keys[count], scratch.taken[count] = count, key, slot
+                scratch.slots[slot], scratch.keys[count], scratch.slot_of[count] = count, key, slot
                 count += 1
-                _offer(scratch.best_ranks, _rank(new))
+                _push_if_higher(scratch.best_ranks, _rank(new))
                 floor = max(
                     floor, _rank(new) - pruning.beam_threshold, scratch.best_ranks[0] - _SLACK
                 )
-    for place in range(count):
-        scratch.slots[scratch.taken[place]] = -1
+    for index in range(count):
+        scratch.slots[scratch.slot_of[index]] = -1
     return count
 
 
 @inlined
-def _most_gain(rules: Rules, classes: Classes, label: int) -> tuple[float, bool]:
-    """The most that a label adds to a text's score, and whether it may end a word or a unit."""
+def _max_gain(rules: Rules, classes: Classes, label: int) -> tuple[float, bool]:
+    """Return the most that a label adds to a score, and whether it may end a word or a unit."""
     weights, letters = rules.weights, classes.starts[label + 1] - classes.starts[label]
     if label < classes.num_replabels:
         return np.inf, True
@@ -226,8 +227,8 @@ def _most_gain(rules: Rules, classes: Classes, label: int) -> tuple[float, bool]
 
 
 @inlined
-def _writing(classes: Classes, before: Any, label: int) -> tuple[int, int, int, int]:
-    """The span of letters that a label writes, how often, and what can be repeated after it."""
+def _letters_written(classes: Classes, before: Any, label: int) -> tuple[int, int, int, int]:
+    """Return the span of letters that a label writes, how often, and the label to repeat next."""
     if label == before.label or label == classes.silent:
         return 0, 0, 0, before.repeatable
     if label >= classes.num_replabels:
@@ -241,17 +242,17 @@ def _writing(classes: Classes, before: Any, label: int) -> tuple[int, int, int, 
 
 @inlined
 def _hash_after(before: Any, letters: ndarray, times: int) -> Any:
-    """A separator counts only where it ends a word."""
-    text, in_word = before.text, before.in_word
+    """Return the text's hash after `letters`. A separator counts only where it ends a word."""
+    text_hash, in_word = before.text, before.in_word
     for _ in range(times):
         for letter in letters:
             if in_word or letter != SEPARATOR:
-                text, in_word = _mixed(text, letter), letter != SEPARATOR
-    return text
+                text_hash, in_word = _mix_hash(text_hash, letter), letter != SEPARATOR
+    return text_hash
 
 
 @inlined
-def _mixed(bits: Any, number: int) -> Any:
+def _mix_hash(bits: Any, number: int) -> Any:
     bits = (bits ^ np.uint64(number)) * np.uint64(0xBF58476D1CE4E5B9) + np.uint64(1)
     return bits ^ bits >> np.uint64(32)
 
@@ -266,42 +267,42 @@ def _slot(scratch: Scratch, key: Any) -> int:
 
 
 @inlined
-def _add_paths(text: Any, paths: float, parent: int) -> None:
-    high, low = max(text.paths, paths), min(text.paths, paths)
-    text.paths = high if low == -np.inf else high + math.log1p(math.exp(low - high))
-    if paths > text.largest:
-        text.largest, text.parent = paths, parent
+def _add_paths(hyp: Any, paths: float, parent: int) -> None:
+    high, low = max(hyp.paths, paths), min(hyp.paths, paths)
+    hyp.paths = high if low == -np.inf else high + math.log1p(math.exp(low - high))
+    if paths > hyp.best_path:
+        hyp.best_path, hyp.parent = paths, parent
 
 
 @inlined
-def _rank(text: Any) -> float:
-    return text.paths + text.settled + text.lookahead + text.promised
+def _rank(hyp: Any) -> float:
+    return hyp.paths + hyp.settled + hyp.lookahead + hyp.pending
 
 
 @inlined
 def _drop_outranked(scratch: Scratch, count: int) -> None:
-    """Texts that differ only further back than the language model looks have the same future.
+    """Keep only the best of the texts that differ only further back than the language model looks.
 
-    All but the best of them would only crowd other texts out of a full beam.
+    They will all gain the same scores, so the rest would only crowd other texts out of a full beam.
     """
     candidates, histories = scratch.candidates
-    for place in range(count):
-        text = candidates[place]
-        key = _mixed(np.uint64(text.label), 2 * (text.repeatable + 1) + text.in_word)
-        for part in text.word_node, text.unit_node, text.hotword_node:
-            key = _mixed(key, part)
-        for word in histories[place]:
-            key = _mixed(key, word)
-        slot = scratch.taken[place] = _slot(scratch, key)
-        scratch.keys[place] = key
-        if scratch.slots[slot] < 0 or _rank(text) > _rank(candidates[scratch.slots[slot]]):
-            scratch.slots[slot] = place
-    for place in range(count):
-        leader = candidates[scratch.slots[scratch.taken[place]]]
-        if _rank(candidates[place]) < _rank(leader):
-            candidates[place].paths = -np.inf
-    for place in range(count):
-        scratch.slots[scratch.taken[place]] = -1
+    for index in range(count):
+        hyp = candidates[index]
+        key = _mix_hash(np.uint64(hyp.label), 2 * (hyp.repeatable + 1) + hyp.in_word)
+        for part in hyp.word_node, hyp.unit_node, hyp.hotword_node:
+            key = _mix_hash(key, part)
+        for word in histories[index]:
+            key = _mix_hash(key, word)
+        slot = scratch.slot_of[index] = _slot(scratch, key)
+        scratch.keys[index] = key
+        if scratch.slots[slot] < 0 or _rank(hyp) > _rank(candidates[scratch.slots[slot]]):
+            scratch.slots[slot] = index
+    for index in range(count):
+        leader = candidates[scratch.slots[scratch.slot_of[index]]]
+        if _rank(candidates[index]) < _rank(leader):
+            candidates[index].paths = -np.inf
+    for index in range(count):
+        scratch.slots[scratch.slot_of[index]] = -1
 
 
 @inlined
@@ -309,33 +310,33 @@ def _keep_best(scratch: Scratch, count: int, threshold: float, beam: Beam) -> in
     candidates, histories = scratch.candidates
     scratch.best_ranks[:] = -np.inf
     best = -np.inf
-    for place in range(count):
-        _offer(scratch.best_ranks, _rank(candidates[place]))
-        best = max(best, _rank(candidates[place]))
+    for index in range(count):
+        _push_if_higher(scratch.best_ranks, _rank(candidates[index]))
+        best = max(best, _rank(candidates[index]))
     floor, size = max(scratch.best_ranks[0], best - threshold), 0
-    ties = len(beam.hypotheses)  # How many of those at the floor there is room for.
+    ties = len(beam.hypotheses)  # The beam has room for this many candidates at the floor.
     for rank in scratch.best_ranks:
         ties -= rank > floor
-    for place in range(count):
-        rank = _rank(candidates[place])
+    for index in range(count):
+        rank = _rank(candidates[index])
         if rank > floor or (rank == floor and ties > 0):
             ties -= rank == floor
-            beam.hypotheses[size] = candidates[place]
+            beam.hypotheses[size] = candidates[index]
             for back in range(histories.shape[1]):
-                beam.histories[size, back] = histories[place, back]
+                beam.histories[size, back] = histories[index, back]
             size += 1
     return size
 
 
 @inlined
-def _offer(heap: ndarray, rank: float) -> None:
-    """Put it in the place of the lowest, if it is higher."""
+def _push_if_higher(heap: ndarray, rank: float) -> None:
+    """Replace the heap's lowest rank with `rank`, if that is higher."""
     if rank <= heap[0]:
         return
-    place, below = 0, 1
-    while below < len(heap):
-        below += below + 1 < len(heap) and heap[below + 1] < heap[below]
-        if heap[below] >= rank:
+    index, child = 0, 1
+    while child < len(heap):
+        child += child + 1 < len(heap) and heap[child + 1] < heap[child]
+        if heap[child] >= rank:
             break
-        heap[place], place, below = heap[below], below, 2 * below + 1
-    heap[place] = rank
+        heap[index], index, child = heap[child], child, 2 * child + 1
+    heap[index] = rank

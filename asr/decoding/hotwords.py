@@ -1,7 +1,7 @@
-"""Words and phrases to favour, as an automaton over letters (Aho and Corasick, 1975).
+"""Match the words and phrases to favour with an automaton of letters (Aho and Corasick, 1975).
 
-A text earns a point for each letter of each hotword in it. While a match is only begun, its letters
-are a promise, which keeps the hypothesis in the beam and is lost if the match fails.
+A text earns a point for each letter of each hotword in it. A partial match has pending points,
+which keep the hypothesis in the beam and are lost if the match fails.
 """
 
 import json
@@ -22,23 +22,23 @@ from asr.text import WORDSEP
 from asr.text.fitting import TextFitter
 from asr.text.scripts import is_spaceless
 
-# The hotwords of each utterance by its id, or under None those of all.
+# This maps an utterance's id to its hotwords, or None to the hotwords of all utterances.
 HotwordLists = dict[str | None, list[str]]
 
-_LONGEST_FILE = 2**26  # Characters.
-_MOST_LETTERS = 2**22  # In the hotwords of one search.
+_MAX_FILE_CHARACTERS = 2**26
+_MAX_LETTERS = 2**22  # This limits all the hotwords of one search together.
 
 
 class Automaton(NamedTuple):
     trie: Trie
-    fallbacks: ndarray  # The node of the longest end of each node's string.
+    fallbacks: ndarray  # The node of the longest suffix of each node's string.
     earned: ndarray  # The points for the hotwords that end at a node.
-    promised: ndarray
+    pending: ndarray
 
 
 def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
-    """A word or phrase a line, or JSON lines with an utterance's `id` and its `hotwords`."""
-    numbered = enumerate(read_text(path, _LONGEST_FILE).split("\n"), 1)
+    """Read a word or phrase per line, or JSON lines with an utterance's `id` and `hotwords`."""
+    numbered = enumerate(read_text(path, _MAX_FILE_CHARACTERS).split("\n"), 1)
     lines = [(number, line) for number, line in numbered if line.strip()]
     if not lines:
         raise InputError(f"{path} holds no hotwords. Write a word or a phrase on each line.")
@@ -62,18 +62,18 @@ def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
 
 
 def as_written(entries: Iterable[tuple[str, str]], fitter: TextFitter, origin: str) -> list[str]:
-    """Phrases, each with its place, as the run's tokens write them."""
-    found, faults, changed, entries = [], [], [], list(entries)
-    if sum(len(phrase) for _, phrase in entries) > _MOST_LETTERS:
+    """Return the phrases of (location, phrase) pairs as the run's tokens write them."""
+    phrases, faults, changed, entries = [], [], [], list(entries)
+    if sum(len(phrase) for _, phrase in entries) > _MAX_LETTERS:
         raise InputError(
-            f"{origin}: the hotwords pass the limit of {_MOST_LETTERS:,} characters. Make a "
+            f"{origin}: the hotwords pass the limit of {_MAX_LETTERS:,} characters. Make a "
             "language model of so much text, with asr.lm."
         )
-    for place, phrase in entries:
-        found.append(written := fitter.written(fitter.fit(phrase)))
+    for location, phrase in entries:
+        phrases.append(written := fitter.written(fitter.fit(phrase)))
         if phrase.strip() and (not written or fitter.lacking(written)):
             lacking = "".join(fitter.lacking(written or phrase))
-            faults.append(f"{phrase.strip()!r} ({place}, for {lacking!r})")
+            faults.append(f"{phrase.strip()!r} ({location}, for {lacking!r})")
         elif not fitter.dropped.isdisjoint(phrase):
             changed.append(f"{phrase.strip()!r} as {written!r}")
     if faults:
@@ -83,22 +83,22 @@ def as_written(entries: Iterable[tuple[str, str]], fitter: TextFitter, origin: s
         )
     if changed:
         log.warning(f"{origin}: the run's tokens lack punctuation, and write {shortlist(changed)}.")
-    return list(filter(None, found))
+    return list(filter(None, phrases))
 
 
 def build_automaton(phrases: Iterable[str], segmented: bool) -> Automaton:
-    """A hotword matches whole words. In text that is not `segmented`, it matches anywhere."""
+    """Build an automaton that matches whole words, or anywhere if the text is not `segmented`."""
     patterns = sorted({_pattern(phrase, segmented) for phrase in phrases})
     trie, nodes = build_trie(patterns)
-    earned, promised = np.zeros((2, len(trie.letters)), np.int32)
+    earned, pending = np.zeros((2, len(trie.letters)), np.int32)
     earned[nodes] = [len(pattern) - pattern.count(WORDSEP) for pattern in patterns]
-    automaton = Automaton(trie, np.zeros_like(trie.parents), earned, promised)
+    automaton = Automaton(trie, np.zeros_like(trie.parents), earned, pending)
     _link(automaton)
     return automaton
 
 
 def _pattern(phrase: str, segmented: bool) -> str:
-    """An end in a script without spaces needs no separator beside it, in any run."""
+    """Put separators around a phrase, except at an end in a script without spaces, in any run."""
     if not segmented:
         return phrase.replace(" ", "" if any(map(is_spaceless, phrase)) else WORDSEP)
     before, after = ("" if is_spaceless(end) else " " for end in (phrase[:1], phrase[-1:]))
@@ -108,19 +108,19 @@ def _pattern(phrase: str, segmented: bool) -> str:
 @inlined
 def follow(automaton: Automaton, node: int, letter: int) -> int:
     while True:
-        found = child(automaton.trie, node, letter)
-        if found != NO_NODE or node == ROOT:
-            return max(found, ROOT)
+        next_node = child(automaton.trie, node, letter)
+        if next_node != NO_NODE or node == ROOT:
+            return max(next_node, ROOT)
         node = automaton.fallbacks[node]
 
 
 @serial
 def _link(automaton: Automaton) -> None:
-    trie, fallbacks, earned, promised = automaton
+    trie, fallbacks, earned, pending = automaton
     for node in range(1, len(fallbacks)):
         parent, letter = trie.parents[node], trie.letters[node]
         if parent != ROOT:
             fallbacks[node] = follow(automaton, fallbacks[parent], letter)
-        own = 0 if earned[node] else promised[parent] + (letter != SEPARATOR)
+        partial = 0 if earned[node] else pending[parent] + (letter != SEPARATOR)
         earned[node] += earned[fallbacks[node]]
-        promised[node] = max(own, promised[fallbacks[node]])
+        pending[node] = max(partial, pending[fallbacks[node]])

@@ -11,15 +11,15 @@ from asr.text import WORDSEP, Preprocessor, normalise
 from asr.text.fitting import TextFitter
 from asr.text.tags import TAG
 
-# Shares of the training text.
-_LEAST_MATCH, _USUAL_MATCH = 0.2, 0.5
-_PIECE_SHARE = 0.05  # More entries than this start with the separator, unless by accident.
-# What other toolkits write between the words of a character model.
+# A model that covers less of the training text than these shares is refused, or warned about.
+_MIN_COVERAGE, _GOOD_COVERAGE = 0.2, 0.5
+_PIECE_SHARE = 0.05  # In a model of pieces, more than this share starts with the separator.
+# Other toolkits write these between the words of a character model.
 _SEPARATORS = ("|", "<space>", "<sp>")
 
 
 def spellable(names: Iterable[str], preprocessor: Preprocessor) -> dict[str, str]:
-    """The words that a run can write, by their written form."""
+    """Return the words that a run's tokens can write, keyed by their written form."""
     return _written_forms(((name, name) for name in names), preprocessor)
 
 
@@ -31,66 +31,68 @@ def vocabulary_of(
     closed: bool,
     segmented: bool,
 ) -> Vocabulary:
-    """`counts` are of the training words, and `segmented` says whether they really are words."""
-    is_of_letters = all(len(word) == 1 or TAG.fullmatch(word) for word in lm.words)
-    separators = {WORDSEP, *(_SEPARATORS if is_of_letters else ())}
-    is_of_pieces = sum(word[:1] == WORDSEP for word in lm.words) > _PIECE_SHARE * len(lm.words)
-    if not is_of_pieces and separators.isdisjoint(lm.words) and (segmented or counts):
-        usual = {preprocessor.reference(word): count for word, count in counts.items()}
-        words, share = _in_best_case(lm, preprocessor, usual)
-        if is_of_letters:  # They are words only if the training text has no longer ones.
-            is_of_words = bool(usual) and all(len(word) == 1 for word in usual)
+    """Match `lm` to the training words in `counts`. `segmented` says that they really are words."""
+    is_letter_model = all(len(word) == 1 or TAG.fullmatch(word) for word in lm.words)
+    separators = {WORDSEP, *(_SEPARATORS if is_letter_model else ())}
+    is_piece_model = sum(word[:1] == WORDSEP for word in lm.words) > _PIECE_SHARE * len(lm.words)
+    if not is_piece_model and separators.isdisjoint(lm.words) and (segmented or counts):
+        word_counts = {preprocessor.reference(word): count for word, count in counts.items()}
+        words, share = _match_case(lm, preprocessor, word_counts)
+        if is_letter_model:  # They are words only if the training text has no longer ones.
+            is_word_model = bool(word_counts) and all(len(word) == 1 for word in word_counts)
         else:
-            is_of_words = segmented or share >= _USUAL_MATCH
-        if is_of_words:
-            _check(lm, name, share, [word for word in usual if word not in words], "words")
+            is_word_model = segmented or share >= _GOOD_COVERAGE
+        if is_word_model:
+            missing = [word for word in word_counts if word not in words]
+            _check_coverage(lm, name, share, missing, "words")
             return Vocabulary(words, lm, closed)
 
     letters: collections.Counter[str] = collections.Counter()
     for word, count in counts.items():
         letters.update(dict.fromkeys(preprocessor.reference(word), count))
-    units, share = _in_best_case(lm, preprocessor, letters, as_units=True)
+    units, share = _match_case(lm, preprocessor, letters, as_units=True)
     covered = set("".join(units))
-    _check(lm, name, share, [letter for letter in letters if letter not in covered], "characters")
+    missing = [letter for letter in letters if letter not in covered]
+    _check_coverage(lm, name, share, missing, "characters")
     words = spellable(preprocessor.lexicon or counts, preprocessor) if closed else {}
     return Vocabulary(words, lm, closed, units)
 
 
-def _in_best_case(
-    lm: NgramModel, preprocessor: Preprocessor, usual: Mapping[str, int], as_units: bool = False
+def _match_case(
+    lm: NgramModel, preprocessor: Preprocessor, counts: Mapping[str, int], as_units: bool = False
 ) -> tuple[dict[str, str], float]:
-    """The model's entries by their written form, and their share of `usual`.
+    """Return the model's entries by written form, in the letter case that best covers `counts`.
 
-    Without such counts, it is the share of the entries that the tokens can write.
+    Also return the share covered. Without counts, that is the share of entries that can be written.
     """
     best: tuple[dict[str, str], float] = {}, 0.0
     tried: list[list[str]] = []
-    for change in (str, str.lower, str.upper):
-        if (changed := list(map(change, lm.words))) in tried:
+    for change_case in (str, str.lower, str.upper):
+        if (changed := list(map(change_case, lm.words))) in tried:
             continue
         tried.append(changed)
-        found = _written_forms(zip(changed, lm.words), preprocessor, as_units)
-        covered = set("".join(found)) if as_units else found.keys()
-        share = len(found) / max(len(lm.words), 1)
-        if usual:
-            share = sum(usual[key] for key in usual if key in covered) / sum(usual.values())
-        best = max(best, (found, share), key=lambda pair: pair[1])
+        forms = _written_forms(zip(changed, lm.words), preprocessor, as_units)
+        covered = set("".join(forms)) if as_units else forms.keys()
+        share = len(forms) / max(len(lm.words), 1)
+        if counts:
+            share = sum(counts[key] for key in counts if key in covered) / sum(counts.values())
+        best = max(best, (forms, share), key=lambda pair: pair[1])
     return best
 
 
-def _check(lm: NgramModel, name: str, share: float, missing: list[str], kind: str) -> None:
-    found = (
+def _check_coverage(lm: NgramModel, name: str, share: float, missing: list[str], kind: str) -> None:
+    coverage = (
         f"it has {share:.0%} of the training text's {kind}, and lacks {shortlist(missing)}"
         if missing
         else f"the run's tokens can write {share:.0%} of them"
     )
-    if share < _LEAST_MATCH:
+    if share < _MIN_COVERAGE:
         raise InputError(
-            f"The words of {name} ({shortlist(lm.words)}) do not match the run's: {found}. Give a "
-            "model of the same language, or make one with asr.lm."
+            f"The words of {name} ({shortlist(lm.words)}) do not match the run's: {coverage}. Give "
+            "a model of the same language, or make one with asr.lm."
         )
-    if share < _USUAL_MATCH:
-        log.warning(f"The words of {name} hardly match the run's: {found}.")
+    if share < _GOOD_COVERAGE:
+        log.warning(f"The words of {name} hardly match the run's: {coverage}.")
 
 
 def _written_forms(

@@ -1,4 +1,4 @@
-"""What a beam search knows of words: which are allowed, and what each one scores."""
+"""Build the tables that tell a beam search which words are allowed, and what each one scores."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -14,27 +14,26 @@ from asr.support.native.jit import serial
 from asr.text import WORDSEP
 
 _SPELLING_ORDER = 5
-_MOST_UNKNOWN = 0.5
+_MAX_UNKNOWN = 0.5
 
 
 class Lookup(NamedTuple):
-    """Words or units by their letters."""
+    """A lookup finds words or units by their letters."""
 
     trie: Trie
     numbers: ndarray  # The language model's number for each node's string, or NO_WORD.
-    # The best score of a word that starts so. Without it, a hypothesis in the middle of a word
+    # The best score of a word with each node's prefix. Without it, a hypothesis in mid-word
     # would outrank those whose words are already scored.
     lookaheads: ndarray
 
 
 class Spelling(NamedTuple):
-    """A model of the letters in a word, from the known words, for the unknown ones."""
+    """This model of letters is estimated from the known words, and scores the unknown ones."""
 
     model: Ngrams
     numbers: ndarray  # The model's number for each code point.
-    so_far: ndarray  # The score of each node's letters in the trie of words.
-    # Added to `<unk>`'s score, it gives that of all unknown words together.
-    all_unknown: float
+    prefix_scores: ndarray  # The score of each node's letters in the trie of words.
+    all_unknown: float  # Added to `<unk>`'s score, this gives all unknown words' total score.
 
 
 class Cuts(NamedTuple):
@@ -51,10 +50,10 @@ class Cuts(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """What the kernels read. Those that a search has no use for are empty."""
+    """The search's kernels read these tables. A table that a search does not need is empty."""
 
     lm: Ngrams
-    lm_history: int  # How many words back it looks.
+    lm_history: int  # How many words back the language model looks.
     words: Lookup
     closed: bool
     scores_words: bool
@@ -75,11 +74,11 @@ class Vocabulary:
     ) -> None:
         """`words` maps each word, as the tokens write it, to the language model's name for it.
 
-        `units` does so in its place for a model whose units no separator parts.
+        `units` maps units in the same way, for a model whose units have no separator between them.
         """
         self.lm, self.closed, self.scores_words = lm, closed, bool(lm and not units)
-        self.num_words, lm = len(words), lm or _no_model()
-        by_letters = _lookup(words, lm if self.scores_words else None)
+        self.num_words, lm = len(words), lm or _empty_model()
+        word_lookup = _lookup(words, lm if self.scores_words else None)
         known = lm.arrays.unigrams[[lm.numbers[word] for word in lm.words], 0]
         rare_word = float(np.median(known)) if len(known) else 0.0
         spelled = words if self.scores_words else {}
@@ -88,10 +87,10 @@ class Vocabulary:
         self.tables = Tables(
             lm.arrays,
             lm.order - 1,
-            by_letters,
+            word_lookup,
             closed,
             self.scores_words,
-            _spelling(spelling_model, by_letters.trie, _all_unknown(lm, rare_word)),
+            _spelling(spelling_model, word_lookup.trie, _all_unknown(lm, rare_word)),
             rare_word,
             bool(units),
             unit_lookup,
@@ -101,7 +100,7 @@ class Vocabulary:
         self.history = np.concatenate([lm.history(), spelling_model.history()])
 
 
-def _no_model() -> NgramModel:
+def _empty_model() -> NgramModel:
     return NgramModel.from_log10([], 1, np.zeros((0, 2)), [])
 
 
@@ -123,22 +122,22 @@ def _raise_to_best_child(parents: ndarray, scores: ndarray) -> None:
 
 
 def _spelling_model(words: Collection[str]) -> NgramModel:
-    """Each word counts once: new words are spelled like rare ones, not like common ones."""
-    return estimate([map(list, words)], _SPELLING_ORDER).as_model() if words else _no_model()
+    """Estimate a letter model, counting each word once: new words are spelled like rare ones."""
+    return estimate([map(list, words)], _SPELLING_ORDER).as_model() if words else _empty_model()
 
 
 def _all_unknown(lm: NgramModel, rare_word: float) -> float:
-    """Most toolkits give `<unk>` the probability of one unseen word, and not of all of them.
+    """Return what to add to `<unk>`'s score, which most toolkits give for one unseen word only.
 
-    All are about as likely as the rare words together, as in Good and Turing's estimate.
+    All unseen words are about as likely as all rare words, as in Good and Turing's estimate.
     """
-    together = min(rare_word + math.log(max(len(lm.words), 1)), math.log(_MOST_UNKNOWN))
+    together = min(rare_word + math.log(max(len(lm.words), 1)), math.log(_MAX_UNKNOWN))
     return max(together - float(lm.arrays.unigrams[lm.arrays.unknown, 0]), 0.0)
 
 
 def _spelling(model: NgramModel, trie: Trie, all_unknown: float) -> Spelling:
     points = [ord(letter) for letter in model.words]
-    # The last place stands for all higher code points.
+    # The last entry stands for all higher code points.
     numbers = np.full(max(points, default=0) + 2, model.arrays.unknown, np.int32)
     numbers[points] = [model.numbers[letter] for letter in model.words]
     spelling = Spelling(model.arrays, numbers, np.zeros(len(trie.letters), np.float32), all_unknown)
@@ -158,7 +157,7 @@ def _score_nodes(spelling: Spelling, trie: Trie, history: ndarray) -> None:
                 break
             history[back], before = spelling.numbers[trie.letters[before]], trie.parents[before]
         score = score_after(spelling.model, history, spelling.numbers[trie.letters[node]])
-        spelling.so_far[node] = spelling.so_far[trie.parents[node]] + score
+        spelling.prefix_scores[node] = spelling.prefix_scores[trie.parents[node]] + score
 
 
 def _cuts(lookup: Lookup, units: Collection[str], unknown: int) -> Cuts:
@@ -166,18 +165,18 @@ def _cuts(lookup: Lookup, units: Collection[str], unknown: int) -> Cuts:
     cut_off: list[list[int]] = [[]]
     rests = [ROOT]
     for node, number in enumerate(lookup.numbers.tolist()[1:], 1):
-        parent, letter, found = trie.parents[node], trie.letters[node], NO_NODE
-        own = [number] if number != NO_WORD else []
-        if not own:
-            while parent != ROOT and found == NO_NODE:
-                own, parent = own + cut_off[parent], rests[parent]
-                found = child.py_func(trie, parent, letter)
-            own += [unknown] if found == NO_NODE else []
-        cut_off.append(own)
-        rests.append(max(found, ROOT))
+        parent, letter, rest = trie.parents[node], trie.letters[node], NO_NODE
+        cut = [number] if number != NO_WORD else []
+        if not cut:
+            while parent != ROOT and rest == NO_NODE:
+                cut, parent = cut + cut_off[parent], rests[parent]
+                rest = child.py_func(trie, parent, letter)
+            cut += [unknown] if rest == NO_NODE else []
+        cut_off.append(cut)
+        rests.append(max(rest, ROOT))
     return Cuts(
         np.cumsum([0, *map(len, cut_off)]),
-        np.array([number for own in cut_off for number in own], np.int32),
+        np.array([number for cut in cut_off for number in cut], np.int32),
         np.array(rests, np.int32),
         any(WORDSEP in unit for unit in units),
         any(unit.startswith(WORDSEP) and unit != WORDSEP for unit in units),

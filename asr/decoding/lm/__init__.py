@@ -1,1 +1,1 @@
-"""N-gram language models: estimate, read and score."""
+"""Estimate, read and score n-gram language models."""

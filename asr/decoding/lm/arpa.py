@@ -30,8 +30,8 @@ def read_arpa(path: Path) -> NgramModel:
     names: list[str] = []
     unigrams: list[tuple[float, float]] = []
     longer, highest = [], 1
-    found = with_progress(_read_entries(path), f"Reading the n-grams of {path.name}", None)
-    for order, section in itertools.groupby(found, lambda entry: len(entry[0])):
+    parsed = with_progress(_read_entries(path), f"Reading the n-grams of {path.name}", None)
+    for order, section in itertools.groupby(parsed, lambda entry: len(entry[0])):
         highest = max(highest, order)
         while batch := list(itertools.islice(section, _BATCH)):
             ngrams, scores, backoffs = zip(*batch)
@@ -50,7 +50,7 @@ def read_arpa(path: Path) -> NgramModel:
 
 
 def as_arpa(estimate: Estimate) -> Iterator[str]:
-    """The text in parts, with each order's n-grams sorted."""
+    """Yield the ARPA file's text in parts, with each order's n-grams sorted."""
     names, sizes = np.array(estimate.names, object), estimate.sizes
     yield "\\data\\\n" + "".join(f"ngram {n}={size}\n" for n, size in enumerate(sizes, 1))
     for order, batches in enumerate(estimate.batches(), 1):
@@ -64,12 +64,12 @@ def as_arpa(estimate: Estimate) -> Iterator[str]:
 
 
 def _read_entries(path: Path) -> Iterator[NgramEntry]:
-    """The n-grams, from the shortest up. Prose may stand before the header."""
+    """Yield the n-grams, shortest first. Prose may come before the header."""
     lines = ((number, line.strip()) for number, line in read_lines(path))
     if not any(line.lower() == "\\data\\" for _, line in lines):
         raise InputError(f"{path} has no \\data\\ line. Give an ARPA file or a KenLM binary.")
     stated: dict[int, int] = {}
-    found: dict[int, int] = collections.defaultdict(int)
+    counted: dict[int, int] = collections.defaultdict(int)
     order = 0
     for number, line in lines:
         if line[0] == "\\" and line.lower() == "\\end\\":
@@ -79,7 +79,7 @@ def _read_entries(path: Path) -> Iterator[NgramEntry]:
         elif not order and (count := _COUNT.match(line.lower())):
             stated[int(count[1])] = int(count[2])
         elif entry := _parse(line, order):
-            found[order] += 1
+            counted[order] += 1
             yield entry
         else:
             raise InputError(
@@ -88,16 +88,16 @@ def _read_entries(path: Path) -> Iterator[NgramEntry]:
             )
     else:
         raise InputError(f"{path} is cut short: it has no \\end\\ line. Copy it again.")
-    for order in stated | found:
-        if found[order] != stated.get(order, 0):
+    for order in stated | counted:
+        if counted[order] != stated.get(order, 0):
             raise InputError(
                 f"{path} states {stated.get(order, 0):,} {order}-grams and holds "
-                f"{found[order]:,}. Copy it again, or correct its header."
+                f"{counted[order]:,}. Copy it again, or correct its header."
             )
 
 
 def _parse(line: str, order: int) -> NgramEntry | None:
-    # Only these part the fields: a word may hold other Unicode spaces.
+    # Only spaces and tabs separate the fields: a word may hold other Unicode spaces.
     first, *rest = filter(None, line.replace("\t", " ").split(" "))
     if not order or len(rest) - order not in (0, 1):
         return None

@@ -1,4 +1,4 @@
-"""Count the n-grams of texts that are read once. Memory grows with the different n-grams alone."""
+"""Count the n-grams of texts in one pass. Memory grows only with the distinct n-grams."""
 
 import array
 import collections
@@ -19,11 +19,11 @@ START_NUMBER, END_NUMBER, UNKNOWN_NUMBER = range(3)
 NO_ROW = -1
 
 _BLOCK = 2**20  # Words.
-_MOST_LOAD, _NEW_LOAD = 0.75, 0.5
+_MAX_LOAD, _NEW_LOAD = 0.75, 0.5
 
 
 class Level:
-    """The n-grams of one order, a row each. Each refers to two rows of the order below."""
+    """A level has a row for each n-gram of one order, which refers to two rows one order below."""
 
     def __init__(self, num_texts: int) -> None:
         self.contexts = np.empty(0, np.int32)  # The n-gram without its last word.
@@ -33,13 +33,13 @@ class Level:
         self._slots = np.empty(0, np.int32)  # A hash table of rows.
 
     def rows_of(self, contexts: ndarray, words: ndarray, suffixes: ndarray) -> ndarray:
-        """The row of each n-gram, which is added if it is new. NO_ROW where the context is."""
-        size, most = len(self.words), len(self.words) + len(words)
-        if most > _MOST_LOAD * len(self._slots):
+        """Return each n-gram's row, adding new ones, or NO_ROW where the context is NO_ROW."""
+        size, max_size = len(self.words), len(self.words) + len(words)
+        if max_size > _MAX_LOAD * len(self._slots):
             self.forget_slots()
-            self._slots = np.full(int(most / _NEW_LOAD), NO_ROW, np.int32)
-            _index(self._slots, self.contexts, self.words)
-        self._resize(most)
+            self._slots = np.full(int(max_size / _NEW_LOAD), NO_ROW, np.int32)
+            _fill_slots(self._slots, self.contexts, self.words)
+        self._resize(max_size)
         rows = np.empty(len(words), np.int32)
         columns = self.contexts, self.words, self.suffixes
         self._resize(_find_or_add(self._slots, columns, size, (contexts, words, suffixes), rows))
@@ -55,7 +55,7 @@ class Level:
 
 class NgramCounts:
     def __init__(self, order: int, texts: list[Sentences]) -> None:
-        """Each text has its own column of counts."""
+        """Count each text in a separate column."""
         self.numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
         self.levels = [Level(len(texts)) for _ in range(order)]
         markers = np.array([self.numbers[marker] for marker in MARKERS], np.int32)
@@ -67,14 +67,14 @@ class NgramCounts:
         self.levels[0].counts[START_NUMBER] = 0  # It is only ever a context.
 
     def locate(self, sentences: Sentences) -> ndarray:
-        """[order, words]: the row of each n-gram that ends at a word, or at a sentence's end.
+        """Return [order, words]: the row of each n-gram that ends at a word or a sentence's end.
 
         N-grams that the texts lack get rows with no count.
         """
-        found = [np.empty((len(self.levels), 0), np.int32)]
+        blocks = [np.empty((len(self.levels), 0), np.int32)]
         for words in _blocks(sentences, lambda word: self.numbers.get(word, self.numbers[UNKNOWN])):
-            found.append(np.array(list(self._rows(words)))[:, words != START_NUMBER])
-        return np.hstack(found)
+            blocks.append(np.array(list(self._rows(words)))[:, words != START_NUMBER])
+        return np.hstack(blocks)
 
     def _rows(self, words: ndarray) -> Iterator[ndarray]:
         contexts = rows = np.zeros_like(words)
@@ -85,7 +85,7 @@ class NgramCounts:
 
 
 def _blocks(sentences: Sentences, number_of: Callable[[str], int]) -> Iterator[ndarray]:
-    """The words' numbers, with each sentence between its markers."""
+    """Yield blocks of word numbers, with each sentence between its markers."""
     block = array.array("i")
     for sentence in sentences:
         block.append(START_NUMBER)
@@ -109,7 +109,7 @@ def _slot(slots: ndarray, contexts: ndarray, words: ndarray, context: int, word:
 
 
 @serial
-def _index(slots: ndarray, contexts: ndarray, words: ndarray) -> None:
+def _fill_slots(slots: ndarray, contexts: ndarray, words: ndarray) -> None:
     for row in range(len(words)):
         slots[_slot(slots, contexts, words, contexts[row], words[row])] = row
 
@@ -119,22 +119,18 @@ def _find_or_add(
     slots: ndarray,
     columns: tuple[ndarray, ndarray, ndarray],
     size: int,
-    wanted: tuple[ndarray, ndarray, ndarray],
+    ngrams: tuple[ndarray, ndarray, ndarray],
     rows: ndarray,
 ) -> int:
-    """Returns the new size."""
+    """Write each n-gram's row to `rows`, adding the new n-grams. Return the level's new size."""
     contexts, words, suffixes = columns
-    for place, (context, word, suffix) in enumerate(zip(*wanted)):
-        rows[place] = NO_ROW
+    for index, (context, word, suffix) in enumerate(zip(*ngrams)):
+        rows[index] = NO_ROW
         if context != NO_ROW:
             slot = _slot(slots, contexts, words, context, word)
             if slots[slot] == NO_ROW:
-                slots[slot], contexts[size], words[size], suffixes[size] = (
-                    size,
-                    context,
-                    word,
-                    suffix,
-                )
+                slots[slot] = size
+                contexts[size], words[size], suffixes[size] = context, word, suffix
                 size += 1
-            rows[place] = slots[slot]
+            rows[index] = slots[slot]
     return size

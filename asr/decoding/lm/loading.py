@@ -33,8 +33,8 @@ def open_lm(path: Path, is_temporary: bool = False) -> NgramModel:
         model = _read(path)
         np.save(folder / "unigrams.npy", model.arrays.unigrams)
         np.save(folder / "longer.npy", model.arrays.longer)
-        described = origin | {"order": model.order, "names": model.names}
-        (folder / "model.json").write_text(json.dumps(described), encoding="utf-8")
+        description = origin | {"order": model.order, "names": model.names}
+        (folder / "model.json").write_text(json.dumps(description), encoding="utf-8")
 
     def load(folder: Path) -> NgramModel:
         stored = json.loads((folder / "model.json").read_bytes())

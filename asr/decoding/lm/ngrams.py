@@ -1,4 +1,4 @@
-"""A back-off n-gram model in flat arrays. Scores are natural logarithms."""
+"""Store a back-off n-gram model in flat arrays. Scores are natural logarithms."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,12 +16,12 @@ NO_WORD = -1
 # that toolkit's probing files hold nothing else of them. An empty slot has the key 0.
 ENTRY = np.dtype([("key", "<u8"), ("score", "<f4"), ("backoff", "<f4")])
 _KEY_FACTOR, _WORD_FACTOR = np.uint64(8978948897894561157), np.uint64(17894857484156487943)
-_SLOTS_AN_ENTRY = 1.6
+_SLOTS_PER_ENTRY = 1.6
 _LN_10 = math.log(10)
 
 
 class Ngrams(NamedTuple):
-    """What the kernels read."""
+    """The kernels read the model from these arrays."""
 
     unigrams: ndarray  # [words, 2]: each word's score and back-off weight
     longer: ndarray  # A hash table of ENTRY, with linear probing.
@@ -32,7 +32,7 @@ class Ngrams(NamedTuple):
 
 class NgramModel:
     def __init__(self, names: list[str], order: int, unigrams: ndarray, longer: ndarray) -> None:
-        """A word's number is its place in `names`, which has all the markers."""
+        """Number each word by its index in `names`, which must include all the markers."""
         self.names, self.order = names, order
         self.numbers = {name: number for number, name in enumerate(names)}
         self.words = [name for name in self.numbers if name not in MARKERS]
@@ -42,21 +42,21 @@ class NgramModel:
     def from_log10(
         cls, names: list[str], order: int, unigrams: ndarray, longer: list[ndarray]
     ) -> "NgramModel":
-        """`longer` holds arrays of ENTRY, and is emptied."""
-        table = np.zeros(int(_SLOTS_AN_ENTRY * sum(map(len, longer))) + 1, ENTRY)
+        """Build a model from log10 scores. `longer` holds arrays of ENTRY, and is emptied."""
+        table = np.zeros(int(_SLOTS_PER_ENTRY * sum(map(len, longer))) + 1, ENTRY)
         while longer:
             _insert(table, longer.pop(0), _LN_10)
         names, unigrams = _with_markers(names, unigrams)
         return cls(names, order, (unigrams * _LN_10).astype(np.float32), table)
 
     def history(self) -> ndarray:
-        """That of a sentence's first word. The latest word stands first."""
+        """Return the history of a sentence's first word. A history has the latest word first."""
         history = np.full(self.order - 1, NO_WORD, np.int32)
         history[:1] = self.arrays.start
         return history
 
     def sentence_scores(self, words: Iterable[str]) -> ndarray:
-        """The score of each word, and then of the sentence's end."""
+        """Return the score of each word, and then of the sentence's end."""
         numbers = [self.numbers.get(word, self.arrays.unknown) for word in [*words, END]]
         scores = np.empty(len(numbers))
         _score_each(self.arrays, self.history(), np.array(numbers), scores)
@@ -64,7 +64,7 @@ class NgramModel:
 
 
 def marker_or_word(word: str) -> str:
-    """Some toolkits write the markers in capitals."""
+    """Lower-case the word if it is a marker, which some toolkits write in capitals."""
     return word.lower() if word[:1] == "<" and word.lower() in MARKERS else word
 
 
@@ -75,7 +75,7 @@ def entries(keys: ndarray, scores: Any, backoffs: Any) -> ndarray:
 
 
 def keys_of(ngrams: ndarray) -> ndarray:
-    """For word numbers [n-grams, order], in the order in which they are spoken."""
+    """Hash word numbers [n-grams, order], whose columns are in the order of the text."""
     keys = ngrams[:, -1].astype(np.uint64)
     for words in ngrams.T[-2::-1]:
         keys = with_word_before(keys, words)
@@ -110,7 +110,7 @@ def score_after(model: Ngrams, history: ndarray, word: int) -> float:
 
 
 @inlined
-def remember(history: ndarray, word: int) -> None:
+def push_history(history: ndarray, word: int) -> None:
     for back in range(len(history) - 1, 0, -1):
         history[back] = history[back - 1]
     if len(history):
@@ -119,7 +119,7 @@ def remember(history: ndarray, word: int) -> None:
 
 @inlined
 def _slot(table: ndarray, key: Any) -> int:
-    """Where the key is, or else the empty slot where it would be."""
+    """Return the key's slot, or else the empty slot where it would go."""
     slot: Any = np.int64(((key >> np.uint64(32)) * np.uint64(len(table))) >> np.uint64(32))
     while table[slot].key and table[slot].key != key:
         slot = slot + 1 if slot + 1 < len(table) else 0
@@ -131,18 +131,15 @@ def _insert(table: ndarray, new: ndarray, scale: float) -> None:
     for entry in new:
         if entry.key:
             slot = table[_slot(table, entry.key)]
-            slot.key, slot.score, slot.backoff = (
-                entry.key,
-                scale * entry.score,
-                scale * entry.backoff,
-            )
+            slot.key = entry.key
+            slot.score, slot.backoff = scale * entry.score, scale * entry.backoff
 
 
 @serial
 def _score_each(model: Ngrams, history: ndarray, words: ndarray, scores: ndarray) -> None:
-    for place, word in enumerate(words):
-        scores[place] = score_after(model, history, word)
-        remember(history, word)
+    for index, word in enumerate(words):
+        scores[index] = score_after(model, history, word)
+        push_history(history, word)
 
 
 def _with_markers(names: Sequence[str], unigrams: ndarray) -> tuple[list[str], ndarray]:

@@ -11,13 +11,13 @@ from asr.text.tags import letters_and_tags
 
 Cutter = Callable[[str], list[str]]
 
-_TEXTS_LOOKED_AT = 1000
+_SAMPLE_SIZE = 1000
 
 
 def usual_unit(texts: Iterable[str]) -> tuple[str, Iterator[str]]:
-    """Words if the first texts have any, else characters; and the texts, none of them used up."""
+    """Return "words" if the first texts have any, else "characters", and all the texts, unread."""
     texts = iter(texts)
-    sample = list(itertools.islice(texts, _TEXTS_LOOKED_AT))
+    sample = list(itertools.islice(texts, _SAMPLE_SIZE))
     if not (is_segmented := has_words(sample)):
         log.info(
             "This text has no words: its script is written without spaces. So the language model "
@@ -36,16 +36,16 @@ def characters(text: str) -> list[str]:
 
 
 def into_pieces(pieces: Collection[str]) -> Cutter:
-    """Each time the longest piece that fits, since that is how the search reads a word."""
+    """Return a cutter that takes the longest piece that fits, as the search does in a word."""
     known, longest = set(pieces), max(map(len, pieces))
 
     @functools.lru_cache(2**18)
     def cut_word(word: str) -> list[str]:
-        found, start = [], 0
+        word_pieces, start = [], 0
         while start < len(word):
             fitting = (word[start : start + size] for size in range(longest, 1, -1))
-            found.append(next(filter(known.__contains__, fitting), word[start]))
-            start += len(found[-1])
-        return found
+            word_pieces.append(next(filter(known.__contains__, fitting), word[start]))
+            start += len(word_pieces[-1])
+        return word_pieces
 
     return lambda text: [piece for word in text.split() for piece in cut_word(WORDSEP + word)]
