@@ -6,20 +6,23 @@ from typing import TYPE_CHECKING, Any
 from asr.support.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from asr.calls.scoring import score
-    from asr.calls.training import FitResult, fit
+    from asr.decoding.hypothesis import Hypothesis
+    from asr.evaluation.job import score
     from asr.inference.recognizer import Recognizer
+    from asr.tasks.task import Task
     from asr.training.callbacks import Callback
-    from asr.training.events import EpochResult, Validation
-    from asr.training.loop import Trainer
+    from asr.training.fit import FitResult, fit
+    from asr.training.loop import EpochResult, Trainer, Validation
 
 __all__ = [
     "Callback",
     "EpochResult",
     "FitResult",
+    "Hypothesis",
     "InputError",
     "Recognizer",
     "RunError",
+    "Task",
     "Trainer",
     "Validation",
     "fit",
@@ -28,13 +31,15 @@ __all__ = [
 
 _HOMES = {
     "Callback": "asr.training.callbacks",
-    "EpochResult": "asr.training.events",
-    "FitResult": "asr.calls.training",
+    "EpochResult": "asr.training.loop",
+    "FitResult": "asr.training.fit",
+    "Hypothesis": "asr.decoding.hypothesis",
     "Recognizer": "asr.inference.recognizer",
+    "Task": "asr.tasks.task",
     "Trainer": "asr.training.loop",
-    "Validation": "asr.training.events",
-    "fit": "asr.calls.training",
-    "score": "asr.calls.scoring",
+    "Validation": "asr.training.loop",
+    "fit": "asr.training.fit",
+    "score": "asr.evaluation.job",
 }
 
 

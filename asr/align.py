@@ -1,6 +1,7 @@
 """Find the time of each word of a known text."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,17 +12,17 @@ from asr.support.log import log
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("align", __doc__, config=False)
-    cli.add_run_flags(parser)
+    parser = cli.run_parser("align", __doc__)
     cli.add_recording_flags(parser, ["ctm", "textgrid", "json", "srt", "vtt"])
-    parser.add_argument(
-        "--text", help="what one recording says; by default the text or subtitles beside each"
-    )
+    texts = parser.add_mutually_exclusive_group()
+    cli.add_text_flag(texts)
+    texts.add_argument("--transcript", metavar="WORDS", help="what one recording says")
     parser.add_argument(
         "--every_word", action="store_true", help="give a time also to words that seem unspoken"
     )
-    args = cli.parse_with_files(parser, argv)
-    folder = cli.used_run(parser, args)
+    args = cli.parse_for_run(parser, argv)
+    if args.text and not os.path.exists(args.text):  # noqa: PTH110
+        raise InputError(f"--text {args.text} does not exist. Give words as --transcript.")
 
     from asr.data import audio
     from asr.data.utterance import Audio
@@ -31,16 +32,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.reporting.transcripts import TranscribedFile
 
     delivery = Delivery(find_files(args.files), args.format, args.output)
-    texts = (texts_beside(path)[:1] for path in delivery.paths if args.text is None)
-    inputs = itertools.chain(cli.named_files(args), itertools.chain.from_iterable(texts))
-    check_outputs(delivery.targets, args.overwrite, inputs)
-    if args.text is not None and len(delivery.paths) > 1:
-        raise InputError("--text is for one recording. For more, put a .txt file beside each.")
-    recognizer = Recognizer.load(folder, beam=False, **cli.recognizer_options(args))
+    given = read_known_text(args.text) if args.text else args.transcript
+    beside = (text for path in delivery.paths if given is None for text in texts_beside(path)[:1])
+    check_outputs(delivery.targets, args.overwrite, itertools.chain(args.inputs, beside))
+    if given is not None and len(delivery.paths) > 1:
+        flag = "--text" if args.text else "--transcript"
+        raise InputError(f"{flag} is for one recording. For more, put a .txt file beside each.")
+    recognizer = Recognizer.from_flags(args)
 
     def align(path: str) -> TranscribedFile | InputError:
         try:
-            text = args.text
+            text = given
             if text is None:  # Without the recording, reading it says what is wrong.
                 text = read_known_text(text_beside(path)) if Path(path).is_file() else ""
             transcript = recognizer.align(path, text, every_word=args.every_word)

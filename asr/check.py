@@ -12,7 +12,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from asr.curation.survey import survey
     from asr.reporting.corpus import describe_findings, describe_split
-    from asr.system.config import load_config
+    from asr.runs.run import load_config
 
     splits, findings = survey(load_config(args.config, args.override), args.splits)
     for split in splits:

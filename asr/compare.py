@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr.runs.layout import holds_a_run
+from asr.runs.folder import RunFolder
 from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.files import as_json, write_output
@@ -21,8 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="N",
         help="show the N utterances that gained most, and that lost most (default: %(default)s)",
     )
-    parser.add_argument("--output", type=Path, help="a JSON file for the result")
-    parser.add_argument("--overwrite", action="store_true", help="replace a file that exists")
+    cli.add_output_flags(parser, "a JSON file for the result")
     args = parser.parse_args(argv)
 
     from asr.reporting.comparison import compare, describe, files_of
@@ -41,12 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _whose_weights(evaluation: Path, weights: str | None) -> str | None:
     """Which weights of its run an evaluation is of, if it lies in that run's folder."""
     folder = evaluation.resolve().parent if evaluation.is_file() else evaluation.resolve()
-    if folder.parent.name != "eval" or not holds_a_run(folder.parents[1]):
+    run = RunFolder(folder.parent.parent)
+    if folder.parent != run.evaluations or not run.holds_a_run():
         return None
 
-    from asr.runs.results.scores import RunScores
+    from asr.runs.scores import RunScores
 
-    return RunScores(folder.parents[1]).whose(weights)
+    return RunScores(run).whose(weights)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from asr.support import cli
 
@@ -13,19 +12,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--model", required=True, metavar="NAME_OR_FOLDER", help="such as facebook/mms-1b-all"
     )
-    parser.add_argument("--output", type=Path, required=True, metavar="RUN", help="the run folder")
+    cli.add_output_flags(parser, "the run folder", required=True, metavar="RUN")
     parser.add_argument(
         "--language", help="whose adapters and head an MMS model takes, such as quy"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier conversion")
     cli.add_override_flag(parser)
     args = parser.parse_args(argv)
 
-    from asr.inference.conversion import convert
+    from asr.runs.derived import convert
 
     language = [f"model.language={json.dumps(args.language)}"] if args.language else []
-    preprocessor = convert(args.model, args.output, language + args.override, args.overwrite)
-    print(f"{args.output} holds {args.model}, with {preprocessor.num_tokens:,} tokens.")
+    tokenizer = convert(args.model, args.output, language + args.override, args.overwrite)
+    print(f"{args.output} holds {args.model}, with {tokenizer.num_tokens:,} tokens.")
     return 0
 
 

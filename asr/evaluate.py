@@ -1,25 +1,16 @@
 """Score a run's checkpoint on a split or a new corpus, and analyse its errors."""
 
+import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 from asr.support import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("evaluate", __doc__, config=False)
-    cli.add_run_flags(parser)
+    parser = cli.run_parser("evaluate", __doc__)
+    cli.add_data_flag(parser)
     parser.add_argument("--split", help="default: validation, or with --data all of that corpus")
-    parser.add_argument("--data", metavar="PATH", help="another corpus to score, in any layout")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="FOLDER",
-        help="for the results (default: in the run's `eval`)",
-    )
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace results there that a person has edited"
-    )
+    cli.add_output_flags(parser, "for the results (default: in the run's eval)", metavar="FOLDER")
     parser.add_argument(
         "--calibrate",
         action="store_true",
@@ -35,10 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--save", action="store_true", help="keep the tuned search in the run, as its default"
     )
     cli.add_rank_flags(parser)
-    args = parser.parse_args(argv)
-    folder, beam = cli.used_run(parser, args), cli.wants_beam(parser, args)
-    if args.data == "":
-        parser.error("--data is empty. Give the path of a corpus")
+    args = cli.parse_for_run(parser, argv)
     if args.data and args.tune and not args.split:
         parser.error("--tune would tune on the data that it scores. Give --split, or tune first")
     if args.data and args.calibrate and not args.split:
@@ -46,31 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.save and not args.tune:
         parser.error("--save keeps what --tune finds. Add --tune")
 
-    from asr.distributed.cluster import Cluster
-    from asr.distributed.launcher import launch
-    from asr.evaluation.job import EvaluationJob
-    from asr.evaluation.trained_job import RouteOptions
+    from asr.distributed.launcher import launch_command
+    from asr.evaluation.job import EvaluationOptions, evaluate
+    from asr.runs.run import Run
 
-    job = EvaluationJob.of_run(
-        folder,
-        args.config,
-        args.override + cli.beam_overrides(args) + cli.precision_overrides(args.precision),
-        args.trust_code,
-        data=args.data,
-        split=args.split,
-        beam=beam,
-        best=not args.load_last,
-        tune=args.tune,
-        save=args.save,
-        calibrate=args.calibrate,
-        hotwords=args.hotwords,
-        chunk_seconds=args.chunk_seconds,
-        output=args.output,
-        overwrite=args.overwrite,
-        inputs=cli.named_files(args),
-        route=RouteOptions(args.window_seconds, args.vad),
-    )
-    return launch(job, Cluster.from_flags(args))
+    run, options = Run.open(**args.run), cli.options(EvaluationOptions, args)
+    return launch_command(functools.partial(evaluate, run, options), args)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from asr.runs.layout import holds_a_run
+from asr.runs.folder import RunFolder
 from asr.runs.outputs import check_outputs
 from asr.support import cli
 from asr.support.errors import InputError
@@ -18,71 +18,36 @@ _FILES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("export", __doc__, config=False)
-    cli.add_run_flags(parser)
+    parser = cli.run_parser("export", __doc__)
     parser.add_argument(
         "--format", type=str.lower, choices=_FILES, default="onnx", help="default: %(default)s"
     )
-    parser.add_argument(
-        "--output", type=Path, help="a folder (default: the run's `export` or `export-FORMAT`)"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    cli.add_output_flags(parser, "a folder (default: the run's `export` or `export-FORMAT`)")
     parser.add_argument("--int8", action="store_true", help="keep ONNX weights in 8 bits")
-    parser.add_argument(
-        "--data", metavar="PATH", help="speech to check it on (default: the validation split)"
-    )
+    cli.add_data_flag(parser)
     context = parser.add_mutually_exclusive_group()
     cli.add_chunk_flag(context, "of a streaming model's chunks (default: 0.64)")
     context.add_argument(
         "--offline", action="store_true", help="export a streaming model for whole utterances"
     )
-    args = parser.parse_args(argv)
-    folder = cli.used_run(parser, args)
+    args = cli.parse_for_run(parser, argv)
     if args.int8 and args.format == "transformers":
         parser.error("--int8 is for the formats onnx and sherpa")
-    output = args.output or folder / (
-        "export" if args.format == "onnx" else f"export-{args.format}"
-    )
-    _check_output(output, folder, args)
+    output = args.output or RunFolder(args.run["path"]).export(args.format)
+    _check_output(output, args.run["path"], args)
 
-    import torch
-
-    from asr.config.load import overrides_for_other_data
-    from asr.data.corpus.splits import EVERYTHING
     from asr.exports.base import SourceRun
-    from asr.exports.job import export
-    from asr.exports.speech import Speech
-    from asr.inference.trained import load_system
-    from asr.runs.decoding import tuned
-    from asr.runs.trust import open_config
-    from asr.runs.weights import fingerprint
-    from asr.system.streaming import hear_in_chunks
+    from asr.exports.job import Speech, export
+    from asr.runs.run import Run
 
-    config = open_config(folder, args.config, args.override, args.trust_code)
-    if (name := config.model.get("name")) and output.resolve() == Path(str(name)).resolve():
+    run = Run.open(**args.run)
+    if (name := run.config.model.get("name")) and output.resolve() == Path(str(name)).resolve():
         raise InputError(
             f"{output} holds the model that this run began from. Choose another --output."
         )
-    as_tuned = tuned.applied(config, folder, args.override)
-    system, preprocessor = load_system(folder, config, best=not args.load_last)
-    system.place_on(torch.device("cpu"))
-    streams = args.chunk_seconds is not None or bool(system.model.chunking and not args.offline)
-    if streams:
-        hear_in_chunks(system.model, args.chunk_seconds)
-    source = SourceRun(
-        folder,
-        as_tuned or config,
-        system,
-        preprocessor,
-        fingerprint(system.state_dict()),
-        bool(as_tuned),
-        args.chunk_seconds,
-        streams,
-    )
-    overrides = (overrides_for_other_data(args.data) if args.data else []) + args.override
+    source = SourceRun(run, not args.load_last, args.chunk_seconds, args.offline)
     try:
-        reading = open_config(folder, args.config, overrides, args.trust_code, reads_data=True)
-        speech = Speech(source, reading, EVERYTHING if args.data else None)
+        speech = Speech(source)
     except InputError as error:  # A run need not have its corpus.
         if args.data:
             raise
@@ -95,16 +60,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check_output(output: Path, run: Path, args: argparse.Namespace) -> None:
     names, is_the_run = _FILES[args.format].split(), output.resolve() == run.resolve()
-    if holds_a_run(output) and not (is_the_run and args.format == "onnx"):
+    if RunFolder(output).holds_a_run() and not (is_the_run and args.format == "onnx"):
         raise InputError(f"{output} holds a run. Give another folder as --output.")
-    if args.format != "onnx" and (output / "text.json").exists():
+    if args.format != "onnx" and RunFolder(output).tokenizer.exists():
         raise InputError(
             f"{output} holds an export of ours, whose files this format's would replace. Give "
             "another folder as --output."
         )
     if is_the_run:  # The run folder has the rest already.
         names = names[:2]
-    check_outputs([output / name for name in names], args.overwrite, cli.named_files(args))
+    check_outputs([output / name for name in names], args.overwrite, args.inputs)
 
 
 if __name__ == "__main__":

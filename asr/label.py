@@ -6,21 +6,17 @@ from asr.support import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("label", __doc__, config=False)
-    cli.add_run_flags(parser)
+    parser = cli.run_parser("label", __doc__)
     cli.add_manifest_flags(parser, min_score=0.5)
     cli.add_beam_flags(parser)
-    args = cli.parse_with_files(parser, argv)
-    folder, beam = cli.used_run(parser, args), cli.wants_beam(parser, args)
+    args = cli.parse_for_run(parser, argv)
 
     from asr.curation.labelling import LabelJob
     from asr.curation.manifest_job import ManifestOptions
-    from asr.distributed.cluster import Cluster
-    from asr.distributed.launcher import launch
+    from asr.distributed.launcher import launch_command
+    from asr.runs.run import Run
 
-    args.override += cli.beam_overrides(args)
-    options = ManifestOptions.from_flags(folder, args, beam)
-    return launch(LabelJob(options, args.hotwords), Cluster.from_flags(args))
+    return launch_command(LabelJob(Run.open(**args.run), cli.options(ManifestOptions, args)), args)
 
 
 if __name__ == "__main__":

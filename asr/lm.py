@@ -15,38 +15,32 @@ from asr.support.log import log
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
-    check_outputs([args.output], args.overwrite, cli.named_files(args))
+    check_outputs([args.output], args.overwrite, args.inputs)
     with writing(args.output):  # Before the work, which may take many minutes.
         args.output.parent.mkdir(parents=True, exist_ok=True)
     if args.output.is_dir() or not (args.output.exists() or os.access(args.output.parent, os.W_OK)):
         raise InputError(f"{args.output} cannot be written. Give a file as --output.")
 
-    from asr.config import Config
     from asr.data.dataset import Data
-    from asr.runs import lineage
-    from asr.runs.decoding import estimation
-    from asr.runs.trust import open_config
-    from asr.system.config import load_config
-    from asr.text import Preprocessor
+    from asr.data.protocol import open_dataset
+    from asr.decoding.lm import from_text
+    from asr.runs.run import Run, load_config
 
-    run = Path(args.checkpoint_path) if args.checkpoint_path else None
-
-    def settings(reads_data: bool) -> Config:
-        if not run:
-            return load_config(args.config, args.override)
-        return open_config(run, args.config, args.override, args.trust_code, reads_data)
+    run = Run.open(**args.run) if args.checkpoint_path else None
+    config = run.config if run else load_config(args.config, args.override)
 
     @functools.cache
     def data() -> Data:
-        config, history = settings(reads_data=True), lineage.load(run) if run else None
-        return Data(config.data, config.seed, saved, history=history, evaluation=config.evaluation)
+        return (
+            run.data
+            if run
+            else open_dataset(config.data, config.seed, evaluation=config.evaluation)
+        )
 
-    config = settings(reads_data=False)
-    saved = Preprocessor.load(run) if run and (run / "text.json").exists() else None
-    texts: list[Iterable[str]] = [estimation.lines_of(args.text)] if args.text else []
+    texts: list[Iterable[str]] = [from_text.lines_of(args.text)] if args.text else []
     if args.interpolate or not args.text:
         texts.append(data().texts())
-    validation: Iterable[str] = estimation.lines_of(args.validation)
+    validation: Iterable[str] = from_text.lines_of(args.validation)
     try:
         if not args.validation:
             validation = list(data().texts(config.evaluation.validation_sets[0], training=False))
@@ -57,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         check_outputs([args.output], True, data().inputs())
 
     order = args.order or (None if args.unit else config.decode.lm_order)
-    options = estimation.LmOptions(
+    options = from_text.LmOptions(
         args.unit,
         order,
         args.num_pieces,
@@ -65,19 +59,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.text_weight,
         bool(args.text or args.validation),
     )
-    model, unit = estimation.estimate_lm(
-        texts, validation, lambda: saved or data().preprocessor, options
+    model, unit = from_text.estimate_lm(
+        texts, validation, lambda: run.tokenizer if run else data().tokenizer, options
     )
-    estimation.write_lm(args.output, model)
+    from_text.write_lm(args.output, model)
     print(f"Wrote a {len(model.sizes)}-gram model to {args.output}.")
-    print(estimation.describe(model, unit, args.interpolate))
+    print(from_text.describe(model, unit, args.interpolate))
     return 0
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.make_parser("lm", __doc__, config=False)
-    parser.add_argument("--checkpoint_path", help="the run whose normalisation and corpus to use")
-    cli.add_trust_flag(parser)
+    cli.add_run_flags(parser)
     parser.add_argument(
         "--text", nargs="+", type=Path, metavar="FILE", help="a sentence a line, plain or gzipped"
     )
@@ -118,13 +111,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="COUNT",
         help="leave out n-grams seen no more often: a count for each order, such as 0 1 1",
     )
-    parser.add_argument(
-        "--output", type=Path, required=True, help="the ARPA file to write; gzipped if named .gz"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace a file that exists")
-    args = parser.parse_args(argv)
-
-    cli.used_run(parser, args)
+    cli.add_output_flags(parser, "the ARPA file to write; gzipped if named .gz", required=True)
+    args = cli.parse_for_run(parser, argv)
     args.interpolate |= args.text_weight is not None
     args.unit = args.unit or (args.num_pieces and "pieces")
     if args.interpolate and not args.text:

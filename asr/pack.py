@@ -22,11 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError(f"{args.output} is not an empty folder. Choose another --output.")
 
     from asr.data.corpus import shards
-    from asr.data.dataset import Data
-    from asr.system.config import load_config
+    from asr.data.protocol import open_dataset
+    from asr.runs.run import load_config
 
     config = load_config(args.config, args.override)
-    data = Data(config.data, config.seed, evaluation=config.evaluation)
+    data = open_dataset(config.data, config.seed, evaluation=config.evaluation)
     splits = data.utterance_splits("asr.pack")
     if config.data.mix:
         raise InputError("Shards hold no weights. Pack each corpus of data.mix by itself.")

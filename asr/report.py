@@ -17,11 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder of runs"
     )
-    parser.add_argument("--output", type=Path, default="report.html", help="default: %(default)s")
+    cli.add_output_flags(parser, "default: %(default)s", default="report.html")
     parser.add_argument("--no_audio", action="store_true", help="leave the recordings out")
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace a page that is no report, or was edited"
-    )
     args = parser.parse_args(argv)
     if args.output.is_file() and args.output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{args.output} exists, and is no HTML file. Choose another --output.")
@@ -29,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     import_extra("matplotlib", "report", "asr.report")
 
     from asr.reporting.page.render import render
-    from asr.runs.results.summary import summarise_runs
+    from asr.runs.summary import summarise_runs
 
     runs = summarise_runs(args.runs, with_audio=not args.no_audio)
     write_output(args.output, signed(render(runs)))

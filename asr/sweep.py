@@ -22,10 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--final", action="store_true", help="then train the winner on train and validation"
     )
-    parser.add_argument("--output", type=Path, help="default: runs/<config name>-sweep")
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace tables there that a person has edited"
-    )
+    cli.add_output_flags(parser, "default: runs/<config name>-sweep")
     cli.add_rank_flags(parser)
     args = parser.parse_args(argv)
 

@@ -1,6 +1,7 @@
 """Train a speech recogniser on one or more ranks."""
 
 import argparse
+import functools
 import json
 import shlex
 import sys
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_args(argv)
     if not args.dry_run:
-        return _train(args, argv, cli.run_folder(args))
+        return _train(args, argv, cli.run_folder(args.checkpoint_path, args.config))
     args.mode, args.last_epoch, args.override = "new", None, args.override + _DRY_RUN
     with tempfile.TemporaryDirectory(prefix="asr-dry-run-") as scratch:
         if (status := _train(args, argv, Path(scratch))) == 0:
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
-    from asr.system.config import load_config
+    from asr.runs.run import Run, load_config
 
     flags = {
         "seed": args.seed,
@@ -42,24 +43,15 @@ def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
     overrides = [f"{key}={json.dumps(value)}" for key, value in flags.items() if value is not None]
     config = load_config(args.config, args.override + overrides)
 
-    from asr.distributed.cluster import Cluster, launch_name
-    from asr.distributed.launcher import launch
-    from asr.training.job import TrainingJob, TrainingOptions
+    from asr.distributed.launcher import launch_command
+    from asr.training.job import train
+    from asr.training.start import TrainingOptions
 
-    cluster = Cluster.from_flags(args)
-    options = TrainingOptions(
-        mode=args.mode,
-        last_epoch=args.last_epoch,
-        launch=launch_name(),
-        is_restart=cluster.restarts > 0,
-        init_from=args.init_from,
-        config_path=Path(args.config),
-        profile=args.profile,
-        use_cuda=cluster.use_cuda,
-        command=shlex.join([sys.executable, "-m", "asr.train", *argv]),
-        continue_command=_continue_command(argv),
-    )
-    return launch(TrainingJob(config, folder, options), cluster)
+    args.command = shlex.join([sys.executable, "-m", "asr.train", *argv])
+    args.continue_command = _continue_command(argv)
+    options = cli.options(TrainingOptions, args)
+    job = functools.partial(train, Run(folder, config), options, ())
+    return launch_command(job, args, trains=True)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,13 +13,11 @@ if TYPE_CHECKING:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("transcribe", __doc__, config=False)
-    cli.add_run_flags(parser)
+    parser = cli.run_parser("transcribe", __doc__)
     cli.add_recording_flags(parser, ["text", "json", "srt", "vtt", "ctm"])
     cli.add_beam_flags(parser)
     _add_stream_flags(parser)
-    args = cli.parse_with_files(parser, argv)
-    folder, beam = cli.used_run(parser, args), cli.wants_beam(parser, args)
+    args = cli.parse_for_run(parser, argv)
     _check_stream_flags(parser, args)
 
     from asr.inference.recognizer import Recognizer
@@ -27,13 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     from asr.reporting.delivery import Delivery
     from asr.reporting.transcripts import TranscribedFile
 
-    args.override += cli.beam_overrides(args)
     if args.stream:
-        return _stream(Recognizer.load(folder, beam=beam, **cli.recognizer_options(args)), args)
+        return _stream(Recognizer.from_flags(args), args)
     delivery = Delivery(find_files(args.files), args.format, args.output)
-    check_outputs(delivery.targets, args.overwrite, cli.named_files(args))
-    recognizer = Recognizer.load(folder, beam=beam, **cli.recognizer_options(args))
-    results = recognizer.transcribe_many(delivery.paths, hotwords=args.hotwords)
+    check_outputs(delivery.targets, args.overwrite, args.inputs)
+    results = Recognizer.from_flags(args).transcribe_many(delivery.paths, hotwords=args.hotwords)
     return delivery.send(
         result if isinstance(result, InputError) else TranscribedFile(path, result)
         for path, result in zip(delivery.paths, results)
@@ -77,7 +73,7 @@ def _check_stream_flags(parser: argparse.ArgumentParser, args: argparse.Namespac
 
 def _stream(recognizer: "Recognizer", args: argparse.Namespace) -> int:
     from asr.inference.recordings import open_live
-    from asr.reporting.live import LivePrinter
+    from asr.reporting.delivery import LivePrinter
     from asr.support.processes import stopping_between
 
     names = [name for name in ("chunk_seconds", "pause_seconds") if getattr(args, name) is not None]

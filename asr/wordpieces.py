@@ -12,17 +12,12 @@ from asr.support.files import write_output
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("wordpieces", __doc__)
     parser.add_argument("--num_pieces", type=cli.at_least(1), default=1000, help="default: 1000")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        help="a folder for tokens.txt, lexicon.txt and tokens.model; by default the files that "
-        "data.tokens and data.lexicon name",
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+    meaning = "a folder for the three files; by default those of data.tokens and data.lexicon"
+    cli.add_output_flags(parser, meaning)
     args = parser.parse_args(argv)
 
-    from asr.data.dataset import Data
-    from asr.system.config import load_config
+    from asr.data.protocol import open_dataset
+    from asr.runs.run import load_config
     from asr.text.pieces import train_pieces
 
     config = load_config(args.config, args.override)
@@ -36,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     check_outputs(paths, args.overwrite, [args.config])
 
     letters = config.data.model_copy(update={"tokens": None, "lexicon": None})
-    data = Data(letters, config.seed, evaluation=config.evaluation)
+    data = open_dataset(letters, config.seed, evaluation=config.evaluation)
     model = train_pieces(
         data.texts(), args.num_pieces, config.data.piece_algorithm, tags=data.tags()
     )

@@ -24,6 +24,7 @@ SERVER.set_forkserver_preload(
         "asr.criteria.kernels.cpu",
         "asr.models.kernels.cpu",
         "asr.distributed.launcher",
+        "asr.curation.labelling",
     ]
 )
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,10 @@ import soundfile
 import torch
 
 from asr import train
-from asr.inference.trained import load_system
+from asr.decoding.hypothesis import Frames, Passage
+from asr.models.layers import Dropout, DropoutKeys
+from asr.runs.run import Run
 from asr.support import cli
-from asr.system.config import load_config
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -331,11 +333,30 @@ def assert_export_matches(project, samples):
     assert "within" in project.call("export", "--checkpoint_path", run)
     inputs = {"audio": np.pad(samples, (0, 999))[None], "lengths": np.array([len(samples)])}
     (scores,), (count,) = runtime.InferenceSession(run / "export/model.onnx").run(None, inputs)
-    system, _ = load_system(run, load_config(run / "config.json"), best=True)
-    features = system.frontend.alone(samples)[None]
+    system = load_task(run)
+    features = system.frontend.utterance_features(samples)[None]
     emissions, lengths = system.model(features, torch.tensor(features.shape[2:]))
     expected = system.criterion.path_scores(emissions, lengths).frames[0]
     np.testing.assert_allclose(scores[:count], expected, atol=1e-3)
+
+
+def load_task(folder, best=True):
+    run = Run.open(folder, trust_code=True)
+    return run.task(*run.weights(best))
+
+
+def passage_of(labels, path, on_path, first_frame=0, frame_seconds=0.02, scores=None):
+    hypothesis = replace(labels.hypothesis(path, on_path), frames=scores and Frames(path, scores))
+    return Passage(hypothesis, first_frame, len(path), frame_seconds, np.inf)
+
+
+def with_dropout_keys(module, keys):
+    """Give a module's dropout these keys for one pass, as a task would."""
+    source = DropoutKeys(torch.as_tensor(keys))
+    for layer in module.modules():
+        if isinstance(layer, Dropout):
+            layer.source = source
+    return module
 
 
 def wait_until(condition, seconds=120):

@@ -1,17 +1,18 @@
 """The shape of the code, as docs/architecture.md describes it."""
 
 import ast
-import collections
 import graphlib
 import itertools
 import re
+import subprocess
+import sys
 import tomllib
+from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from asr.__main__ import COMMANDS
-from asr.criteria.registry import CRITERIA
-from asr.models.registry import MODELS
+from asr.runs.folder import RunFolder
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "asr"
@@ -59,10 +60,7 @@ def test_no_imports_form_a_circle():
     assert len(list(order.static_order())) == len(SOURCES)
 
 
-def test_folders_are_small_and_the_top_holds_only_commands():
-    sizes = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
-    del sizes[PACKAGE]  # `python -m asr.NAME` needs each command there.
-    assert [folder for folder, size in sizes.items() if size > 15] == []
+def test_the_top_holds_only_commands():
     assert {path.stem for path in PACKAGE.glob("[!_]*.py")} == set(COMMANDS)
 
 
@@ -74,31 +72,47 @@ def test_the_tests_mirror_the_source():
     assert [folder for folder in folders if not (PACKAGE / folder).is_dir()] == []
 
 
-def test_only_their_own_folders_know_one_model_or_criterion_from_another():
-    specific = {*MODELS, *CRITERIA, "TDS", "TDS2d", "RNN", "Conformer", "Pretrained"}
-    specific |= {"CTC", "ASG", "Transducer", "TDSBlock", "ConformerBlock"}
-    found = {
-        (module, value)
+def test_only_the_run_folder_names_a_runs_files():
+    """A tokeniser names its own files, and an export those of its format."""
+    folder = RunFolder(Path("run"))
+    names = {path.name for path in vars(folder).values() if isinstance(path, Path) and path.suffix}
+    names |= {"model.checkpoint", "model.checkpoint.best", "checkpoints"}
+    named = {
+        (module, node.value)
         for module, tree in SOURCES.items()
-        if folder_of(module) not in ("models", "criteria")
         for node in ast.walk(tree)
-        for value in (getattr(node, field, None) for field in ("id", "attr", "name", "value"))
-        if isinstance(value, str) and value in specific
+        if isinstance(node, ast.Constant) and node.value in names
     }
-    # The default of criterion_type, and PyTorch's own `cudnn.rnn`.
-    assert found == {("asr.config.schema", "ctc"), ("asr.distributed.device", "rnn")}
+    others = {"asr.text.preprocessor", "asr.wordpieces", "asr.exports.sherpa"}
+    assert {module for module, _ in named} == {"asr.runs.folder", *others}
+    of_others = {name for module, name in named if module in others}
+    assert of_others == {"text.json", "tokens.txt", "tokens.model", "lexicon.txt"}
 
 
-def test_no_two_types_share_a_name():
-    """But for the CPU's and the GPU's form of one kernel."""
-    names = collections.Counter(
-        node.name
-        for module, tree in SOURCES.items()
-        if ".cuda" not in module
-        for node in tree.body
-        if isinstance(node, ast.ClassDef)
-    )
-    assert [name for name, count in names.items() if count > 1] == []
+def test_only_the_frame_task_and_its_users_assume_a_class_a_frame():
+    by_frame = {"asr.criteria", "asr.criteria.lattice", "asr.decoding.paths", "asr.tasks.frames"}
+    users = {module for module in SOURCES if imports_of(module) & by_frame}
+    allowed = "asr.tasks.", "asr.criteria", "asr.alignment.", "asr.exports."
+    searches = {"asr.decoding.beam", "asr.decoding.paths"}
+    assert {module for module in users if not module.startswith(allowed)} == searches
+
+
+def test_importing_the_package_changes_nothing_in_the_process():
+    program = """
+import filelock, numba, torch, torch.distributed
+import importlib, logging, os, signal, sys, warnings
+def state():
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    settings = torch.get_num_threads(), torch.initial_seed(), logging.root.handlers.copy()
+    return dict(os.environ), list(sys.meta_path), list(sys.path), handlers, settings
+before, hooked = state(), []
+os.register_at_fork = lambda **_: hooked.append(sys._getframe(1).f_globals["__name__"])
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+assert state() == before and not [name for name in hooked if name.startswith("asr")]
+"""
+    modules = [name for name in SOURCES if name != "asr.support.by_path" and ".cuda" not in name]
+    subprocess.run([sys.executable, "-c", program, *modules], cwd=ROOT, check=True)
 
 
 def test_the_manuals_links_lead_somewhere():

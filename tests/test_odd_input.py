@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from asr.system.config import load_config
+from asr.runs.run import load_config
 from tests.helpers import ROOT, read_rows, write_rows, write_text
 
 C_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -49,7 +49,7 @@ def test_two_recordings_never_share_a_name_in_a_ctm(project, transcribe, corpus,
 
 def test_a_text_that_is_not_heard_is_forced_and_its_recording_named(project, transcribe, corpus):
     recording = corpus / "test0.wav"
-    flags = ["--checkpoint_path", project.folder / "run", recording, "--text", "ab"]
+    flags = ["--checkpoint_path", project.folder / "run", recording, "--transcript", "ab"]
     output = project.call("align", *flags)
     assert f"hears almost none of the text in {recording}," in output
     assert project.call("align", *flags, "--every_word") in output
@@ -119,7 +119,7 @@ def test_the_commands_read_and_print_any_script_in_the_c_locale(project):
     command("asr.train", "--config", project.config, "--checkpoint_path", run, "--disable_cuda")
     recording = os.fsencode(corpus) + "/größe.wav".encode()
     words = command(
-        "asr", "align", "--checkpoint_path", run, recording, "--text", "äb".encode()
+        "asr", "align", "--checkpoint_path", run, recording, "--transcript", "äb".encode()
     ).split()
     assert (words[0], words[4]) == ("größe", "äb")
 
@@ -145,7 +145,8 @@ def _opens_text(call):
     is_text_mode = not modes or (
         len(modes) == 1 and isinstance(modes[0], str) and "b" not in modes[0]
     )
-    return name in ("read_text", "write_text") or (name == "open" and is_text_mode)
+    opens_a_file = name == "open" and ast.unparse(call.func) != "Run.open"
+    return name in ("read_text", "write_text") or (opens_a_file and is_text_mode)
 
 
 FORKING = """

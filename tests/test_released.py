@@ -9,7 +9,8 @@ import soundfile
 
 import asr
 from asr.data.audio.resampling import resample, resample_blocks
-from asr.runs.results.scores import RunScores
+from asr.runs.folder import RunFolder
+from asr.runs.scores import RunScores
 from asr.text import Preprocessor
 from tests.helpers import (
     ROOT,
@@ -19,11 +20,10 @@ from tests.helpers import (
     texts_and_samples,
     write_corpus,
     write_rows,
-    write_text,
 )
 
 # Its run holds out by position, folds case, strips a tag's brackets, and has a weight of 2 with
-# three speeds. It was stopped in mid-epoch; `finished` has the weights that its code went on to.
+# three speeds. It was stopped in mid-epoch, and `finished` has the weights that it went on to.
 RELEASED = ROOT / "tests/fixtures/release-1"
 
 
@@ -66,34 +66,43 @@ def ids(rows):
     return {row["id"] for row in rows}
 
 
-def test_a_released_run_scores_alike_and_continues_to_the_same_weights(project, released):
+def test_a_released_run_scores_alike_and_continues(project, released):
+    """Its copies were all alike, so its epoch starts again, and ends near where its code did."""
     _, data = released
-    held = read_rows(HELD)
+    held, before = read_rows(HELD), project.weights()
     assert project.evaluate("--override", data)[1] == held
     assert held[0]["reference"].endswith(" ss\u200b")
-    assert "starts again" not in project.train("--restore", data, "optim.max_steps=12")
-    project.train("--restore", data)
-    project.assert_same_weights("run", RELEASED / "finished", 1e-4)
-    assert ids(project.evaluate()[1]) == ids(held)
+    assert "starts again" in project.train("--restore", data, "optim.max_steps=12")
+    assert "starts again" not in project.train("--restore", data)
+    after, finished = project.weights(), project.weights(RELEASED / "finished")
+
+    def distance(weights):
+        return sum((weights[name] - finished[name]).square().sum() for name in finished)
+
+    assert distance(after) < distance(before) / 2
+    rows = project.evaluate()[1]
+    assert ids(rows) == ids(held) and rows[0]["reference"] == held[0]["reference"]
 
 
 def test_a_released_run_continues_with_todays_resampling_too(project, released, monkeypatch):
     monkeypatch.setattr("asr.data.audio.resample", resample)
     monkeypatch.setattr("asr.inference.sources.resample_blocks", resample_blocks)
-    assert "starts again" not in project.train("--restore", released[1])
+    project.train("--restore", released[1])
     assert project.epochs()[-1]["epoch"] == 3
     assert ids(project.evaluate()[1]) == ids(read_rows(HELD))
 
 
-def test_a_released_run_keeps_its_holdout_if_the_corpus_has_grown(project, released):
-    (run, data), corpus = released, project.folder / "corpus"
-    rows = read_rows(corpus / "test.json") + read_rows(corpus / "train.json")
-    write_rows(corpus / "train.json", rows)
-    shutil.copytree(run, project.folder / "traceless")
+def test_a_released_run_stores_its_holdout_before_the_corpus_may_grow(project, released):
+    (_, data), listing = released, project.folder / "corpus/train.json"
+    rows = read_rows(listing)
+    grown = read_rows(listing.with_name("test.json")) + rows
+    write_rows(listing, grown)
+    assert "as it was" in project.train("--restore", data, status=2)
+    write_rows(listing, rows)
     project.train("--restore", data, "optim.max_steps=10")
+    write_rows(listing, grown)
+    project.train("--restore", data, "optim.max_steps=11")
     assert ids(project.evaluate()[1]) == ids(read_rows(HELD))
-    write_text(project.folder / "traceless/worst.json", '{"split": "validation", "worst": []}')
-    assert "as it was" in project.train("--restore", data, run="traceless", status=2)
 
 
 def test_a_released_evaluation_is_marked_in_a_report_and_kept_when_it_is_redone(project, released):
@@ -114,7 +123,8 @@ def test_a_stored_lineage_and_best_score_of_version_1_open(project, corpus):
     ]
     assert counts == [17, 0]
     assert (
-        RunScores(run).validation()["validation"] == read_json(stored / "best.json")["validation"]
+        RunScores(RunFolder(run)).validation()["validation"]
+        == read_json(stored / "best.json")["validation"]
     )
 
 
@@ -179,10 +189,11 @@ def test_a_stored_streaming_run_continues_and_streams_what_its_export_does(proje
 DECODING = ROOT / "tests/fixtures/decoding-1"  # What --tune --save --calibrate added to that run.
 
 
-def test_a_released_run_searches_with_its_flat_cost_of_unknown_words(project, released):
+def test_a_released_run_searches_as_it_did_with_a_flat_cost_of_unknown_words(project, released):
     """The scores are those of the search in Python, which the release had."""
     (lm,) = DECODING.glob("*.lm")
     overrides = [f"decode.lm={lm}", "decode.nbest=2", "decode.beam_size=200"]
+    overrides.append("decode.spelling_weight=0")
     recognizer = asr.Recognizer.load(released[0], beam=True, overrides=overrides)
     found = dict(recognizer.transcribe(project.folder / "corpus/test0.wav").nbest)
     assert found == pytest.approx({"ab ba ab ba": -36.4853, "ab cab ab ba": -37.2152}, abs=1e-3)

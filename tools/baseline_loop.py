@@ -25,20 +25,20 @@ from torch.utils.data import DataLoader, Dataset
 from asr.config import Config, OptimConfig
 from asr.data.dataset import Data
 from asr.distributed.device import compute_dtype, default_workers
+from asr.runs.run import load_config
 from asr.support.parallel import available_cores
-from asr.system.config import load_config
 from asr.training.timers import Timers
 
 
 class Speech(Dataset[tuple[Tensor, Tensor]]):
     def __init__(self, config: Config) -> None:
         data, self.augment = Data(config.data, config.seed), config.data.augment
-        self.tokens, self.filters = data.preprocessor.tokens, data.frontend.get_buffer("filters")
+        self.tokens, self.filters = data.tokenizer.tokens, data.frontend.get_buffer("filters")
         utterances = data.utterance_splits("The baseline").usable("train")
         corpus = sorted(utterances, key=lambda utterance: utterance.seconds or 0)
         self.seconds = [utterance.seconds or 0 for utterance in corpus]
         self.items = [
-            (utterance.audio.source, data.preprocessor.to_index(utterance.text))
+            (utterance.audio.source, data.tokenizer.to_index(utterance.text))
             for utterance in corpus
         ]
         self.window = torch.hann_window(400)

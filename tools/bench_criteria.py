@@ -12,9 +12,8 @@ from benchmarking import Figure, hardware, median_seconds, report
 from torch import Tensor
 
 from asr.criteria import Transducer, asg_loss, ctc_loss, transducer
-from asr.criteria.inputs import padded_targets
+from asr.criteria.base import PackedTargets, padded_targets
 from asr.criteria.kernels import reference
-from asr.criteria.targets import PackedTargets
 
 # (batch, frames, classes, target length): the highest CPU ratios for CTC and for ASG.
 CPU_TARGETS = {

@@ -19,9 +19,9 @@ from benchmarking import Figure, hardware, median_seconds, report
 from asr.config import Config
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
+from asr.runs.run import load_config
 from asr.support.imports import import_extra
 from asr.support.log import log_to_console
-from asr.system.config import load_config
 
 _FILES = 200
 _BATCH_SECONDS = 200

@@ -20,17 +20,16 @@ from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
 from asr.config import Config
+from asr.config.load import as_overrides
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import Labels, UtteranceScores
-from asr.decoding.hotwords import as_written
+from asr.decoding.hotwords import spell_hotwords
+from asr.decoding.hypothesis import UtteranceScores
 from asr.decoding.lm.loading import open_lm
-from asr.decoding.matching import spellable
+from asr.decoding.matching import writable_words
 from asr.inference.route import Route
-from asr.inference.trained import load_system
 from asr.inference.window_encoder import Wanted
-from asr.runs import training_text
-from asr.runs.decoding.search import open_vocabulary
-from asr.runs.trust import open_config
+from asr.runs.run import Run as TrainedRun
+from asr.runs.search import RunSearch
 from asr.support.files import read_lines
 from asr.text import WORDSEP, Preprocessor
 from asr.text.counts import ErrorCounts
@@ -50,7 +49,7 @@ class Flashlight:
 
     def __init__(self, path: Path, preprocessor: Preprocessor, config: Config) -> None:
         self.words, self.config = (
-            list(spellable(open_lm(path).words, preprocessor).values()),
+            list(writable_words(open_lm(path).words, preprocessor).values()),
             config,
         )
         self.lm = KenLM(str(path), Dictionary([*self.words, "<unk>"]))
@@ -60,7 +59,7 @@ class Flashlight:
         self.silence = (separator or [self.blank])[0]
         self.trie = flashlight.Trie(self.blank + 1, self.silence)
         for number, word in enumerate(self.words):
-            spelling = preprocessor.encode(preprocessor.spell(word)).tolist()
+            spelling = preprocessor.encode(word).tolist()
             spelling = [token for token in spelling if token not in separator] + separator
             self.trie.insert(spelling, number, self.lm.score(self.lm.start(True), number)[1])
         self.trie.smear(flashlight.SmearingMode.MAX)
@@ -91,18 +90,19 @@ class Flashlight:
 
 
 def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> list[Figure]:
-    config = open_config(run)
-    system, preprocessor = load_system(run, config, best=True)
-    fitter, saved = TextFitter(preprocessor), training_text.load(run)
+    trained = TrainedRun.open(run)
+    config, task, preprocessor = trained.config, trained.task(*trained.weights()), trained.tokenizer
+    fitter = TextFitter(preprocessor)
     rows = [json.loads(line) for _, line in read_lines(manifest)]
     rows = random.Random(0).sample(rows, min(limit, len(rows)))
     started, files = time.perf_counter(), [manifest.parent / row["audio"] for row in rows]
-    route = Route(system, Labels.of(system.criterion, preprocessor.tokens), WHOLE_SECONDS)
+    route = Route(task, WHOLE_SECONDS)
     scores = []
     for decoded in route.run(map(route.cutter.source, files), 1, wanted=Wanted(scores=True)):
         list(decoded)
-        assert decoded.whole and decoded.whole.passage.scores
-        scores.append(decoded.whole.passage.scores)
+        frames = decoded.whole and decoded.whole.passage.hypothesis.frames
+        assert frames
+        scores.append(frames.scores)
     model_seconds = time.perf_counter() - started
 
     def wer(decode: Run) -> float:
@@ -115,10 +115,8 @@ def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> lis
         return lambda: [found[0].text for found in beam.search_all(scores)]
 
     def best_beam(closed: bool) -> BeamSearch:
-        decode = config.decode.model_copy(update={"lexicon": closed})
-        settings = config.model_copy(update={"decode": decode})
-        words = open_vocabulary(settings, run, saved, preprocessor, lm)
-        beam = BeamSearch(system.criterion, preprocessor.tokens, words, decode)
+        searched = TrainedRun.open(run, as_overrides({"decode.lexicon": closed, "decode.lm": lm}))
+        beam = RunSearch(searched).beam(task)
         beams = (beam.with_settings(lm_weight=weight, word_score=score) for weight, score in GRID)
         return min(beams, key=lambda beam: wer(runner(beam)))
 
@@ -133,7 +131,7 @@ def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> lis
     listed = random.Random(0).sample(theirs.words, min(HOTWORDS, len(theirs.words)))
 
     def with_hotwords() -> list[str]:
-        written = as_written((("", word) for word in listed), fitter, "hotwords")
+        written = spell_hotwords((("", word) for word in listed), fitter, "hotwords")
         return runner(ours.with_hotwords({None: written}))()
 
     contenders = {

@@ -64,7 +64,7 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
         return ["--config", f"librispeech/{name}", "--override", *settings]
 
     def ours(name: str, *settings: str, ranks: int = 1) -> list[list[RankTime]]:
-        settings += (callback_flag(HoldLastEpoch),)
+        settings += (callback_flag(HoldLastEpoch), "log.timing_table=true")  # That counts FLOPs.
         flags = recipe(name, _WARM_EPOCHS + _TIMED_EPOCHS + 1, *settings, ranks=ranks)
         with tempfile.TemporaryDirectory() as run:
             records = our_epochs(flags, Path(run), ranks, threads=1)

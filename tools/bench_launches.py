@@ -7,6 +7,7 @@ and an epoch over LibriSpeech's lengths how many shapes a rank meets.
 
 import argparse
 import contextlib
+import functools
 import inspect
 import json
 from collections import Counter
@@ -28,20 +29,20 @@ from rich.table import Table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr.config import Config
-from asr.criteria.targets import rounded_width
+from asr.criteria.base import rounded_width
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
-from asr.data.batching.plan import plan_epoch, share_out
-from asr.data.batching.shapes import rounded_rows, rounded_steps
+from asr.data.batching.plan import plan_epoch, rounded_rows, rounded_steps, share_out
 from asr.data.features.frontend import Stage
 from asr.distributed.cluster import Cluster
 from asr.distributed.group import Group
 from asr.evaluation.meters import Meter
 from asr.models.registry import model_entry
+from asr.runs.run import load_config
 from asr.support import cli
 from asr.support.errors import InputError
-from asr.system.config import load_config
-from asr.system.system import System
+from asr.tasks.building import build_task
+from asr.tasks.task import Task
 from asr.text import Preprocessor
 from asr.text.pieces import train_pieces
 from asr.text.tokens import TokenTable
@@ -83,12 +84,12 @@ class _Phases:
         )
 
 
-def _system(config: Config, num_tokens: int) -> System:
+def _system(config: Config, num_tokens: int) -> Task:
     tokens = [chr(0x4E00 + number) for number in range(num_tokens)]
-    return System(config, Preprocessor(TokenTable(tokens), tokens))
+    return build_task(config, Preprocessor(TokenTable(tokens), tokens))
 
 
-def _batch(system: System, num_tokens: int, rows: int, seconds: float) -> Batch:
+def _batch(system: Task, num_tokens: int, rows: int, seconds: float) -> Batch:
     frontend = system.frontend
     samples = np.random.default_rng(0).random(round(seconds * frontend.sample_rate), np.float32)
     target = torch.arange(round(_TOKENS_A_SECOND * seconds)) % num_tokens
@@ -136,13 +137,17 @@ class _Launches(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def _autocast(dtype: torch.dtype, enabled: bool = True) -> Any:
+    return AsOnAGpu(dtype) if enabled else torch._C.DisableTorchFunction()
+
+
 def trace_step(
     config: Config, num_tokens: int, rows: int, seconds: float, dtype: torch.dtype
 ) -> dict[str, Count]:
     """Each phase on one GPU, and as "all" their sum."""
     system = _system(config, num_tokens).to("meta")
     batch = _batch(system, num_tokens, rows, seconds)
-    system.autocast = lambda: AsOnAGpu(dtype)  # type: ignore[method-assign]
+    system.autocast = functools.partial(_autocast, dtype)  # type: ignore[method-assign]
     alone: Any = SimpleNamespace(device=system.device, is_connected=False, rank=0, size=1)
     strategy = Strategy(system, alone, rules_for(system, config))
     optimizer = Optimizer(strategy, config.optim)

@@ -31,8 +31,8 @@ from asr.data.batching.loader import Loader, turns_of
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
 from asr.data.utterance import Audio
+from asr.runs.run import load_config
 from asr.support import cli
-from asr.system.config import load_config
 
 # Each format's suffix, rate and channels, and the highest share of the earlier commit's time.
 _FORMATS = {
@@ -49,7 +49,7 @@ import multiprocessing, os, sys, torch
 from asr.data.batching import loader
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
-from asr.system.config import load_config
+from asr.runs.run import load_config
 torch.set_num_threads(1)
 config = load_config("librispeech/conformer_ctc", sys.argv[1:])
 updates = plan_updates(Data(config.data, 0), config, 0)

@@ -26,9 +26,9 @@ from asr import Recognizer
 from asr.data import Utterance, audio
 from asr.data.dataset import Data
 from asr.distributed import memory
-from asr.runs.layout import config_path
+from asr.runs.folder import RunFolder
+from asr.runs.run import load_config
 from asr.support import cli
-from asr.system.config import load_config
 from asr.text.counts import ErrorCounts
 
 _RATE = 16_000
@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("--only_errors", action="store_true", help="leave out time and memory")
     cli.add_override_flag(parser)
     args = parser.parse_args()
-    config = load_config(config_path(args.run), args.override)
+    config = load_config(RunFolder(args.run).config, args.override)
     corpus = Data(config.data, config.seed).utterance_splits("This benchmark").usable(args.split)
     groups = [group[: args.utterances] for group in in_recordings(list(corpus))]
     clips = [[audio.load(utterance.audio, _RATE) for utterance in group] for group in groups]

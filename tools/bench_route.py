@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from asr import Recognizer
 from asr.data import Audio, audio
 from asr.distributed.device import compute_dtype
-from asr.inference.conversion import convert
 from asr.models import Model
+from asr.runs.derived import convert
 from asr.support.parallel import available_cores
 from asr.text.counts import ErrorCounts
 

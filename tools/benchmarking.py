@@ -18,8 +18,9 @@ from rich.console import Console
 from rich.table import Table
 
 from asr.distributed.device import processor_name
-from asr.reporting.records import read_records
 from asr.reporting.timing import RankTime
+from asr.runs.folder import RunFolder
+from asr.runs.scores import read_records
 from asr.support.errors import InputError
 from asr.training.timers import Timers
 
@@ -111,7 +112,7 @@ def our_epochs(flags: list[str], folder: Path, ranks: int, threads: int) -> list
     """The record of each epoch of `asr.train`."""
     where = ["--checkpoint_path", str(folder), "--world_size", str(ranks), "--overwrite"]
     run_python(["-m", "asr.train", *where, *flags], threads)
-    return [record for record in read_records(folder) if record["event"] == "epoch"]
+    return [record for record in read_records(RunFolder(folder)) if record["event"] == "epoch"]
 
 
 def callback_flag(kind: type, **options: Any) -> str:

@@ -97,7 +97,7 @@ transformers.AutoModel.from_config(config).save_pretrained(sys.argv[1])
 _WRITE_DIGITS = """
 import sys
 from asr.data.dataset import Data
-from asr.system.config import load_config
+from asr.runs.run import load_config
 Data(load_config(sys.argv[1]).data, seed=0).examples("validation")
 """
 _RECOGNISE = """

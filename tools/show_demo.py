@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from asr.reporting import timing
-from asr.reporting.records import read_records
+from asr.runs.folder import RunFolder
+from asr.runs.scores import read_records
 
 
 def main(run: Path) -> None:
@@ -17,7 +18,9 @@ def main(run: Path) -> None:
         print(f"  {row['id']}\n    said:  {row['reference']}\n    heard: {row['hypothesis']}")
     scores = json.loads((run / "eval/test/summary.json").read_text(encoding="utf-8"))
     print(f"\nWER {scores['wer']:.2f}%, CER {scores['cer']:.2f}% on {scores['words']} words.\n")
-    ranks = [record["ranks"] for record in read_records(run) if record["event"] == "epoch"][-1]
+    ranks = [
+        record["ranks"] for record in read_records(RunFolder(run)) if record["event"] == "epoch"
+    ][-1]
     print(f"The last epoch:\n{timing.table(ranks)}\n{timing.bottleneck(ranks)}")
 
 

@@ -3,6 +3,7 @@
 The conformer gives those of its intermediate layers first.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,12 +74,20 @@ class Attention(nn.Module):
         return self.output(attended.transpose(1, 2).flatten(2))
 
 
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
 class Convolution(nn.Module):
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
-        self.gated = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GLU())
+        self.gated = _named(
+            input_norm=nn.LayerNorm(width), linear=nn.Linear(width, 2 * width), gate=nn.GLU()
+        )
         self.depthwise = nn.Conv1d(width, width, kernel_size, padding="same", groups=width)
-        self.output = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, width))
+        self.output = _named(
+            input_norm=nn.LayerNorm(width), silu=nn.SiLU(), linear=nn.Linear(width, width)
+        )
 
     def forward(self, hidden: Tensor, is_audio: Tensor) -> Tensor:
         gated = self.gated(hidden).masked_fill(~is_audio[..., None], 0)
@@ -91,12 +100,12 @@ class ConformerBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.first, self.second = (
-            nn.Sequential(
-                nn.LayerNorm(width),
-                nn.Linear(width, expansion * width),
-                nn.SiLU(),
-                nn.Dropout(dropout),
-                nn.Linear(expansion * width, width),
+            _named(
+                input_norm=nn.LayerNorm(width),
+                intermediate=nn.Linear(width, expansion * width),
+                silu=nn.SiLU(),
+                dropout=nn.Dropout(dropout),
+                output=nn.Linear(expansion * width, width),
             )
             for _ in range(2)
         )

@@ -1,8 +1,7 @@
-"""The typed config. `asr.system.config` loads one."""
+"""The typed config, which `asr.runs.run.load_config` reads from a file."""
 
 from asr.config.data import AugmentConfig, CorpusConfig, DataConfig, TextConfig
-from asr.config.optim import OptimConfig
-from asr.config.schema import Config, DecodeConfig, EvaluationConfig
+from asr.config.schema import Config, DecodeConfig, EvaluationConfig, OptimConfig
 
 __all__ = [
     "AugmentConfig",

@@ -1,7 +1,7 @@
 """The `data` section."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from asr.config.section import AbsolutePath, Names, Reference, Section, Share, Words
+from asr.config.section import AbsolutePath, Condition, Names, Reference, Section, Share, Words
 
 Role = Literal[
     "audio", "text", "id", "speaker", "duration", "offset", "start", "end", "channel", "split"
@@ -32,8 +32,16 @@ class TextConfig(Section):
     """Remove punctuation from transcripts, but for marks that are part of a word's spelling."""
     tags: Literal["token", "drop", "letters"] = "token"
     """Whether a tag such as `[noise]` or `<unk>` is one token, is dropped, or is ordinary text."""
-    version: Literal[1, 2] = 2
-    """The rules of normalisation. A run keeps the version that it started with."""
+
+    version: ClassVar[int] = 2  # Of the rules. It is stored with a tokeniser, and is no key.
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump() | {"version": self.version}
+
+    @staticmethod
+    def from_stored(stored: dict[str, Any]) -> "TextConfig":
+        keys = {key: value for key, value in stored.items() if key != "version"}
+        return (TextConfig if stored.get("version", 1) > 1 else FirstTextRules)(**keys)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -41,6 +49,13 @@ class TextConfig(Section):
         if self.language is not None and not re.fullmatch(code, self.language):
             raise ValueError(f"language must be a code such as tr or de-AT, not {self.language}")
         return self
+
+
+class FirstTextRules(TextConfig):
+    """The rules of early tokenisers, and of gtn_applications, which takes text as it is."""
+
+    version = 1
+    tags: Literal["token", "drop", "letters"] = "letters"
 
 
 class AugmentConfig(Section):
@@ -70,6 +85,14 @@ class AugmentConfig(Section):
     """The longest such stretch."""
     join_probability: Share = 0.0
     """The chance that an utterance is joined end to end with others, with or without a pause."""
+
+    def conditions(self) -> list[Condition]:
+        return [
+            Condition("frequency_width", self.frequency_masks, "frequency_masks above 0"),
+            Condition("time_width time_share", self.time_masks, "time_masks above 0"),
+            Condition("pause_seconds", self.pause_probability, "a pause_probability"),
+            Condition("noise_snr_db", self.noise_probability, "a noise_probability"),
+        ]
 
 
 class CorpusConfig(Section):
@@ -138,10 +161,6 @@ class DataConfig(CorpusConfig):
     """Leave longer utterances out of training, in seconds."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a broken line or unreadable audio does. `skip` counts and lists them."""
-    fill_batches: bool = True
-    """Let a batch take utterances from several shards or row groups, so that it is full."""
-    vary_copies: bool = True
-    """Give each copy that a `weight` above 1 makes its own augmentation, and another batch."""
     num_workers: NonNegativeInt | None = None
     """Loader processes a rank, or threads in scoring. By default they follow the spare cores."""
     cache_features: bool = False
@@ -150,6 +169,12 @@ class DataConfig(CorpusConfig):
     """Of that encoder's products while it fills the cache. `auto` looks at the hardware."""
     cache_dir: AbsolutePath | None = None
     """Where indexes and features are cached. By default `asr` in the user's cache folder."""
+
+    def conditions(self) -> list[Condition]:
+        return [
+            Condition("cache_precision", self.cache_features, "cache_features"),
+            Condition("holdout", not self.folds, "a run without folds"),
+        ]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -68,6 +68,17 @@ def validate_entry(
     return _validate(registry[name], raw, source, (key,))
 
 
+def idle_keys(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """Yield each dotted key that is set and has no effect, with its default and what it needs."""
+    for keys, holds, need in section.conditions():
+        for key in () if holds else keys.split():
+            if getattr(section, key) != (default := type(section).model_fields[key].default):
+                yield prefix + key, default, need
+    for key, value in section:
+        if isinstance(value, Section):
+            yield from idle_keys(value, f"{prefix}{key}.")
+
+
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The dotted keys whose values differ, each with its old and new value."""
     before, after = dict(flatten(old)), dict(flatten(new))

@@ -1,9 +1,15 @@
 """The base of every config section, and the kinds of value that they share."""
 
 import os
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Condition(NamedTuple):
+    keys: str  # Parted by spaces.
+    holds: object  # Whether the keys have an effect now.
+    need: str  # What they need, to complete "It needs ...".
 
 
 class Section(BaseModel):
@@ -15,6 +21,10 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         protected_namespaces=(),
     )
+
+    def conditions(self) -> list[Condition]:
+        """List the keys that have an effect only under some of this section's other settings."""
+        return []
 
 
 class Entry(Section):

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from asr.criteria.base import Criterion, PathScores
-from asr.criteria.inputs import checked_lengths, padded_targets
+from asr.criteria.base import Criterion, PathScores, checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
 from asr.criteria.lattice import Lattice, chain
 

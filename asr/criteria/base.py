@@ -1,15 +1,113 @@
-"""What the trainer asks of a criterion."""
+"""The base class of criteria, and the checked, padded arguments that their kernels trust."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from asr.criteria.inputs import checked_lengths, to_device
 from asr.criteria.kernels import backend_for
-from asr.criteria.lattice import Lattice, chain
-from asr.criteria.targets import PackedTargets
+from asr.criteria.lattice import Lattice, PackedLattice, chain
+from asr.support.native.gpu import to_device
+
+
+def rounded_width(count: int) -> int:
+    """The most labels or states that fit the same block of a GPU's kernel as `count` do."""
+    return 2 ** max(count, 31).bit_length() - 1
+
+
+class PackedTargets(Sequence[Tensor]):
+    """Each utterance's labels. A criterion takes these in place of a list of tokens.
+
+    With `rounded`, they are padded to one of a few widths.
+    """
+
+    def __init__(
+        self, labels: Sequence[Tensor], lattice: PackedLattice | None = None, rounded: bool = False
+    ) -> None:
+        rows = [torch.as_tensor(row) for row in labels]
+        if any(row.dim() != 1 or (len(row) and row.is_floating_point()) for row in rows):
+            raise ValueError("Each target must be a 1-D tensor of class indices.")
+        self.sizes = [len(row) for row in rows]
+        self.counts = torch.tensor(self.sizes, dtype=torch.long)
+        self.padded = torch.zeros(len(rows), 1, dtype=torch.long)  # [batch, longest or 1]
+        if any(self.sizes):
+            self.padded = pad_sequence([row.long() for row in rows], batch_first=True)
+        if rounded:
+            longest = self.padded.shape[1]
+            self.padded = F.pad(self.padded, (0, rounded_width(longest) - longest))
+        self.lattice = lattice
+        # The labels that occur, if they can be read without waiting for a device.
+        self.classes: set[int] | None = None
+        if self.padded.is_cpu and not torch.compiler.is_compiling():
+            self.classes = set(torch.cat(rows).tolist() if any(self.sizes) else [])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, row: Any) -> Any:
+        if isinstance(row, slice):
+            return list(self)[row]
+        return self.padded[row, : self.sizes[row]]
+
+    def map(self, function: Callable[[Any], Any]) -> "PackedTargets":
+        """A copy with this function applied to each tensor, such as to pin it."""
+        mapped = copy.copy(self)
+        mapped.counts, mapped.padded = function(self.counts), function(self.padded)
+        mapped.lattice = self.lattice and PackedLattice(*map(function, self.lattice))
+        return mapped
+
+
+def checked_lengths(emissions: Tensor, lengths: Tensor | None) -> Tensor:
+    """Frames an utterance, as a long tensor [batch] on the emissions' device."""
+    if emissions.dim() != 3 or not emissions.is_floating_point() or not emissions.shape[2]:
+        raise ValueError(
+            "Emissions must be floats of shape [batch, frames, classes], "
+            f"not {emissions.dtype} of shape {list(emissions.shape)}."
+        )
+    batch, frames, _ = emissions.shape
+    if lengths is None:
+        return torch.full((batch,), frames, device=emissions.device)
+    lengths = torch.as_tensor(lengths)
+    if lengths.shape != (batch,) or lengths.is_floating_point():
+        raise ValueError(
+            f"lengths must be {batch} whole numbers of frames, "
+            f"not {lengths.dtype} of shape {list(lengths.shape)}."
+        )
+    return to_device(_within(lengths.long(), frames, "lengths"), emissions.device)
+
+
+def padded_targets(
+    emissions: Tensor, targets: Sequence[Tensor], blank: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Labels [batch, longest or 1], padded with zeros, and their counts, on the device."""
+    batch, _, classes = emissions.shape
+    if len(targets) != batch:
+        raise ValueError(f"There are {len(targets)} targets for a batch of {batch} utterances.")
+    if not isinstance(targets, PackedTargets):
+        targets = PackedTargets(targets)
+    padded, used = targets.padded, targets.classes
+    if used is None:
+        padded = _within(padded, classes - 1, "targets")
+    elif used and not 0 <= min(used) <= max(used) < classes:
+        raise ValueError(f"targets span {min(used)}..{max(used)}, outside 0..{classes - 1}.")
+    elif blank in used:
+        raise ValueError(f"A target holds the blank, class {blank}.")
+    return to_device(padded, emissions.device), to_device(targets.counts, emissions.device)
+
+
+def _within(values: Tensor, highest: int, name: str) -> Tensor:
+    """Refuse values outside 0..highest. Those on a device are checked there, without a wait."""
+    if not values.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(((values >= 0) & (values <= highest)).all(), f"{name} out of range")
+        return values.clamp(0, highest).contiguous()
+    array = values.numpy()
+    if array.size and (array.min() < 0 or array.max() > highest):
+        raise ValueError(f"{name} span {array.min()}..{array.max()}, outside 0..{highest}.")
+    return values.contiguous()
 
 
 class PathScores(NamedTuple):

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr.criteria.base import Criterion
-from asr.criteria.inputs import checked_lengths, padded_targets
+from asr.criteria.base import Criterion, checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for
 
 

@@ -13,6 +13,8 @@ from numpy import ndarray
 from torch import Tensor
 
 NONE = -1
+# The states searched in a frame. It follows the best path, so that hours of audio fit in memory.
+BAND = 2048
 
 
 class PackedLattice(NamedTuple):
@@ -101,3 +103,36 @@ def chain(labels: Sequence[int], blank: int | None) -> Lattice:
     """The lattice of labels in a row: CTC's with a blank, and ASG's without."""
     pieces = np.array([NONE, *labels])[:, None]
     return spelling(pieces, blank, forced=False, allow_repeats=blank is None)
+
+
+def best_states(
+    scores: ndarray, transitions: ndarray | None, lattice: Lattice, band: int = BAND
+) -> list[int] | None:
+    """The state of each frame of `scores` [frames, classes], or None if no path fits."""
+    labels, sources, starts, ends, _ = (part[0] for part in lattice)
+    if not len(labels):
+        return None
+    arcs, first = np.where(sources == NONE, -np.inf, 0.0), np.where(starts, 0.0, -np.inf)
+    if transitions is not None:
+        arcs += transitions[1 + labels, labels[sources]]
+        first += transitions[0, labels]
+    width = min(band, len(labels))
+    choices = np.zeros((len(scores), width), np.uint8 if len(sources) < 256 else np.uint32)
+    lows = np.zeros(len(scores), int)
+    best, low = first + scores[0, labels], 0
+    for frame in range(1, len(scores)):
+        leader = low + int(best[low : low + width].argmax())
+        before, low = low, min(max(leader - width // 2, low), len(labels) - width)
+        inside = slice(low, low + width)
+        arriving = best[sources[:, inside]] + arcs[:, inside]
+        lows[frame], choices[frame] = low, arriving.argmax(0)
+        best[before:low] = -np.inf
+        best[inside] = arriving.max(0) + scores[frame, labels[inside]]
+
+    best[~ends] = -np.inf
+    if not np.isfinite(best.max()):
+        return None
+    states = [int(best.argmax())]
+    for frame in range(len(scores) - 1, 0, -1):
+        states.append(int(sources[choices[frame, states[-1] - lows[frame]], states[-1]]))
+    return states[::-1]

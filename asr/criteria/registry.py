@@ -19,7 +19,7 @@ class CriterionEntry(Entry):
     has_transitions: ClassVar[bool] = False  # Whether it has `transitions` for a report to draw.
     takes_published_head: ClassVar[bool] = False  # Whether its classes are tokens, then a blank.
 
-    def build(self, preprocessor: Preprocessor) -> Criterion:
+    def build(self, tokenizer: Preprocessor) -> Criterion:
         raise NotImplementedError
 
     def is_replayable(self) -> bool:
@@ -37,9 +37,9 @@ class CTCConfig(CriterionEntry):
     use_pt: bool = False
     """Take the loss from PyTorch's own kernel."""
 
-    def build(self, preprocessor: Preprocessor) -> Criterion:
-        criterion = CTC(blank=preprocessor.num_tokens, **self.settings())
-        criterion.num_outputs = preprocessor.num_tokens + 1
+    def build(self, tokenizer: Preprocessor) -> Criterion:
+        criterion = CTC(blank=tokenizer.num_tokens, **self.settings())
+        criterion.num_outputs = tokenizer.num_tokens + 1
         return criterion
 
     def is_replayable(self) -> bool:
@@ -55,8 +55,8 @@ class ASGConfig(CriterionEntry):
     self_loop: float = 0.0
     """The first score of staying in a class, as wav2letter's `transdiag`."""
 
-    def build(self, preprocessor: Preprocessor) -> Criterion:
-        return ASG(preprocessor.num_tokens, **self.settings())
+    def build(self, tokenizer: Preprocessor) -> Criterion:
+        return ASG(tokenizer.num_tokens, **self.settings())
 
     def transition_names(self, tokens: list[str]) -> list[str]:
         names = [*(f"×{count + 2}" for count in range(self.num_replabels)), *tokens]
@@ -72,8 +72,8 @@ class TransducerConfig(CriterionEntry):
     ngram: Literal[0, 1, 2] = 0
     """The order of the learned scores over frame labels: 0, 1 or 2."""
 
-    def build(self, preprocessor: Preprocessor) -> Criterion:
-        return Transducer(preprocessor.tokens, preprocessor.graphemes_to_index, **self.settings())
+    def build(self, tokenizer: Preprocessor) -> Criterion:
+        return Transducer(tokenizer.tokens, tokenizer.graphemes_to_index, **self.settings())
 
     @model_validator(mode="before")
     @classmethod
@@ -99,8 +99,8 @@ class PluginCriterion(Plugin, CriterionEntry):
     takes_published_head = True
     free_keys = CTCConfig.free_keys
 
-    def build(self, preprocessor: Preprocessor) -> Criterion:
-        name, num_tokens = self.reference, preprocessor.num_tokens
+    def build(self, tokenizer: Preprocessor) -> Criterion:
+        name, num_tokens = self.reference, tokenizer.num_tokens
         criterion = make_plugin(name, "criterion_type", Criterion, num_tokens, **self.options)
         if not hasattr(criterion, "num_outputs"):
             raise InputError(f"criterion_type: {name} must set num_outputs, the number of classes.")

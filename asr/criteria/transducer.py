@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor, nn
 
-from asr.criteria.base import Criterion, PathScores
-from asr.criteria.inputs import checked_lengths, to_device
+from asr.criteria.base import Criterion, PackedTargets, PathScores, checked_lengths, rounded_width
 from asr.criteria.kernels import backend_for
 from asr.criteria.kernels.picking import pick
 from asr.criteria.lattice import NONE, Lattice, PackedLattice, spelling
-from asr.criteria.targets import PackedTargets, rounded_width
 from asr.support.native import gpu
+from asr.support.native.gpu import to_device
 
 
 class Transducer(Criterion):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from asr.text.scripts import parts_words
+from asr.text.scripts import has_word_spaces
 from asr.text.transcripts import Word, join_words
 
 # A token's frames lie inside its sound, so an utterance takes in this much of each pause around it.
@@ -62,7 +62,7 @@ def cut(
 
 def inside_words(words: Sequence[Word], spaced: Sequence[bool]) -> list[bool]:
     """Which characters of a script without spaces continue a word, if the text marks its words."""
-    marks_words = parts_words(join_words(words, spaced))
+    marks_words = has_word_spaces(join_words(words, spaced))
     return [marks_words and not has_space for has_space in spaced]
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asr.runs.run_folder import acquire_lock
+from asr.runs.folder import acquire_lock
 from asr.support.errors import InputError
 from asr.support.files import as_bytes, as_json, stored_json, write_atomically, writing
 from asr.support.ledger import Ledger

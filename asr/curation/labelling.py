@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Container, Iterator
-from pathlib import Path
 from typing import Any
 
 from asr.curation.cutter import cut, inside_words
 from asr.curation.journal import PartResult
-from asr.curation.manifest_job import Counts, ManifestJob, ManifestOptions, Part
+from asr.curation.manifest_job import Counts, ManifestJob, Part
 from asr.data.hashing import digest
 from asr.inference.recognizer import Recognizer
 from asr.inference.sources import WindowSource
@@ -25,17 +24,13 @@ _STORED_PART_SECONDS = 300  # Of the parts in a journal from release dee7fc2.
 
 
 class LabelJob(ManifestJob):
-    task = "Labelling"
-
-    def __init__(self, options: ManifestOptions, hotwords: Path | None) -> None:
-        super().__init__(options)
-        self._hotwords = hotwords
+    title = "Labelling"
 
     def settings(self) -> list[object]:
-        return [*super().settings(), self._hotwords and read_text(self._hotwords)]
+        return [*super().settings(), (path := self.options.hotwords) and read_text(path)]
 
     def check(self, recognizer: Recognizer) -> None:
-        recognizer.transcribe_many([], hotwords=self._hotwords)
+        recognizer.transcribe_many([], hotwords=self.options.hotwords)
 
     def split(self, whole: Part, done: Container[str]) -> list[Part]:
         stored = _parts(whole, math.ceil(whole.seconds / _STORED_PART_SECONDS))
@@ -62,7 +57,8 @@ class LabelJob(ManifestJob):
     ) -> Iterator[PartResult | InputError]:
         parts, ahead = itertools.tee(parts)
         sources = (self._source(recognizer, part) for part in ahead)
-        for outcome, part in zip(recognizer.transcribe_sources(sources, self._hotwords), parts):
+        outcomes = recognizer.transcribe_sources(sources, self.options.hotwords)
+        for outcome, part in zip(outcomes, parts):
             if isinstance(outcome, InputError):
                 yield outcome
                 continue

@@ -1,6 +1,5 @@
 """Turn recordings into a manifest, on any number of ranks, and continue after a kill."""
 
-import argparse
 import collections
 import contextlib
 import functools
@@ -10,19 +9,19 @@ import os
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from asr.curation.journal import Journal, PartResult
 from asr.data import audio
 from asr.data.hashing import digest
 from asr.data.utterance import Audio, speaker_by_folder
 from asr.distributed.device import leave_cores_to_readers, reader_threads
-from asr.distributed.group import Group
-from asr.distributed.signals import Stopped, StopRequest
+from asr.distributed.group import Group, Stopped
 from asr.inference.recognizer import Recognizer
 from asr.inference.recordings import check_is_file, find_files
+from asr.inference.route import InferenceOptions
 from asr.runs.outputs import check_outputs
-from asr.support import cli
+from asr.runs.run import Run
 from asr.support.errors import InputError
 from asr.support.files import (
     as_json,
@@ -54,33 +53,23 @@ class Part(NamedTuple):
     num_parts: int = 1
 
 
-@dataclass(frozen=True)
-class ManifestOptions:
-    run: Path
+@dataclass(frozen=True, kw_only=True)
+class ManifestOptions(InferenceOptions):
     files: Sequence[str]
     output: Path
-    overwrite: bool
     min_score: float
     max_seconds: float
-    recognizer: dict[str, Any]  # The arguments of `Recognizer.load`.
-    inputs: Sequence[str | Path] = ()  # The files that the command line names.
-
-    @classmethod
-    def from_flags(cls, run: Path, args: argparse.Namespace, beam: bool | None) -> Self:
-        if args.min_score > 1:
-            raise InputError(f"--min_score is {args.min_score:g}. Give a score from 0 to 1.")
-        recognizer = cli.recognizer_options(args) | {"beam": beam}
-        limits = args.min_score, args.max_seconds
-        inputs = cli.named_files(args)
-        return cls(run, args.files, args.output, args.overwrite, *limits, recognizer, inputs)
 
 
 class ManifestJob:
-    task = ""  # Its name in the progress bar.
+    """An instance is the job, which each rank calls with its group."""
 
-    def __init__(self, options: ManifestOptions) -> None:
-        self.options, self._journal = options, Journal(options.output)
-        self._recognizer: Recognizer | None = None
+    title = ""  # Its name in the progress bar.
+
+    def __init__(self, run: Run, options: ManifestOptions) -> None:
+        if options.min_score > 1:
+            raise InputError(f"--min_score is {options.min_score:g}. Give a score from 0 to 1.")
+        self.run, self.options, self._journal = run, options, Journal(options.output)
         self._faults: list[str] = []
 
     def checked(self, whole: Part) -> Part:
@@ -106,17 +95,29 @@ class ManifestJob:
         raise NotImplementedError
 
     def settings(self) -> list[object]:
-        return [self.task, self.options.max_seconds]
+        return [self.title, self.options.max_seconds]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recognizer": None}
+    def __call__(self, group: Group) -> None:
+        with contextlib.ExitStack() as stack:
+            lead = functools.partial(self._prepare, group, stack)
+            groups, _ = group.prepare(lead, lambda prepared: self._follow(group, prepared[1]))
+            self._run(groups, group)
 
-    def _load(self, device: object) -> Recognizer:
-        arguments: dict[str, Any] = self.options.recognizer | {"device": device}
-        return Recognizer.load(self.options.run, **arguments)
+    def _follow(self, group: Group, hashes: object) -> None:
+        if self._load(group) != hashes:
+            raise InputError(f"{self.run.folder} has just changed. Use a copy of it.")
 
-    @contextlib.contextmanager
-    def prepared(self) -> Iterator[None]:
+    def _load(self, group: Group) -> tuple[str, dict[str, str]]:
+        """Load the recogniser, and return the hashes of all that decides its results."""
+        self._recognizer = recognizer = Recognizer(self.run, self.options, group.device)
+        self.grid = recognizer.cutter.grid
+        self.check(recognizer)
+        return recognizer.fingerprint(), recognizer.inputs()
+
+    def _prepare(
+        self, group: Group, stack: contextlib.ExitStack
+    ) -> tuple[list[list[Part]], object]:
+        """Check the input and open the journal. Return the parts to do, and `_load`'s hashes."""
         options = self.options
         if options.output.is_dir():
             raise InputError(f"--output {options.output} is a folder. Name a file in it.")
@@ -127,20 +128,15 @@ class ManifestJob:
         self._parts = self._find_parts(files)
         if not self._parts:
             raise self._error_for(self._faults)
-        self._recognizer = self._load("cpu")
-        self.grid = self._recognizer.cutter.grid
-        self.check(self._recognizer)
-        self._fingerprint = self._recognizer.fingerprint()
-        self._inputs = self._recognizer.inputs()
-        settings = digest(self._fingerprint, self.settings())
-        with self._journal.opened(settings, self._inputs, options.overwrite):
-            done = self._journal.places()
-            self._parts = [part for whole in self._parts for part in self.split(whole, done)]
-            groups = [[p for p in own if p.key not in done] for own in self.grouped(self._parts)]
-            self._groups = list(filter(None, groups))
-            if count := sum(part.key in done for part in self._parts):
-                log.info(f"Continuing: {count:,} of {len(self._parts):,} parts are done already.")
-            yield
+        fingerprint, input_hashes = hashes = self._load(group)
+        settings = digest(fingerprint, self.settings())
+        stack.enter_context(self._journal.opened(settings, input_hashes, options.overwrite))
+        done = self._journal.places()
+        self._parts = [part for whole in self._parts for part in self.split(whole, done)]
+        groups = [[p for p in parts if p.key not in done] for parts in self.grouped(self._parts)]
+        if count := sum(part.key in done for part in self._parts):
+            log.info(f"Continuing: {count:,} of {len(self._parts):,} parts are done already.")
+        return list(filter(None, groups)), hashes
 
     def check(self, recognizer: Recognizer) -> None:
         """Raise what would spoil every part."""
@@ -180,14 +176,9 @@ class ManifestJob:
                 parts.append(found)
         return parts
 
-    def run(self, group: Group, stop: StopRequest) -> None:
-        recognizer, self._recognizer = self._recognizer, None
-        if not recognizer or group.device.type != "cpu":
-            recognizer = self._load(group.device)
-        if (recognizer.fingerprint(), recognizer.inputs()) != (self._fingerprint, self._inputs):
-            raise InputError(f"{self.options.run} has just changed. Use a copy of it.")
-
-        recognizer.heartbeat = functools.partial(group.heartbeat, stop)
+    def _run(self, groups: list[list[Part]], group: Group) -> None:
+        recognizer, stop, self._groups = self._recognizer, group.stop, groups
+        recognizer.heartbeat = group.heartbeat
         recognizer.num_workers = reader_threads(group.device, group.cores)
         leave_cores_to_readers(group.device, recognizer.num_parameters)
         faults: list[str] = []
@@ -212,7 +203,7 @@ class ManifestJob:
         taken, ahead = itertools.tee(itertools.takewhile(total.__ge__, iter(take, None)))
         results = self.work(recognizer, (part for n in ahead for part in self._groups[n - 1]))
         mine = next(taken, None)
-        for number in with_progress(range(1, total + 1), self.task, total, group.rank == 0):
+        for number in with_progress(range(1, total + 1), self.title, total, group.rank == 0):
             if number == mine:
                 recognizer.heartbeat()
                 done = {}

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from asr.alignment.coverage import Stretch
 from asr.curation.cutter import cut, inside_words
 from asr.curation.journal import PartResult
 from asr.curation.manifest_job import Counts, ManifestJob, ManifestOptions, Part
 from asr.data.hashing import digest
-from asr.inference.alignment.coverage import Stretch
 from asr.inference.recognizer import Recognizer
 from asr.inference.recordings import read_known_text, text_beside, texts_beside
+from asr.runs.run import Run
 from asr.support.errors import InputError
 from asr.support.log import clock, log
 from asr.text.transcripts import Word, join_words
@@ -21,10 +22,10 @@ _LOG_SECONDS = 60
 
 
 class SegmentJob(ManifestJob):
-    task = "Segmenting"
+    title = "Segmenting"
 
-    def __init__(self, options: ManifestOptions, text: Path | None) -> None:
-        super().__init__(options)
+    def __init__(self, run: Run, options: ManifestOptions, text: Path | None) -> None:
+        super().__init__(run, options)
         self._text = text
 
     def _text_of(self, part: Part) -> str:
@@ -32,6 +33,9 @@ class SegmentJob(ManifestJob):
         if not (text := read_known_text(path)).strip():
             raise InputError(f"{path} has no text. Write in it what {part.path} says.")
         return text
+
+    def check(self, recognizer: Recognizer) -> None:
+        _ = recognizer.aligner  # This refuses a task that cannot align.
 
     def inputs(self, recordings: Iterable[str]) -> Iterator[Path]:
         return (text for recording in recordings for text in texts_beside(recording)[:1])

@@ -17,9 +17,9 @@ from asr.data.utterance import Utterance
 from asr.reporting.corpus import SplitSurvey
 from asr.support.errors import Finding, InputError, shortlist
 from asr.support.parallel import parallel_map
-from asr.system import components, target_fit
-from asr.system.config import resolve
-from asr.system.system import System
+from asr.tasks import target_fit
+from asr.tasks.building import build_task, open_data, resolve
+from asr.tasks.task import Task
 
 # Two steps of 16-bit audio. Speech that was recorded far too quietly still peaks well above it.
 _SILENCE = 2 / 2**15
@@ -37,7 +37,7 @@ class _Decoded(NamedTuple):
 
 def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurvey], list[Finding]]:
     config = resolve(config)
-    data = components.open_data(config)
+    data = open_data(config)
     splits = data.utterance_splits("asr.check")
     surveyor = _Surveyor(config, data)
     results = []
@@ -96,9 +96,9 @@ class _Surveyor:
         # The split and origin at which each recording and speaker first came.
         self._first: dict[tuple[str, object], tuple[str, str]] = {}
         self._reported: set[tuple[str, object]] = set()
-        self.system: System | None = None
+        self.task: Task | None = None
         try:
-            self.system = System(config, data.preprocessor)
+            self.task = build_task(config, data.tokenizer)
         except InputError as error:  # The audio is still worth checking.
             self.findings.append(Finding("no alphabet", "the config", str(error)))
 
@@ -134,22 +134,22 @@ class _Surveyor:
         measured = utterance._replace(seconds=decoded.seconds)
         if split.name == "train" and (reason := target_fit.overlength(measured, self.data.config)):
             self._report("overlong audio", utterance, f"{reason}.")
-        if self.system and (reason := target_fit.misfit(measured, self.data, self.system)):
+        if self.task and (reason := target_fit.misfit(measured, self.data, self.task)):
             self._report("target too long", utterance, f"{reason}. {target_fit.ADVICE}")
 
     def _inspect_text(self, utterance: Utterance, split: str) -> None:
         if not utterance.text:
             self._report("empty text", utterance, "its text is empty. Add it or remove the entry.")
-        if not self.system:
+        if not self.task:
             return
-        preprocessor, config = self.data.preprocessor, self.data.config
-        for unit in dict.fromkeys(preprocessor.unknown(utterance.text)):
+        tokenizer, config = self.data.tokenizer, self.data.config
+        for unit in dict.fromkeys(tokenizer.unknown(utterance.text)):
             if split != "train":
                 self.unseen.add(unit)
             elif self._is_new("token", unit):
                 self._report("unknown token", utterance, explain_unknown(unit, config))
-        for word in utterance.text.split() if preprocessor.lexicon else ():
-            if word not in (preprocessor.lexicon or ()) and self._is_new("word", word):
+        for word in utterance.text.split() if tokenizer.lexicon else ():
+            if word not in (tokenizer.lexicon or ()) and self._is_new("word", word):
                 message = (
                     f"{word!r} is not in {config.lexicon}, so it is spelled by letters. Add it."
                 )

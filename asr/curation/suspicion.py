@@ -5,7 +5,6 @@ A model soon learns to say nothing where its training text lacks words, so a tex
 its audio is suspect as well.
 """
 
-import copy
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,21 +12,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy import ndarray
-from torch import Tensor
 
-from asr.criteria import Criterion
+from asr.alignment.aligner import Aligner
+from asr.alignment.emissions import RecordingEmissions
 from asr.data.batching.examples import Example
-from asr.decoding.decoder import Labels
-from asr.decoding.gaps import MOST_REGRET
-from asr.inference.alignment.aligner import TO_KEEP_WORDS, Aligner
-from asr.inference.alignment.reading import Reading
-from asr.inference.passage import Passage
+from asr.decoding.hypothesis import Passage
+from asr.decoding.words import WordTimer
 from asr.inference.route import Decoded
-from asr.inference.wording import Wording
-from asr.text import Preprocessor
-from asr.text.known import known_words
+from asr.tasks.task import Task
 
 CERTAIN = 1000.0  # The score of audio that cannot be read, or that is too short for its text.
 # Pauses and slow speech make a text sparse too, so this alone must not exclude it.
@@ -49,11 +42,8 @@ class Suspicion(NamedTuple):
 class Judge:
     """Collects a suspicion for each utterance. It computes on the host."""
 
-    def __init__(self, criterion: Criterion, preprocessor: Preprocessor) -> None:
-        self._criterion, self._preprocessor = copy.deepcopy(criterion).cpu(), preprocessor
-        self._labels = Labels.of(criterion, preprocessor.tokens)
-        self._wording = Wording(self._labels)
-        self._aligner = Aligner(self._criterion, preprocessor, self._labels)
+    def __init__(self, task: Task) -> None:
+        self._aligner, self._timer = Aligner.of(task), WordTimer(task.tokenizer.tokens)
         self.suspicions: list[Suspicion] = []
 
     def add(self, example: Example, decoded: Decoded) -> None:
@@ -61,16 +51,17 @@ class Judge:
 
         def noted() -> Iterator[Passage]:
             for passage in decoded:
-                passages.append(replace(passage, scores=None))
+                hypothesis = replace(passage.hypothesis, frames=None)
+                passages.append(replace(passage, hypothesis=hypothesis))
                 yield passage
 
         with tempfile.TemporaryFile() as file:
-            reading = Reading(noted(), self._labels, file)
-            if (whole := decoded.whole) and whole.loss and whole.emissions is not None:
-                regret = self.regret(example.target, whole.emissions, whole.passage.path)
+            reading = RecordingEmissions(noted(), self._aligner.labels, file)
+            if (whole := decoded.whole) and whole.loss:
+                regret = self._aligner.loss_regret(example.target, whole.passage.hypothesis)
             else:
-                regret = self._aligned_regret(example.reference, reading)
-        hypothesis = self._wording.transcript(passages).text
+                regret = self._aligner.aligned_regret(example.reference, reading)
+        hypothesis = self._timer.transcript(passages).text
         names = example.position, example.reference, hypothesis
         if math.isfinite(regret):
             score = regret / math.sqrt(max(len(example.reference), len(hypothesis), 1))
@@ -82,34 +73,6 @@ class Judge:
     def add_unreadable(self, example: Example) -> None:
         names = example.position, example.reference, ""
         self.suspicions.append(Suspicion(*names, CERTAIN, error=example.error or ""))
-
-    def regret(self, target: Tensor, emissions: ndarray, path: ndarray) -> float:
-        """The target's loss, less that of the text on the model's own path."""
-        criterion, preprocessor = self._criterion, self._preprocessor
-        tokens = criterion.unpack(self._labels.collapse(path))
-        reading = torch.tensor(tokens)
-        if preprocessor.grapheme_targets:
-            reading = preprocessor.encode(list("".join(preprocessor.tokens[t] for t in tokens)))
-        labels = [criterion.pack(row.long()) for row in (target, reading)]
-        twice, lengths = torch.from_numpy(np.stack([emissions] * 2)), torch.tensor([len(path)] * 2)
-        given, best = criterion.loss(twice, labels, lengths).tolist()
-        # With garbage, a best path need not be one that its own tokens allow.
-        return max(given - best, 0) if math.isfinite(best) else given
-
-    def _aligned_regret(self, reference: str, reading: Reading) -> float:
-        """For a recording of several windows, whose loss would take memory by its length squared.
-
-        It is the regret along the text's alignment, with the most that a token can have for each
-        token that only the text or only the speech has.
-        """
-        words = known_words(reference, self._preprocessor)
-        regret, unmatched = 0.0, len(reference) + len(reading.letters)
-        if words and len(reading):
-            places, regrets = self._aligner.find(reading, words, TO_KEEP_WORDS)
-            unmatched = sum(len(word.text) for word, place in zip(words, places) if not place)
-            unmatched += int(np.isnan(regrets[reading.letter_frames]).sum())
-            regret = float(np.nansum(regrets))
-        return regret + MOST_REGRET * unmatched / reading.letters_a_token
 
 
 def ranking(found: Sequence[Suspicion], seconds: ndarray) -> list[Suspicion]:

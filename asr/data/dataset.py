@@ -3,42 +3,44 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import cast
 
+import numpy as np
 from numpy import ndarray
 
 from asr.config import DataConfig, EvaluationConfig
 from asr.data.batching.examples import CorpusExamples, Examples
-from asr.data.batching.shapes import LONGEST_WINDOW_SECONDS
+from asr.data.batching.plan import LONGEST_WINDOW_SECONDS
 from asr.data.cache import cache_root
-from asr.data.corpus import identity
 from asr.data.corpus.corpus import Corpus
-from asr.data.corpus.holdout import History
+from asr.data.corpus.holdout import History, Holdout
 from asr.data.corpus.splits import Splits, label
 from asr.data.features.cache import open_feature_cache
 from asr.data.features.frontend import Frontend, LogMel, Stage
-from asr.data.protocol import ModuleExamples, seed_global_generators
-from asr.data.readers.modules import load_module, reads_utterances
+from asr.data.readers.modules import load_module
+from asr.data.utterance import Utterance
 from asr.support.errors import InputError, shortlist
 from asr.support.log import log
 from asr.text import Preprocessor
-from asr.text.normalise import WORDSEP, as_words
+from asr.text.normalise import WORDSEP
 from asr.text.pieces import train_pieces
 from asr.text.preprocessor import are_phones
-from asr.text.scripts import has_words
-from asr.text.tags import TAG
-from asr.text.tokens import TokenTable
+from asr.text.scripts import TAG, has_words
 
 _SAMPLE = 1000  # Training texts, by which a lexicon or a sentencepiece model is judged.
 
 
 class Data:
-    """`saved` is a run's own preprocessor; without it, one is made from the training text.
+    """The data of a dataset module that reads utterances.
 
-    The front end is log-mel unless one is given. With `grapheme_targets`, as the transducer needs,
-    targets index the graphemes rather than the tokens. `published` are those of a head to keep.
+    `saved` is a run's own preprocessor; without it, one is made from the training text. The front
+    end is log-mel unless one is given. With `grapheme_targets`, targets index the graphemes rather
+    than the tokens. `published` are the tokens of a head to keep.
     """
+
+    is_thread_safe = True
+    rewrites_tokens = False  # If True, only `decode` gives a hypothesis the references' form.
 
     def __init__(
         self,
@@ -50,60 +52,35 @@ class Data:
         history: History | None = None,
         published: list[str] | None = None,
         evaluation: EvaluationConfig | None = None,
+        holds_out: bool = True,
     ) -> None:
         self.config, self.seed, self.grapheme_targets = config, seed, grapheme_targets
         self.frontend = frontend or LogMel(
             config.num_features, config.sample_rate, config.centre_bins
         )
-        self.module = load_module(config.dataset)
-        self.splits: Splits | None = None
-        if reads_utterances(self.module):
-            self.splits = Splits(config, self.module, seed, history, evaluation)
+        self.module, self.history = load_module(config.dataset), history or History()
         self._saved, self._published = saved, published
+        self._evaluation, self._holds_out = evaluation, holds_out
         self._examples: dict[tuple[str, bool], Examples] = {}
-        if not self.splits:
-            self._refuse_audio_settings()
 
     @functools.cached_property
-    def preprocessor(self) -> Preprocessor:
-        """What the run folder keeps. Of a module's own preprocessor, a copy of the tokens."""
-        if self._saved:
-            return self._saved
-        if self._published:
-            self.utterance_splits("A published head")
-        if self.splits:
-            characters = self.splits.whole("train").characters
-            if not characters:
-                self.splits.usable("train")
-                raise InputError(f"The training texts in {self.config.data_path} are all empty.")
-            if self._published and are_phones(self._published):
-                characters = self._training_phones(self._published)
-            pieces = None
-            if self.config.num_pieces and not self.config.tokens:
-                keys = self.config.num_pieces, self.config.piece_algorithm
-                pieces = train_pieces(
-                    self.texts(), *keys, setting="data.num_pieces", tags=self.tags()
-                )
-            preprocessor = Preprocessor.from_config(
-                self.config, characters, self.grapheme_targets, pieces, self._published
-            )
-            if self._published:
-                _log_changes(preprocessor, self._published, characters)
-            return preprocessor
-        own = self._own_preprocessor
-        graphemes = sorted(own.graphemes_to_index, key=own.graphemes_to_index.get)
-        return Preprocessor(
-            TokenTable(list(own.tokens)),
-            graphemes,
-            getattr(own, "lexicon", None),
-            prepend_wordsep=self.config.prepend_wordsep,
-            grapheme_targets=self.grapheme_targets,
-        )
+    def splits(self) -> Splits:
+        splits = Splits(self.config, self.module, self.seed, self.history, self._evaluation)
+        splits.held_out = splits.held_out if self._holds_out else []
+        return splits
 
-    def hypothesis(self, tokens: list[int]) -> str:
-        """Predicted tokens as words parted by spaces."""
-        preprocessor = self.preprocessor if self.splits else self._own_preprocessor
-        return as_words(preprocessor.tokens_to_text(tokens), preprocessor.wordsep)
+    @functools.cached_property
+    def tokenizer(self) -> Preprocessor:
+        return self._saved or self._new_tokenizer()
+
+    @property
+    def decode(self) -> Callable[[list[int]], str]:
+        """The function from predicted tokens to the words that are scored."""
+        return self.tokenizer.decode
+
+    @property
+    def holdout(self) -> Holdout:
+        return self.splits.holdout
 
     def examples(self, split: str, training: bool = False) -> Examples:
         if (split, training) not in self._examples:
@@ -111,46 +88,69 @@ class Data:
         return self._examples[split, training]
 
     def utterance_splits(self, purpose: str) -> Splits:
-        if not self.splits:
-            raise InputError(
-                f"{purpose} reads audio and text, and {self.config.dataset} offers only a Dataset "
-                "of features. Give the module a read_split (docs/data.md)."
-            )
+        """Return the splits for a `purpose` that needs each utterance's audio and text."""
         return self.splits
+
+    def utterances(self, split: str, training: bool = False) -> Corpus | list[Utterance]:
+        return self.splits.usable(split, training)
+
+    def seconds(self, split: str, training: bool = False) -> ndarray:
+        return self.splits.usable(split, training).seconds
+
+    def identities(self, split: str, training: bool = False) -> ndarray:
+        return cast(CorpusExamples, self.examples(split, training)).corpus.identities
+
+    def count_audio(self, splits: Iterable[str]) -> dict[str, tuple[int, int]]:
+        """Count each split's utterances whose audio is absent, and all of its utterances."""
+        corpora = {name: self.splits.whole(name) for name in splits}
+        # A large mix would hide the loss of a small corpus.
+        for corpus in (self.config, *self.config.mix) if self.config.mix else ():
+            corpora[f"train ({corpus.data_path})"] = self.splits.subsets.of("train", corpus)
+        return {
+            name: (int(np.isnan(corpus.seconds).sum()), len(corpus))
+            for name, corpus in corpora.items()
+        }
 
     def check_fit_to_validate(self, splits: Iterable[str]) -> None:
         for split in splits:
-            if self.splits:
-                self.splits.check_fit_to_validate(split)
-
-    def identities(self, split: str, training: bool = False) -> ndarray:
-        """Those of a split's examples. A module's own `Dataset` gives none."""
-        examples = self.examples(split, training)
-        return examples.corpus.identities if isinstance(examples, CorpusExamples) else identity.NONE
+            self.splits.check_fit_to_validate(split)
 
     def inputs(self) -> Iterator[str | None]:
-        """The files that have been read so far, or that the config names."""
+        """Yield the files that have been read so far, or that the config names."""
         config = self.config
         yield from (config.data_path, config.tokens, config.lexicon, config.exclude)
         yield self.module.__file__
-        yield from self.splits.subsets.files_read() if self.splits else ()
+        yield from self.splits.subsets.files_read()
 
     def rejected(self, split: str) -> int:
-        """Entries of a split that `on_error: skip` left out, as they give no text to score."""
-        indexes = self.splits.whole(split).indexes if self.splits else []
-        return sum(index.meta["rejected"] for index in indexes)
+        """Count the entries that `on_error: skip` left out of a split, as they give no text."""
+        return sum(index.meta["rejected"] for index in self.splits.whole(split).indexes)
 
     def texts(self, split: str = "train", training: bool = True) -> Iterator[str]:
-        """The normalised transcripts, one at a time."""
-        if self.splits:
-            return (utterance.text for utterance in self.splits.usable(split, training))
-        examples = self.examples(split)
-        return (examples.load(i, 0).reference for i in range(len(examples)))
+        """Yield the normalised transcripts."""
+        return (utterance.text for utterance in self.utterances(split, training))
 
     def tags(self) -> list[str]:
-        """Those of the training text that are to be one token each."""
-        units = self.splits.whole("train").characters if self.splits else ()
-        return sorted(unit for unit in units if len(unit) > 1)
+        """Return the tags of the training text that are to be one token each."""
+        return sorted(unit for unit in self.splits.whole("train").characters if len(unit) > 1)
+
+    def _new_tokenizer(self) -> Preprocessor:
+        config, published, pieces = self.config, self._published, None
+        characters = self.splits.whole("train").characters
+        if not characters:
+            self.splits.usable("train")
+            raise InputError(f"The training texts in {config.data_path} are all empty.")
+        if published and are_phones(published):
+            characters = self._training_phones(published)
+        if config.num_pieces and not config.tokens:
+            keys = config.num_pieces, config.piece_algorithm
+            pieces = train_pieces(self.texts(), *keys, setting="data.num_pieces", tags=self.tags())
+        tokenizer = Preprocessor.from_config(
+            config, characters, self.grapheme_targets, pieces, published
+        )
+        if published:
+            _log_changes(tokenizer, published, characters)
+        return tokenizer
 
     def _training_phones(self, published: list[str]) -> collections.Counter[str]:
         phones = collections.Counter(phone for text in self.texts() for phone in text.split())
@@ -165,12 +165,6 @@ class Data:
 
     def _open(self, split: str, training: bool) -> Examples:
         config = self.config
-        if not self.splits:
-            own = self._own_preprocessor
-            # To a pretrained model, a module gives samples as one feature, or the encoder's states.
-            is_input = config.num_features == self.frontend.num_features
-            stage = Stage.FEATURES if is_input else Stage.STATES
-            return ModuleExamples(self.module, own, config, split, self.seed, training, stage)
         corpus = self.splits.usable(split, training)
         if training:
             self._check_spelling(corpus)
@@ -194,28 +188,26 @@ class Data:
             longest = math.inf if split == "train" else LONGEST_WINDOW_SECONDS
             cache = open_feature_cache(corpus, self.frontend, speeds, root, longest)
         seed = self.seed if training else None
-        return CorpusExamples(corpus, self.preprocessor, self.frontend, config, seed, cache)
+        return CorpusExamples(corpus, self.tokenizer, self.frontend, config, seed, cache)
 
     def _check_spelling(self, corpus: Corpus) -> None:
-        preprocessor, config = self.preprocessor, self.config
-        if not (preprocessor.lexicon or preprocessor.pieces):
+        tokenizer, config = self.tokenizer, self.config
+        if not (tokenizer.lexicon or tokenizer.pieces):
             return
         sample = [
             corpus[position] for position in range(0, len(corpus), len(corpus) // _SAMPLE + 1)
         ]
         words = dict.fromkeys(word for utterance in sample for word in utterance.text.split())
-        if preprocessor.lexicon and config.text.version > 1 and has_words(words):
-            if words.keys().isdisjoint(preprocessor.lexicon):
+        if tokenizer.lexicon and config.text.version > 1 and has_words(words):
+            if words.keys().isdisjoint(tokenizer.lexicon):
                 raise InputError(
                     f"{config.lexicon} has none of the training words, such as "
                     f"{shortlist(map(repr, words), 3)}. Its own are such as "
-                    f"{shortlist(map(repr, preprocessor.lexicon), 3)}. Write `word token ...` "
+                    f"{shortlist(map(repr, tokenizer.lexicon), 3)}. Write `word token ...` "
                     "on each line, or set data.text.fold_case if only the case differs."
                 )
-        elif preprocessor.pieces and not preprocessor.lexicon and config.tokens:
-            forms = {
-                word: preprocessor.pieces.rewrite(word) for word in [*words, *corpus.characters]
-            }
+        elif tokenizer.pieces and not tokenizer.lexicon and config.tokens:
+            forms = {word: tokenizer.pieces.rewrite(word) for word in [*words, *corpus.characters]}
             if changes := [
                 f"{old!r} as {new!r}" for old, new in forms.items() if old.strip() != new
             ]:
@@ -227,16 +219,16 @@ class Data:
                 )
 
     def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
-        preprocessor = self.preprocessor
-        units = map(preprocessor.with_own_apostrophes, corpus.characters)
-        letters = {unit.replace(" ", preprocessor.wordsep) for unit in units}
-        if preprocessor.prepend_wordsep or preprocessor.append_wordsep or preprocessor.lexicon:
-            letters.add(preprocessor.wordsep)
-        aliases = {} if preprocessor.grapheme_targets else preprocessor.aliases
+        tokenizer = self.tokenizer
+        units = map(tokenizer.with_own_apostrophes, corpus.characters)
+        letters = {unit.replace(" ", tokenizer.wordsep) for unit in units}
+        if tokenizer.prepend_wordsep or tokenizer.append_wordsep or tokenizer.lexicon:
+            letters.add(tokenizer.wordsep)
+        aliases = {} if tokenizer.grapheme_targets else tokenizer.aliases
         # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
-        if letters <= {*preprocessor.producible, *aliases}:
+        if letters <= {*tokenizer.producible, *aliases}:
             return
-        faults = ((utterance, preprocessor.unknown(utterance.text)) for utterance in corpus)
+        faults = ((utterance, tokenizer.unknown(utterance.text)) for utterance in corpus)
         utterance, unknown = next((pair for pair in faults if pair[1]), (None, []))
         if utterance and training:
             raise InputError(f"{utterance.origin}: {explain_unknown(unknown[0], self.config)}")
@@ -247,63 +239,18 @@ class Data:
                 "as errors."
             )
 
-    @functools.cached_property
-    def _own_preprocessor(self) -> Any:
-        config = self.config
-        seed_global_generators(self.seed)
-        try:
-            own = self.module.Preprocessor(
-                config.data_path,
-                num_features=config.num_features,
-                tokens_path=config.tokens,
-                lexicon_path=config.lexicon,
-                use_words=config.use_words,
-                prepend_wordsep=config.prepend_wordsep,
-            )
-        except OSError as error:
-            raise InputError(f"{config.dataset} cannot read its data: {error}.") from None
-        indexes_graphemes = not (config.lexicon or self.grapheme_targets)
-        targets = range(len(own.graphemes_to_index)) if indexes_graphemes else []
-        if config.tokens and any(
-            i >= own.num_tokens or own.to_text([i]) != own.tokens_to_text([i]) for i in targets
-        ):
-            raise InputError(
-                f"Without a lexicon, the targets of {config.dataset} index its graphemes, and "
-                f"{config.tokens} lists others. Add data.lexicon, or remove data.tokens."
-            )
-        if self._saved and list(own.tokens) != self._saved.tokens:
-            raise InputError(
-                f"{config.dataset} now gives other tokens than the run was trained with. "
-                "Set data.tokens to the run's tokens.txt."
-            )
-        return own
 
-    def _refuse_audio_settings(self) -> None:
-        defaults = DataConfig.model_fields
-        names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
-        names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
-        names += ["train_on_validation", "centre_bins", "append_wordsep", "exclude"]
-        # A stored run's version of the text rules is no choice of the user's.
-        text = self.config.text.model_copy(update={"version": 2, "tags": "token"})
-        values = dict(self.config) | {"text": text}
-        if unused := [name for name in names if values[name] != defaults[name].default]:
-            log.warning(
-                f"{self.config.dataset} has a Dataset of its own, so these settings have no "
-                f"effect: {', '.join(f'data.{name}' for name in unused)}."
-            )
-
-
-def _log_changes(preprocessor: Preprocessor, published: list[str], units: Iterable[str]) -> None:
-    if added := preprocessor.tokens[len(published) :]:
+def _log_changes(tokenizer: Preprocessor, published: list[str], units: Iterable[str]) -> None:
+    if added := tokenizer.tokens[len(published) :]:
         log.info(
             f"The published head gains {len(added):,} tokens: {shortlist(map(repr, added), 30)}. "
             "data.text can normalise away those that you do not want."
         )
-    if other_case := sorted(preprocessor.aliases.keys() & set(units)):
+    if other_case := sorted(tokenizer.aliases.keys() & set(units)):
         first = other_case[0]
         log.info(
             f"The published head writes in one case, so {first!r} and its like count as "
-            f"{preprocessor.aliases[first]!r}, in targets and in scores."
+            f"{tokenizer.aliases[first]!r}, in targets and in scores."
         )
 
 

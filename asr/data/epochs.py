@@ -26,7 +26,6 @@ def plan_updates(
         epoch,
         examples.shards,
         examples.weights,
-        config.data.fill_batches,
         examples.copies,
         examples.row_groups,
         joins.is_first if joins else None,
@@ -42,8 +41,7 @@ def plan_evaluation(
     optim, size, examples = config.optim, config.evaluation.batch_size, data.examples(split)
     seconds = examples.seconds(0)
     limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
-    fill, row_groups = config.data.fill_batches, examples.row_groups
-    plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, fill=fill, row_groups=row_groups)
+    plan = plan_epoch(seconds, *limits, 0, 0, examples.shards, row_groups=examples.row_groups)
     return Updates(examples, data.frontend, plan.first(limit), seconds, 0, rank, num_ranks)
 
 

@@ -1,6 +1,8 @@
 """The `Preprocessor` and `Dataset` protocol of gtn_applications, in both directions."""
 
+import functools
 import random
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -10,20 +12,137 @@ from torch import Tensor
 
 from asr import text
 from asr.config import DataConfig, TextConfig
+from asr.config.data import FirstTextRules
 from asr.data import audio
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.examples import Copies, Example
+from asr.data.corpus import identity
+from asr.data.corpus.holdout import Holdout
 from asr.data.corpus.indexing import Reader
 from asr.data.corpus.splits import Splits, random_subset
+from asr.data.dataset import Data
 from asr.data.features.augment import apply_masks, draw_masks, utterance_rng
 from asr.data.features.frontend import LogMel, Stage
 from asr.data.hashing import digest
+from asr.data.readers.modules import load_module, reads_utterances
+from asr.data.utterance import Utterance
 from asr.support.errors import InputError
+from asr.support.log import log
 from asr.text.normalise import as_words
+from asr.text.tokens import TokenTable
 
 _SECONDS_PER_FRAME = 0.01
-# The protocol takes text as it is: its graphemes are all the characters of the training text.
-_PLAIN_TEXT = TextConfig(version=1, tags="letters")
+
+
+def open_dataset(config: DataConfig, seed: int, **settings: Any) -> Data:
+    """Open any dataset module. The settings are those of `Data`."""
+    kind = Data if reads_utterances(load_module(config.dataset)) else ModuleData
+    return kind(config, seed, **settings)
+
+
+class ModuleData(Data):
+    """Adapts a module with its own `Preprocessor` and `Dataset`, which shows no utterances."""
+
+    is_thread_safe, rewrites_tokens, holdout = False, True, Holdout()
+
+    def __init__(self, config: DataConfig, seed: int, **settings: Any) -> None:
+        super().__init__(config, seed, **settings)
+        names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
+        names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
+        names += ["train_on_validation", "centre_bins", "append_wordsep", "exclude"]
+        # A stored run's way with tags is no choice of the user's.
+        values = dict(config) | {"text": TextConfig(**config.text.model_dump(exclude={"tags"}))}
+        if unused := [key for key in names if values[key] != DataConfig.model_fields[key].default]:
+            log.warning(
+                f"{config.dataset} has a Dataset of its own, so these settings have no effect: "
+                f"{', '.join(f'data.{name}' for name in unused)}."
+            )
+
+    @property
+    def decode(self) -> Callable[[list[int]], str]:
+        module = self._own_preprocessor
+        return lambda tokens: as_words(module.tokens_to_text(tokens), module.wordsep)
+
+    def utterance_splits(self, purpose: str) -> Splits:
+        raise InputError(
+            f"{purpose} reads audio and text, and {self.config.dataset} offers only a Dataset of "
+            "features. Give the module a read_split (docs/data.md)."
+        )
+
+    def utterances(self, split: str, training: bool = False) -> list[Utterance]:
+        return []
+
+    def seconds(self, split: str, training: bool = False) -> np.ndarray:
+        return np.empty(0)
+
+    def identities(self, split: str, training: bool = False) -> np.ndarray:
+        return identity.NONE
+
+    def count_audio(self, splits: Iterable[str]) -> dict[str, tuple[int, int]]:
+        return {}
+
+    def check_fit_to_validate(self, splits: Iterable[str]) -> None:
+        pass
+
+    def rejected(self, split: str) -> int:
+        return 0
+
+    def texts(self, split: str = "train", training: bool = True) -> Iterator[str]:
+        examples = self.examples(split)
+        return (examples.load(position, 0).reference for position in range(len(examples)))
+
+    def tags(self) -> list[str]:
+        return []
+
+    def _new_tokenizer(self) -> text.Preprocessor:
+        """Copy the tokens of the module's preprocessor, for the run to keep."""
+        if self._published:
+            self.utterance_splits("A published head")
+        module = self._own_preprocessor
+        return text.Preprocessor(
+            TokenTable(list(module.tokens)),
+            sorted(module.graphemes_to_index, key=module.graphemes_to_index.get),
+            getattr(module, "lexicon", None),
+            prepend_wordsep=self.config.prepend_wordsep,
+            grapheme_targets=self.grapheme_targets,
+        )
+
+    def _open(self, split: str, training: bool) -> "ModuleExamples":
+        # To a pretrained model, a module gives samples as one feature, or the encoder's states.
+        is_input = self.config.num_features == self.frontend.num_features
+        settings = split, self.seed, training, Stage.FEATURES if is_input else Stage.STATES
+        return ModuleExamples(self.module, self._own_preprocessor, self.config, *settings)
+
+    @functools.cached_property
+    def _own_preprocessor(self) -> Any:
+        config = self.config
+        seed_global_generators(self.seed)
+        try:
+            own = self.module.Preprocessor(
+                config.data_path,
+                num_features=config.num_features,
+                tokens_path=config.tokens,
+                lexicon_path=config.lexicon,
+                use_words=config.use_words,
+                prepend_wordsep=config.prepend_wordsep,
+            )
+        except OSError as error:
+            raise InputError(f"{config.dataset} cannot read its data: {error}.") from None
+        indexes_graphemes = not (config.lexicon or self.grapheme_targets)
+        targets = range(len(own.graphemes_to_index)) if indexes_graphemes else []
+        if config.tokens and any(
+            i >= own.num_tokens or own.to_text([i]) != own.tokens_to_text([i]) for i in targets
+        ):
+            raise InputError(
+                f"Without a lexicon, the targets of {config.dataset} index its graphemes, and "
+                f"{config.tokens} lists others. Add data.lexicon, or remove data.tokens."
+            )
+        if self._saved and list(own.tokens) != self._saved.tokens:
+            raise InputError(
+                f"{config.dataset} now gives other tokens than the run was trained with. "
+                "Set data.tokens to the run's tokens.txt."
+            )
+        return own
 
 
 class ModuleExamples:
@@ -122,7 +241,7 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
     module: Any = SimpleNamespace(read_split=read_split, __file__=path, MAKES_DATA=makes_data)
 
     def config_for(data_path: str, num_features: int, **settings: Any) -> DataConfig:
-        settings |= {"dataset": path, "num_features": num_features, "text": _PLAIN_TEXT}
+        settings |= {"dataset": path, "num_features": num_features, "text": FirstTextRules()}
         return DataConfig(data_path=str(data_path), **settings)
 
     class Preprocessor(text.Preprocessor):
@@ -163,7 +282,9 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
 
         def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
             utterance = self.corpus[range(len(self))[index]]
-            features = self.frontend.alone(audio.load(utterance.audio, self.config.sample_rate))
+            features = self.frontend.utterance_features(
+                audio.load(utterance.audio, self.config.sample_rate)
+            )
             features = features[None]
             if self.augment:
                 rng = random.Random(random.random())

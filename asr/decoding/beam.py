@@ -9,6 +9,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +19,10 @@ from numpy import ndarray
 from asr.config import DecodeConfig
 from asr.criteria import Criterion
 from asr.decoding import frame_search
-from asr.decoding.decoder import Hypothesis, Labels, UtteranceScores
 from asr.decoding.frame_search import NO_LABEL, Beam, Classes, Pruning, Scratch
 from asr.decoding.hotwords import Automaton, HotwordLists, build_automaton
+from asr.decoding.hypothesis import Hypothesis, UtteranceScores
+from asr.decoding.paths import Labels
 from asr.decoding.text_scores import HYPOTHESIS, Rules, Weights
 from asr.decoding.trie import code_points
 from asr.decoding.vocabulary import Vocabulary
@@ -29,6 +32,12 @@ from asr.text import WORDSEP
 _FEWEST_TOKENS = 32  # A frame tries as many tokens as the beam is wide, but at least these.
 _MOST_LETTERS = 100  # More classes are pieces or the like, of which dozens are fairly likely.
 _NO_TRANSITIONS = np.empty((0, 0), np.float32)
+
+
+class ScoredPath(NamedTuple):
+    text: str
+    score: float
+    path: list[int]  # The class of each frame, on a likely path that spells the text.
 
 
 class BeamSearch:
@@ -65,9 +74,23 @@ class BeamSearch:
         counts_its_units = bool(config.word_score) and not vocabulary.scores_words
         return bool(vocabulary.lm and (config.lm_weight or vocabulary.closed or counts_its_units))
 
+    def improve(
+        self, greedy: Sequence[Hypothesis], ids: Sequence[str | None]
+    ) -> Iterator[Hypothesis]:
+        """Search the frame scores that each greedy hypothesis carries."""
+        scores = _scores_of(greedy)
+        return map(self.as_hypothesis, self.search_all(scores, ids), scores)
+
+    def best_texts(self, greedy: Sequence[Hypothesis], ids: Sequence[str | None]) -> Iterator[str]:
+        return (nbest[0].text for nbest in self.search_all(_scores_of(greedy), ids))
+
+    def as_hypothesis(self, nbest: list[ScoredPath], scores: UtteranceScores) -> Hypothesis:
+        best = self.labels.scored_hypothesis(np.array(nbest[0].path), scores)
+        return replace(best, nbest=[(entry.text, entry.score) for entry in nbest])
+
     def search_all(
         self, utterances: Sequence[UtteranceScores], ids: Sequence[str | None] = ()
-    ) -> Iterator[list[Hypothesis]]:
+    ) -> Iterator[list[ScoredPath]]:
         """On as many threads as PyTorch has."""
         columns = (*zip(*utterances), ids or itertools.repeat(None)) if utterances else ((),)
         if (threads := min(torch.get_num_threads(), len(utterances))) < 2:
@@ -78,7 +101,7 @@ class BeamSearch:
 
     def search(
         self, scores: ndarray, transitions: ndarray | None = None, name: str | None = None
-    ) -> list[Hypothesis]:
+    ) -> list[ScoredPath]:
         """The best transcripts of `scores` [frames, classes], under ASG's `transitions` if any."""
         search = self.start(transitions, name)
         search.feed(scores)
@@ -140,7 +163,7 @@ class Search:
             self._trails[-1],
         )
 
-    def best(self) -> list[Hypothesis]:
+    def best(self) -> list[ScoredPath]:
         """The transcripts if the utterance ended here. More frames may still be fed."""
         ended = Beam(*(part[: self._size].copy() for part in self._beam))
         is_allowed = np.empty(self._size, bool)
@@ -158,7 +181,7 @@ class Search:
         best = np.lexsort([firsts, -totals])[: self._owner.config.nbest]
         paths = (self._path(place) for place in places[firsts[best]].tolist())
         return [
-            Hypothesis(self._owner.labels.text_of(path), total, path)
+            ScoredPath(self._owner.labels.text_of(path), total, path)
             for path, total in zip(paths, totals[best].tolist())
         ]
 
@@ -168,6 +191,10 @@ class Search:
             place = frame_search.unwind(trail, place, path[end - len(trail) : end])
             end -= len(trail)
         return path.tolist()
+
+
+def _scores_of(greedy: Sequence[Hypothesis]) -> list[UtteranceScores]:
+    return [hypothesis.frames.scores for hypothesis in greedy if hypothesis.frames]
 
 
 def _classes(labels: Labels) -> Classes:

@@ -43,7 +43,7 @@ def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
     if not lines:
         raise InputError(f"{path} holds no hotwords. Write a word or a phrase on each line.")
     if not re.match(r'\s*\{\s*"', lines[0][1]):
-        return {None: as_written(((f"line {n}", line) for n, line in lines), fitter, str(path))}
+        return {None: spell_hotwords(((f"line {n}", line) for n, line in lines), fitter, str(path))}
     lists: HotwordLists = {}
     for number, line in lines:
         try:
@@ -57,11 +57,13 @@ def read_hotwords(path: Path, fitter: TextFitter) -> HotwordLists:
                 f'{path}, line {number}: write it as {{"id": "...", "hotwords": ["...", "..."]}}.'
             )
         entries = ((f"line {number}", phrase) for phrase in phrases)
-        lists.setdefault(name, []).extend(as_written(entries, fitter, str(path)))
+        lists.setdefault(name, []).extend(spell_hotwords(entries, fitter, str(path)))
     return lists
 
 
-def as_written(entries: Iterable[tuple[str, str]], fitter: TextFitter, origin: str) -> list[str]:
+def spell_hotwords(
+    entries: Iterable[tuple[str, str]], fitter: TextFitter, origin: str
+) -> list[str]:
     """Return the phrases of (location, phrase) pairs as the run's tokens write them."""
     phrases, faults, changed, entries = [], [], [], list(entries)
     if sum(len(phrase) for _, phrase in entries) > _MAX_LETTERS:

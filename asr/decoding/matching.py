@@ -9,7 +9,7 @@ from asr.support.errors import InputError, shortlist
 from asr.support.log import log
 from asr.text import WORDSEP, Preprocessor, normalise
 from asr.text.fitting import TextFitter
-from asr.text.tags import TAG
+from asr.text.scripts import TAG
 
 # A model that covers less of the training text than these shares is refused, or warned about.
 _MIN_COVERAGE, _GOOD_COVERAGE = 0.2, 0.5
@@ -18,15 +18,15 @@ _PIECE_SHARE = 0.05  # In a model of pieces, more than this share starts with th
 _SEPARATORS = ("|", "<space>", "<sp>")
 
 
-def spellable(names: Iterable[str], preprocessor: Preprocessor) -> dict[str, str]:
+def writable_words(names: Iterable[str], tokenizer: Preprocessor) -> dict[str, str]:
     """Return the words that a run's tokens can write, keyed by their written form."""
-    return _written_forms(((name, name) for name in names), preprocessor)
+    return _written_forms(((name, name) for name in names), tokenizer)
 
 
-def vocabulary_of(
+def match_vocabulary(
     lm: NgramModel,
     name: str,
-    preprocessor: Preprocessor,
+    tokenizer: Preprocessor,
     counts: Mapping[str, int],
     closed: bool,
     segmented: bool,
@@ -36,8 +36,8 @@ def vocabulary_of(
     separators = {WORDSEP, *(_SEPARATORS if is_letter_model else ())}
     is_piece_model = sum(word[:1] == WORDSEP for word in lm.words) > _PIECE_SHARE * len(lm.words)
     if not is_piece_model and separators.isdisjoint(lm.words) and (segmented or counts):
-        word_counts = {preprocessor.reference(word): count for word, count in counts.items()}
-        words, share = _match_case(lm, preprocessor, word_counts)
+        word_counts = {tokenizer.reference(word): count for word, count in counts.items()}
+        words, share = _match_case(lm, tokenizer, word_counts)
         if is_letter_model:  # They are words only if the training text has no longer ones.
             is_word_model = bool(word_counts) and all(len(word) == 1 for word in word_counts)
         else:
@@ -49,17 +49,17 @@ def vocabulary_of(
 
     letters: collections.Counter[str] = collections.Counter()
     for word, count in counts.items():
-        letters.update(dict.fromkeys(preprocessor.reference(word), count))
-    units, share = _match_case(lm, preprocessor, letters, as_units=True)
+        letters.update(dict.fromkeys(tokenizer.reference(word), count))
+    units, share = _match_case(lm, tokenizer, letters, as_units=True)
     covered = set("".join(units))
     missing = [letter for letter in letters if letter not in covered]
     _check_coverage(lm, name, share, missing, "characters")
-    words = spellable(preprocessor.lexicon or counts, preprocessor) if closed else {}
+    words = writable_words(tokenizer.lexicon or counts, tokenizer) if closed else {}
     return Vocabulary(words, lm, closed, units)
 
 
 def _match_case(
-    lm: NgramModel, preprocessor: Preprocessor, counts: Mapping[str, int], as_units: bool = False
+    lm: NgramModel, tokenizer: Preprocessor, counts: Mapping[str, int], as_units: bool = False
 ) -> tuple[dict[str, str], float]:
     """Return the model's entries by written form, in the letter case that best covers `counts`.
 
@@ -71,7 +71,7 @@ def _match_case(
         if (changed := list(map(change_case, lm.words))) in tried:
             continue
         tried.append(changed)
-        forms = _written_forms(zip(changed, lm.words), preprocessor, as_units)
+        forms = _written_forms(zip(changed, lm.words), tokenizer, as_units)
         covered = set("".join(forms)) if as_units else forms.keys()
         share = len(forms) / max(len(lm.words), 1)
         if counts:
@@ -96,14 +96,14 @@ def _check_coverage(lm: NgramModel, name: str, share: float, missing: list[str],
 
 
 def _written_forms(
-    pairs: Iterable[tuple[str, str]], preprocessor: Preprocessor, as_units: bool = False
+    pairs: Iterable[tuple[str, str]], tokenizer: Preprocessor, as_units: bool = False
 ) -> dict[str, str]:
-    fitter = TextFitter(preprocessor)
+    fitter = TextFitter(tokenizer)
     forms: dict[str, str] = {}
     for word, name in pairs:
         opening = WORDSEP if as_units and (word[:1] == WORDSEP or name in _SEPARATORS) else ""
         letters = "" if opening and name in _SEPARATORS else word
-        letters = fitter.written(normalise(letters, preprocessor.text_config))
+        letters = fitter.written(normalise(letters, tokenizer.text_config))
         written = opening + letters
         is_writable = written and " " not in letters and not fitter.lacking(letters)
         # A word that needed no change wins over one that normalises to the same.

@@ -1,6 +1,9 @@
-"""The ranks of a job, and what their hosts say to each other."""
+"""The ranks of a job: what their hosts exchange, and how they agree to stop for a signal."""
 
 import contextlib
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -10,12 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asr.distributed import device, neighbours
+from asr.data import cache
+from asr.data.batching.loader import Fault
+from asr.distributed import device, rendezvous
 from asr.distributed.cluster import Cluster
-from asr.distributed.heap import Heap
-from asr.distributed.signals import Stopped, StopRequest
-from asr.distributed.watchdog import Pulse, watch
+from asr.distributed.memory import Heap
+from asr.distributed.watchdog import watch
 from asr.support.parallel import available_cores, core_quota
+from asr.support.processes import STOP_SIGNALS
 
 Value = TypeVar("Value")
 
@@ -28,25 +33,95 @@ _CONNECTING_ADVICE = (
 )
 
 
+class Stopped(SystemExit):
+    """All ranks agreed to stop for a signal. The exit status is what a shell would give."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.name, self.status = number, signal.Signals(number).name, 128 + number
+        super().__init__(self.status)
+
+
+class StopRequest:
+    def __init__(self, is_called: bool = False) -> None:
+        self.number: int | None = None
+        self._is_called, self._is_immediate = is_called, False
+
+    def votes(self) -> list[int]:
+        """One count a signal, to be summed over the ranks."""
+        return [int(self.number == number) for number in STOP_SIGNALS]
+
+    @staticmethod
+    def raise_if_agreed(votes: Sequence[int]) -> None:
+        for number, count in zip(STOP_SIGNALS, votes):
+            if count:
+                raise Stopped(number)
+
+    @contextlib.contextmanager
+    def immediate(self) -> Iterator[None]:
+        """Raise `Stopped` as soon as a signal comes, in a block that has nothing to save."""
+        self._is_immediate = True
+        try:
+            if self.number:
+                raise Stopped(self.number)
+            yield
+        finally:
+            self._is_immediate = False
+
+    @contextlib.contextmanager
+    def listening(
+        self, impatient: bool, forward: Callable[[int], None] | None = None
+    ) -> Iterator[None]:
+        """If `impatient`, a second Ctrl-C ends this process, or only the call, and the ranks."""
+
+        def handle(number: int, _frame: object) -> None:
+            if self._is_immediate:
+                self._is_immediate = False  # A second signal must not break the cleaning up.
+                raise Stopped(number)
+            if impatient and number == signal.SIGINT and self.number is not None:
+                if self._is_called:
+                    raise KeyboardInterrupt
+                os._exit(128 + number)
+            if impatient and self.number is None:
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nStopping after this step. Ctrl-C again exits at once.\n")
+            self.number = self.number or number
+            if forward:
+                forward(number)
+
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
 class Group:
     """Host values travel over a gloo group of their own, so that they never wait for a GPU."""
 
-    def __init__(self, cluster: Cluster, store: dist.Store | None = None) -> None:
+    def __init__(
+        self, cluster: Cluster, store: dist.Store | None = None, stop: StopRequest | None = None
+    ) -> None:
         self.cluster, self.store = cluster, store
         self.rank, self.size = cluster.rank or 0, cluster.size
         self.is_connected = store is not None  # One rank is too, if torchrun started it.
-        self.pulse = Pulse()
+        self.stop = stop or StopRequest(cluster.is_called)
+        self._arrivals = 0
         self.cores: float = available_cores()
         if store is not None:
-            everyone = neighbours.introduce(store, cluster)
-            share = neighbours.share_of_cores(everyone, self.rank)
+            everyone = rendezvous.introduce(store, cluster)
+            share = rendezvous.share_of_cores(everyone, self.rank)
             self.cores = min(share, core_quota() / cluster.local_size)
             if not cluster.has_launcher:
-                neighbours.choose_interface(everyone, self.rank)
+                rendezvous.choose_interface(everyone, self.rank)
         self.device = device.claim(cluster.use_cuda, cluster.local_rank, self.cores)
         self.heap = Heap(self.device)
         if store is not None:
-            with watch(self.pulse, store, cluster, _CONNECTING_ADVICE):
+            with watch(lambda: self._arrivals, store, cluster, _CONNECTING_ADVICE):
                 self._connect(store)
 
     def _connect(self, store: dist.Store) -> None:
@@ -55,20 +130,44 @@ class Group:
         dist.init_process_group(
             self.cluster.backend, store=own, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
         )
-        self.pulse.arrive()
+        self.arrive()
         self._hosts: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-        self.pulse.arrive()
+        self.arrive()
         # NCCL connects in its first collective.
         ones = torch.ones(1, device=self.device)
         dist.all_reduce(ones)
         device.wait_for(device.mark(self.device))
 
-    def heartbeat(self, stop: StopRequest) -> None:
-        """Between batches of its own work, a rank shows life, frees memory and heeds a signal."""
-        self.pulse.arrive()
+    def prepare(self, lead: Callable[[], Value], follow: Callable[[Value], object]) -> Value:
+        """Call `lead` on rank 0 while the others wait, and then `follow` on them with its result.
+
+        They take the caches that rank 0 has verified as current. A signal ends `lead` at once.
+        """
+        message: tuple[int, Any, cache.Stamps] = 0, None, {}
+        if self.rank == 0:
+            try:
+                with self.stop.immediate():
+                    message = 0, lead(), cache.verified
+            except Stopped as stopped:
+                message = stopped.number, None, {}
+        signal_number, result, stamps = self.broadcast(message)
+        if signal_number:
+            raise Stopped(signal_number)
+        if self.rank:
+            with cache.trusting(stamps):
+                follow(result)
+        return result
+
+    def arrive(self) -> None:
+        """Tell the watchdog that this rank has reached a point where it may wait for the others."""
+        self._arrivals += 1
+
+    def heartbeat(self) -> None:
+        """Show progress, free memory and heed a signal, between batches of a rank's own work."""
+        self.arrive()
         self.heap.trim_if_grown()
-        if stop.number:
-            raise Stopped(stop.number)
+        if self.stop.number:
+            raise Stopped(self.stop.number)
 
     def ranks_on_device(self) -> int:
         """How many ranks share this one's device. Only gloo lets them share a GPU."""
@@ -85,7 +184,7 @@ class Group:
         work = dist.all_reduce(sums, group=self._hosts, async_op=True)
 
         def result() -> list[int]:
-            self.pulse.arrive()
+            self.arrive()
             work.wait()
             return sums.tolist()
 
@@ -94,7 +193,7 @@ class Group:
     def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.size
         if self.size > 1:
-            self.pulse.arrive()
+            self.arrive()
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 
@@ -102,7 +201,7 @@ class Group:
         """Every rank's value on rank 0, and an empty list on the others."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            self.pulse.arrive()
+            self.arrive()
             dist.gather_object(value, values or None, dst=0, group=self._hosts)
         return values
 
@@ -110,7 +209,7 @@ class Group:
         """Rank 0's value."""
         box = [value]
         if self.size > 1:
-            self.pulse.arrive()
+            self.arrive()
             dist.broadcast_object_list(box, src=0, group=self._hosts)
         return box[0]
 
@@ -126,7 +225,7 @@ class Group:
         sizes = [[shape.numel() for shape in own] for own in shapes]
         totals = [sum(own) for own in sizes]
         received = nothing.new_empty(sum(totals))
-        self.pulse.arrive()
+        self.arrive()
         dist.all_to_all_single(received, sent, totals, [sum(map(torch.numel, o)) for o in outgoing])
         pieces = iter(received.split([size for own in sizes for size in own]))
         return [[next(pieces).view(shape) for shape in own] for own in shapes]
@@ -136,7 +235,7 @@ class Group:
 
         The function returned makes the device wait for the result.
         """
-        self.pulse.arrive()
+        self.arrive()
         work: Any = dist.all_gather(list(everyones.unbind()), mine, async_op=True)
         return work.wait
 
@@ -148,6 +247,13 @@ class Group:
             return
         self.all_gather(None)  # Set-up may take any time, and not the same on each rank.
         limit = max(self.cluster.timeout, at_least_seconds)
-        with watch(self.pulse, self.store, replace(self.cluster, timeout=limit)):
+        with watch(lambda: self._arrivals, self.store, replace(self.cluster, timeout=limit)):
             yield
             self.all_gather(None)
+
+
+class DataFault(Exception):
+    """All ranks have agreed that one of them cannot get its data. They must all create it."""
+
+    def __init__(self, group: Group, fault: Fault | None) -> None:
+        self.error = next(filter(None, group.all_gather(fault)))

@@ -1,80 +1,113 @@
-"""Run a job on its ranks: in this process, in processes of our own, or under torchrun or srun."""
+"""Run a job on its ranks. A job is a function of a group, which every rank calls.
 
+One rank runs in this process. For more, our launcher starts processes and supervises them as
+torchrun or srun would, and from there on a rank is the same under all three.
+"""
+
+import argparse
 import contextlib
+import json
 import logging
 import multiprocessing.connection
 import multiprocessing.resource_tracker
 import os
+import pickle
+import random
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from types import ModuleType
-from typing import NoReturn, Protocol
+from typing import Any
 
+import cloudpickle
+import numpy as np
 import torch.distributed as dist
 import torch.multiprocessing
 
-from asr.distributed import rendezvous
+from asr.distributed import memory, rendezvous
 from asr.distributed.cluster import Cluster, is_under_torchrun
-from asr.distributed.failure import Failure
-from asr.distributed.group import Group
-from asr.distributed.signals import Stopped, StopRequest
-from asr.support.errors import RunError
-from asr.support.log import log, log_to_console
+from asr.distributed.group import DataFault, Group, Stopped, StopRequest
+from asr.distributed.watchdog import Failure
+from asr.support.errors import InputError, RunError
+from asr.support.log import log, log_to_console, logging_to_console
+from asr.support.native.jit import restoring_thread_counts
 from asr.support.processes import STOP_SIGNALS, die_with_parent
 
-
-class Job(Protocol):
-    def prepared(self) -> contextlib.AbstractContextManager[None]:
-        """Check the input and take the run folder, in one process. The job is then pickled."""
-
-    def run(self, group: Group, stop: StopRequest) -> None: ...
+Job = Callable[[Group], Any]  # Rank 0's result must suit JSON.
+_RESULT_KEY = "result"
 
 
-def launch(job: Job, cluster: Cluster) -> int:
-    """Return the exit status."""
-    if _is_started_by_others(cluster):
-        _be_rank(job, cluster)
-    with job.prepared():
-        if cluster.size > 1:
-            return _spawn(job, cluster)
-        stop = StopRequest(cluster.is_called)
-        with stop.listening(impatient=True):
-            return _run(job, Group(cluster), stop)
+def launch(job: Job, cluster: Cluster) -> Any:
+    """Run a job, and return rank 0's result. A signal raises `Stopped`."""
+    if cluster.rank is not None and (cluster.size > 1 or is_under_torchrun()):
+        return _be_rank(job, cluster)
+    if cluster.size > 1:
+        return _start_ranks(job, cluster)
+    group = Group(cluster)
+    with group.stop.listening(impatient=True):
+        return _run(job, group)
 
 
-def call(job: Job, cluster: Cluster) -> None:
-    """`launch` for a program that goes on afterwards, on every rank if torchrun started it."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+def launch_command(job: Job, args: argparse.Namespace, trains: bool = False) -> int:
+    """Run a command's job on the ranks that its flags ask for, and return the exit status."""
     try:
-        status = (
-            _be_called_rank(job, cluster)
-            if _is_started_by_others(cluster)
-            else launch(job, cluster)
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if status == 128 + signal.SIGINT:
-        raise KeyboardInterrupt
-    if status:  # A scheduler wants the whole program to end.
-        raise SystemExit(status)
-
-
-def _is_started_by_others(cluster: Cluster) -> bool:
-    return cluster.rank is not None and (cluster.size > 1 or is_under_torchrun())
-
-
-def _run(job: Job, group: Group, stop: StopRequest) -> int:
-    try:
-        job.run(group, stop)
+        launch(job, Cluster.from_flags(args, trains))
     except Stopped as stopped:
         return stopped.status
     return 0
 
 
-def _spawn(job: Job, cluster: Cluster) -> int:
+def called_cluster(
+    world_size: int | None, disable_cuda: bool, timeout: float, trains: bool = False
+) -> Cluster:
+    """Return the cluster for a call from Python, whose process must go on afterwards."""
+    if world_size is not None and not (isinstance(world_size, int) and world_size >= 1):
+        raise InputError(f"world_size is {world_size!r}. Give a whole number of 1 or more.")
+    if not timeout >= 1:
+        raise InputError(f"timeout is {timeout!r}. Give the seconds, 1 or more.")
+    flags = argparse.Namespace(
+        world_size=world_size,
+        disable_cuda=disable_cuda,
+        timeout=timeout,
+        dist_url=None,
+        dist_backend=None,
+    )
+    return replace(Cluster.from_flags(flags, trains), is_called=True)
+
+
+@contextlib.contextmanager
+def restoring_process_state() -> Iterator[None]:
+    """Log as the commands do, and afterwards undo all that a job sets for its whole process."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    mask, variables = signal.pthread_sigmask(signal.SIG_BLOCK, []), set(os.environ)
+    with contextlib.ExitStack() as undoing:
+        undoing.enter_context(logging_to_console())
+        undoing.enter_context(restoring_thread_counts())
+        undoing.enter_context(torch.random.fork_rng(gpus))
+        undoing.enter_context(torch.enable_grad())
+        undoing.callback(random.setstate, random.getstate())
+        undoing.callback(np.random.set_state, np.random.get_state())
+        undoing.callback(lambda: [os.environ.pop(name) for name in os.environ.keys() - variables])
+        undoing.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        undoing.callback(memory.give_back)
+        if gpus:
+            undoing.callback(torch.cuda.set_device, torch.cuda.current_device())
+        try:
+            yield
+        except Stopped as stopped:  # For another signal, a scheduler wants the program to end.
+            raise KeyboardInterrupt if stopped.number == signal.SIGINT else stopped from None
+
+
+def _run(job: Job, group: Group) -> Any:
+    try:
+        return job(group)
+    except DataFault as fault:
+        raise fault.error from None
+
+
+def _start_ranks(job: Job, cluster: Cluster) -> Any:
     store, cluster = rendezvous.host_store(replace(cluster, has_launcher=True))
     ranks: list[BaseProcess] = []
 
@@ -89,12 +122,15 @@ def _spawn(job: Job, cluster: Cluster) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     stop = StopRequest(cluster.is_called)
     try:
-        arguments = (job, replace(cluster, is_called=False), os.getpid())
+        # No other process could import a callback's class from a notebook, so it goes by value.
+        arguments = (cloudpickle.dumps(job), replace(cluster, is_called=False), os.getpid())
         with _without_main() if cluster.is_called else contextlib.nullcontext():
             started = torch.multiprocessing.spawn(_be_child, arguments, cluster.size, False)
         ranks += started.processes
         with stop.listening(impatient=True, forward=forward):
-            return _supervise(ranks, store)
+            if status := _supervise(ranks, store):
+                raise Stopped(status - 128)
+        return json.loads(store.get(_RESULT_KEY))
     finally:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         for process in ranks:
@@ -142,54 +178,47 @@ def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:
     raise RunError(f"rank {rank} {how}, so the job stops.{hint} Continue it with --restore.")
 
 
-def _be_child(rank: int, job: Job, cluster: Cluster, launcher: int) -> NoReturn:
+def _be_child(rank: int, job: bytes, cluster: Cluster, launcher: int) -> None:
     die_with_parent(launcher)
     log_to_console()
     if sys.platform == "linux":  # All ranks are on this machine.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    _be_rank(job, replace(cluster, rank=rank, local_rank=rank))
+    _be_rank(lambda group: pickle.loads(job)(group), replace(cluster, rank=rank, local_rank=rank))
 
 
-def _be_rank(job: Job, cluster: Cluster) -> NoReturn:
-    if is_under_torchrun():
+def _be_rank(job: Job, cluster: Cluster) -> Any:
+    """Take part in a job. Unless the process is a Python caller's, it ends here."""
+    if is_under_torchrun() and not cluster.is_called:
         die_with_parent(os.getppid())
-    with contextlib.ExitStack() as stack:
-        ending = _take_part(job, cluster, stack)
-        # Destructors of process groups can wait for ever on a rank that is gone.
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os._exit(ending.status if isinstance(ending, Failure) else ending)
-
-
-def _be_called_rank(job: Job, cluster: Cluster) -> int:
-    with contextlib.ExitStack() as stack:
-        if isinstance(ending := _take_part(job, cluster, stack), Failure):
-            raise ending.as_error()
-    dist.destroy_process_group()
-    return ending
-
-
-def _take_part(job: Job, cluster: Cluster, stack: contextlib.ExitStack) -> int | Failure:
-    assert cluster.rank is not None
     if cluster.rank:
         log.setLevel(logging.CRITICAL)
-    store, stop = None, StopRequest(cluster.is_called)
-    try:
-        # Our launcher passes on a Ctrl-C that the terminal has already sent to every rank.
-        stack.enter_context(stop.listening(impatient=not cluster.has_launcher))
-        meet = rendezvous.connect_to_launcher if cluster.has_launcher else rendezvous.meet
-        store = meet(cluster)
-        group = Group(cluster, store)
-        if not cluster.has_launcher:
-            if cluster.rank == 0:
-                stack.enter_context(job.prepared())
-            vars(job).update(vars(group.all_gather(job)[0]))
-        status = _run(job, group, stop)
-        group.all_gather(None)  # A launcher that sees one rank end may kill the rest.
-    except BaseException as error:
-        if cluster.is_called and isinstance(error, KeyboardInterrupt):
-            raise
-        failure = Failure.of(error, cluster.rank)
-        failure.report(store, cluster.has_launcher or cluster.is_called)
-        return failure
-    return status
+    stop, store, result = StopRequest(cluster.is_called), None, None
+    ending: Stopped | Failure | None = None
+    # Our launcher passes on a Ctrl-C that the terminal has already sent to every rank.
+    with stop.listening(impatient=not cluster.has_launcher):
+        try:
+            meet = rendezvous.connect_to_launcher if cluster.has_launcher else rendezvous.meet
+            group = Group(cluster, store := meet(cluster), stop)
+            try:
+                result = _run(job, group)
+            except Stopped as stopped:
+                ending = stopped
+            if cluster.has_launcher and group.rank == 0:
+                store.set(_RESULT_KEY, json.dumps(result))
+            result = group.all_gather(result)[0]  # A launcher that sees one end may kill the rest.
+        except BaseException as error:
+            if cluster.is_called and isinstance(error, KeyboardInterrupt):
+                raise
+            ending = Failure.of(error, cluster.rank or 0)
+            ending.report(store, cluster.has_launcher or cluster.is_called)
+        if not cluster.is_called:
+            # Destructors of process groups can wait for ever on a rank that is gone.
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(ending.status if ending else 0)
+    if isinstance(ending, Failure):
+        raise ending.as_error()
+    dist.destroy_process_group()
+    if ending:
+        raise ending
+    return result

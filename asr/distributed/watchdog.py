@@ -1,38 +1,67 @@
-"""Stop a job in which no rank gets on, and name the rank that the others wait for."""
+"""Report the first failure of a job's ranks once, and stop a job in which none makes progress."""
 
 import contextlib
 import json
 import os
+import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from asr.distributed.cluster import Cluster
-from asr.distributed.failure import Failure
+from asr.support.errors import InputError, RunError, explain_path
 
+_KEY = "failure"
+_LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 _ADVICE = "Continue it with --restore; if a step can take that long, raise --timeout."
 
 
-class Pulse:
-    """Counts the points at which a rank may wait for others. All ranks pass the same ones."""
+class Failure(NamedTuple):
+    message: str
+    status: int = 1
+    secondary: bool = False  # It is only the effect of another rank's death.
 
-    def __init__(self) -> None:
-        self.arrivals = 0
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        if isinstance(error, InputError):
+            return cls(str(error), 2)
+        if isinstance(error, OSError) and error.filename is not None:
+            return cls(explain_path(error), 2)
+        if isinstance(error, RunError):
+            return cls(f"rank {rank}: {error}")
+        if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_CONTACT):
+            return cls(f"rank {rank} lost contact with another rank: {error}", secondary=True)
+        return cls(f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
-    def arrive(self) -> None:
-        self.arrivals += 1
+    @classmethod
+    def first(cls, store: dist.Store) -> "Failure | None":
+        return cls(*json.loads(store.get(_KEY))[:3]) if store.check([_KEY]) else None
+
+    def report(self, store: dist.Store | None, has_launcher: bool) -> None:
+        """Our launcher prints the first failure. Without it, the rank that had it does."""
+        try:
+            entry = json.dumps([*self, os.urandom(4).hex()])  # Ranks may fail with the same words.
+            is_first = store is None or store.compare_set(_KEY, "", entry).decode() == entry
+        except RuntimeError:  # The store went with the process that held it.
+            is_first = not self.secondary
+        if is_first and not has_launcher:
+            print(f"error: {self.message}", file=sys.stderr, flush=True)
+
+    def as_error(self) -> Exception:
+        return InputError(self.message) if self.status == 2 else RunError(self.message)
 
 
 @contextlib.contextmanager
 def watch(
-    pulse: Pulse, store: dist.Store, cluster: Cluster, advice: str = _ADVICE
+    arrivals: Callable[[], int], store: dist.Store, cluster: Cluster, advice: str = _ADVICE
 ) -> Iterator[None]:
     done = threading.Event()
-    pulse.arrive()
-    store.set(f"pulse/{cluster.rank}", json.dumps([pulse.arrivals, 0]))
+    store.set(f"pulse/{cluster.rank}", json.dumps([arrivals(), 0]))
     thread = threading.Thread(
-        target=_watch, args=(pulse, store, cluster, done, advice), daemon=True
+        target=_watch, args=(arrivals, store, cluster, done, advice), daemon=True
     )
     thread.start()
     try:
@@ -42,16 +71,20 @@ def watch(
 
 
 def _watch(
-    pulse: Pulse, store: dist.Store, cluster: Cluster, done: threading.Event, advice: str
+    arrivals: Callable[[], int],
+    store: dist.Store,
+    cluster: Cluster,
+    done: threading.Event,
+    advice: str,
 ) -> None:
     interval = min(cluster.timeout / 5, 1.0)
     beats = stalled = 0
     before: list[list[int]] = []
-    seen = pulse.arrivals
+    seen = arrivals()
     while not done.wait(interval):
         beats += 1
         # Beats are counted rather than seconds, so a job that was suspended whole carries on.
-        stalled, seen = stalled + 1 if pulse.arrivals == seen else 0, pulse.arrivals
+        stalled, seen = stalled + 1 if arrivals() == seen else 0, arrivals()
         try:
             store.set(f"pulse/{cluster.rank}", json.dumps([seen, beats]))
             if stalled * interval < cluster.timeout:

@@ -12,8 +12,9 @@ from asr.data.corpus.splits import EVERYTHING
 from asr.data.dataset import Data
 from asr.data.hashing import digest
 from asr.evaluation.meters import ScoredUtterance, Tally
+from asr.reporting import EvaluationFolder
+from asr.runs.folder import RunFolder
 from asr.runs.outputs import ResultFiles
-from asr.runs.run_folder import results_name
 from asr.support.errors import InputError
 from asr.support.files import as_json, read_json, write_atomically, writing
 from asr.text import mistakes
@@ -21,23 +22,14 @@ from asr.text import mistakes
 FORMAT_VERSION = 1
 
 _WORST = 20
-# The summary is written last.
-_FILES = (
-    *("tuning.json", "hypotheses.jsonl", "reference.trn", "hypothesis.trn"),
-    *("analysis.json", "summary.json"),
-)
-
-
-def results_folder(run: Path, split: str) -> Path:
-    return run / "eval" / results_name(split)
 
 
 def result_files(folder: Path) -> ResultFiles:
-    predates_ledger = False
+    files, predates_ledger = EvaluationFolder(folder), False
     with contextlib.suppress(InputError, TypeError):
-        analysis = read_json(folder / "analysis.json")
+        analysis = read_json(files.analysis)
         predates_ledger = "confusions" in analysis and "weights" not in analysis
-    return ResultFiles(folder, _FILES, predates_ledger)
+    return ResultFiles(folder, files.names(), predates_ledger)
 
 
 def without_edits(usual: Path) -> Path:
@@ -79,9 +71,7 @@ def write_results(
     """
     transcripts, scored = _with_distinct_ids(tally.transcripts), describe_data(data, split)
     rows = [_describe(data, split, transcript) for transcript in transcripts]
-    examples, num_trained = data.examples(split), 0
-    if data.splits and isinstance(examples, CorpusExamples):
-        num_trained = int(data.splits.were_trained_on(examples.corpus).sum())
+    num_trained = int(identity.share_audio(data.identities(split), data.history.trained).sum())
     basis = {key: scores[key] for key in ("weights", "tuned_on_this_data")}
     basis |= {
         "trained_on": num_trained,
@@ -94,30 +84,31 @@ def write_results(
     if scores.get("decode", {}).get("nbest", 1) > 1:
         for row, transcript in zip(hypotheses, transcripts):
             row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
+    names = EvaluationFolder(folder)
     files = {
-        "hypotheses.jsonl": "".join(map(as_json, hypotheses)),
-        "reference.trn": "".join(_trn(row, "reference") for row in rows),
-        "hypothesis.trn": "".join(_trn(row, "hypothesis") for row in rows),
-        "analysis.json": as_json(analysis, indent=1),
-        "summary.json": as_json(
+        names.hypotheses: "".join(map(as_json, hypotheses)),
+        names.reference_trn: "".join(_trn(row, "reference") for row in rows),
+        names.hypothesis_trn: "".join(_trn(row, "hypothesis") for row in rows),
+        names.analysis: as_json(analysis, indent=1),
+        names.summary: as_json(
             scores | {"skipped_entries": data.rejected(split)} | basis, indent=2
         ),
     }
     if tuning:
-        files["tuning.json"] = as_json(tuning, indent=1)
-    result_files(folder).write(files)
+        files[names.tuning] = as_json(tuning, indent=1)
+    result_files(folder).write({path.name: content for path, content in files.items()})
     return analysis
 
 
-def write_worst(run: Path, data: Data, split: str, tally: Tally) -> None:
+def write_worst(folder: RunFolder, data: Data, split: str, tally: Tally) -> None:
     """The worst utterances of the last validation, so that a running job has some to report."""
-    counted, shown = mistakes.counted_and_shown(row.reference for row in tally.transcripts)
+    counted, shown = mistakes.choose_splitters(row.reference for row in tally.transcripts)
     rows = [transcript.as_row() | {"transcript": transcript} for transcript in tally.transcripts]
     worst = mistakes.worst(rows, _WORST, counted, shown)
     worst = [_describe(data, split, row.pop("transcript")) | row for row in worst]
-    with writing(run):
+    with writing(folder.path):
         content = as_json({"version": FORMAT_VERSION, "split": split, "worst": worst})
-        write_atomically(run / "worst.json", content)
+        write_atomically(folder.worst, content)
 
 
 def _with_distinct_ids(transcripts: list[ScoredUtterance]) -> list[ScoredUtterance]:

@@ -1,223 +1,168 @@
-"""The evaluation job."""
+"""The evaluation job, which each rank runs, and `asr.score`."""
 
 import contextlib
+import functools
 import itertools
+import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 
-from asr.config import Config
-from asr.config.load import overrides_for_other_data
+from asr.config.load import Overrides, as_overrides
 from asr.data.corpus.splits import EVERYTHING, label
-from asr.data.dataset import Data
 from asr.data.hashing import digest
 from asr.decoding.beam import BeamSearch
-from asr.decoding.confidence import Calibration
+from asr.decoding.confidence import Calibration, Evidence, confidences, quality
+from asr.decoding.hotwords import read_hotwords
 from asr.distributed.group import Group
-from asr.distributed.signals import StopRequest
+from asr.distributed.launcher import called_cluster, launch, restoring_process_state
 from asr.evaluation import tuning
-from asr.evaluation.analysis import (
-    describe_data,
-    result_files,
-    results_folder,
-    without_edits,
-    write_results,
-)
-from asr.evaluation.calibration import JudgedWords
+from asr.evaluation.analysis import describe_data, result_files, without_edits, write_results
 from asr.evaluation.meters import Tally
-from asr.evaluation.scoring import Scorer, Scores, load_metrics, log_omissions
-from asr.evaluation.searcher import Searcher
-from asr.evaluation.trained_job import RouteOptions, TrainedJob
-from asr.reporting import lines, mistakes
-from asr.runs.decoding import calibrations, fitted_data, tuned
-from asr.runs.trust import open_config
-from asr.support.errors import InputError
+from asr.evaluation.scoring import Scorer, Scores, log_omissions
+from asr.inference.route import InferenceOptions
+from asr.reporting import EvaluationFolder, lines, mistakes
+from asr.runs import tuned
+from asr.runs.run import Run
+from asr.runs.search import RunSearch
+from asr.runs.weights import fingerprint
+from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, writing
 from asr.support.log import log
-from asr.system.streaming import hear_in_chunks
-from asr.system.system import System
+from asr.tasks.task import Weights
+from asr.text.fitting import TextFitter
+from asr.text.mistakes import align, hotword_error_rates
+from asr.text.scripts import units_of
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 @dataclass(frozen=True)
-class EvaluationOptions:
-    split: str
-    best: bool = True
-    beam: bool = False
+class EvaluationOptions(InferenceOptions):
+    split: str | None = None
     tune: bool = False
     save: bool = False
     calibrate: bool = False
-    hotwords: Path | None = None
     chunk_seconds: float | None = None
-    output: Path | None = None
-    overwrite: bool = False
-    inputs: Sequence[str | Path] = ()  # The files that the command line names.
-    is_as_tuned: bool = False  # Whether the search is the one that the run keeps.
-    is_new_corpus: bool = False
-    route: RouteOptions = field(default_factory=RouteOptions)
 
 
-class EvaluationJob(TrainedJob):
-    def __init__(self, config: Config, folder: Path, options: EvaluationOptions) -> None:
-        super().__init__(config, folder, options.split, options.is_new_corpus, options.route)
-        self.options = options
-        self._searcher: Searcher | None = None
+def score(
+    checkpoint_path: str | os.PathLike[str],
+    split: str | None = None,
+    overrides: Overrides = (),
+    world_size: int | None = None,
+    *,
+    data: str | os.PathLike[str] | None = None,
+    beam: bool | None = None,
+    load_last: bool = False,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    trust_code: bool = False,
+    disable_cuda: bool = False,
+    timeout: float = 600,
+) -> dict[str, Any]:
+    """Evaluate as `asr.evaluate` does with the flags of these names, and return its summary."""
+    with restoring_process_state():
+        corpus = None if data is None else os.fspath(data)
+        run = Run.open(checkpoint_path, as_overrides(overrides), trust_code=trust_code, data=corpus)
+        folder = Path(output) if output else None
+        options = EvaluationOptions(
+            split=split, beam=beam, load_last=load_last, output=folder, overwrite=overwrite
+        )
+        job = functools.partial(evaluate, run, options)
+        return launch(job, called_cluster(world_size, disable_cuda, timeout))
+
+
+def evaluate(run: Run, options: EvaluationOptions, group: Group) -> Scores | None:
+    """Score a split as one rank. Rank 0 writes the results, and returns the summary."""
+    evaluation = _Evaluation(run, options, group)
+    group.prepare(evaluation.check, evaluation.load)
+    with group.watched():
+        tally, scores = evaluation.score()
+    return evaluation.report(tally, scores) if group.rank == 0 else None
+
+
+class _Evaluation:
+    def __init__(self, run: Run, options: EvaluationOptions, group: Group) -> None:
+        self.run, self.options, self.group = run, options, group
+        self.split = options.split or (EVERYTHING if run.is_new_corpus else "validation")
+        self.validation = run.config.evaluation.validation_sets[0]
+        self.is_as_tuned = options.beam is not False and bool(run.tuned_search)
+        self.beam: BeamSearch | None = None
         self._tuning: dict[str, Any] | None = None
 
-    @classmethod
-    def of_run(
-        cls,
-        folder: Path,
-        given_config: str | None,
-        overrides: list[str],
-        trust_code: bool,
-        *,
-        data: str | None,
-        split: str | None,
-        beam: bool | None,
-        **options: Any,
-    ) -> Self:
-        """`data` is another corpus. A `beam` of None leaves the search to the run."""
-        is_new = data is not None
-        overrides = ([] if data is None else overrides_for_other_data(data)) + overrides
-        config = open_config(folder, given_config, overrides, trust_code, reads_data=True)
-        if beam is not False and (as_tuned := tuned.applied(config, folder, overrides)):
+    def check(self) -> tuple[Weights, Path]:
+        """Check all input, and read the weights once, since a run in progress may replace them."""
+        run, options = self.run, self.options
+        if self.is_as_tuned:
             log.info("Searching as the run was tuned. --no_beam takes the best path.")
-            config, beam, options["is_as_tuned"] = as_tuned, True, True
-        split = split or (EVERYTHING if is_new else "validation")
-        chosen = EvaluationOptions(split, beam=bool(beam), is_new_corpus=is_new, **options)
-        return cls(config, folder, chosen)
-
-    def open_splits(self, data: Data) -> None:
-        super().open_splits(data)
-        if self.options.tune or self.options.calibrate:
-            data.check_fit_to_validate(self.config.evaluation.validation_sets[:1])
-            data.examples(self.config.evaluation.validation_sets[0])
-
-    @contextlib.contextmanager
-    def prepared(self) -> Iterator[None]:
-        self.open_scored_data()
-        self.output = self.options.output or self._default_output()
-        inputs = itertools.chain(self.options.inputs, self.inputs())
-        result_files(self.output).check(self.options.overwrite, inputs)
-        load_metrics(self.config)
-        best, beam = self.options.best, self.options.beam
-        calibration = calibrations.load(self.folder, self.read_weights(best), beam, quietly=True)
-        self._is_tuned_here = self._is_fitted_on_scored_data(bool(calibration))
-        if self.options.beam:
-            self._searcher = Searcher(self.config, self.folder, self.data, self.options.hotwords)
-            self._searcher.check_ids(self.data, self.options.split)
-        if self.options.save or self.options.calibrate:
-            with writing(self.folder, advice="Copy the run to a folder that you can write to."):
-                tempfile.TemporaryFile(dir=self.folder).close()
+        self._open_data()
+        self.output = options.output or self._default_output()
+        inputs = itertools.chain(options.inputs, run.data.inputs(), [run.config.decode.lm])
+        result_files(self.output).check(options.overwrite, inputs)
+        self.load(weights := run.weights(best=not options.load_last))
+        if options.save or options.calibrate:
+            with writing(run.folder.path, advice="Copy the run to a folder that you can write to."):
+                tempfile.TemporaryFile(dir=run.folder.path).close()
         with writing(self.output, advice="Give a folder that you can write to as --output."):
             self.output.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.output).close()
-        yield
+        return weights
 
-    def _default_output(self) -> Path:
-        """`eval/SPLIT`, unless that has results of other data, or ones that a person has edited."""
-        usual = self._folder_for_data()
-        return usual if self.options.overwrite else without_edits(usual)
+    def load(self, weights: tuple[Weights, Path]) -> None:
+        run, options = self.run, self.options
+        if self.group.rank:
+            self._open_data()
+        self.task = task = run.task(*weights).place_on(self.group.device)
+        if options.chunk_seconds is not None:
+            task.set_chunk_size(options.chunk_seconds)
+        is_beam = bool(options.beam or self.is_as_tuned)
+        self.calibration = tuned.load_calibration(run.folder, task, is_beam, options.calibrate)
+        if is_beam:
+            self._search, path = RunSearch(run, may_estimate=True), options.hotwords
+            hotwords = read_hotwords(path, TextFitter(run.tokenizer)) if path else {}
+            self.beam = self._search.beam(task).with_hotwords(hotwords)
+            if hotwords and None not in hotwords:
+                self._check_hotword_ids(set(hotwords))
+        self._basis = {"weights": fingerprint(weights[0]), "tuned_on_this_data": self._is_fitted()}
 
-    def _folder_for_data(self) -> Path:
-        scored = describe_data(self.data, self.options.split)
-        usual = results_folder(self.folder, scored["split"])
-        if not self.options.is_new_corpus:
-            if not self.is_other_data or not (usual / "summary.json").exists():
-                return usual
-            with contextlib.suppress(InputError, AttributeError, LookupError, TypeError):
-                if scored.items() <= read_json(usual / "summary.json")["data"].items():
-                    return usual
-        name = Path(scored["path"]).name
-        return usual.with_name(f"{usual.name}-{name}-{digest(scored)[:8]}")
+    def score(self) -> tuple[Tally, Scores]:
+        options, task = self.options, self.task
+        settings: Scores = {"precision": _PRECISIONS[task.dtype], **self._basis}
+        settings |= {key: getattr(options, key) for key in ("window_seconds", "vad")}
+        if task.chunking and task.chunk_frames:
+            settings["chunk_seconds"] = round(task.chunk_frames * task.chunking.frame_seconds, 6)
+        if self.beam:
+            self.beam = self._tuned(self.beam) if options.tune else self.beam
+            settings["decode"] = self.beam.config.model_dump()
+        tally = self._tally(self.split)
+        if options.calibrate:
+            self._calibrate(
+                tally if self.split == self.validation else self._tally(self.validation)
+            )
+        if self.calibration:
+            settings["confidence"] = JudgedWords.of(tally).measure(self.calibration)
+        known = {key: value for key, value in settings.items() if value is not None}
+        return tally, self.scorer.summary(tally) | known
 
-    def _is_fitted_on_scored_data(self, is_calibrated: bool) -> bool:
-        """Whether the search is tuned, or the confidences calibrated, on any scored audio."""
-        options, fitted = self.options, []
-        validation = self.config.evaluation.validation_sets[0]
-        if options.tune or options.calibrate:
-            fitted.append(fitted_data.describe(self.data, validation))
-        stored = [tuned.fitted_on(self.folder)] if options.is_as_tuned else []
-        if is_calibrated and not options.calibrate:
-            stored.append(calibrations.fitted_on(self.folder, options.beam))
-        if None in stored and options.split == validation and not self.is_other_data:
-            return True  # A file that does not name its data was fitted on the validation split.
-        fitted += filter(None, stored)
-        return any(fitted_data.overlaps(own, self.data, options.split) for own in fitted)
-
-    def score(self, group: Group, stop: StopRequest) -> None:
-        system, scorer = self.system_and_scorer(group, stop)
-        settings: Scores = {"precision": _PRECISIONS[system.dtype]}
-        settings |= {"weights": self.weights_fingerprint, "tuned_on_this_data": self._is_tuned_here}
-        settings |= {key: value for key, value in self.options.route._asdict().items() if value}
-        if (chunking := system.model.chunking) and chunking.in_evaluation:
-            settings["chunk_seconds"] = round(chunking.in_evaluation * chunking.frame_seconds, 6)
-        beam = self._searcher.beam(system.criterion) if self._searcher else None
-        with group.watched():
-            if beam:
-                beam = self._tuned(beam, system, scorer) if self.options.tune else beam
-                settings["decode"] = beam.config.model_dump()
-            tally, confidence = self._score(system, scorer, beam)
-            scores = scorer.summary(tally) | confidence | settings
-        if group.rank == 0:
-            self._report(tally, scores)
-
-    def _tuned(self, beam: BeamSearch, system: System, scorer: Scorer) -> BeamSearch:
-        found = tuning.tune(beam, system, scorer, self.config.evaluation.validation_sets[0])
-        beam = beam.with_settings(**found.best)
-        log.info(found)
-        if beam.vocabulary.lm and not beam.needs_lm:
-            log.info("The search is best without this language model.")
-        self._tuning = found.stored()
-        if scorer.group.rank == 0 and self._searcher and self.options.save:
-            self._searcher.save(beam, fitted_data.describe(self.data, found.split))
-            log.info(f"{self.folder} now searches so by default.")
-        return beam
-
-    def _score(
-        self, system: System, scorer: Scorer, beam: BeamSearch | None
-    ) -> tuple[Tally, Scores]:
-        """The tally, with the quality of the words' confidences if they are calibrated."""
-        options = self.options
-        calibration = calibrations.load(self.folder, system, options.beam, options.calibrate)
-        has_confidences = bool(calibration or options.calibrate)
-
-        def tally_of(split: str) -> Tally:
-            task = f"Scoring {label(split)}"
-            return scorer.score(system, scorer.plan(split), beam, task, has_confidences)
-
-        tally = tally_of(options.split)
-        if not has_confidences:
-            return tally, {}
-        if options.calibrate or not calibration:
-            split = self.config.evaluation.validation_sets[0]
-            words = JudgedWords.of(tally if split == options.split else tally_of(split))
-            if not len(words.is_right):
-                log.warning(f"The run writes no word on {split}, so nothing is calibrated.")
-                return tally, {}
-            calibration = Calibration.fit(*words)
-            if scorer.group.rank == 0:
-                fitted_on = fitted_data.describe(self.data, split)
-                calibrations.save(self.folder, system, options.beam, calibration, fitted_on)
-            log.info(f"{self.folder} now keeps confidences calibrated on {split}.")
-        return tally, {"confidence": JudgedWords.of(tally).measure(calibration)}
-
-    def _report(self, tally: Tally, scores: Scores) -> None:
-        split = self.options.split
-        log_omissions(tally, split)
-        if self._searcher and self._searcher.hotwords:
-            scores["hotwords"] = self._searcher.listed_rates(tally)
-        analysis = write_results(self.output, self.data, split, tally, scores, self._tuning)
+    def report(self, tally: Tally, scores: Scores) -> Scores:
+        log_omissions(tally, self.split)
+        if self.beam and (lists := self.beam.hotwords):
+            texts = [(row.reference, row.hypothesis) for row in tally.transcripts]
+            listed = (lists.get(row.id, lists.get(None, [])) for row in tally.transcripts)
+            scores["hotwords"] = hotword_error_rates(texts, listed)
+        analysis = write_results(
+            self.output, self.run.data, self.split, tally, scores, self._tuning
+        )
         print(f"{analysis['split']}: {lines.scores(tally.counts)}")
         for caveat in lines.caveats(analysis):
             print(f"This score is flattered: {caveat}.")
-        for name in self.config.evaluation.metrics:
+        for name in self.scorer.metrics:
             print(f"{name}: {scores[name]:.3f}")
         print(mistakes.describe(analysis))
         if isinstance(scores.get("hotwords"), dict):
@@ -225,9 +170,99 @@ class EvaluationJob(TrainedJob):
         if isinstance(scores.get("confidence"), dict):
             print(mistakes.describe_confidences(scores["confidence"]))
         print(f"The transcripts of {tally.counts.utterances:,} utterances are in {self.output}.")
+        return read_json(EvaluationFolder(self.output).summary)
 
-    def system_with(self, weights: dict[str, torch.Tensor]) -> System:
-        system = super().system_with(weights)
-        if self.options.chunk_seconds is not None:
-            hear_in_chunks(system.model, self.options.chunk_seconds)
-        return system
+    def _open_data(self) -> None:
+        self.scorer = Scorer.for_run(self.run, self.split, self.options, self.group)
+        if self.options.tune or self.options.calibrate:
+            self.run.data.check_fit_to_validate([self.validation])
+            self.run.data.examples(self.validation)
+
+    def _default_output(self) -> Path:
+        """Choose the split's folder in the run, unless that has other data's or edited results."""
+        run, scored = self.run, describe_data(self.run.data, self.split)
+        folder = run.folder.evaluation(scored["split"])
+        summary, is_taken = EvaluationFolder(folder).summary, run.is_new_corpus
+        if not is_taken and run.is_other_data(self.split) and summary.exists():
+            is_taken = True
+            with contextlib.suppress(InputError, AttributeError, LookupError, TypeError):
+                is_taken = not scored.items() <= read_json(summary)["data"].items()
+        if is_taken:
+            folder = folder.with_name(
+                f"{folder.name}-{Path(scored['path']).name}-{digest(scored)[:8]}"
+            )
+        return folder if self.options.overwrite else without_edits(folder)
+
+    def _check_hotword_ids(self, listed: set[str | None]) -> None:
+        ids = [utterance.id for utterance in self.run.data.utterances(self.split)]
+        if missing := [name for name in ids if name not in listed]:
+            fault = f"{self.options.hotwords} has no list for {shortlist(missing)}."
+            if len(missing) == len(ids):
+                raise InputError(f"{fault} Give each line the id of its utterance.")
+            log.warning(f"{fault} They are searched without hotwords.")
+
+    def _is_fitted(self) -> bool:
+        """Say whether the search is tuned, or the confidences calibrated, on any scored audio."""
+        run, options, fitted = self.run, self.options, []
+        if options.tune or options.calibrate:
+            fitted.append(tuned.fitted_data(run.data, self.validation))
+        stored = [tuned.search_fitted_on(run.folder)] if self.is_as_tuned else []
+        if self.calibration and not options.calibrate:
+            stored.append(tuned.calibration_fitted_on(run.folder, bool(self.beam)))
+        if None in stored and self.split == self.validation and not run.is_other_data(self.split):
+            return True  # A file that does not name its data was fitted on the validation split.
+        fitted += filter(None, stored)
+        return any(tuned.overlaps(entry, run.data, self.split) for entry in fitted)
+
+    def _tuned(self, beam: BeamSearch) -> BeamSearch:
+        result = tuning.tune(beam, self.task, self.scorer, self.validation)
+        beam, self._tuning = beam.with_settings(**result.best), result.stored()
+        log.info(result)
+        if beam.vocabulary.lm and not beam.needs_lm:
+            log.info("The search is best without this language model.")
+        if self.group.rank == 0 and self.options.save:
+            run, lm = self.run, self._search.lm_path if beam.needs_lm else None
+            tuned.save_search(
+                run.folder, beam.config, lm, tuned.fitted_data(run.data, result.split)
+            )
+            log.info(f"{run.folder} now searches so by default.")
+        return beam
+
+    def _tally(self, split: str) -> Tally:
+        with_evidence = bool(self.calibration or self.options.calibrate)
+        plan, title = self.scorer.plan(split), f"Scoring {label(split)}"
+        return self.scorer.score(self.task, plan, self.beam, title, with_evidence)
+
+    def _calibrate(self, tally: Tally) -> None:
+        run, words = self.run, JudgedWords.of(tally)
+        self.calibration = Calibration.fit(*words) if len(words.is_right) else None
+        if not self.calibration:
+            log.warning(f"The run writes no word on {self.validation}, so nothing is calibrated.")
+        elif self.group.rank == 0:
+            fitted = tuned.fitted_data(run.data, self.validation)
+            tuned.save_calibration(run.folder, self.task, bool(self.beam), self.calibration, fitted)
+            log.info(f"{run.folder} now keeps confidences calibrated on {self.validation}.")
+
+
+class JudgedWords(NamedTuple):
+    """Each word of a split, judged right or wrong, to fit confidences and to measure them."""
+
+    evidence: ndarray
+    is_right: ndarray
+
+    @classmethod
+    def of(cls, tally: Tally) -> "JudgedWords":
+        rows = tally.transcripts
+        pairs = (pair for row in rows for pair in align(row.reference, row.hypothesis, units_of))
+        is_right = np.array([said == heard for said, heard in pairs if heard is not None], bool)
+        evidence = [row.evidence.ravel() for row in rows if row.evidence is not None]
+        table = np.concatenate([np.empty(0, np.float32), *evidence])
+        return cls(table.reshape(-1, len(Evidence._fields)), is_right)
+
+    def measure(self, calibration: Calibration) -> dict[str, Any]:
+        return {
+            "words": len(self.is_right),
+            "wrong": int((~self.is_right).sum()),
+            **quality(confidences(self.evidence, calibration), self.is_right),
+            "uncalibrated": quality(confidences(self.evidence, None), self.is_right),
+        }

@@ -13,7 +13,7 @@ from torch import Tensor
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.distributed.device import HostCopy, make_current
-from asr.system.system import Output, System
+from asr.tasks.task import Output, Task
 from asr.text.counts import ErrorCounts
 
 # How far the host may run ahead of the scoring, in batches.
@@ -63,15 +63,16 @@ class Tally:
 
 def copy_for_meter(output: Output) -> HostCopy:
     terms = output.terms if len(output.terms) > 1 else {}  # A single term is the loss itself.
-    return HostCopy(losses=output.losses, labels=output.labels, counts=output.num_labels, **terms)
+    decoded = dict(zip(["labels", "counts"], output.decoded or ()))
+    return HostCopy(losses=output.losses, **decoded, **terms)
 
 
 class Meter:
     """It scores the best paths of the training passes."""
 
-    def __init__(self, system: System, to_words: Callable[[list[int]], str]) -> None:
-        self._criterion, self._to_words = system.criterion, to_words
-        self._thread = ThreadPoolExecutor(1, "meter", make_current, (system.device,))
+    def __init__(self, task: Task, to_words: Callable[[list[int]], str]) -> None:
+        self._tokens_of, self._to_words = task.tokens_of, to_words
+        self._thread = ThreadPoolExecutor(1, "meter", make_current, (task.device,))
         self._backlog: collections.deque[Future[None]] = collections.deque()
         self._tally = Tally()
         self._utterances: list[str] = []  # Of the update being scored.
@@ -79,7 +80,7 @@ class Meter:
         self._skipped_in_a_row = self.most_skipped_in_a_row = 0
 
     def add(self, batch: Batch, copy: HostCopy) -> None:
-        self._submit(self._score, batch, copy, batch.packed.fits.tolist())
+        self._submit(self._score, batch, copy)
 
     def end_update(self, update: int, skipped: Tensor) -> None:
         self._submit(self._note_update, update, HostCopy(skipped=skipped))
@@ -96,23 +97,27 @@ class Meter:
         while self._backlog and (self._backlog[0].done() or len(self._backlog) > _MAX_BACKLOG):
             self._backlog.popleft().result()
 
-    def _score(self, batch: Batch, copy: HostCopy, fits: list[bool]) -> None:
+    def _score(self, batch: Batch, copy: HostCopy) -> None:
         terms, tally, counts = copy.get(), self._tally, self._tally.counts
-        losses, labels, num_labels = map(terms.pop, ("losses", "labels", "counts"))
+        losses, weights = terms.pop("losses"), batch.packed.weights
+        labels, num_labels = terms.pop("labels", None), terms.pop("counts", None)
         for row, identifier in enumerate(batch.ids):
-            best_path = labels[row, : num_labels[row]].tolist()
-            text = self._to_words(self._criterion.unpack(best_path))
-            counts.add_transcript(batch.references[row], text)
+            if labels is None or num_labels is None:
+                counts.utterances, counts.undecoded = counts.utterances + 1, counts.undecoded + 1
+            else:
+                tokens = self._tokens_of(labels[row, : num_labels[row]].tolist())
+                counts.add_transcript(batch.references[row], self._to_words(tokens))
             counts.utterances += batch.num_utterances[row] - 1
-            loss = float(losses[row])
-            if not fits[row]:
+            loss = float(losses[row]) / (weights[row] or 1)
+            if not weights[row]:
                 counts.too_long += batch.num_utterances[row]
                 tally.too_long.append(identifier)
             elif math.isfinite(loss):
-                counts.add_loss(loss, {name: float(term[row]) for name, term in terms.items()})
+                parts = {name: float(term[row]) / weights[row] for name, term in terms.items()}
+                counts.add_loss(loss, parts)
                 before = loss if math.isnan(self.recent_loss) else self.recent_loss
                 self.recent_loss = 0.98 * before + 0.02 * loss
-            is_cause = fits[row] and not math.isfinite(loss)
+            is_cause = weights[row] and not math.isfinite(loss)
             self._utterances.append(f"{identifier} (loss {loss})" if is_cause else identifier)
         for example in batch.failed:
             tally.add_unreadable(example)

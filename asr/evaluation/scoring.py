@@ -1,17 +1,20 @@
-"""Score a system on a split, over all ranks."""
+"""Score a task on a split, over all ranks, with training's rules for bad audio."""
 
 import contextlib
-import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
 from asr.config import Config
-from asr.data.batching.examples import Example
-from asr.data.batching.shapes import window_seconds_for
+from asr.data.audio import AudioError
+from asr.data.audio.parquet import RowGroups
+from asr.data.batching.examples import CorpusExamples, Example, failed
+from asr.data.batching.loader import Fault, Outage, checked
+from asr.data.batching.plan import window_seconds_for
 from asr.data.batching.updates import Updates
 from asr.data.corpus.splits import label
 from asr.data.dataset import Data
@@ -19,27 +22,99 @@ from asr.data.epochs import plan_evaluation, plan_updates, seconds_limit
 from asr.data.hashing import digest
 from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Evidence
-from asr.decoding.decoder import Labels
+from asr.decoding.words import WordTimer
 from asr.distributed.device import reader_threads
-from asr.distributed.group import Group
-from asr.distributed.signals import Stopped, StopRequest
+from asr.distributed.group import DataFault, Group, Stopped
 from asr.evaluation.meters import ScoredUtterance, Tally
-from asr.evaluation.split_sources import Skipped, SplitSources
-from asr.inference.cutting.silero import Silero
-from asr.inference.route import Decoded, Route
-from asr.inference.window_encoder import BatchLimits, Wanted
-from asr.inference.wording import Wording
+from asr.inference.route import Decoded, InferenceOptions, Route
+from asr.inference.sources import Clip, ReadyWindow, WindowCutter, WindowSource
+from asr.inference.vad import Silero
+from asr.inference.window_encoder import BatchLimits, Row
 from asr.runs import training_text
+from asr.runs.run import DATA_ADVICE, Run
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_plugin
 from asr.support.log import log
 from asr.support.progress import with_progress
-from asr.system.feeding import DataFault, Fault, Outage
-from asr.system.system import System
+from asr.tasks.building import build_task
+from asr.tasks.task import Task, Wanted, Weights
 from asr.text.counts import ErrorCounts
 
 Scores = dict[str, Any]
 Metric = Callable[[list[str], list[str]], float]
+
+
+class Skipped(InputError):
+    """An utterance cannot be read, and `data.on_error` says to go on."""
+
+
+class SplitSources:
+    def __init__(self, updates: Updates, cutter: WindowCutter, on_error: str) -> None:
+        self._updates, self._cutter, self._on_error = updates, cutter, on_error
+        numbers = range(len(updates))
+        self.positions = [p for n in numbers for part in updates.positions(n) for p in part]
+        # A worker puts each utterance's example here before it gives the first window.
+        self.examples: dict[int, Example] = {}
+
+    def __iter__(self) -> Iterator[WindowSource]:
+        updates, examples, row_groups = self._updates, self._updates.examples, RowGroups()
+        for number in range(len(updates)):
+            request = updates.request(number, row_groups)
+            for position in itertools.chain(*request.positions):
+                name = (
+                    examples.corpus[position].id if isinstance(examples, CorpusExamples) else None
+                )
+                windows = self._checked_windows(position, request.contents.get(position))
+                yield WindowSource(windows, float(updates.seconds[position]), name)
+
+    def _checked_windows(
+        self, position: int, content: bytes | None
+    ) -> Generator[ReadyWindow, None, None]:
+        """After a failure, reading starts again and passes over the windows that were given."""
+        windows, num_given = self._windows(position, content), 0
+
+        def reload() -> ReadyWindow | None:
+            nonlocal windows
+            windows = self._windows(position, content)
+            return next(itertools.islice(windows, num_given, None), None)
+
+        def failures_of(_: object) -> list[Example]:
+            return [example] if (example := self.examples[position]).error else []
+
+        rules = reload, failures_of, self._updates.examples, self._on_error
+        while window := checked(next(windows, None), *rules):
+            yield window
+            num_given += 1
+        if error := self.examples[position].error:
+            raise Skipped(error)
+
+    def _windows(self, position: int, content: bytes | None) -> Iterator[ReadyWindow]:
+        """They end early if the audio fails, and the example then has the error."""
+        examples = self._updates.examples
+        if not isinstance(examples, CorpusExamples):  # A dataset module's own features.
+            self.examples[position] = example = examples.load(position, 0)
+            if not example.error:
+                yield ReadyWindow([Clip(Row(example, examples.stage, 0, example.seconds, True))])
+            return
+        utterance = examples.corpus[position]
+        self.examples[position] = example = examples.labelled(position, utterance)
+        try:
+            for window in self._cutter.windows(utterance.audio, content=content):
+                has_loss = window.is_whole and not self._cutter.vad
+                yield _with_target(window, example, examples) if has_loss else window
+        except AudioError as error:
+            self.examples[position] = failed(example, utterance, error)
+
+
+def _with_target(window: ReadyWindow, labelled: Example, examples: CorpusExamples) -> ReadyWindow:
+    """Add the target for the loss, and take the inputs from the cache if it has them."""
+    (clip,) = window.clips
+    example = replace(clip.row.example, id=labelled.id, target=labelled.target)
+    row = clip.row._replace(example=example, has_target=True)
+    if examples.cache and (cached := examples.cache.get(labelled.position, 0)) is not None:
+        example.inputs, example.num_frames = cached, len(cached)
+        row = row._replace(stage=examples.stage)
+    return window._replace(clips=[clip._replace(row=row)])
 
 
 def load_metrics(config: Config) -> dict[str, Metric]:
@@ -57,10 +132,10 @@ def load_metrics(config: Config) -> dict[str, Metric]:
 
 def check_loss_can_be_monitored(config: Config, data: Data) -> None:
     """Only an utterance that fits one window has a loss."""
-    if data.splits and config.evaluation.monitor == "loss" and not config.debug.overfit:
+    if config.evaluation.monitor == "loss" and not config.debug.overfit:
         window = window_seconds_for(training_text.longest_seconds(data))
         split = config.evaluation.validation_sets[0]
-        if (data.splits.usable(split).seconds > window).all():
+        if len(seconds := data.seconds(split)) and (seconds > window).all():
             raise InputError(
                 f"evaluation.monitor is loss, and every recording of the {label(split)} split is "
                 f"longer than a window of {window:g} s, and so has no loss. Monitor cer or wer, or "
@@ -68,39 +143,51 @@ def check_loss_can_be_monitored(config: Config, data: Data) -> None:
             )
 
 
-class RouteSettings(NamedTuple):
-    window_seconds: float
-    vad: str | None = None
-    limits: BatchLimits | None = None
-
-
 class Scorer:
     def __init__(
-        self, config: Config, data: Data, group: Group, stop: StopRequest, settings: RouteSettings
+        self,
+        config: Config,
+        data: Data,
+        group: Group,
+        window_seconds: float,
+        limits: BatchLimits,
+        vad: str | None = None,
     ) -> None:
-        self.config, self.data, self.group, self.stop = config, data, group, stop
-        self.metrics, self._settings = load_metrics(config), settings
-        self._vad = Silero() if settings.vad else None
+        self.config, self.data, self.group = config, data, group
+        self.metrics, self._vad = load_metrics(config), Silero() if vad else None
+        self._window_seconds, self._limits = window_seconds, limits
 
     @classmethod
-    def for_training(cls, config: Config, data: Data, group: Group, stop: StopRequest) -> Self:
+    def for_run(cls, run: Run, split: str, options: InferenceOptions, group: Group) -> Self:
+        """Open a split of a trained run's data for scoring."""
+        if options.vad:
+            run.data.utterance_splits("--vad")
+        run.open_split(split)
+        if run.is_other_data(split) and run.data.holdout.unit:
+            log.info(DATA_ADVICE)
+        config, window_seconds = run.scoring_config(), options.window_seconds or run.window_seconds
+        limits = _batch_limits(config, group.size)
+        return cls(config, run.data, group, window_seconds, limits, options.vad)
+
+    @classmethod
+    def for_training(cls, config: Config, data: Data, group: Group) -> Self:
         """Its passes are no larger than training's, with which they share the memory."""
-        optim, limits = config.optim, batch_limits(config, group.size)
+        optim, limits = config.optim, _batch_limits(config, group.size)
         if not config.evaluation.batch_size:
             rows = optim.batch_size and math.ceil(optim.batch_size / group.size)
             share = optim.batch_seconds and optim.batch_seconds / group.size
             limits = BatchLimits(rows, min(filter(None, [share, limits.seconds]), default=None))
         window_seconds = window_seconds_for(training_text.longest_seconds(data))
-        return cls(config, data, group, stop, RouteSettings(window_seconds, None, limits))
+        return cls(config, data, group, window_seconds, limits)
 
-    def validate(self, system: System) -> tuple[dict[str, Tally], dict[str, Scores]]:
+    def validate(self, task: Task) -> tuple[dict[str, Tally], dict[str, Scores]]:
         config, group = self.config, self.group
         if config.debug.overfit:
             updates = plan_updates(self.data, config, 0, group.rank, group.size)
-            tallies = {"train": self.score(system, updates)}
+            tallies = {"train": self.score(task, updates)}
         else:
             names, limit = config.evaluation.validation_sets, config.evaluation.max_batches
-            tallies = {name: self.score(system, self.plan(name, limit)) for name in names}
+            tallies = {name: self.score(task, self.plan(name, limit)) for name in names}
         return tallies, {name: self.summary(tally) for name, tally in tallies.items()}
 
     def conditions(self, tallies: dict[str, Tally]) -> list[Any]:
@@ -114,7 +201,7 @@ class Scorer:
                 for row in tally.transcripts
             ]
             unreadable = [error.partition(": ")[0] for error in tally.unreadable]  # Their origins.
-            route = self._settings.window_seconds, self.config.optim.precision
+            route = self._window_seconds, self.config.optim.precision
             fingerprint = digest(sorted(utterances), sorted(unreadable), route)
         metric = keys.metrics.get(keys.monitor)
         return [keys.monitor, keys.direction, metric, self.group.broadcast(fingerprint)]
@@ -136,10 +223,10 @@ class Scorer:
 
     def score(
         self,
-        system: System,
+        task: Task,
         updates: Updates,
         beam: BeamSearch | None = None,
-        task: str = "",
+        title: str = "",
         with_evidence: bool = False,
         transcribe: Callable[[Example, Decoded], str] | None = None,
     ) -> Tally:
@@ -147,10 +234,7 @@ class Scorer:
 
         `transcribe` gives the hypotheses of another system, such as an export, in place of these.
         """
-        tally, wording = (
-            Tally(),
-            Wording(Labels.of(system.criterion, self.data.preprocessor.tokens)),
-        )
+        tally, timer = Tally(), WordTimer(task.tokenizer.tokens)
 
         def count(example: Example, decoded: Decoded) -> None:
             names = example.position, example.id, example.reference
@@ -158,11 +242,10 @@ class Scorer:
                 tally.add_transcript(ScoredUtterance(*names, transcribe(example, decoded)))
                 return
             evidence: list[Evidence] = []
-            transcript = wording.transcript(decoded, evidence=evidence)
+            transcript = timer.transcript(decoded, evidence=evidence)
             text, whole = transcript.text, decoded.whole
-            if whole and not (self.data.splits or beam):  # The module may rewrite the tokens.
-                labels = wording.labels.collapse(whole.passage.path)
-                text = self.data.hypothesis(system.criterion.unpack(labels))
+            if whole and self.data.rewrites_tokens and not beam:
+                text = self.data.decode(whole.passage.hypothesis.tokens.tolist())
             rows = np.array(evidence, np.float32) if with_evidence else None
             tally.add_transcript(ScoredUtterance(*names, text, transcript.nbest, rows))
             if whole and whole.loss and whole.loss.fits:
@@ -171,7 +254,7 @@ class Scorer:
                 tally.counts.too_long += 1
                 tally.too_long.append(example.id)
 
-        for example in self.decode(system, updates, count, task, beam):
+        for example in self.decode(task, updates, count, title, beam):
             tally.add_unreadable(example)  # Leaving it out would flatter the error rate.
             tally.add_transcript(
                 ScoredUtterance(example.position, example.id, example.reference, "")
@@ -182,31 +265,28 @@ class Scorer:
 
     def decode(
         self,
-        system: System,
+        task: Task,
         updates: Updates,
         visit: Callable[[Example, Decoded], None],
-        task: str = "",
+        title: str = "",
         beam: BeamSearch | None = None,
         wanted: Wanted | None = None,
     ) -> list[Example]:
         """Take this rank's utterances through the route, and `visit` each with its passages.
 
-        Return those that were skipped as unreadable. A `task` that has a name shows its progress.
+        Return those that were skipped as unreadable. With a `title`, progress is shown.
         All ranks must call this together, but none waits for another until its share is done.
         """
-        labels = Labels.of(system.criterion, self.data.preprocessor.tokens)
-        window_seconds, _, limits = self._settings
-        route = Route(system, labels, window_seconds, self._vad, limits)
+        route = Route(task, self._window_seconds, self._vad, self._limits)
         sources = SplitSources(updates, route.cutter, self.config.data.on_error)
-        heartbeat = functools.partial(self.group.heartbeat, self.stop)
-        results = route.run(sources, self._num_workers(), beam, wanted, heartbeat)
-        is_shown, skipped = bool(task) and self.group.rank == 0, []
+        results = route.run(sources, self._num_workers(), beam, wanted, self.group.heartbeat)
+        is_shown, skipped = bool(title) and self.group.rank == 0, []
         fault: Fault | None = None
-        was_training = system.training
-        system.eval()
+        was_training = task.training
+        task.eval()
         try:
             with contextlib.closing(results), contextlib.suppress(Stopped):
-                shown = with_progress(results, task, len(sources.positions), is_shown)
+                shown = with_progress(results, title, len(sources.positions), is_shown)
                 for decoded, position in zip(shown, sources.positions):
                     with contextlib.suppress(Skipped):
                         visit(sources.examples[position], decoded)
@@ -214,25 +294,26 @@ class Scorer:
                         skipped.append(example)
         except (InputError, Outage) as error:
             fault = error
-        system.train(was_training)
-        num_faults, *stop_votes = self.group.start_sum([fault is not None, *self.stop.votes()])()
+        task.train(was_training)
+        stop = self.group.stop
+        num_faults, *stop_votes = self.group.start_sum([fault is not None, *stop.votes()])()
         if num_faults:
             raise DataFault(self.group, fault)
-        self.stop.raise_if_agreed(stop_votes)
+        stop.raise_if_agreed(stop_votes)
         return skipped
 
-    def system_with(self, weights: dict[str, Tensor]) -> System:
-        system = System(self.config, self.data.preprocessor)
-        system.load_state_dict(weights)
-        return system.place_on(self.group.device)
+    def task_with(self, weights: Weights) -> Task:
+        task = build_task(self.config, self.data.tokenizer)
+        task.load_state_dict(weights)
+        return task.place_on(self.group.device)
 
     def _num_workers(self) -> int:
-        if not self.data.splits:  # A module's own `Dataset` may not be safe on two threads.
+        if not self.data.is_thread_safe:
             return 1
         return self.config.data.num_workers or reader_threads(self.group.device, self.group.cores)
 
 
-def batch_limits(config: Config, num_ranks: int) -> BatchLimits:
+def _batch_limits(config: Config, num_ranks: int) -> BatchLimits:
     """The limits that a config sets on a rank's passes in evaluation."""
     size = config.evaluation.batch_size
     return BatchLimits(size and math.ceil(size / num_ranks), seconds_limit(config))

@@ -1,22 +1,30 @@
-"""Find a beam search's weights, over all ranks."""
+"""Tune a beam search's weights over all ranks, on frame scores that wait in a temporary file."""
 
+import contextlib
 import itertools
 import math
+import pickle
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
 from asr.config import DecodeConfig
+from asr.data.batching.examples import Example
 from asr.decoding.beam import BeamSearch
+from asr.decoding.hypothesis import Hypothesis
 from asr.decoding.text_scores import Weights
 from asr.evaluation.scoring import Scorer
-from asr.evaluation.spool import Spool
+from asr.inference.route import Decoded
+from asr.support.files import writing
 from asr.support.progress import with_progress
-from asr.system.system import System
+from asr.tasks.task import Task, Wanted
 from asr.text.counts import ErrorCounts
 from asr.text.scripts import join_texts
 
+_ADVICE = "Set TMPDIR to a folder that you can write to."
 FORMAT_VERSION = 1
 
 Step = dict[str, float]
@@ -27,6 +35,46 @@ _PASSAGES_AT_ONCE = 32
 _WORD_STEPS: list[Step] = [{"word_score": step} for step in (-1, 1, 2)]
 # With fewer in the validation set, a hotword can only do harm there, and its score would fall to 0.
 _FEWEST_HOTWORDS = 20
+
+
+class SpooledUtterance(NamedTuple):
+    id: str
+    reference: str
+    offsets: list[int]  # Where each of its passages starts in the file.
+
+
+class Spool(contextlib.AbstractContextManager["Spool"]):
+    """This rank's share. The file has no name, so nothing else can write what is unpickled."""
+
+    def __init__(self) -> None:
+        self.utterances: list[SpooledUtterance] = []
+        self._folder = Path(tempfile.gettempdir())
+        with writing(self._folder, advice=_ADVICE):
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def fill(self, task: Task, scorer: Scorer, split: str) -> None:
+        title = f"Running {split}"
+        scorer.decode(task, scorer.plan(split), self._add, title, wanted=Wanted(scores=True))
+
+    def _add(self, example: Example, decoded: Decoded) -> None:
+        offsets = []
+        for passage in decoded:
+            offsets.append(self._file.tell())
+            with writing(self._folder, _ADVICE, _ADVICE):
+                pickle.dump(passage.hypothesis, self._file)
+                self._file.flush()
+        self.utterances.append(SpooledUtterance(example.id, example.reference, offsets))
+
+    def passages(self) -> Iterator[tuple[Hypothesis, str]]:
+        """The scores of all utterances' passages in order, each with its utterance's id."""
+        for utterance in self.utterances:
+            for offset in utterance.offsets:
+                self._file.seek(offset)
+                yield pickle.load(self._file), utterance.id
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):  # A full disk has been reported.
+            self._file.close()
 
 
 class Tuning(NamedTuple):
@@ -57,7 +105,7 @@ class Tuning(NamedTuple):
         )
 
 
-def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> Tuning:
+def tune(beam: BeamSearch, task: Task, scorer: Scorer, split: str) -> Tuning:
     group, rates = scorer.group, ["wer", "cer"] if beam.segmented else ["cer", "wer"]
     start = Weights.of(beam.config)
     trials: dict[Weights, dict[str, float]] = {}
@@ -72,7 +120,7 @@ def tune(beam: BeamSearch, system: System, scorer: Scorer, split: str) -> Tuning
         return *trials[weights].values(), *(abs(new - old) for new, old in zip(weights, start))
 
     with Spool() as spool:
-        spool.fill(system, scorer, split)
+        spool.fill(task, scorer, split)
         has_hotwords = sum(group.all_gather(_hotwords_said(beam, spool))) >= _FEWEST_HOTWORDS
         steps = _fine_steps(beam, has_hotwords)
         moved = {"lm_weight", *(name for step in steps for name in step)}
@@ -119,14 +167,15 @@ def _searched(beams: list[BeamSearch], spool: Spool, scorer: Scorer) -> Iterator
     for _, reference, offsets in spool.utterances:
         texts = (itertools.islice(result, len(offsets)) for result in results)
         yield [reference, *map(join_texts, texts)]
-        scorer.group.pulse.arrive()
-    scorer.stop.raise_if_agreed(scorer.group.start_sum(scorer.stop.votes())())
+        scorer.group.arrive()
+    stop = scorer.group.stop
+    stop.raise_if_agreed(scorer.group.start_sum(stop.votes())())
 
 
 def _best_texts(beam: BeamSearch, spool: Spool) -> Iterator[str]:
     passages = spool.passages()
     while batch := list(itertools.islice(passages, _PASSAGES_AT_ONCE)):
-        yield from (nbest[0].text for nbest in beam.search_all(*zip(*batch)))
+        yield from beam.best_texts(*zip(*batch))
 
 
 def _hotwords_said(beam: BeamSearch, spool: Spool) -> int:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,65 +10,68 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from asr.config import Config, DecodeConfig
-from asr.runs.decoding import tuned
+from asr.config import DecodeConfig
+from asr.runs import tuned
+from asr.runs.folder import RunFolder
+from asr.runs.run import Run
+from asr.runs.weights import fingerprint
 from asr.support.errors import InputError, RunError
-from asr.system.system import System
-from asr.text import Preprocessor
+from asr.tasks.frames import frame_task
 
 _TOLERANCE = 5e-3
 
 Transcriber = Callable[[ndarray], str]  # Of samples at the model's rate.
 
 
-@dataclass(frozen=True)
 class SourceRun:
-    run: Path
-    config: Config
-    system: System
-    preprocessor: Preprocessor
-    weights: str  # Their fingerprint.
-    is_tuned: bool = False  # Whether the config's `decode` is the run's tuned search.
-    chunk_seconds: float | None = None
-    streams: bool = False
+    """The run that is exported. A streaming model is exported as a stream, unless `offline`."""
+
+    def __init__(self, run: Run, best: bool, chunk_seconds: float | None, offline: bool) -> None:
+        self.run, self.config, self.chunk_seconds = run, run.config, chunk_seconds
+        task = run.task(*run.weights(best)).place_on(torch.device("cpu"))
+        self.task, self.tokenizer = frame_task(task, "An export"), run.tokenizer
+        self.weights = fingerprint(task.state_dict())
+        self.streams = chunk_seconds is not None or bool(task.chunking and not offline)
+        if self.streams:
+            task.set_chunk_size(chunk_seconds)
 
     @property
     def sample_rate(self) -> int:
-        return self.system.frontend.sample_rate
+        return self.task.frontend.sample_rate
 
     def write_search(self, folder: Path) -> DecodeConfig:
         """Write a tuned search, or one with a language model, as a run keeps it.
 
         Return its settings, which name the model's copy in that folder.
         """
-        decode = self.config.decode
-        if not (self.is_tuned or decode.lm):
+        decode = self.run.search_settings
+        if not (self.run.tuned_search or decode.lm):
             return decode
         if decode.lm and not Path(decode.lm).is_file():
             raise InputError(
                 f"The run's language model {decode.lm} does not exist. Put it back, or export "
                 "without it by --override decode.lm=null."
             )
-        name = tuned.save(folder, decode, Path(decode.lm) if decode.lm else None)
+        name = tuned.save_search(RunFolder(folder), decode, Path(decode.lm) if decode.lm else None)
         return decode.model_copy(update={"lm": name})
 
     def scores(self, samples: ndarray) -> ndarray:
         """PyTorch's for one utterance, [frames, classes]."""
-        return self.system.criterion.path_scores(*self._emit(samples)).frames[0].numpy()
+        return self.task.criterion.path_scores(*self._emit(samples)).frames[0].numpy()
 
     def transitions(self) -> Tensor | None:
-        nothing = torch.zeros(1, 1, self.system.criterion.num_outputs), torch.tensor([1])
-        return self.system.criterion.path_scores(*nothing).transitions
+        nothing = torch.zeros(1, 1, self.task.criterion.num_outputs), torch.tensor([1])
+        return self.task.criterion.path_scores(*nothing).transitions
 
     def has_plain_ctc_paths(self) -> bool:
         """Whether its text is each frame's best class, collapsed, without a blank."""
-        criterion = self.system.criterion
+        criterion = self.task.criterion
         is_plain = criterion.silent is not None and not criterion.num_replabels
         return is_plain and self.transitions() is None
 
     def _emit(self, samples: ndarray) -> tuple[Tensor, Tensor]:
-        features = self.system.frontend.alone(samples)[None]
-        return self.system.model(features, torch.tensor(features.shape[2:]))
+        features = self.task.frontend.utterance_features(samples)[None]
+        return self.task.model(features, torch.tensor(features.shape[2:]))
 
 
 class Export:

@@ -6,20 +6,20 @@ from torch import Tensor, nn
 from asr.data.features.frontend import LogMel
 from asr.data.features.live import LiveLogMel
 from asr.data.features.waveform import Waveform
-from asr.inference.chunk_encoder import ChunkStep
+from asr.inference.stream import ChunkStep
 from asr.models.base import zero_padding
-from asr.system.system import System
+from asr.tasks.frames import FrameTask
 
 
 class WholeGraph(nn.Module):
     """Padded utterances [batch, samples] and their lengths, to scores and their lengths."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, task: FrameTask) -> None:
         super().__init__()
-        self.system = system
+        self.task = task
 
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        frontend = self.system.frontend
+        frontend = self.task.frontend
         if isinstance(frontend, LogMel):
             half = frontend.fft_size // 2
             audio = _mirrored(audio, lengths, half, half, repeats_edge=False)
@@ -30,16 +30,16 @@ class WholeGraph(nn.Module):
         else:
             assert isinstance(frontend, Waveform)
             audio = _standardised(audio, lengths) if frontend.normalise else audio
-        emissions, lengths = self.system.model(frontend(audio, lengths), lengths)
-        return self.system.criterion.path_scores(emissions, lengths).frames, lengths
+        emissions, lengths = self.task.model(frontend(audio, lengths), lengths)
+        return self.task.criterion.path_scores(emissions, lengths).frames, lengths
 
 
 class ChunkGraph(nn.Module):
     """A window of each stream, the samples of its chunk and its state, to scores and the next."""
 
-    def __init__(self, system: System, chunk_seconds: float | None) -> None:
+    def __init__(self, task: FrameTask, chunk_seconds: float | None) -> None:
         super().__init__()
-        self.step, self.criterion = ChunkStep(system, chunk_seconds), system.criterion
+        self.step, self.criterion = ChunkStep(task, chunk_seconds), task.criterion
 
     def forward(self, audio: Tensor, lengths: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         frontend = self.step.frontend

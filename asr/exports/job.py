@@ -1,20 +1,31 @@
-"""Write an export beside its place, check it in its runtime, and only then move it in."""
+"""Write an export beside its place, check it in its runtime on speech, and then move it in."""
 
+import functools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from asr.exports.base import Export, SourceRun, noise, require_close
+from asr.data import audio
+from asr.data.batching.examples import CorpusExamples, Example
+from asr.data.batching.plan import Plan
+from asr.data.corpus.splits import EVERYTHING
+from asr.distributed.cluster import Cluster
+from asr.distributed.group import DataFault, Group
+from asr.evaluation.scoring import Scorer, Scores
+from asr.exports.base import Export, SourceRun, Transcriber, noise, require_close
 from asr.exports.onnx_files import to_int8
 from asr.exports.own import StreamingOnnx, WholeOnnx
 from asr.exports.pipeline import TransformersFolder
 from asr.exports.sherpa import StreamingSherpa, WholeSherpa
-from asr.exports.speech import Speech
-from asr.runs.decoding import tuned
+from asr.inference.route import Decoded, InferenceOptions
+from asr.runs.folder import RunFolder
 from asr.runs.outputs import check_outputs
 from asr.support.errors import RunError
 from asr.support.files import writing
+from asr.text.scripts import join_texts
 
 # Each format's export of whole utterances, and that of a stream.
 _FORMATS: dict[str, tuple[type[Export], type[Export]]] = {
@@ -25,6 +36,49 @@ _FORMATS: dict[str, tuple[type[Export], type[Export]]] = {
 _CHECKED_UTTERANCES = 8
 # In points of CER over those. sherpa-onnx changes their level, or adds silence after them.
 _MOST_HARM = 20
+
+
+class Speech:
+    """The corpus of `--data`, or else the first validation set, scored as `asr.evaluate` does."""
+
+    def __init__(self, source: SourceRun) -> None:
+        self._source, run = source, source.run
+        run.data.utterance_splits("A check")
+        split = EVERYTHING if run.is_new_corpus else run.config.evaluation.validation_sets[0]
+        self._scorer = Scorer.for_run(run, split, InferenceOptions(), Group(Cluster()))
+        self._updates = self._scorer.plan(split)
+        assert isinstance(self._updates.examples, CorpusExamples)
+        self._corpus = self._updates.examples.corpus
+        self._readable = np.flatnonzero(~np.isnan(self._corpus.seconds))
+        audio.probe(self._corpus[self._readable[0] if len(self._readable) else 0].audio)
+
+    def rates(self, transcribe: Transcriber | None, most: int = 0, title: str = "") -> Scores:
+        """The error rates of a runtime, or with None of the run itself, on `most` utterances."""
+        chosen = self._readable[:: -(-len(self._readable) // most) if most else 1]
+        bounds = np.arange(len(chosen))[:, None] + [0, 1]
+        updates = replace(self._updates, plan=Plan(chosen, chosen, bounds))
+        rewrite = transcribe and functools.partial(self._in_runtime, transcribe)
+        try:
+            tally = self._scorer.score(self._source.task, updates, title=title, transcribe=rewrite)
+        except DataFault as fault:
+            raise fault.error from None
+        return tally.counts.summary()
+
+    def _in_runtime(self, transcribe: Transcriber, example: Example, decoded: Decoded) -> str:
+        """The runtime gets a recording of one window whole, and a longer one passage by passage."""
+        whole, rate = self._corpus[example.position].audio, self._source.sample_rate
+        spans = [passage.times[[0, -1], [0, 1]].tolist() for passage in decoded]
+        if decoded.whole:
+            return transcribe(audio.load(whole, rate))
+        whole = whole._replace(kind="file") if whole.kind == "head" else whole
+        parts = (
+            whole._replace(
+                offset_seconds=whole.offset_seconds + start, duration_seconds=end - start
+            )
+            for start, end in spans
+            if end > start
+        )
+        return join_texts(transcribe(audio.load(part, rate)) for part in parts)
 
 
 @torch.no_grad()
@@ -46,7 +100,7 @@ def export(
                 _shrink(target, folder, speech) if int8 else "",
                 target.usage(output),
             ]
-            _move_in(folder, output, target.main_file, source.run, overwrite)
+            _move_in(folder, output, target.main_file, source.run.folder, overwrite)
     return "\n".join(filter(None, lines))
 
 
@@ -66,9 +120,9 @@ def _check_transcripts(target: Export, folder: Path, speech: Speech | None) -> s
 
 
 def _shrink(target: Export, folder: Path, speech: Speech | None) -> str:
-    def measure(task: str) -> tuple[float, dict[str, float]]:
+    def measure(title: str) -> tuple[float, dict[str, float]]:
         megabytes = sum(file.stat().st_size for file in folder.glob("*.onnx*")) / 1e6
-        return megabytes, speech.rates(target.transcriber(folder), task=task) if speech else {}
+        return megabytes, speech.rates(target.transcriber(folder), title=title) if speech else {}
 
     size, before = measure("Scoring float32")
     to_int8(folder / target.main_file)
@@ -85,15 +139,15 @@ def _shrink(target: Export, folder: Path, speech: Speech | None) -> str:
     return f"{line} On {after['utterances']:,} utterances, {' and '.join(changes)}."
 
 
-def _move_in(folder: Path, output: Path, main_file: str, run: Path, overwrite: bool) -> None:
+def _move_in(folder: Path, output: Path, main_file: str, run: RunFolder, overwrite: bool) -> None:
     files = sorted(folder.iterdir(), key=lambda file: file.name == main_file)
-    outdated = [f"{main_file}.data"]
-    if output.samefile(run) and (run / "text.json").exists():  # It has the rest already.
+    outdated = [output / f"{main_file}.data"]
+    if output.samefile(run.path) and run.tokenizer.exists():  # It has the rest already.
         files = [file for file in files if file.name.startswith("model.")]
     elif (output / main_file).exists():  # An earlier export's search is not this one's.
-        outdated += tuned.FILE_PATTERNS
+        outdated += [RunFolder(output).search, *RunFolder(output).tuned_lms()]
     check_outputs([output / file.name for file in files], overwrite)
-    for path in [path for pattern in outdated for path in output.glob(pattern)]:
-        path.unlink()
+    for path in outdated:
+        path.unlink(missing_ok=True)
     for file in files:
         file.replace(output / file.name)

@@ -13,9 +13,8 @@ import torch
 from numpy import ndarray
 from torch import nn
 
-from asr.support.errors import RunError
+from asr.support.errors import InputError, RunError
 from asr.support.imports import import_extra
-from asr.support.log import log
 
 Axes = dict[int, str]  # The names of a tensor's axes that may have any size.
 
@@ -40,13 +39,13 @@ def write_graph(
     optimizer = library("onnxscript.optimizer")
     examples = tuple(torch.from_numpy(example) for example, _ in inputs.values())
     axes = {name: own for name, (_, own) in inputs.items()}
-    names: dict[str, Any] = {"input_names": list(inputs), "output_names": list(outputs)}
     try:
         with _quiet():
             program = torch.onnx.export(
                 graph.eval(),
                 examples,
-                **names,
+                input_names=list(inputs),
+                output_names=list(outputs),
                 dynamic_shapes=tuple(axes.values()),
                 opset_version=_OPSET,
                 dynamo=True,
@@ -54,36 +53,18 @@ def write_graph(
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        _trace(graph, examples, names, axes | dict(outputs), path, error)
-        model = library("onnxscript").ir.load(path)
-    else:
-        model = cast(Any, program).model
-        with _quiet():
-            optimizer.optimize(model, output_size_limit=_LARGEST_FOLDED)
-        for value, own in zip(model.graph.outputs, outputs.values()):
-            value.shape = type(value.shape)([own.get(n, dim) for n, dim in enumerate(value.shape)])
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(
+            f"torch.export cannot follow this model: {reason}\nMake its forward pass free of "
+            "branches and shapes that depend on a tensor's values."
+        ) from None
+    model = cast(Any, program).model
+    with _quiet():
+        optimizer.optimize(model, output_size_limit=_LARGEST_FOLDED)
+    for value, free in zip(model.graph.outputs, outputs.values()):
+        value.shape = type(value.shape)([free.get(n, dim) for n, dim in enumerate(value.shape)])
     model.metadata_props.update({key: str(value) for key, value in metadata.items()})
     _save(model, path)
-
-
-def _trace(
-    graph: nn.Module,
-    examples: tuple[Any, ...],
-    names: dict[str, Any],
-    axes: dict[str, Axes],
-    path: Path,
-    error: Exception,
-) -> None:
-    """For a user's model that torch.export cannot follow, such as one that packs sequences."""
-    reason = str(error.__cause__ or error).strip().splitlines()[0]
-    log.warning(f"torch.export cannot follow this model, so it is traced: {reason}")
-    try:
-        with _quiet():
-            torch.onnx.export(
-                graph, examples, path, **names, dynamic_axes=axes, opset_version=17, dynamo=False
-            )
-    except RuntimeError as second:
-        raise RunError(f"This model cannot be exported: {str(second).splitlines()[0]}") from None
 
 
 def _save(model: Any, path: Path) -> None:

@@ -9,15 +9,13 @@ import torch
 from numpy import ndarray
 
 from asr.criteria.kernels import backend_for
-from asr.decoding.decoder import Labels
 from asr.exports.base import Export, SourceRun, Transcriber, difference, noise
 from asr.exports.graphs import ChunkGraph, WholeGraph
 from asr.exports.onnx_files import OnnxSession, write_graph
 from asr.support.files import as_json
-from asr.system.streaming import tail_samples
 from asr.text import WORDSEP
 
-WHOLE_VERSION, STREAMING_VERSION = 1, 2
+FORMAT_VERSION = 2
 
 # Unlike the traced batch in size and in length, so that a shape frozen into the graph shows.
 _TRACED_SECONDS, _CHECKED_SECONDS = [1.0, 0.7], [[0.53], [1.31, 4.207, 2.5]]
@@ -32,9 +30,9 @@ class WholeOnnx(Export):
         self._write_graph(folder / self.main_file)
         description = self._description() | {"decode": source.write_search(folder).model_dump()}
         (folder / "model.json").write_text(as_json(description), encoding="utf-8")
-        source.preprocessor.save(folder)
-        if source.config.decode.lm_order and (source.run / "lm.arpa").exists():
-            shutil.copyfile(source.run / "lm.arpa", folder / "lm.arpa")
+        source.tokenizer.save(folder)
+        if source.run.search_settings.lm_order and (lm := source.run.folder.lm).exists():
+            shutil.copyfile(lm, folder / lm.name)
 
     def largest_error(self, folder: Path) -> float:
         """Of each utterance in a batch, against PyTorch on that utterance alone."""
@@ -47,11 +45,11 @@ class WholeOnnx(Export):
 
     def transcriber(self, folder: Path) -> Transcriber:
         session, source = OnnxSession(folder / self.main_file), self.source
-        labels = Labels.of(source.system.criterion, source.preprocessor.tokens)
+        labels = source.task.labels
         transitions = source.transitions()
 
         def transcribe(samples: ndarray) -> str:
-            samples = np.pad(samples, (0, tail_samples(source.system.model, source.sample_rate)))
+            samples = np.pad(samples, (0, source.task.tail_samples))
             (found,) = self._run(session, samples[None], np.array([len(samples)]))
             scores, lengths = torch.from_numpy(found)[None], torch.tensor([len(found)])
             if transitions is None:
@@ -65,7 +63,7 @@ class WholeOnnx(Export):
         audio, lengths = noise(_TRACED_SECONDS, self.source.sample_rate)
         inputs = {"audio": (audio, _BATCH | {1: "samples"}), "lengths": (lengths, _BATCH)}
         outputs = {"scores": _BATCH | {1: "frames"}, "num_frames": _BATCH}
-        write_graph(WholeGraph(self.source.system), inputs, outputs, path)
+        write_graph(WholeGraph(self.source.task), inputs, outputs, path)
 
     def _run(self, session: OnnxSession, audio: ndarray, lengths: ndarray) -> list[ndarray]:
         return [row[:count] for row, count in zip(*session.run(audio, lengths))]
@@ -73,13 +71,13 @@ class WholeOnnx(Export):
     def _description(self) -> dict[str, Any]:
         source, transitions = self.source, self.source.transitions()
         return {
-            "version": WHOLE_VERSION,
+            "version": FORMAT_VERSION,
             "sample_rate": source.sample_rate,
-            "frame_seconds": source.system.frame_seconds(),
-            "tokens": source.preprocessor.tokens,
+            "frame_seconds": source.task.frame_seconds(),
+            "tokens": source.tokenizer.tokens,
             "word_separator": WORDSEP,
-            "silent_class": source.system.criterion.silent,
-            "num_replabels": source.system.criterion.num_replabels,
+            "silent_class": source.task.criterion.silent,
+            "num_replabels": source.task.criterion.num_replabels,
             "transitions": None if transitions is None else transitions.tolist(),
             "weights": source.weights,
         }
@@ -88,7 +86,7 @@ class WholeOnnx(Export):
 class StreamingOnnx(WholeOnnx):
     def __init__(self, source: SourceRun) -> None:
         super().__init__(source)
-        self._graph = ChunkGraph(source.system, source.chunk_seconds)
+        self._graph = ChunkGraph(source.task, source.chunk_seconds)
 
     def _write_graph(self, path: Path) -> None:
         step = self._graph.step
@@ -123,4 +121,4 @@ class StreamingOnnx(WholeOnnx):
             "shift_samples": step.shift_samples,
             "state_size": step.state_size,
         }
-        return super()._description() | {"version": STREAMING_VERSION, "streaming": streaming}
+        return super()._description() | {"streaming": streaming}

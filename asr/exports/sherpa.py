@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor, nn
 
@@ -13,11 +14,9 @@ from asr.data.audio.resampling import resample
 from asr.exports.base import Export, SourceRun, Transcriber, difference, noise
 from asr.exports.graphs import ChunkGraph, WholeGraph
 from asr.exports.onnx_files import OnnxSession, write_graph
-from asr.exports.resampling import PolyphaseResampler
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_extra
-from asr.system.streaming import tail_samples
-from asr.system.system import System
+from asr.tasks.frames import FrameTask
 from asr.text.normalise import as_words
 
 FORMAT_VERSION = 1
@@ -27,6 +26,7 @@ _BLANK = "<blk>"
 _RATE = 16_000
 _SPEECH_RMS = 0.05  # The level that the graph gives it back.
 _BATCH = {0: "batch"}
+_REACH = 128  # soxr's filter has died away after this many samples at the lower rate.
 
 
 class _Sherpa(Export):
@@ -40,7 +40,7 @@ class _Sherpa(Export):
                 "criterion has transitions, repeat labels or no blank. Use --format onnx, or train "
                 "with criterion_type ctc."
             )
-        if taken := {_BLANK, "SIL"} & set(source.preprocessor.tokens):
+        if taken := {_BLANK, "SIL"} & set(source.tokenizer.tokens):
             raise InputError(
                 f"sherpa-onnx never writes {shortlist(sorted(taken))}, which is among the run's "
                 "tokens. Use --format onnx."
@@ -48,8 +48,8 @@ class _Sherpa(Export):
         self._library = import_extra("sherpa_onnx", "sherpa", "--format sherpa")
 
     def write(self, folder: Path) -> None:
-        symbols = list(self.source.preprocessor.tokens)
-        symbols.insert((self.source.system.criterion.silent or 0) % (len(symbols) + 1), _BLANK)
+        symbols = list(self.source.tokenizer.tokens)
+        symbols.insert((self.source.task.criterion.silent or 0) % (len(symbols) + 1), _BLANK)
         # It takes tokens whose highest byte is this one for byte pairs, and garbles them.
         if max("".join(symbols).replace("▁", "").encode()) == 0xC6:
             symbols.append("<∅>")
@@ -70,12 +70,12 @@ class _Sherpa(Export):
 
 
 class _RawAudioGraph(nn.Module):
-    def __init__(self, system: System) -> None:
+    def __init__(self, task: FrameTask) -> None:
         super().__init__()
-        self.whole, self.rate = WholeGraph(system), system.frontend.sample_rate
+        self.whole, self.rate = WholeGraph(task), task.frontend.sample_rate
         self.resampler = PolyphaseResampler(_RATE, self.rate)
         # Frames are repeated, which changes no text, so that its timestamps are right.
-        self.hundredths = max(round(100 * system.frame_seconds()), 2)
+        self.hundredths = max(round(100 * task.frame_seconds()), 2)
 
     def forward(self, audio: Tensor) -> Tensor:
         audio = self.resampled(_SPEECH_RMS * audio)
@@ -94,7 +94,7 @@ class _RawAudioGraph(nn.Module):
 
 class WholeSherpa(_Sherpa):
     def largest_error(self, folder: Path) -> float:
-        session, graph = OnnxSession(folder / self.main_file), _RawAudioGraph(self.source.system)
+        session, graph = OnnxSession(folder / self.main_file), _RawAudioGraph(self.source.task)
         errors = []
         for seconds in (0.53, 4.207):
             (samples,), _ = noise([seconds], _RATE)
@@ -124,7 +124,7 @@ class WholeSherpa(_Sherpa):
     def _write_graph(self, path: Path) -> None:
         inputs = {"audio": (noise([1.0], _RATE)[0], {1: "samples"})}
         metadata = {"model_type": "omnilingual-asr", "version": FORMAT_VERSION}
-        graph = _RawAudioGraph(self.source.system)
+        graph = _RawAudioGraph(self.source.task)
         write_graph(graph, inputs, {"scores": {1: "frames"}}, path, metadata)
 
 
@@ -145,7 +145,7 @@ class _NemoGraph(nn.Module):
 class StreamingSherpa(_Sherpa):
     def __init__(self, source: SourceRun) -> None:
         super().__init__(source)
-        self._graph = ChunkGraph(source.system, source.chunk_seconds)
+        self._graph = ChunkGraph(source.task, source.chunk_seconds)
         self._step = self._graph.step
 
     def largest_error(self, folder: Path) -> float:
@@ -170,7 +170,7 @@ class StreamingSherpa(_Sherpa):
         def transcribe(samples: ndarray) -> str:
             stream = recognizer.create_stream()
             # It runs only whole chunks, so the last needs filling.
-            zeros = tail_samples(self._step.model, rate) + self._step.window_samples
+            zeros = self.source.task.tail_samples + self._step.window_samples
             stream.accept_waveform(rate, np.pad(samples, (0, zeros)))
             stream.input_finished()
             while recognizer.is_ready(stream):
@@ -213,10 +213,39 @@ class StreamingSherpa(_Sherpa):
             "window_size": step.feature_frames,
             "chunk_shift": step.feature_frames,
             "subsampling_factor": step.feature_frames // step.chunk_frames,
-            "vocab_size": len(self.source.preprocessor.tokens),
+            "vocab_size": len(self.source.tokenizer.tokens),
             "sample_rate": self.source.sample_rate,
             "feature_dim": step.frontend.num_features,
             "version": FORMAT_VERSION,
         }
         inputs = {name: (example, _BATCH) for name, example in examples}
         write_graph(_NemoGraph(self._graph), inputs, dict.fromkeys(outputs, _BATCH), path, metadata)
+
+
+class PolyphaseResampler:
+    """Makes `given` samples of each `taken`, with one filter for each of them.
+
+    soxr treats the first few samples in a way of its own, and may round the length the other way.
+    """
+
+    def __init__(self, rate: int, new_rate: int) -> None:
+        # A rate such as 44,101 has so many phases that their filters would take gigabytes. Rounding
+        # it to 25 Hz changes the speed by about 0.1% at most.
+        if rate * new_rate // math.gcd(rate, new_rate) ** 2 > 2**22:
+            rate, new_rate = round(rate / 25), round(new_rate / 25)
+        common = math.gcd(rate, new_rate)
+        self.taken, self.given = taken, given = rate // common, new_rate // common
+        periods = -(-_REACH // min(taken, given))
+        self.reach = periods * taken
+        # The weight of an input sample is what an impulse there leaves in the middle period.
+        impulses = np.eye(2 * self.reach + taken, dtype=np.float32)
+        weights = [resample(row, taken, given)[periods * given :][:given] for row in impulses]
+        self.filters = torch.from_numpy(np.stack(weights, 1))[:, None]
+
+    def __call__(self, audio: Tensor) -> Tensor:
+        """Resample [batch, samples]."""
+        count = (2 * audio.shape[1] * self.given + self.taken) // (2 * self.taken)
+        padded = F.pad(audio, (self.reach, self.reach + self.taken))
+        phases = F.conv1d(padded[:, None], self.filters, stride=self.taken)
+        # PyTorch 2.11 cannot tell the length of a slice here when it exports.
+        return phases.transpose(1, 2).flatten(1).index_select(1, torch.arange(count))

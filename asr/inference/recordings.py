@@ -20,8 +20,7 @@ from asr.data.readers.annotations.audacity import has_labels, read_labels
 from asr.data.readers.annotations.subtitles import read_subtitles
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
-from asr.support.files import read_text
-from asr.support.folders import files_below
+from asr.support.files import files_below, read_text
 
 Recording = str | os.PathLike[str] | ndarray | Tensor
 

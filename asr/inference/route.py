@@ -15,23 +15,38 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import Labels
-from asr.inference.cutting.joining import join_frame
-from asr.inference.cutting.review import Review, mean_confidence
-from asr.inference.cutting.silero import Silero
-from asr.inference.passage import Passage, WordFinder
+from asr.decoding.hypothesis import Passage
+from asr.decoding.words import WordFinder
+from asr.inference.review import Review, join_frame, mean_confidence
 from asr.inference.sources import Clip, ReadyWindow, WindowCutter, WindowSource
-from asr.inference.window_encoder import BatchLimits, EncodedRow, Wanted, WindowEncoder
+from asr.inference.vad import Silero
+from asr.inference.window_encoder import BatchLimits, EncodedRow, WindowEncoder
 from asr.support.errors import InputError
-from asr.support.read_ahead import read_ahead
-from asr.system.system import System
+from asr.support.parallel import read_ahead
+from asr.tasks.task import Task, Wanted
 
 _POOL_SECONDS_ON_CPU, _POOL_SECONDS_ON_GPU = 240.0, 2400.0
 _LEAST_SECONDS = 1.0  # What a window counts for in a pool, however short it is.
+
+
+@dataclass(frozen=True)
+class InferenceOptions:
+    """The flags that the commands share which run a trained model over audio."""
+
+    load_last: bool = False
+    beam: bool | None = None  # None leaves it to the run.
+    hotwords: Path | None = None
+    window_seconds: float | None = None
+    vad: str | None = None
+    output: Path | None = None
+    overwrite: bool = False
+    inputs: Sequence[str | Path] = ()  # The files that the command line names.
 
 
 class _End(NamedTuple):
@@ -92,16 +107,15 @@ class Decoded(Iterator[Passage]):
 class Route:
     def __init__(
         self,
-        system: System,
-        labels: Labels,
+        task: Task,
         window_seconds: float,
         vad: Silero | None = None,
         limits: BatchLimits | None = None,
     ) -> None:
-        self.cutter = WindowCutter(system, window_seconds, vad)
-        self._encoder = WindowEncoder(system, limits or BatchLimits())
-        self._find_words = WordFinder(labels)
-        is_cpu = system.device.type == "cpu"
+        self.cutter = WindowCutter(task, window_seconds, vad)
+        self._encoder = WindowEncoder(task, limits or BatchLimits())
+        self._find_words = WordFinder(task.tokenizer.tokens)
+        is_cpu = task.device.type == "cpu"
         self._pool_seconds = _POOL_SECONDS_ON_CPU if is_cpu else _POOL_SECONDS_ON_GPU
 
     def run(
@@ -241,13 +255,13 @@ def _searched(
     pool: list[_Joined | _End], beam: BeamSearch | None, heartbeat: Callable[[], None]
 ) -> Iterator[Passage | _End]:
     joined = [item for item in pool if isinstance(item, _Joined)]
-    scores = [item.passage.scores for item in joined if item.passage.scores]
-    results = beam.search_all(scores, [item.id for item in joined]) if beam else None
+    greedy = [item.passage.hypothesis for item in joined]
+    results = beam.improve(greedy, [item.id for item in joined]) if beam else None
     for item in pool:
         if isinstance(item, _End):
             yield item
         elif results:
             heartbeat()
-            yield item.passage.searched(next(results))
+            yield replace(item.passage, hypothesis=next(results))
         else:
             yield item.passage

@@ -1,51 +1,124 @@
-"""Recognise speech while it is spoken."""
+"""Recognise speech while it is spoken, by running a streaming model a chunk at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
+from torch import Tensor, nn
 
-from asr.decoding.beam import BeamSearch, Search
-from asr.decoding.decoder import UtteranceScores, best_paths, path_scores
-from asr.decoding.endpoints import Endpoints
-from asr.inference.chunk_encoder import ChunkEncoder
-from asr.inference.passage import Passage
+from asr.data.audio.mixing import Mixer
+from asr.data.audio.resampling import Resampler
+from asr.data.features.live import LiveLogMel
+from asr.decoding.hypothesis import Hypothesis, Passage
+from asr.decoding.words import WordTimer
+from asr.distributed.device import using_tf32
 from asr.inference.recordings import as_piece
-from asr.inference.wording import Wording
+from asr.models.base import StreamingEncoder
 from asr.support.errors import InputError
-from asr.system.system import System
+from asr.support.stream_state import StreamState
+from asr.tasks.task import LiveDecoder, Task
 from asr.text.transcripts import LiveTranscript, Transcript
+
+
+class ChunkStep(nn.Module):
+    """A chunk's filter banks and the state before it, to its emissions and the state after it."""
+
+    def __init__(self, task: Task, chunk_seconds: float | None) -> None:
+        super().__init__()
+        self.chunk_frames = task.frames_in_chunk(chunk_seconds)
+        assert isinstance(task.frontend, LiveLogMel)
+        self.frontend, self.model = task.frontend, task.model
+        model = cast(StreamingEncoder, self.model)
+        self.feature_frames = self.chunk_frames * model.chunking.subsampling
+        self.shift_samples = self.feature_frames * self.frontend.hop
+        self.window_samples = self.frontend.padded_size(self.feature_frames)
+        self._shapes = [*self.frontend.state_shapes(), *model.state_shapes()]
+        self.state_size = StreamState.size(self._shapes)
+
+    def forward(self, banks: Tensor, lengths: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """`banks` are [batch, frames, bins], of which `lengths` are audio."""
+        past = StreamState(state, self._shapes)
+        features = self.frontend.normalised(banks, past)
+        return cast(StreamingEncoder, self.model).chunk_outputs(
+            features, lengths, past
+        ), past.state()
+
+
+class ChunkEncoder:
+    """It gives the emissions that the route gives a whole recording under the same chunk mask."""
+
+    def __init__(self, task: Task, chunk_seconds: float | None, sample_rate: int) -> None:
+        self._step = step = ChunkStep(task, chunk_seconds)
+        self._task, self._frontend, self._mixer = task, step.frontend, Mixer("a stream")
+        self._resampler = Resampler(sample_rate, step.frontend.sample_rate)
+        self._state = torch.zeros(1, step.state_size, device=task.device)
+        self._held = np.empty(0, np.float32)  # Once there is a chunk, from its first frame's start.
+        self._num_samples = self._num_frames = 0  # Those that came, and those that were encoded.
+        self.seconds = 0.0  # Of the audio that came.
+
+    def feed(self, samples: ndarray) -> Iterator[Tensor]:
+        """The emissions [frames, classes] of each chunk that [samples, channels] complete."""
+        return self._whole_chunks(self._resampler.feed(self._mixer.feed(samples)))
+
+    def finish(self) -> Iterator[Tensor]:
+        rest = self._resampler.feed(self._mixer.finish()), self._resampler.finish()
+        yield from self._whole_chunks(np.concatenate(rest))
+        if not self._num_samples:
+            return
+        frontend, size = self._frontend, self._step.feature_frames
+        tail = np.zeros(self._task.tail_samples, np.float32)
+        yield from self._whole_chunks(tail, is_audio=False)
+        if self._num_frames:
+            self._held = np.pad(self._held, (0, frontend.span), mode="symmetric")
+        else:
+            self._held = frontend.prepare(self._held)
+        while (left := frontend.num_frames(self._num_samples) - self._num_frames) > 0:
+            yield self._encode(min(left, size))
+
+    def _whole_chunks(self, samples: ndarray, is_audio: bool = True) -> Iterator[Tensor]:
+        self._num_samples += len(samples)
+        if is_audio:
+            self.seconds = self._num_samples / self._frontend.sample_rate
+        self._held = np.concatenate([self._held, samples])
+        lead, window = self._frontend.lead, self._step.window_samples
+        if not self._num_frames and lead + len(self._held) >= window:
+            self._held = np.pad(self._held, (lead, 0), mode="symmetric")
+        while len(self._held) >= window:
+            yield self._encode(self._step.feature_frames)
+
+    @torch.no_grad()
+    def _encode(self, num_frames: int) -> Tensor:
+        step, lengths = self._step, torch.tensor([num_frames])
+        window = self._held[: step.window_samples]
+        audio = torch.from_numpy(np.pad(window, (0, step.window_samples - len(window))))
+        with using_tf32(self._task.tf32):
+            banks = self._frontend.filter_banks(audio[None].to(self._state.device))
+            with self._task.autocast():
+                emissions, self._state = step(banks, lengths, self._state)
+        self._held = self._held[step.shift_samples :]
+        self._num_frames += num_frames
+        return emissions[0, : int(step.model.output_lengths(lengths))]
 
 
 class Stream:
     """What it returns depends on the samples alone, and not on how they were split."""
 
     def __init__(
-        self,
-        system: System,
-        encoder: ChunkEncoder,
-        beam: BeamSearch | None,
-        wording: Wording,
-        pause_seconds: float,
+        self, encoder: ChunkEncoder, decoder: LiveDecoder, timer: WordTimer, frame_seconds: float
     ) -> None:
-        self._criterion, self._encoder, self._beam = system.criterion, encoder, beam
-        self._wording, self._frame_seconds = wording, system.frame_seconds()
-        self._endpoints = Endpoints(wording.labels, self._frame_seconds, pause_seconds)
+        self._encoder, self._decoder, self._timer = encoder, decoder, timer
+        self._frame_seconds, self._first_frame = frame_seconds, 0  # Of the open utterance.
         self._transcript = self._final = LiveTranscript.empty()
         self._is_finished = False
-        # Of the open utterance: the frames before it, its own, and its beam.
-        self._first_frame = 0
-        self._emissions: list[Tensor] = []
-        self._search: Search | None = None
 
     def feed(self, samples: ndarray | Tensor) -> LiveTranscript:
         """Take the next samples, any number of them, and return the transcript so far."""
         if self._is_finished:
             raise InputError("This stream is finished. Start another with recognizer.stream().")
         if self._take(self._encoder.feed(as_piece(samples))):
-            self._transcript = self._final.with_partial(self._open_utterance())
+            self._transcript = self._final.with_partial(self._words(*self._decoder.current()))
         return self._transcript
 
     def finish(self) -> LiveTranscript:
@@ -53,47 +126,23 @@ class Stream:
         if not self._is_finished:
             self._is_finished = True
             self._take(self._encoder.finish())
-            self._end_utterance()
+            self._end_utterance(*self._decoder.current())
         return self._final
 
     def _take(self, chunks: Iterable[Tensor]) -> bool:
         """Decode these chunks. Return False if there were none."""
-        found = False
-        for emissions in chunks:
-            scores, done, found = self._scores(emissions), 0, True
-            for end in self._endpoints.within(scores.frames.argmax(1).tolist()):
-                self._add(emissions, scores, slice(done, end))
-                self._end_utterance()
-                done = end
-            self._add(emissions, scores, slice(done, None))
-        return found
+        count = 0
+        for states in chunks:
+            count += 1
+            for utterance in self._decoder.feed(states):
+                self._end_utterance(*utterance)
+        return bool(count)
 
-    def _add(self, emissions: Tensor, scores: UtteranceScores, frames: slice) -> None:
-        if not len(emissions[frames]):
-            return
-        self._emissions.append(emissions[frames])
-        if self._beam:
-            self._search = self._search or self._beam.start(scores.transitions)
-            self._search.feed(scores.frames[frames])
+    def _end_utterance(self, hypothesis: Hypothesis, num_frames: int) -> None:
+        if words := self._words(hypothesis, num_frames):
+            self._final = self._final.with_final(words)
+        self._first_frame += num_frames
 
-    def _end_utterance(self) -> None:
-        if utterance := self._open_utterance():
-            self._final = self._final.with_final(utterance)
-        self._first_frame += sum(map(len, self._emissions))
-        self._emissions, self._search = [], None
-
-    def _open_utterance(self) -> Transcript:
-        if not self._emissions:
-            return Transcript([])
-        self._emissions = [emissions := torch.cat(self._emissions)]
-        scores, lengths = self._scores(emissions), torch.tensor([len(emissions)])
-        path = best_paths(self._criterion, emissions[None], lengths)[0].numpy(force=True)
-        on_path = scores.log_probabilities()[np.arange(len(path)), path]
-        place = self._first_frame, self._frame_seconds, self._encoder.seconds
-        passage = Passage(*place, path, on_path, scores)
-        if self._search:
-            passage = passage.searched(self._search.best())
-        return self._wording.transcript([passage], self._final)
-
-    def _scores(self, emissions: Tensor) -> UtteranceScores:
-        return path_scores(self._criterion, emissions[None], torch.tensor([len(emissions)]))[0]
+    def _words(self, hypothesis: Hypothesis, num_frames: int) -> Transcript:
+        span = self._first_frame, num_frames, self._frame_seconds, self._encoder.seconds
+        return self._timer.transcript([Passage(hypothesis, *span)], self._final)

@@ -8,18 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from numpy import ndarray
 
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
-from asr.data.batching.shapes import bucket_steps
+from asr.data.batching.plan import bucket_steps
 from asr.data.features.frontend import Stage
-from asr.decoding.decoder import UtteranceScores, best_paths
+from asr.decoding.hypothesis import Hypothesis, Passage
 from asr.distributed import memory
 from asr.distributed.device import HostCopy, using_tf32
-from asr.inference.passage import Passage
 from asr.support.errors import RunError
-from asr.system.system import System
+from asr.tasks.task import Task, Wanted
 
 # A GPU needs large batches. A CPU is fastest while a batch's activations stay in its caches.
 _BATCH_SECONDS = {"cuda": 600.0, "cpu": 24.0}
@@ -52,23 +50,15 @@ class Loss(NamedTuple):
 class EncodedRow(NamedTuple):
     passage: Passage
     loss: Loss | None
-    emissions: ndarray | None
-
-
-class Wanted(NamedTuple):
-    """What is copied to the host, beside each frame's best class and its probability."""
-
-    scores: bool = False
-    emissions: bool = False
 
 
 class WindowEncoder:
     """A window's padding depends only on its own length, so that its batch changes no rounding."""
 
-    def __init__(self, system: System, limits: BatchLimits) -> None:
-        self._system, self._frame_seconds = system, system.frame_seconds()
+    def __init__(self, task: Task, limits: BatchLimits) -> None:
+        self._task, self._frame_seconds = task, task.frame_seconds()
         self._most_rows = limits.rows or math.inf
-        usual = _BATCH_SECONDS.get(system.device.type, _BATCH_SECONDS["cuda"])
+        usual = _BATCH_SECONDS.get(task.device.type, _BATCH_SECONDS["cuda"])
         self._most_seconds = min(usual, limits.seconds or math.inf)
 
     def start(
@@ -76,7 +66,7 @@ class WindowEncoder:
     ) -> Callable[[], list[EncodedRow]]:
         """Queue the passes. The function returned waits for the device, and gives the results."""
         # Autocast keeps the weights that it has converted until its outermost block ends.
-        with torch.autocast(self._system.device.type, enabled=False):
+        with torch.autocast(self._task.device.type, enabled=False):
             pending = list(self._passes(rows, wanted, before_batch))
 
         def results() -> list[EncodedRow]:
@@ -90,11 +80,11 @@ class WindowEncoder:
     ) -> Iterator[tuple[list[int], Callable[[], Iterator[EncodedRow]]]]:
         buckets = collections.defaultdict(list)
         for number, row in enumerate(rows):
-            step = self._system.frontend.step_frames(row.stage)
+            step = self._task.frontend.step_frames(row.stage)
             steps = bucket_steps(-(-row.example.num_frames // step))
             buckets[steps, steps * step, row.stage.value, row.has_target].append(number)
         for (steps, frames, *_), numbers in sorted(buckets.items(), reverse=True):
-            row_seconds = steps * self._system.frontend.step_seconds
+            row_seconds = steps * self._task.frontend.step_seconds
             while numbers:
                 before_batch()
                 count = self._num_rows(len(numbers), row_seconds)
@@ -111,7 +101,7 @@ class WindowEncoder:
     def _num_rows(self, waiting: int, row_seconds: float) -> int:
         count = max(int(min(waiting, self._most_rows, self._most_seconds / row_seconds)), 1)
         # A CPU generates code for each shape, and gains nothing from filler rows.
-        return 1 << count.bit_length() - 1 if self._system.device.type == "cpu" else count
+        return 1 << count.bit_length() - 1 if self._task.device.type == "cpu" else count
 
     def _shrink_batches(self, error: BaseException, num_rows: int, row_seconds: float) -> None:
         if not memory.is_out_of_memory(error):
@@ -127,47 +117,39 @@ class WindowEncoder:
     def _pass(
         self, rows: list[Row], num_frames: int, wanted: Wanted
     ) -> Callable[[], Iterator[EncodedRow]]:
-        system, criterion = self._system, self._system.criterion
+        task = self._task
         examples, stage = [row.example for row in rows], rows[0].stage
-        batch = Batch(examples, system.frontend, stage, rounded=True, least_frames=num_frames)
-        lengths, fits, terms = system.output_lengths(batch), [], {}
+        batch = Batch(examples, task.frontend, stage, rounded=True, least_frames=num_frames)
+        lengths, weights, losses = task.output_lengths(batch), [], None
         if rows[0].has_target:
-            batch.packed = system.pack(batch)
-            fits = batch.packed.fits.tolist()
-        if system.device.type == "cuda":
+            batch.packed = task.pack(batch)
+            weights = batch.packed.weights
+        if task.device.type == "cuda":
             batch = batch.pin_memory()
-        with using_tf32(system.tf32):
-            batch = batch.to(system.device)
-            features = batch.features(system.frontend, system.device)
-            with system.autocast():
-                weighted = system.emit(batch, features)
-            if fits:
-                terms = {f"loss/{k}": v for k, v in system.loss_terms(batch, weighted).items()}
-            emissions = weighted["final"][1][: len(rows)]
-            on_device = lengths.to(system.device, non_blocking=True)
-            scores, transitions = criterion.path_scores(emissions, on_device)
-            paths = best_paths(criterion, emissions, lengths).long().clamp(0, scores.shape[2] - 1)
-        on_path = scores.gather(2, paths[..., None])[..., 0] - scores.logsumexp(2)
-        tensors = {"paths": paths, "on_path": on_path, **terms}
-        if wanted.scores:
-            tensors |= {"scores": scores} | ({} if transitions is None else {"moves": transitions})
-        if wanted.emissions:
-            tensors["emissions"] = emissions.float()
-        return functools.partial(self._results, rows, lengths.tolist(), fits, HostCopy(**tensors))
+        with using_tf32(task.tf32):
+            batch = batch.to(task.device)
+            features = batch.features(task.frontend, task.device)
+            with task.autocast():
+                outputs = task.encode(batch, features)
+                if weights:
+                    losses = HostCopy(**task.loss_terms(batch, outputs))
+                decoded = task.start_decoding(outputs["final"][1][: len(rows)], lengths, wanted)
+        return functools.partial(self._results, rows, lengths.tolist(), decoded, weights, losses)
 
     def _results(
-        self, rows: list[Row], lengths: list[int], fits: list[bool], copy: HostCopy
+        self,
+        rows: list[Row],
+        lengths: list[int],
+        decoded: Callable[[], list[Hypothesis]],
+        weights: list[int],
+        losses: HostCopy | None,
     ) -> Iterator[EncodedRow]:
-        arrays = copy.get()
-        terms = {k.removeprefix("loss/"): v for k, v in arrays.items() if k.startswith("loss/")}
-        for number, (row, length) in enumerate(zip(rows, lengths)):
-            frames, scores, loss = (number, slice(length)), None, None
-            if "scores" in arrays:
-                scores = UtteranceScores(arrays["scores"][frames], arrays.get("moves"))
+        terms = losses.get() if losses else {}
+        for number, (row, length, hypothesis) in enumerate(zip(rows, lengths, decoded())):
+            loss = None
             if row.has_target:
-                values = {name: float(term[number]) for name, term in terms.items()}
-                loss = Loss(fits[number], sum(values.values()), values if len(values) > 1 else {})
-            place = row.first_frame, self._frame_seconds, row.end_seconds
-            passage = Passage(*place, arrays["paths"][frames], arrays["on_path"][frames], scores)
-            emissions = arrays["emissions"][frames] if "emissions" in arrays else None
-            yield EncodedRow(passage, loss, emissions)
+                weight = weights[number]
+                values = {name: float(term[number]) / (weight or 1) for name, term in terms.items()}
+                loss = Loss(bool(weight), sum(values.values()), values if len(values) > 1 else {})
+            span = row.first_frame, length, self._frame_seconds, row.end_seconds
+            yield EncodedRow(Passage(hypothesis, *span), loss)

@@ -1,21 +1,112 @@
-"""What the trainer asks of a model, and the arithmetic of lengths."""
+"""What models share: their base class, the protocols of encoders, lengths and dropout masks."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from asr.models.chunking import Chunking
-from asr.support.past import Past, Shapes
+from asr.support.stream_state import Shapes, StreamState
 
 SizeT = TypeVar("SizeT", int, Tensor)
-Augment = Callable[[Tensor], Tensor]  # SpecAugment's masks, on [batch, channels, frames].
-LossTerms = dict[str, tuple[float, Tensor]]  # Each term's weight in the loss, and its emissions.
-
+Augment = Callable[[Tensor], Tensor]  # Applies SpecAugment's masks to [batch, channels, frames].
+WeightedOutputs = dict[str, tuple[float, Tensor]]  # Each loss term's weight and model output.
 # Inductor's backward pass of a convolution is tied to one shape, and a recurrent layer cannot be
 # traced. Both would only be handed to a library anyway.
 _NOT_COMPILED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
+_FEATURE_SECONDS = 0.01
+_USUAL_CHUNK_SECONDS = 0.64
+# An element is dropped if the top 24 bits of MurmurHash3's finaliser, over a Weyl sequence that
+# starts at the hashed seed, are below the threshold.
+WEYL_STEP, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
+
+
+class Model(nn.Module):
+    """An encoder and a last linear layer, whose output for an utterance ignores its batch.
+
+    The task chooses the width of that layer: CTC asks for one output a class. A subclass needs
+    `forward` and `output_lengths`. The other methods have long names so that they do not hide a
+    subclass's layers.
+    """
+
+    # If True, the model takes its lengths on the device and reads no value on the host, so that a
+    # CUDA graph can replay its passes.
+    replayable = False
+
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map [batch, bins, frames] to outputs [batch, frames', width] and their lengths.
+
+        The lengths come back on the device that they came on. If they are on the host, nothing
+        here waits for the device.
+        """
+        raise NotImplementedError
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        """Convert numbers of feature frames to numbers of output frames."""
+        raise NotImplementedError
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the repeated parts, which are the units of sharding and of recomputation."""
+        return []
+
+    def outputs_by_term(
+        self, features: Tensor, lengths: Tensor, augment: Augment
+    ) -> WeightedOutputs:
+        """Run the trainer's forward pass. The output named "final" is the one that is decoded."""
+        return {"final": (1.0, self(augment(features), lengths)[0])}
+
+    def half_precision_blocks(self, device: torch.device) -> list[nn.Module]:
+        """Return the blocks that FSDP may gather in half precision."""
+        return []
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        """Return the largest parts of each block that `torch.compile` handles well."""
+        return [
+            (part, "forward") for block in self.blocks() or [self] for part in compilable(block)
+        ]
+
+    def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """Say what in this model's shape makes it slow on this device."""
+        return []
+
+
+class Chunking:
+    """The chunk sizes of a streaming model, in output frames. A size of 0 means full context."""
+
+    def __init__(
+        self,
+        subsampling: int,
+        chunk_seconds: Sequence[float],
+        left_seconds: float,
+        full_context_share: float,
+    ) -> None:
+        self.subsampling, self.frame_seconds = subsampling, subsampling * _FEATURE_SECONDS
+        self.fewest, self.most = map(self.frames_in, chunk_seconds)
+        self.usual = min(max(self.frames_in(_USUAL_CHUNK_SECONDS), self.fewest), self.most)
+        self.left_frames = self.frames_in(left_seconds)
+        self._full_context_share = full_context_share
+        self.frames = 0  # The size in use. The task that owns the model sets it for each pass.
+
+    def frames_in(self, seconds: float) -> int:
+        return max(round(seconds / self.frame_seconds), 1)
+
+    def draw(self, seed: int) -> int:
+        """Draw the chunk size of one update. All ranks give the same seed."""
+        rng = random.Random(seed)
+        return 0 if rng.random() < self._full_context_share else rng.randint(self.fewest, self.most)
+
+
+class StreamingEncoder(Protocol):
+    """A model streams if it has these members, and its `chunking` is not None."""
+
+    chunking: Chunking
+
+    def chunk_outputs(self, features: Tensor, lengths: Tensor, state: StreamState) -> Tensor:
+        """Run one chunk of a stream. Only the stream's last chunk may hold padding."""
+
+    def state_shapes(self) -> Shapes:
+        """Return the shapes that a stream keeps between chunks, without the batch's axis."""
 
 
 class RawAudio(NamedTuple):
@@ -24,81 +115,25 @@ class RawAudio(NamedTuple):
     sample_rate: int
     normalise: bool
     steps: list[tuple[int, int]]  # The size and stride of each window on the way to its frames.
-    width: int  # Of the encoder's states.
+    width: int  # The width of the encoder's states.
 
 
-class Model(nn.Module):
-    """A model whose emissions for an utterance do not depend on the rest of its batch.
+class CachingEncoder(Protocol):
+    """A model that takes `RawAudio` has a frozen part, whose states a cache can hold."""
 
-    It needs `forward` and `output_lengths`. The other methods' names are long because they would
-    hide a subclass's layers of the same name.
-    """
-
-    chunking: Chunking | None = None  # Of a model that can stream.
-    # Whether it takes its lengths on the device and reads no value on the host, so that a CUDA
-    # graph can replay its passes.
-    replayable = False
-
-    def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map [batch, bins, frames] to emissions [batch, frames', classes] and their lengths.
-
-        The lengths come back on the device that they came on. Keep them on the host, and nothing
-        here waits for the device.
-        """
-        raise NotImplementedError
-
-    def output_lengths(self, lengths: Tensor) -> Tensor:
-        """The number of emission frames for each number of feature frames."""
-        raise NotImplementedError
-
-    def blocks(self) -> list[nn.Module]:
-        """The repeated parts: the units of parameter sharding and of activation checkpointing."""
-        return []
-
-    def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
-        """The trainer's forward pass. The emissions of the term "final" are decoded."""
-        return {"final": (1.0, self(augment(features), lengths)[0])}
-
-    def half_precision_blocks(self, device: torch.device) -> list[nn.Module]:
-        """The blocks that FSDP may gather in half precision."""
-        return []
-
-    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
-        """For `torch.compile`: the largest parts of each block that it handles well."""
-        return [
-            (part, "forward") for block in self.blocks() or [self] for part in compilable(block)
-        ]
-
-    def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
-        """What in this model's shape makes it slow there."""
-        return []
-
-    def emissions_of_chunk(self, features: Tensor, lengths: Tensor, past: Past) -> Tensor:
-        """Of a model with `chunking`: a stream's step. Only the last chunk may hold padding."""
-        raise NotImplementedError
-
-    def past_shapes(self) -> Shapes:
-        """What that step keeps, without the batch's axis."""
-        raise NotImplementedError
-
-    def cacheable_part(self) -> nn.Module:
-        """Of a model that takes `RawAudio`: the encoder, whose states a cache can hold."""
-        raise NotImplementedError
+    encoder: nn.Module
 
     def cacheable_settings(self) -> list[str]:
-        """What decides those states beside its weights."""
-        return []
+        """Return whatever decides the cached states besides the encoder's weights."""
 
     def cacheable_states(self, audio: Tensor, lengths: Tensor) -> Tensor:
-        """[batch, 1, samples] to those states, [batch, width, frames]."""
-        raise NotImplementedError
+        """Map audio [batch, 1, samples] to the states to cache, [batch, width, frames]."""
 
-    def emissions_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
-        raise NotImplementedError
+    def outputs_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
+        """Run the rest of the model on cached states."""
 
     def lengths_from_states(self, lengths: Tensor) -> Tensor:
-        """The number of emission frames for each number of states."""
-        return lengths
+        """Convert numbers of cached states to numbers of output frames."""
 
 
 def compilable(module: nn.Module) -> Iterator[nn.Module]:
@@ -138,3 +173,20 @@ def with_new_classes(rows: Tensor, places: list[int], num_classes: int) -> Tenso
     result = rows.mean(0).expand(num_classes, *rows.shape[1:]).clone()
     result[[*places, -1]] = rows
     return result
+
+
+class Mask(NamedTuple):
+    """A dropout mask, which is a hash of an utterance's seed and of each element's place in it.
+
+    The backward pass computes it again. It depends neither on the padding nor on the batch.
+    """
+
+    rate: float = 0.0
+    seeds: Tensor | None = None  # [batch], on the device.
+
+
+NO_MASK = Mask()
+
+
+def threshold_and_gain(rate: float) -> tuple[int, float]:
+    return round(rate * 2**24), 1 / (1 - rate) if rate < 1 else 0.0

@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asr.models.base import Augment, LossTerms, Model, convolved_size, lengths_or_full
-from asr.models.chunking import Chunking
+from asr.models.base import (
+    Augment,
+    Chunking,
+    Model,
+    WeightedOutputs,
+    convolved_size,
+    lengths_or_full,
+)
 from asr.models.conformer_layers import ConformerBlock, Subsampling
 from asr.models.layers import Dropout
-from asr.support.past import Past, Shapes
+from asr.support.stream_state import Shapes, StreamState
 
 _HEAD_BYTES = 16  # cuDNN's and the memory-efficient attention need a multiple of this.
 _NEVER = -3e4  # A score whose weight is exactly zero, and which is finite even in fp16.
@@ -26,6 +32,7 @@ class Conformer(Model):
     """
 
     replayable = True
+    chunking: Chunking | None = None
 
     def __init__(
         self,
@@ -74,9 +81,11 @@ class Conformer(Model):
         hidden = self._encode(features, lengths)[-1].to(features.dtype)
         return self.linear(hidden), self.output_lengths(lengths)
 
-    def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
+    def outputs_by_term(
+        self, features: Tensor, lengths: Tensor, augment: Augment
+    ) -> WeightedOutputs:
         if not (self.training and self.intermediate_layers):
-            return super().emissions_by_term(features, lengths, augment)
+            return super().outputs_by_term(features, lengths, augment)
         *inner, last = map(self.linear, self._encode(augment(features), lengths))
         terms = {"final": (1 - self.intermediate_weight, last)}
         for number, emissions in zip(sorted(self.intermediate_layers), inner):
@@ -88,15 +97,15 @@ class Conformer(Model):
             lengths = convolved_size(lengths, 3, stride)
         return lengths
 
-    def emissions_of_chunk(self, features: Tensor, lengths: Tensor, past: Past) -> Tensor:
+    def chunk_outputs(self, features: Tensor, lengths: Tensor, past: StreamState) -> Tensor:
         return self.linear(self._encode(features, lengths, past)[-1])
 
-    def past_shapes(self) -> Shapes:
+    def state_shapes(self) -> Shapes:
         assert self.chunking
         left = self.chunking.left_frames
         blocks: list[Any] = self.blocks()
-        of_blocks = [shape for block in blocks for shape in block.past_shapes(left)]
-        return [*self.subsampling.past_shapes(), (left,), *of_blocks]
+        of_blocks = [shape for block in blocks for shape in block.state_shapes(left)]
+        return [*self.subsampling.state_shapes(), (left,), *of_blocks]
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
@@ -123,25 +132,28 @@ class Conformer(Model):
     ) -> Any:
         return Subsampling(bins, channels, width, factor, depthwise)
 
-    def _encode(self, features: Tensor, lengths: Tensor, past: Past | None = None) -> list[Tensor]:
+    def _encode(
+        self, features: Tensor, lengths: Tensor, past: StreamState | None = None
+    ) -> list[Tensor]:
         """The outputs of the intermediate blocks and of the last one."""
         lengths = lengths.to(features.device, torch.long, non_blocking=True)
         hidden, dtype = self.subsampling(features, lengths, past)
         lengths = self.output_lengths(lengths)
         hidden = self.dropout(hidden, lengths)
-        chunk_frames, left_frames = (
-            self.chunking.context(self.training) if self.chunking else (0, 0)
-        )
+        chunking = self.chunking
+        chunk_frames, left_frames = (chunking.frames, chunking.left_frames) if chunking else (0, 0)
         if past:
             attention_bias = _stream_bias(hidden, lengths, past)
         else:
             attention_bias = _attention_bias(hidden, lengths, dtype, chunk_frames, left_frames)
-        turns = _turns(hidden, attention_bias.shape[-1], self.head_size)
+        rotary_angles = _rotary_angles(hidden, attention_bias.shape[-1], self.head_size)
         size = ConformerBlock.num_masks
         masks, outputs = self.dropout.draw(size * len(self.layers), hidden), []
         for number, block in enumerate(self.layers, 1):
             own_masks = masks[(number - 1) * size :][:size]
-            hidden = block(hidden, lengths, attention_bias, turns, own_masks, chunk_frames, past)
+            hidden = block(
+                hidden, lengths, attention_bias, rotary_angles, own_masks, chunk_frames, past
+            )
             if number in self.intermediate_layers or number == len(self.layers):
                 outputs.append(hidden)
             if number in self.intermediate_layers and self.conditioning:
@@ -165,13 +177,13 @@ def _attention_bias(
     return torch.zeros_like(unheard, dtype=dtype).masked_fill(unheard, _NEVER)[..., :frames]
 
 
-def _stream_bias(hidden: Tensor, lengths: Tensor, past: Past) -> Tensor:
+def _stream_bias(hidden: Tensor, lengths: Tensor, past: StreamState) -> Tensor:
     """The same over the kept frames and the chunk's. At first, none of those kept was heard."""
     is_audio = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
     return (1 - past.before(is_audio.to(hidden.dtype)))[:, None, None] * _NEVER
 
 
-def _turns(hidden: Tensor, num_frames: int, head_size: int) -> Tensor:
+def _rotary_angles(hidden: Tensor, num_frames: int, head_size: int) -> Tensor:
     """[frames, head size]: the cosines and sines of each frame's angles."""
     frames = torch.arange(num_frames, device=hidden.device)
     pairs = torch.arange(0, head_size, 2, device=hidden.device).to(hidden.dtype)

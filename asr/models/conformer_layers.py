@@ -4,17 +4,15 @@ Given a `Past`, each takes one chunk of a stream, and finds there what it needs 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.models import kernels
-from asr.models.base import convolved_size, zero_padding
-from asr.models.dropout import Mask
+from asr.models.base import Mask, convolved_size, zero_padding
 from asr.models.layers import cast_together, convolve
-from asr.support.past import Past, Shapes
+from asr.support.stream_state import Shapes, StreamState
 
 _TIME_STRIDES = {1: (1, 1), 2: (2, 1), 3: (3, 1), 4: (2, 2), 6: (2, 3), 8: (2, 2, 2)}
 # In bf16 a CPU's fused attention takes nearly twice as long as plain products, which are used while
@@ -44,9 +42,9 @@ class Subsampling(nn.Module):
             nn.Conv2d(size, channels, 3, groups=size if depthwise else 1) for size in inputs
         )
         self.pointwise = nn.ModuleList(nn.Linear(size, size) for size in inputs[1:] if depthwise)
-        self._past_shapes = []
+        self._state_shapes = []
         for stride, in_channels in zip(self.strides, inputs):
-            self._past_shapes.append((2 if stride == 1 else 1, bins, in_channels))
+            self._state_shapes.append((2 if stride == 1 else 1, bins, in_channels))
             bins = convolved_size(bins, 3, 2)
         self.projection = nn.Linear(bins * channels, width)
         self.norm = nn.LayerNorm(width)
@@ -56,7 +54,7 @@ class Subsampling(nn.Module):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu" if has_relu else "linear")
 
     def forward(
-        self, features: Tensor, lengths: Tensor, past: Past | None = None
+        self, features: Tensor, lengths: Tensor, past: StreamState | None = None
     ) -> tuple[Tensor, torch.dtype]:
         """[batch, bins, frames] to [batch, frames', width], and the type of the products."""
         hidden = zero_padding(features.transpose(1, 2), lengths, time_axis=1)[..., None]
@@ -75,8 +73,8 @@ class Subsampling(nn.Module):
             hidden = kernels.activate(hidden.flatten(2), None, lengths, "relu").view_as(hidden)
         return project(hidden.flatten(2), self.projection, self.norm, lengths)
 
-    def past_shapes(self) -> Shapes:
-        return self._past_shapes
+    def state_shapes(self) -> Shapes:
+        return self._state_shapes
 
 
 def project(
@@ -88,15 +86,23 @@ def project(
     return kernels.layer_norm(hidden, projection.bias, None, norm, lengths, wide)[1], hidden.dtype
 
 
-def _numbered(layers: dict[int, nn.Module]) -> Any:
-    """Layers under the numbers that they have in checkpoints."""
-    return nn.ModuleDict({str(number): layer for number, layer in layers.items()})
+class FeedForward(nn.Module):
+    """The layers of a feed-forward module, which its block runs through fused kernels."""
+
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.input_norm = nn.LayerNorm(width)
+        self.intermediate = nn.Linear(width, inner)
+        self.output = nn.Linear(inner, width)
 
 
-def _feed_forward(width: int, inner: int) -> Any:
-    return _numbered(
-        {0: nn.LayerNorm(width), 1: nn.Linear(width, inner), 4: nn.Linear(inner, width)}
-    )
+class NormedLinear(nn.Module):
+    """A norm and the linear layer after it, which their block runs through fused kernels."""
+
+    def __init__(self, width: int, output_size: int) -> None:
+        super().__init__()
+        self.input_norm = nn.LayerNorm(width)
+        self.linear = nn.Linear(width, output_size)
 
 
 class Attention(nn.Module):
@@ -114,8 +120,8 @@ class Attention(nn.Module):
         projected: Tensor,
         lengths: Tensor,
         attention_bias: Tensor,
-        turns: Tensor,
-        past: Past | None = None,
+        rotary_angles: Tensor,
+        past: StreamState | None = None,
     ) -> Tensor:
         """What lies between the products with the two weights."""
         frames, width = projected.shape[1], self.output.in_features
@@ -126,7 +132,7 @@ class Attention(nn.Module):
             projected, lengths = torch.cat([queries, keys_and_values], 2), lengths + earlier
         query, key, value = (
             part.unflatten(2, (self.num_heads, self.head_size)).transpose(1, 2)
-            for part in kernels.rotary(projected, self.inputs.bias, turns, lengths)
+            for part in kernels.rotary(projected, self.inputs.bias, rotary_angles, lengths)
         )
         query = query[:, :, -frames:] if past else query
         if query.is_cpu and query.dtype == torch.bfloat16 and frames <= _MOST_UNFUSED_FRAMES:
@@ -142,15 +148,19 @@ class Convolution(nn.Module):
 
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
-        self.gated = _numbered({0: nn.LayerNorm(width), 1: nn.Linear(width, 2 * width)})
+        self.gated = NormedLinear(width, 2 * width)
         self.depthwise = nn.Conv1d(width, width, kernel_size, groups=width)
-        self.output = _numbered({0: nn.LayerNorm(width), 2: nn.Linear(width, width)})
+        self.output = NormedLinear(width, width)
 
     def forward(
-        self, projected: Tensor, lengths: Tensor, chunk_frames: int = 0, past: Past | None = None
+        self,
+        projected: Tensor,
+        lengths: Tensor,
+        chunk_frames: int = 0,
+        past: StreamState | None = None,
     ) -> Tensor:
         """What lies between the products with the two weights."""
-        taps, gate_bias = self.depthwise.weight.squeeze(1), self.gated["1"].bias
+        taps, gate_bias = self.depthwise.weight.squeeze(1), self.gated.linear.bias
         if past:  # Kept with their bias, the zeros before a stream are zeros after the gate too.
             joined, reach = past.before(projected + gate_bias), taps.shape[1] // 2
             no_bias = torch.zeros_like(gate_bias)
@@ -159,7 +169,7 @@ class Convolution(nn.Module):
             mixed = _convolve_in_chunks(projected, gate_bias, taps, lengths, chunk_frames)
         else:
             mixed = kernels.gated_convolution(projected, gate_bias, taps, lengths)
-        bias, norm, dtype = self.depthwise.bias, self.output["0"], projected.dtype
+        bias, norm, dtype = self.depthwise.bias, self.output.input_norm, projected.dtype
         return kernels.layer_norm(mixed, bias, None, norm, lengths, dtype, silu=True)[1]
 
 
@@ -191,10 +201,10 @@ class ConformerBlock(nn.Module):
 
     def __init__(self, width: int, num_heads: int, expansion: int, kernel_size: int) -> None:
         super().__init__()
-        self.first = _feed_forward(width, expansion * width)
+        self.first = FeedForward(width, expansion * width)
         self.attention = Attention(width, num_heads)
         self.convolution = Convolution(width, kernel_size)
-        self.second = _feed_forward(width, expansion * width)
+        self.second = FeedForward(width, expansion * width)
         self.norm = nn.LayerNorm(width)
         # Each module starts small, or together they drown the audio and training stalls on blanks.
         for last in self._linear_layers()[1::2]:
@@ -206,10 +216,10 @@ class ConformerBlock(nn.Module):
         hidden: Tensor,
         lengths: Tensor,
         attention_bias: Tensor,
-        turns: Tensor,
+        rotary_angles: Tensor,
         masks: Sequence[Mask],
         chunk_frames: int = 0,
-        past: Past | None = None,
+        past: StreamState | None = None,
     ) -> Tensor:
         """Products have the type of `attention_bias`, and the residual stream that of `hidden`."""
         layers, dtype = self._linear_layers(), attention_bias.dtype
@@ -230,29 +240,34 @@ class ConformerBlock(nn.Module):
             )
 
         first, attention, convolution = self.first, self.attention, self.convolution
-        hidden, normed = kernels.layer_norm(hidden, None, None, first["0"], lengths, dtype)
+        hidden, normed = kernels.layer_norm(hidden, None, None, first.input_norm, lengths, dtype)
 
-        inner = feed_forward(first["1"], normed, masks[0])
-        hidden, normed = add(first["4"], inner, masks[1], 0.5, attention.norm)
+        inner = feed_forward(first.intermediate, normed, masks[0])
+        hidden, normed = add(first.output, inner, masks[1], 0.5, attention.norm)
 
-        inner = attention(product(attention.inputs, normed), lengths, attention_bias, turns, past)
-        hidden, normed = add(attention.output, inner, masks[2], 1.0, convolution.gated["0"])
+        inner = attention(
+            product(attention.inputs, normed), lengths, attention_bias, rotary_angles, past
+        )
+        hidden, normed = add(attention.output, inner, masks[2], 1.0, convolution.gated.input_norm)
 
-        inner = convolution(product(convolution.gated["1"], normed), lengths, chunk_frames, past)
-        hidden, normed = add(convolution.output["2"], inner, masks[3], 1.0, self.second["0"])
+        inner = convolution(product(convolution.gated.linear, normed), lengths, chunk_frames, past)
+        hidden, normed = add(
+            convolution.output.linear, inner, masks[3], 1.0, self.second.input_norm
+        )
 
-        inner = feed_forward(self.second["1"], normed, masks[4])
-        return add(self.second["4"], inner, masks[5], 0.5, self.norm)[1]
+        inner = feed_forward(self.second.intermediate, normed, masks[4])
+        return add(self.second.output, inner, masks[5], 0.5, self.norm)[1]
 
-    def past_shapes(self, left_frames: int) -> Shapes:
+    def state_shapes(self, left_frames: int) -> Shapes:
         width, _, size = self.convolution.depthwise.weight.shape
         return [(left_frames, 2 * width), (size // 2, 2 * width)]
 
     def _linear_layers(self) -> list[nn.Linear]:
-        attention, convolution = self.attention, self.convolution
+        first, second, attention = self.first, self.second, self.attention
         return [
-            *(self.first["1"], self.first["4"], attention.inputs, attention.output),
-            *(convolution.gated["1"], convolution.output["2"], self.second["1"], self.second["4"]),
+            *(first.intermediate, first.output, attention.inputs, attention.output),
+            *(self.convolution.gated.linear, self.convolution.output.linear),
+            *(second.intermediate, second.output),
         ]
 
 

@@ -1,7 +1,9 @@
 """Layers over channels-last tensors [batch, frames, ..., channels] that respect lengths."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.models import kernels
-from asr.models.dropout import Mask, draw_masks
+from asr.models.base import NO_MASK, Mask
+
+
+@dataclass
+class DropoutKeys:
+    """A task shares one of these with its dropout layers, and fills it for each training pass."""
+
+    keys: Tensor | None = None  # [batch]: an utterance's masks follow from its key.
+    num_drawn: int = 0  # The masks that this pass has drawn so far.
+
+    @contextlib.contextmanager
+    def using(self, keys: Tensor | None) -> Iterator[None]:
+        self.keys, self.num_drawn = keys, 0
+        try:
+            yield
+        finally:
+            self.keys = None
 
 
 class Dropout(nn.Module):
@@ -17,15 +35,25 @@ class Dropout(nn.Module):
 
     def __init__(self, rate: float) -> None:
         super().__init__()
-        self.rate = rate
+        self.rate, self.source = rate, DropoutKeys()
 
     def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
         (mask,) = self.draw(1, hidden)
         return kernels.activate(hidden, None, lengths, "none", mask) if mask.rate else hidden
 
     def draw(self, count: int, hidden: Tensor) -> list[Mask]:
-        """Masks for fused layers to apply."""
-        return draw_masks(count, self.rate if self.training else 0.0, hidden)
+        """Draw independent masks for the utterances of `hidden`, for fused layers to apply."""
+        if not (self.training and self.rate):
+            return [NO_MASK] * count
+        source, device = self.source, hidden.device
+        # A user's model may run one of our layers on other rows than the batch's.
+        if source.keys is not None and len(source.keys) == len(hidden):
+            numbers = torch.arange(source.num_drawn, source.num_drawn + count, device=device)
+            seeds = source.keys + numbers[:, None]
+            source.num_drawn += count
+        else:
+            seeds = torch.randint(2**32, (count, len(hidden)), device=device)
+        return [Mask(self.rate, row) for row in seeds.unbind()]
 
 
 class DropoutNorm(nn.Module):

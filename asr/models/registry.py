@@ -13,7 +13,7 @@ from pydantic import (
 
 from asr.config import Config
 from asr.config.load import validate_entry
-from asr.config.section import Plugin, Probability, Section
+from asr.config.section import Condition, Plugin, Probability, Section
 from asr.models import RNN, TDS, Conformer, Model, TDS2d
 from asr.models.entry import ModelEntry, Odd
 from asr.models.pretrained.entry import PretrainedConfig
@@ -130,6 +130,12 @@ class ConformerConfig(ModelEntry):
     """How far before its chunk each block's attention reaches."""
     full_context_share: Probability = 0.5
     """The share of updates without chunks."""
+
+    def conditions(self) -> list[Condition]:
+        return [
+            Condition("intermediate_weight", self.intermediate_layers, "intermediate_layers"),
+            Condition("chunk_seconds left_seconds full_context_share", self.streaming, "streaming"),
+        ]
 
     def changeable_keys(self) -> set[str]:
         fixed = {"intermediate_layers"} if self.self_conditioning else set()

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
-from asr.models.dropout import drops_by_batch
 from asr.models.layers import Dropout
 from asr.models.recurrent import allow_scattered_weights, as_onnx, run_one_layer, run_recurrent
 
@@ -68,9 +66,7 @@ class RNN(Model):
                 hidden = zero_padding(hidden, lengths, time_axis=3)
                 lengths = convolved_size(lengths, *next(time_steps))
             hidden = layer(hidden)
-            if isinstance(layer, nn.ReLU) and self._drops() and drops_by_batch():
-                hidden = F.dropout(hidden, self.dropout.rate)
-            elif isinstance(layer, nn.ReLU) and self._drops():
+            if isinstance(layer, nn.ReLU) and self._drops():
                 frames = self._drop(hidden.flatten(1, 2).transpose(1, 2), lengths)
                 hidden = frames.transpose(1, 2).unflatten(1, hidden.shape[1:3])
         return self.linear(self._recur(hidden.flatten(1, 2).transpose(1, 2), lengths)), lengths
@@ -94,10 +90,7 @@ class RNN(Model):
         if self._drops() and stack.num_layers > 1:
             shape = *hidden.shape[:2], self.linear.in_features
             for number in range(stack.num_layers):
-                if number and drops_by_batch():
-                    dropped = F.dropout(packed.data, self.dropout.rate)
-                    packed = PackedSequence(dropped, packed.batch_sizes)
-                elif number:
+                if number:
                     mask = pack(self._drop(packed.data.new_ones(shape), lengths))
                     packed = PackedSequence(packed.data * mask.data, packed.batch_sizes)
                 packed = run_recurrent(partial(run_one_layer, stack, number), packed)

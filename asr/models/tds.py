@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.models import kernels
-from asr.models.base import Model, convolved_size, lengths_or_full, zero_padding
-from asr.models.dropout import Mask
+from asr.models.base import Mask, Model, convolved_size, lengths_or_full, zero_padding
 from asr.models.layers import Dropout, DropoutNorm, convolve, rows_in
 
 

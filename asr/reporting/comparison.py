@@ -8,6 +8,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
+from asr.reporting import EvaluationFolder
 from asr.reporting.lines import caveats, whose_weights
 from asr.reporting.tables import as_columns
 from asr.support.errors import InputError, shortlist
@@ -24,15 +25,15 @@ _TRN_SPEAKER = re.compile(r"\(([^\s()-]+)-[^\s()]*\)\s*$")
 
 def files_of(folder: Path) -> tuple[Path, Path, Path]:
     """An evaluation's transcripts, speakers and summary. `folder` may be the first of them."""
-    path = folder if folder.is_file() else folder / "hypotheses.jsonl"
-    return path, path.with_name("reference.trn"), path.with_name("summary.json")
+    files = EvaluationFolder(folder.parent if folder.is_file() else folder)
+    return folder if folder.is_file() else files.hypotheses, files.reference_trn, files.summary
 
 
 def read_evaluation(folder: Path) -> dict[str, Row]:
     """Each utterance's `reference`, `hypothesis` and `speaker`, by its id."""
     path, trn, _ = files_of(folder)
     if not path.is_file():
-        inside = [str(found.parent) for found in sorted(folder.glob("eval/*/hypotheses.jsonl"))]
+        inside = [str(found.parent) for found in sorted(folder.glob(f"*/*/{path.name}"))]
         raise InputError(
             f"{folder} holds no hypotheses.jsonl. Give a folder that asr.evaluate wrote"
             + (f", such as {shortlist(inside)}." if inside else ".")
@@ -68,7 +69,8 @@ def _add_speakers(rows: list[Row], trn: Path) -> None:
 def _basis_of(folder: Path) -> dict[str, Any]:
     """What an evaluation's summary says of its weights and data. Other transcripts have none."""
     transcripts, _, path = files_of(folder)
-    summary = read_json(path) if transcripts.name == "hypotheses.jsonl" and path.is_file() else {}
+    is_ours = transcripts == EvaluationFolder(transcripts.parent).hypotheses
+    summary = read_json(path) if is_ours and path.is_file() else {}
     try:
         basis = {key: summary.get(key) for key in ("weights", "tuned_on_this_data", "trained_on")}
         return basis | {"content": summary.get("data", {}).get("content")}

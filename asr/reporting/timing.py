@@ -1,6 +1,5 @@
 """Where an epoch's time went: the eight timers, the table a rank, and the bottleneck."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from typing import TypedDict
@@ -78,7 +77,7 @@ def audio_speed(ranks: Sequence[RankTime]) -> float:
 def table(ranks: Sequence[RankTime]) -> str:
     titles = ["phase", *PHASES, "audio s/s", "padding", "peak memory", "FLOP/s"]
     columns = [_column(number, rank) for number, rank in enumerate(ranks)]
-    if any(rank.get("replayed_share") for rank in ranks):
+    if any(rank["replayed_share"] for rank in ranks):
         titles.append("replayed")
         for column, rank in zip(columns, ranks):
             column.append(f"{rank['replayed_share']:.0f}%")
@@ -103,14 +102,15 @@ def _column(number: int, rank: RankTime) -> list[str]:
 
 def _flops(rank: RankTime) -> str:
     done, peak = rank["flops_per_second"], rank["peak_flops_per_second"]
+    if not peak:
+        return "not counted"
     unit, prefix = (1e12, "T") if peak >= 1e13 else (1e9, "G")
     return f"{done / unit:,.1f} {prefix}, {100 * done / peak:.0f}% of {peak / unit:,.0f} {prefix}"
 
 
 def fallbacks(ranks: Sequence[RankTime]) -> list[str]:
     """A sentence for each kernel that some rank replaced with its reference, and for graphs."""
-    # The records of earlier releases lack this key.
-    found = {name: why for rank in ranks for name, why in rank.get("fallbacks", {}).items()}
+    found = {name: why for rank in ranks for name, why in rank["fallbacks"].items()}
     return [
         f"Slow path: steps run without CUDA graphs, as {why}"
         if name == GRAPHS
@@ -134,17 +134,19 @@ def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
     share, number, phase = max(
         (own[phase], -number, phase) for number, own in enumerate(shares) for phase in _ADVICE
     )
-    starved, slowest = max((rank.get("starved_share", 0), -n) for n, rank in enumerate(ranks))
+    starved, slowest = max((rank["starved_share"], -n) for n, rank in enumerate(ranks))
     # Waiting for launches swells every phase on the device, but for the wait for data.
     if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):
         rank = ranks[-slowest]
-        reached = rank["flops_per_second"] / rank["peak_flops_per_second"]
-        growth = _FULL_SHARE_OF_PEAK / (reached or math.inf)
+        flops, peak = rank["flops_per_second"], rank["peak_flops_per_second"]
+        fuller = " With log.timing_table=true, this line says how much."
+        if flops:
+            fuller = _fuller_batch(ranks, _FULL_SHARE_OF_PEAK * peak / flops)
         return "launches", (
             f"Bottleneck: the GPU of rank {-slowest} waits for the host's launches in "
             f"{starved:.0f}% of the passes: give each pass more audio, with a higher "
             "optim.batch_seconds (or batch_size) and optim.max_seconds_per_rank=auto."
-            f"{_fuller_batch(ranks, growth)}"
+            f"{fuller}"
         )
     if share >= _NOTABLE_SHARE:
         doing, advice = _ADVICE[phase]
@@ -184,8 +186,7 @@ def _growth(share: float) -> float:
 
 def _fuller_batch(ranks: Sequence[RankTime], growth: float) -> str:
     """A sentence with the global batch that is `growth` times this one, to two digits."""
-    # The records of earlier releases lack this key.
-    if not (seconds := sum(rank.get("seconds_a_step", 0) for rank in ranks)):
+    if not (seconds := sum(rank["seconds_a_step"] for rank in ranks)):
         return ""
     wanted = float(f"{seconds * max(growth, _LEAST_GROWTH):.2g}")
     return (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asr.config import Config
 from asr.config.schema import SCORES
-from asr.reporting.records import Record
+from asr.reporting import Record
 from asr.support.files import as_json, read_json, write_atomically
 from asr.support.imports import import_extra
 from asr.support.log import log
@@ -21,12 +21,12 @@ _COUNTS = ErrorCounts().summary().keys() - set(SCORES)
 _EVENTS = ("step", "validation", "epoch", "test")
 
 
-def open_trackers(config: Config, folder: Path) -> list["Tracker"]:
+def open_trackers(config: Config, tensorboard: Path, wandb: Path) -> list["Tracker"]:
     trackers: list[Tracker] = []
     if config.log.tensorboard:
-        trackers.append(TensorBoard(folder / "tensorboard"))
+        trackers.append(TensorBoard(tensorboard))
     if config.log.wandb:
-        trackers.append(WeightsAndBiases(folder / "wandb", config))
+        trackers.append(WeightsAndBiases(wandb, config))
     return trackers
 
 

@@ -7,11 +7,23 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from asr.runs.weights import encoder_path, load_safely, read_encoder, serialise, without_encoder
+from asr.config import Config
+from asr.runs import migrate
+from asr.runs.folder import REASSURANCE, RunFolder
+from asr.runs.weights import (
+    load_safely,
+    read_encoder,
+    read_weights,
+    serialise,
+    usable_weights,
+    without_encoder,
+    write_weights,
+)
 from asr.support.errors import InputError
-from asr.support.files import check_version, file_checksum, flush_folder, write_atomically
+from asr.support.files import check_version, file_checksum, flush_folder, write_atomically, writing
+from asr.tasks.building import parse_config
 
-FORMAT_VERSION = 2  # That of a checkpoint which needs its run's encoder.checkpoint.
+FORMAT_VERSION = 3
 
 _WEIGHTS = ("weights", "best_weights")
 _NAME = re.compile(r"epoch-(\d+)-step-(\d+)(-validated)?")
@@ -35,24 +47,57 @@ def place_of(checkpoint: Path) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def newest_first(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("epoch-*") if _NAME.fullmatch(path.name)]
+def newest_first(folder: RunFolder) -> list[Path]:
+    found = [path for path in folder.checkpoints.glob("epoch-*") if _NAME.fullmatch(path.name)]
     return sorted(found, key=lambda path: (place_of(path), path.name), reverse=True)
 
 
-def publish(folder: Path, state: dict[str, Any]) -> Path:
+def save(folder: RunFolder, state: dict[str, Any], keep: int, with_best: bool) -> None:
+    with writing(folder.checkpoints, REASSURANCE):
+        publish(folder, state)
+        _derive_weights(folder, state, with_best)
+        _prune(folder, keep)
+
+
+def rewind_to(folder: RunFolder, state: dict[str, Any], with_best: bool) -> None:
+    """Make the weights and records this checkpoint's, wherever the last run was cut off."""
+    with writing(folder.path, REASSURANCE):
+        _derive_weights(folder, state, with_best)
+        write_atomically(folder.metrics, "".join(state["progress"]["records"]))
+
+
+def has_other_best(folder: RunFolder, state: dict[str, Any]) -> bool:
+    """Say whether the folder's best weights are whole, and differ from this checkpoint's best."""
+    try:
+        found = read_weights(folder, best=True)
+    except InputError:
+        return False
+    shapes = {name: tensor.shape for name, tensor in state["weights"].items()}
+    if shapes != {name: tensor.shape for name, tensor in found.items()}:
+        return False
+    best = state["best_weights"]
+    return not best or not all(best[name].equal(tensor) for name, tensor in found.items())
+
+
+def _derive_weights(folder: RunFolder, state: dict[str, Any], with_best: bool) -> None:
+    write_weights(folder, usable_weights(state), best=False)
+    if with_best and state["best_weights"]:
+        write_weights(folder, state["best_weights"], best=True)
+
+
+def publish(folder: RunFolder, state: dict[str, Any]) -> Path:
     progress = state["progress"]
-    final = folder / name_for(progress)
-    partial = folder / ".partial"
-    own = {key: without_encoder(folder.parent, state[key]) for key in _WEIGHTS if state[key]}
+    final = folder.checkpoints / name_for(progress)
+    partial = folder.checkpoints / ".partial"
+    own = {key: without_encoder(folder, state[key]) for key in _WEIGHTS if state[key]}
     shares = any(len(weights) < len(state[key]) for key, weights in own.items())
-    encoder = {"encoder_sha256": file_checksum(encoder_path(folder.parent))} if shares else {}
+    encoder = {"encoder_sha256": file_checksum(folder.encoder)} if shares else {}
     for name, best in own.get("best_weights", {}).items():
         if name in own["weights"] and best.equal(own["weights"][name]):  # One copy serves both.
             own["weights"][name] = best
     content = serialise(state | own | encoder)
     manifest = {
-        "version": FORMAT_VERSION if shares else 1,
+        "version": FORMAT_VERSION,
         **encoder,
         "position": progress["position"],
         "sha256": hashlib.sha256(content).hexdigest(),
@@ -66,12 +111,12 @@ def publish(folder: Path, state: dict[str, Any]) -> Path:
         partial.rename(final)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    flush_folder(folder)
+    flush_folder(folder.checkpoints)
     return final
 
 
-def prune(folder: Path, keep: int) -> None:
-    doomed = folder / ".doomed"
+def _prune(folder: RunFolder, keep: int) -> None:
+    doomed = folder.checkpoints / ".doomed"
     for checkpoint in newest_first(folder)[keep:]:
         # Renamed first, it can never be found half deleted.
         shutil.rmtree(doomed, ignore_errors=True)
@@ -86,7 +131,7 @@ def verify(checkpoint: Path) -> dict[str, Any]:
         if file_checksum(checkpoint / "state.pt") != manifest["sha256"]:
             raise Damaged("state.pt does not match its checksum")
         if "encoder_sha256" in manifest:
-            _check_encoder(encoder_path(checkpoint.parents[1]), manifest["encoder_sha256"])
+            _check_encoder(RunFolder(checkpoint.parents[1]).encoder, manifest["encoder_sha256"])
         return {"position": int(manifest["position"])}
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{type(error).__name__}: {error}") from None
@@ -98,9 +143,14 @@ def load(checkpoint: Path) -> dict[str, Any]:
     """With whole weights."""
     state = load_safely(checkpoint / "state.pt")
     if state.pop("encoder_sha256", None):
-        encoder = read_encoder(checkpoint.parents[1])
+        encoder = read_encoder(RunFolder(checkpoint.parents[1]))
         state |= {key: encoder | state[key] for key in _WEIGHTS if state[key] is not None}
-    return state
+    return migrate.checkpoint(state, checkpoint)
+
+
+def config_of(state: dict[str, Any], source: str = "A checkpoint") -> Config:
+    """Parse a checkpoint's config again, which gives it the defaults of later keys."""
+    return parse_config(state["config"], source=source, is_stored=True)
 
 
 def _check_encoder(path: Path, expected: str) -> None:

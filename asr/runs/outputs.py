@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from asr.runs.layout import run_that_owns
+from asr.runs.folder import run_that_owns
 from asr.support.errors import InputError, shortlist
 from asr.support.files import write_atomically, writing
 from asr.support.ledger import Ledger, set_aside

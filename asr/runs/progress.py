@@ -98,12 +98,8 @@ class Progress:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Progress":
-        progress = cls(
-            **{**state, **{key: ErrorCounts(**state[key]) for key in ("train", "recent")}}
-        )
-        if "learning_rate" not in state and progress.records:
-            progress.learning_rate = json.loads(progress.records[-1])["learning_rate"]
-        return progress
+        counts: dict[str, Any] = {key: ErrorCounts(**state[key]) for key in ("train", "recent")}
+        return cls(**state | counts)
 
 
 def is_better(score: float | None, other: float | None, config: Config) -> bool:

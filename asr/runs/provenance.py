@@ -21,7 +21,8 @@ from asr.data.corpus import identity
 from asr.data.dataset import Data
 from asr.data.readers.modules import load_module
 from asr.distributed.device import processor_name
-from asr.runs.trust import plugins_of
+from asr.runs.folder import RunFolder
+from asr.runs.run import plugins_of
 from asr.support.errors import InputError
 from asr.support.files import (
     as_json,
@@ -41,8 +42,8 @@ _MAX_DIFF_CHARACTERS = 2**22
 _PACKAGE = Path(__file__).parents[1]
 
 
-def record(folder: Path, config: Config, data: Data, command: str) -> None:
-    path = folder / "provenance.json"
+def record(folder: RunFolder, config: Config, data: Data, command: str) -> None:
+    path = folder.provenance
     # Of the user's project only the commit is kept, since any file there may hold a secret.
     found = [_git(Path.cwd(), []), _git(_PACKAGE, [_PACKAGE, bundled("datasets")])]
     start = {
@@ -62,9 +63,9 @@ def record(folder: Path, config: Config, data: Data, command: str) -> None:
     write_atomically(path, as_json({"version": FORMAT_VERSION, "starts": starts}, indent=1))
 
 
-def changed_inputs(folder: Path, config: Config, data: Data) -> list[str]:
+def changed_inputs(folder: RunFolder, config: Config, data: Data) -> list[str]:
     """The splits and files that are not as they were at the run's last start."""
-    if not (path := folder / "provenance.json").exists():
+    if not (path := folder.provenance).exists():
         return []
     with stored_json(path, FORMAT_VERSION) as stored:
         now = _inputs(config, data)

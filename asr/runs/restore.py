@@ -6,29 +6,27 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from asr.config import Config
 from asr.config.data import CHOOSING_KEYS
-from asr.config.earlier import as_the_run_had
 from asr.config.load import differ_in, differences
 from asr.criteria.registry import criterion_entry
+from asr.data.batching.loader import Outage, is_outage
 from asr.data.corpus import identity
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.models.registry import model_entry
-from asr.runs import checkpoints, spelling_check
+from asr.runs import checkpoints, training_text
+from asr.runs.folder import RunFolder
 from asr.runs.outputs import check_outputs
 from asr.runs.progress import Progress
-from asr.runs.results.scores import RunScores, keep_validation
-from asr.runs.run_folder import RunFolder
-from asr.runs.weights import encoder_path, load_weights, read_weights, weights_path, write_encoder
+from asr.runs.run import Run
+from asr.runs.scores import RunScores, keep_validation
+from asr.runs.weights import load_weights, read_weights, write_encoder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import writing
 from asr.support.log import log
-from asr.system.config import parse_config
-from asr.system.feeding import Outage, is_outage
-from asr.system.system import System
+from asr.tasks.task import Task
+from asr.text import Preprocessor, normalise
 
 State = dict[str, Any]
 
@@ -44,24 +42,23 @@ _FIXED = (
     "model.",
     "criterion.",
 )
-# What a new run writes beside its description, and a folder without a run may hold all the same.
-_REWRITTEN = (
-    "metrics.jsonl",
-    "provenance.json",
-    "worst.json",
-    "encoder.checkpoint",
-    "criterion.checkpoint",
-    "criterion.checkpoint.best",
+_SPELLING_KEYS = (
+    "data.tokens",
+    "data.lexicon",
+    "data.prepend_wordsep",
+    "data.append_wordsep",
+    "data.text.",
 )
 
 
 class Start:
     """Reads and checks all that a start needs. Only `clear` and `commit` change the folder."""
 
-    def __init__(self, folder: RunFolder, config: Config, data: Data, system: System) -> None:
-        self.folder, self.config, self.data, self.system = folder, config, data, system
+    def __init__(self, run: Run, data: Data, task: Task) -> None:
+        self.run, self.data, self.task = run, data, task
+        self.folder, self.config = run.folder, run.config
         self.state: State = {
-            "weights": system.state_dict(),
+            "weights": task.state_dict(),
             "best_weights": None,
             "optimizer": {},
             "progress": Progress().state_dict(),
@@ -86,10 +83,9 @@ class Start:
         elif folder.holds_a_run():
             self._aside["overwritten"] = folder.results()
         else:
-            found = [folder.path / name for name in _REWRITTEN]
-            self._aside["replaced"] = [path for path in found if path.exists()]
+            self._aside["replaced"] = folder.rewritten()
             # A start that was killed may have left its encoder.
-            others = [path for path in found if path != encoder_path(folder.path)]
+            others = [path for path in self._aside["replaced"] if path != folder.encoder]
             check_outputs(others, overwrite=mode == "overwrite")
         self._check_audio_is_there()
 
@@ -110,13 +106,13 @@ class Start:
         self.state = describe(self.config, self.data) | self.state
         with writing(folder.checkpoints):
             if self._is_new and (frozen := self._frozen_encoder()):
-                write_encoder(folder.path, frozen)
-            source = self._source or checkpoints.publish(folder.checkpoints, self.state)
+                write_encoder(folder, frozen)
+            source = self._source or checkpoints.publish(folder, self.state)
         self._set_aside("rewound")  # Only now, so that the folder is never without a checkpoint.
-        self.has_other_best = folder.has_other_best(self.state)
+        self.has_other_best = checkpoints.has_other_best(folder, self.state)
         if self._aside.get("rewound") or self._aside.get("damaged"):
-            _keep_score_of_best(folder.path)
-        folder.rewind_to(self.state, with_best=not self.has_other_best)
+            _keep_score_of_best(folder)
+        checkpoints.rewind_to(folder, self.state, with_best=not self.has_other_best)
         return source
 
     def _frozen_encoder(self) -> State:
@@ -135,7 +131,8 @@ class Start:
     def _check_audio_is_there(self) -> None:
         """A start during an outage would go on with what is left of a folder, or under `skip`."""
         before = self.state.get("audio", {})
-        for split, (absent, total) in _count_audio(self.config, self.data).items():
+        counts = self.data.count_audio(["train", *self.config.evaluation.validation_sets])
+        for split, (absent, total) in counts.items():
             absent_before, total_before = before.get(split, (absent, total))
             if absent == total or is_outage(absent - absent_before, total):
                 raise Outage(
@@ -155,10 +152,10 @@ class Start:
 
     def _names_other_data(self) -> bool:
         keys = (*CHOOSING_KEYS, "mix", "train_on_validation")
-        return differ_in(keys, parse_config(self.state["config"]).data, self.config.data)
+        return differ_in(keys, checkpoints.config_of(self.state).data, self.config.data)
 
     def _restore(self, last_epoch: int | None) -> None:
-        found = checkpoints.newest_first(self.folder.checkpoints)
+        found = checkpoints.newest_first(self.folder)
         if not found:
             self._import_weights(last_epoch or 0)
             return
@@ -196,7 +193,7 @@ class Start:
         )
         later = [p for p in found if checkpoints.place_of(p)[0] >= last_epoch and p not in damaged]
         per_epoch = len(plan_updates(self.data, self.config, last_epoch))
-        trained_with = parse_config(self.state["config"])
+        trained_with = checkpoints.config_of(self.state)
         self.state["progress"] = progress.rewound(last_epoch, per_epoch, trained_with).state_dict()
         self._aside["rewound"], self._source = later, None
 
@@ -210,9 +207,7 @@ class Start:
 
     def _load(self, checkpoint: Path) -> None:
         self.state, self._source = checkpoints.load(checkpoint), checkpoint
-        # Parsed again, a config from an earlier release gains the defaults of later keys.
-        saved = parse_config(self.state["config"], source=str(checkpoint))
-        saved = as_the_run_had(saved, self.state["config"])
+        saved = checkpoints.config_of(self.state, str(checkpoint))
         changes = differences(saved.model_dump(), self.config.model_dump())
         lines = {k: f"  {k}: {json.dumps(a)} -> {json.dumps(b)}" for k, (a, b) in changes.items()}
         entries = {"model": model_entry(self.config), "criterion": criterion_entry(self.config)}
@@ -225,60 +220,63 @@ class Start:
                 + "\n".join(fatal)
                 + "\nUndo that change, or start a new run in another --checkpoint_path."
             )
-        old, new = self.state["tokens"], self.data.preprocessor.tokens
-        spelling = spelling_check.stored_preprocessor(self.folder.path)
-        advice = spelling_check.advice(self.folder.path, saved, self.config, spelling)
+        old, new = self.state["tokens"], self.data.tokenizer.tokens
+        spelling = None
+        with contextlib.suppress(InputError):  # A checkpoint and the user's config are enough.
+            spelling = self.run.stored_tokenizer
+        advice = _spelling_advice(self.folder, saved, self.config, spelling)
         if old != new:
             which = shortlist(map(repr, sorted(set(old) ^ set(new)))) or "their order"
             raise InputError(
                 f"The tokens differ from those of {checkpoint} ({which}), so its weights would "
                 f"mean nothing. {advice}"
             )
-        change = spelling and spelling_check.first_change(self.folder.path, spelling, self.data)
+        change = spelling and _first_respelling(self.folder, spelling, self.data)
         if change:
             raise InputError(
                 f"This config spells targets in another way than {checkpoint}: {change}. {advice}"
             )
-        load_weights(self.system, self.state["weights"], checkpoint)
+        load_weights(self.task, self.state["weights"], checkpoint)
         if lines:
             log.info("\n".join(["The config has changed:", *lines.values()]))
 
     def _import_weights(self, last_epoch: int) -> None:
         """Start from a folder that has only weights, as gtn_applications leaves it."""
-        path = self.folder.path
-        if not weights_path(path).exists():
+        folder = self.folder
+        if not folder.weights().exists():
             raise InputError(
-                f"{path} has no checkpoint to restore. Check --checkpoint_path, or use --resume to "
-                "start afresh when there is none."
+                f"{folder} has no checkpoint to restore. Check --checkpoint_path, or use --resume "
+                "to start afresh when there is none."
             )
         for best, key in [(True, "best_weights"), (False, "weights")]:
-            if weights_path(path, best=best).exists():
-                self.state[key] = read_weights(path, best)
-                load_weights(self.system, self.state[key], weights_path(path, best=best))
+            if folder.weights(best=best).exists():
+                self.state[key] = read_weights(folder, best)
+                load_weights(self.task, self.state[key], folder.weights(best=best))
         per_epoch = len(plan_updates(self.data, self.config, last_epoch))
         self.state["progress"] = Progress(last_epoch, updates=last_epoch * per_epoch).state_dict()
         self._aside["imported"] = [file for file in self.folder.results() if file.is_file()]
         log.info(
-            f"{path} has weights alone, so the last weights continue with the schedule set to "
+            f"{folder} has weights alone, so the last weights continue with the schedule set to "
             f"epoch {last_epoch}."
         )
 
 
-def _keep_score_of_best(run: Path) -> None:
+def _keep_score_of_best(folder: RunFolder) -> None:
     """The best weights may stay the best, while their record goes with the later epochs."""
     with contextlib.suppress(InputError):
-        if (found := RunScores(run).validation()) and "weights" in found:
-            keep_validation(run, found["weights"], found["validation"], found["data"])
+        if (found := RunScores(folder).validation()) and "weights" in found:
+            keep_validation(folder, found["weights"], found["validation"], found["data"])
 
 
 def describe(config: Config, data: Data) -> State:
     """What a checkpoint says of its run, for a later start to compare."""
     optim = config.optim
     examples = training_examples(data, config)
-    spans_shards = examples.shards is not None and config.data.fill_batches
+    spans_shards = examples.shards is not None
     return {
         "config": config.model_dump(),
-        "tokens": data.preprocessor.tokens,
+        "tokens": data.tokenizer.tokens,
+        "text": config.data.text.stored(),
         # A position in the epoch means the same only while all of these do.
         "batches": [
             examples.fingerprint,
@@ -293,7 +291,7 @@ def describe(config: Config, data: Data) -> State:
             *(["joined", joining] if (joining := config.data.augment.join_probability) else []),
         ],
         "order": identity.fingerprint(data.identities("train", not config.debug.overfit), True),
-        "audio": _count_audio(config, data),
+        "audio": data.count_audio(["train", *config.evaluation.validation_sets]),
     }
 
 
@@ -304,16 +302,40 @@ def has_same_batches(stored: State, description: State) -> bool:
     )
 
 
-def _count_audio(config: Config, data: Data) -> dict[str, tuple[int, int]]:
-    """For each split that the run learns from, its utterances without audio, and all of them."""
-    if not data.splits:
-        return {}
-    corpora = {
-        name: data.splits.whole(name) for name in ["train", *config.evaluation.validation_sets]
-    }
-    # A large mix would hide the loss of a small corpus.
-    for corpus in (config.data, *config.data.mix) if config.data.mix else ():
-        corpora[f"train ({corpus.data_path})"] = data.splits.subsets.of("train", corpus)
-    return {
-        name: (int(np.isnan(corpus.seconds).sum()), len(corpus)) for name, corpus in corpora.items()
-    }
+def _first_respelling(folder: RunFolder, old: Preprocessor, data: Data) -> str | None:
+    new = data.tokenizer
+    try:
+        words = training_text.load(folder).counts or training_text.survey(data).counts
+    except InputError:
+        words = training_text.survey(data).counts
+    for word in words:
+        before, after = (
+            spelling.spell(normalise(word, spelling.text_config)) for spelling in (old, new)
+        )
+        if before != after:
+            return f"{word!r} was `{' '.join(before)}`, and would be `{' '.join(after)}`"
+    return None
+
+
+def _spelling_advice(
+    folder: RunFolder, saved: Config, config: Config, old: Preprocessor | None
+) -> str:
+    changes = differences(saved.model_dump(), config.model_dump())
+    wanted = {key: before for key, (before, _) in changes.items() if key.startswith(_SPELLING_KEYS)}
+    # The plain list of tokens says neither how pieces are chosen nor which tokens share an index.
+    if old and old.pieces:
+        wanted["data.tokens"] = str(folder.pieces)
+    elif old and saved.data.tokens and set(old.aliases.values()) - {old.wordsep}:
+        wanted["data.tokens"] = saved.data.tokens
+    else:
+        wanted["data.tokens"] = str(folder.tokens)
+    if old and old.lexicon:
+        wanted["data.lexicon"] = str(folder.lexicon)
+    steps = [
+        f"{key} to {value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in wanted.items()
+    ]
+    return (
+        f"Set {' and '.join(steps)}, and undo any edit to those files. To change the tokens, start "
+        f"a new run with --init_from {folder}."
+    )

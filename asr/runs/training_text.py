@@ -2,7 +2,6 @@
 
 import collections
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -11,8 +10,9 @@ from asr.data.dataset import Data
 from asr.decoding.lm.arpa import as_arpa
 from asr.decoding.lm.estimate import estimate
 from asr.decoding.lm.units import as_sentences
+from asr.runs.folder import RunFolder
 from asr.support.files import as_json, stored_json
-from asr.text import WORDSEP, Preprocessor
+from asr.text import WORDSEP
 from asr.text.scripts import has_words
 
 FORMAT_VERSION = 1
@@ -28,20 +28,18 @@ class TrainingText:
     lm_order: int | None  # Of the folder's lm.arpa.
     segmented: bool | None = None  # Whether spaces part the training text into words, if known.
 
-    def is_segmented(self, preprocessor: Preprocessor) -> bool:
-        if self.segmented is None:  # The run is from before that was noted.
-            return WORDSEP in preprocessor.tokens and has_words([" ".join(self.counts)])
+    def is_segmented(self, tokens: list[str]) -> bool:
+        if self.segmented is None:
+            return WORDSEP in tokens and has_words([" ".join(self.counts)])
         return self.segmented
 
-    def files(self) -> dict[str, str]:
-        return {"vocabulary.json": as_json({"version": FORMAT_VERSION, **vars(self)})}
+    def files(self, folder: RunFolder) -> dict[str, str]:
+        return {folder.vocabulary.name: as_json({"version": FORMAT_VERSION, **vars(self)})}
 
 
 def survey(data: Data) -> TrainingText:
-    """A module's own `Dataset` gives no text without its features, and so no words."""
-    if not data.splits:
+    if not len(corpus := data.utterances("train", training=True)):
         return TrainingText({}, None, None)
-    corpus = data.splits.usable("train", training=True)
     sample = np.linspace(0, len(corpus) - 1, min(len(corpus), _SAMPLE)).astype(int).tolist()
     texts = [corpus[position].text for position in sample]
     counts = collections.Counter(word for text in texts for word in text.split())
@@ -51,7 +49,7 @@ def survey(data: Data) -> TrainingText:
 
 def longest_seconds(data: Data) -> float | None:
     """The length of the longest training utterance, which decides the run's windows."""
-    return float(data.splits.usable("train", training=True).seconds.max()) if data.splits else None
+    return float(data.seconds("train", training=True).max(initial=0)) or None
 
 
 def own_ngram(data: Data, order: int) -> str:
@@ -59,15 +57,15 @@ def own_ngram(data: Data, order: int) -> str:
     return "".join(as_arpa(estimate([as_sentences(data.texts())], order)))
 
 
-def files(config: Config, data: Data) -> dict[str, str]:
+def files(folder: RunFolder, config: Config, data: Data) -> dict[str, str]:
     order = None if config.decode.lm else config.decode.lm_order
-    ngram = {"lm.arpa": own_ngram(data, order)} if order else {}
-    return ngram | replace(survey(data), lm_order=order).files()
+    ngram = {folder.lm.name: own_ngram(data, order)} if order else {}
+    return ngram | replace(survey(data), lm_order=order).files(folder)
 
 
-def load(folder: Path) -> TrainingText:
+def load(folder: RunFolder) -> TrainingText:
     """A folder from gtn_applications has none, and gives an empty one."""
-    path = folder / "vocabulary.json"
+    path = folder.vocabulary
     if not path.exists():
         return TrainingText({}, None, None)
     with stored_json(path, FORMAT_VERSION) as saved:

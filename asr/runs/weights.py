@@ -1,7 +1,7 @@
-"""Plain state dicts: `model.checkpoint`, `criterion.checkpoint` and their `.best` twins.
+"""Read and write a run's weights, as one plain state dict for each part of its task.
 
-A folder may also have `encoder.checkpoint`. Its other files then leave out each tensor that is the
-same in there, so that a frozen encoder is stored once.
+A folder may also hold a frozen encoder, once. Its other files then leave out each tensor that is
+the same there.
 """
 
 import hashlib
@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asr.runs import migrate
+from asr.runs.folder import RunFolder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import write_atomically
 from asr.support.log import log
+from asr.tasks.task import PARTS, Weights
 
-_PARTS = ("model", "criterion")
 _SAMPLED = 1024  # Values of each tensor in a fingerprint.
 
 
@@ -55,24 +57,15 @@ def load_safely(path: Path, mapped: bool = False) -> Any:
         ) from None
 
 
-def weights_path(folder: Path, part: str = "model", best: bool = False) -> Path:
-    return folder / (f"{part}.checkpoint.best" if best else f"{part}.checkpoint")
+def write_encoder(folder: RunFolder, weights: Weights) -> None:
+    write_atomically(folder.encoder, serialise(_part_of(weights, "model")))
 
 
-def encoder_path(folder: Path) -> Path:
-    return weights_path(folder, "encoder")
+def read_encoder(folder: RunFolder) -> Weights:
+    return _read_part(folder.encoder, "model", mapped=True) if folder.encoder.exists() else {}
 
 
-def write_encoder(folder: Path, weights: dict[str, Tensor]) -> None:
-    write_atomically(encoder_path(folder), serialise(_part_of(weights, "model")))
-
-
-def read_encoder(folder: Path) -> dict[str, Tensor]:
-    path = encoder_path(folder)
-    return _read_part(path, "model", mapped=True) if path.exists() else {}
-
-
-def without_encoder(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def without_encoder(folder: RunFolder, weights: Weights) -> Weights:
     try:
         stored = read_encoder(folder)
     except InputError:  # Then the weights are kept whole.
@@ -80,49 +73,50 @@ def without_encoder(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tenso
     return {k: v for k, v in weights.items() if not (k in stored and v.equal(stored[k]))}
 
 
-def usable_weights(state: dict[str, Any]) -> dict[str, Tensor]:
+def usable_weights(state: dict[str, Any]) -> Weights:
     """A checkpoint's weights, with the moving average in their place if the run keeps one."""
     return state["weights"] | state["optimizer"].get("average", {})
 
 
-def write_weights(folder: Path, weights: dict[str, Tensor], best: bool) -> None:
+def write_weights(folder: RunFolder, weights: Weights, best: bool) -> None:
     weights = without_encoder(folder, weights)
-    for part in _PARTS:
-        write_atomically(weights_path(folder, part, best), serialise(_part_of(weights, part)))
+    for part in PARTS:
+        if (tensors := _part_of(weights, part)) or part != "head":
+            write_atomically(folder.weights(part, best), serialise(tensors))
 
 
-def _part_of(weights: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+def _part_of(weights: Weights, part: str) -> Weights:
     prefix = f"{part}."
     return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
-def read_weights(folder: Path, best: bool, mapped: bool = False) -> dict[str, Tensor]:
+def read_weights(folder: RunFolder, best: bool, mapped: bool = False) -> Weights:
     """With `mapped`, only what is used is read from the disk, where the format allows that."""
     weights = read_encoder(folder)
-    for part in _PARTS:
-        path = weights_path(folder, part, best)
+    for part in PARTS:
+        path = folder.weights(part, best)
         if part == "model" or path.exists():  # CTC has no weights to miss.
             weights |= _read_part(path, part, mapped and zipfile.is_zipfile(path))
-    return weights
+    return migrate.weights(weights)
 
 
-def _read_part(path: Path, part: str, mapped: bool = False) -> dict[str, Tensor]:
+def _read_part(path: Path, part: str, mapped: bool = False) -> Weights:
     state = load_safely(path, mapped)
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise InputError(f"{path} is not a state dict. Save the {part}'s state_dict() there.")
     return {f"{part}.{str(k).removeprefix('module.')}": v for k, v in state.items()}
 
 
-def read_preferred(folder: Path, best: bool) -> tuple[dict[str, Tensor], Path]:
+def read_preferred(folder: RunFolder, best: bool) -> tuple[Weights, Path]:
     """The best weights if they are wanted and exist, else the last, and the model's file."""
-    if best and not weights_path(folder, best=True).exists() and weights_path(folder).exists():
+    if best and not folder.weights(best=True).exists() and folder.weights().exists():
         log.info(f"{folder} has no best weights yet, so the last ones are used.")
         best = False
-    return read_weights(folder, best), weights_path(folder, best=best)
+    return read_weights(folder, best), folder.weights(best=best)
 
 
-def load_weights(system: nn.Module, weights: dict[str, Tensor], origin: Path) -> None:
-    expected = system.state_dict()
+def load_weights(task: nn.Module, weights: Weights, origin: Path) -> None:
+    expected = task.state_dict()
     faults = [
         f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} here"
         for name, tensor in expected.items()
@@ -130,7 +124,7 @@ def load_weights(system: nn.Module, weights: dict[str, Tensor], origin: Path) ->
     ]
     faults += [f"{name} is missing there" for name in expected if name not in weights]
     faults += [f"{name} has no place here" for name in weights if name not in expected]
-    lacks_encoder = not encoder_path(origin.parent).exists() and not any(
+    lacks_encoder = not RunFolder(origin.parent).encoder.exists() and not any(
         ".encoder." in k for k in weights
     )
     if lacks_encoder and any(name.startswith("model.encoder.") for name in expected):
@@ -142,4 +136,4 @@ def load_weights(system: nn.Module, weights: dict[str, Tensor], origin: Path) ->
             f"The checkpoint {origin} has another shape than this config's model: "
             f"{shortlist(faults, 2)}. Use the config and tokens that it was trained with."
         )
-    system.load_state_dict(weights)
+    task.load_state_dict(weights)

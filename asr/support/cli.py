@@ -4,6 +4,7 @@ Nothing heavy is imported here, so that `--help` answers at once.
 """
 
 import argparse
+import dataclasses
 import io
 import json
 import os
@@ -12,15 +13,16 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from asr.support.errors import InputError, RunError
+from asr.support.errors import InputError, RunError, explain_path
 from asr.support.log import log_to_console
 
 _BEAM_KEYS = (
     *("beam_size", "lm", "lm_weight", "word_score", "unknown_score", "spelling_weight"),
     *("hotword_score", "nbest"),
 )
+Options = TypeVar("Options")
 _LARGEST = 10**9  # As seconds, the most that the libraries can wait for.
 
 
@@ -39,7 +41,7 @@ def run(main: Callable[[], int]) -> NoReturn:
     except OSError as error:
         if error.filename is None:
             raise
-        print(f"error: {error.filename}: {error.strerror}. Check that path.", file=sys.stderr)
+        print(f"error: {explain_path(error)}", file=sys.stderr)
         status = 2
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
@@ -76,7 +78,7 @@ def add_override_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def parse_with_files(
+def _parse_with_files(
     parser: argparse.ArgumentParser, argv: Sequence[str] | None
 ) -> argparse.Namespace:
     """Files may stand anywhere, also after the settings of `--override`."""
@@ -98,27 +100,76 @@ def named_files(args: argparse.Namespace) -> list[str | Path]:
     return [word for word in words if isinstance(word, str | Path)]
 
 
-def run_folder(args: argparse.Namespace) -> Path:
-    return Path(args.checkpoint_path or Path("runs") / Path(args.config).stem)
+def run_folder(checkpoint_path: Any, config: Any) -> Path:
+    return Path(checkpoint_path or Path("runs") / Path(config).stem)
+
+
+def options(kind: type[Options], args: argparse.Namespace) -> Options:
+    """Fill a dataclass from the flags that have the names of its fields."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in vars(args).items() if name in names})
+
+
+def run_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    """Make the parser of a command that uses a trained run's weights."""
+    parser = make_parser(name, description, config=False)
+    add_run_flags(parser)
+    parser.add_argument("--load_last", action="store_true", help="the last weights, not the best")
+    return parser
+
+
+def parse_for_run(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None
+) -> argparse.Namespace:
+    """Parse such a command's flags. `run` then has the arguments of `Run.open`."""
+    takes_files = any(action.dest == "files" for action in parser._actions)
+    args = _parse_with_files(parser, argv) if takes_files else parser.parse_args(argv)
+    flags = vars(args)
+    if not (args.checkpoint_path or args.config):
+        parser.error("give --checkpoint_path, --config or both")
+    if flags.get("data") == "":
+        parser.error("--data is empty. Give the path of a corpus")
+    search = [f"decode.{k}={json.dumps(flags[k])}" for k in _BEAM_KEYS if flags.get(k) is not None]
+    asks_for_beam = search or any(map(flags.get, ("beam", "hotwords", "tune")))
+    if asks_for_beam and flags.get("no_beam"):
+        parser.error("--no_beam rules out the other flags of the beam search. Remove it or them")
+    args.beam = True if asks_for_beam else False if flags.get("no_beam", True) else None
+    args.inputs = named_files(args)
+    args.run = {
+        "path": run_folder(args.checkpoint_path, args.config),
+        "overrides": [*args.override, *search, *precision_overrides(flags.get("precision"))],
+        **{key: flags.get(key) for key in ("config", "trust_code", "data")},
+    }
+    return args
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    """For a command that uses a trained run. It takes the run's config unless given one."""
     parser.add_argument("--checkpoint_path", help="the run folder (default: runs/<config name>)")
-    parser.add_argument("--load_last", action="store_true", help="the last weights, not the best")
-    add_trust_flag(parser)
-
-
-def add_trust_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust_code", action="store_true", help="run the code that the run's config names"
     )
 
 
-def used_run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Path:
-    if not (args.checkpoint_path or args.config):
-        parser.error("give --checkpoint_path, --config or both")
-    return run_folder(args)
+def add_output_flags(parser: argparse.ArgumentParser, meaning: str, **settings: Any) -> None:
+    parser.add_argument("--output", type=Path, help=meaning, **settings)
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace output that exists or was edited"
+    )
+
+
+def add_data_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", metavar="PATH", help="another corpus than the run's, in any layout"
+    )
+
+
+def add_text_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="one recording's text or subtitles; by default the file of its name beside each",
+    )
 
 
 def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> None:
@@ -126,10 +177,7 @@ def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> 
     parser.add_argument(
         "--format", type=str.lower, choices=formats, default=formats[0], help="default: %(default)s"
     )
-    parser.add_argument(
-        "--output", type=Path, help="a folder that gets a file a recording; by default, print"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+    add_output_flags(parser, "a folder that gets a file a recording; by default, print")
     add_route_flags(parser)
     parser.add_argument("--disable_cuda", action="store_true", help="run on the CPU")
 
@@ -137,8 +185,7 @@ def add_recording_flags(parser: argparse.ArgumentParser, formats: list[str]) -> 
 def add_manifest_flags(parser: argparse.ArgumentParser, min_score: float) -> None:
     """For a command that cuts recordings into utterances."""
     parser.add_argument("files", nargs="+", metavar="FILE", help="audio, or a folder of it")
-    parser.add_argument("--output", type=Path, required=True, metavar="MANIFEST", help="JSON lines")
-    parser.add_argument("--overwrite", action="store_true", help="replace a manifest that exists")
+    add_output_flags(parser, "JSON lines", required=True, metavar="MANIFEST")
     parser.add_argument(
         "--min_score",
         type=at_least(0, float),
@@ -181,12 +228,6 @@ def add_chunk_flag(parser: argparse._ActionsContainer, purpose: str) -> None:
     parser.add_argument("--chunk_seconds", type=at_least(0, float), metavar="SECONDS", help=purpose)
 
 
-def recognizer_options(args: argparse.Namespace) -> dict[str, Any]:
-    keys = "config", "load_last", "trust_code", "window_seconds", "vad", "precision"
-    same = {key: getattr(args, key) for key in keys}
-    return same | {"overrides": args.override, "device": "cpu" if args.disable_cuda else None}
-
-
 def add_beam_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("beam search", "Each flag but --no_beam implies --beam.")
     group.add_argument(
@@ -207,19 +248,6 @@ def add_beam_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group.add_argument("--hotword_score", type=at_least(0, float), help="for each of their letters")
     group.add_argument("--nbest", type=at_least(1), help="transcripts to report of each utterance")
     return group
-
-
-def beam_overrides(args: argparse.Namespace) -> list[str]:
-    values = {key: getattr(args, key) for key in _BEAM_KEYS}
-    return [f"decode.{k}={json.dumps(v)}" for k, v in values.items() if v is not None]
-
-
-def wants_beam(parser: argparse.ArgumentParser, args: argparse.Namespace) -> bool | None:
-    """None leaves it to the run."""
-    asked = args.beam or args.hotwords or getattr(args, "tune", False) or beam_overrides(args)
-    if asked and args.no_beam:
-        parser.error("--no_beam rules out the other flags of the beam search. Remove it or them")
-    return True if asked else False if args.no_beam else None
 
 
 def add_rank_flags(parser: argparse.ArgumentParser) -> None:

@@ -24,6 +24,10 @@ class Finding(NamedTuple):
         return f"{self.origin}: {self.message}"
 
 
+def explain_path(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}. Check that path."
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the known names, or all of them if none is near."""
     choices = sorted(known)

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -191,3 +191,28 @@ def bundled(name: str) -> Path:
     package = Path(__file__).parents[1]
     is_wheel = (package / "bundled/datasets/an4.py").exists()
     return package / "bundled" / name if is_wheel else package.parent / name
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
+
+
+def files_below(
+    folder: str, on_folder: Callable[[str], None] | None = None, above: tuple[str, ...] = ()
+) -> Iterator[str]:
+    """Every file in sorted order, without the hidden ones. `on_folder` is told of each folder.
+
+    Links to folders are followed, unless they lead to one that is `above`, or above that.
+    """
+    real = os.path.join(os.path.realpath(folder), "")  # noqa: PTH118
+    if any(path.startswith(real) for path in above):
+        return
+    if on_folder:
+        on_folder(folder)
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        if is_visible(entry.name) and entry.is_dir():
+            yield from files_below(entry.path, on_folder, (*above, real))
+        elif is_visible(entry.name):
+            yield entry.path

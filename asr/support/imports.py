@@ -1,7 +1,6 @@
-"""Import a Python file by path, under a name that cannot shadow an installed package."""
+"""Import the code that a config names, and optional dependencies."""
 
 import importlib
-import importlib.machinery
 import inspect
 import os
 import sys
@@ -11,33 +10,17 @@ from typing import Any
 
 from asr.support.errors import InputError, suggest
 
-# This module poses as a package whose children are folders, named by their path in hexadecimal.
-# Any process can therefore import such a module from its name alone, as unpickling does.
-__path__: list[str] = []
-_PREFIX = f"{__name__}.folder_"
-
-
-class _FolderFinder:
-    @staticmethod
-    def find_spec(name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        encoded = name.removeprefix(_PREFIX)
-        if encoded == name or "." in encoded:
-            return None
-        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = [os.fsdecode(bytes.fromhex(encoded))]
-        return spec
-
-
-sys.meta_path.append(_FolderFinder)
-
 
 def import_file(path: Path, expose_siblings: bool = True) -> ModuleType:
     """`from . import sibling` always works in it, and `import sibling` if siblings are exposed."""
+    from asr.support import by_path
+
     folder = str(path.resolve().parent)
     if expose_siblings and folder not in sys.path:
         sys.path.append(folder)
     importlib.invalidate_caches()
-    return importlib.import_module(f"{_PREFIX}{os.fsencode(folder).hex()}.{path.resolve().stem}")
+    package = by_path.PREFIX + os.fsencode(folder).hex()
+    return importlib.import_module(f"{package}.{path.resolve().stem}")
 
 
 def import_plugin(reference: str, key: str) -> Any:

@@ -49,7 +49,7 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def call_outlasting(function: Callable[[], None]) -> None:
+def run_detached(function: Callable[[], None]) -> None:
     """Call this in a forked process that finishes even if this one's whole group is killed."""
     reading, writing = os.pipe()
     with warnings.catch_warnings(action="ignore"):  # Of threads, whose work the child leaves alone.

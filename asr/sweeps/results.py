@@ -12,8 +12,9 @@ from typing import Any
 
 from asr.config.schema import SCORES, EvaluationConfig
 from asr.reporting.tables import as_columns
+from asr.runs.folder import RunFolder
 from asr.runs.outputs import ResultFiles
-from asr.runs.results.scores import RunScores
+from asr.runs.scores import RunScores
 from asr.sweeps.grid import Trial
 
 Row = dict[str, Any]
@@ -114,7 +115,7 @@ def _columns(rows: Sequence[Row]) -> list[str]:
 
 def _scores(run: Path, names: list[str]) -> tuple[Row, str | None]:
     """The best weights' validation and final test, and a hash of the data of that validation."""
-    measured = RunScores(run)
+    measured = RunScores(RunFolder(run))
     if not (best := measured.validation()):
         return {}, None
     scores = {"best_epoch": best["epoch"]} | {name: best["validation"].get(name) for name in names}

@@ -8,26 +8,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from asr.config import Config
-from asr.config.earlier import as_the_run_had
 from asr.config.load import differences
-from asr.distributed.signals import StopRequest
-from asr.runs import lineage, provenance
-from asr.runs.layout import config_path
+from asr.distributed.group import StopRequest
+from asr.runs import provenance
+from asr.runs.folder import RunFolder
 from asr.runs.outputs import ResultFiles
+from asr.runs.run import Run, load_config
 from asr.support.errors import InputError, shortlist
-from asr.support.files import read_json, write_output, writing
+from asr.support.files import write_output, writing
 from asr.support.log import log, silenced
 from asr.support.processes import die_with_parent
 from asr.sweeps import results
 from asr.sweeps.grid import Trial
-from asr.system import components
-from asr.system.config import load_config, resolve
-from asr.text import Preprocessor
 
-# A finished run is passed over. Any other continues from its newest checkpoint.
-_DONE = "sweep.done"
 # A run may go on under other values of these.
-_HARMLESS = ("log.", "checkpoint.", "distributed.", "data.num_workers", "model.architecture")
+_HARMLESS = ("log.", "checkpoint.", "distributed.", "data.num_workers")
 
 
 class Sweep:
@@ -35,7 +30,8 @@ class Sweep:
         self, folder: Path, config: str, overrides: list[str], flags: list[str], overwrite: bool
     ) -> None:
         self.folder, self.config, self.overrides, self.flags = folder, config, overrides, flags
-        self._tables = ResultFiles(folder, results.FILES, any(folder.glob("*/sweep.log")))
+        has_runs = any(RunFolder(run).sweep_log.exists() for run in folder.glob("*/"))
+        self._tables = ResultFiles(folder, results.FILES, has_runs)
         self._tables.check(overwrite, [config])
         self._stop = StopRequest()
         self._child: subprocess.Popen[bytes] | None = None
@@ -79,17 +75,16 @@ class Sweep:
 
     def _checked_config(self, name: str, overrides: list[str]) -> Config:
         config, saved = load_config(self.config, self.overrides + overrides), self.folder / name
-        if (path := config_path(saved)).exists():
-            before, stored = load_config(path), read_json(path)
-            changes = differences(
-                *(as_the_run_had(settings, stored).model_dump() for settings in (before, config))
-            )
+        if (path := RunFolder(saved).config).exists():
+            run = Run(saved, config.without_feature_cache())
+            both = (run.continued(settings) for settings in (load_config(path), config))
+            changes = differences(*(settings.model_dump() for settings in both))
             if changed := [key for key in changes if not key.startswith(_HARMLESS)]:
                 raise InputError(
                     f"{saved} was trained with other settings ({shortlist(changed)}), so its "
                     "results would not compare. Choose another --output, or remove that run."
                 )
-            if changed := _changed_inputs(saved, resolve(config, stored)):
+            if changed := _changed_inputs(run):
                 raise InputError(
                     f"{shortlist(changed)} changed after {saved} was trained, so its results would "
                     "not compare. Undo that change, choose another --output, or remove that run."
@@ -97,7 +92,7 @@ class Sweep:
         return config
 
     def _train(self, run: Path, overrides: list[str]) -> str:
-        if (run / _DONE).exists():
+        if (folder := RunFolder(run)).sweep_done.exists():
             return "done"
         if self._stop.number:
             return "waiting"
@@ -107,7 +102,7 @@ class Sweep:
         command += [f"--override={override}" for override in self.overrides + overrides]
         with writing(run):
             run.mkdir(parents=True, exist_ok=True)
-            output = (run / "sweep.log").open("ab")
+            output = folder.sweep_log.open("ab")
         with output:
             # In a session of its own, it gets a Ctrl-C once, from us.
             self._child = subprocess.Popen(
@@ -119,12 +114,12 @@ class Sweep:
             )
             status = self._child.wait()
         if status == 0:
-            write_output(run / _DONE, "")
+            write_output(folder.sweep_done, "")
             return "done"
         if self._stop.number:
             return "stopped"
-        last_lines = (run / "sweep.log").read_bytes().decode(errors="replace").splitlines()[-2:]
-        log.warning(f"It failed, and the sweep goes on. {run / 'sweep.log'} ends with:")
+        last_lines = folder.sweep_log.read_bytes().decode(errors="replace").splitlines()[-2:]
+        log.warning(f"It failed, and the sweep goes on. {folder.sweep_log} ends with:")
         log.warning("\n".join(f"  {line}" for line in last_lines))
         return "failed"
 
@@ -133,9 +128,7 @@ class Sweep:
             self._child.send_signal(number)
 
 
-def _changed_inputs(run: Path, config: Config) -> list[str]:
-    config = config.without_feature_cache()
+def _changed_inputs(run: Run) -> list[str]:
+    run.config = run.continued(run.config)
     with silenced():
-        tokens = Preprocessor.load(run) if (run / "text.json").exists() else None
-        data = components.open_data(config, tokens, lineage.load(run))
-        return provenance.changed_inputs(run, config, data)
+        return provenance.changed_inputs(run.folder, run.config, run.data)

@@ -19,6 +19,7 @@ class ErrorCounts:
     loss_count: int = 0
     too_long: int = 0  # Targets that do not fit their frames, and so have no loss.
     unreadable: int = 0
+    undecoded: int = 0  # Utterances of a task that does not decode while it trains.
     terms: _Terms = field(default_factory=dict)
 
     def add_transcript(self, reference: str, hypothesis: str) -> None:
@@ -44,12 +45,14 @@ class ErrorCounts:
     def summary(self) -> dict[str, Any]:
         """The object that metrics.jsonl and summary.json hold. Rates are percentages."""
         counts = {key: value for key, value in vars(self).items() if type(value) is int}
-        del counts["loss_count"]
+        del counts["loss_count"], counts["undecoded"]
         return {
             "loss": self.loss_total / self.loss_count if self.loss_count else None,
             **{f"loss_{name}": total / count for name, (total, count) in self.terms.items()},
-            "cer": 100 * self.character_errors / max(self.characters, 1),
-            "wer": 100 * self.word_errors / max(self.words, 1),
+            "cer": None
+            if self.undecoded
+            else 100 * self.character_errors / max(self.characters, 1),
+            "wer": None if self.undecoded else 100 * self.word_errors / max(self.words, 1),
             **counts,
         }
 

@@ -4,7 +4,7 @@ import re
 
 from asr.text.normalise import WORDSEP, as_words, is_punctuation, lower, normalise
 from asr.text.preprocessor import APOSTROPHES, Preprocessor
-from asr.text.tags import TAG
+from asr.text.scripts import TAG
 
 # An apostrophe that is not between two letters may be a quotation mark.
 _INNER_APOSTROPHE = re.compile(rf"(?<=\w)[{APOSTROPHES}](?=\w)")
@@ -17,11 +17,11 @@ class TextFitter:
     already in capitals and unpunctuated has no setting that says so.
     """
 
-    def __init__(self, preprocessor: Preprocessor) -> None:
-        self._preprocessor = preprocessor
-        self._tags = {token for token in preprocessor.tokens if TAG.fullmatch(token)}
-        self._letters = set("".join(set(preprocessor.tokens) - self._tags)) - {WORDSEP}
-        lexicon = preprocessor.lexicon
+    def __init__(self, tokenizer: Preprocessor) -> None:
+        self._tokenizer = tokenizer
+        self._tags = {token for token in tokenizer.tokens if TAG.fullmatch(token)}
+        self._letters = set("".join(set(tokenizer.tokens) - self._tags)) - {WORDSEP}
+        lexicon = tokenizer.lexicon
         self._alphabet = set("".join(lexicon)) if lexicon else self._letters
         self.recased: set[str] = set()  # What `fit` has changed so far.
         self.dropped: set[str] = set()
@@ -29,11 +29,11 @@ class TextFitter:
         self._table: dict[int, str] = {}
 
     def fit(self, text: str) -> str:
-        text = normalise(text, self._preprocessor.text_config)
+        text = normalise(text, self._tokenizer.text_config)
         if self._seen.issuperset(text) and not self._table:
             return text
         text = _INNER_APOSTROPHE.sub(
-            lambda mark: self._preprocessor.with_own_apostrophes(mark[0]), text
+            lambda mark: self._tokenizer.with_own_apostrophes(mark[0]), text
         )
         parts = TAG.split(text)
         parts[::2] = map(self._translate, parts[::2])
@@ -41,7 +41,7 @@ class TextFitter:
 
     def written(self, text: str) -> str:
         """Return what the run's tokens spell for a normalised text."""
-        return self._preprocessor.reference(text)
+        return self._tokenizer.reference(text)
 
     def lacking(self, written: str) -> list[str]:
         """Return the characters of a written text that no token has."""
@@ -59,10 +59,10 @@ class TextFitter:
         return text.translate(self._table)
 
     def _stand_in(self, character: str) -> str:
-        preprocessor = self._preprocessor
-        if character in preprocessor.aliases and not preprocessor.lexicon:
-            return preprocessor.aliases[character]
+        tokenizer = self._tokenizer
+        if character in tokenizer.aliases and not tokenizer.lexicon:
+            return tokenizer.aliases[character]
         if is_punctuation(character):
             return " "
-        forms = lower(character, preprocessor.text_config), character.upper()
+        forms = lower(character, tokenizer.text_config), character.upper()
         return next(filter(self._alphabet.issuperset, forms), character)

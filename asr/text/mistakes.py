@@ -66,7 +66,7 @@ def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
     return np.percentile(rates, [2.5, 97.5]).tolist()
 
 
-def counted_and_shown(references: Iterable[str]) -> tuple[Splitter, Splitter]:
+def choose_splitters(references: Iterable[str]) -> tuple[Splitter, Splitter]:
     """Return the splitters for counting and for showing errors: words, if the text has them."""
     return (str.split, str.split) if has_words(references) else (list, units_of)
 
@@ -82,7 +82,7 @@ def worst(rows: Sequence[Row], count: int, counted: Splitter, shown: Splitter) -
 
 
 def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
-    counted, shown = counted_and_shown(row["reference"] for row in rows)
+    counted, shown = choose_splitters(row["reference"] for row in rows)
     by_speaker = collections.defaultdict(list)
     for row in rows:
         by_speaker[row["speaker"]].append(row)
@@ -105,7 +105,7 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     }
 
 
-def listed_rates(
+def hotword_error_rates(
     texts: Sequence[tuple[str, str]], lists: Iterable[Sequence[str]]
 ) -> dict[str, float | None]:
     """Compute B-WER and U-WER (Le et al., 2021). Each pair of texts has its own hotword list.
@@ -113,7 +113,7 @@ def listed_rates(
     B-WER is the errors on listed words, insertions of them too, over the listed words that were
     said. U-WER is the same for all other words.
     """
-    _, split = counted_and_shown(reference for reference, _ in texts)
+    _, split = choose_splitters(reference for reference, _ in texts)
     words, errors = collections.Counter[bool](), collections.Counter[bool]()
     listed: set[str] = set()
     latest = None

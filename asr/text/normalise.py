@@ -8,8 +8,7 @@ import re
 import unicodedata
 
 from asr.config import TextConfig
-from asr.text.scripts import is_spaceless, joins_without_space
-from asr.text.tags import TAG
+from asr.text.scripts import TAG, is_spaceless, joins_without_space
 
 WORDSEP = "▁"
 

@@ -4,26 +4,45 @@ import json
 import random
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from asr.config import DataConfig, TextConfig
-from asr.config.earlier import EARLIER_TEXT
 from asr.support.errors import InputError
 from asr.support.files import read_lines, stored_json, write_atomically
 from asr.text.normalise import WORDSEP, as_words, normalise, unicode_form
 from asr.text.pieces import PieceModel
-from asr.text.tags import TAG, letters_and_tags
+from asr.text.scripts import TAG, letters_and_tags
 from asr.text.tokens import TokenTable, extend_tokens, read_lexicon, read_tokens
 
 FORMAT_VERSION = 2
 
 APOSTROPHES = "'’ʼ‘"
+Sampling = tuple[float, random.Random]  # The exponent and generator of subword sampling.
+
+
+class Tokenizer(Protocol):
+    """What training and decoding ask of a tokeniser. Texts are already normalised."""
+
+    tokens: list[str]  # What each token writes, with the word separator for a space.
+
+    def encode(self, text: str, sampling: Sampling | None = None) -> Tensor:
+        """Return the target for a transcript."""
+
+    def decode(self, indices: Iterable[int]) -> str:
+        """Return predicted tokens as words parted by single spaces."""
+
+    def reference(self, text: str) -> str:
+        """Return what a faultless model would write for a transcript."""
+
+    def files(self) -> dict[str, str | bytes]:
+        """Return the files that a run keeps of this tokeniser, by name."""
 
 
 class Preprocessor:
-    """Words are spelled by a sentencepiece model, by a lexicon, or letter by letter.
+    """Our tokeniser, which spells words by a sentencepiece model, a lexicon, or in letters.
 
     Targets index the tokens, or with `grapheme_targets` the graphemes, as gtn_applications'
     protocol has it when there is no lexicon.
@@ -111,7 +130,7 @@ class Preprocessor:
     def num_tokens(self) -> int:
         return len(self.tokens)
 
-    def spell(self, text: str, sampling: tuple[float, random.Random] | None = None) -> list[str]:
+    def spell(self, text: str, sampling: Sampling | None = None) -> list[str]:
         """The units of a normalised transcript, also those that the alphabet lacks."""
         text = self.with_own_apostrophes(text)
         if self.grapheme_targets or not (self.lexicon or self.pieces):
@@ -132,8 +151,11 @@ class Preprocessor:
             text = text.replace(other, own)
         return text
 
-    def encode(self, units: Sequence[str]) -> Tensor:
-        """The target for these units, without those that the alphabet lacks."""
+    def encode(self, text: str, sampling: Sampling | None = None) -> Tensor:
+        return self.indices_of(self.spell(text, sampling))
+
+    def indices_of(self, units: Sequence[str]) -> Tensor:
+        """Return the target for these units, leaving out those that the alphabet lacks."""
         index = self.target_index
         return torch.tensor([index[unit] for unit in units if unit in index], dtype=torch.long)
 
@@ -154,7 +176,7 @@ class Preprocessor:
         units = self.spell(normalise(text, self.text_config))
         if unknown := [unit for unit in units if unit not in self.target_index]:
             raise InputError(f"{unknown[0]!r} in {text!r} is not among the tokens. Add it there.")
-        return self.encode(units)
+        return self.indices_of(units)
 
     def to_text(self, indices: Iterable[int]) -> str:
         units = self.graphemes if self.grapheme_targets else self.tokens
@@ -163,8 +185,7 @@ class Preprocessor:
     def tokens_to_text(self, indices: Iterable[int]) -> str:
         return "".join(self.tokens[i] for i in indices).strip(WORDSEP)
 
-    def words_of(self, indices: Iterable[int]) -> str:
-        """Predicted tokens as words parted by spaces."""
+    def decode(self, indices: Iterable[int]) -> str:
         return as_words(self.tokens_to_text(indices))
 
     def save(self, folder: Path) -> None:
@@ -183,7 +204,7 @@ class Preprocessor:
             "prepend_wordsep": self.prepend_wordsep,
             "append_wordsep": self.append_wordsep,
             "grapheme_targets": self.grapheme_targets,
-            "normalisation": self.text_config.model_dump(),
+            "normalisation": self.text_config.stored(),
         }
         files: dict[str, str | bytes] = {"tokens.txt": "".join(f"{t}\n" for t in self.tokens)}
         if self.lexicon:
@@ -207,7 +228,7 @@ class Preprocessor:
                 _load_pieces(folder, saved["tokens"]) if saved["sentencepiece"] else None,
                 saved["prepend_wordsep"],
                 saved["grapheme_targets"],
-                TextConfig(**EARLIER_TEXT | saved["normalisation"]),
+                TextConfig.from_stored(saved["normalisation"]),
                 saved.get("append_wordsep", False),
             )
 

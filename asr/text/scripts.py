@@ -5,8 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from asr.text.tags import TAG
-
+# The group makes `split` give the tags too, at the odd places.
+TAG = re.compile(r"(\[[^\s\[\]]+(?: [^\s\[\]]+){0,2}\]|<[^\s<>]+>|\{[^\s{}]+\})")
 _SPACELESS = re.compile(
     "["
     "\u0e00-\u109f"  # Thai, Lao, Tibetan, Myanmar
@@ -26,6 +26,13 @@ _JOINS_THE_LAST = frozenset("ะาำๅະາຳゃゅょぁぃぅぇぉャュ
 _SEGMENTED_SHARE = 0.25
 
 
+def letters_and_tags(text: str) -> list[str]:
+    units: list[str] = []
+    for place, part in enumerate(TAG.split(text)):
+        units += [part] if place % 2 else part
+    return units
+
+
 def is_spaceless(character: str) -> bool:
     return bool(_SPACELESS.match(character))
 
@@ -41,10 +48,10 @@ def needs_space(before: str, after: str) -> bool:
     A space belongs unless a script without spaces stands on both sides, and the texts do not cut
     that script into words.
     """
-    return not joins_without_space(before, after) or parts_words(f"{before}\n{after}")
+    return not joins_without_space(before, after) or has_word_spaces(f"{before}\n{after}")
 
 
-def parts_words(text: str) -> bool:
+def has_word_spaces(text: str) -> bool:
     """Return True if spaces separate the words even where the text's script needs no spaces."""
     return has_words(_SPACELESS_STRETCH.findall(text))
 

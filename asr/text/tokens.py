@@ -10,7 +10,7 @@ from asr.config import TextConfig
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_lines
 from asr.text.normalise import WORDSEP, lower, unicode_form
-from asr.text.tags import TAG
+from asr.text.scripts import TAG
 
 _OTHER_SEPARATORS = (" ", "<space>", "|")
 _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")

@@ -3,20 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
+from asr.distributed.group import DataFault
 from asr.evaluation.analysis import content_of
 from asr.evaluation.scoring import Scorer, Scores
+from asr.runs.folder import RunFolder
 from asr.runs.progress import Progress, is_better
-from asr.runs.results.scores import keep_validation
-from asr.runs.run_folder import RunFolder
-from asr.runs.weights import fingerprint, read_weights, weights_path, write_weights
+from asr.runs.scores import keep_validation
+from asr.runs.weights import fingerprint, read_weights, write_weights
 from asr.support.errors import RunError
 from asr.support.files import writing
 from asr.support.log import log
-from asr.system.feeding import DataFault
-
-Weights = dict[str, Tensor]
+from asr.tasks.task import Weights
 
 
 @dataclass
@@ -49,27 +46,27 @@ class Best:
     def weigh_against_files(self) -> None:
         """Keep the better of these weights and the folder's, which may be a later checkpoint's."""
         progress, config, folder = self.progress, self.scorer.config, self.folder
-        monitor, rival = config.evaluation.monitor, read_weights(folder.path, best=True)
+        monitor, rival = config.evaluation.monitor, read_weights(folder, best=True)
         scores, conditions, data = self._validate(rival)
         self.measure_under(conditions)
         if is_better(scores[monitor], progress.score_of_best_weights(), config) or not self.weights:
             self.weights, progress.later_best = rival, scores[monitor]
             self._record(rival, scores, data)
             log.info(
-                f"{weights_path(folder.path, best=True)}, with {monitor} "
+                f"{folder.weights(best=True)}, with {monitor} "
                 f"{_shown(scores[monitor])}, is better than the best of the checkpoint that "
                 "continues, and stays the best."
             )
         elif self.scorer.group.rank == 0:
-            place = folder.set_aside(folder.path.glob("*.checkpoint.best"), "outscored", copy=True)
+            place = folder.set_aside(folder.best_weights(), "outscored", copy=True)
             log.info(f"The best weights are the checkpoint's. The others are kept in {place}.")
             with writing(folder.path):
-                write_weights(folder.path, self.weights, best=True)
+                write_weights(folder, self.weights, best=True)
 
     def _validate(self, weights: Weights) -> tuple[Scores, list[Any], str]:
         """The scores on the first set, their conditions, and a hash of that set."""
         scorer = self.scorer
-        tallies, scores = scorer.validate(scorer.system_with(weights))
+        tallies, scores = scorer.validate(scorer.task_with(weights))
         split = next(iter(scores))
         return (
             scores[split],
@@ -79,7 +76,7 @@ class Best:
 
     def _record(self, weights: Weights, scores: Scores, data: str) -> None:
         if self.scorer.group.rank == 0:
-            keep_validation(self.folder.path, fingerprint(weights), scores, data)
+            keep_validation(self.folder, fingerprint(weights), scores, data)
 
 
 def _shown(score: float | None) -> str:

@@ -14,7 +14,7 @@ from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.data.features.frontend import Stage
 from asr.distributed import device
-from asr.system.system import System
+from asr.tasks.task import Task
 from asr.training.parameters import Rule, apply_freezing
 
 # The lengths that are counted, in steps of 8 frames. The usual strides divide them all.
@@ -28,13 +28,14 @@ class ModelFlops:
     start to learn later get a count of their own.
     """
 
-    def __init__(self, system: System, stage: Stage, rules: dict[str, Rule]) -> None:
-        step = system.frontend.step_frames(stage)
+    def __init__(self, task: Task, stage: Stage, rules: dict[str, Rule]) -> None:
+        self.peak = _peak_flops(task.device, task.dtype)
+        step = task.frontend.step_frames(stage)
         lengths = [step * count for count in _STEPS]
         self._quadratics = {}
         for updates in sorted({0, *(rule.frozen_for for rule in rules.values())} - {math.inf}):
-            apply_freezing(system, rules, int(updates))
-            counts = [_count(system, stage, length) for length in lengths]
+            apply_freezing(task, rules, int(updates))
+            counts = [_count(task, stage, length) for length in lengths]
             self._quadratics[updates] = np.polynomial.Polynomial.fit(lengths, counts, 2)
 
     def __call__(self, batch: Batch, updates: int) -> float:
@@ -42,7 +43,7 @@ class ModelFlops:
         return batch.num_views * float(quadratic(batch.lengths.numpy()[: len(batch.ids)]).sum())
 
 
-def peak_flops(where: torch.device, dtype: torch.dtype) -> float:
+def _peak_flops(where: torch.device, dtype: torch.dtype) -> float:
     """A second, in the fastest of a few large matrix products."""
     size = 4096 if where.type == "cuda" else 256
     matrix = torch.linspace(-1, 1, size * size, device=where).sin_().view(size, size).to(dtype)
@@ -60,28 +61,28 @@ def _convolution_backward(
     return 2 * math.prod(gradient) * math.prod(weight[1:]) * sum(rest[-1][:2])
 
 
-def _count(system: System, stage: Stage, frames: int) -> int:
-    silence = np.zeros(system.frontend.row_shape(stage, frames), np.float32)
-    batch = Batch([Example(inputs=silence, num_frames=frames)], system.frontend, stage)
-    features = batch.features(system.frontend, system.device)
+def _count(task: Task, stage: Stage, frames: int) -> int:
+    silence = np.zeros(task.frontend.row_shape(stage, frames), np.float32)
+    batch = Batch([Example(inputs=silence, num_frames=frames)], task.frontend, stage)
+    features = batch.features(task.frontend, task.device)
     formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
     with (
-        _as_plain_products(system),
+        _as_plain_products(task),
         FlopCounterMode(display=False, custom_mapping=formulas) as counter,
     ):
-        with system.autocast():
-            terms = system.emit(batch, features)
+        with task.autocast():
+            terms = task.encode(batch, features)
             total = torch.stack([emissions.sum() for _, emissions in terms.values()]).sum()
         if total.requires_grad:
             total.backward()
-    system.zero_grad()
+    task.zero_grad()
     return counter.get_total_flops()
 
 
 @contextlib.contextmanager
-def _as_plain_products(system: System) -> Iterator[None]:
+def _as_plain_products(task: Task) -> Iterator[None]:
     """The libraries' attention and recurrent layers hide their products from the count."""
-    is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in system.modules())
+    is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in task.modules())
     libraries: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn] if is_recurrent else []
     with sdpa_kernel(SDPBackend.MATH), contextlib.ExitStack() as restoring:
         for library in libraries:

@@ -6,30 +6,51 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from asr.config import Config
+from asr.data.batching.loader import Feeder, Loader, turns_of
+from asr.data.batching.worker import FORKS
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
+from asr.distributed import device
 from asr.distributed.graphs import Pool
-from asr.distributed.signals import Stopped, StopRequest
+from asr.distributed.group import DataFault, Stopped
 from asr.evaluation.meters import Meter, Tally
+from asr.reporting.timing import RankTime
 from asr.runs.progress import Progress
 from asr.support.errors import InputError, RunError, shortlist
-from asr.system import target_fit
-from asr.system.feeding import DataFault, Feeder, feed
+from asr.tasks import target_fit
 from asr.training.best import Best
-from asr.training.events import EpochResult, Validation
-from asr.training.flops import ModelFlops, peak_flops
-from asr.training.optim.optimizer import Optimizer
-from asr.training.optim.schedule import rate_factor
+from asr.training.flops import ModelFlops
+from asr.training.optim.optimizer import Optimizer, rate_factor
 from asr.training.step import Step
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers
 
 # Meters and timers are read, and summed over the ranks, at least this often.
 _SYNC_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Validation:
+    scores: dict[str, dict[str, Any]]  # Each set's loss, rates, counts and the user's metrics.
+    improved: bool  # Whether these are the best weights so far.
+    tallies: dict[str, Tally]
+    in_mid_epoch: bool  # If not, `on_epoch_end` follows.
+    weights: str = ""  # Their fingerprint, on rank 0.
+
+
+@dataclass(frozen=True)
+class EpochResult:
+    epoch: int  # Counted from 1.
+    progress: Progress  # As it stood after the epoch's last update.
+    validation: Validation | None
+    timing: list[RankTime]
 
 
 class Trainer:
@@ -39,18 +60,18 @@ class Trainer:
         data: Data,
         strategy: Strategy,
         progress: Progress,
-        stop: StopRequest,
         callbacks: Sequence[Any],
-        flops: ModelFlops,
+        flops: ModelFlops | None,
         best: Best,
         pool: Pool | None,
     ) -> None:
         self.config, self.data, self.strategy, self.progress = config, data, strategy, progress
-        self.group, self.stop, self.callbacks = strategy.group, stop, callbacks
-        self.rank, self.system = self.group.rank, strategy.system
+        self.group, self.callbacks = strategy.group, callbacks
+        self.rank = self.group.rank
+        self.system = strategy.task  # The task, under the name that callbacks know.
         self.optimizer = Optimizer(strategy, config.optim)
-        self.meter = Meter(self.system, data.hypothesis)
-        self.timers = Timers(self.group.device, peak_flops(self.group.device, self.system.dtype))
+        self.meter = Meter(self.system, data.decode)
+        self.timers = Timers(self.group.device, flops.peak if flops else 0.0)
         self.flops = flops
         self.step = Step(strategy, self.optimizer, self.meter, self.timers, config.seed, pool)
         self.best, self.scorer = best, best.scorer
@@ -93,10 +114,29 @@ class Trainer:
         """Have all ranks end the run as if its budget were spent. Any one rank may ask."""
         self._wants_finish = True
 
-    def _feed(self) -> contextlib.AbstractContextManager[Feeder]:
-        """One stream of updates, so that an epoch's first batches are ready when it starts."""
-        epochs = map(self._plan, itertools.count(self.progress.epoch))
-        return feed(epochs, self.system, self.config.data, self.group, self.progress.position)
+    @contextlib.contextmanager
+    def _feed(self) -> Iterator[Feeder]:
+        """Load all epochs as one stream, so that an epoch's first batches are ready in time."""
+        task, group, config = self.system, self.group, self.config.data
+        rounded = device.pads_to_few_shapes(group.device, task.dtype)
+        # Criteria compute in float32, where a CPU gains nothing from few shapes.
+        rounds_targets = device.pads_to_few_shapes(group.device, torch.float32)
+        pack = functools.partial(task.pack, rounded=rounds_targets)
+        epochs = (
+            replace(self._plan(epoch), rounded=rounded, pack=pack, cost=task.cost)
+            for epoch in itertools.count(self.progress.epoch)
+        )
+        first = next(epochs)
+        turns = itertools.tee(turns_of(itertools.chain([first], epochs), self.progress.position))
+        # A worker that is not forked cannot take the task along.
+        in_workers = first if task.packs_ahead and FORKS else replace(first, pack=None, cost=float)
+        if (workers := config.num_workers) is None:
+            workers = min(device.default_workers(group.device, group.cores), len(first))
+        with (
+            contextlib.closing(Loader(in_workers, workers, group.device)) as loader,
+            contextlib.closing(loader.load(turns[1])) as loaded,
+        ):
+            yield Feeder(turns[0], loaded, config.on_error)
 
     def _train_epoch(self, loader: Feeder) -> bool:
         """Whether the epoch came to its end."""
@@ -122,14 +162,16 @@ class Trainer:
         self.optimizer.set_rate(rate_factor(self.config.optim, progress, self.updates_per_epoch))
         self._notify("before_step")
         with timers.phase("ds_fetch"):
+            self.group.heap.trim_if_grown()
             batches = next(loader)
-        votes = [self._wants_save, self._wants_finish, self._diverged(), *self.stop.votes()]
+        votes = [self._wants_save, self._wants_finish, self._diverged(), *self.group.stop.votes()]
         save, finish, diverged, *stop_votes = self.step(
             batches, progress.updates + 1, votes, loader.fault
         )
         self.save_agreed, self._finish_agreed, self._wants_save = bool(save), bool(finish), False
 
-        timers.flops += sum(self.flops(batch, progress.updates) for batch in batches)
+        if self.flops:
+            timers.flops += sum(self.flops(batch, progress.updates) for batch in batches)
         progress.advance(time.perf_counter() - started, self.optimizer.rate)
         timers.audio_seconds += sum(batch.seconds for batch in batches)
         timers.padded_seconds += sum(batch.padded_seconds for batch in batches)
@@ -139,7 +181,7 @@ class Trainer:
         with timers.phase("callbacks"):
             self._notify("after_step")
         timers.steps += 1
-        self.stop.raise_if_agreed(stop_votes)
+        self.group.stop.raise_if_agreed(stop_votes)
 
     def _end_epoch(self) -> None:
         progress, validation = self.progress, None

@@ -1,15 +1,22 @@
-"""Which parameters learn, from when, and at what rate."""
+"""Decide which parameters learn, from when and how fast, and which layers compile or rerun."""
 
+import functools
 import math
+from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from asr.config import Config
+from asr.models.recurrent import run_recurrent
 from asr.models.registry import model_entry
 from asr.support.errors import InputError, shortlist
-from asr.system.system import System
+from asr.tasks.task import Task
+
+_VARIANTS = 64  # Of one `forward`: widths, modes, and a batch of one.
 
 
 class Rule(NamedTuple):
@@ -19,13 +26,13 @@ class Rule(NamedTuple):
     by_muon: bool
 
 
-def rules_for(system: System, config: Config) -> dict[str, Rule]:
+def rules_for(task: Task, config: Config) -> dict[str, Rule]:
     """By parameter name. The system must be as it was built, with nothing frozen by a rule yet."""
-    optim, parameters = config.optim, dict(system.named_parameters())
+    optim, parameters = config.optim, dict(task.named_parameters())
     _check_patterns("optim.freeze", optim.freeze, list(parameters))
     _check_patterns("optim.rate_ratios", list(optim.rate_ratios), list(parameters))
     rules, model = {}, model_entry(config)
-    blocks = system.model.blocks() if optim.optimizer == "muon" else []
+    blocks = task.blocks() if optim.optimizer == "muon" else []
     layers = [
         layer for block in blocks for layer in block.modules() if type(layer) is not nn.Embedding
     ]
@@ -37,6 +44,8 @@ def rules_for(system: System, config: Config) -> dict[str, Rule]:
         if name.startswith("model."):
             ratio, frozen_for = model.schedule_of(name.removeprefix("model."))
             rate, decay = rate * ratio, optim.weight_decay if parameter.dim() > 1 else 0.0
+        elif name.startswith("head."):
+            decay = optim.weight_decay if parameter.dim() > 1 else 0.0
         elif optim.crit_learning_rate is not None:
             rate = optim.crit_learning_rate
         if not parameter.requires_grad or any(_matches(name, pattern) for pattern in optim.freeze):
@@ -54,8 +63,8 @@ def rules_for(system: System, config: Config) -> dict[str, Rule]:
     return rules
 
 
-def apply_freezing(system: nn.Module, rules: dict[str, Rule], updates: int) -> None:
-    for name, parameter in system.named_parameters():
+def apply_freezing(task: nn.Module, rules: dict[str, Rule], updates: int) -> None:
+    for name, parameter in task.named_parameters():
         parameter.requires_grad_(updates >= rules[name].frozen_for)
 
 
@@ -75,3 +84,31 @@ def _check_patterns(key: str, patterns: list[str], names: list[str]) -> None:
                 f"{key}: {pattern} matches no parameter. Their names start with "
                 f"{shortlist(modules, 12)}."
             )
+
+
+def prepare_layers(task: Task, config: Config) -> None:
+    """Replacing methods, not modules, keeps the parameters' names."""
+    for layer in task.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.forward = functools.partial(run_recurrent, layer.forward)
+    if config.optim.compile:
+        # Parts of one width share their code, and the hooks of DDP and FSDP run between them.
+        torch._dynamo.config.recompile_limit = _VARIANTS
+        for part, method in task.model.methods_to_compile():
+            setattr(part, method, _compiled(getattr(part, method)))
+    if config.distributed.activation_checkpointing:
+        for block in task.blocks():
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(forward, dynamic=True)
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        for value in (*arguments, *named.values()):
+            if isinstance(value, Tensor) and value.dim() > 2 and value.requires_grad:
+                # Or a length that happens to equal the width would be tied to it.
+                torch._dynamo.mark_static(value, value.dim() - 1)
+        return compiled(*arguments, **named)
+
+    return call

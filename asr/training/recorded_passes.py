@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from asr.data.batching.batch import Batch
 from asr.distributed.graphs import Outside, Pool, Recording
 from asr.distributed.group import Group
-from asr.system.system import Output, Phase, System
+from asr.tasks.task import Output, Phase, Task
 from asr.training.optim.optimizer import Optimizer
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers
@@ -69,7 +69,7 @@ class RecordedPasses:
         self, fixed: Batch, strategy: Strategy, optimizer: Optimizer, timers: Timers
     ) -> None:
         self._fixed, self._strategy, self._timers = fixed, strategy, timers
-        self._system, self._passes = strategy.system, _BothPasses(strategy.system, optimizer)
+        self._task, self._passes = strategy.task, _BothPasses(strategy.task, optimizer)
         self._recorded: tuple[Recording, Output] | None = None
         self.needed_bytes = 0
 
@@ -133,8 +133,8 @@ class RecordedPasses:
         strategy, timers = self._strategy, self._timers
         gradients = _GradientSink(strategy, outside)
         aliases = {
-            f"system.{name}": gradients.alias_of(weight)
-            for name, weight in self._system.named_parameters()
+            f"task.{name}": gradients.alias_of(weight)
+            for name, weight in self._task.named_parameters()
             if weight.requires_grad and weight.grad is not None
         }
 
@@ -147,14 +147,14 @@ class RecordedPasses:
         with torch.autograd.set_multithreading_enabled(False):
             output = torch.func.functional_call(self._passes, aliases, (batch, phase))
         gradients.flush(before=lambda: wait_for_other_ranks(strategy.group, timers))
-        return output._replace(losses=output.losses.detach(), emissions=torch.empty(0))
+        return output._replace(losses=output.losses.detach())
 
     def _trial(self, batch: Batch, passes: Callable[[], Output]) -> dict[str, Tensor]:
         """The losses and gradients of these passes alone. All that they change is put back."""
-        named = self._system.named_parameters()
+        named = self._task.named_parameters()
         gradients = {name: weight.grad for name, weight in named if weight.grad is not None}
-        state = [*gradients.values(), *self._system.buffers()]
-        before, device = [tensor.clone() for tensor in state], self._system.device
+        state = [*gradients.values(), *self._task.buffers()]
+        before, device = [tensor.clone() for tensor in state], self._task.device
         try:
             torch._foreach_zero_(list(gradients.values()))
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -188,18 +188,18 @@ def _norms(tensors: list[Tensor]) -> list[float]:
 def wait_for_other_ranks(group: Group, timers: Timers) -> None:
     """Note that this rank's backward pass is all launched."""
     timers.switch("wait")
-    group.pulse.arrive()
+    group.arrive()
 
 
 class _BothPasses(nn.Module):
     """A module, so that `functional_call` keeps its aliases in place for the backward pass too."""
 
-    def __init__(self, system: System, optimizer: Optimizer) -> None:
+    def __init__(self, task: Task, optimizer: Optimizer) -> None:
         super().__init__()
-        self.system, self._optimizer = system, optimizer
+        self.task, self._optimizer = task, optimizer
 
     def forward(self, batch: Batch, phase: Phase) -> Output:
-        output = self.system(batch, phase)
+        output = self.task(batch, phase)
         with phase("bwd"):
             self._optimizer.backward(output.losses, batch.packed.fits)
         return output

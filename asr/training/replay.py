@@ -16,7 +16,7 @@ from asr.models.recurrent import keep_weights_in_place
 from asr.reporting.timing import GRAPHS
 from asr.support.log import log
 from asr.support.native import gpu
-from asr.system.system import Output, System
+from asr.tasks.task import Output, Task
 from asr.training.optim.optimizer import Optimizer
 from asr.training.recorded_passes import NO_ROOM, BatchBuffer, RecordedPasses, Unreplayable
 from asr.training.strategy import Strategy
@@ -26,12 +26,12 @@ from asr.training.timers import Timers
 _MOST_SHAPES = 512
 
 
-def pool_for_training(config: Config, system: System, group: Group) -> Pool | None:
+def pool_for_training(config: Config, task: Task, group: Group) -> Pool | None:
     """The pool for this rank's graphs, or None if its steps are eager."""
     if not (pool := graphs.pool_for(group.device) if config.optim.cuda_graphs else None):
         return None
     obstacles = {
-        "this model or criterion": not system.is_replayable,
+        "this model or criterion": not task.is_replayable,
         "fsdp": config.distributed.strategy == "fsdp" and group.is_connected,
         "distributed.activation_checkpointing": config.distributed.activation_checkpointing,
         "optim.compile": config.optim.compile,
@@ -40,7 +40,7 @@ def pool_for_training(config: Config, system: System, group: Group) -> Pool | No
     if named := [name for name, is_there in obstacles.items() if is_there]:
         log.info(f"Steps run without CUDA graphs, which do not work with {' or '.join(named)}.")
         return None
-    keep_weights_in_place(system)
+    keep_weights_in_place(task)
     return pool
 
 
@@ -52,10 +52,11 @@ class StepGraphs:
     """
 
     def __init__(
-        self, strategy: Strategy, optimizer: Optimizer, timers: Timers, pool: Pool | None
+        self, strategy: Strategy, optimizer: Optimizer, timers: Timers, pool: Pool
     ) -> None:
         self._strategy, self._optimizer, self._timers = strategy, optimizer, timers
-        self._system, self._pool = strategy.system, pool
+        self._task = strategy.task
+        self._pool: Pool | None = pool  # None once graphs have been given up.
         self._frozen_state: list[object] = []
         self._shapes: dict[Hashable, RecordedPasses] = {}
         self._update: tuple[Recording, Tensor] | None = None
@@ -64,11 +65,11 @@ class StepGraphs:
 
     def forget_if_stale(self) -> None:
         """Drop the graphs if anything that they froze has changed. Call it before each update."""
-        if self._pool and (state := _frozen_state(self._system)) != self._frozen_state:
+        if self._pool and (state := _frozen_state(self._task)) != self._frozen_state:
             self._frozen_state = state
-            self._has_hooks = any(map(_num_hooks, self._system.modules()))
+            self._has_hooks = any(map(_num_hooks, self._task.modules()))
             self._forget()
-            for weight in self._system.parameters():
+            for weight in self._task.parameters():
                 if not weight.requires_grad:  # Its kept zeros would still bring it weight decay.
                     weight.grad = None
 
@@ -124,9 +125,9 @@ class StepGraphs:
         self._give_up(reason)
 
     def _key(self, batch: Batch) -> Hashable:
-        chunking = self._system.model.chunking
+        chunking = self._task.chunking
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in batch.tensors())
-        return shapes, chunking and chunking.context(training=True)
+        return shapes, chunking and chunking.frames
 
     def _forget(self) -> None:
         self._shapes, self._update, self._buffer, self._largest = {}, None, BatchBuffer(), (1, 0)
@@ -140,18 +141,18 @@ class StepGraphs:
         log.warning(f"Steps now run without CUDA graphs, as {reason}")
 
 
-def _frozen_state(system: System) -> list[object]:
+def _frozen_state(task: Task) -> list[object]:
     """What a graph takes for granted, and what DDP, unfreezing or a callback may change."""
     state: list[object] = []
-    for module in system.modules():
+    for module in task.modules():
         state += [
             value for value in vars(module).values() if type(value) in (bool, int, float, str)
         ]
         state.append(_num_hooks(module))
-    for weight in system.parameters():
+    for weight in task.parameters():
         state += weight.data_ptr(), weight.requires_grad
         state.append(None if weight.grad is None else weight.grad.data_ptr())
-    return state + [buffer.data_ptr() for buffer in system.buffers()]
+    return state + [buffer.data_ptr() for buffer in task.buffers()]
 
 
 def _num_hooks(module: nn.Module) -> int:

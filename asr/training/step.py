@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from asr.data.batching.batch import Batch
+from asr.data.batching.loader import Fault
 from asr.distributed.device import Uploader
 from asr.distributed.graphs import Pool
+from asr.distributed.group import DataFault
 from asr.distributed.memory import explaining_memory
 from asr.evaluation.meters import Meter, copy_for_meter
-from asr.system.feeding import DataFault, Fault
-from asr.system.system import Output
+from asr.tasks.task import Output
 from asr.training.optim.optimizer import Optimizer
 from asr.training.recorded_passes import wait_for_other_ranks
 from asr.training.replay import StepGraphs
@@ -34,7 +35,7 @@ class Step:
         self.strategy, self.optimizer, self.meter, self.timers = strategy, optimizer, meter, timers
         self.group, self.seed = strategy.group, seed
         self.upload = Uploader(self.group.device)
-        self.graphs = StepGraphs(strategy, optimizer, timers, pool)
+        self.graphs = StepGraphs(strategy, optimizer, timers, pool) if pool else None
 
     def __call__(
         self,
@@ -45,24 +46,26 @@ class Step:
     ) -> list[int]:
         """Train on this rank's micro-batches, and return the sums of all ranks' `votes`.
 
-        The gradient is that of the mean loss over the utterances that count, on all ranks. Their
-        number arrives while the passes run, and divides the gradient afterwards. If any rank has
-        a `fault`, all of them drop the update, which then leaves no trace.
+        The gradient is that of the summed losses over the summed weights, on all ranks. That
+        divisor arrives while the passes run, and is applied afterwards. If any rank has a `fault`,
+        all of them drop the update, which then leaves no trace.
         """
-        timers = self.timers
+        timers, graphs = self.timers, self.graphs
         with timers.phase("crit_fwd"):
             self._seed_dropout(update)
-            count = sum(sum(batch.packed.fits.tolist()) for batch in batches)
+            count = sum(sum(batch.packed.weights) for batch in batches)
             sums = self.group.start_sum([count, fault is not None, *votes])
-            self.graphs.forget_if_stale()
+            if graphs:
+                graphs.forget_if_stale()
 
         results = []
         for number, batch in enumerate(batches):
-            self.group.pulse.arrive()
+            self.group.arrive()
             with self.strategy.syncing(number == len(batches) - 1), explaining_memory(batch):
                 with timers.phase("features"):
                     on_device = self.upload(batch)
-                output = self.graphs.replay_passes(on_device) or self._eager_passes(on_device)
+                replayed = graphs.replay_passes(on_device) if graphs else None
+                output = replayed or self._eager_passes(on_device)
             with timers.phase("metrics"):
                 results.append(copy_for_meter(output))
 
@@ -74,7 +77,7 @@ class Step:
         with timers.phase("optim"):
             if count:  # The ranks' gradients were averaged, where their sum is wanted.
                 self.optimizer.prepare(count / self.group.size, update)
-                skipped = self.graphs.step_optimizer()
+                skipped = graphs.step_optimizer() if graphs else self.optimizer.step()
             else:
                 self.strategy.zero_grad()
                 skipped = torch.zeros(())
@@ -116,7 +119,7 @@ class Step:
 
         The generators serve pretrained encoders and users' models, and so differ between ranks.
         """
-        self.strategy.system.seed_update(zlib.crc32(f"{self.seed}/{update}".encode()))
+        self.strategy.task.seed_update(zlib.crc32(f"{self.seed}/{update}".encode()))
         seed = zlib.crc32(f"{self.seed}/{update}/{self.group.rank}".encode())
         torch.default_generator.manual_seed(seed)
         if self.group.device.type == "cuda":

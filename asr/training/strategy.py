@@ -21,7 +21,7 @@ from asr.distributed.graphs import Outside
 from asr.distributed.group import Group
 from asr.models.recurrent import keep_weights_in_place
 from asr.runs.weights import fingerprint
-from asr.system.system import Output, System
+from asr.tasks.task import Output, Task
 from asr.training.parameters import Rule, apply_freezing
 
 Tensors = dict[str, Tensor]
@@ -36,24 +36,24 @@ class Strategy:
 
     def __init__(
         self,
-        system: System,
+        task: Task,
         group: Group,
         rules: dict[str, Rule],
         exchange_dtype: torch.dtype = torch.float32,
         keeps_gradients: bool = False,
     ) -> None:
-        self.system, self.group, self.rules = system, group, rules
+        self.task, self.group, self.rules = task, group, rules
         self._exchange_dtype, self._keeps_gradients = exchange_dtype, keeps_gradients
-        self.shapes = {name: weight.shape for name, weight in system.named_parameters()}  # Whole.
-        self.module: Any = self._wrap() if group.is_connected else system
-        self.trained = list(system.parameters())  # Where the backward pass leaves gradients.
+        self.shapes = {name: weight.shape for name, weight in task.named_parameters()}  # Whole.
+        self.module: Any = self._wrap() if group.is_connected else task
+        self.trained = list(task.parameters())  # Where the backward pass leaves gradients.
 
     def _wrap(self) -> nn.Module:
         # These buffers are the same on all ranks, and DDP would broadcast them in every step.
-        alike = [name for name, _ in self.system.frontend.named_buffers("system.frontend")]
-        wrapped = _OptionalPass(self.system)
+        alike = [name for name, _ in self.task.frontend.named_buffers("task.frontend")]
+        wrapped = _OptionalPass(self.task)
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-            wrapped, [*alike, "system.dropout_seed"]
+            wrapped, [*alike, "task.dropout_seed"]
         )
         options: dict[str, Any] = {"gradient_as_bucket_view": True}
         # Two operations fill a bucket, and not one for each parameter. Older releases lack this.
@@ -68,7 +68,7 @@ class Strategy:
 
     def unfreeze(self, updates: int) -> None:
         """DDP never syncs a parameter that was frozen when it wrapped the system."""
-        apply_freezing(self.system, self.rules, updates)
+        apply_freezing(self.task, self.rules, updates)
         if isinstance(self.module, DistributedDataParallel):
             self.module._remove_autograd_hooks()
             self.module = self._wrap()
@@ -95,7 +95,7 @@ class Strategy:
 
     @functools.cached_property
     def _parameters(self) -> Tensors:
-        return dict(self.system.named_parameters())
+        return dict(self.task.named_parameters())
 
     def optimizers(self, kind: Any, groups: list[Any], **settings: Any) -> tuple[Any, Any]:
         """The optimiser to step, and the one inside it that holds this rank's state."""
@@ -117,11 +117,11 @@ class Strategy:
 
     def weights(self) -> Tensors:
         """A copy of the whole state dict on rank 0's host. All ranks must call this."""
-        return self.gather_parameters(self.system.state_dict())
+        return self.gather_parameters(self.task.state_dict())
 
     def fingerprint(self) -> str:
         """The weights' fingerprint, on rank 0. All ranks must call this."""
-        return fingerprint(self.system.state_dict()) if self.group.rank == 0 else ""
+        return fingerprint(self.task.state_dict()) if self.group.rank == 0 else ""
 
     def gather_parameters(self, local: Tensors) -> Tensors:
         """Likewise for tensors that are spread over the ranks as the parameters are."""
@@ -183,7 +183,7 @@ class ZeroStrategy(Strategy):
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
         # Each rank's parameters become views of one bucket, which it broadcasts in one call.
-        keep_weights_in_place(self.system)
+        keep_weights_in_place(self.task)
         optimizer = ZeroRedundancyOptimizer(
             groups, kind, parameters_as_bucket_view=True, **settings
         )
@@ -201,16 +201,16 @@ class ShardedStrategy(Strategy):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(self.group.device.type, (self.group.size,))
-        keep_weights_in_place(self.system)
-        in_half = self.system.model.half_precision_blocks(self.group.device)
-        for block in self.system.model.blocks():
-            dtype = self.system.dtype if block in in_half else torch.float32
+        keep_weights_in_place(self.task)
+        in_half = self.task.model.half_precision_blocks(self.group.device)
+        for block in self.task.blocks():
+            dtype = self.task.dtype if block in in_half else torch.float32
             policy = MixedPrecisionPolicy(dtype, self._exchange_dtype, cast_forward_inputs=False)
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-        fully_shard(self.system, mesh=mesh, reshard_after_forward=True)
-        self._sharded: dict[str, Any] = dict(self.system.named_parameters())
+        fully_shard(self.task, mesh=mesh, reshard_after_forward=True)
+        self._sharded: dict[str, Any] = dict(self.task.named_parameters())
         self._shards = {name: torch.empty(0, device=self.group.device) for name in self._sharded}
-        return self.system
+        return self.task
 
     def local_parameters(self) -> Tensors:
         # Plain views of the shards let the same fused optimiser serve every strategy.
@@ -227,7 +227,7 @@ class ShardedStrategy(Strategy):
 
     @contextlib.contextmanager
     def unsharded(self) -> Iterator[None]:
-        parts: list[Any] = [self.system, *self.system.model.blocks()]
+        parts: list[Any] = [self.task, *self.task.blocks()]
         self.module.set_reshard_after_forward(False)
         for part in parts:
             part.unshard()
@@ -244,7 +244,7 @@ class ShardedStrategy(Strategy):
         return squared.sqrt()
 
     def weights(self) -> Tensors:
-        buffers = {k: v for k, v in self.system.state_dict().items() if k not in self._sharded}
+        buffers = {k: v for k, v in self.task.state_dict().items() if k not in self._sharded}
         return super().gather_parameters(buffers) | self.gather_parameters(self.local_parameters())
 
     def fingerprint(self) -> str:
@@ -282,7 +282,7 @@ class ShardedStrategy(Strategy):
 
 
 def distribute(
-    system: System,
+    task: Task,
     config: Config,
     group: Group,
     rules: dict[str, Rule],
@@ -290,22 +290,22 @@ def distribute(
     keeps_gradients: bool,
 ) -> Strategy:
     """Wrap a system that holds its first weights on this rank's device."""
-    apply_freezing(system, rules, updates)
+    apply_freezing(task, rules, updates)
     name = config.distributed.strategy if group.is_connected else "ddp"
     kind = {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name]
     exchange_dtype = compute_dtype(config.distributed.gradient_precision, group.device)
-    return kind(system, group, rules, exchange_dtype, keeps_gradients)
+    return kind(task, group, rules, exchange_dtype, keeps_gradients)
 
 
 class _OptionalPass(nn.Module):
     """What DDP wraps. Without a batch, its call only prepares DDP for a backward pass."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, task: Task) -> None:
         super().__init__()
-        self.system = system
+        self.task = task
 
     def forward(self, batch: Batch | None, *arguments: Any) -> Output | None:
-        return self.system(batch, *arguments) if batch else None
+        return self.task(batch, *arguments) if batch else None
 
 
 class _NoGradient(torch.autograd.Function):

@@ -7,9 +7,10 @@ import yaml
 from config_reference import render
 
 from asr.config.load import flatten
+from asr.runs import migrate
+from asr.runs.run import load_config
 from asr.support.errors import InputError
-from asr.system.config import load_config, parse_config
-from asr.system.system import System
+from asr.tasks.building import build_task, parse_config
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
 from tests.helpers import ROOT, read_json, tiny_config
@@ -80,7 +81,7 @@ def test_every_recipe_builds_its_model_and_survives_being_saved(path):
     assert parse_config(json.loads(config.model_dump_json())) == config
     if config.model_type != "pretrained":  # That one needs a download, and has its own tests.
         letters = list("abc")
-        system = System(config, Preprocessor(TokenTable(letters), letters))
+        system = build_task(config, Preprocessor(TokenTable(letters), letters))
         assert system.model.linear.out_features in (4, 5)
 
 
@@ -93,7 +94,7 @@ def test_the_reference_page_is_the_schemas():
 @pytest.mark.parametrize("path", sorted((ROOT / "tests/fixtures").glob("run-*/config.json")))
 def test_the_reference_page_has_every_key_that_a_stored_run_holds(path):
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
-    keys = {key.rpartition(".")[2] for key, _ in flatten(read_json(path))}
+    keys = {key.rpartition(".")[2] for key, _ in flatten(migrate.config(read_json(path), path))}
     assert [key for key in keys if f"{key}`" not in page and f"{key}.N`" not in page] == []
 
 

@@ -1,14 +1,18 @@
 import html
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 
+from asr.alignment.aligner import Aligner
 from asr.criteria import CTC
-from asr.curation.suspicion import CERTAIN, MAX_SPARSENESS, Judge, Suspicion, ranking
+from asr.curation.suspicion import CERTAIN, MAX_SPARSENESS, Suspicion, ranking
+from asr.decoding.hypothesis import Frames
+from asr.decoding.paths import Labels
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
 from tests.helpers import read_rows, write_rows
@@ -29,7 +33,7 @@ def test_planted_faults_come_first_on_any_ranks_and_can_be_excluded(project, lea
     rows[20]["text"] += " cab"
     rows[-1]["text"] = "cab " * 40
     write_rows(corpus / "train.json", rows)
-    flags = ["--data", corpus / "train.json", "--min_score", 1, "--top", 5]
+    flags = ["--data", corpus / "train.json", "--min_suspicion", 1, "--top", 5]
     ranked = audit(project, learned[0], *flags)
 
     planted = [rows[-1]["audio"][:-4], EVIL, rows[20]["audio"][:-4]]
@@ -71,9 +75,13 @@ def test_hard_audio_is_less_suspect_than_a_wrong_word_though_its_loss_is_higher(
     criterion.num_outputs = 5
     texts = ["abc abc abc abc abc a", "abc abc abc abc abb a"]
     emissions, lengths = torch.stack([1.2 * said, 9 * said]), torch.tensor([42, 42])
-    targets, judge = list(map(preprocessor.to_index, texts)), Judge(criterion, preprocessor)
+    targets, labels = list(map(preprocessor.to_index, texts)), Labels("abc▁", 4)
     losses, path = criterion.loss(emissions, targets, lengths), said.argmax(1).numpy()
-    hard, wrong = (judge.regret(*pair, path) for pair in zip(targets, emissions.numpy()))
+    aligner, best = Aligner(criterion, preprocessor, labels), labels.hypothesis(path, 0.0 * path)
+    hard, wrong = (
+        aligner.loss_regret(target, replace(best, frames=Frames(path, None, row)))
+        for target, row in zip(targets, emissions.numpy())
+    )
     assert losses[0] > losses[1] and hard == 0
     assert wrong == pytest.approx(9, abs=0.3 * math.sqrt(21))
 

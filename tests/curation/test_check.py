@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from asr.curation.survey import survey
-from asr.system.config import load_config
+from asr.runs.run import load_config
 from tests.helpers import read_rows, write_rows
 
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from asr.curation import labelling, segmenting
 from asr.curation.journal import Journal
-from asr.runs import run_folder
+from asr.runs import folder as run_folder
 from tests.helpers import ROOT, read_rows, texts_and_samples, with_pauses, write_text
 
 

@@ -9,14 +9,14 @@ import torch
 
 from asr.config import DecodeConfig
 from asr.criteria import ASG, CTC, Transducer
-from asr.decoding.alignment import best_states
+from asr.criteria.lattice import best_states
 from asr.decoding.beam import BeamSearch
-from asr.decoding.decoder import Labels, best_paths, path_scores
 from asr.decoding.lm.arpa import as_arpa, read_arpa
 from asr.decoding.lm.estimate import estimate
 from asr.decoding.lm.units import characters, into_pieces
+from asr.decoding.paths import Labels, best_paths, path_scores
 from asr.decoding.vocabulary import Vocabulary
-from asr.decoding.word_times import words_on
+from asr.decoding.words import words_of
 from asr.text.normalise import as_words
 from tests.decoding import plain_search as plain
 from tests.helpers import write_text
@@ -99,7 +99,7 @@ def test_a_wide_beam_finds_the_transcripts_that_brute_force_finds(name, seed):
     ).search(*scored)
     assert_best(found, brute_force(criterion, labels, scored))
     for text, _, path in found:
-        words = words_on(np.array(path), np.zeros(len(path)), labels)
+        words = words_of(labels.hypothesis(np.array(path), np.zeros(len(path))), labels.tokens)
         assert " ".join(word.text for word in words) == text
 
 

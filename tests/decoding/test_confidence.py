@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from asr.decoding.confidence import Calibration, confidences, quality
-from asr.decoding.decoder import Labels
-from asr.decoding.word_times import words_on
+from asr.decoding.paths import Labels
+from asr.decoding.words import words_of
 
 
 def overconfident(seed, count):
@@ -43,7 +43,8 @@ def test_the_measures_are_those_of_their_definitions():
 
 def test_a_doubtful_blank_or_space_counts_against_the_words_beside_it():
     path, on_path = [0, 3, 1, 2, 0, 2, 1], [0.9, 0.5, 0.8, 0.99, 0.99, 0.6, 0.7]
-    words = words_on(np.array(path), np.log(on_path), Labels(["a", "b", "▁"], 3))
+    labels = Labels(["a", "b", "▁"], 3)
+    words = words_of(labels.hypothesis(np.array(path), np.log(on_path)), labels.tokens)
     found = np.array([word.evidence for word in words])
     np.testing.assert_allclose(np.exp(found[:, [0, 2]]), [[0.8, 0.5], [0.99, 0.6], [0.7, 0.6]])
     assert found[:, 3:].tolist() == [[2, 3], [1, 1], [1, 1]]

@@ -8,14 +8,14 @@ import sys
 import pytest
 import torch
 
-from asr.distributed import heap
+from asr.distributed import memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it is glibc's heap")
 
 
 def trims_of(monkeypatch, gigabytes, device="cpu"):
     """The steps after which free pages between blocks in use have gone back to the kernel."""
-    libc, size, own = ctypes.CDLL(None), 2**16, heap.Heap(torch.device(device))
+    libc, size, own = ctypes.CDLL(None), 2**16, memory.Heap(torch.device(device))
     libc.malloc.restype = ctypes.c_void_p
 
     def is_resident(block):
@@ -28,7 +28,7 @@ def trims_of(monkeypatch, gigabytes, device="cpu"):
             libc.free(ctypes.c_void_p(block))
 
     for step, held in enumerate(gigabytes):
-        monkeypatch.setattr(heap, "resident_bytes", lambda held=held: held * 2**30)
+        monkeypatch.setattr(memory, "resident_bytes", lambda held=held: held * 2**30)
         blocks = sorted(ctypes.memset(libc.malloc(size), 1, size) for _ in range(100))
         free(blocks[::2])
         own.trim_if_grown()
@@ -55,13 +55,13 @@ def test_only_growth_beyond_the_largest_step_is_trimmed(monkeypatch, gigabytes, 
 
 KEPT = """
 import torch
-from asr.distributed import heap
+from asr.distributed import memory
 
-own = heap.Heap(torch.device("cpu"))
+own = memory.Heap(torch.device("cpu"))
 for _ in range(2):
-    before = heap.resident_bytes()
+    before = memory.resident_bytes()
     torch.ones(2**27, dtype=torch.uint8)
-    print(heap.resident_bytes() - before > 2**26)
+    print(memory.resident_bytes() - before > 2**26)
     own.trim_if_grown()
 """
 

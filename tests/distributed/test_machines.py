@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 
-from asr.distributed import device, neighbours
+from asr.distributed import device, rendezvous
 from asr.support import parallel
 from tests.helpers import ROOT, wait_until, write_text
 
@@ -145,8 +145,8 @@ def test_ranks_find_their_network_though_the_first_machines_name_is_its_loopback
     ],
 )
 def test_a_rank_counts_the_cores_that_are_its_own(cores_of, workers):
-    ranks = [neighbours.Neighbour(f"node{n // 8}", list(cores_of(n % 8)), None) for n in range(16)]
-    cores = neighbours.share_of_cores(ranks, 11)
+    ranks = [rendezvous.Neighbour(f"node{n // 8}", list(cores_of(n % 8)), None) for n in range(16)]
+    cores = rendezvous.share_of_cores(ranks, 11)
     assert device.default_workers(torch.device("cuda"), cores) == workers
 
 

@@ -1,6 +1,7 @@
 """The number of ranks, and the strategy, change speed and nothing else."""
 
 import argparse
+import contextlib
 import inspect
 import json
 import os
@@ -10,10 +11,12 @@ import socket
 import pytest
 import torch
 
+from asr.data import cache
 from asr.distributed.cluster import Cluster, first_host
+from asr.distributed.group import Group
+from asr.runs.run import Run, load_config
 from asr.support.errors import InputError
-from asr.system.config import load_config
-from asr.training.job import TrainingJob, TrainingOptions
+from asr.training.start import TrainingOptions, prepare
 from tests.helpers import CONFORMER, read_rows
 
 COUNTS = ("utterances", "words", "word_errors", "characters", "character_errors")
@@ -108,18 +111,18 @@ def test_an_idle_rank_under_fsdp_skips_a_cached_encoder_as_the_others_do(project
 
 
 def test_ranks_do_not_ask_about_each_audio_file_again(project, monkeypatch):
-    job = TrainingJob(
-        load_config(project.config, ["data.cache_features=true"]),
-        project.folder / "run",
-        TrainingOptions(),
-    )
-    with job.prepared():
-        of_a_rank = pickle.loads(pickle.dumps(job))
+    run = Run(project.folder / "run", load_config(project.config, ["data.cache_features=true"]))
+    with contextlib.ExitStack() as stack:
+        prepared, _ = prepare(run, TrainingOptions(), Group(Cluster()), stack)
+    follower, opened = Group(Cluster()), []
+    follower.rank, message = 1, pickle.dumps((0, prepared, cache.verified))
+    monkeypatch.setattr(follower, "broadcast", lambda _: pickle.loads(message))
     asked, stat = [], os.stat
     monkeypatch.setattr(
         os, "stat", lambda path, **named: asked.append(str(path)) or stat(path, **named)
     )
-    assert len(of_a_rank.data.examples("train", training=True)) == 17
+    follower.prepare(None, lambda prepared: opened.append(prepared.open_data()))
+    assert len(opened[0].examples("train", training=True)) == 17
     assert asked and not [path for path in asked if path.endswith(".wav")]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asr import Recognizer
-from asr.distributed import readiness
+from asr.distributed import cluster
 from asr.support.errors import InputError
 from asr.support.native import gpu
 from tests.helpers import write_text
@@ -41,10 +41,10 @@ def card(monkeypatch):
 def test_a_card_is_held_to_the_kernels_that_pytorch_has(card, capability, architectures, works):
     card(capability, architectures)
     if works:
-        assert readiness.check_cards([0]) is None
+        assert cluster.check_cards([0]) is None
     else:
         with pytest.raises(InputError, match="is sm_{}{}, and PyTorch".format(*capability)):
-            readiness.check_cards([0])
+            cluster.check_cards([0])
 
 
 def on_a_gpu(project):

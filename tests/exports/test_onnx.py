@@ -8,15 +8,15 @@ import soundfile
 
 import asr
 from asr.config import DecodeConfig
-from asr.inference.trained import load_system
-from asr.runs.decoding import tuned
-from asr.system.config import load_config
+from asr.runs import tuned
+from asr.runs.folder import RunFolder
 from tests.helpers import (
     CONFORMER,
     RNN,
     ROOT,
     assert_export_matches,
     code_blocks,
+    load_task,
     read_json,
     texts_and_samples,
     write_text,
@@ -48,7 +48,7 @@ def test_every_models_export_gives_pytorchs_scores(project, corpus, settings):
 def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learned, monkeypatch):
     runtime, out = pytest.importorskip("onnxruntime"), project.folder / "export"
     run = shutil.copytree(learned[0], project.folder / "tuned")
-    tuned.save(run, DecodeConfig(lm_weight=0.4), run / "lm.arpa")
+    tuned.save_search(RunFolder(run), DecodeConfig(lm_weight=0.4), run / "lm.arpa")
     project.call("export", "--checkpoint_path", run, "--output", out)
     described, (texts, clips) = read_json(out / "model.json"), texts_and_samples(learned[1])
     assert described["decode"]["lm_weight"] == 0.4
@@ -91,7 +91,7 @@ def test_a_streaming_export_runs_as_the_manual_says(project, streaming):
         assert manual["transcribe"](project.folder / "export", clip) == stream.finish() != ""
 
 
-def test_a_users_model_that_torch_export_cannot_follow_is_traced(project, corpus):
+def test_a_users_model_that_torch_export_cannot_follow_is_refused(project, corpus):
     source = """
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -111,8 +111,10 @@ class Mine(Model):
 """
     path = write_text(project.folder / "mine.py", source)
     project.train(f"model_type={path}:Mine", "model={}", "optim.max_steps=1")
-    output = project.call("export", "--checkpoint_path", project.folder / "run", "--trust_code")
-    assert "it is traced" in output and "within" in output
+    output = project.call(
+        "export", "--checkpoint_path", project.folder / "run", "--trust_code", status=2
+    )
+    assert "torch.export cannot follow" in output and not list(project.folder.rglob("*.onnx"))
 
 
 @pytest.mark.parametrize(
@@ -135,6 +137,6 @@ def test_int8_is_small_and_close_and_its_cost_is_printed(project, corpus, settin
     clip = texts_and_samples(corpus)[1][0]
     inputs = {"audio": clip[None], "lengths": np.array([len(clip)])}
     scores, _ = runtime.InferenceSession(run / "export/model.onnx").run(None, inputs)
-    system, _ = load_system(run, load_config(run / "config.json"), best=True)
-    wanted = system.model(system.frontend.alone(clip)[None])[0].log_softmax(-1)
+    system = load_task(run)
+    wanted = system.model(system.frontend.utterance_features(clip)[None])[0].log_softmax(-1)
     np.testing.assert_allclose(scores, wanted.detach(), atol=0.1)

@@ -6,7 +6,8 @@ import pytest
 
 import asr
 from asr.config import DecodeConfig
-from asr.runs.decoding import tuned
+from asr.runs import tuned
+from asr.runs.folder import RunFolder
 from tests.helpers import (
     LARGE,
     read_json,
@@ -121,7 +122,7 @@ def test_the_card_says_what_the_corpus_has_and_the_export_holds_the_search(
     project.train(*train(project, frozen=True))
     lm = project.folder / "words.arpa"
     project.call("lm", "--checkpoint_path", run, "--output", lm)
-    tuned.save(run, DecodeConfig(lm_weight=0.4), lm)
+    tuned.save_search(RunFolder(run), DecodeConfig(lm_weight=0.4), lm)
     project.call("evaluate", "--checkpoint_path", run)
     export(project)
     folder = run / "export-transformers"

@@ -8,15 +8,14 @@ import soundfile
 import torch
 
 import asr
-from asr.inference.trained import load_system
 from asr.models.pretrained.hub import Architecture
-from asr.system.config import load_config
 from asr.text import Preprocessor
 from asr.text.tokens import extend_tokens
 from tests.helpers import (
     LARGE,
     assert_export_matches,
     contents,
+    load_task,
     read_rows,
     save_ctc_model,
     write_corpus,
@@ -128,8 +127,8 @@ def test_fine_tuning_keeps_the_head_and_adds_the_letters_that_it_lacks(project, 
     tuned = project.folder / "tuned"
     assert Preprocessor.load(tuned).tokens == ["B", "<s>", "</s>", "<unk>", "▁", "A", "Z", "C"]
     assert asr.Recognizer.load(tuned).transcribe(path) == librarys_text(model, tokenizer, path)
-    system, _ = load_system(tuned, load_config(tuned / "config.json"), best=False)
-    features = system.frontend.alone(soundfile.read(path, dtype="float32")[0])
+    system = load_task(tuned, best=False)
+    features = system.frontend.utterance_features(soundfile.read(path, dtype="float32")[0])
     ours = system.model(features[None])[0][0][:, [0, 1, 2, 8, 3, 4, 5, 6]]
     torch.testing.assert_close(ours, librarys_logits(model, path), rtol=1e-3, atol=1e-3)
 

@@ -15,7 +15,7 @@ import asr
 from asr.curation import labelling
 from asr.data import audio
 from asr.inference import route
-from asr.system.system import System
+from asr.tasks.task import Task
 from tests.helpers import (
     read_json,
     read_rows,
@@ -178,7 +178,7 @@ def test_recordings_share_batches_of_few_shapes_which_shrink_if_memory_runs_out(
     learned, monkeypatch
 ):
     texts, clips = texts_and_samples(learned[1])
-    recognizer, shapes, emit = asr.Recognizer.load(learned[0], device="cpu"), [], System.emit
+    recognizer, shapes, emit = asr.Recognizer.load(learned[0], device="cpu"), [], Task.encode
 
     def watched(system, batch, features, most_rows=99):
         if len(features) > most_rows:
@@ -186,12 +186,12 @@ def test_recordings_share_batches_of_few_shapes_which_shrink_if_memory_runs_out(
         shapes.append(features.shape[::2])
         return emit(system, batch, features)
 
-    monkeypatch.setattr(System, "emit", watched)
+    monkeypatch.setattr(Task, "encode", watched)
     assert list(recognizer.transcribe_many(clips * 8)) == texts * 8
     assert min(rows for rows, _ in shapes) >= 8 and len({frames for _, frames in shapes}) < 10
-    monkeypatch.setattr(System, "emit", lambda *arguments: watched(*arguments, most_rows=2))
+    monkeypatch.setattr(Task, "encode", lambda *arguments: watched(*arguments, most_rows=2))
     assert list(recognizer.transcribe_many(clips * 8)) == texts * 8
-    monkeypatch.setattr(System, "emit", lambda *arguments: watched(*arguments, most_rows=0))
+    monkeypatch.setattr(Task, "encode", lambda *arguments: watched(*arguments, most_rows=0))
     with pytest.raises(asr.RunError, match="window_seconds"):
         recognizer.transcribe(clips[0])
 
@@ -244,5 +244,7 @@ def test_a_command_says_which_files_it_wrote(project, learned):
     flags = ["--checkpoint_path", run, "--output", project.folder / "out", corpus / "test0.wav"]
     output = project.call("transcribe", *flags, corpus / "test1.wav")
     assert f"Wrote 2 files in {project.folder / 'out'}, with" in output
-    output = project.call("align", *flags, "--text", read_rows(corpus / "test.json")[0]["text"])
+    output = project.call(
+        "align", *flags, "--transcript", read_rows(corpus / "test.json")[0]["text"]
+    )
     assert f"Wrote {project.folder / 'out/test0.ctm'}, with" in output

@@ -126,7 +126,7 @@ def test_thai_is_aligned_with_its_marks_and_its_ngram_is_of_characters(project):
     corpus = in_script(project.own_corpus(), "thai")
     project.train("optim.epochs=1")
     flags = ["--checkpoint_path", project.folder / "run", corpus / "train0.wav", "--format", "json"]
-    row = json.loads(project.call("align", *flags, "--text", "วันี้ก\nมวั"))
+    row = json.loads(project.call("align", *flags, "--transcript", "วันี้ก\nมวั"))
     assert [word["word"] for word in row["words"]] == ["วั", "นี้", "ก", "ม", "วั"]
     assert row["text"] == "วันี้กมวั"
     output = project.call("lm", "--config", project.config, "--output", project.folder / "lm.arpa")

@@ -15,13 +15,10 @@ import torch
 
 import asr
 from asr.data import audio
-from asr.decoding.decoder import Labels
-from asr.decoding.endpoints import Endpoints
-from asr.inference.chunk_encoder import ChunkEncoder
-from asr.inference.trained import load_system
-from asr.system.config import load_config
-from asr.system.streaming import hear_in_chunks
-from tests.helpers import CONFORMER, ROOT, read_rows, texts_and_samples, write_text
+from asr.decoding.paths import Labels
+from asr.inference.stream import ChunkEncoder
+from asr.tasks.frames import Endpoints
+from tests.helpers import CONFORMER, ROOT, load_task, read_rows, texts_and_samples, write_text
 
 # Random weights write much, where a few updates would leave only blanks.
 UNTRAINED = ["model.streaming=true", "optim.max_steps=1", "optim.learning_rate=1e-9"]
@@ -48,7 +45,7 @@ def streamed(recognizer, pieces, **options):
 @pytest.mark.parametrize("rate", [16000, 8000, 44100, 44101])
 @torch.no_grad()
 def test_a_streams_emissions_are_those_of_the_whole_however_it_is_split(streaming, rate):
-    system, _ = load_system(streaming[0], load_config(streaming[0] / "config.json"), best=True)
+    system = load_task(streaming[0])
     recording, rng = audio.resample(talk(streaming[1])[1], 16000, rate), np.random.default_rng(rate)
     around_a_chunk = [2560 + extra for extra in (-81, -80, 0, 79, 80, 119, 120, 121, 240)]
     for length in [1, 79, 400, *around_a_chunk, *rng.integers(9000, len(recording), 3)]:
@@ -57,9 +54,9 @@ def test_a_streams_emissions_are_those_of_the_whole_however_it_is_split(streamin
         found = [
             chunk for piece in in_pieces(samples, rng) for chunk in encoder.feed(piece[:, None])
         ]
-        hear_in_chunks(system.model, seconds)
+        system.set_chunk_size(seconds)
         with_tail = np.pad(audio.resample(samples, rate, 16000), (0, 3840))
-        wanted, _ = system.model(system.frontend.alone(with_tail)[None])
+        wanted, _ = system.model(system.frontend.utterance_features(with_tail)[None])
         found = torch.cat([*found, *encoder.finish()])
         torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
 
@@ -96,7 +93,7 @@ def test_a_stream_marks_utterances_and_later_audio_never_changes_them(streaming,
 def test_a_stream_carries_its_beam_and_hotwords_across_chunks(streaming):
     overrides = ["decode.hotword_score=9", "decode.beam_threshold=200", "decode.lexicon=false"]
     recognizer = asr.Recognizer.load(streaming[0], overrides=overrides)
-    hear_in_chunks(recognizer._system.model, 0.16)
+    recognizer._task.set_chunk_size(0.16)
     texts, clips = texts_and_samples(streaming[1])
     clip = clips[next(number for number, text in enumerate(texts) if "abba" in text)]
     whole = recognizer.transcribe(clip, hotwords=["abca"])
@@ -165,7 +162,7 @@ def test_pauses_in_training_teach_it_to_say_nothing_and_silence_is_not_kept(stre
     for level in (0, 0.001, 0.1):
         stream = recognizer.stream()
         assert stream.feed(rng.normal(0, level, 16000 * 30)) == ""
-        assert sum(map(len, stream._emissions)) < 25 and len(stream._encoder._held) < 16000
+        assert sum(map(len, stream._decoder._emissions)) < 25 and len(stream._encoder._held) < 16000
 
 
 def test_asg_streams_with_its_transitions(project, corpus):
@@ -173,7 +170,7 @@ def test_asg_streams_with_its_transitions(project, corpus):
     clip = max(texts_and_samples(corpus)[1], key=len)
     for beam in (False, True):
         recognizer = asr.Recognizer.load(project.folder / "run", beam=beam)
-        hear_in_chunks(recognizer._system.model, 0.16)
+        recognizer._task.set_chunk_size(0.16)
         *_, last = streamed(recognizer, [clip], chunk_seconds=0.16, pause_seconds=9)
         assert last and last == recognizer.transcribe(clip)
 

@@ -150,7 +150,7 @@ def test_every_format_and_a_broken_file_among_good_ones(project, learned):
     [("7 77", "'7', which"), ("ab \udce9", "not UTF-8"), ("ab " * 200, "too long")],
 )
 def test_a_text_that_cannot_be_aligned_is_explained(project, learned, text, message):
-    flags = ["--checkpoint_path", learned[0], learned[1] / "test0.wav", "--text", text]
+    flags = ["--checkpoint_path", learned[0], learned[1] / "test0.wav", "--transcript", text]
     assert message in project.call("align", *flags, status=2)
 
 

@@ -10,8 +10,8 @@ from torch._subclasses import FakeTensorMode
 from asr.criteria import ASG, CTC, Transducer, asg_loss
 from asr.models import TDS, Conformer
 from asr.models.registry import model_entry
+from asr.runs.run import load_config
 from asr.support.native import gpu
-from asr.system.config import load_config
 from tests.helpers import ROOT
 
 pytest.importorskip("triton")

@@ -9,7 +9,7 @@ import torch
 from stock_models import StockConformer, StockTDS
 
 from asr.models import RNN, TDS, Conformer, TDS2d
-from asr.models.dropout import keyed_dropout
+from tests.helpers import with_dropout_keys
 
 GROUPS = [
     {"channels": 2, "num_blocks": 1, "stride": 2},
@@ -94,8 +94,7 @@ def test_the_conformer_has_the_emissions_and_gradients_of_stock_layers(condition
     stock.load_state_dict(ours.state_dict())
     features, lengths = torch.randn(2, 8, 60), torch.tensor([60, 60])
     emissions = [
-        emissions
-        for _, emissions in ours.emissions_by_term(features, lengths, torch.clone).values()
+        emissions for _, emissions in ours.outputs_by_term(features, lengths, torch.clone).values()
     ][::-1]
     results = []
     for model, outputs in [(ours, emissions), (stock, stock(features, lengths))]:
@@ -108,12 +107,10 @@ def test_the_conformer_has_the_emissions_and_gradients_of_stock_layers(condition
 def test_keyed_dropout_gives_an_utterance_the_same_mask_in_any_batch(name):
     torch.manual_seed(0)
     model, features, lengths = MODELS[name](0.2), torch.randn(3, 8, 70), torch.tensor([41, 70, 58])
-    with keyed_dropout(torch.tensor([10, 2000, 30_000])):
-        batched, frames = model(features, lengths)
+    batched, frames = with_dropout_keys(model, [10, 2000, 30_000])(features, lengths)
 
     def alone(key):
-        with keyed_dropout(torch.tensor([key])):
-            return model(features[2:, :, :58])[0][0]
+        return with_dropout_keys(model, [key])(features[2:, :, :58])[0][0]
 
     torch.testing.assert_close(batched[2, : frames[2]], alone(30_000), rtol=1e-4, atol=1e-4)
     assert not torch.allclose(alone(30_000), alone(40_000), atol=1e-3)
@@ -153,7 +150,7 @@ def test_intermediate_emissions_are_those_of_the_lower_layers_alone():
         Conformer(8, 5, 8, 3, dropout=0.0, intermediate_layers=[2]),
         torch.randn(1, 8, 30),
     )
-    terms = model.emissions_by_term(features, torch.tensor([30]), torch.clone)
+    terms = model.outputs_by_term(features, torch.tensor([30]), torch.clone)
     (share, last), (rest, inner) = terms["final"], terms["intermediate_2"]
     assert (share, rest) == (0.7, 0.3) and last.equal(model(features)[0])
     del model.layers[2]

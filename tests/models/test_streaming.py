@@ -8,7 +8,7 @@ import torch
 
 from asr.data.features.live import LiveLogMel
 from asr.models import Conformer
-from asr.support.past import Past
+from asr.support.stream_state import StreamState
 from tests.helpers import CONFORMER, IN_CHUNKS, RNN
 
 STREAMING = [*CONFORMER, "model.streaming=true"]
@@ -25,12 +25,12 @@ def conformer(subsampling, kernel_size=7, **keys):
 
 
 def in_steps(model, features, size):
-    shapes = model.past_shapes()
-    state, parts = torch.zeros(1, Past.size(shapes)), []
+    shapes = model.state_shapes()
+    state, parts = torch.zeros(1, StreamState.size(shapes)), []
     for chunk in features.split(size, 2):
-        past, lengths = Past(state, shapes), torch.tensor(chunk.shape[2:])
+        past, lengths = StreamState(state, shapes), torch.tensor(chunk.shape[2:])
         padded = torch.nn.functional.pad(chunk, (0, size - chunk.shape[2]), value=torch.nan)
-        emissions = model.emissions_of_chunk(padded, lengths, past)
+        emissions = model.chunk_outputs(padded, lengths, past)
         parts.append(emissions[0, : model.output_lengths(lengths)])
         state = past.state()
     return torch.cat(parts)
@@ -43,7 +43,7 @@ def test_steps_give_the_emissions_of_a_masked_batch_which_hear_no_later_chunk(su
     for kernel_size in (1, 3, 15):
         keys = {"intermediate_layers": [1], "self_conditioning": True}
         model = conformer(subsampling, kernel_size, depthwise_subsampling=kernel_size == 3, **keys)
-        frames = model.chunking.in_evaluation = rng.randint(1, 9)
+        frames = model.chunking.frames = rng.randint(1, 9)
         size = frames * subsampling
         lengths = torch.tensor([rng.randint(3 * size, 4 * size + 90), rng.randint(1, 3 * size)])
         features = torch.randn(2, 10, int(lengths[0]))
@@ -60,7 +60,7 @@ def test_steps_give_the_emissions_of_a_masked_batch_which_hear_no_later_chunk(su
 @torch.no_grad()
 def test_a_frame_hears_the_rest_of_its_chunk_and_nothing_beyond_its_left_context():
     model = conformer(4, kernel_size=3, num_layers=1)
-    model.chunking.in_evaluation = 4
+    model.chunking.frames = 4
     features = torch.randn(1, 10, 160)
     other = features.clone()
     other[:, :, 29] += 5  # Only frame 7 is made of it, the last of its chunk.
@@ -71,7 +71,7 @@ def test_a_frame_hears_the_rest_of_its_chunk_and_nothing_beyond_its_left_context
 
 def test_the_fused_layers_give_the_references_gradients_in_chunks():
     model, features, gradients = conformer(4), torch.randn(3, 10, 90), []
-    model.chunking.in_evaluation = 5
+    model.chunking.frames = 5
     for dtype in (torch.float32, torch.float64):
         emissions, counts = model.to(dtype)(features.to(dtype), torch.tensor([90, 41, 3]))
         loss = sum(row[:count].square().mean() for row, count in zip(emissions, counts))
@@ -80,21 +80,19 @@ def test_the_fused_layers_give_the_references_gradients_in_chunks():
 
 
 def test_half_of_the_updates_have_full_context_and_the_rest_all_sizes_in_the_range():
-    chunking, sizes = conformer(4).chunking, []
-    for seed in range(2000):
-        chunking.draw(seed)
-        sizes.append(chunking.context(training=True)[0])
+    chunking = conformer(4).chunking
+    sizes = list(map(chunking.draw, range(2000)))
     assert 900 < sizes.count(0) < 1100 and set(sizes) == {0, *range(4, 33)}
-    assert chunking.context(training=False)[0] == 0
+    assert chunking.frames == 0
 
 
 @pytest.mark.parametrize("centre_bins", [False, True])
 def test_features_hear_no_later_audio_and_do_not_depend_on_the_level(centre_bins):
     frontend, rng = LiveLogMel(16, 16000, centre_bins), np.random.default_rng(0)
     samples = (rng.normal(0, 0.3, 16000) * rng.uniform(0.2, 1, 16).repeat(1000)).astype(np.float32)
-    whole = frontend.alone(samples)
-    torch.testing.assert_close(frontend.alone(samples[:8120])[:, :50], whole[:, :50])
-    torch.testing.assert_close(frontend.alone(8 * samples), whole, atol=0.01, rtol=0)
+    whole = frontend.utterance_features(samples)
+    torch.testing.assert_close(frontend.utterance_features(samples[:8120])[:, :50], whole[:, :50])
+    torch.testing.assert_close(frontend.utterance_features(8 * samples), whole, atol=0.01, rtol=0)
 
 
 def test_ranks_and_a_restore_change_nothing(project):

@@ -4,10 +4,12 @@ import pytest
 from bench_gpu import busy_share
 
 from asr.reporting import timing
+from asr.runs import migrate
 
 
 def rank(**shares):
-    return {"phases": {name: {"share": shares.get(name, 0)} for name in timing.PHASES}}
+    phases = {name: {"share": shares.get(name, 0)} for name in timing.PHASES}
+    return migrate.record({"ranks": [{"phases": phases}]})["ranks"][0]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,14 @@ def test_a_starved_gpu_is_not_called_healthy_unless_it_waits_for_data():
 
 
 def test_the_table_gives_the_models_flops_against_the_peak(project):
-    output = project.train("optim.epochs=1")
+    output = project.train("optim.epochs=1", "log.timing_table=true")
     (found,) = project.epochs()[0]["ranks"]
     assert 0 < found["flops_per_second"] < found["peak_flops_per_second"]
     assert re.search(r"FLOP/s +[\d.]+ G, \d+% of [\d,]+ G", output)
+
+
+def test_flops_are_not_counted_unless_the_table_is_asked_for(project, monkeypatch):
+    monkeypatch.setattr("asr.training.job.ModelFlops", None)
+    assert re.search(r"FLOP/s +not counted", project.train("optim.epochs=1"))
+    uncounted = {"starved_share": 90} | FED | {"flops_per_second": 0, "peak_flops_per_second": 0}
+    assert "log.timing_table=true" in timing.bottleneck([rank(bwd=60) | uncounted])

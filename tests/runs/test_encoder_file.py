@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import asr
+from asr.runs import migrate
 from tests.helpers import ROOT, contents, read_json
 
 
@@ -24,7 +25,7 @@ def test_only_one_file_holds_it_and_the_run_continues_exactly(project, encoder):
     assert encoder_names(torch.load(run / "encoder.checkpoint"))
     others = [torch.load(path) for path in run.glob("model.checkpoint*")]
     for path in project.checkpoints():
-        assert read_json(path / "manifest.json")["version"] == 2
+        assert read_json(path / "manifest.json")["version"] == 3
         others += [torch.load(path / "state.pt")[key] for key in ("weights", "best_weights")]
     assert len(others) == 8 and not any(map(encoder_names, others))
 
@@ -78,9 +79,12 @@ def test_a_stored_run_continues_in_its_own_layout(project, corpus, name, version
     """Commit 24a6322 wrote the first, whose `model.checkpoint` holds the encoder."""
     pytest.importorskip("transformers")
     run = shutil.copytree(ROOT / "tests/fixtures" / name, project.folder / "run")
-    project.config, before = ROOT / "tests/fixtures" / name / "config.json", project.weights()
+    project.config, before = (
+        ROOT / "tests/fixtures" / name / "config.json",
+        migrate.weights(project.weights()),
+    )
     project.train("--restore", f"data.data_path={corpus}", "optim.epochs=2")
-    assert read_json(project.checkpoints()[-1] / "manifest.json")["version"] == version
+    assert read_json(project.checkpoints()[-1] / "manifest.json")["version"] == 3
     assert bool(encoder_names(torch.load(run / "model.checkpoint"))) == (version == 1)
     after = project.weights()
     assert [name for name in before if before[name].equal(after[name])] == encoder_names(before)

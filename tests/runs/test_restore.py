@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asr.runs.checkpoints import FORMAT_VERSION
-from asr.runs.run_folder import RunFolder
+from asr.runs.folder import RunFolder
 from tests.helpers import ROOT, contents, read_rows
 
 OFTEN = ["checkpoint.every_steps=2", "checkpoint.keep=99", "log.every_steps=3"]

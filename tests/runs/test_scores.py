@@ -8,7 +8,8 @@ import pytest
 import soundfile
 
 import asr
-from asr.runs.results.scores import RunScores
+from asr.runs.folder import RunFolder
+from asr.runs.scores import RunScores
 from asr.runs.weights import fingerprint, read_weights
 from tests.helpers import read_json, read_rows, write_rows, write_text
 
@@ -31,7 +32,7 @@ def evaluate(project, *words, run="run"):
 def test_each_validation_names_the_weights_that_are_saved(project, ranks, setting):
     project.train(setting, 'evaluation.test_sets=["test"]', ranks=ranks)
     run = project.folder / "run"
-    best, last = (fingerprint(read_weights(run, best)) for best in (True, False))
+    best, last = (fingerprint(read_weights(RunFolder(run), best)) for best in (True, False))
     epochs = project.epochs()
     assert epochs[-1]["weights"] == last != epochs[0]["weights"]
     assert [epoch for epoch in epochs if epoch["is_best"]][-1]["weights"] == best
@@ -56,10 +57,10 @@ def test_the_best_weights_keep_their_score_when_the_data_changes_or_the_run_goes
     corpus, run = project.own_corpus(), project.folder / "run"
     settings = ["evaluation.monitor=loss", "checkpoint.keep=9"]
     project.train(*settings, "optim.epochs=3")
-    best = RunScores(run).validation()
+    best = RunScores(RunFolder(run)).validation()
     assert best["epoch"] > 1
     project.train(*settings, "--restore", "--last_epoch", 1, "optim.epochs=1")
-    assert RunScores(run).validation()["validation"] == best["validation"]
+    assert RunScores(RunFolder(run)).validation()["validation"] == best["validation"]
     write_rows(corpus / "validation.json", read_rows(corpus / "test.json"))
     overrides = [*settings, "optim.learning_rate=1e-9"]
     scores = asr.fit(project.config, run, overrides, restore=True, disable_cuda=True).scores

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from asr.runs import checkpoints
-from asr.system.config import load_config
-from asr.system.system import System
+from asr.runs.run import load_config
+from asr.tasks.building import build_task
 from asr.text import Preprocessor
 from tests.helpers import ROOT, read_json
 
@@ -28,9 +28,9 @@ def test_a_stored_run_gives_the_emissions_and_loss_that_its_release_gave(name):
     config = load_config(run / "config.json")
     if config.model_type == "pretrained":
         pytest.importorskip("transformers")
-    system = System(config, Preprocessor.load(run)).eval()
+    system = build_task(config, Preprocessor.load(run)).eval()
     system.load_state_dict(checkpoints.load(next(run.glob("checkpoints/*")))["weights"])
-    features = system.frontend.alone(CHIRP_AND_NOISE.astype(np.float32))[None]
+    features = system.frontend.utterance_features(CHIRP_AND_NOISE.astype(np.float32))[None]
     emissions, lengths = system.model(features, torch.tensor(features.shape[2:]))
     np.testing.assert_allclose(emissions[0], PINNED[name]["emissions"], atol=5e-5)
     loss = system.criterion(emissions, [torch.tensor([0, 1])], lengths)

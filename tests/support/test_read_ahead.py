@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from asr.support.read_ahead import read_ahead
+from asr.support.parallel import read_ahead
 
 
 @pytest.mark.parametrize("seed", range(8))

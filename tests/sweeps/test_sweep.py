@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from asr.data.dataset import Data
+from asr.runs.run import load_config
 from asr.sweeps.grid import make_trials
 from asr.sweeps.results import as_csv
-from asr.system.config import load_config
 from tests.helpers import ROOT, read_rows, wait_until, write_corpus, write_rows
 
 

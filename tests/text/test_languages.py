@@ -63,7 +63,7 @@ def read_back(data):
     """What a faultless model would write of each training text, which must be its reference."""
     examples = data.examples("train", training=True)
     loaded = [examples.load(position, 0) for position in range(len(examples))]
-    texts = [data.hypothesis(example.target.tolist()) for example in loaded]
+    texts = [data.decode(example.target.tolist()) for example in loaded]
     assert texts == [example.reference for example in loaded]
     return texts
 
@@ -78,7 +78,7 @@ def test_a_sentence_comes_back_as_its_readers_write_it(
     size = {"num_pieces": len(set(expected + " ")) + 3, "piece_algorithm": "bpe"} if pieces else {}
     data = with_texts([text], text={"language": language, **CLEAN}, **size)
     assert read_back(data) == [expected]
-    data.preprocessor.save(tmp_path)
+    data.tokenizer.save(tmp_path)
     loaded = Preprocessor.load(tmp_path)
     assert loaded.tokens_to_text(loaded.to_index(text).tolist()).replace("▁", " ") == expected
 
@@ -108,8 +108,8 @@ TAGGED = ["Yes, [NOISE] go", "<unk> no [long pause]"]
 def test_a_tag_is_one_token(with_texts, size):
     data = with_texts(TAGGED, text=CLEAN, **size)
     assert read_back(data) == ["yes [noise] go", "<unk> no [long_pause]"]
-    assert {"[noise]", "<unk>"} <= set(data.preprocessor.tokens)
-    assert "[" not in data.preprocessor.tokens
+    assert {"[noise]", "<unk>"} <= set(data.tokenizer.tokens)
+    assert "[" not in data.tokenizer.tokens
 
 
 def test_a_tag_is_dropped_if_the_config_says_so(with_texts):
@@ -160,7 +160,7 @@ def test_an_untidy_lexicon_reads_like_a_clean_one(with_texts, tmp_path, lexicon)
     data = with_texts(
         ["stop go"], tokens=str(tokens), lexicon=str(write_text(tmp_path / "lexicon", lexicon))
     )
-    assert data.preprocessor.spell("stop go") == ["▁", "S", "T", "AA", "P", "▁", "G", "OW"]
+    assert data.tokenizer.spell("stop go") == ["▁", "S", "T", "AA", "P", "▁", "G", "OW"]
 
 
 def test_a_lexicon_without_any_training_word_is_refused(with_texts, tmp_path):

@@ -29,7 +29,7 @@ def preprocessor(characters="", **settings):
     ],
 )
 def test_normalisation_is_as_documented_and_settles_at_once(text, settings, expected):
-    config = TextConfig(**settings)
+    config = TextConfig.from_stored({"version": 2} | settings)
     assert normalise(text, config) == normalise(expected, config) == expected
 
 

@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -5,9 +6,9 @@ import pytest
 from asr.data.epochs import plan_updates
 from asr.distributed.cluster import Cluster
 from asr.distributed.group import Group
-from asr.distributed.signals import StopRequest
-from asr.system.config import load_config
-from asr.training.job import TrainingJob, TrainingOptions
+from asr.runs.run import Run, load_config
+from asr.training import job
+from asr.training.start import TrainingOptions, prepare
 
 
 @pytest.fixture
@@ -15,15 +16,13 @@ def assemble(project):
     """A trainer, and the micro-batches of each of its first epoch's updates."""
 
     def assemble(*overrides, use_cuda=False):
-        job = TrainingJob(
-            load_config(project.config, overrides),
-            project.folder / "run",
-            TrainingOptions("overwrite"),
-        )
-        with job.prepared():
-            trainer = job.assemble(Group(Cluster(use_cuda=use_cuda)), StopRequest())
+        run = Run(project.folder / "run", load_config(project.config, overrides))
+        options, group = TrainingOptions("overwrite"), Group(Cluster(use_cuda=use_cuda))
+        with contextlib.ExitStack() as stack:
+            prepared, data = prepare(run, options, group, stack)
+            trainer = job.assemble(prepared, data, options, [], group)
         trainer.optimizer.set_rate(1)
-        updates = replace(plan_updates(job.data, job.config, 0), pack=trainer.system.pack)
+        updates = replace(plan_updates(data, run.config, 0), pack=trainer.system.pack)
         return trainer, [updates[number] for number in range(len(updates))]
 
     return assemble

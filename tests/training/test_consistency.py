@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from asr.criteria.consistency import consistency_loss
 from asr.data.features.augment import apply_masks
 from asr.models import Conformer
+from asr.tasks.frames import consistency_loss
 from tests.helpers import CONFORMER, assert_export_matches
 
 TWO_VIEWS = "data.augment.consistency_weight=0.2"
@@ -27,7 +27,7 @@ def test_the_term_is_the_papers_with_fixed_teachers_and_without_padding():
 
 
 def test_the_loss_is_the_mean_over_two_differently_masked_views_plus_that_term(assemble):
-    trainer, updates = assemble("model.dropout=0", TWO_VIEWS)
+    trainer, updates = assemble("log.timing_table=true", "model.dropout=0", TWO_VIEWS)
     system, (batch,) = trainer.system, updates[0]
     (plain,), count = assemble("model.dropout=0")[1][0], len(batch.ids)
     assert batch.masks[:count].equal(plain.masks) and not batch.masks[count:].equal(plain.masks)

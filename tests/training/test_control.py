@@ -9,7 +9,7 @@ import torch
 
 from asr.config import OptimConfig
 from asr.runs.progress import Progress
-from asr.training.optim.schedule import rate_factor
+from asr.training.optim.optimizer import rate_factor
 from tests.helpers import CONFORMER, EXAMPLES, read_rows
 
 ADAM = ["optim.optimizer=adamw", "optim.learning_rate=0.003", "optim.ema_decay=0.5"]

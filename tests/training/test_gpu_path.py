@@ -22,7 +22,6 @@ from asr.models import RNN, Conformer
 from asr.models.pretrained.model import BLSTM
 from asr.models.recurrent import keep_weights_in_place
 from asr.support.native import gpu
-from asr.system.feeding import feed
 from asr.training import timers
 from tests.helpers import CONFORMER, IN_CHUNKS, ROOT, read_json
 from tests.helpers import RNN as RNN_SETTINGS
@@ -93,7 +92,7 @@ def test_the_meters_thread_takes_its_ranks_gpu(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "set_device", lambda d: calls.append((d, threading.current_thread()))
     )
-    meter = Meter(SimpleNamespace(criterion=None, device=CUDA), str)
+    meter = Meter(SimpleNamespace(tokens_of=None, device=CUDA), str)
     meter.end_update(1, torch.zeros(()))
     meter.take()
     assert [(where, thread.name) for where, thread in calls] == [(CUDA, "meter_0")]
@@ -146,7 +145,7 @@ def test_rounded_shapes_change_no_loss_transcript_or_gradient(assemble, encoder,
         learning = [
             parameter for parameter in trainer.system.parameters() if parameter.requires_grad
         ]
-        labels = [row[:count] for row, count in zip(output.labels[:17], output.num_labels)]
+        labels = [row[:count] for row, count in zip(*output.decoded)][:17]
         results.append([losses, labels, torch.autograd.grad(losses.sum(), learning)])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
@@ -157,8 +156,7 @@ def test_workers_pack_the_targets_and_the_step_only_copies_them(assemble, monkey
         f"criterion_type={criterion.__name__.lower()}", "data.num_workers=1"
     )
     expected = trainer.system(updates[0][0]).losses
-    plan = plan_updates(trainer.data, trainer.config, 0)
-    with feed([plan], trainer.system, trainer.config.data, trainer.group) as loader:
+    with trainer._feed() as loader:
         (batch,) = next(loader)
     for name in ("pack", "pack_batch", "fits", "min_frames"):
         monkeypatch.setattr(criterion, name, None)
@@ -217,7 +215,7 @@ def test_a_kernel_that_fails_its_check_gives_way_and_is_named_in_every_report(
     )
     monkeypatch.setattr(gpu, "_verdicts", {})
     settings = ["data.num_samples=2", "data.num_features=4", "log.timing_table=false"]
-    with pytest.warns(UserWarning, match="activate kernel gives way"):
+    with pytest.warns(UserWarning, match="activate kernel falls back"):
         output = project.train(*settings)
     assert output.count("Slow path: activate runs its PyTorch reference, as its check failed") == 2
     assert [list(epoch["ranks"][0]["fallbacks"]) for epoch in project.epochs()] == [
@@ -259,7 +257,7 @@ def test_a_gpu_that_keeps_up_with_the_host_counts_as_starved(monkeypatch, done_a
 
 def test_the_reported_flops_are_those_of_the_products(assemble):
     model = 'model={"cell_type":"GRU","hidden_size":4,"num_layers":1,"channels":[2]}'
-    trainer, updates = assemble("model_type=rnn", model)
+    trainer, updates = assemble("model_type=rnn", model, "log.timing_table=true")
     (batch,), classes = updates[0], trainer.system.criterion.num_outputs
     frames = float(batch.lengths.sum()) / 2
     convolution, inputs, state, output = 2 * 8 * 25, 16 * 12, 4 * 12, 4 * classes
@@ -269,7 +267,7 @@ def test_the_reported_flops_are_those_of_the_products(assemble):
 
 
 def test_attention_makes_the_flops_grow_faster_than_the_length(assemble):
-    trainer, _ = assemble(*CONFORMER)
+    trainer, _ = assemble(*CONFORMER, "log.timing_table=true")
     short, medium, long = (
         trainer.flops(SimpleNamespace(ids=["a"], lengths=torch.tensor([frames]), num_views=1), 0)
         for frames in (1000, 2000, 3000)

@@ -99,7 +99,7 @@ def weights_after(assemble, *settings, updates=8, between=None, use_cuda=False):
         batch.inputs += 0.01 * torch.randn(batch.inputs.shape, generator=generator)
         batch.lengths -= 2 * (batch.lengths == batch.lengths.min())
         batch.packed = trainer.system.pack(batch, rounded=True)
-        batch.packed.fits[0] = update % 3 > 0
+        batch.packed.fits[0] = batch.packed.weights[0] = update % 3 > 0
         if between:
             between(trainer, update)
         trainer.optimizer.set_rate(1 / update)
@@ -150,7 +150,8 @@ def test_a_scalar_that_is_a_python_number_again_is_frozen(assemble, double, opti
 
 def pretrained(folder, family, **keys):
     save_encoder(folder / "encoder", family)
-    keys = {"name": str(folder / "encoder"), "hidden_size": 16, "dropout": 0.1} | keys
+    keys = {"name": str(folder / "encoder"), "dropout": 0.1} | keys
+    keys |= {"hidden_size": 16} if "head" in keys else {}
     return ["model_type=pretrained", f"model={json.dumps(keys)}", "optim.learning_rate=0.002"]
 
 

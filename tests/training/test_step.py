@@ -50,7 +50,7 @@ def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(assemble, re
         trainer.step(updates[0], 1, [])
     assert trainer.meter.take().counts.utterances == 2 and not gpu.fallbacks
 
-    trainer.strategy.system.criterion.register_forward_hook(
+    trainer.strategy.task.criterion.register_forward_hook(
         lambda _m, _i, losses: losses + 0 * losses.sum().item()
     )
     with pytest.raises(HostRead), NoHostReads():
@@ -77,7 +77,7 @@ def test_muon_with_two_views_reads_nothing_on_the_host(assemble, tmp_path, famil
 def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
     """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""
     trainer, updates = assemble(f"criterion_type={criterion}", *model)
-    system = trainer.strategy.system.to("meta")
+    system = trainer.strategy.task.to("meta")
     (batch,) = updates[0]
     batch.packed = system.pack(batch)
     losses = system(batch).losses
@@ -105,7 +105,7 @@ def test_the_step_never_synchronises_a_gpu(assemble, criterion, precision):
 def test_updates_are_those_of_a_plain_loop(assemble, clip):
     settings = ["criterion_type=asg", "model.dropout=0", "optim.crit_learning_rate=0.3"]
     trainer, updates = assemble(*settings, f"optim.max_grad_norm={clip}", "optim.weight_decay=0.1")
-    ours = trainer.strategy.system
+    ours = trainer.strategy.task
     plain = copy.deepcopy(ours)
     groups = [
         {"params": [p for p in plain.model.parameters() if p.dim() > 1], "weight_decay": 0.1},
@@ -162,11 +162,11 @@ def test_micro_batches_and_recomputation_change_no_weight(project):
 
 def test_an_infinite_loss_with_a_finite_gradient_still_skips_the_update(assemble, monkeypatch):
     trainer, updates = assemble()
-    before, loss = copy.deepcopy(trainer.strategy.system.state_dict()), CTC.loss
+    before, loss = copy.deepcopy(trainer.strategy.task.state_dict()), CTC.loss
     monkeypatch.setattr(CTC, "loss", lambda *arguments: loss(*arguments) + math.inf)
     trainer.step(updates[0], 1, [])
     assert list(trainer.meter.take().skipped) == [1]
-    torch.testing.assert_close(trainer.strategy.system.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(trainer.strategy.task.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -191,7 +191,7 @@ def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(assemble):
     skipped = trainer.meter.take().skipped
     assert 0 in skipped and 23 not in skipped
     assert trainer.optimizer.state_dict()["loss_scaler"][0] == 2 ** (22 - len(skipped))
-    assert all(parameter.isfinite().all() for parameter in trainer.strategy.system.parameters())
+    assert all(parameter.isfinite().all() for parameter in trainer.strategy.task.parameters())
 
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr.criteria.inputs import to_device
 from asr.criteria.lattice import NONE, PackedLattice
+from asr.support.native.gpu import to_device
 
 # Stands in for -inf, whose log-sum-exp has a NaN gradient.
 _IMPOSSIBLE = -1e100

@@ -12,7 +12,7 @@ from asr.support.errors import InputError
 _RATE, _SECONDS = 16_000, 30
 
 
-def clip_of(where: Audio) -> bytes | None:
+def encode_clip(where: Audio) -> bytes | None:
     """Return the start of the audio as FLAC, or None unless it is in a file that can be read."""
     if where.kind == "command" or not Path(where.source).is_file():
         return None

@@ -11,7 +11,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.data.batching.examples import Example
-from asr.data.batching.shapes import rounded_rows, rounded_steps
+from asr.data.batching.plan import rounded_rows, rounded_steps
 from asr.data.features.augment import apply_masks
 from asr.data.features.frontend import Frontend, Stage
 
@@ -24,6 +24,7 @@ class Packed(NamedTuple):
     targets: Any  # As the criterion takes them.
     num_frames: Tensor  # [batch], of emissions.
     fits: Tensor  # [batch]: whether the row is an utterance whose target fits its frames.
+    weights: list[int]  # What each row adds to the divisor of the summed losses.
 
 
 class Batch:
@@ -113,6 +114,12 @@ class Batch:
             features = inputs.transpose(1, 2)
         return features if self.num_views == 1 else torch.cat([features] * self.num_views)
 
+    def views_of(self, outputs: Tensor) -> list[Tensor]:
+        """Split a model's outputs into the views, without the rows that have no packed target."""
+        views = outputs.chunk(self.num_views) if self.num_views > 1 else [outputs]
+        count = len(self.packed.num_frames)
+        return [view[:count] if count < len(view) else view for view in views]
+
     def augment(self, features: Tensor) -> Tensor:
         return apply_masks(features, self.masks)
 
@@ -133,8 +140,9 @@ class Batch:
             setattr(mapped, name, function(getattr(self, name)))
         # A criterion of the user's gets its targets as a plain list, and its lengths on the host.
         if hasattr(self, "packed") and not isinstance(self.packed.targets, list):
-            targets, num_frames, fits = self.packed
-            mapped.packed = Packed(targets.map(function), function(num_frames), function(fits))
+            targets, num_frames, fits, weights = self.packed
+            tensors = targets.map(function), function(num_frames), function(fits)
+            mapped.packed = Packed(*tensors, weights)
         return mapped
 
     def tensors(self) -> list[Tensor]:

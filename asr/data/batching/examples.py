@@ -14,8 +14,7 @@ from torch import Tensor
 from asr.config import DataConfig
 from asr.data import audio
 from asr.data.audio.parquet import RowGroups
-from asr.data.batching.joins import Follower, Joins, draw_joins
-from asr.data.batching.shapes import window_seconds_for
+from asr.data.batching.plan import Follower, Joins, draw_joins, window_seconds_for
 from asr.data.corpus.corpus import Corpus
 from asr.data.features.augment import (
     MaskBounds,
@@ -31,7 +30,7 @@ from asr.data.features.frontend import Frontend, Stage
 from asr.data.utterance import Utterance
 from asr.support.errors import InputError
 from asr.support.files import file_state
-from asr.text import Preprocessor
+from asr.text import Tokenizer
 from asr.text.scripts import join_texts
 
 
@@ -109,13 +108,13 @@ class CorpusExamples:
     def __init__(
         self,
         corpus: Corpus,
-        preprocessor: Preprocessor,
+        tokenizer: Tokenizer,
         frontend: Frontend,
         config: DataConfig,
         seed: int | None,
         cache: FeatureCache | None = None,
     ) -> None:
-        self.corpus, self.preprocessor, self.frontend = corpus, preprocessor, frontend
+        self.corpus, self.tokenizer, self.frontend = corpus, tokenizer, frontend
         self.config, self.seed, self.cache = config, seed, cache
         self.stage = frontend.cached_stage if cache else Stage.AUDIO
         self._keys = corpus.keys
@@ -126,7 +125,7 @@ class CorpusExamples:
             self.row_groups = row_groups
         self.weights = None if seed is None else corpus.weights
         self.copies: Copies | None = None
-        if config.vary_copies and self.weights is not None and self.weights.max() > 1:
+        if self.weights is not None and self.weights.max() > 1:
             positions, numbers = self.copies = Copies.of(self.weights)
             self._keys = self._keys[positions] + (numbers.astype(np.uint64) << np.uint64(32))
             self.weights = (self.weights[positions] - numbers).clip(max=1)
@@ -241,10 +240,9 @@ class CorpusExamples:
         self, position: int, utterance: Utterance, rng: random.Random | None = None
     ) -> Example:
         """An example with the utterance's reference and target, and no inputs yet."""
-        preprocessor, exponent = self.preprocessor, self.config.subword_sampling
-        units = preprocessor.spell(utterance.text, (exponent, rng) if rng and exponent else None)
-        reference = preprocessor.reference(utterance.text)
-        return Example(position, utterance.id, reference, preprocessor.encode(units))
+        tokenizer, exponent = self.tokenizer, self.config.subword_sampling
+        target = tokenizer.encode(utterance.text, (exponent, rng) if rng and exponent else None)
+        return Example(position, utterance.id, tokenizer.reference(utterance.text), target)
 
     def _draw(self, place: int, epoch: int) -> _Draw:
         key, position, copy = self._keys[place : place + 1], place, 0

@@ -1,21 +1,30 @@
-"""Load a rank's updates in order, ahead of time where there are workers."""
+"""Load a rank's updates in order, in worker processes, and tell a bad file from an outage."""
 
 import collections
+import functools
 import itertools
 import queue
-from collections.abc import Generator, Iterable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 
+from asr.data.audio import RETRY_SECONDS
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.batch import Batch
+from asr.data.batching.examples import Example, Examples
 from asr.data.batching.updates import Request, Updates
-from asr.data.batching.worker import Worker
+from asr.data.batching.worker import Worker, WorkerDied
+from asr.support.errors import InputError, RunError
 
 _SPARE_UPDATES = 2  # Loaded ahead, beside one for each worker.
 
 Turn = tuple[Updates, int]  # An epoch's updates, and the number of one of them.
+_SAMPLE = 100  # Utterances that are opened to see how far a failure reaches.
+Loaded = TypeVar("Loaded")
+Fault = InputError | RunError
 
 
 def turns_of(epochs: Iterable[Updates], first: int = 0) -> Iterator[Turn]:
@@ -80,3 +89,73 @@ class Loader:
             return worker.load(request.result(), self._pins)
         finally:
             self._idle.put(worker)
+
+
+class Feeder(Iterator[list[Batch]]):
+    """Yields each update's batches, or dummies at a fault, so that the rank can still report it."""
+
+    def __init__(self, turns: Iterator[Turn], loaded: Iterator[list[Batch]], on_error: str) -> None:
+        self.fault: Fault | None = None
+        self._rotary_angles, self._loaded, self._on_error = turns, loaded, on_error
+
+    def __next__(self) -> list[Batch]:
+        updates, number = next(self._rotary_angles)
+        try:
+            return self._checked(updates.packed(next(self._loaded)), updates, number)
+        except (InputError, Outage, WorkerDied) as fault:
+            self.fault = fault
+            return updates.dummies(number)
+
+    def _checked(self, batches: list[Batch], updates: Updates, number: int) -> list[Batch]:
+        def failures_of(batches: list[Batch]) -> list[Example]:
+            return [example for batch in batches for example in batch.failed]
+
+        reload = functools.partial(updates.__getitem__, number)
+        return checked(batches, reload, failures_of, updates.examples, self._on_error)
+
+
+def checked(
+    loaded: Loaded,
+    reload: Callable[[], Loaded],
+    failures_of: Callable[[Loaded], list[Example]],
+    examples: Examples,
+    on_error: str,
+) -> Loaded:
+    """Load again while audio is absent. Raise for an outage, or for a bad file unless skipping."""
+
+    def is_absent() -> bool:
+        return any(example.is_absent for example in failures_of(loaded))
+
+    outage = None
+    for pause in RETRY_SECONDS:
+        if is_absent():
+            time.sleep(pause)
+            loaded = reload()
+            outage = outage or (_find_outage(examples) if is_absent() else None)
+    if outage and is_absent():
+        raise outage
+    if (failures := failures_of(loaded)) and on_error == "stop":
+        raise InputError(
+            f"{failures[0].error}\nasr.check finds all such faults; data.on_error=skip goes on "
+            "anyway."
+        )
+    return loaded
+
+
+class Outage(RunError):
+    """Too much audio is absent for a few bad files to be the cause."""
+
+
+def _find_outage(examples: Examples) -> Outage | None:
+    sample = range(0, len(examples), len(examples) // _SAMPLE + 1)
+    reasons = [reason for position in sample if (reason := examples.why_absent(position))]
+    if not is_outage(len(reasons), len(sample)):
+        return None
+    return Outage(
+        f"The audio has gone away: {len(reasons)} of {len(sample)} files that were there at "
+        f"the start cannot be read now. For one, {reasons[0]}\nMake the audio available again."
+    )
+
+
+def is_outage(num_absent: int, total: int) -> bool:
+    return num_absent > max(2, total / 50) or num_absent > total / 2

@@ -1,14 +1,23 @@
-"""Which utterances make each batch, and which rank gets which. Only lengths are looked at."""
+"""Plan an epoch from lengths alone: its joins, its batches, their shapes and each rank's share.
+
+The plan depends only on the seed, the epoch and the corpus. It uses each utterance once, either
+alone or in one join. Batches are padded to a few shapes, so that libraries reuse their own plans.
+"""
 
 import bisect
 import functools
 import heapq
+import math
 import operator
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
+
+from asr.data.features.augment import draw_shares
 
 # Lengths are jittered by this share before sorting, so that batches differ between epochs.
 _JITTER = 0.025
@@ -18,6 +27,12 @@ _BATCHES_A_POOL = 4
 # A window of Parquet row groups holds at least this much, and stays in memory for its batches.
 _BATCHES_A_WINDOW, _SECONDS_A_WINDOW = 16, 10 * 3600
 _LANES, _FEWEST_GROUPS_A_LANE = 8, 2
+_NO_PAUSE_SHARE = 0.4
+_LONGEST_PAUSE_SECONDS = 1.5
+
+# An utterance that follows another in a join: its place, and the seconds of pause before it.
+Follower = tuple[int, float]
+LONGEST_WINDOW_SECONDS = 40
 
 
 @dataclass(frozen=True)
@@ -52,14 +67,13 @@ def plan_epoch(
     epoch: int,
     shards: ndarray | None = None,
     weights: ndarray | None = None,
-    fill: bool = True,
     copies: tuple[ndarray, ndarray] | None = None,
     row_groups: ndarray | None = None,
     is_planned: ndarray | None = None,
 ) -> Plan:
     """Batches of similar length in random order.
 
-    With `shards`, a batch comes from few of them. Without `fill` it comes from one, however small.
+    With `shards`, a batch comes from few of them.
     `copies` has each place's utterance and which copy of it that is. The epoch is then dealt into
     rounds, each with at most one copy of an utterance, and each round is sorted by itself.
     With `row_groups`, the epoch passes through one window of them after another.
@@ -80,34 +94,26 @@ def plan_epoch(
         rounds = (first_rounds[utterances] + numbers)[members] % num_rounds
     shares = np.maximum(seconds[members] / (batch_seconds or np.inf), 1 / (batch_size or np.inf))
     windows = offsets = None
-    if row_groups is not None and fill:
+    if row_groups is not None:
         most = min(shares.sum() / _BATCHES_A_WINDOW, seconds[members].sum() / _SECONDS_A_WINDOW)
         sorting, windows, offsets = _in_windows(row_groups[members], keys, rounds, most, rng)
-        order, ends = members[sorting], [len(members)]
+        order = members[sorting]
     elif shards is None:
         sorting = np.lexsort([keys, rounds]) if copies else keys.argsort(kind="stable")
-        order, ends = members[sorting], [len(members)]
+        order = members[sorting]
     else:
         # A shard is ranked by its first utterance, since its hash depends on where it lies.
         _, first, group = np.unique(shards[members], return_index=True, return_inverse=True)
-        if fill:
-            shuffled = first.argsort()[rng.permutation(len(first))]
-            pool = _pools(np.bincount(group, shares) / num_rounds, shuffled)[group]
-            # Pools sort in turns up and down, so a batch that spans two has similar lengths too.
-            order = members[np.lexsort([np.where(pool % 2, -keys, keys), pool, rounds])]
-            ends = [len(members)]
-        else:
-            sorting = np.lexsort([keys, rounds, first[group]])
-            order = members[sorting]
-            ends = [*(np.diff(group[sorting]).nonzero()[0] + 1).tolist(), len(members)]
-
+        shuffled = first.argsort()[rng.permutation(len(first))]
+        pool = _pools(np.bincount(group, shares) / num_rounds, shuffled)[group]
+        # Pools sort in turns up and down, so a batch that spans two has similar lengths too.
+        order = members[np.lexsort([np.where(pool % 2, -keys, keys), pool, rounds])]
     starts = [0]
-    for end in ends:
-        while (start := starts[-1]) < end:
-            count = min(batch_size or end, end - start)
-            if batch_seconds:
-                count = _affordable(seconds, order[start : start + count], batch_seconds)
-            starts.append(start + count)
+    while (start := starts[-1]) < len(members):
+        count = min(batch_size or len(members), len(members) - start)
+        if batch_seconds:
+            count = _affordable(seconds, order[start : start + count], batch_seconds)
+        starts.append(start + count)
     bounds = np.stack([starts[:-1], starts[1:]], 1)
     bounds = bounds[rng.permutation(len(bounds))]
     if windows is not None:  # A batch that spans two windows comes between theirs.
@@ -202,3 +208,92 @@ def _affordable(seconds: ndarray, candidates: ndarray, budget: float) -> int:
     lengths = seconds[candidates[: int(budget / max(seconds[candidates[0]], 1e-3)) + 1]]
     costs = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
     return max(int(costs.searchsorted(budget, "right")), 1)
+
+
+class Joins(NamedTuple):
+    """Each array has an entry for each place. A join is planned under the place of its first."""
+
+    following: ndarray  # The place of the next utterance in the join, or -1.
+    pauses: ndarray  # The seconds of pause before this utterance, if it follows another.
+    seconds: ndarray  # The length of the whole join that starts here, or of the lone utterance.
+    is_first: ndarray  # False for a follower.
+
+    def followers(self, place: int) -> list[Follower]:
+        followers = []
+        while (place := int(self.following[place])) >= 0:
+            followers.append((place, float(self.pauses[place])))
+        return followers
+
+
+def draw_joins(
+    keys: ndarray,
+    seconds: ndarray,
+    kinds: list[ndarray],
+    probability: float,
+    longest_seconds: float,
+    rng: random.Random,
+) -> Joins:
+    """Shuffle the chosen utterances, and join neighbours for as long as they fit the limit.
+
+    Only utterances that agree in each of `kinds` are joined. These are their shards, so that a
+    join is read from one place, and their weights, so that each keeps its share of the epoch.
+    """
+    shares = draw_shares(keys, rng)
+    pauses = (draw_shares(keys, rng) - _NO_PAUSE_SHARE).clip(min=0) / (1 - _NO_PAUSE_SHARE)
+    pauses *= _LONGEST_PAUSE_SECONDS
+    chosen = np.flatnonzero(shares < probability)
+    chosen = chosen[np.lexsort([shares[chosen], *(kind[chosen] for kind in kinds)])]
+    is_like_last = np.arange(len(chosen)) > 0
+    for kind in kinds:
+        is_like_last[1:] &= kind[chosen[1:]] == kind[chosen[:-1]]
+
+    joins = Joins(np.full(len(keys), -1), pauses, seconds.copy(), np.ones(len(keys), bool))
+    first = last = 0
+    added = (pauses + seconds)[chosen].tolist()
+    for place, may_follow, more in zip(chosen.tolist(), is_like_last.tolist(), added):
+        if may_follow and joins.seconds[first] + more <= longest_seconds:
+            joins.seconds[first] += more
+            joins.following[last], joins.is_first[place] = place, False
+        else:
+            first = place
+        last = place
+    return joins
+
+
+def rounded_rows(count: int) -> int:
+    """Exact up to 16, and from there eight sizes to each doubling."""
+    return _round_up(count, significant_bits=4)
+
+
+def rounded_steps(count: int) -> int:
+    """For a length in steps of 8 frames. Most audio is in long utterances, so those round finer."""
+    return _round_up(count, significant_bits=4 if count < 128 else 5)
+
+
+def bucket_steps(count: int) -> int:
+    """The padded length of a window in inference, with four sizes to each doubling."""
+    return _round_up(count, significant_bits=3)
+
+
+def window_seconds_for(longest_seconds: float | None) -> float:
+    """The most audio that a model gets at once, given its longest training utterance, if known.
+
+    Longer recordings are recognised in windows of this length, and training joins utterances up
+    to it.
+    """
+    return min(max(1.5 * (longest_seconds or 16), 6), LONGEST_WINDOW_SECONDS)
+
+
+def batch_cost(
+    row_cost: Callable[[float], float], step_seconds: float | None, longest: float, rows: int
+) -> float:
+    """Price a batch by its longest utterance. With `step_seconds`, its shape is rounded first."""
+    if step_seconds is None:
+        return rows * row_cost(longest)
+    steps = rounded_steps(math.floor(longest / step_seconds) + 1)
+    return rounded_rows(rows) * row_cost(steps * step_seconds)
+
+
+def _round_up(count: int, significant_bits: int) -> int:
+    step = 1 << max(count.bit_length() - significant_bits, 0)
+    return count + -count % step

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +12,13 @@ from numpy import ndarray
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import CorpusExamples, Example, Examples
-from asr.data.batching.joins import Follower, Joins
-from asr.data.batching.plan import Plan, share_out
-from asr.data.batching.shapes import rounded_seconds
+from asr.data.batching.plan import (
+    Follower,
+    Joins,
+    Plan,
+    batch_cost,
+    share_out,
+)
 from asr.data.features.frontend import Frontend
 
 _BATCHES_AHEAD = 32  # A row group stays in memory while one of this many batches has a part of it.
@@ -46,6 +49,7 @@ class Updates:
     joins: Joins | None = None
     rounded: bool = False  # Whether batches are padded to one of a few shapes.
     pack: Callable[[Batch], Packed] | None = None
+    cost: Callable[[float], float] = float  # The price of a row with this much padded audio.
 
     def __len__(self) -> int:
         return -(-len(self.plan) // self.accumulate)
@@ -98,7 +102,8 @@ class Updates:
 
     def positions(self, update: int) -> list[list[int]]:
         """The utterances of each micro-batch."""
-        price = partial(rounded_seconds, self.frontend.step_seconds) if self.rounded else mul
+        step = self.frontend.step_seconds if self.rounded else None
+        price = partial(batch_cost, self.cost, step)
         in_stretches = self.plan.offsets is not None
         sharing = self.seconds, self.num_ranks, self.max_seconds, price, in_stretches
         numbers = range(len(self.plan))[update * self.accumulate :][: self.accumulate]
@@ -106,11 +111,11 @@ class Updates:
             positions for n in numbers for positions in share_out(self.plan[n], *sharing)[self.rank]
         ]
 
-    def largest_share(self) -> tuple[int, float]:
+    def largest_share(self, cost: Callable[[ndarray], ndarray] = np.asarray) -> tuple[int, float]:
         """About the most utterances, and the most padded audio, that a rank gets of a batch."""
         starts, ends = self.plan.bounds[self.plan.bounds[:, 0].argsort()].T
         # The spare place lets the last batch end, and every second result lies between batches.
         seconds = np.append(self.seconds[self.plan.places], 0)
         longest = np.maximum.reduceat(seconds, np.column_stack([starts, ends]).ravel())[::2]
         rows = -((starts - ends) // self.num_ranks)
-        return int(rows.max()), float((rows * longest).max())
+        return int(rows.max()), float((rows * cost(longest)).max())

@@ -39,17 +39,16 @@ class Holdout:
         return np.isin(_hashes(corpus, self.unit), np.array(self.hashes, np.uint64))
 
 
-class Traces(NamedTuple):
-    """What a run that stored no `Holdout` shows of its validation set."""
+class HeldByPosition(NamedTuple):
+    """The holdout of a run that stored none, and whose choice `share_by_position` repeats."""
 
-    ids: frozenset[str]  # Of some of the utterances.
-    size: int  # Of all of them, or 0 if it never validated.
+    known_ids: frozenset[str]  # Validation utterances that its records name, to check the choice.
 
 
 class History(NamedTuple):
     """What a run's past decides about its splits."""
 
-    holdout: Holdout | Traces | None = None  # None before its first start.
+    holdout: Holdout | HeldByPosition | None = None  # None before its first start.
     trained: ndarray = identity.NONE  # The identities of all that its weights have trained on.
 
 
@@ -113,16 +112,6 @@ def share_by_position(corpus: Corpus, wanted_share: float) -> ndarray:
         return np.zeros(len(corpus), bool)
     wanted = min(wanted_share * seconds.sum(), _MAX_SECONDS)
     return np.isin(group, order[: abs(seconds[order].cumsum() - wanted)[:-1].argmin() + 1])
-
-
-def recover(corpus: Corpus, by_position: ndarray, traces: Traces) -> ndarray | None:
-    """What such a run held out, or None if the corpus has changed too much to tell."""
-    held_ids = {corpus[position].id for position in by_position.nonzero()[0].tolist()}
-    if traces.ids <= held_ids:
-        return by_position
-    known = np.array([utterance.id in traces.ids for utterance in corpus])
-    held = Holdout.of(corpus, known).mask(corpus)
-    return held if held.sum() >= traces.size else None
 
 
 def _unit_of(corpus: Corpus) -> str:

@@ -104,7 +104,7 @@ class Splits:
         """
         corpus = self.whole(split)
         if split in ("train", EVERYTHING):
-            self.subsets.name_unlisted_recordings(self.held_out)
+            self.subsets.report_unlisted_recordings(self.held_out)
         if split == "train" and self.config.exclude:
             corpus = self._without_excluded(corpus, Path(self.config.exclude))
         elif split in self.held_out:
@@ -254,17 +254,16 @@ class Splits:
             held = holdout.fold(pool, *fold)
         else:
             held = (holdout.share_by_position if stored else holdout.share)(pool, config.holdout)
-        recovered = holdout.recover(pool, held, stored) if stored else held
-        if recovered is None:
+        if stored and not stored.known_ids <= {utterance.id for utterance in pool.select(held)}:
             raise LostHoldout(
                 f"{config.data_path} has changed, and this run has not yet stored which utterances "
                 "it holds out. Restore it once with the corpus as it was, and change it then."
             )
         if not (stored or fold or config.train_on_validation):
             is_trained = self.were_trained_on(pool)
-            if (recovered & is_trained).any():
-                return holdout.untrained(pool, recovered, is_trained)
-        return Holdout.of(pool, recovered, fold)
+            if (held & is_trained).any():
+                return holdout.untrained(pool, held, is_trained)
+        return Holdout.of(pool, held, fold)
 
     def _apply_on_error(self, split: str, findings: list[Finding]) -> None:
         faults = [finding for finding in findings if finding.kind != "duplicate id"]

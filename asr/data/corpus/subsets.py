@@ -57,7 +57,7 @@ class Subsets:
             sources = (source for source, _, _ in index.recordings())
             yield from (source for source, _ in itertools.groupby(sources))
 
-    def name_unlisted_recordings(self, scored: Iterable[str]) -> None:
+    def report_unlisted_recordings(self, scored: Iterable[str]) -> None:
         """Report, once, which recordings below the corpora's folders are in no split."""
         if self._has_checked_unlisted or not log.isEnabledFor(logging.INFO):
             return

@@ -33,7 +33,7 @@ from asr.support.parallel import parallel_map
 
 VERSION = 1
 
-_NOTE_SECONDS = 10
+_SAVE_SECONDS = 10
 
 
 class FeatureCache:
@@ -99,7 +99,7 @@ def open_feature_cache(
 
     def build(folder: Path) -> None:
         with (folder / "features.bin").open("ab") as file:
-            filling, total = _Filling(folder, file, audio_state()), len(corpus)
+            filling, total = _CacheWriter(folder, file, audio_state()), len(corpus)
             done = count_reusable(filling.offsets)
             filling.keep(done * len(speeds))
             ready = f", of which {done:,} are there already" if done else ""
@@ -128,7 +128,7 @@ def open_feature_cache(
     return cached(cache / "features" / name, is_current, build, load, continues=True)
 
 
-class _Filling:
+class _CacheWriter:
     """Append to a cache's files, and record every few seconds how much is safely on disk."""
 
     def __init__(self, folder: Path, file: BinaryIO, state: str) -> None:
@@ -150,7 +150,7 @@ class _Filling:
             self._file.write(rows.tobytes())
             self.offsets.append(self.offsets[-1] + len(rows))
             self._ends.append(self._ends[-1] + rows.nbytes)
-        if time.monotonic() - self._saved_at >= _NOTE_SECONDS:
+        if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
             self.note()
 
     def note(self) -> None:

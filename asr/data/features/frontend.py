@@ -60,13 +60,13 @@ class Frontend(nn.Module):
         """Return the bins and frames that SpecAugment masks in prepared or cached inputs."""
         return self.num_features, num_frames
 
-    def alone(self, samples: ndarray) -> Tensor:
+    def utterance_features(self, samples: ndarray) -> Tensor:
         """Compute the features [bins, frames] of one utterance."""
         audio = torch.from_numpy(self.prepare(samples))[None]
         return self(audio, torch.tensor([self.num_frames(len(samples))]))[0]
 
     def to_cache(self, samples: ndarray) -> Tensor:
-        return self.alone(samples)
+        return self.utterance_features(samples)
 
 
 class LogMel(Frontend):

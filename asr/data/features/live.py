@@ -8,8 +8,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.data.features.frontend import Frontend
-from asr.support.past import Past, Shapes
 from asr.support.spectra import frames_of, power_spectrum, triangles
+from asr.support.stream_state import Shapes, StreamState
 
 _PREEMPHASIS = 0.97
 _GUARD = 2.0**-24  # Added before the logarithm.
@@ -64,10 +64,10 @@ class LiveLogMel(Frontend):
         power = power_spectrum((frames - _PREEMPHASIS * before) * self.window, self.fft_size)
         return (power @ self.filters + _GUARD).log()
 
-    def past_shapes(self) -> Shapes:
+    def state_shapes(self) -> Shapes:
         return [(1, self.num_features + 1)]
 
-    def normalised(self, banks: Tensor, past: Past | None = None) -> Tensor:
+    def normalised(self, banks: Tensor, past: StreamState | None = None) -> Tensor:
         """Normalise [batch, frames, bins] by the running mean. Return [batch, bins, frames]."""
         # The last column sums the frames' weights. A weight grows with its frame's index, which
         # stands for the decay of all before it, and so the sums are kept as logarithms.

@@ -6,15 +6,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from asr.support.log import log
 from asr.text import WORDSEP
-from asr.text.scripts import has_words
-from asr.text.tags import letters_and_tags
+from asr.text.scripts import has_words, letters_and_tags
 
 Cutter = Callable[[str], list[str]]
 
 _SAMPLE_SIZE = 1000
 
 
-def usual_unit(texts: Iterable[str]) -> tuple[str, Iterator[str]]:
+def detect_unit(texts: Iterable[str]) -> tuple[str, Iterator[str]]:
     """Return "words" if the first texts have any, else "characters", and all the texts, unread."""
     texts = iter(texts)
     sample = list(itertools.islice(texts, _SAMPLE_SIZE))
@@ -27,7 +26,7 @@ def usual_unit(texts: Iterable[str]) -> tuple[str, Iterator[str]]:
 
 
 def as_sentences(texts: Iterable[str]) -> Iterator[list[str]]:
-    unit, texts = usual_unit(texts)
+    unit, texts = detect_unit(texts)
     return map(str.split if unit == "words" else characters, texts)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asr.models.dropout import NO_MASK, Mask
+from asr.models.base import NO_MASK, Mask
 from asr.models.kernels import operators, reference, self_check
 from asr.models.kernels.self_check import Layer
 from asr.support.native import gpu, jit
@@ -21,7 +21,7 @@ def activate(
     hidden: Tensor, bias: Tensor | None, lengths: Tensor, activation: str, mask: Mask = NO_MASK
 ) -> Tensor:
     """Return dropout(activation(hidden + bias)). The activation is "relu", "silu" or "none"."""
-    arguments = hidden, bias, lengths, mask.seeds_for(hidden), mask.rate, activation
+    arguments = hidden, bias, lengths, mask.seeds, mask.rate, activation
     return _call(operators.activate, reference.activate, *arguments)
 
 
@@ -37,7 +37,7 @@ def instance_norm(
     """Normalise residual + dropout(hidden + bias, after an optional ReLU) over each utterance."""
     residual = None if residual is None else residual.to(hidden.dtype)
     inputs = hidden, bias, residual, norm.weight, norm.bias, lengths
-    settings = mask.seeds_for(hidden), mask.rate, relu
+    settings = mask.seeds, mask.rate, relu
     return _call(operators.instance_norm, reference.instance_norm, *inputs, *settings)[0]
 
 
@@ -54,7 +54,7 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """Return residual + scale * dropout(hidden + bias) in float32, and its norm in `dtype`."""
     inputs = hidden, bias, residual, norm.weight, norm.bias, lengths
-    settings = mask.seeds_for(hidden), mask.rate, scale, silu, dtype
+    settings = mask.seeds, mask.rate, scale, silu, dtype
     return _call(operators.layer_norm, reference.layer_norm, *inputs, *settings)
 
 

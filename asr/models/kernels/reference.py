@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr.models.base import zero_padding
-from asr.models.dropout import FIRST_FACTOR, SECOND_FACTOR, WEYL_STEP, threshold_and_gain
+from asr.models.base import FIRST_FACTOR, SECOND_FACTOR, WEYL_STEP, threshold_and_gain, zero_padding
 
 EPSILON = 1e-5
 

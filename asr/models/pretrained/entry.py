@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from asr.config import DataConfig
-from asr.config.section import Probability
+from asr.config.section import Condition, Probability
 from asr.models.base import Model, RawAudio
 from asr.models.entry import ModelEntry, Odd
 from asr.models.pretrained.adapters import is_bottleneck, is_low_rank
@@ -63,9 +63,17 @@ class PretrainedConfig(ModelEntry):
             raise ValueError(
                 f"hidden_size must be a multiple of {2 * self.num_heads}, twice num_heads"
             )
-        if self.head != "conformer" and self.subsampling > 1:
-            raise ValueError("subsampling needs model.head set to conformer")
         return self
+
+    def conditions(self) -> list[Condition]:
+        is_conformer = self.head == "conformer"
+        has_layers = is_conformer or self.head == "blstm"
+        return [
+            Condition("hidden_size num_layers", has_layers, "the head blstm or conformer"),
+            Condition("num_heads expansion kernel_size", is_conformer, "the head conformer"),
+            Condition("subsampling", is_conformer, "the head conformer"),
+            Condition("rate_ratio", self._encoder_learns(), "an encoder or adapters that learn"),
+        ]
 
     def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
         keys = self.model_dump(exclude=_NOT_THE_MODULES)
@@ -80,8 +88,7 @@ class PretrainedConfig(ModelEntry):
         entry = self.model_copy(update={"architecture": known})
         if (rate := entry._architecture().sample_rate) != data.sample_rate:
             raise InputError(f"{self.name} takes audio at {rate} Hz. Set data.sample_rate to that.")
-        learns = self._frozen_for() < math.inf or self.lora_rank or self.adapters
-        if data.cache_features and (learns or self.layer == "weighted"):
+        if data.cache_features and (self._encoder_learns() or self.layer == "weighted"):
             raise InputError(
                 "data.cache_features keeps one layer of an encoder that stays frozen. Turn it off "
                 "to train the encoder or adapters in it, or to learn a weighted sum of its layers."
@@ -116,6 +123,9 @@ class PretrainedConfig(ModelEntry):
             return super().schedule_of(parameter)
         is_adapter = is_low_rank(parameter) or (self.adapters and is_bottleneck(parameter))
         return self.rate_ratio, 0 if is_adapter else self._frozen_for()
+
+    def _encoder_learns(self) -> bool:
+        return bool(self._frozen_for() < math.inf or self.lora_rank or self.adapters)
 
     def _frozen_for(self) -> float:
         return self.unfreeze_after or (math.inf if self.frozen else 0)

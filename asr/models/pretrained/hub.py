@@ -37,6 +37,23 @@ FAMILIES = {
 }
 
 
+def _library() -> Any:
+    return import_extra("transformers", "transformers", "The pretrained model")
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silence transformers, which would list the head's weights that we leave out on purpose."""
+    logging = _library().logging
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            restoring.callback(logging.enable_progress_bar)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        yield
+
+
 @dataclass(frozen=True)
 class Architecture:
     """All of a model but its weights."""
@@ -91,6 +108,7 @@ class Architecture:
     def encoder(self) -> type[Encoder]:
         return FAMILIES[self.family].encoder
 
+    @quiet_transformers()
     def config(self, dropout: float = 0.0) -> Any:
         kind = self.library_class("Config")
         # Other keys, such as an attention implementation, can name code to download.
@@ -99,6 +117,7 @@ class Architecture:
         dropouts = dict.fromkeys(self.encoder.dropout_keys, float(dropout))
         return kind(**settings | dropouts | FAMILIES[self.family].unused)
 
+    @quiet_transformers()
     def build(self, dropout: float, weights_from: str | None, with_head: bool = False) -> Any:
         """The transformers model, with the weights of this name or folder, or with random ones."""
         # A language's file of adapters holds its head too.
@@ -167,18 +186,13 @@ def _input_of(name: str) -> tuple[int, bool]:
     return extractor.sampling_rate, extractor.do_normalize
 
 
-def _library() -> Any:
-    library = import_extra("transformers", "transformers", "The pretrained model")
-    # It would list the weights of the task's head, which are left out on purpose.
-    library.logging.set_verbosity_error()
-    library.logging.disable_progress_bar()
-    return library
-
-
 @contextlib.contextmanager
 def _fetching(name: str, needed: str = "config.json and the weights") -> Iterator[None]:
     try:
-        yield
+        with quiet_transformers():
+            yield
+    except InputError:
+        raise
     except Exception as error:  # The hub's client and the file readers each have their own kinds.
         reason = str(error).strip().partition("\n")[0].rstrip(".:")
         raise InputError(

@@ -6,12 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.base import Augment, LossTerms, Model, compilable, lengths_or_full, zero_padding
+from asr.models.base import (
+    Augment,
+    Model,
+    WeightedOutputs,
+    compilable,
+    lengths_or_full,
+    zero_padding,
+)
+from asr.models.conformer import Conformer
+from asr.models.conformer_layers import project
 from asr.models.layers import Dropout
 from asr.models.pretrained.adapters import add_bottlenecks, add_low_rank
-from asr.models.pretrained.heads import BLSTM, ConformerHead
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.published import LengthAdapter, take_head
+from asr.models.recurrent import as_onnx, run_recurrent
 from asr.support.errors import InputError
 
 
@@ -74,18 +83,17 @@ class Pretrained(Model):
         if augment and not learns:
             encoded = augment(encoded)
         lengths = self.encoder.output_lengths(lengths)
-        return self.emissions_from_states(encoded, lengths), self.lengths_from_states(lengths)
+        return self.outputs_from_states(encoded, lengths), self.lengths_from_states(lengths)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.encoder.train(mode and self._encoder_learns())
         return self
 
-    def emissions_by_term(self, features: Tensor, lengths: Tensor, augment: Augment) -> LossTerms:
+    def outputs_by_term(
+        self, features: Tensor, lengths: Tensor, augment: Augment
+    ) -> WeightedOutputs:
         return {"final": (1.0, self(features, lengths, augment)[0])}
-
-    def cacheable_part(self) -> nn.Module:
-        return self.encoder
 
     def cacheable_settings(self) -> list[str]:
         return ["as published"] if self.length_adapter else []
@@ -103,7 +111,7 @@ class Pretrained(Model):
         normalised = torch.stack([F.layer_norm(state, shape) for state in states], -1)
         return (normalised * self.layer_weights.softmax(0)).sum(-1).transpose(1, 2)
 
-    def emissions_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
+    def outputs_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
         lengths = lengths.to(states.device, non_blocking=True)
         hidden = zero_padding(states.transpose(1, 2), lengths, time_axis=1)
         if self.conformer:
@@ -144,3 +152,56 @@ class Pretrained(Model):
 
     def _head_blocks(self) -> list[nn.Module]:
         return self.conformer.blocks() if self.conformer else []
+
+
+class BLSTM(nn.Module):
+    """One layer. Reversing each utterance within its length is faster than packing the batch."""
+
+    def __init__(self, input_size: int, hidden_size: int) -> None:
+        super().__init__()
+        self.forwards = nn.LSTM(input_size, hidden_size, batch_first=True)
+        self.backwards = nn.LSTM(input_size, hidden_size, batch_first=True)
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        frames = torch.arange(hidden.shape[1], device=hidden.device)
+        mirror = torch.where(frames < lengths[:, None], lengths[:, None] - 1 - frames, frames)
+
+        def reverse(values: Tensor) -> Tensor:
+            return values.gather(1, mirror[..., None].expand_as(values))
+
+        def run(layer: nn.LSTM, inputs: Tensor) -> Tensor:
+            if torch.compiler.is_exporting():
+                return as_onnx(layer, inputs, lengths)
+            return run_recurrent(layer, inputs)[0]
+
+        forwards = run(self.forwards, hidden)
+        return torch.cat([forwards, reverse(run(self.backwards, reverse(hidden)))], 2)
+
+
+class FrameStacking(nn.Module):
+    """Joins each `factor` frames into one, and projects that."""
+
+    def __init__(self, input_size: int, width: int, factor: int) -> None:
+        super().__init__()
+        self.strides = (factor,)
+        self.projection = nn.Linear(factor * input_size, width)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(
+        self, states: Tensor, lengths: Tensor, _past: None = None
+    ) -> tuple[Tensor, torch.dtype]:
+        """The padding of `states`, [batch, width, frames], must be zeros."""
+        (factor,), hidden = self.strides, states.transpose(1, 2)
+        if factor > 1:
+            count = (hidden.shape[1] + factor - 1) // factor
+            hidden = F.pad(hidden, (0, 0, 0, count * factor - hidden.shape[1]))
+            hidden = hidden.reshape(hidden.shape[0], count, self.projection.in_features)
+        return project(hidden, self.projection, self.norm, (lengths + factor - 1) // factor)
+
+
+class ConformerHead(Conformer):
+    @staticmethod
+    def _make_subsampling(
+        bins: int, channels: int, width: int, factor: int, depthwise: bool
+    ) -> nn.Module:
+        return FrameStacking(bins, width, factor)

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from asr.reporting.page.model import Run, Transitions
-from asr.reporting.records import Record
+from asr.reporting import Record
+from asr.reporting.page import RunReport, Transitions
 from asr.reporting.timing import PHASES
 
 _STYLE: Any = {
@@ -36,7 +36,7 @@ def colour(number: int) -> str:
     return matplotlib.colors.to_hex(matplotlib.colormaps["tab20"](shade))
 
 
-def curves(runs: Sequence[Run]) -> list[tuple[str, str]]:
+def curves(runs: Sequence[RunReport]) -> list[tuple[str, str]]:
     """Each plot's title and SVG."""
     titles = {"loss": "Loss", "cer": "CER (%)", "wer": "WER (%)", "learning_rate": "Learning rate"}
     titles |= {name: name for run in runs for name in run.config["evaluation"]["metrics"]}
@@ -61,7 +61,7 @@ def curves(runs: Sequence[Run]) -> list[tuple[str, str]]:
     return plots
 
 
-def timing(runs: Sequence[Run]) -> str | None:
+def timing(runs: Sequence[RunReport]) -> str | None:
     """A bar for each rank, of the mean step in each run's last epoch."""
     bars = []
     for run in runs:

@@ -7,16 +7,14 @@ from typing import Any
 
 from asr.config.load import flatten
 from asr.reporting import comparison, lines
-from asr.reporting.page import plots
-from asr.reporting.page.model import Run, SplitErrors
-from asr.reporting.page.templates import fill
+from asr.reporting.page import RunReport, SplitErrors, fill, plots
 from asr.reporting.timing import fallbacks
 from asr.support.errors import InputError
 
 _CHANGED = 3
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[RunReport]) -> str:
     return fill(
         "page.html",
         runs=runs,
@@ -41,7 +39,7 @@ def _remarks(split: SplitErrors) -> list[str]:
     return whose + lines.caveats(split.analysis or {})
 
 
-def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+def _differences(runs: Sequence[RunReport]) -> dict[str, list[str]]:
     configs = [dict(flatten(run.config)) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "model.architecture")
     rows = {
@@ -54,7 +52,7 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
 
 
-def _comparisons(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
+def _comparisons(runs: Sequence[RunReport]) -> Iterator[dict[str, Any]]:
     """Each evaluation beside that of the first run with a split of its name.
 
     `found` is their comparison, or `reason` says why there is none.
@@ -75,12 +73,12 @@ def _comparisons(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
                     yield pair | {"reason": str(error)}
 
 
-def _words_say_little(runs: Sequence[Run]) -> bool:
+def _words_say_little(runs: Sequence[RunReport]) -> bool:
     """Where a third of the words are wrong, it is their letters that show what happened."""
     bests = filter(None, (run.best for run in runs))
     return min((best["validation"]["wer"] for best in bests), default=0) > 100 / 3
 
 
-def _fallbacks(run: Run) -> list[str]:
+def _fallbacks(run: RunReport) -> list[str]:
     epochs = [record["ranks"] for record in run.records if record.get("ranks")]
     return fallbacks(epochs[-1] if epochs else [])

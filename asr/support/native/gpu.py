@@ -66,7 +66,7 @@ def passes_self_check(
 def fall_back(name: str, reason: str) -> None:
     if name not in fallbacks:
         fallbacks[name] = reason
-        warnings.warn(f"The {name} kernel gives way to its slow reference: {reason}", stacklevel=2)
+        warnings.warn(f"The {name} kernel falls back to its slow reference: {reason}", stacklevel=2)
 
 
 def assert_matches(results: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> None:
@@ -81,3 +81,8 @@ def assert_matches(results: list[Tensor], expected: list[Tensor], dtype: torch.d
 def _check_on(tensor: Tensor, check: Callable[[], None]) -> None:
     with on_device_of(tensor):
         check()
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without waiting, except towards the host, where the data is read at once."""
+    return tensor.to(device, non_blocking=device.type != "cpu")

@@ -77,7 +77,7 @@ def guard_forks() -> None:
 
 
 @contextlib.contextmanager
-def keeping_threads() -> Iterator[None]:
+def restoring_thread_counts() -> Iterator[None]:
     """Restore the thread counts of PyTorch and numba on exit."""
     global _numba_threads
     torch_threads, numba_threads = torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS

@@ -7,8 +7,7 @@ import torch
 from asr.support.files import writing
 from asr.support.log import log
 from asr.training.callbacks import Callback
-from asr.training.events import EpochResult
-from asr.training.loop import Trainer
+from asr.training.loop import EpochResult, Trainer
 
 
 class Profiler(Callback):

@@ -1,19 +1,21 @@
-"""The records of `metrics.jsonl`, which the trackers get too."""
+"""Record a run's scores for `metrics.jsonl` and the trackers, and test it when it ends."""
 
 import json
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from asr.evaluation.analysis import content_of, write_worst
-from asr.reporting import timing
+from asr.evaluation.analysis import content_of, without_edits, write_results, write_worst
+from asr.evaluation.scoring import log_omissions
+from asr.reporting import lines, timing
 from asr.reporting.trackers import Tracker
-from asr.runs.run_folder import RunFolder
+from asr.runs.folder import RunFolder
+from asr.runs.weights import fingerprint
 from asr.support.files import as_json
+from asr.support.log import log
 from asr.text.counts import ErrorCounts
 from asr.training.callbacks import Callback
-from asr.training.events import EpochResult, Validation
-from asr.training.loop import Trainer
+from asr.training.loop import EpochResult, Trainer, Validation
 
 _SAMPLES = 3
 
@@ -35,7 +37,7 @@ class Recorder(Callback):
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
         if trainer.rank == 0:
-            write_worst(self.folder.path, trainer.data, *next(iter(validation.tallies.items())))
+            write_worst(self.folder, trainer.data, *next(iter(validation.tallies.items())))
         if validation.in_mid_epoch:
             fields = _fields(trainer, validation)
             self.record(trainer, "validation", trainer.progress.epoch + 1, **fields)
@@ -82,3 +84,31 @@ def _fields(trainer: Trainer, validation: Validation | None) -> dict[str, Any]:
         "data": content_of(trainer.data, name, validation.tallies[name]),
         "samples": [row.as_row() for row in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]],
     }
+
+
+class FinalTest(Callback):
+    """It follows the last save, so a restore drops its record and a later end writes it anew."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def on_finish(self, trainer: Trainer) -> None:
+        if not (names := trainer.config.evaluation.test_sets):
+            return
+        with trainer.optimizer.averaged():
+            last = trainer.strategy.weights()
+        weights = trainer.group.broadcast(trainer.best.weights or last)
+        task, name_of_weights = trainer.scorer.task_with(weights), fingerprint(weights)
+        scores = {}
+        for name in names:
+            tally = trainer.scorer.score(task, trainer.scorer.plan(name))
+            scores[name] = trainer.scorer.summary(tally)
+            log_omissions(tally, name)
+            log.info(f"Test on {name}: {lines.scores(tally.counts)}")
+            if trainer.rank == 0:
+                output = without_edits(self.recorder.folder.evaluation(name))
+                basis = {"weights": name_of_weights, "tuned_on_this_data": False}
+                write_results(output, trainer.data, name, tally, scores[name] | basis)
+        progress = trainer.progress
+        epoch = progress.epoch + 1 if progress.position else progress.epoch
+        self.recorder.record(trainer, "test", epoch, test=scores, weights=name_of_weights)

@@ -1,19 +1,23 @@
-"""The log lines."""
+"""Show a run's progress, as log lines and as a bar on a terminal."""
 
 import math
+import time
+
+from rich import progress
+from rich.console import Console
 
 from asr.evaluation.meters import Tally
 from asr.evaluation.scoring import log_omissions
 from asr.reporting import lines, timing
 from asr.runs.progress import Progress
 from asr.support.errors import shortlist
-from asr.support.log import log
-from asr.system import target_fit
+from asr.support.log import clock, log
+from asr.tasks import target_fit
 from asr.training.callbacks import Callback
-from asr.training.events import EpochResult, Validation
-from asr.training.loop import Trainer
+from asr.training.loop import EpochResult, Trainer, Validation
 
 _LOSS_SCALE_NOTE = " fp16 skips a few while it finds its loss scale."
+_REDRAW_SECONDS = 0.2
 
 
 class Reporter(Callback):
@@ -110,3 +114,63 @@ def _seconds_left(trainer: Trainer, done: Progress) -> float:
     by_epochs = ((optim.epochs or math.inf) - done.epoch - 1) * done.position
     updates = min(by_epochs, (optim.max_steps or math.inf) - done.updates)
     return max(updates, 0) * done.seconds / done.position
+
+
+class EpochBar:
+    def __init__(self, epoch: int, epochs: int, done: int, total: int, epochs_left: int) -> None:
+        self._bar = progress.Progress(
+            progress.TextColumn(f"Epoch {epoch}/{epochs}"),
+            progress.BarColumn(bar_width=16),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}"),
+            console=Console(stderr=True, soft_wrap=True),
+            auto_refresh=False,  # Loader workers are forked, which a drawing thread makes unsafe.
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._first, self._last = done, total * (1 + epochs_left)
+        self._started = self._drawn = time.monotonic()
+        self._bar.start()
+        self._bar.console.show_cursor()  # A rank that is killed could not bring it back.
+
+    def update(self, done: int, loss: float, audio_seconds: float) -> None:
+        now = time.monotonic()
+        if now - self._drawn < _REDRAW_SECONDS:
+            return
+        elapsed, self._drawn = now - self._started, now
+        left = clock(elapsed / (done - self._first) * (self._last - done))
+        text = f"loss {loss:.3f}  {audio_seconds / elapsed:,.0f} s of audio/s  {left} left"
+        self._bar.update(self._task, completed=done, description=text, refresh=True)
+
+    def close(self) -> None:
+        self._bar.stop()
+
+
+class ProgressBar(Callback):
+    """For rank 0, whose loss and speed stand for all ranks', so that drawing waits for nothing."""
+
+    _bar: EpochBar | None = None
+
+    def on_epoch_start(self, trainer: Trainer) -> None:
+        progress, optim = trainer.progress, trainer.config.optim
+        epoch, position, total = progress.epoch + 1, progress.position, trainer.updates_per_epoch
+        epochs = optim.epochs or 0
+        if optim.max_steps:
+            needed = math.ceil((optim.max_steps - progress.updates + position) / total)
+            epochs = min(progress.epoch + needed, optim.epochs or optim.max_steps)
+        self._bar = EpochBar(epoch, epochs, position, total, epochs - epoch)
+
+    def after_step(self, trainer: Trainer) -> None:
+        assert self._bar
+        audio_seconds = trainer.timers.audio_seconds * trainer.group.size
+        self._bar.update(trainer.progress.position, trainer.meter.recent_loss, audio_seconds)
+
+    def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
+        self.close(trainer)
+
+    def on_finish(self, trainer: Trainer) -> None:
+        self.close(trainer)
+
+    def close(self, trainer: Trainer) -> None:
+        if self._bar:
+            self._bar.close()

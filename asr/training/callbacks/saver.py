@@ -10,13 +10,12 @@ import torch
 
 from asr.distributed.cluster import is_under_torchrun
 from asr.runs import checkpoints
+from asr.runs.folder import RunFolder
 from asr.runs.progress import Progress
-from asr.runs.run_folder import RunFolder
 from asr.runs.weights import usable_weights
-from asr.support.processes import call_outlasting
+from asr.support.processes import run_detached
 from asr.training.callbacks import Callback
-from asr.training.events import EpochResult, Validation
-from asr.training.loop import Trainer
+from asr.training.loop import EpochResult, Trainer, Validation
 
 
 class Saver(Callback):
@@ -79,10 +78,11 @@ class Saver(Callback):
         state["best_weights"] = trainer.best.weights
         if outlasting and trainer.group.device.type == "cuda":
             state = copy.deepcopy(state)  # A forked process cannot read pinned memory.
-        write = functools.partial(self.folder.save, state, trainer.config.checkpoint.keep, is_best)
+        keep = trainer.config.checkpoint.keep
+        write = functools.partial(checkpoints.save, self.folder, state, keep, is_best)
         if outlasting:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-            call_outlasting(write)
+            run_detached(write)
         else:
             self._writing = self._writer.submit(write)
 

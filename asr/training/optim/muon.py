@@ -109,7 +109,7 @@ class Muon:
         self, gradients: list[Tensor], momentum: Tensor, divisor: Tensor, skipped: Tensor
     ) -> Tensor:
         """Update the momentum of a stack, and return its orthogonalised look ahead."""
-        dtype = self.strategy.system.dtype
+        dtype = self.strategy.task.dtype
         if not gradients:
             return momentum.to(dtype)
         # In a skipped update they may hold NaN, which its factors of zero would keep.

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from asr.criteria.inputs import padded_targets
+from asr.criteria.base import padded_targets
 from asr.criteria.kernels import cpu, reference, self_check
 from tests.helpers import BACKENDS
 

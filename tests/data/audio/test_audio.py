@@ -7,7 +7,7 @@ import torch
 
 from asr.data import Audio, audio
 from asr.data.audio.resampling import Resampler
-from asr.exports.resampling import PolyphaseResampler
+from asr.exports.sherpa import PolyphaseResampler
 from asr.support.errors import InputError
 
 SHAPES = {
@@ -33,7 +33,12 @@ def test_public_samples_decode_whole_and_in_segments(shared, open_data, name):
     path = str(shared / "formats/audio" / name)
     samples, rate = audio.decode(Audio(path))
     assert (len(samples), rate) == SHAPES[name]
-    assert open_data(shared / "an4").frontend.alone(audio.load(Audio(path), 16000)).isfinite().all()
+    assert (
+        open_data(shared / "an4")
+        .frontend.utterance_features(audio.load(Audio(path), 16000))
+        .isfinite()
+        .all()
+    )
     start, count = len(samples) // 2, len(samples) // 4
     segment, _ = audio.decode(Audio(path, start / rate, count / rate))
     np.testing.assert_allclose(

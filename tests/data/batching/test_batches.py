@@ -13,21 +13,27 @@ import torch
 
 from asr.config import AugmentConfig
 from asr.data import Audio, audio
-from asr.data.batching import shapes
 from asr.data.batching.batch import Batch
 from asr.data.batching.loader import Loader, turns_of
-from asr.data.batching.plan import Plan, plan_epoch, share_out
+from asr.data.batching.plan import (
+    Plan,
+    batch_cost,
+    plan_epoch,
+    rounded_rows,
+    rounded_steps,
+    share_out,
+)
 from asr.data.epochs import plan_updates
 from asr.data.features import augment
 from asr.data.features.frontend import LogMel
-from asr.system.config import load_config
+from asr.runs.run import load_config
 
 CPU = torch.device("cpu")
 CONFIG = load_config("digits", ["optim.batch_size=5"])
 
 
 def features_alone(path, bins):
-    return LogMel(bins, 16000).alone(audio.load(Audio(str(path)), 16000)).numpy()
+    return LogMel(bins, 16000).utterance_features(audio.load(Audio(str(path)), 16000)).numpy()
 
 
 def test_features_match_gtn_applications(shared, monkeypatch):
@@ -59,7 +65,7 @@ def test_a_batchs_features_are_transformers_log_mel_standardised(corpus, open_da
 
 
 def test_silence_has_features_of_zero():
-    assert not LogMel(40, 16000).alone(np.zeros(9000, np.float32)).any()
+    assert not LogMel(40, 16000).utterance_features(np.zeros(9000, np.float32)).any()
 
 
 @pytest.mark.parametrize("rate", [16000, 22050])
@@ -96,12 +102,10 @@ def test_every_utterance_is_in_one_batch_on_one_rank_within_the_limits(seed):
     seconds, ranks = rng.uniform(0.5, 20, rng.integers(1, 200)), rng.integers(1, 9)
     size, budget = [(7, None), (None, 60), (5, 15)][seed % 3]
     shards = rng.integers(1, 4, len(seconds)) if seed % 2 else None
-    fill = seed % 4 == 1
-    plan, seen = plan_epoch(seconds, size, budget, seed, 1, shards, fill=fill), []
+    plan, seen = plan_epoch(seconds, size, budget, seed, 1, shards), []
     for batch in map(plan.__getitem__, range(len(plan))):
         assert len(batch) <= (size or np.inf)
         assert len(batch) == 1 or len(batch) * seconds[batch].max() <= (budget or np.inf)
-        assert shards is None or fill or len(set(shards[batch])) == 1
         shares = share_out(batch, seconds, ranks, 25)
         assert len(shares) == ranks and len({len(share) for share in shares}) == 1
         loads = [sum(seconds[piece].sum() for piece in share) for share in shares]
@@ -203,7 +207,7 @@ def test_centred_bins_lose_a_channels_colour():
     noise = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
     coloured = np.convolve(noise, [1, 0.8], "same").astype(np.float32)
     gaps = [
-        (frontend.alone(noise) - frontend.alone(coloured)).abs().mean()
+        (frontend.utterance_features(noise) - frontend.utterance_features(coloured)).abs().mean()
         for frontend in (LogMel(16, 16000, centre_bins=True), LogMel(16, 16000))
     ]
     assert gaps[0] < 0.1 < gaps[1]
@@ -213,12 +217,12 @@ def test_centred_bins_lose_a_channels_colour():
 def test_rounded_micro_batches_stay_within_the_limit_and_are_even(seed):
     rng = np.random.default_rng(seed)
     seconds, limit = rng.uniform(11, 12, rng.integers(100, 900)), rng.uniform(200, 900)
-    price = functools.partial(shapes.rounded_seconds, 0.08)
+    price = functools.partial(batch_cost, float, 0.08)
     for share in share_out(np.arange(len(seconds)), seconds, 3, limit, price):
         assert max(map(len, share)) - min(map(len, share)) <= 0.15 * max(map(len, share)) + 1
         for piece in share:
             steps = math.ceil((100 * seconds[piece].max() + 1) // 1 / 8)
-            assert shapes.rounded_rows(len(piece)) * shapes.rounded_steps(steps) * 0.08 <= limit
+            assert rounded_rows(len(piece)) * rounded_steps(steps) * 0.08 <= limit
 
 
 def test_the_largest_share_is_that_of_the_batches(corpus, open_data):

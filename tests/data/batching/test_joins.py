@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from asr.config.data import AugmentConfig
-from asr.data.batching.joins import draw_joins
+from asr.data.batching.plan import draw_joins
 from asr.data.epochs import plan_updates
 from asr.data.features.augment import Noise
-from asr.system.config import parse_config
+from asr.tasks.building import parse_config
 from asr.text.scripts import join_texts
 from tests.helpers import read_rows, tiny_config
 
@@ -48,7 +48,7 @@ def test_an_epoch_has_each_text_once_at_the_length_that_was_planned(corpus, open
             for row, name in enumerate(batch.ids):
                 names += (parts := name.split("+"))
                 assert batch.references[row] == " ".join(texts[part] for part in parts)
-                assert batch.targets[row].equal(data.preprocessor.to_index(batch.references[row]))
+                assert batch.targets[row].equal(data.tokenizer.to_index(batch.references[row]))
                 planned = updates.seconds[batch.positions[row]]
                 assert batch.lengths[row] / 100 == pytest.approx(planned, abs=0.012)
                 joined += [name] * (len(parts) > 1)

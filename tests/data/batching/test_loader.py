@@ -12,7 +12,7 @@ from asr.data.batching.examples import Example
 from asr.data.batching.loader import Loader, turns_of
 from asr.data.epochs import plan_updates
 from asr.data.features.frontend import LogMel
-from asr.system.config import load_config
+from asr.runs.run import load_config
 
 CPU = torch.device("cpu")
 

@@ -1,21 +1,17 @@
 """Batches from a corpus whose shards are smaller than a batch."""
 
-import json
-
 import bench_loader
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.examples import Copies
 from asr.data.batching.plan import plan_epoch, share_out
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
-from asr.runs import checkpoints
-from asr.system.config import load_config
+from asr.runs.run import load_config
 from tests.helpers import read_rows
 
 
@@ -46,7 +42,7 @@ def test_windows_of_row_groups_hold_each_utterance_once_in_full_batches_on_any_r
     seconds, groups, limits = seconds[copies.positions], groups[copies.positions], (None, 800.0)
 
     def plan_of(groups, epoch=0):
-        return plan_epoch(seconds, *limits, seed, epoch, groups, None, True, copies, groups)
+        return plan_epoch(seconds, *limits, seed, epoch, groups, None, copies, groups)
 
     plan, ranks = plan_of(groups), rng.integers(1, 10)
     batches = [plan[number] for number in range(len(plan))]
@@ -113,36 +109,6 @@ def test_ranks_and_workers_on_row_groups_train_the_weights_of_one_rank(project, 
     project.train(*row_groups, run="one")
     project.train(*row_groups, "data.num_workers=2", ranks=2)
     project.assert_same_weights("run", "one", 1e-4)
-
-
-def test_a_run_from_before_that_keeps_its_batches_until_told_otherwise(project, row_groups):
-    earlier = ["data.fill_batches=false", "data.duration_cuts=false", "optim.tf32=false"]
-    project.train(*row_groups, *earlier, run="unbroken")
-    project.train(*row_groups, *earlier, "optim.max_steps=4")
-
-    def without_later_keys(config):
-        del config["data"]["fill_batches"], config["data"]["duration_cuts"], config["optim"]["tf32"]
-        return config
-
-    path, newest = project.folder / "run/config.json", project.checkpoints()[-1]
-    path.write_text(
-        json.dumps(without_later_keys(json.loads(path.read_text(encoding="utf-8")))),
-        encoding="utf-8",
-    )
-    state = torch.load(newest / "state.pt")
-    without_later_keys(state["config"])
-    newest.rename(project.folder / "replaced")
-    checkpoints.publish(newest.parent, state)
-
-    output = project.train(*row_groups, "--restore")
-    assert "data.fill_batches=true fills them" in output and "starts again" not in output
-    assert (
-        "fill_batches:" not in output
-        and not json.loads(path.read_text(encoding="utf-8"))["optim"]["tf32"]
-    )
-    project.assert_same_weights("run", "unbroken")
-    project.train(*row_groups, "--restore", "optim.epochs=3", "data.fill_batches=true")
-    assert [epoch["updates"] for epoch in project.epochs()] == [9, 18, 21]
 
 
 def test_a_damaged_saved_config_does_not_stop_a_restore(project):

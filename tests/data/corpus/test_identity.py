@@ -134,7 +134,9 @@ def test_an_audits_list_leaves_out_its_utterances_and_no_namesakes(project, lear
             path = write_text(project.folder / f"{name}/train/{number}.txt", text)
             shutil.copy(learned[1] / row["audio"], path.with_suffix(".wav"))
     flags = ["--data", project.folder / "a", "--output", project.folder / "audit.jsonl"]
-    project.call("audit", "--checkpoint_path", learned[0], *flags, "--min_score", 0, "--no_audio")
+    project.call(
+        "audit", "--checkpoint_path", learned[0], *flags, "--min_suspicion", 0, "--no_audio"
+    )
     listing = project.folder / "audit.exclude.txt"
     worst = listing.read_text(encoding="utf-8").splitlines()[0]
     (project.folder / "a/train/3.wav").rename(project.folder / "a/train/moved.wav")

@@ -10,7 +10,7 @@ import soundfile
 from asr.data import audio
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
-from asr.system.config import load_config
+from asr.runs.run import load_config
 from tests.helpers import read_json, read_rows
 
 

@@ -18,8 +18,12 @@ from tests.helpers import contents, wait_until, write_corpus
 @pytest.fixture
 def fill(tmp_path, corpus, open_data, monkeypatch):
     """Fills a cache, with Ctrl-C after so many utterances, and returns the audio that it read."""
-    root, load, add = shutil.copytree(corpus, tmp_path / "corpus"), audio.load, cache._Filling.add
-    monkeypatch.setattr(cache, "_NOTE_SECONDS", 0)
+    root, load, add = (
+        shutil.copytree(corpus, tmp_path / "corpus"),
+        audio.load,
+        cache._CacheWriter.add,
+    )
+    monkeypatch.setattr(cache, "_SAVE_SECONDS", 0)
 
     def fill(name, stop_after=None, failing=""):
         read, added = [], itertools.count()
@@ -37,7 +41,7 @@ def fill(tmp_path, corpus, open_data, monkeypatch):
             add(filling, variants)
 
         monkeypatch.setattr(audio, "load", loading)
-        monkeypatch.setattr(cache._Filling, "add", adding)
+        monkeypatch.setattr(cache._CacheWriter, "add", adding)
         keys = {"cache_dir": str(tmp_path / name), "augment": {"speeds": [0.9, 1.0]}}
         open_data(root, cache_features=True, **keys).examples("train", training=True)
         return read
@@ -71,7 +75,7 @@ def test_an_encoders_cache_shows_progress_and_continues_after_a_kill(project, en
 import time
 from asr.data.features import cache, waveform
 from asr.support import progress
-cache._NOTE_SECONDS = progress._LOG_SECONDS = 0
+cache._SAVE_SECONDS = progress._LOG_SECONDS = 0
 to_cache = waveform.Waveform.to_cache
 waveform.Waveform.to_cache = lambda *arguments: time.sleep(0.1) or to_cache(*arguments)
 from asr import Callback

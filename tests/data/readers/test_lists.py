@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from asr.data import audio
-from asr.data.corpus import durations
+from asr.data.corpus import indexing
 from asr.support.errors import InputError
 from tests.helpers import ROOT, code_blocks, read_rows, write_rows, write_text
 
@@ -167,8 +167,8 @@ def test_an_index_is_built_again_by_other_reading_code(root, open_data, monkeypa
 
 
 def test_a_large_list_is_trusted_only_while_a_sample_agrees(root, open_data, monkeypatch):
-    monkeypatch.setattr(durations, "EXHAUSTIVE_LIMIT", 5)
-    monkeypatch.setattr(durations, "_SAMPLE", 2)
+    monkeypatch.setattr(indexing, "EXHAUSTIVE_LIMIT", 5)
+    monkeypatch.setattr(indexing, "_SAMPLE", 2)
     true = open_data(root).splits.whole("train").seconds.tolist()
     rows = [{**row, "duration": s} for row, s in zip(read_rows(root / "train.json"), true)]
     write_rows(root / "train.json", [{**row, "duration": 1000 * row["duration"]} for row in rows])

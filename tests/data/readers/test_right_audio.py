@@ -10,9 +10,9 @@ import soundfile
 from asr.data import audio
 from asr.data.epochs import plan_updates
 from asr.inference.recordings import open_recording
+from asr.runs.run import load_config
 from asr.support.errors import InputError
-from asr.system.components import open_data as open_job_data
-from asr.system.config import load_config
+from asr.tasks.building import open_data as open_job_data
 from tests.helpers import read_rows, write_rows, write_text
 
 RATE = 16000

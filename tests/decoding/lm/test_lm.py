@@ -11,7 +11,7 @@ from asr.decoding.lm import counting, loading
 from asr.decoding.lm.arpa import as_arpa
 from asr.decoding.lm.estimate import estimate
 from asr.decoding.lm.loading import open_lm
-from asr.decoding.matching import vocabulary_of
+from asr.decoding.matching import match_vocabulary
 from asr.support.errors import InputError
 from asr.text import Preprocessor
 from asr.text.tokens import TokenTable
@@ -42,7 +42,7 @@ def saved(model, path):
 
 
 def matched(lm, counts, segmented=True):
-    return vocabulary_of(lm, "lm", PREPROCESSOR, counts, closed=False, segmented=segmented)
+    return match_vocabulary(lm, "lm", PREPROCESSOR, counts, closed=False, segmented=segmented)
 
 
 def kenlm_scorer(path, names):

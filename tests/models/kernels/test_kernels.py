@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from asr.models import kernels
-from asr.models.dropout import NO_MASK, Mask, draw_masks, keyed_dropout
+from asr.models.base import NO_MASK, Mask
 from asr.models.kernels import self_check
-from asr.models.layers import cast_together
-from tests.helpers import BACKENDS
+from asr.models.layers import Dropout, cast_together
+from tests.helpers import BACKENDS, with_dropout_keys
 
 LENGTHS, FRAMES = [67, 1, 30, 0], 70
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -205,8 +205,8 @@ def test_the_instance_norm_keeps_its_digits_far_from_zero(device):
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_is_unbiased_and_independent_even_for_neighbouring_keys(rate):
     ones, lengths = torch.ones(8, 500, 100), torch.full((8,), 500)
-    with keyed_dropout(torch.arange(8) * 100):
-        masks = draw_masks(1, rate, ones) + draw_masks(1, rate, ones)
+    dropout = with_dropout_keys(Dropout(rate), torch.arange(8) * 100)
+    masks = dropout.draw(1, ones) + dropout.draw(1, ones)
     first, second = (kernels.activate(ones, None, lengths, "none", mask) for mask in masks)
     assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.003)
     assert first.mean().item() == pytest.approx(1, abs=0.006)
@@ -217,7 +217,7 @@ def test_dropout_is_unbiased_and_independent_even_for_neighbouring_keys(rate):
 def test_without_keys_masks_follow_pytorchs_seed():
     def seeds(seed):
         torch.manual_seed(seed)
-        return draw_masks(1, 0.1, torch.ones(3, 1, 1))[0].seeds.tolist()
+        return Dropout(0.1).draw(1, torch.ones(3, 1, 1))[0].seeds.tolist()
 
     assert seeds(0) == seeds(0) != seeds(1)
 

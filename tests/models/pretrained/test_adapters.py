@@ -67,7 +67,7 @@ def test_low_rank_adapters_learn_alike_on_two_ranks(project, encoder, strategy):
         ("model.language=quy", "has no adapters for languages"),
         ("model.lora_rank=2 data.cache_features=true", "or adapters in it"),
         ("model.head=published", "has no CTC head"),
-        ("model.subsampling=2", "needs model.head"),
+        ("model.subsampling=2", "needs the head conformer"),
         ("model.head=conformer model.hidden_size=12", "a multiple of 8"),
         ("optim.optimizer=muon", "Set it to adamw"),
     ],

@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from asr.criteria.inputs import to_device
 from asr.criteria.kernels.cuda.common import NEVER, block_size, log_add, warps_for
 from asr.criteria.kernels.picking import add_at
 from asr.criteria.lattice import NONE, PackedLattice
+from asr.support.native.gpu import to_device
 from asr.support.native.operators import operator
 
 

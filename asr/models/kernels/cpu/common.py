@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from asr.models.dropout import FIRST_FACTOR, SECOND_FACTOR, WEYL_STEP, threshold_and_gain
+from asr.models.base import FIRST_FACTOR, SECOND_FACTOR, WEYL_STEP, threshold_and_gain
 from asr.support.native.jit import inner, scalar
 from asr.support.native.vector import exp, f32, from_bfloat16, to_bfloat16, u32
 
@@ -108,7 +108,7 @@ def _hash(bits: np.uint32) -> np.uint32:
 
 @inner
 def drop(values: ndarray, t: int, seed: int, threshold: np.uint32, gain: np.float32) -> None:
-    """Apply frame t's dropout mask, as `asr.models.dropout` defines it."""
+    """Apply frame t's dropout mask, as `asr.models.base` defines it."""
     if threshold == 0 and gain == 1:
         return
     state = u32(u32(t * len(values)) * u32(WEYL_STEP) + _hash(u32(seed)))

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from asr.models import dropout
+from asr.models import base
 from asr.models.kernels import reference
 
 EPSILON = tl.constexpr(reference.EPSILON)
-_WEYL_STEP = tl.constexpr(dropout.WEYL_STEP)
-_FIRST_FACTOR = tl.constexpr(dropout.FIRST_FACTOR)
-_SECOND_FACTOR = tl.constexpr(dropout.SECOND_FACTOR)
+_WEYL_STEP = tl.constexpr(base.WEYL_STEP)
+_FIRST_FACTOR = tl.constexpr(base.FIRST_FACTOR)
+_SECOND_FACTOR = tl.constexpr(base.SECOND_FACTOR)
 
 # These arguments change from batch to batch, or may lie anywhere in a larger buffer.
 _UNSPECIALISED = (
@@ -34,7 +34,7 @@ def mask_arguments(lengths: Tensor, seeds: Tensor | None, rate: float) -> tuple[
     """Return `lengths`, `seeds`, `threshold` and `gain`. Evaluation reuses training's kernels."""
     if seeds is None:
         return lengths, lengths, 0, 1.0
-    return lengths, seeds, *dropout.threshold_and_gain(rate)
+    return lengths, seeds, *base.threshold_and_gain(rate)
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def _hash(bits: tl.tensor) -> tl.tensor:
 def kept(
     seed: tl.tensor, t: tl.tensor, c: tl.tensor, width: tl.tensor, threshold: tl.tensor
 ) -> tl.tensor:
-    """Return which elements dropout keeps, as `asr.models.dropout` defines it."""
+    """Return which elements dropout keeps, as `asr.models.base` defines it."""
     indices = (t[:, None] * width + c[None, :]).to(tl.uint32)
     bits = _hash(indices * _WEYL_STEP + _hash(seed.to(tl.uint32)))
     return (bits >> 8).to(tl.int32) >= threshold

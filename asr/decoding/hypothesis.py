@@ -1,0 +1,99 @@
+"""What a decoder finds: tokens with their frames and scores, and their place in a recording."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+
+class UtteranceScores(NamedTuple):
+    """One utterance's `PathScores`, on the host."""
+
+    frames: ndarray
+    transitions: ndarray | None
+
+    def log_probabilities(self) -> ndarray:
+        return torch.from_numpy(self.frames).log_softmax(-1).numpy()
+
+
+class Frames(NamedTuple):
+    """What a task with a class for each frame adds when alignment or a beam search asks for it."""
+
+    path: ndarray  # [frames]: the class of each.
+    scores: UtteranceScores
+    emissions: ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """The tokens that a decoder found in one utterance, in order. Each array is [tokens]."""
+
+    tokens: ndarray  # Indices into the tokeniser's tokens.
+    starts: ndarray  # The first frame of each. These never fall.
+    ends: ndarray  # The frame after its last.
+    log_probabilities: ndarray
+    # [frames]: the log probability of the decoder's choice at each frame, if it makes one.
+    frame_log_probabilities: ndarray | None = None
+    frames: Frames | None = None
+    nbest: Sequence[tuple[str, float]] = ()  # Texts and scores, after a beam search.
+
+    def between(self, first: int, last: int) -> "Hypothesis":
+        """Keep the tokens that start in these frames, and count frames from `first`."""
+        kept, span = slice(*self.starts.searchsorted([first, last])), slice(first, last)
+        by_frame, frames = self.frame_log_probabilities, self.frames
+        if frames:
+            scores = frames.scores._replace(frames=frames.scores.frames[span])
+            frames = Frames(frames.path[span], scores)
+        return Hypothesis(
+            self.tokens[kept],
+            self.starts[kept] - first,
+            self.ends[kept].clip(max=last) - first,
+            self.log_probabilities[kept],
+            None if by_frame is None else by_frame[span],
+            frames,
+            self.nbest,
+        )
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The hypothesis for consecutive frames of a recording. No word spans two passages."""
+
+    hypothesis: Hypothesis
+    first_frame: int  # Counted from the start of the recording.
+    num_frames: int
+    frame_seconds: float
+    end_seconds: float  # Where the audio of these frames ends.
+
+    def __len__(self) -> int:
+        return self.num_frames
+
+    @property
+    def times(self) -> ndarray:
+        """Each frame's start and end in seconds, as [frames, 2]."""
+        frames = self.first_frame + np.arange(len(self) + 1)
+        edges = (frames * self.frame_seconds).clip(max=self.end_seconds)
+        return np.column_stack([edges[:-1], edges[1:]])
+
+    def between(self, first: int, last: int) -> "Passage":
+        """Return the part from frame `first` of the recording up to `last`. It may be empty."""
+        start = max(first - self.first_frame, 0)
+        end = max(min(last - self.first_frame, len(self)), start)
+        return replace(
+            self,
+            hypothesis=self.hypothesis.between(start, end),
+            first_frame=self.first_frame + start,
+            num_frames=end - start,
+        )
+
+
+def seconds_at(start: float, end: float, times: ndarray) -> tuple[float, float]:
+    """Convert a span of frames, which need not be whole, to seconds by a passage's `times`."""
+    first, last = math.floor(start), math.ceil(end) - 1
+    (opens, closes), (last_opens, last_closes) = times[first].tolist(), times[last].tolist()
+    begins = opens + (start - first) * (closes - opens)
+    return round(begins, 3), round(last_opens + (end - last) * (last_closes - last_opens), 3)

@@ -1,1 +1,0 @@
-"""Find the words of a known text in a recording."""

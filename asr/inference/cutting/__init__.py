@@ -1,1 +1,0 @@
-"""Cut recordings into overlapping windows, and join what the model finds in them."""

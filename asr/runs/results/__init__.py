@@ -1,1 +1,0 @@
-"""What a run has scored, and what a report shows of it."""

@@ -1,0 +1,80 @@
+"""A run's scores, each matched to the weights that it was measured on.
+
+best.json holds the best weights' validation where metrics.jsonl does not: after they were scored
+again on changed data, or after the run went back to before their record.
+"""
+
+import contextlib
+import json
+import time
+from typing import Any
+
+from asr.reporting import Record
+from asr.runs import migrate
+from asr.runs.folder import RunFolder
+from asr.runs.weights import fingerprint, read_weights
+from asr.support.errors import InputError
+from asr.support.files import as_json, read_lines, stored_json, write_output
+
+FORMAT_VERSION = 1
+
+
+def read_records(folder: RunFolder) -> list[Record]:
+    """Read the metrics, also while a run writes to them."""
+    path, records = folder.metrics, []
+    lines = list(read_lines(path)) if path.exists() else []
+    for number, line in lines:
+        try:
+            record = migrate.record(json.loads(line))
+            records.append(record | {key: record[key] for key in ("event", "epoch", "updates")})
+        except (ValueError, TypeError, KeyError, RecursionError):
+            is_being_written = number == lines[-1][0] and line.lstrip().startswith("{")
+            if not is_being_written:
+                raise InputError(
+                    f"{path}, line {number}: not a record. --restore writes the file anew."
+                ) from None
+    return records
+
+
+def keep_validation(folder: RunFolder, weights: str, scores: Record, data: str | None) -> None:
+    record = {"time": round(time.time(), 3), "weights": weights, "data": data, "validation": scores}
+    write_output(folder.best_score, as_json({"version": FORMAT_VERSION, **record}, indent=2))
+
+
+class RunScores:
+    def __init__(self, folder: RunFolder) -> None:
+        self._fingerprints: dict[str, str] = {}
+        for name in ("best", "last"):
+            with contextlib.suppress(InputError):  # A run that has just started has no best.
+                weights = read_weights(folder, best=name == "best", mapped=True)
+                self._fingerprints[name] = fingerprint(weights)
+        self.records, self._kept = read_records(folder), []
+        if folder.best_score.exists():
+            with stored_json(folder.best_score, FORMAT_VERSION) as kept:
+                self._kept.append(
+                    {key: kept[key] for key in ("time", "weights", "data", "validation")}
+                )
+
+    def whose(self, weights: str | None) -> str:
+        """Whether a fingerprint is of the run's `best`, `last` or `other` weights, or `unknown`."""
+        if not weights:
+            return "unknown"
+        return next((name for name, own in self._fingerprints.items() if own == weights), "other")
+
+    def validation(self, weights: str | None = None) -> Record | None:
+        """The latest validation of the weights with this fingerprint, by default the best ones.
+
+        Its `epoch` is the one that they are from, or None if the records no longer have that.
+        """
+        best = self._fingerprints.get("best")
+        scored = [record for record in self.records + self._kept if record.get("validation")]
+        wanted = weights or best
+        if own := [record for record in scored if wanted and record.get("weights") == wanted]:
+            return max(own, key=lambda record: record["time"]) | {"epoch": own[0].get("epoch")}
+        return migrate.best_validation(self.records) if wanted == best else None
+
+    def tests(self) -> dict[str, dict[str, Any]]:
+        """The scores of the final test by split, if it is of the weights that commands now use."""
+        last = self.records[-1] if self.records else {}
+        used = next(iter(self._fingerprints.values()), None)
+        return last.get("test", {}) if last.get("weights", used) == used else {}

@@ -1,0 +1,94 @@
+"""Gather what a report shows of each run. Nothing that a run's config names is imported or run."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from asr.config import Config
+from asr.criteria.registry import criterion_entry
+from asr.data.audio.clips import encode_clip
+from asr.data.utterance import Audio
+from asr.reporting import EvaluationFolder
+from asr.reporting.page import RunReport, SplitErrors, Transitions
+from asr.runs.folder import RunFolder
+from asr.runs.run import Run, load_config
+from asr.runs.scores import RunScores
+from asr.runs.weights import load_safely
+from asr.support.errors import InputError
+from asr.support.files import read_json, read_lines
+from asr.text import mistakes
+
+_WORST = 8
+
+
+def summarise_runs(paths: Sequence[Path], with_audio: bool) -> list[RunReport]:
+    folders = list({run.resolve(): run for path in paths for run in _runs_in(path)})
+    shared = Path(os.path.commonpath([run.parent for run in folders]))
+    return [_summarise(RunFolder(run), str(run.relative_to(shared)), with_audio) for run in folders]
+
+
+def _runs_in(path: Path) -> list[Path]:
+    if RunFolder(path).config.is_file():
+        return [path]
+    if not (found := [run for run in sorted(path.glob("*/")) if RunFolder(run).config.is_file()]):
+        raise InputError(f"{path} is no run folder: it has no config.json. Check the path.")
+    return found
+
+
+def _summarise(folder: RunFolder, name: str, with_audio: bool) -> RunReport:
+    config = load_config(folder.config)
+    scores = RunScores(folder)
+    run = RunReport(name, config.model_dump(), scores.records, scores.validation())
+    run.transitions = _transitions(folder, config)
+    try:
+        run.splits = _splits(folder, config, scores)
+        for row in (row for split in run.splits for row in split.worst):
+            row["characters"] = mistakes.align_within_words(row["reference"], row["hypothesis"])
+            row["clip"] = (
+                encode_clip(Audio(**row["audio"])) if with_audio and row["audio"] else None
+            )
+        if folder.provenance.exists():
+            run.start = read_json(folder.provenance)["starts"][-1]
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise InputError(f"{folder} has a damaged JSON file ({error!r}). Copy it again.") from None
+    return run
+
+
+def _splits(folder: RunFolder, config: Config, scores: RunScores) -> list[SplitErrors]:
+    validated = [folder.evaluation(name).name for name in config.evaluation.validation_sets]
+    splits = {}
+    for path in sorted(folder.evaluations.glob("*/")):
+        if not (files := EvaluationFolder(path)).analysis.exists():
+            continue
+        name, analysis = path.name, read_json(files.analysis)
+        is_validation = name in validated or bool(analysis.get("tuned_on_this_data"))
+        if (whose := scores.whose(analysis.get("weights"))) == "other":
+            splits[name] = SplitErrors(name, is_validation, [], weights=whose)
+            continue
+        rows = _rows(files.hypotheses) if files.hypotheses.exists() else []
+        worst, confusions = analysis["worst"][:_WORST], mistakes.confusions(rows, list)
+        splits[name] = SplitErrors(name, is_validation, worst, analysis, confusions, path, whose)
+    if (latest := folder.worst).exists():
+        found = read_json(latest)
+        name = folder.evaluation(found["split"]).name
+        split = splits.setdefault(name, SplitErrors(name, True, []))
+        evaluated = EvaluationFolder(folder.evaluation(name)).analysis
+        if not split.analysis or latest.stat().st_mtime > evaluated.stat().st_mtime:
+            split.worst, split.is_from_training = found["worst"][:_WORST], True
+    return sorted(splits.values(), key=lambda split: not split.is_validation)
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for _, line in read_lines(path)]
+
+
+def _transitions(folder: RunFolder, config: Config) -> Transitions | None:
+    paths = [folder.weights("criterion", best) for best in (True, False)]
+    entry, found = criterion_entry(config), [path for path in paths if path.exists()]
+    tokenizer = entry.has_transitions and found and Run(folder.path, config).stored_tokenizer
+    if not tokenizer:
+        return None
+    names = entry.transition_names(tokenizer.tokens)
+    return Transitions(names, load_safely(found[0])["transitions"][1:].float().numpy())

@@ -1,1 +1,0 @@
-"""A config made into a front end, a model and a criterion."""

@@ -1,0 +1,113 @@
+"""Check a config's model and criterion, and build its task and its data."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from asr.config import Config
+from asr.config.load import flatten, idle_keys, validate_config
+from asr.criteria.registry import PluginCriterion, criterion_entry
+from asr.data.corpus.holdout import History
+from asr.data.dataset import Data
+from asr.data.protocol import open_dataset
+from asr.models.registry import model_entry
+from asr.support.errors import InputError
+from asr.support.imports import import_plugin, make_plugin
+from asr.tasks.frames import FrameTask
+from asr.tasks.task import PARTS, Setup, Task, make_frontend
+from asr.text import Preprocessor, Tokenizer
+
+
+def parse_config(
+    raw: Any, overrides: Sequence[str] = (), source: str = "The config", is_stored: bool = False
+) -> Config:
+    """Validate a config, and fill in the defaults of its model and criterion.
+
+    A key without effect is refused. It is dropped instead if a later override took its effect
+    away, or if a run has stored it.
+    """
+    config, idle = _validated(raw, overrides, source)
+    if not idle:
+        return config
+    values, refused = dict(flatten(config.model_dump())), dict(idle)
+    for count in range(len(overrides) + 1):
+        with contextlib.suppress(InputError):  # A later override may supply a required key.
+            earlier, idle_then = _validated(raw, overrides[:count], source)
+            for key, value in flatten(earlier.model_dump()):
+                is_excused = key not in idle_then or (is_stored and not count)
+                if key in idle and value == values[key] and is_excused:
+                    refused.pop(key, None)
+    if refused:
+        raise InputError(
+            "\n".join(
+                f"{source}: {key} has no effect, since it needs {need}. Remove it."
+                for key, (_, need) in refused.items()
+            )
+        )
+    defaults = [f"{key}={json.dumps(default)}" for key, (default, _) in idle.items()]
+    return _validated(raw, [*overrides, *defaults], source)[0]
+
+
+def _validated(
+    raw: Any, overrides: Sequence[str], source: str
+) -> tuple[Config, dict[str, tuple[Any, str]]]:
+    config = validate_config(raw, overrides, source)
+    model, criterion = model_entry(config, source), criterion_entry(config, source)
+    idle = [*idle_keys(config), *idle_keys(model, "model.")]
+    settings = {"model": model.settings(), "criterion": criterion.settings()}
+    return config.model_copy(update=settings), {key: (default, need) for key, default, need in idle}
+
+
+def resolve(config: Config, stored: Config | None = None) -> Config:
+    """Fill in what a config leaves to its run's start, from the `stored` config if there is one."""
+    model = model_entry(config).resolved(config.data, stored.model if stored else {})
+    if model.published_tokens() and not criterion_entry(config).takes_published_head:
+        raise InputError(
+            "A published head was trained with CTC. Remove criterion_type, or model.head."
+        )
+    return config.model_copy(update={"model": model.settings()})
+
+
+def build_task(config: Config, tokenizer: Tokenizer, download: bool = False) -> Task:
+    """Build the task with the first weights of the config's seed."""
+    entry, setup, key = (
+        criterion_entry(config),
+        Setup(config, tokenizer, download),
+        "criterion_type",
+    )
+    kind = import_plugin(entry.reference, key) if isinstance(entry, PluginCriterion) else None
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(config.seed)
+        if isinstance(kind, type) and issubclass(kind, Task):
+            task = make_plugin(config.criterion_type, key, Task, setup, **config.criterion)
+        else:
+            task = FrameTask(setup)
+    if stray := [name for name in task.state_dict() if name.partition(".")[0] not in PARTS]:
+        raise InputError(f"{key}: a run would not store {stray[0]}. Put that layer in self.head.")
+    if config.data.augment.consistency_weight and not isinstance(task, FrameTask):
+        raise task.unsupported("data.augment.consistency_weight")
+    task.share_dropout_keys()
+    return task
+
+
+def open_data(
+    config: Config, tokenizer: Preprocessor | None = None, history: History | None = None
+) -> Data:
+    """Open the data with the model's front end. By default the training text gives the tokens."""
+    data = open_dataset(
+        config.data,
+        config.seed,
+        saved=tokenizer,
+        frontend=make_frontend(config),
+        grapheme_targets=criterion_entry(config).grapheme_targets,
+        history=history,
+        published=model_entry(config).published_tokens(),
+        evaluation=config.evaluation,
+        holds_out=not config.debug.overfit,  # That run validates on its training batches.
+    )
+    if model_entry(config).streams():
+        data.utterance_splits("A model that streams")
+    return data
