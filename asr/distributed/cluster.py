@@ -40,12 +40,14 @@ class Cluster:
         size = args.world_size or 1
         cluster = cls(size, use_cuda, url=args.dist_url, timeout=args.timeout, local_size=size)
         cluster = _under_torchrun(cluster) or _under_srun(cluster) or cluster
-        if cluster.rank is None and not args.world_size and _number("SLURM_NTASKS", 1) > 1:
+        if cluster.rank is None and not args.world_size and _env_number("SLURM_NTASKS", 1) > 1:
             log.warning(
                 f"Slurm has granted {os.environ['SLURM_NTASKS']} tasks, but srun did not start "
                 "this command, so it runs as one rank. Put srun before it, or pass --world_size."
             )
-        cluster = replace(cluster, restarts=cluster.restarts + _number("SLURM_RESTART_COUNT", 0))
+        cluster = replace(
+            cluster, restarts=cluster.restarts + _env_number("SLURM_RESTART_COUNT", 0)
+        )
         if args.world_size not in (None, cluster.size):
             raise InputError(
                 f"--world_size is {args.world_size}, but torchrun or srun started {cluster.size} "
@@ -73,7 +75,7 @@ def is_under_torchrun() -> bool:
 
 
 def launch_name() -> str:
-    """What stays the same when Slurm or torchrun restarts this job. Empty without them."""
+    """Return a name that survives a restart by Slurm or torchrun, or "" without them."""
     if job := os.environ.get("SLURM_JOB_ID"):
         return f"slurm {job}"
     run = os.environ.get("TORCHELASTIC_RUN_ID")
@@ -87,42 +89,42 @@ def _under_torchrun(cluster: Cluster) -> Cluster | None:
         return None
     return replace(
         cluster,
-        size=_number("WORLD_SIZE"),
+        size=_env_number("WORLD_SIZE"),
         url=cluster.url or "env://",
-        rank=_number("RANK"),
-        local_rank=_number("LOCAL_RANK", 0),
-        local_size=_number("LOCAL_WORLD_SIZE", 1),
-        restarts=_number("TORCHELASTIC_RESTART_COUNT", 0),
+        rank=_env_number("RANK"),
+        local_rank=_env_number("LOCAL_RANK", 0),
+        local_size=_env_number("LOCAL_WORLD_SIZE", 1),
+        restarts=_env_number("TORCHELASTIC_RESTART_COUNT", 0),
     )
 
 
 def _under_srun(cluster: Cluster) -> Cluster | None:
     # A batch script has SLURM_NTASKS and SLURM_PROCID too, without any task having been started.
-    size = _number("SLURM_STEP_NUM_TASKS", 1)
+    size = _env_number("SLURM_STEP_NUM_TASKS", 1)
     if "SLURM_PROCID" not in os.environ or size == 1:
         return None
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
-    host = os.environ.get("MASTER_ADDR") or first_host(nodes or variable("SLURM_NODELIST"))
-    port = _number("MASTER_PORT", 15_000 + _number("SLURM_JOB_ID", 0) % 15_000)
+    host = os.environ.get("MASTER_ADDR") or first_host(nodes or required_env("SLURM_NODELIST"))
+    port = _env_number("MASTER_PORT", 15_000 + _env_number("SLURM_JOB_ID", 0) % 15_000)
     return replace(
         cluster,
         size=size,
         url=cluster.url or f"tcp://{host}:{port}",
-        rank=_number("SLURM_PROCID"),
-        local_rank=_number("SLURM_LOCALID", 0),
-        local_size=-(-size // _number("SLURM_STEP_NUM_NODES", _number("SLURM_NNODES", 1))),
+        rank=_env_number("SLURM_PROCID"),
+        local_rank=_env_number("SLURM_LOCALID", 0),
+        local_size=-(-size // _env_number("SLURM_STEP_NUM_NODES", _env_number("SLURM_NNODES", 1))),
     )
 
 
 def first_host(nodelist: str) -> str:
-    """`gpu[03-05,9],cpu1` gives `gpu03`."""
+    """Return the first host of a Slurm node list: `gpu[03-05,9],cpu1` gives `gpu03`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).split(",")[0]
 
 
-def _backend(asked: str | None, use_cuda: bool, rank: int | None) -> str:
-    backend = (asked or ("nccl" if use_cuda else "gloo")).lower()
+def _backend(requested: str | None, use_cuda: bool, rank: int | None) -> str:
+    backend = (requested or ("nccl" if use_cuda else "gloo")).lower()
     if backend not in ("nccl", "gloo"):
-        raise InputError(f"--dist_backend {asked} is unknown. Choose nccl or gloo.")
+        raise InputError(f"--dist_backend {requested} is unknown. Choose nccl or gloo.")
     if backend == "nccl" and not use_cuda:
         if not rank:
             log.info("NCCL needs GPUs, so the CPU ranks use gloo.")
@@ -130,21 +132,21 @@ def _backend(asked: str | None, use_cuda: bool, rank: int | None) -> str:
     return backend
 
 
-def variable(name: str) -> str:
+def required_env(name: str) -> str:
     if name not in os.environ:
         raise InputError(f"The ranks need the environment variable {name} to meet. Set it.")
     return os.environ[name]
 
 
-def _number(name: str, default: int | None = None) -> int:
-    text = variable(name) if default is None else os.environ.get(name, str(default))
+def _env_number(name: str, default: int | None = None) -> int:
+    text = required_env(name) if default is None else os.environ.get(name, str(default))
     if not text.isdigit():
         raise InputError(f"The environment variable {name} is {text!r}. It must be a number.")
     return int(text)
 
 
 def check_cards(indexes: Iterable[int]) -> None:
-    """A build of PyTorch has kernels for only some generations of cards."""
+    """Refuse cards of a generation for which this build of PyTorch has no kernels."""
     architectures = torch.cuda.get_arch_list()
     for index in indexes if torch.version.cuda and architectures else ():
         major, minor = torch.cuda.get_device_capability(index)
@@ -158,7 +160,7 @@ def check_cards(indexes: Iterable[int]) -> None:
 
 
 def _runs_on(architecture: str, major: int, minor: int) -> bool:
-    """Machine code runs on later cards of its generation, and PTX on all later cards."""
+    """Match a card. Machine code runs on later cards of its generation, PTX on all later ones."""
     if not (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", architecture)):
         return False
     built_for = int(match[2]), int(match[3])
@@ -166,7 +168,7 @@ def _runs_on(architecture: str, major: int, minor: int) -> bool:
 
 
 def check_triton() -> None:
-    """Without its kernels a step takes twenty times the operations, with CTC as a Python loop."""
+    """Require Triton. Without it a step takes 20 times the operations, and CTC is a Python loop."""
     # Debian's own scheme names a folder that holds no headers.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     header = Path(sysconfig.get_path("include", scheme), "Python.h")

@@ -1,4 +1,4 @@
-"""All that differs between a CPU rank and a GPU rank."""
+"""Handle all that differs between a CPU rank and a GPU rank."""
 
 import collections
 import contextlib
@@ -17,14 +17,14 @@ from asr.data.batching.batch import Batch
 
 Mark = float | torch.cuda.Event
 
-_MOST_WORKERS = 48  # Enough for well over 20,000 times real time on Opus, the slowest format.
-_MOST_READERS = 16  # More would only wait for the interpreter's lock.
+_MAX_WORKERS = 48  # Enough for well over 20,000 times real time on Opus, the slowest format.
+_MAX_READERS = 16  # More would only wait for the interpreter's lock.
 _TINY_PARAMETERS = 500_000
 _PASSES_AHEAD = 2  # Each pass that the host has queued holds a batch in the device's memory.
 
 
 def claim(use_cuda: bool, local_rank: int, cores: float) -> torch.device:
-    """This rank's device. `cores` is its share of the machine's."""
+    """Set up this rank's device and threads. `cores` is its share of the machine's cores."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1 if use_cuda else max(int(cores), 1))
     if use_cuda:
@@ -39,14 +39,14 @@ def claim(use_cuda: bool, local_rank: int, cores: float) -> torch.device:
 
 
 def make_current(device: torch.device) -> None:
-    """Each thread that touches a GPU must call this, or it opens a context on GPU 0."""
+    """Select the GPU for this thread, which would otherwise open a context on GPU 0."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 @contextlib.contextmanager
 def using_tf32(allowed: bool) -> Iterator[None]:
-    """PyTorch has two ways to set it, and raises if they disagree, so this takes the caller's."""
+    """Set TF32 in the way that the caller has, since PyTorch raises if its two ways disagree."""
     backends: Any = torch.backends
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
     with contextlib.ExitStack() as restoring:
@@ -84,23 +84,23 @@ def debugging(deterministic: bool, detect_anomaly: bool) -> Iterator[None]:
 
 
 def default_workers(device: torch.device, cores: float) -> int:
-    """On a CPU, loader processes would only take cores from the model."""
-    return 0 if device.type == "cpu" else min(max(int(cores) - 1, 1), _MOST_WORKERS)
+    """Choose the number of loader processes. On a CPU they would only take the model's cores."""
+    return 0 if device.type == "cpu" else min(max(int(cores) - 1, 1), _MAX_WORKERS)
 
 
 def reader_threads(device: torch.device, cores: float) -> int:
-    """The threads that decode audio ahead of a model. They sleep while it is behind."""
-    return min(max(int(cores), 1), 4 if device.type == "cpu" else _MOST_READERS)
+    """Choose how many threads decode audio ahead of a model. They sleep while it is behind."""
+    return min(max(int(cores), 1), 4 if device.type == "cpu" else _MAX_READERS)
 
 
 def leave_cores_to_readers(device: torch.device, num_parameters: int) -> None:
-    """A tiny model takes no longer than decoding its audio, and its threads would wait on that."""
+    """Halve a tiny model's threads, which would otherwise wait for its audio to be decoded."""
     if device.type == "cpu" and num_parameters < _TINY_PARAMETERS:
         torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
 
 
 def pads_to_few_shapes(device: torch.device, dtype: torch.dtype) -> bool:
-    """A GPU plans for each shape. In bf16 a CPU generates code for each, and keeps megabytes."""
+    """Return True where a new shape costs: a GPU plans it, and a bf16 CPU keeps MBs of code."""
     return device.type == "cuda" or dtype == torch.bfloat16
 
 
@@ -115,7 +115,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def mark(device: torch.device) -> Mark:
-    """The moment at which the device gets here. Taking it never waits."""
+    """Mark the moment at which the device reaches this point, without waiting for it."""
     if device.type != "cuda":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True, blocking=True)

@@ -42,7 +42,7 @@ class Pool:
         yield lambda: torch.cuda.memory_reserved(self._device) - before
 
     def has_room(self, num_bytes: float) -> bool:
-        """Whether an eager pass of this size fits beside the pool."""
+        """Return True if an eager pass of this size fits beside the pool."""
         if torch.cuda.mem_get_info(self._device)[0] < _HEADROOM * num_bytes:
             torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self._device)[0] >= _HEADROOM * num_bytes
@@ -55,11 +55,11 @@ class Pool:
         """
         if num_bytes <= self._reserved:
             return True
-        wanted = int(_HEADROOM * num_bytes)
-        if not self.has_room(num_bytes + (wanted - self._reserved) / _HEADROOM):
+        new_size = int(_HEADROOM * num_bytes)
+        if not self.has_room(num_bytes + (new_size - self._reserved) / _HEADROOM):
             return False
-        count = -(-wanted // _LARGEST_SEGMENT)
-        size = _LARGEST_SEGMENT if count > 1 else wanted
+        count = -(-new_size // _LARGEST_SEGMENT)
+        size = _LARGEST_SEGMENT if count > 1 else new_size
         with self.capturing():
             graph = self.begin()
             try:
@@ -75,7 +75,7 @@ class Pool:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        """The block in which `begin` and `end` are called."""
+        """Prepare the stream and the device for calls of `begin` and `end` in this block."""
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # During a capture, cached memory cannot be given back.
         with contextlib.ExitStack() as stack:
@@ -116,7 +116,7 @@ class Recording:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        """The device's work in this block is recorded, and not done."""
+        """Record the device's work in this block, without doing it."""
         with self._pool.capturing():
             self._open = self._pool.begin()
             try:

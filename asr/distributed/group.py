@@ -1,4 +1,4 @@
-"""The ranks of a job: what their hosts exchange, and how they agree to stop for a signal."""
+"""Exchange values between the ranks of a job, and agree to stop for a signal."""
 
 import contextlib
 import os
@@ -47,7 +47,7 @@ class StopRequest:
         self._is_called, self._is_immediate = is_called, False
 
     def votes(self) -> list[int]:
-        """One count a signal, to be summed over the ranks."""
+        """Return 0 or 1 for each stop signal, to be summed over the ranks."""
         return [int(self.number == number) for number in STOP_SIGNALS]
 
     @staticmethod
@@ -71,7 +71,7 @@ class StopRequest:
     def listening(
         self, impatient: bool, forward: Callable[[int], None] | None = None
     ) -> Iterator[None]:
-        """If `impatient`, a second Ctrl-C ends this process, or only the call, and the ranks."""
+        """Note stop signals. If `impatient`, a second Ctrl-C ends the process or call at once."""
 
         def handle(number: int, _frame: object) -> None:
             if self._is_immediate:
@@ -101,7 +101,7 @@ class StopRequest:
 
 
 class Group:
-    """Host values travel over a gloo group of their own, so that they never wait for a GPU."""
+    """The ranks of a job. Host values use a separate gloo group, so they never wait for a GPU."""
 
     def __init__(
         self, cluster: Cluster, store: dist.Store | None = None, stop: StopRequest | None = None
@@ -126,9 +126,13 @@ class Group:
 
     def _connect(self, store: dist.Store) -> None:
         # A client that waits for a key blocks all its threads, and the watchdog has this one.
-        own = dist.PrefixStore("group", store.clone())
+        client = dist.PrefixStore("group", store.clone())
         dist.init_process_group(
-            self.cluster.backend, store=own, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
+            self.cluster.backend,
+            store=client,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=_TIMEOUT,
         )
         self.arrive()
         self._hosts: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
@@ -141,7 +145,7 @@ class Group:
     def prepare(self, lead: Callable[[], Value], follow: Callable[[Value], object]) -> Value:
         """Call `lead` on rank 0 while the others wait, and then `follow` on them with its result.
 
-        They take the caches that rank 0 has verified as current. A signal ends `lead` at once.
+        The others trust the caches that rank 0 has verified. A signal ends `lead` at once.
         """
         message: tuple[int, Any, cache.Stamps] = 0, None, {}
         if self.rank == 0:
@@ -163,14 +167,14 @@ class Group:
         self._arrivals += 1
 
     def heartbeat(self) -> None:
-        """Show progress, free memory and heed a signal, between batches of a rank's own work."""
+        """Show progress, free memory and stop for a signal, between a rank's own batches."""
         self.arrive()
         self.heap.trim_if_grown()
         if self.stop.number:
             raise Stopped(self.stop.number)
 
     def ranks_on_device(self) -> int:
-        """How many ranks share this one's device. Only gloo lets them share a GPU."""
+        """Count the ranks that share this rank's device. Only gloo lets them share a GPU."""
         if self.device.type != "cuda":
             return self.cluster.local_size
         shares = self.cluster.backend == "gloo"
@@ -198,7 +202,7 @@ class Group:
         return values
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value on rank 0, and an empty list on the others."""
+        """Return every rank's value on rank 0, and an empty list on the others."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
             self.arrive()
@@ -206,7 +210,7 @@ class Group:
         return values
 
     def broadcast(self, value: Value) -> Value:
-        """Rank 0's value."""
+        """Return rank 0's value on every rank."""
         box = [value]
         if self.size > 1:
             self.arrive()
@@ -221,27 +225,27 @@ class Group:
         It is one collective on the device, for which the host does not wait.
         """
         nothing = torch.empty(0, device=self.device, dtype=dtype)
-        sent = torch.cat([nothing, *(tensor.flatten() for own in outgoing for tensor in own)])
-        sizes = [[shape.numel() for shape in own] for own in shapes]
-        totals = [sum(own) for own in sizes]
+        sent = torch.cat([nothing, *(tensor.flatten() for part in outgoing for tensor in part)])
+        sizes = [[shape.numel() for shape in part] for part in shapes]
+        totals = [sum(part) for part in sizes]
         received = nothing.new_empty(sum(totals))
         self.arrive()
-        dist.all_to_all_single(received, sent, totals, [sum(map(torch.numel, o)) for o in outgoing])
-        pieces = iter(received.split([size for own in sizes for size in own]))
-        return [[next(pieces).view(shape) for shape in own] for own in shapes]
+        dist.all_to_all_single(received, sent, totals, [sum(map(torch.numel, p)) for p in outgoing])
+        pieces = iter(received.split([size for part in sizes for size in part]))
+        return [[next(pieces).view(shape) for shape in part] for part in shapes]
 
-    def start_gather(self, everyones: Tensor, mine: Tensor) -> Callable[[], object]:
-        """Start filling `everyones[rank]` with each rank's `mine`, beside the device's other work.
+    def start_gather(self, gathered: Tensor, local: Tensor) -> Callable[[], object]:
+        """Start filling `gathered[rank]` with each rank's `local`, beside the device's other work.
 
         The function returned makes the device wait for the result.
         """
         self.arrive()
-        work: Any = dist.all_gather(list(everyones.unbind()), mine, async_op=True)
+        work: Any = dist.all_gather(list(gathered.unbind()), local, async_op=True)
         return work.wait
 
     @contextlib.contextmanager
     def watched(self, at_least_seconds: float = 0) -> Iterator[None]:
-        """Stop the job if it hangs in here. One rank alone is left in peace, for debuggers."""
+        """Stop the job if it hangs in here. A single rank is not watched, for debuggers."""
         if self.store is None or self.size == 1:
             yield
             return

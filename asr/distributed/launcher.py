@@ -42,7 +42,7 @@ _RESULT_KEY = "result"
 def launch(job: Job, cluster: Cluster) -> Any:
     """Run a job, and return rank 0's result. A signal raises `Stopped`."""
     if cluster.rank is not None and (cluster.size > 1 or is_under_torchrun()):
-        return _be_rank(job, cluster)
+        return _run_rank(job, cluster)
     if cluster.size > 1:
         return _start_ranks(job, cluster)
     group = Group(cluster)
@@ -91,7 +91,7 @@ def restoring_process_state() -> Iterator[None]:
         undoing.callback(np.random.set_state, np.random.get_state())
         undoing.callback(lambda: [os.environ.pop(name) for name in os.environ.keys() - variables])
         undoing.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        undoing.callback(memory.give_back)
+        undoing.callback(memory.restore_heap)
         if gpus:
             undoing.callback(torch.cuda.set_device, torch.cuda.current_device())
         try:
@@ -125,7 +125,7 @@ def _start_ranks(job: Job, cluster: Cluster) -> Any:
         # No other process could import a callback's class from a notebook, so it goes by value.
         arguments = (cloudpickle.dumps(job), replace(cluster, is_called=False), os.getpid())
         with _without_main() if cluster.is_called else contextlib.nullcontext():
-            started = torch.multiprocessing.spawn(_be_child, arguments, cluster.size, False)
+            started = torch.multiprocessing.spawn(_run_child, arguments, cluster.size, False)
         ranks += started.processes
         with stop.listening(impatient=True, forward=forward):
             if status := _supervise(ranks, store):
@@ -141,7 +141,7 @@ def _start_ranks(job: Job, cluster: Cluster) -> Any:
 
 @contextlib.contextmanager
 def _without_main() -> Iterator[None]:
-    """A spawned process would first run the caller's script again, and with it the call."""
+    """Hide `__main__`, or a spawned process would run the caller's script and its call again."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -150,7 +150,7 @@ def _without_main() -> Iterator[None]:
 
 
 def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:
-    """Wait until all ranks have ended well, or one has not."""
+    """Wait until all ranks have ended in order, and return the status. Raise if one fails."""
     orderly = {None, 0, *(128 + number for number in STOP_SIGNALS)}
     while True:
         statuses = [process.exitcode for process in ranks]
@@ -178,15 +178,15 @@ def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:
     raise RunError(f"rank {rank} {how}, so the job stops.{hint} Continue it with --restore.")
 
 
-def _be_child(rank: int, job: bytes, cluster: Cluster, launcher: int) -> None:
+def _run_child(rank: int, job: bytes, cluster: Cluster, launcher: int) -> None:
     die_with_parent(launcher)
     log_to_console()
     if sys.platform == "linux":  # All ranks are on this machine.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    _be_rank(lambda group: pickle.loads(job)(group), replace(cluster, rank=rank, local_rank=rank))
+    _run_rank(lambda group: pickle.loads(job)(group), replace(cluster, rank=rank, local_rank=rank))
 
 
-def _be_rank(job: Job, cluster: Cluster) -> Any:
+def _run_rank(job: Job, cluster: Cluster) -> Any:
     """Take part in a job. Unless the process is a Python caller's, it ends here."""
     if is_under_torchrun() and not cluster.is_called:
         die_with_parent(os.getppid())

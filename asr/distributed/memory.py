@@ -21,16 +21,16 @@ _CONTROL_GROUPS = [
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
 ]
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-# The step after a trim pays its page faults again, so this much growth is let be.
+# The step after a trim pays its page faults again, so this much growth is allowed.
 _SPARE_SHARE, _SPARE_BYTES = 0.25, 2**29
 
 
 def room(device: torch.device, num_ranks: int) -> float:
-    """What this rank can safely take on top of what it has, if so many share the device."""
+    """Return the further bytes that this rank can safely take, if `num_ranks` share the device."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return _USABLE_ON_GPU * torch.cuda.mem_get_info(device)[0] / num_ranks
-    free = _kernel_figure("meminfo", "MemAvailable")
+    free = _proc_bytes("meminfo", "MemAvailable")
     for names in _CONTROL_GROUPS:
         with contextlib.suppress(OSError, ValueError):  # It is absent, or its limit is "max".
             limit, used = (int(Path("/sys/fs/cgroup", name).read_bytes()) for name in names)
@@ -42,11 +42,11 @@ def in_use(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(device)
-    return _kernel_figure("self/status", "VmRSS")
+    return _proc_bytes("self/status", "VmRSS")
 
 
 def start_measuring(device: torch.device) -> None:
-    """A process's peak cannot be reset, so on a CPU `peak` errs on the high side."""
+    """Reset a GPU's peak. A process's cannot be reset, so on a CPU `peak` errs on the high side."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -55,11 +55,11 @@ def start_measuring(device: torch.device) -> None:
 def peak(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return _kernel_figure("self/status", "VmHWM")
+    return _proc_bytes("self/status", "VmHWM")
 
 
 def peak_mb(device: torch.device) -> float:
-    """Of tensors on a GPU, and of the whole process on a CPU."""
+    """Return the peak megabytes of the tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -87,7 +87,7 @@ def explaining_memory(batch: Batch) -> Iterator[None]:
         ) from None
 
 
-def _kernel_figure(file: str, name: str) -> int:
+def _proc_bytes(file: str, name: str) -> int:
     if sys.platform != "linux":
         raise InputError('optim.max_seconds_per_rank "auto" needs a GPU or Linux. Give a number.')
     figures = dict(
@@ -97,7 +97,7 @@ def _kernel_figure(file: str, name: str) -> int:
 
 
 class Heap:
-    """glibc's. It is left alone on a GPU rank, on other systems, and in a job that never trims."""
+    """Trims glibc's heap. It does nothing on a GPU rank, on other systems, or until it is used."""
 
     def __init__(self, device: torch.device) -> None:
         self._libc = ctypes.CDLL(None) if device.type == "cpu" and sys.platform == "linux" else None
@@ -105,7 +105,7 @@ class Heap:
         self._is_trimmed = True
 
     def trim_if_grown(self) -> None:
-        """Call it between steps.
+        """Return free memory to the kernel if the heap has grown. Call it between steps.
 
         Small blocks that outlive a step, such as a meter's or oneDNN's, split the free stretches.
         Large tensors then no longer fit them, and the heap grows with every batch.
@@ -125,8 +125,8 @@ class Heap:
             self._libc.malloc_trim(0)
 
 
-def give_back() -> None:
-    """For a process that goes on after its job: glibc's own limits again, and the free memory."""
+def restore_heap() -> None:
+    """Restore glibc's own limits and release free memory, in a process that outlives its job."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 2**16)

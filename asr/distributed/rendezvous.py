@@ -17,7 +17,7 @@ from urllib.parse import urlparse
 
 import torch.distributed as dist
 
-from asr.distributed.cluster import Cluster, variable
+from asr.distributed.cluster import Cluster, required_env
 from asr.support.errors import InputError, RunError
 from asr.support.parallel import allowed_cores
 
@@ -26,15 +26,15 @@ _MIN_MEETING_SECONDS = 300
 _SIOCGIFADDR = 0x8915
 
 
-def meeting_time(cluster: Cluster) -> timedelta:
+def meeting_timeout(cluster: Cluster) -> timedelta:
     return timedelta(seconds=max(cluster.timeout, _MIN_MEETING_SECONDS))
 
 
 def host_store(cluster: Cluster) -> tuple[dist.Store, Cluster]:
-    """The launcher's store, which outlives any rank, and the cluster that knows its address."""
+    """Open the launcher's store, which outlives any rank, and put its address in the cluster."""
     url = cluster.url or "tcp://127.0.0.1:0"
     if url == "env://":
-        url = f"tcp://{variable('MASTER_ADDR')}:{variable('MASTER_PORT')}"
+        url = f"tcp://{required_env('MASTER_ADDR')}:{required_env('MASTER_PORT')}"
     if url.startswith("file://"):
         cluster = replace(cluster, url=f"{url.partition('?')[0]}.{os.getpid()}")
         return connect_to_launcher(cluster), cluster
@@ -59,17 +59,19 @@ def connect_to_launcher(cluster: Cluster) -> dist.Store:
     assert cluster.url
     if cluster.url.startswith("file://"):
         return dist.FileStore(cluster.url.removeprefix("file://"), -1)
-    return dist.TCPStore(*_address(cluster.url), timeout=meeting_time(cluster))
+    return dist.TCPStore(*_address(cluster.url), timeout=meeting_timeout(cluster))
 
 
 def meet(cluster: Cluster) -> dist.Store:
-    """The store of ranks that torchrun or srun started."""
+    """Connect to the store of ranks that torchrun or srun started."""
     assert cluster.url and cluster.rank is not None
     try:
         meeting = dist.rendezvous(
-            cluster.url, cluster.rank, cluster.size, timeout=meeting_time(cluster)
+            cluster.url, cluster.rank, cluster.size, timeout=meeting_timeout(cluster)
         )
-        return _fresh_namespace(next(meeting)[0], cluster.rank, cluster.size, meeting_time(cluster))
+        return _fresh_namespace(
+            next(meeting)[0], cluster.rank, cluster.size, meeting_timeout(cluster)
+        )
     except (RuntimeError, ValueError) as error:
         raise RunError(
             f"Rank {cluster.rank} could not meet the other ranks at {cluster.url}: {error}\n"
@@ -116,18 +118,18 @@ def _address(url: str) -> tuple[str, int]:
 class Neighbour(NamedTuple):
     machine: str
     cores: list[int]
-    address: str | None  # Its own, on its way to the store.
+    address: str | None  # The address from which this rank reaches the store.
 
 
 def introduce(store: dist.Store, cluster: Cluster) -> list[Neighbour]:
-    """Every rank, in order, once all have come."""
+    """Publish this rank's machine, cores and address, and return all ranks' once all have come."""
     url = cluster.url or ""
     host = os.environ.get("MASTER_ADDR") if url == "env://" else urlparse(url).hostname
-    own = Neighbour(socket.gethostname(), allowed_cores(), host and _address_towards(host))
-    store.set(f"neighbour/{cluster.rank}", json.dumps(own))
+    this_rank = Neighbour(socket.gethostname(), allowed_cores(), host and _address_towards(host))
+    store.set(f"neighbour/{cluster.rank}", json.dumps(this_rank))
     keys = [f"neighbour/{rank}" for rank in range(cluster.size)]
     try:
-        store.wait(keys, meeting_time(cluster))
+        store.wait(keys, meeting_timeout(cluster))
     except RuntimeError:
         absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
         raise RunError(f"the ranks {absent} never came. Look at their output.") from None
@@ -135,15 +137,15 @@ def introduce(store: dist.Store, cluster: Cluster) -> list[Neighbour]:
 
 
 def share_of_cores(neighbours: Sequence[Neighbour], rank: int) -> float:
-    """Each of a rank's cores counts for its part among the ranks that may run on it.
+    """Count a rank's cores, each divided by the number of ranks that may run on it.
 
     srun may bind cores to each task, to each socket's tasks, or to none.
     """
-    own = neighbours[rank]
+    machine, cores, _ = neighbours[rank]
     users = collections.Counter(
-        core for other in neighbours if other.machine == own.machine for core in other.cores
+        core for other in neighbours if other.machine == machine for core in other.cores
     )
-    return round(sum(1 / users[core] for core in own.cores), 6)
+    return round(sum(1 / users[core] for core in cores), 6)
 
 
 def choose_interface(neighbours: Sequence[Neighbour], rank: int) -> None:
@@ -166,7 +168,7 @@ def _is_local(address: str) -> bool:
 
 
 def _address_towards(host: str) -> str | None:
-    """Connecting a datagram socket only looks up the route, and sends nothing."""
+    """Return the local address on the route to `host`. A datagram's connect sends nothing."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return probe.getsockname()[0]

@@ -41,7 +41,7 @@ class Failure(NamedTuple):
         return cls(*json.loads(store.get(_KEY))[:3]) if store.check([_KEY]) else None
 
     def report(self, store: dist.Store | None, has_launcher: bool) -> None:
-        """Our launcher prints the first failure. Without it, the rank that had it does."""
+        """Store the first failure for our launcher to print. Without a launcher, print it here."""
         try:
             entry = json.dumps([*self, os.urandom(4).hex()])  # Ranks may fail with the same words.
             is_first = store is None or store.compare_set(_KEY, "", entry).decode() == entry
@@ -92,11 +92,11 @@ def _watch(
                 continue
             if before and stalled % 3:
                 continue
-            now = _read_pulses(store, cluster)
+            now = _read_heartbeats(store, cluster)
             if not before or [state[0] for state in now] != [state[0] for state in before]:
                 before, stalled = now, stalled + -stalled % 3  # Look again in three beats.
                 continue
-            message = f"{_blame(before, now, cluster.timeout)} {advice}"
+            message = f"{_name_stalled_ranks(before, now, cluster.timeout)} {advice}"
             Failure(message).report(store, cluster.has_launcher)
         except (RuntimeError, TimeoutError):
             if done.wait(interval):
@@ -106,8 +106,8 @@ def _watch(
         os._exit(1)
 
 
-def _read_pulses(store: dist.Store, cluster: Cluster) -> list[list[int]]:
-    """A frozen store never answers, and its client has no limit of its own on this wait."""
+def _read_heartbeats(store: dist.Store, cluster: Cluster) -> list[list[int]]:
+    """Read all ranks' heartbeats on a thread, since the client of a frozen store waits for ever."""
     answers: list[bytes] = []
     keys = [f"pulse/{rank}" for rank in range(cluster.size)]
 
@@ -123,7 +123,7 @@ def _read_pulses(store: dist.Store, cluster: Cluster) -> list[list[int]]:
     return [json.loads(answer) for answer in answers]
 
 
-def _blame(before: list[list[int]], now: list[list[int]], timeout: float) -> str:
+def _name_stalled_ranks(before: list[list[int]], now: list[list[int]], timeout: float) -> str:
     frozen = [rank for rank, (old, new) in enumerate(zip(before, now)) if old[1] == new[1]]
     fewest = min(arrivals for arrivals, _ in now)
     behind = frozen or [rank for rank, (arrivals, _) in enumerate(now) if arrivals == fewest]

@@ -1,1 +1,1 @@
-"""The step, the loop, and all that they need."""
+"""Train a task: the step, the loop, and all that they need."""

@@ -1,4 +1,4 @@
-"""`asr.fit`, which trains from Python."""
+"""`asr.fit` trains from Python."""
 
 import contextlib
 import functools
@@ -32,8 +32,8 @@ PathLike = str | os.PathLike[str]
 @dataclass(frozen=True)
 class FitResult:
     folder: Path
-    scores: dict[str, Any]  # Of the best weights, on the first validation set.
-    test_scores: dict[str, dict[str, Any]]  # On each of `evaluation.test_sets`.
+    scores: dict[str, Any]  # The best weights' scores on the first validation set.
+    test_scores: dict[str, dict[str, Any]]  # Their scores on each of `evaluation.test_sets`.
     records: list[dict[str, Any]] = field(repr=False)  # The lines of metrics.jsonl.
 
 
@@ -71,7 +71,7 @@ def fit(
             continue_command="the same call of asr.fit, with restore=True",
         )
         if cluster.size > 1 and cluster.rank is None:
-            with _attributes_returned_to(given) as path:
+            with _copying_attributes_back(given) as path:
                 launch(functools.partial(_train_copies, path, run, options, given), cluster)
         else:
             launch(functools.partial(train, run, options, given), cluster)
@@ -93,8 +93,8 @@ def _new_run(
 
 
 @contextlib.contextmanager
-def _attributes_returned_to(callbacks: list[Callback]) -> Iterator[Path]:
-    """Yield a file for the attributes of rank 0's copies, and give them to the originals after."""
+def _copying_attributes_back(callbacks: list[Callback]) -> Iterator[Path]:
+    """Yield a file for rank 0's callback attributes, and then copy them into these callbacks."""
     try:
         cloudpickle.dumps(callbacks)
     except (TypeError, pickle.PicklingError) as error:
@@ -118,10 +118,10 @@ def _train_copies(
         train(run, options, callbacks, group)
     finally:
         if group.rank == 0:
-            path.write_bytes(pickle.dumps(list(map(_attributes_of, callbacks))))
+            path.write_bytes(pickle.dumps(list(map(_pickled_attributes, callbacks))))
 
 
-def _attributes_of(callback: Callback) -> dict[str, bytes]:
+def _pickled_attributes(callback: Callback) -> dict[str, bytes]:
     attributes = {}
     for name, value in vars(callback).items():
         try:

@@ -1,4 +1,4 @@
-"""The FLOPs of a model's matrix products and convolutions, and how many a device can do."""
+"""Count the FLOPs of a model's matrix products and convolutions, and measure a device's peak."""
 
 import contextlib
 import math
@@ -22,9 +22,9 @@ _STEPS = (12, 18, 24)
 
 
 class ModelFlops:
-    """What training on a batch needs, without its padding and without recomputation.
+    """Estimates the FLOPs of training on a batch, without its padding and without recomputation.
 
-    An utterance's count is a quadratic in its length, which three short passes settle. Parts that
+    An utterance's count is a quadratic in its length, fitted to three short passes. Parts that
     start to learn later get a count of their own.
     """
 
@@ -35,7 +35,7 @@ class ModelFlops:
         self._quadratics = {}
         for updates in sorted({0, *(rule.frozen_for for rule in rules.values())} - {math.inf}):
             apply_freezing(task, rules, int(updates))
-            counts = [_count(task, stage, length) for length in lengths]
+            counts = [_count_flops(task, stage, length) for length in lengths]
             self._quadratics[updates] = np.polynomial.Polynomial.fit(lengths, counts, 2)
 
     def __call__(self, batch: Batch, updates: int) -> float:
@@ -44,7 +44,7 @@ class ModelFlops:
 
 
 def _peak_flops(where: torch.device, dtype: torch.dtype) -> float:
-    """A second, in the fastest of a few large matrix products."""
+    """Return the FLOPs per second of the fastest of a few large matrix products."""
     size = 4096 if where.type == "cuda" else 256
     matrix = torch.linspace(-1, 1, size * size, device=where).sin_().view(size, size).to(dtype)
     marks = [device.mark(where)]
@@ -57,11 +57,11 @@ def _peak_flops(where: torch.device, dtype: torch.dtype) -> float:
 def _convolution_backward(
     gradient: torch.Size, _: object, weight: torch.Size, *rest: Any, **_named: Any
 ) -> int:
-    """PyTorch's own formula takes a grouped convolution's for that of a full one."""
+    """Count a convolution's backward FLOPs. PyTorch's own formula ignores its groups."""
     return 2 * math.prod(gradient) * math.prod(weight[1:]) * sum(rest[-1][:2])
 
 
-def _count(task: Task, stage: Stage, frames: int) -> int:
+def _count_flops(task: Task, stage: Stage, frames: int) -> int:
     silence = np.zeros(task.frontend.row_shape(stage, frames), np.float32)
     batch = Batch([Example(inputs=silence, num_frames=frames)], task.frontend, stage)
     features = batch.features(task.frontend, task.device)
@@ -81,7 +81,7 @@ def _count(task: Task, stage: Stage, frames: int) -> int:
 
 @contextlib.contextmanager
 def _as_plain_products(task: Task) -> Iterator[None]:
-    """The libraries' attention and recurrent layers hide their products from the count."""
+    """Turn off fused attention and recurrent kernels, which hide their products from the count."""
     is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in task.modules())
     libraries: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn] if is_recurrent else []
     with sdpa_kernel(SDPBackend.MATH), contextlib.ExitStack() as restoring:

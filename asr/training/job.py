@@ -1,4 +1,4 @@
-"""The training job, which each rank runs."""
+"""Assemble a trainer on each rank, and run it."""
 
 import contextlib
 import gc
@@ -96,7 +96,7 @@ def assemble(
     scorer = Scorer.for_training(config, data, group)
     best = Best(state["best_weights"], progress, scorer, prepared.run.folder)
     if prepared.has_other_best:
-        best.weigh_against_files()
+        best.compare_with_saved()
     task.load_state_dict(state["weights"])
     with group.watched(_WARM_UP_SECONDS):  # NCCL connects anew for each kind of collective.
         strategy = distribute(task, config, group, rules, progress.updates, bool(pool))

@@ -1,4 +1,4 @@
-"""The epoch loop. Logging, saving, early stopping and the final test hang on it as callbacks."""
+"""Run the epochs. Logging, saving, early stopping and the final test are callbacks."""
 
 import contextlib
 import copy
@@ -42,7 +42,7 @@ class Validation:
     improved: bool  # Whether these are the best weights so far.
     tallies: dict[str, Tally]
     in_mid_epoch: bool  # If not, `on_epoch_end` follows.
-    weights: str = ""  # Their fingerprint, on rank 0.
+    weights: str = ""  # The weights' fingerprint, on rank 0.
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Trainer:
                 raise
 
     def warm_up(self) -> None:
-        """A pass without an update, over a dummy of the kind that the batches are."""
+        """Run a pass without an update, over a dummy batch at the stage of the training batches."""
         examples = training_examples(self.data, self.config)
         self.step.warm_up(self.system.batch_of([], examples.stage))
 
@@ -129,17 +129,17 @@ class Trainer:
         first = next(epochs)
         turns = itertools.tee(turns_of(itertools.chain([first], epochs), self.progress.position))
         # A worker that is not forked cannot take the task along.
-        in_workers = first if task.packs_ahead and FORKS else replace(first, pack=None, cost=float)
+        worker_plan = first if task.packs_ahead and FORKS else replace(first, pack=None, cost=float)
         if (workers := config.num_workers) is None:
             workers = min(device.default_workers(group.device, group.cores), len(first))
         with (
-            contextlib.closing(Loader(in_workers, workers, group.device)) as loader,
+            contextlib.closing(Loader(worker_plan, workers, group.device)) as loader,
             contextlib.closing(loader.load(turns[1])) as loaded,
         ):
             yield Feeder(turns[0], loaded, config.on_error)
 
     def _train_epoch(self, loader: Feeder) -> bool:
-        """Whether the epoch came to its end."""
+        """Train for the rest of the epoch. Return False if the run finishes first."""
         progress, timers = self.progress, self.timers
         timers.reset()
         with timers.phase("train_total"):
@@ -204,16 +204,16 @@ class Trainer:
             weights = self.strategy.fingerprint()
             with self.strategy.unsharded():
                 tallies, scores = self.scorer.validate(self.system)
-        self.best.measure_under(self.scorer.conditions(tallies))
+        self.best.rescore_under(self.scorer.conditions(tallies))
         improved = self.progress.note_validation(next(iter(scores.values())), self.config)
         in_mid_epoch = self.progress.position < self.updates_per_epoch
         return Validation(scores, improved, tallies, in_mid_epoch, weights)
 
     def _validation_is_due(self, ending_epoch: int = 0) -> bool:
-        every, updates = self.config.evaluation, self.progress.updates
-        by_steps = every.every_steps and updates % every.every_steps == 0
+        schedule, updates = self.config.evaluation, self.progress.updates
+        by_steps = schedule.every_steps and updates % schedule.every_steps == 0
         by_epochs = ending_epoch and (
-            ending_epoch % (every.every_epochs or math.inf) == 0
+            ending_epoch % (schedule.every_epochs or math.inf) == 0
             or ending_epoch == self.config.optim.epochs
         )
         is_new = self.progress.validated_at != updates

@@ -16,18 +16,20 @@ from asr.models.registry import model_entry
 from asr.support.errors import InputError, shortlist
 from asr.tasks.task import Task
 
-_VARIANTS = 64  # Of one `forward`: widths, modes, and a batch of one.
+_MAX_COMPILATIONS = (
+    64  # One `forward` compiles anew for each width and mode, and for a batch of one.
+)
 
 
 class Rule(NamedTuple):
     rate: float
     weight_decay: float
-    frozen_for: float  # Updates; infinite for a parameter that never learns.
+    frozen_for: float  # In updates. It is infinite for a parameter that never learns.
     by_muon: bool
 
 
 def rules_for(task: Task, config: Config) -> dict[str, Rule]:
-    """By parameter name. The system must be as it was built, with nothing frozen by a rule yet."""
+    """Return each parameter's rule by name. Call it before any rule has frozen a parameter."""
     optim, parameters = config.optim, dict(task.named_parameters())
     _check_patterns("optim.freeze", optim.freeze, list(parameters))
     _check_patterns("optim.rate_ratios", list(optim.rate_ratios), list(parameters))
@@ -69,7 +71,7 @@ def apply_freezing(task: nn.Module, rules: dict[str, Rule], updates: int) -> Non
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A module's name stands for all in it, and `model.` may be left out."""
+    """Match a parameter's name. A module's name matches all in it, and `model.` may be left out."""
     names = (name, name.removeprefix("model."))
     return any(
         fnmatchcase(candidate, form) for candidate in names for form in (pattern, f"{pattern}.*")
@@ -87,13 +89,13 @@ def _check_patterns(key: str, patterns: list[str], names: list[str]) -> None:
 
 
 def prepare_layers(task: Task, config: Config) -> None:
-    """Replacing methods, not modules, keeps the parameters' names."""
+    """Compile and checkpoint layers. Replacing methods, not modules, keeps parameters' names."""
     for layer in task.modules():
         if isinstance(layer, nn.RNNBase):
             layer.forward = functools.partial(run_recurrent, layer.forward)
     if config.optim.compile:
         # Parts of one width share their code, and the hooks of DDP and FSDP run between them.
-        torch._dynamo.config.recompile_limit = _VARIANTS
+        torch._dynamo.config.recompile_limit = _MAX_COMPILATIONS
         for part, method in task.model.methods_to_compile():
             setattr(part, method, _compiled(getattr(part, method)))
     if config.distributed.activation_checkpointing:

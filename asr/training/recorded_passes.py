@@ -1,4 +1,4 @@
-"""The forward and backward pass for one shape of batch, as graphs.
+"""Record the forward and backward pass for one shape of batch as CUDA graphs.
 
 The graphs are cut at each of the timers' phases, and in the backward pass wherever a bucket's worth
 of gradients is complete. There DDP starts to exchange those, while the next graph runs.
@@ -22,11 +22,11 @@ from asr.training.optim.optimizer import Optimizer
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers
 
-_BUCKET_BYTES = 25 * 2**20  # As DDP's.
+_BUCKET_BYTES = 25 * 2**20  # DDP's default.
 _ALIGNMENT = 256
 # Attention's backward pass adds in another order each time, and half precision spreads that.
 _TOLERANCE = 0.05
-_NEGLIGIBLE = 0.01  # Of the largest gradient's norm. Some gradients are nothing but rounding.
+_NEGLIGIBLE = 0.01  # A share of the largest gradient's norm. Some gradients are only rounding.
 
 NO_ROOM = (
     "their memory does not fit beside that of an eager pass. Set optim.max_seconds_per_rank to "
@@ -35,7 +35,7 @@ NO_ROOM = (
 
 
 class Unreplayable(Exception):
-    """Its text says why graphs cannot stand in for the eager step."""
+    """Graphs cannot stand in for the eager step, for the reason in the message."""
 
 
 class BatchBuffer:
@@ -146,7 +146,7 @@ class RecordedPasses:
         # Only the thread that captures can cut the graphs, and cuDNN keeps its plans by thread.
         with torch.autograd.set_multithreading_enabled(False):
             output = torch.func.functional_call(self._passes, aliases, (batch, phase))
-        gradients.flush(before=lambda: wait_for_other_ranks(strategy.group, timers))
+        gradients.flush(before=lambda: start_waiting(strategy.group, timers))
         return output._replace(losses=output.losses.detach())
 
     def _trial(self, batch: Batch, passes: Callable[[], Output]) -> dict[str, Tensor]:
@@ -160,7 +160,7 @@ class RecordedPasses:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 losses = torch.where(batch.packed.fits, passes().losses, 0)
             results = {
-                f"the gradient of {name}": found.clone() for name, found in gradients.items()
+                f"the gradient of {name}": gradient.clone() for name, gradient in gradients.items()
             }
             return {"the losses": losses, **results}
         finally:
@@ -168,13 +168,13 @@ class RecordedPasses:
                 tensor.copy_(earlier)
 
 
-def _first_difference(found: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
-    """Name the first result that differs by more than rounding. This overwrites `found`."""
-    differences, wanted = list(found.values()), list(expected.values())
-    torch._foreach_sub_(differences, wanted)
-    of_losses, *of_gradients = _norms(wanted)
-    floor = _NEGLIGIBLE * max(of_gradients)
-    norms = [of_losses, *(max(norm, floor) for norm in of_gradients)]
+def _first_difference(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    """Name the first result that differs by more than rounding. This overwrites `actual`."""
+    differences, references = list(actual.values()), list(expected.values())
+    torch._foreach_sub_(differences, references)
+    loss_norm, *gradient_norms = _norms(references)
+    floor = _NEGLIGIBLE * max(gradient_norms)
+    norms = [loss_norm, *(max(norm, floor) for norm in gradient_norms)]
     for name, error, norm in zip(expected, _norms(differences), norms):
         if not error <= _TOLERANCE * norm:
             return f"{name}, by {error:.3g} of {norm:.3g}"
@@ -185,8 +185,8 @@ def _norms(tensors: list[Tensor]) -> list[float]:
     return torch.stack(torch._foreach_norm(tensors)).tolist()
 
 
-def wait_for_other_ranks(group: Group, timers: Timers) -> None:
-    """Note that this rank's backward pass is all launched."""
+def start_waiting(group: Group, timers: Timers) -> None:
+    """Tell the timers and the watchdog that this rank has launched its whole backward pass."""
     timers.switch("wait")
     group.arrive()
 
@@ -206,7 +206,7 @@ class _BothPasses(nn.Module):
 
 
 class _GradientSink:
-    """Adds the aliases' gradients to their parameters', and announces each bucket's worth."""
+    """Adds the aliases' gradients to the parameters', and tells DDP of each full bucket."""
 
     def __init__(self, strategy: Strategy, outside: Outside) -> None:
         self._strategy, self._outside = strategy, outside

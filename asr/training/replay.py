@@ -23,11 +23,11 @@ from asr.training.strategy import Strategy
 from asr.training.timers import Timers
 
 # A streaming model has a shape for each chunk size. Further shapes run eagerly.
-_MOST_SHAPES = 512
+_MAX_SHAPES = 512
 
 
 def pool_for_training(config: Config, task: Task, group: Group) -> Pool | None:
-    """The pool for this rank's graphs, or None if its steps are eager."""
+    """Return the pool for this rank's graphs, or None if its steps run eagerly."""
     if not (pool := graphs.pool_for(group.device) if config.optim.cuda_graphs else None):
         return None
     obstacles = {
@@ -37,8 +37,8 @@ def pool_for_training(config: Config, task: Task, group: Group) -> Pool | None:
         "optim.compile": config.optim.compile,
         "debug.detect_anomaly": config.debug.detect_anomaly,
     }
-    if named := [name for name, is_there in obstacles.items() if is_there]:
-        log.info(f"Steps run without CUDA graphs, which do not work with {' or '.join(named)}.")
+    if blockers := [name for name, applies in obstacles.items() if applies]:
+        log.info(f"Steps run without CUDA graphs, which do not work with {' or '.join(blockers)}.")
         return None
     keep_weights_in_place(task)
     return pool
@@ -89,7 +89,7 @@ class StepGraphs:
         return passes.replay(batch)
 
     def step_optimizer(self) -> Tensor:
-        """`Optimizer.step`, from a graph once some passes come from one."""
+        """Run `Optimizer.step`, from a graph as soon as any passes have been recorded."""
         if self._pool and not self._update and any(p.is_recorded for p in self._shapes.values()):
             self._attempt(functools.partial(self._record_update, self._pool))
         if not self._update:
@@ -104,7 +104,7 @@ class StepGraphs:
         growth = batch.inputs.numel() / size
         if growth > 1 and not pool.has_room(growth * needed_bytes):
             self._give_up(NO_ROOM)
-        elif len(self._shapes) < _MOST_SHAPES:
+        elif len(self._shapes) < _MAX_SHAPES:
             fixed = self._buffer.views_like(batch)
             self._shapes[key] = RecordedPasses(fixed, self._strategy, self._optimizer, self._timers)
 
@@ -142,7 +142,7 @@ class StepGraphs:
 
 
 def _frozen_state(task: Task) -> list[object]:
-    """What a graph takes for granted, and what DDP, unfreezing or a callback may change."""
+    """List what a graph takes as constant, but DDP, unfreezing or a callback may change."""
     state: list[object] = []
     for module in task.modules():
         state += [
@@ -156,7 +156,7 @@ def _frozen_state(task: Task) -> list[object]:
 
 
 def _num_hooks(module: nn.Module) -> int:
-    """A replay would call none of the hooks on a module or on its parameters."""
+    """Count the hooks on a module and its parameters. A replay would call none of them."""
     hooks: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
     hooks += module._backward_pre_hooks, module._backward_hooks
     hooks += [

@@ -1,4 +1,4 @@
-"""`optim.max_seconds_per_rank: "auto"`: find the largest micro-batch that fits, by trying."""
+"""Find by trial the largest micro-batch that fits, for `optim.max_seconds_per_rank: "auto"`."""
 
 import math
 from collections.abc import Callable
@@ -27,16 +27,16 @@ def with_fitting_limit(
     group: Group,
     with_graphs: bool = False,
 ) -> Config:
-    """The config with a number for "auto", the same on all ranks. `updates` is one epoch.
+    """Return the config with a number for "auto", the same on all ranks. `updates` is one epoch.
 
-    The system is not yet shared, since a rank that ran out of memory would leave the others in a
-    collective. What the optimiser and the strategy will take is held back instead.
+    The task is not yet distributed, since a rank that ran out of memory would leave the others in a
+    collective. What the optimiser and the strategy will take is reserved instead.
     """
     trials = _Trials(task, updates)
     room = memory.room(group.device, group.ranks_on_device())
-    room -= _held_back(config, task, group.size)
+    room -= _reserved_bytes(config, task, group.size)
     if with_graphs:  # Their pool stays beside the eager passes, and their check copies gradients.
-        room = room / graphs.MEMORY_FACTOR - 2 * _learning_bytes(task)
+        room = room / graphs.MEMORY_FACTOR - 2 * _trainable_bytes(task)
     limit = min(group.all_gather(largest_fit(trials.run, trials.longest, trials.ceiling, room)))
     memory.start_measuring(group.device)
     if not limit:
@@ -53,10 +53,10 @@ def with_fitting_limit(
 def largest_fit(
     trial: Callable[[float], float], smallest: float, ceiling: float, room: float
 ) -> float:
-    """The most seconds whose trial needs at most `room` bytes, or 0 if none can run.
+    """Return the most seconds whose trial needs at most `room` bytes, or 0 if no trial can run.
 
     A trial gives infinity if it ran out of memory. On a CPU that may instead kill the process, so
-    each goes no further than the one before predicts to fit.
+    a trial is never larger than the previous one predicts to fit.
     """
     fits, fails, seconds = 0.0, math.inf, smallest
     while True:
@@ -117,15 +117,15 @@ class _Trials:
         return example
 
 
-def _held_back(config: Config, task: Task, num_ranks: int) -> float:
-    """The optimiser's state, the average, DDP's buckets, and an earlier micro-batch's gradients."""
+def _reserved_bytes(config: Config, task: Task, num_ranks: int) -> float:
+    """Estimate the optimiser's state, the average, DDP's buckets and accumulated gradients."""
     optim, strategy = config.optim, config.distributed.strategy
     slots = 2 if optim.optimizer != "sgd" else 1 if optim.momentum else 0
     copies = slots / (1 if strategy == "ddp" else num_ranks) + (3 if optim.ema_decay else 2)
     if optim.optimizer == "muon":  # The updates, as they are sent and as they arrive.
         copies += 2 if strategy != "fsdp" else 2 / num_ranks
-    return copies * _learning_bytes(task)
+    return copies * _trainable_bytes(task)
 
 
-def _learning_bytes(task: Task) -> int:
+def _trainable_bytes(task: Task) -> int:
     return sum(weight.nbytes for weight in task.parameters() if weight.requires_grad)

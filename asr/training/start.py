@@ -1,4 +1,4 @@
-"""What rank 0 does before the first step: check the input, build caches and take the folder."""
+"""Prepare a run on rank 0: check the input, build the caches and lock the folder."""
 
 import contextlib
 import copy
@@ -39,7 +39,7 @@ from asr.training.parameters import rules_for
 
 @dataclass(frozen=True)
 class TrainingOptions:
-    """The flags of `asr.train` that are no keys of the config."""
+    """The flags of `asr.train` that are not config keys."""
 
     mode: str = "new"  # Or "restore", "resume" or "overwrite".
     last_epoch: int | None = None
@@ -93,7 +93,7 @@ def prepare(
         dtype = compute_dtype(config.data.cache_precision, group.device)
         with _encoding_for_cache(data.frontend, task.model, group.device, dtype):
             _open_splits(data, config)
-    files = _description(run, data, options)
+    files = _description_files(run, data, options)
     if not (continues or mode == "overwrite") and (foreign := folder.foreign_files(files)):
         raise InputError(
             f"{foreign[0]} exists, and the run writes a file of that name. Choose another "
@@ -147,7 +147,7 @@ def _open_splits(data: Data, config: Config) -> None:
         data.examples(name)
 
 
-def _description(run: Run, data: Data, options: TrainingOptions) -> dict[str, str | bytes]:
+def _description_files(run: Run, data: Data, options: TrainingOptions) -> dict[str, str | bytes]:
     """Return the files that describe the run, except any that would replace one of its inputs."""
     folder, config = run.folder, run.config
     files = lineage.files(folder, data, not config.debug.overfit) | data.tokenizer.files()
@@ -174,18 +174,18 @@ def _encoding_for_cache(
         checksum.update(name.encode() + tensor.numpy().tobytes())
     settings = model.cacheable_settings() + ([] if dtype == torch.float32 else [str(dtype)])
     frontend.cache_key = ["encoder", frontend.normalise, checksum.hexdigest(), *settings]
-    working, threads = copy.deepcopy(model).to(device).eval(), torch.get_num_threads()
-    for layer in working.modules():
+    encoder, threads = copy.deepcopy(model).to(device).eval(), torch.get_num_threads()
+    for layer in encoder.modules():
         if isinstance(layer, nn.Linear):  # Or autocast would convert it for each utterance.
             layer.to(dtype)
-    frontend.encode = functools.partial(_encode, frontend, working, device, dtype)
+    frontend.encode = functools.partial(_encode, frontend, encoder, device, dtype)
     torch.set_num_threads(1)  # The cache gives each core an utterance.
     try:
         yield
     finally:
         torch.set_num_threads(threads)
         frontend.encode = None
-        working.cpu()
+        encoder.cpu()
         torch.cuda.empty_cache()
 
 

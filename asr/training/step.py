@@ -1,4 +1,4 @@
-"""One update. Nothing in here reads from the device."""
+"""Make one update, without ever reading from the device."""
 
 import functools
 import zlib
@@ -16,7 +16,7 @@ from asr.distributed.memory import explaining_memory
 from asr.evaluation.meters import Meter, copy_for_meter
 from asr.tasks.task import Output
 from asr.training.optim.optimizer import Optimizer
-from asr.training.recorded_passes import wait_for_other_ranks
+from asr.training.recorded_passes import start_waiting
 from asr.training.replay import StepGraphs
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers
@@ -111,11 +111,11 @@ class Step:
     def _time_the_wait(self, _gradient: Tensor) -> None:
         # The engine runs its callbacks in order once the last gradient is computed, and this one
         # is queued before the one in which DDP or FSDP waits for the other ranks.
-        own_work_done = functools.partial(wait_for_other_ranks, self.group, self.timers)
-        torch.autograd.Variable._execution_engine.queue_callback(own_work_done)
+        backward_launched = functools.partial(start_waiting, self.group, self.timers)
+        torch.autograd.Variable._execution_engine.queue_callback(backward_launched)
 
     def _seed_dropout(self, update: int) -> None:
-        """Seeded from the update, dropout has no state for a checkpoint to keep.
+        """Seed dropout from the update's number, so that it has no state for a checkpoint to keep.
 
         The generators serve pretrained encoders and users' models, and so differ between ranks.
         """

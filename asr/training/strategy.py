@@ -1,4 +1,4 @@
-"""Spread a system over the ranks: `ddp`, `zero` or `fsdp`. All store the same full state."""
+"""Spread a task over the ranks with `ddp`, `zero` or `fsdp`. All three save the same state."""
 
 import contextlib
 import functools
@@ -44,16 +44,16 @@ class Strategy:
     ) -> None:
         self.task, self.group, self.rules = task, group, rules
         self._exchange_dtype, self._keeps_gradients = exchange_dtype, keeps_gradients
-        self.shapes = {name: weight.shape for name, weight in task.named_parameters()}  # Whole.
+        self.shapes = {name: weight.shape for name, weight in task.named_parameters()}  # Unsharded.
         self.module: Any = self._wrap() if group.is_connected else task
         self.trained = list(task.parameters())  # Where the backward pass leaves gradients.
 
     def _wrap(self) -> nn.Module:
         # These buffers are the same on all ranks, and DDP would broadcast them in every step.
-        alike = [name for name, _ in self.task.frontend.named_buffers("task.frontend")]
+        constant = [name for name, _ in self.task.frontend.named_buffers("task.frontend")]
         wrapped = _OptionalPass(self.task)
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-            wrapped, [*alike, "task.dropout_seed"]
+            wrapped, [*constant, "task.dropout_seed"]
         )
         options: dict[str, Any] = {"gradient_as_bucket_view": True}
         # Two operations fill a bucket, and not one for each parameter. Older releases lack this.
@@ -67,19 +67,19 @@ class Strategy:
         return module
 
     def unfreeze(self, updates: int) -> None:
-        """DDP never syncs a parameter that was frozen when it wrapped the system."""
+        """Unfreeze what is due, and wrap the task anew, as DDP ignores what it saw frozen."""
         apply_freezing(self.task, self.rules, updates)
         if isinstance(self.module, DistributedDataParallel):
             self.module._remove_autograd_hooks()
             self.module = self._wrap()
 
     def expect_gradients(self) -> None:
-        """Call this before a pass that does not go through `module`, such as a replayed one."""
+        """Prepare DDP for a pass that does not go through `module`, such as a replayed one."""
         if self.group.is_connected:
             self.module(None)
 
     def announce_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Tell DDP that such a pass has added these gradients, so that it starts their exchange."""
+        """Tell DDP that a replayed pass has added these gradients, so that it exchanges them."""
         _NoGradient.apply(*parameters).backward(torch.empty(0))
 
     def zero_grad(self) -> None:
@@ -90,7 +90,7 @@ class Strategy:
                 parameter.grad = None
 
     def local_parameters(self) -> Tensors:
-        """What the optimiser on this rank works on, with the gradients of the last pass."""
+        """Return the tensors that this rank's optimiser updates, with the last pass's gradients."""
         return self._parameters
 
     @functools.cached_property
@@ -98,41 +98,41 @@ class Strategy:
         return dict(self.task.named_parameters())
 
     def optimizers(self, kind: Any, groups: list[Any], **settings: Any) -> tuple[Any, Any]:
-        """The optimiser to step, and the one inside it that holds this rank's state."""
+        """Return the optimiser to step, and the one inside it that holds this rank's state."""
         optimizer = kind(groups, **settings)
         return optimizer, optimizer
 
     def syncing(self, enabled: bool) -> contextlib.AbstractContextManager[None]:
-        """Whether the passes in this block end by averaging the gradients."""
+        """Set whether the passes in this block end by averaging the gradients over the ranks."""
         if enabled or not self.group.is_connected:
             return contextlib.nullcontext()
         return self.module.no_sync()
 
     def unsharded(self) -> contextlib.AbstractContextManager[None]:
-        """In this block the system runs without collectives, so each rank makes its own passes."""
+        """Run the task without collectives in this block, so each rank can make its own passes."""
         return contextlib.nullcontext()
 
     def whole_norm(self, local_norm: Tensor) -> Tensor:
         return local_norm
 
     def weights(self) -> Tensors:
-        """A copy of the whole state dict on rank 0's host. All ranks must call this."""
+        """Copy the whole state dict to rank 0's host. All ranks must call this."""
         return self.gather_parameters(self.task.state_dict())
 
     def fingerprint(self) -> str:
-        """The weights' fingerprint, on rank 0. All ranks must call this."""
+        """Return the weights' fingerprint on rank 0. All ranks must call this."""
         return fingerprint(self.task.state_dict()) if self.group.rank == 0 else ""
 
     def gather_parameters(self, local: Tensors) -> Tensors:
-        """Likewise for tensors that are spread over the ranks as the parameters are."""
+        """Copy tensors that are sharded like the parameters to rank 0's host. All ranks call it."""
         return copy_to_host(local) if self.group.rank == 0 else {}
 
     def gather_state(self, local: Tensors) -> Tensors:
-        """Likewise for the optimiser's tensors, by parameter name."""
+        """Copy the optimiser's tensors, by parameter name, to rank 0's host. All ranks call it."""
         return self.gather_parameters(local)
 
     def gather_owned(self, owned: Tensors) -> Tensors:
-        """Likewise for tensors that are each whole on one rank."""
+        """Copy tensors that are each whole on one rank to rank 0's host. All ranks call it."""
         return {k: v for part in self.group.gather(copy_to_host(owned)) for k, v in part.items()}
 
     def take_local_parts(self, local: Tensors, whole: Tensors) -> None:
@@ -142,11 +142,11 @@ class Strategy:
             local[name].copy_(whole[name][rows])
 
     def rows_of(self, rank: int, count: int) -> slice:
-        """Those that a rank holds of a parameter with so many."""
+        """Return the rows of a `count`-row parameter that `rank` stores."""
         return slice(0, count)
 
     def gradients_to_owners(self, owned: list[list[str]]) -> Tensors:
-        """The whole gradients of this rank's parameters. `owned` names those of each rank."""
+        """Return the whole gradients of this rank's parameters. `owned` names each rank's."""
         return self._local_gradients(owned[self.group.rank])
 
     def share_updates(
@@ -154,24 +154,24 @@ class Strategy:
     ) -> Callable[[], Tensor]:
         """Start sending the updates [matrices, rows, columns] that this rank has computed.
 
-        `counts` has each rank's number of them. The function returned gives this rank's rows of
-        all of them, in the order of the ranks.
+        `counts` has each rank's number of matrices. The function returned gives this rank's rows of
+        all ranks' updates, in the order of the ranks.
         """
         if self.group.size == 1:
             return lambda: whole
-        mine = F.pad(whole, (0, 0, 0, 0, 0, max(counts) - len(whole)))
-        everyones, waits = mine.new_empty(len(counts), *mine.shape), []
-        outside(lambda: waits.append(self.group.start_gather(everyones, mine)))
+        padded = F.pad(whole, (0, 0, 0, 0, 0, max(counts) - len(whole)))
+        gathered, waits = padded.new_empty(len(counts), *padded.shape), []
+        outside(lambda: waits.append(self.group.start_gather(gathered, padded)))
 
-        def arrived() -> Tensor:
+        def receive() -> Tensor:
             outside(lambda: waits.pop()())
-            return torch.cat([part[:count] for part, count in zip(everyones, counts)])
+            return torch.cat([part[:count] for part, count in zip(gathered, counts)])
 
-        return arrived
+        return receive
 
     def _local_gradients(self, names: Iterable[str]) -> Tensors:
         weights = self.local_parameters()
-        return {name: found for name in names if (found := weights[name].grad) is not None}
+        return {name: grad for name in names if (grad := weights[name].grad) is not None}
 
 
 class ZeroStrategy(Strategy):
@@ -264,11 +264,11 @@ class ShardedStrategy(Strategy):
             rows = self.rows_of(rank, count)
             return torch.Size([rows.stop - rows.start, *rest])
 
-        own, gradients = owned[self.group.rank], self._local_gradients(itertools.chain(*owned))
-        outgoing = [[gradients[name] for name in names] for names in owned]
-        shapes = [[shard_shape(name, rank) for name in own] for rank in range(self.group.size)]
+        names, gradients = owned[self.group.rank], self._local_gradients(itertools.chain(*owned))
+        outgoing = [[gradients[name] for name in rank_names] for rank_names in owned]
+        shapes = [[shard_shape(name, rank) for name in names] for rank in range(self.group.size)]
         incoming = self.group.exchange(outgoing, shapes, torch.float32)
-        return {name: torch.cat(shards) for name, shards in zip(own, zip(*incoming))}
+        return {name: torch.cat(shards) for name, shards in zip(names, zip(*incoming))}
 
     def share_updates(
         self, whole: Tensor, counts: list[int], outside: Outside
@@ -289,7 +289,7 @@ def distribute(
     updates: int,
     keeps_gradients: bool,
 ) -> Strategy:
-    """Wrap a system that holds its first weights on this rank's device."""
+    """Wrap a task that holds its first weights on this rank's device."""
     apply_freezing(task, rules, updates)
     name = config.distributed.strategy if group.is_connected else "ddp"
     kind = {"ddp": Strategy, "zero": ZeroStrategy, "fsdp": ShardedStrategy}[name]
@@ -298,7 +298,7 @@ def distribute(
 
 
 class _OptionalPass(nn.Module):
-    """What DDP wraps. Without a batch, its call only prepares DDP for a backward pass."""
+    """The module that DDP wraps. A call without a batch only prepares DDP for a backward pass."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -309,7 +309,7 @@ class _OptionalPass(nn.Module):
 
 
 class _NoGradient(torch.autograd.Function):
-    """Its backward pass adds nothing to its inputs' gradients, but calls DDP's hooks on them."""
+    """A function whose backward pass adds no gradient, but calls DDP's hooks on its inputs."""
 
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ _TOTALS = ("train_total", "test_total")
 
 
 class Timers:
-    """Marks are only recorded in the step. `collect` reads them, and may wait for the device."""
+    """Records time marks during a step. Only `collect` reads them, and may wait for the device."""
 
     def __init__(self, where: torch.device, peak_flops: float = 0.0) -> None:
         self._device, self._peak_flops = where, peak_flops
@@ -96,7 +96,7 @@ class Timers:
             ranges.close()
 
     def _note_pass(self, name: str, end: device.Mark) -> None:
-        """A GPU with enough work is still in the model when the host has launched the criterion."""
+        """Count a pass as starved if the GPU ends the model before the criterion is launched."""
         if name == "model_fwd":
             self._forward_end = end
         elif name == "crit_fwd" and self._forward_end is not None:

@@ -6,10 +6,10 @@ from asr.training.loop import EpochResult, Trainer, Validation
 
 
 class Callback:
-    """Every rank gets every event."""
+    """Receives the events of a run. Every rank gets every event."""
 
     def on_start(self, trainer: Trainer) -> None:
-        """A run starts or continues."""
+        """Called when a run starts or continues."""
 
     def on_epoch_start(self, trainer: Trainer) -> None: ...
 
@@ -18,24 +18,24 @@ class Callback:
     def after_step(self, trainer: Trainer) -> None: ...
 
     def on_sync(self, trainer: Trainer, tally: Tally) -> None:
-        """`tally` is what all ranks found since the last time."""
+        """Called with what all ranks have counted since the last call."""
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None: ...
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None: ...
 
     def on_finish(self, trainer: Trainer) -> None:
-        """The budget is spent, or the ranks have agreed to finish early."""
+        """Called when the budget is spent, or the ranks have agreed to finish early."""
 
     def on_stop(self, trainer: Trainer) -> None:
-        """The ranks have agreed to stop, for a signal or because one cannot get its data."""
+        """Called when the ranks have agreed to stop, for a signal or a fault in the data."""
 
     def close(self, trainer: Trainer) -> None:
         """Called however the run ends, so other ranks may be gone."""
 
 
 class EarlyStopping(Callback):
-    """It keeps no state: the progress counts the validations, alike on all ranks."""
+    """Ends a run that has stopped improving. The progress counts the validations on all ranks."""
 
     _has_asked = False
 

@@ -1,4 +1,4 @@
-"""`--profile`."""
+"""Trace some updates, for `--profile`."""
 
 from pathlib import Path
 
@@ -19,15 +19,15 @@ class Profiler(Callback):
         self._written = False
 
     def before_step(self, trainer: Trainer) -> None:
-        wanted = self.first <= trainer.progress.updates + 1 <= self.last
-        if wanted and not self._profile:
+        is_in_range = self.first <= trainer.progress.updates + 1 <= self.last
+        if is_in_range and not self._profile:
             activities = [torch.profiler.ProfilerActivity.CPU]
             if trainer.group.device.type == "cuda":
                 activities.append(torch.profiler.ProfilerActivity.CUDA)
             self._profile = torch.profiler.profile(activities=activities)
             self._profile.start()
             trainer.timers.annotate = True
-        elif not wanted:
+        elif not is_in_range:
             self._write(trainer)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:

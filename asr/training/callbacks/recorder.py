@@ -39,7 +39,7 @@ class Recorder(Callback):
         if trainer.rank == 0:
             write_worst(self.folder, trainer.data, *next(iter(validation.tallies.items())))
         if validation.in_mid_epoch:
-            fields = _fields(trainer, validation)
+            fields = _validation_fields(trainer, validation)
             self.record(trainer, "validation", trainer.progress.epoch + 1, **fields)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
@@ -48,7 +48,7 @@ class Recorder(Callback):
             "epoch",
             result.epoch,
             train=result.progress.train.summary(),
-            **_fields(trainer, result.validation),
+            **_validation_fields(trainer, result.validation),
             skipped_updates=result.progress.skipped_updates,
             timing_ms=timing.timer_means(result.timing),
             audio_seconds_per_second=timing.audio_speed(result.timing),
@@ -71,7 +71,7 @@ class Recorder(Callback):
             tracker.add(json.loads(line))
 
 
-def _fields(trainer: Trainer, validation: Validation | None) -> dict[str, Any]:
+def _validation_fields(trainer: Trainer, validation: Validation | None) -> dict[str, Any]:
     if not validation:
         return {"validation": None}
     (name, scores), *others = validation.scores.items()
@@ -87,7 +87,7 @@ def _fields(trainer: Trainer, validation: Validation | None) -> dict[str, Any]:
 
 
 class FinalTest(Callback):
-    """It follows the last save, so a restore drops its record and a later end writes it anew."""
+    """Tests after the last save, so a restore drops the record and a later end writes it anew."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -98,7 +98,7 @@ class FinalTest(Callback):
         with trainer.optimizer.averaged():
             last = trainer.strategy.weights()
         weights = trainer.group.broadcast(trainer.best.weights or last)
-        task, name_of_weights = trainer.scorer.task_with(weights), fingerprint(weights)
+        task, weights_id = trainer.scorer.task_with(weights), fingerprint(weights)
         scores = {}
         for name in names:
             tally = trainer.scorer.score(task, trainer.scorer.plan(name))
@@ -107,8 +107,8 @@ class FinalTest(Callback):
             log.info(f"Test on {name}: {lines.scores(tally.counts)}")
             if trainer.rank == 0:
                 output = without_edits(self.recorder.folder.evaluation(name))
-                basis = {"weights": name_of_weights, "tuned_on_this_data": False}
+                basis = {"weights": weights_id, "tuned_on_this_data": False}
                 write_results(output, trainer.data, name, tally, scores[name] | basis)
         progress = trainer.progress
         epoch = progress.epoch + 1 if progress.position else progress.epoch
-        self.recorder.record(trainer, "test", epoch, test=scores, weights=name_of_weights)
+        self.recorder.record(trainer, "test", epoch, test=scores, weights=weights_id)

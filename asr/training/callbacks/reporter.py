@@ -22,7 +22,7 @@ _REDRAW_SECONDS = 0.2
 
 class Reporter(Callback):
     def __init__(self) -> None:
-        self._named: set[str] = set()
+        self._reported_too_long: set[str] = set()
         self._omitted: dict[str, tuple[int, int]] = {}
         self._has_trained = False
         self._bottleneck: str | None = None
@@ -50,7 +50,7 @@ class Reporter(Callback):
             )
 
     def on_validation(self, trainer: Trainer, validation: Validation) -> None:
-        # That at an epoch's end comes after the epoch's own line.
+        # A validation at an epoch's end is logged after the epoch's own line.
         if validation.in_mid_epoch:
             self._log_validation(trainer, validation)
 
@@ -91,14 +91,14 @@ class Reporter(Callback):
                 log.info(f"Validation on {name}: {lines.scores(tally.counts)}")
             else:
                 log.info(lines.validation(tally.counts, trainer.progress.best))
-            if own := trainer.scorer.metrics:
-                values = (f"{key} {validation.scores[name][key]:.3f}" for key in own)
+            if metrics := trainer.scorer.metrics:
+                values = (f"{key} {validation.scores[name][key]:.3f}" for key in metrics)
                 log.info(f"Metrics on {name}: {', '.join(values)}")
 
     def _log_too_long(self, too_long: list[str]) -> None:
         if too_long:
-            new = sorted(set(too_long) - self._named)
-            self._named.update(new)
+            new = sorted(set(too_long) - self._reported_too_long)
+            self._reported_too_long.update(new)
             detail = (
                 f": {shortlist(new, 20)}. {target_fit.ADVICE} asr.check lists all" if new else ""
             )
@@ -109,7 +109,7 @@ class Reporter(Callback):
 
 
 def _seconds_left(trainer: Trainer, done: Progress) -> float:
-    """If the updates to come take as long as this epoch's."""
+    """Estimate the time left, if the updates to come take as long as this epoch's."""
     optim = trainer.config.optim
     by_epochs = ((optim.epochs or math.inf) - done.epoch - 1) * done.position
     updates = min(by_epochs, (optim.max_steps or math.inf) - done.updates)
@@ -147,7 +147,7 @@ class EpochBar:
 
 
 class ProgressBar(Callback):
-    """For rank 0, whose loss and speed stand for all ranks', so that drawing waits for nothing."""
+    """Draws on rank 0, whose loss and speed stand for all ranks', so that it waits for nothing."""
 
     _bar: EpochBar | None = None
 

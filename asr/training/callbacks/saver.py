@@ -1,4 +1,4 @@
-"""When to save. The state is copied between steps, and written in the background."""
+"""Decide when to save. The state is copied between steps, and written in the background."""
 
 import copy
 import functools
@@ -54,12 +54,12 @@ class Saver(Callback):
 
     def on_stop(self, trainer: Trainer) -> None:
         # torchrun kills its workers 30 s after a signal, which a large write can outlast.
-        self._save(trainer, outlasting=is_under_torchrun())
+        self._save(trainer, detached=is_under_torchrun())
 
     def close(self, trainer: Trainer) -> None:
         self._finish_writing()
 
-    def _save(self, trainer: Trainer, is_best: bool = False, outlasting: bool = False) -> None:
+    def _save(self, trainer: Trainer, is_best: bool = False, detached: bool = False) -> None:
         progress = trainer.progress
         if self._saved == (name := checkpoints.name_for(vars(progress))):
             return
@@ -76,11 +76,11 @@ class Saver(Callback):
         if trainer.rank:
             return
         state["best_weights"] = trainer.best.weights
-        if outlasting and trainer.group.device.type == "cuda":
+        if detached and trainer.group.device.type == "cuda":
             state = copy.deepcopy(state)  # A forked process cannot read pinned memory.
         keep = trainer.config.checkpoint.keep
         write = functools.partial(checkpoints.save, self.folder, state, keep, is_best)
-        if outlasting:
+        if detached:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
             run_detached(write)
         else:

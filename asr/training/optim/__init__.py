@@ -1,1 +1,1 @@
-"""From gradients to updates: the optimisers and the schedule."""
+"""The optimisers and the schedule, which turn gradients into updates."""

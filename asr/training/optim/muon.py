@@ -23,7 +23,7 @@ _ADAMW_SIZE = 0.2
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Newton-Schulz iterations, which bring the singular values of each matrix near to one."""
+    """Bring each matrix's singular values near to one, by Newton-Schulz iterations."""
     norms = torch.linalg.matrix_norm(matrices, keepdim=True)
     x = (matrices / norms.clamp_min(1e-12)).to(dtype)
     is_tall = x.shape[1] > x.shape[2]
@@ -38,8 +38,8 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 class _Stack(NamedTuple):
     """Matrices of one shape that start to learn together."""
 
-    owned: list[list[str]]  # The names of each rank's.
-    momentum: Tensor  # Of this rank's: [matrices, rows, columns].
+    owned: list[list[str]]  # The names of each rank's matrices.
+    momentum: Tensor  # [matrices, rows, columns], for this rank's matrices.
 
     @property
     def names(self) -> list[str]:
@@ -54,17 +54,17 @@ class Muon:
         def kind(name: str) -> tuple[int, torch.Size, float]:
             return shapes[name].numel(), shapes[name], strategy.rules[name].frozen_for
 
-        # Dealt out by size, they give each rank about the same work.
+        # Dealt out by size, the matrices give each rank about the same work.
         in_order = sorted(names, key=kind)
         dealt = [in_order[rank :: group.size] for rank in range(group.size)]
         self._stacks = []
         for key in dict.fromkeys(map(kind, in_order)):
-            owned = [[name for name in hand if kind(name) == key] for hand in dealt]
+            owned = [[name for name in rank_names if kind(name) == key] for rank_names in dealt]
             momentum = torch.zeros(len(owned[group.rank]), *key[1], device=group.device)
             self._stacks.append(_Stack(owned, momentum))
 
     def step(self, rate_factor: Tensor, divisor: Tensor, skipped: Tensor, outside: Outside) -> None:
-        """Apply the gradients over `divisor`. If `skipped` is 1, nothing changes."""
+        """Apply the gradients divided by `divisor`. If `skipped` is 1, nothing changes."""
         strategy, weights = self.strategy, self.strategy.local_parameters()
         stacks = [stack for stack in self._stacks if weights[stack.names[0]].grad is not None]
         if not stacks:
@@ -73,24 +73,24 @@ class Muon:
             [list(itertools.chain(*owned)) for owned in zip(*(stack.owned for stack in stacks))]
         )
         # A stack's directions travel, in the type of the products, while the next are computed.
-        arrivals = []
+        receivers = []
         for owned, momentum in stacks:
-            own = [gradients[name] for name in owned[strategy.group.rank]]
-            directions = self._directions(own, momentum, divisor, skipped)
-            arrivals.append(strategy.share_updates(directions, list(map(len, owned)), outside))
+            owned_gradients = [gradients[name] for name in owned[strategy.group.rank]]
+            directions = self._directions(owned_gradients, momentum, divisor, skipped)
+            receivers.append(strategy.share_updates(directions, list(map(len, owned)), outside))
 
-        pace = rate_factor * (1 - skipped)
+        rate_scale = rate_factor * (1 - skipped)
         updates: Tensors = {}
-        for stack, arrived in zip(stacks, arrivals):
+        for stack, receive in zip(stacks, receivers):
             size = _ADAMW_SIZE * math.sqrt(max(stack.momentum.shape[1:]))
-            updates.update(zip(stack.names, arrived() * (size * pace).view(1, 1, 1)))
-        alike: dict[Rule, list[str]] = {}
+            updates.update(zip(stack.names, receive() * (size * rate_scale).view(1, 1, 1)))
+        names_by_rule: dict[Rule, list[str]] = {}
         for name in updates:
-            alike.setdefault(strategy.rules[name], []).append(name)
-        for rule, names in alike.items():
+            names_by_rule.setdefault(strategy.rules[name], []).append(name)
+        for rule, names in names_by_rule.items():
             moved = [weights[name] for name in names]
             if rule.weight_decay:
-                torch._foreach_mul_(moved, 1 - rule.rate * rule.weight_decay * pace)
+                torch._foreach_mul_(moved, 1 - rule.rate * rule.weight_decay * rate_scale)
             torch._foreach_add_(moved, [updates[name] for name in names], alpha=-rule.rate)
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,11 +108,11 @@ class Muon:
     def _directions(
         self, gradients: list[Tensor], momentum: Tensor, divisor: Tensor, skipped: Tensor
     ) -> Tensor:
-        """Update the momentum of a stack, and return its orthogonalised look ahead."""
+        """Update the momentum of a stack, and return its orthogonalised Nesterov direction."""
         dtype = self.strategy.task.dtype
         if not gradients:
             return momentum.to(dtype)
-        # In a skipped update they may hold NaN, which its factors of zero would keep.
+        # A skipped update's gradients may hold NaN, which a factor of zero would keep.
         stacked = torch.stack(gradients).div_(divisor).nan_to_num_(0, 0, 0)
         momentum.lerp_(stacked, (1 - self.decay) * (1 - skipped))
         return orthogonalise(stacked.lerp_(momentum, self.decay), dtype)

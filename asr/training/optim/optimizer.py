@@ -32,7 +32,7 @@ class Optimizer:
 
     def __init__(self, strategy: Strategy, config: OptimConfig) -> None:
         self.strategy, self.config = strategy, config
-        parameters = self._learning()
+        parameters = self._trainable()
         matrices = [name for name in parameters if strategy.rules[name].by_muon]
         others = [name for name in parameters if not strategy.rules[name].by_muon]
         self._parts: list[Muon | Fused] = [Fused(strategy, others, config)] if others else []
@@ -70,7 +70,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, outside: Outside = operator.call) -> Tensor:
         """Apply the gradients and clear them. Return 1 if they were not finite, and so skipped."""
-        parameters = self._learning()
+        parameters = self._trainable()
         gradients = [weight.grad for weight in parameters.values() if weight.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         scale = self.loss_scale * self._divisor
@@ -93,7 +93,7 @@ class Optimizer:
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """In this block the system has the moving average for its weights, if there is one."""
+        """Give the task the moving average for its weights in this block, if there is one."""
         self._swap_average()
         try:
             yield
@@ -101,7 +101,7 @@ class Optimizer:
             self._swap_average()
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole on rank 0. All ranks must call this."""
+        """Return the whole state on rank 0. All ranks must call this."""
         scaler = [self.loss_scale.item(), self._good_steps.item()] if self.scales_loss else None
         return {
             **{key: value for part in self._parts for key, value in part.state_dict().items()},
@@ -110,7 +110,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """What the state lacks, as after a change of optimiser, starts afresh."""
+        """Load a state. What it lacks, as after a change of optimiser, starts afresh."""
         for part in self._parts:
             part.load_state_dict(state)
         self.strategy.take_local_parts(self._average, state.get("average", {}))
@@ -118,22 +118,22 @@ class Optimizer:
             self.loss_scale.fill_(state["loss_scaler"][0])
             self._good_steps.fill_(state["loss_scaler"][1])
 
-    def _learning(self) -> Tensors:
-        """The parameters that learn now or will later."""
+    def _trainable(self) -> Tensors:
+        """Return the parameters that learn now or will later."""
         rules, parameters = self.strategy.rules, self.strategy.local_parameters()
         return {name: p for name, p in parameters.items() if rules[name].frozen_for < math.inf}
 
     @torch.no_grad()
     def _swap_average(self) -> None:
-        parameters = self._learning()
+        parameters = self._trainable()
         for name, average in self._average.items():
-            own = parameters[name].clone()
+            weight = parameters[name].clone()
             parameters[name].copy_(average)
-            average.copy_(own)
+            average.copy_(weight)
 
 
 def _move_towards(averages: list[Tensor], weights: list[Tensor], share: Tensor) -> None:
-    """averages += share * (weights - averages), in one pass over the memory.
+    """Compute averages += share * (weights - averages), in one pass over the memory.
 
     `_foreach_lerp_` takes one share only as a Python number. A step of SGD takes it as a tensor,
     and is this sum if the weights are the gradient to ascend and the weight decay is 1.
@@ -167,8 +167,10 @@ class Fused:
         self._outer, self._local = strategy.optimizers(kind, groups, lr=0.0, fused=True, **settings)
 
         # Left to the kernel, momentum is uninitialised memory if the first update is skipped.
-        ours = {id(weight) for group in self._local.param_groups for weight in group["params"]}
-        held = {name: (p, self._local.state[p]) for name, p in parameters.items() if id(p) in ours}
+        local_ids = {id(weight) for group in self._local.param_groups for weight in group["params"]}
+        held = {
+            name: (p, self._local.state[p]) for name, p in parameters.items() if id(p) in local_ids
+        }
         self._slots = {
             slot: {
                 name: state.setdefault(key, torch.zeros_like(p))
@@ -222,7 +224,7 @@ def _kind(config: OptimConfig) -> tuple[type[torch.optim.Optimizer], dict[str, A
 
 
 def rate_factor(config: OptimConfig, progress: Progress, updates_per_epoch: int) -> float:
-    """The share of the highest rate at which the next update runs."""
+    """Return the share of the highest rate at which the next update runs."""
     done, floor = progress.updates, config.min_rate_ratio
     warm = min((done + 1) / max(config.warmup_steps, 1), 1)
     if config.schedule == "plateau":
