@@ -45,9 +45,7 @@ class Cluster:
                 f"Slurm has granted {os.environ['SLURM_NTASKS']} tasks, but srun did not start "
                 "this command, so it runs as one rank. Put srun before it, or pass --world_size."
             )
-        cluster = replace(
-            cluster, restarts=cluster.restarts + _env_number("SLURM_RESTART_COUNT", 0)
-        )
+        restarts = cluster.restarts + _env_number("SLURM_RESTART_COUNT", 0)
         if args.world_size not in (None, cluster.size):
             raise InputError(
                 f"--world_size is {args.world_size}, but torchrun or srun started {cluster.size} "
@@ -67,7 +65,7 @@ class Cluster:
             check_cards(range(min(gpus, cluster.local_size)))
         if use_cuda and trains:
             check_triton()
-        return replace(cluster, backend=backend)
+        return replace(cluster, backend=backend, restarts=restarts)
 
 
 def is_under_torchrun() -> bool:

@@ -72,15 +72,12 @@ def using_tf32(allowed: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def debugging(deterministic: bool, detect_anomaly: bool) -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled()
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at first use.
-        torch.use_deterministic_algorithms(True)
-    try:
-        with torch.autograd.set_detect_anomaly(detect_anomaly):
-            yield
-    finally:
+    with torch.autograd.set_detect_anomaly(detect_anomaly), contextlib.ExitStack() as restoring:
         if deterministic:
-            torch.use_deterministic_algorithms(before)
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read at first use.
+            torch.use_deterministic_algorithms(True)
+            restoring.callback(torch.use_deterministic_algorithms, before)
+        yield
 
 
 def default_workers(device: torch.device, cores: float) -> int:
@@ -121,11 +118,6 @@ def mark(device: torch.device) -> Mark:
     event = torch.cuda.Event(enable_timing=True, blocking=True)
     event.record(torch.cuda.current_stream(device))
     return event
-
-
-def has_reached(moment: Mark) -> bool:
-    """Asking never waits."""
-    return isinstance(moment, float) or moment.query()
 
 
 def wait_for(moment: Mark) -> None:

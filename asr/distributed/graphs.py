@@ -3,9 +3,9 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch.cuda import CUDAGraph
 
 Action = Callable[[], object]
 # Takes an action that no graph may hold, such as a collective. An eager step calls it at once.
@@ -15,10 +15,6 @@ _LARGEST_SEGMENT = 2**31
 _HEADROOM = 1.25  # For larger shapes to come, and for the gaps between tensors.
 # A pass in a graph and an eager pass each need memory of their own.
 MEMORY_FACTOR = 2 * _HEADROOM
-
-
-class Graph(Protocol):
-    def replay(self) -> None: ...
 
 
 class Pool:
@@ -31,7 +27,7 @@ class Pool:
     def clear(self) -> None:
         """Start a new pool. The memory of the old one is free once its graphs are dropped."""
         self._handle = torch.cuda.graph_pool_handle()
-        self._reserving: list[Graph] = []  # A pool lives only as long as one of its graphs.
+        self._reserving: list[object] = []  # A pool lives only as long as one of its graphs.
         self._reserved = 0
 
     @contextlib.contextmanager
@@ -60,16 +56,12 @@ class Pool:
             return False
         count = -(-new_size // _LARGEST_SEGMENT)
         size = _LARGEST_SEGMENT if count > 1 else new_size
-        with self.capturing():
-            graph = self.begin()
-            try:
-                segments = [
-                    torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(count)
-                ]
-                del segments
-            finally:
-                self.end(graph)
-        self._reserving.append(graph)
+        with (recording := Recording(self)).capturing():
+            segments = [
+                torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(count)
+            ]
+            del segments
+        self._reserving += recording.pieces
         self._reserved = count * size
         return True
 
@@ -87,13 +79,13 @@ class Pool:
             torch.cuda.set_sync_debug_mode("error")
             yield
 
-    def begin(self) -> Graph:
-        graph = torch.cuda.CUDAGraph()
+    def begin(self) -> CUDAGraph:
+        graph = CUDAGraph()
         # The loader's and the meter's threads go on calling CUDA.
         graph.capture_begin(self._handle, capture_error_mode="thread_local")
         return graph
 
-    def end(self, graph: Any) -> None:
+    def end(self, graph: CUDAGraph) -> None:
         graph.capture_end()
 
 
@@ -101,18 +93,13 @@ def pool_for(device: torch.device) -> Pool | None:
     return Pool(device) if device.type == "cuda" else None
 
 
-class _Piece(NamedTuple):
-    graph: Graph
-    then: Action | None
-
-
 class Recording:
     """A sequence of graphs, with the host's actions between them."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._pieces: list[_Piece] = []
-        self._open: Graph | None = None
+        self.pieces: list[tuple[CUDAGraph, Action | None]] = []  # Each action follows its graph.
+        self._open: CUDAGraph | None = None
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
@@ -133,7 +120,7 @@ class Recording:
         self._open = self._pool.begin()
 
     def replay(self, with_actions: bool = True) -> None:
-        for graph, action in self._pieces:
+        for graph, action in self.pieces:
             graph.replay()
             if action and with_actions:
                 action()
@@ -142,4 +129,4 @@ class Recording:
         graph, self._open = self._open, None
         if graph:
             self._pool.end(graph)
-            self._pieces.append(_Piece(graph, action))
+            self.pieces.append((graph, action))

@@ -126,13 +126,9 @@ class Group:
 
     def _connect(self, store: dist.Store) -> None:
         # A client that waits for a key blocks all its threads, and the watchdog has this one.
-        client = dist.PrefixStore("group", store.clone())
+        client, backend = dist.PrefixStore("group", store.clone()), self.cluster.backend
         dist.init_process_group(
-            self.cluster.backend,
-            store=client,
-            rank=self.rank,
-            world_size=self.size,
-            timeout=_TIMEOUT,
+            backend, store=client, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
         )
         self.arrive()
         self._hosts: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)

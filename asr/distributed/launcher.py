@@ -121,11 +121,16 @@ def _start_ranks(job: Job, cluster: Cluster) -> Any:
     multiprocessing.resource_tracker.ensure_running()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     stop = StopRequest(cluster.is_called)
+    main = sys.modules["__main__"]
     try:
         # No other process could import a callback's class from a notebook, so it goes by value.
         arguments = (cloudpickle.dumps(job), replace(cluster, is_called=False), os.getpid())
-        with _without_main() if cluster.is_called else contextlib.nullcontext():
+        if cluster.is_called:  # Or each rank would run the caller's script, and this call, again.
+            sys.modules["__main__"] = ModuleType("__main__")
+        try:
             started = torch.multiprocessing.spawn(_run_child, arguments, cluster.size, False)
+        finally:
+            sys.modules["__main__"] = main
         ranks += started.processes
         with stop.listening(impatient=True, forward=forward):
             if status := _supervise(ranks, store):
@@ -137,16 +142,6 @@ def _start_ranks(job: Job, cluster: Cluster) -> Any:
             process.kill()
         for process in ranks:
             process.join()
-
-
-@contextlib.contextmanager
-def _without_main() -> Iterator[None]:
-    """Hide `__main__`, or a spawned process would run the caller's script and its call again."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 def _supervise(ranks: Sequence[BaseProcess], store: dist.Store) -> int:

@@ -65,13 +65,10 @@ def connect_to_launcher(cluster: Cluster) -> dist.Store:
 def meet(cluster: Cluster) -> dist.Store:
     """Connect to the store of ranks that torchrun or srun started."""
     assert cluster.url and cluster.rank is not None
+    timeout = meeting_timeout(cluster)
     try:
-        meeting = dist.rendezvous(
-            cluster.url, cluster.rank, cluster.size, timeout=meeting_timeout(cluster)
-        )
-        return _fresh_namespace(
-            next(meeting)[0], cluster.rank, cluster.size, meeting_timeout(cluster)
-        )
+        store, *_ = next(dist.rendezvous(cluster.url, cluster.rank, cluster.size, timeout=timeout))
+        return _fresh_namespace(store, cluster.rank, cluster.size, timeout)
     except (RuntimeError, ValueError) as error:
         raise RunError(
             f"Rank {cluster.rank} could not meet the other ranks at {cluster.url}: {error}\n"
@@ -106,12 +103,10 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int, timeout: timedelta
 
 
 def _address(url: str) -> tuple[str, int]:
-    try:
+    with contextlib.suppress(ValueError):
         parts = urlparse(url)
         if parts.scheme == "tcp" and parts.hostname and parts.port is not None:
             return parts.hostname, parts.port
-    except ValueError:
-        pass
     raise InputError(f"--dist_url {url}: write tcp://HOST:PORT, file:///PATH or env://.")
 
 
@@ -154,17 +149,12 @@ def choose_interface(neighbours: Sequence[Neighbour], rank: int) -> None:
     Left alone, it takes the address of the machine's own name, which on Debian is 127.0.1.1.
     """
     address = neighbours[rank].address
-    remote = [
-        other.address for other in neighbours if other.address and not _is_local(other.address)
-    ]
-    if address and _is_local(address) and remote:  # The store is on this machine.
+    addresses = filter(None, (neighbour.address for neighbour in neighbours))
+    remote = [other for other in addresses if not ipaddress.ip_address(other).is_loopback]
+    if address and remote and address not in remote:  # The store is on this machine.
         address = _address_towards(remote[0])
     if address and (name := _interface_of(address)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-
-
-def _is_local(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
 
 
 def _address_towards(host: str) -> str | None:

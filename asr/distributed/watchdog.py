@@ -58,58 +58,50 @@ class Failure(NamedTuple):
 def watch(
     arrivals: Callable[[], int], store: dist.Store, cluster: Cluster, advice: str = _ADVICE
 ) -> Iterator[None]:
-    done = threading.Event()
-    store.set(f"pulse/{cluster.rank}", json.dumps([arrivals(), 0]))
-    thread = threading.Thread(
-        target=_watch, args=(arrivals, store, cluster, done, advice), daemon=True
-    )
-    thread.start()
+    """End the process if no rank's count of `arrivals` grows for `cluster.timeout` seconds."""
+    done, key = threading.Event(), f"heartbeat/{cluster.rank}"
+    interval = min(cluster.timeout / 5, 1.0)
+
+    def beat() -> None:
+        beats = stalled = 0
+        before: list[list[int]] = []
+        seen = arrivals()
+        while not done.wait(interval):
+            beats += 1
+            # Beats are counted rather than seconds, so a job that was suspended whole carries on.
+            stalled, seen = stalled + 1 if arrivals() == seen else 0, arrivals()
+            try:
+                store.set(key, json.dumps([seen, beats]))
+                if stalled * interval < cluster.timeout:
+                    before = []
+                    continue
+                if before and stalled % 3:
+                    continue
+                now = _read_heartbeats(store, cluster)
+                if not before or [state[0] for state in now] != [state[0] for state in before]:
+                    before, stalled = now, stalled + -stalled % 3  # Look again in three beats.
+                    continue
+                message = f"{_name_stalled_ranks(before, now, cluster.timeout)} {advice}"
+                Failure(message).report(store, cluster.has_launcher)
+            except (RuntimeError, TimeoutError):
+                if done.wait(interval):
+                    return
+                message = f"rank {cluster.rank} gets no answer from the machine of rank 0."
+                Failure(message).report(None, cluster.has_launcher)
+            os._exit(1)
+
+    store.set(key, json.dumps([arrivals(), 0]))
+    threading.Thread(target=beat, daemon=True).start()
     try:
         yield
     finally:
         done.set()
 
 
-def _watch(
-    arrivals: Callable[[], int],
-    store: dist.Store,
-    cluster: Cluster,
-    done: threading.Event,
-    advice: str,
-) -> None:
-    interval = min(cluster.timeout / 5, 1.0)
-    beats = stalled = 0
-    before: list[list[int]] = []
-    seen = arrivals()
-    while not done.wait(interval):
-        beats += 1
-        # Beats are counted rather than seconds, so a job that was suspended whole carries on.
-        stalled, seen = stalled + 1 if arrivals() == seen else 0, arrivals()
-        try:
-            store.set(f"pulse/{cluster.rank}", json.dumps([seen, beats]))
-            if stalled * interval < cluster.timeout:
-                before = []
-                continue
-            if before and stalled % 3:
-                continue
-            now = _read_heartbeats(store, cluster)
-            if not before or [state[0] for state in now] != [state[0] for state in before]:
-                before, stalled = now, stalled + -stalled % 3  # Look again in three beats.
-                continue
-            message = f"{_name_stalled_ranks(before, now, cluster.timeout)} {advice}"
-            Failure(message).report(store, cluster.has_launcher)
-        except (RuntimeError, TimeoutError):
-            if done.wait(interval):
-                return
-            message = f"rank {cluster.rank} gets no answer from the machine of rank 0."
-            Failure(message).report(None, cluster.has_launcher)
-        os._exit(1)
-
-
 def _read_heartbeats(store: dist.Store, cluster: Cluster) -> list[list[int]]:
     """Read all ranks' heartbeats on a thread, since the client of a frozen store waits for ever."""
     answers: list[bytes] = []
-    keys = [f"pulse/{rank}" for rank in range(cluster.size)]
+    keys = [f"heartbeat/{rank}" for rank in range(cluster.size)]
 
     def ask() -> None:
         with contextlib.suppress(RuntimeError):

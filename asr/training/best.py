@@ -68,11 +68,8 @@ class Best:
         scorer = self.scorer
         tallies, scores = scorer.validate(scorer.task_with(weights))
         split = next(iter(scores))
-        return (
-            scores[split],
-            scorer.conditions(tallies),
-            content_of(scorer.data, split, tallies[split]),
-        )
+        data = content_of(scorer.data, split, tallies[split])
+        return scores[split], scorer.conditions(tallies), data
 
     def _record(self, weights: Weights, scores: Scores, data: str) -> None:
         if self.scorer.group.rank == 0:

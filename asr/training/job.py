@@ -5,7 +5,6 @@ import gc
 import sys
 from collections.abc import Sequence
 
-from asr.config import Config
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.distributed import device
@@ -14,24 +13,23 @@ from asr.evaluation.scoring import Scorer
 from asr.reporting.trackers import open_trackers
 from asr.runs import checkpoints
 from asr.runs.progress import Progress
-from asr.runs.restore import State, describe, has_same_batches
+from asr.runs.restore import describe, has_same_batches
 from asr.runs.run import Run
 from asr.support.imports import make_plugin
 from asr.support.log import log, log_to_file
 from asr.tasks.building import build_task
 from asr.training.best import Best
-from asr.training.callbacks import Callback, EarlyStopping, Unfreezing
-from asr.training.callbacks.profiler import Profiler
-from asr.training.callbacks.recorder import FinalTest, Recorder
+from asr.training.callbacks import Callback, EarlyStopping
+from asr.training.callbacks.recorder import FinalTest, Profiler, Recorder
 from asr.training.callbacks.reporter import ProgressBar, Reporter
 from asr.training.callbacks.saver import Saver
-from asr.training.flops import ModelFlops
 from asr.training.loop import Trainer
 from asr.training.parameters import prepare_layers, rules_for
-from asr.training.replay import pool_for_training
+from asr.training.recorded_passes import pool_for_training
 from asr.training.sizing import with_fitting_limit
 from asr.training.start import Prepared, TrainingOptions, prepare
 from asr.training.strategy import distribute
+from asr.training.timers import ModelFlops
 
 _WARM_UP_SECONDS = 600  # The first pass compiles, however short the user's limit for a step is.
 
@@ -39,7 +37,11 @@ _WARM_UP_SECONDS = 600  # The first pass compiles, however short the user's limi
 def train(run: Run, options: TrainingOptions, given: Sequence[Callback], group: Group) -> None:
     """Train this run as one rank of the group. `given` are the callbacks of a Python caller."""
     with contextlib.ExitStack() as stack:
-        callbacks, opened = [*_named_callbacks(run.config), *given], list[Data]()
+        plugins = [
+            make_plugin(entry.type, f"callbacks.{number}", Callback, **entry.options)
+            for number, entry in enumerate(run.config.callbacks)
+        ]
+        opened: list[Data] = []
 
         def lead() -> Prepared:
             prepared, data = prepare(run, options, group, stack)
@@ -55,7 +57,7 @@ def train(run: Run, options: TrainingOptions, given: Sequence[Callback], group: 
         stack.callback(gc.unfreeze)
         advice = f"and saved. Continue with:\n{options.continue_command}"
         try:
-            trainer = assemble(prepared, opened[0], options, callbacks, group)
+            trainer = assemble(prepared, opened[0], options, [*plugins, *given], group)
             gc.freeze()  # Or each full collection would walk all of PyTorch's objects.
             with group.watched():
                 trainer.fit()
@@ -80,7 +82,16 @@ def assemble(
     for warning in task.model.speed_warnings(group.device, task.dtype):
         log.warning(warning)
     progress, description = Progress.from_state_dict(state["progress"]), describe(config, data)
-    callbacks = _callbacks(prepared.run, options, custom, group, description, progress)
+
+    folder, is_first = prepared.run.folder, group.rank == 0
+    trackers = open_trackers(config, folder.tensorboard, folder.wandb) if is_first else []
+    recorder = Recorder(folder, trackers)
+    callbacks: list[Callback] = [ProgressBar()] if is_first and sys.stderr.isatty() else []
+    callbacks += [Reporter(), recorder, EarlyStopping(), *custom]
+    callbacks += [Saver(folder, description, progress), FinalTest(recorder)]
+    if options.profile:
+        callbacks.append(Profiler(folder.profile, *options.profile))
+
     # These passes come before the weights are loaded, as they may change a model's buffers.
     rules, stage = rules_for(task, config), training_examples(data, config).stage
     flops = ModelFlops(task, stage, rules) if config.log.timing_table else None
@@ -94,7 +105,7 @@ def assemble(
         log.info("The data or its batches have changed, so the unfinished epoch starts again.")
         progress.start_epoch(progress.epoch)
     scorer = Scorer.for_training(config, data, group)
-    best = Best(state["best_weights"], progress, scorer, prepared.run.folder)
+    best = Best(state["best_weights"], progress, scorer, folder)
     if prepared.has_other_best:
         best.compare_with_saved()
     task.load_state_dict(state["weights"])
@@ -104,29 +115,3 @@ def assemble(
         trainer.optimizer.load_state_dict(state["optimizer"])
         trainer.warm_up()
     return trainer
-
-
-def _callbacks(
-    run: Run,
-    options: TrainingOptions,
-    custom: list[Callback],
-    group: Group,
-    description: State,
-    progress: Progress,
-) -> list[Callback]:
-    folder, is_first = run.folder, group.rank == 0
-    trackers = open_trackers(run.config, folder.tensorboard, folder.wandb) if is_first else []
-    recorder = Recorder(folder, trackers)
-    callbacks: list[Callback] = [ProgressBar()] if is_first and sys.stderr.isatty() else []
-    callbacks += [Reporter(), recorder, EarlyStopping(), *custom]
-    callbacks += [Saver(folder, description, progress), Unfreezing(), FinalTest(recorder)]
-    return (
-        [*callbacks, Profiler(folder.profile, *options.profile)] if options.profile else callbacks
-    )
-
-
-def _named_callbacks(config: Config) -> list[Callback]:
-    return [
-        make_plugin(callback.type, f"callbacks.{number}", Callback, **callback.options)
-        for number, callback in enumerate(config.callbacks)
-    ]

@@ -24,13 +24,13 @@ from asr.evaluation.meters import Meter, Tally
 from asr.reporting.timing import RankTime
 from asr.runs.progress import Progress
 from asr.support.errors import InputError, RunError, shortlist
+from asr.support.log import log
 from asr.tasks import target_fit
 from asr.training.best import Best
-from asr.training.flops import ModelFlops
 from asr.training.optim.optimizer import Optimizer, rate_factor
 from asr.training.step import Step
 from asr.training.strategy import Strategy
-from asr.training.timers import Timers
+from asr.training.timers import ModelFlops, Timers
 
 # Meters and timers are read, and summed over the ranks, at least this often.
 _SYNC_STEPS = 100
@@ -180,6 +180,10 @@ class Trainer:
                 self.sync_meters()
         with timers.phase("callbacks"):
             self._notify("after_step")
+            if any(rule.frozen_for == progress.updates for rule in self.strategy.rules.values()):
+                log.info(f"After {progress.updates} updates, the encoder starts to learn.")
+                self.strategy.unfreeze(progress.updates)
+                self.warm_up()
         timers.steps += 1
         self.group.stop.raise_if_agreed(stop_votes)
 

@@ -7,8 +7,6 @@ import numpy as np
 import torch
 
 from asr.config import Config
-from asr.data.batching.batch import Batch
-from asr.data.batching.examples import Example
 from asr.data.batching.updates import Updates
 from asr.distributed import graphs, memory
 from asr.distributed.group import Group
@@ -21,11 +19,7 @@ _ROUNDING = 1.25  # About the most that rounding its shape adds to a batch.
 
 
 def with_fitting_limit(
-    config: Config,
-    task: Task,
-    updates: Updates,
-    group: Group,
-    with_graphs: bool = False,
+    config: Config, task: Task, updates: Updates, group: Group, with_graphs: bool
 ) -> Config:
     """Return the config with a number for "auto", the same on all ranks. `updates` is one epoch.
 
@@ -74,7 +68,7 @@ def largest_fit(
 
 
 class _Trials:
-    """The worst batches of a size: the longest utterances, and the most utterances."""
+    """Measures the worst batches of a size: the longest utterances, and the most utterances."""
 
     def __init__(self, task: Task, updates: Updates) -> None:
         self.task, self.examples = task, updates.examples
@@ -86,16 +80,22 @@ class _Trials:
         self.ceiling = _ROUNDING * max(most_seconds, self.longest)
 
     def run(self, seconds: float) -> float:
-        """The bytes that a pass over this much padded audio needs."""
+        """Return the bytes that a pass over this much padded audio needs."""
         last = len(self._order) - 1
         shortest = min(int(self._seconds.searchsorted(seconds / self._most_rows)), last)
-        return max(self._measure(place, seconds) for place in {shortest, last})
+        return max(self._measure(index, seconds) for index in {shortest, last})
 
-    def _measure(self, place: int, seconds: float) -> float:
-        rows = [self._readable(place)] * math.ceil(seconds / self._seconds[place] - 1e-6)
+    def _measure(self, index: int, seconds: float) -> float:
+        """Run copies of the `index`th shortest utterance, or of the next shorter readable one."""
+        for position in self._order[index::-1]:
+            if not (example := self.examples.load(int(position), 0)).error:
+                break
+        rows = [example] * math.ceil(seconds / self._seconds[index] - 1e-6)
         memory.start_measuring(self.device)
         try:
-            self._pass(self.task.batch_of(rows, self.examples.stage))
+            losses = self.task(self.task.batch_of(rows, self.examples.stage)).losses
+            if losses.requires_grad:
+                losses.backward(torch.ones_like(losses))
             return memory.peak(self.device) - self._baseline
         except (RuntimeError, MemoryError) as error:
             if not memory.is_out_of_memory(error):
@@ -103,18 +103,6 @@ class _Trials:
             return math.inf
         finally:
             self.task.zero_grad()
-
-    def _pass(self, batch: Batch) -> None:
-        losses = self.task(batch).losses
-        if losses.requires_grad:
-            losses.backward(torch.ones_like(losses))
-
-    def _readable(self, place: int) -> Example:
-        """The utterance at this place by length, or the next shorter one that can be read."""
-        for position in self._order[place::-1]:
-            if not (example := self.examples.load(int(position), 0)).error:
-                break
-        return example
 
 
 def _reserved_bytes(config: Config, task: Task, num_ranks: int) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -172,13 +171,24 @@ def _encoding_for_cache(
     checksum = hashlib.sha256()  # A name may come to mean other weights.
     for name, tensor in model.encoder.state_dict().items():
         checksum.update(name.encode() + tensor.numpy().tobytes())
-    settings = model.cacheable_settings() + ([] if dtype == torch.float32 else [str(dtype)])
+    is_half = dtype != torch.float32
+    settings = model.cacheable_settings() + ([str(dtype)] if is_half else [])
     frontend.cache_key = ["encoder", frontend.normalise, checksum.hexdigest(), *settings]
     encoder, threads = copy.deepcopy(model).to(device).eval(), torch.get_num_threads()
     for layer in encoder.modules():
         if isinstance(layer, nn.Linear):  # Or autocast would convert it for each utterance.
             layer.to(dtype)
-    frontend.encode = functools.partial(_encode, frontend, encoder, device, dtype)
+
+    def encode(audio: Tensor) -> Tensor:
+        length = audio.shape[-1]
+        if is_half:  # A CPU then generates code for each shape, so the shapes must be few.
+            step = frontend.frame_multiple
+            audio = F.pad(audio, (0, rounded_steps(-(-length // step)) * step - length))
+        with torch.autocast(device.type, dtype if is_half else None, enabled=is_half):
+            states = encoder.cacheable_states(audio.to(device), torch.tensor([length]))
+        return states[..., : frontend.num_states(length)].float().cpu()
+
+    frontend.encode = encode
     torch.set_num_threads(1)  # The cache gives each core an utterance.
     try:
         yield
@@ -187,15 +197,3 @@ def _encoding_for_cache(
         frontend.encode = None
         encoder.cpu()
         torch.cuda.empty_cache()
-
-
-def _encode(
-    frontend: Waveform, model: Any, device: torch.device, dtype: torch.dtype, audio: Tensor
-) -> Tensor:
-    length, is_half = audio.shape[-1], dtype != torch.float32
-    if is_half:  # A CPU then generates code for each shape, so the shapes must be few.
-        step = frontend.frame_multiple
-        audio = F.pad(audio, (0, rounded_steps(-(-length // step)) * step - length))
-    with torch.autocast(device.type, dtype if is_half else None, enabled=is_half):
-        states = model.cacheable_states(audio.to(device), torch.tensor([length]))
-    return states[..., : frontend.num_states(length)].float().cpu()

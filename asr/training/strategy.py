@@ -1,7 +1,6 @@
 """Spread a task over the ranks with `ddp`, `zero` or `fsdp`. All three save the same state."""
 
 import contextlib
-import functools
 import inspect
 import itertools
 import warnings
@@ -46,7 +45,7 @@ class Strategy:
         self._exchange_dtype, self._keeps_gradients = exchange_dtype, keeps_gradients
         self.shapes = {name: weight.shape for name, weight in task.named_parameters()}  # Unsharded.
         self.module: Any = self._wrap() if group.is_connected else task
-        self.trained = list(task.parameters())  # Where the backward pass leaves gradients.
+        self._parameters: Tensors = dict(task.named_parameters())  # They get the gradients.
 
     def _wrap(self) -> nn.Module:
         # These buffers are the same on all ranks, and DDP would broadcast them in every step.
@@ -84,18 +83,14 @@ class Strategy:
 
     def zero_grad(self) -> None:
         if self._keeps_gradients:
-            torch._foreach_zero_([p.grad for p in self.trained if p.grad is not None])
+            torch._foreach_zero_([p.grad for p in self._parameters.values() if p.grad is not None])
         else:
-            for parameter in self.trained:
+            for parameter in self._parameters.values():
                 parameter.grad = None
 
     def local_parameters(self) -> Tensors:
         """Return the tensors that this rank's optimiser updates, with the last pass's gradients."""
         return self._parameters
-
-    @functools.cached_property
-    def _parameters(self) -> Tensors:
-        return dict(self.task.named_parameters())
 
     def optimizers(self, kind: Any, groups: list[Any], **settings: Any) -> tuple[Any, Any]:
         """Return the optimiser to step, and the one inside it that holds this rank's state."""

@@ -1,16 +1,27 @@
-"""Time the phases of each step, on the device's own clock."""
+"""Measure training: time each step's phases on the device's own clock, and count its FLOPs."""
 
 import contextlib
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
+from asr.data.batching.batch import Batch
+from asr.data.batching.examples import Example
+from asr.data.features.frontend import Stage
 from asr.distributed import device, memory
 from asr.reporting.timing import PHASES, PhaseTime, RankTime
 from asr.support.native import gpu
+from asr.tasks.task import Task
+from asr.training.parameters import Rule, apply_freezing
 
 _TOTALS = ("train_total", "test_total")
+# The lengths at which FLOPs are counted, in steps of 8 frames. The usual strides divide them all.
+_STEPS = (12, 18, 24)
 
 
 class Timers:
@@ -91,16 +102,75 @@ class Timers:
         name, start, ranges = self._open.pop()
         end = device.mark(self._device)
         self._pending.append((name, self.steps, start, end))
-        self._note_pass(name, end)
-        if ranges:
-            ranges.close()
-
-    def _note_pass(self, name: str, end: device.Mark) -> None:
-        """Count a pass as starved if the GPU ends the model before the criterion is launched."""
         if name == "model_fwd":
             self._forward_end = end
         elif name == "crit_fwd" and self._forward_end is not None:
             self._passes += 1
-            if self._device.type == "cuda":
-                self._starved_passes += device.has_reached(self._forward_end)
+            # A GPU with enough work is still in the model when the host has launched the criterion.
+            if not isinstance(self._forward_end, float):
+                self._starved_passes += self._forward_end.query()
             self._forward_end = None
+        if ranges:
+            ranges.close()
+
+
+class ModelFlops:
+    """Estimates a batch's FLOPs in products and convolutions, without padding or recomputation.
+
+    An utterance's count is a quadratic in its length, fitted to three short passes. Parts that
+    start to learn later get a count of their own.
+    """
+
+    def __init__(self, task: Task, stage: Stage, rules: dict[str, Rule]) -> None:
+        self.peak = _peak_flops(task.device, task.dtype)
+        step = task.frontend.step_frames(stage)
+        lengths = [step * count for count in _STEPS]
+        self._quadratics = {}
+        for updates in sorted({0, *(rule.frozen_for for rule in rules.values())} - {math.inf}):
+            apply_freezing(task, rules, int(updates))
+            counts = [_count_flops(task, stage, length) for length in lengths]
+            self._quadratics[updates] = np.polynomial.Polynomial.fit(lengths, counts, 2)
+
+    def __call__(self, batch: Batch, updates: int) -> float:
+        quadratic = self._quadratics[max(start for start in self._quadratics if start <= updates)]
+        return batch.num_views * float(quadratic(batch.lengths.numpy()[: len(batch.ids)]).sum())
+
+
+def _peak_flops(where: torch.device, dtype: torch.dtype) -> float:
+    """Return the FLOPs per second of the fastest of a few large matrix products."""
+    size = 4096 if where.type == "cuda" else 256
+    matrix = torch.linspace(-1, 1, size * size, device=where).sin_().view(size, size).to(dtype)
+    marks = [device.mark(where)]
+    for _ in range(6):
+        torch.mm(matrix, matrix.T)
+        marks.append(device.mark(where))
+    return 2e3 * size**3 / min(map(device.milliseconds, marks, marks[1:]))
+
+
+def _convolution_backward(
+    gradient: torch.Size, _: object, weight: torch.Size, *rest: Any, **_named: Any
+) -> int:
+    """Count a convolution's backward FLOPs. PyTorch's own formula ignores its groups."""
+    return 2 * math.prod(gradient) * math.prod(weight[1:]) * sum(rest[-1][:2])
+
+
+def _count_flops(task: Task, stage: Stage, frames: int) -> int:
+    silence = np.zeros(task.frontend.row_shape(stage, frames), np.float32)
+    batch = Batch([Example(inputs=silence, num_frames=frames)], task.frontend, stage)
+    features = batch.features(task.frontend, task.device)
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    # The libraries' fused attention and recurrent kernels hide their products from the count.
+    with sdpa_kernel(SDPBackend.MATH), contextlib.ExitStack() as restoring, counter:
+        if any(isinstance(layer, torch.nn.RNNBase) for layer in task.modules()):
+            libraries: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+            for library in libraries:
+                restoring.callback(setattr, library, "enabled", library.enabled)
+                library.enabled = False
+        with task.autocast():
+            terms = task.encode(batch, features)
+            total = torch.stack([emissions.sum() for _, emissions in terms.values()]).sum()
+        if total.requires_grad:
+            total.backward()
+    task.zero_grad()
+    return counter.get_total_flops()

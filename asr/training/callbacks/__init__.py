@@ -1,4 +1,4 @@
-"""The base class of callbacks, and the two that change the course of a run."""
+"""The base class of callbacks, and early stopping."""
 
 from asr.evaluation.meters import Tally
 from asr.support.log import log
@@ -56,12 +56,3 @@ class EarlyStopping(Callback):
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
         self.on_start(trainer)
-
-
-class Unfreezing(Callback):
-    def after_step(self, trainer: Trainer) -> None:
-        updates = trainer.progress.updates
-        if any(rule.frozen_for == updates for rule in trainer.strategy.rules.values()):
-            log.info(f"After {updates} updates, the encoder starts to learn.")
-            trainer.strategy.unfreeze(updates)
-            trainer.warm_up()

@@ -1,9 +1,12 @@
-"""Record a run's scores for `metrics.jsonl` and the trackers, and test it when it ends."""
+"""Record a run: its scores for `metrics.jsonl` and the trackers, its final test, and traces."""
 
 import json
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from asr.evaluation.analysis import content_of, without_edits, write_results, write_worst
 from asr.evaluation.scoring import log_omissions
@@ -11,7 +14,7 @@ from asr.reporting import lines, timing
 from asr.reporting.trackers import Tracker
 from asr.runs.folder import RunFolder
 from asr.runs.weights import fingerprint
-from asr.support.files import as_json
+from asr.support.files import as_json, writing
 from asr.support.log import log
 from asr.text.counts import ErrorCounts
 from asr.training.callbacks import Callback
@@ -112,3 +115,44 @@ class FinalTest(Callback):
         progress = trainer.progress
         epoch = progress.epoch + 1 if progress.position else progress.epoch
         self.recorder.record(trainer, "test", epoch, test=scores, weights=weights_id)
+
+
+class Profiler(Callback):
+    """Writes a Chrome trace of the updates `first` to `last`, for `--profile`."""
+
+    def __init__(self, folder: Path, first: int, last: int) -> None:
+        self.folder, self.first, self.last = folder, first, last
+        self._profile: torch.profiler.profile | None = None
+        self._written = False
+
+    def before_step(self, trainer: Trainer) -> None:
+        if not self.first <= trainer.progress.updates + 1 <= self.last:
+            self._write(trainer)
+        elif not self._profile:
+            activities = [torch.profiler.ProfilerActivity.CPU]
+            if trainer.group.device.type == "cuda":
+                activities.append(torch.profiler.ProfilerActivity.CUDA)
+            self._profile = torch.profiler.profile(activities=activities)
+            self._profile.start()
+            trainer.timers.annotate = True
+
+    def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
+        if trainer.progress.updates >= self.last:
+            self._write(trainer)
+
+    def close(self, trainer: Trainer) -> None:
+        self._write(trainer)
+        if not self._written:
+            log.warning(f"--profile wrote nothing: update {self.first} was not part of this run.")
+
+    def _write(self, trainer: Trainer) -> None:
+        if not self._profile:
+            return
+        profile, self._profile, trainer.timers.annotate = self._profile, None, False
+        profile.stop()
+        path = self.folder / f"rank{trainer.rank}.trace.json"
+        with writing(path):
+            self.folder.mkdir(exist_ok=True)
+            profile.export_chrome_trace(str(path))
+        self._written = True
+        log.info(f"The traces are in {self.folder}. Open them in Perfetto or chrome://tracing.")

@@ -3,7 +3,7 @@
 import math
 import time
 
-from rich import progress
+import rich.progress
 from rich.console import Console
 
 from asr.evaluation.meters import Tally
@@ -116,40 +116,10 @@ def _seconds_left(trainer: Trainer, done: Progress) -> float:
     return max(updates, 0) * done.seconds / done.position
 
 
-class EpochBar:
-    def __init__(self, epoch: int, epochs: int, done: int, total: int, epochs_left: int) -> None:
-        self._bar = progress.Progress(
-            progress.TextColumn(f"Epoch {epoch}/{epochs}"),
-            progress.BarColumn(bar_width=16),
-            progress.MofNCompleteColumn(),
-            progress.TextColumn("{task.description}"),
-            console=Console(stderr=True, soft_wrap=True),
-            auto_refresh=False,  # Loader workers are forked, which a drawing thread makes unsafe.
-            transient=True,
-        )
-        self._task = self._bar.add_task("", total=total, completed=done)
-        self._first, self._last = done, total * (1 + epochs_left)
-        self._started = self._drawn = time.monotonic()
-        self._bar.start()
-        self._bar.console.show_cursor()  # A rank that is killed could not bring it back.
-
-    def update(self, done: int, loss: float, audio_seconds: float) -> None:
-        now = time.monotonic()
-        if now - self._drawn < _REDRAW_SECONDS:
-            return
-        elapsed, self._drawn = now - self._started, now
-        left = clock(elapsed / (done - self._first) * (self._last - done))
-        text = f"loss {loss:.3f}  {audio_seconds / elapsed:,.0f} s of audio/s  {left} left"
-        self._bar.update(self._task, completed=done, description=text, refresh=True)
-
-    def close(self) -> None:
-        self._bar.stop()
-
-
 class ProgressBar(Callback):
     """Draws on rank 0, whose loss and speed stand for all ranks', so that it waits for nothing."""
 
-    _bar: EpochBar | None = None
+    _bar: rich.progress.Progress | None = None
 
     def on_epoch_start(self, trainer: Trainer) -> None:
         progress, optim = trainer.progress, trainer.config.optim
@@ -158,19 +128,37 @@ class ProgressBar(Callback):
         if optim.max_steps:
             needed = math.ceil((optim.max_steps - progress.updates + position) / total)
             epochs = min(progress.epoch + needed, optim.epochs or optim.max_steps)
-        self._bar = EpochBar(epoch, epochs, position, total, epochs - epoch)
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn(f"Epoch {epoch}/{epochs}"),
+            rich.progress.BarColumn(bar_width=16),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TextColumn("{task.description}"),
+            console=Console(stderr=True, soft_wrap=True),
+            auto_refresh=False,  # Loader workers are forked, which a drawing thread makes unsafe.
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=total, completed=position)
+        self._first, self._last = position, total * (1 + epochs - epoch)
+        self._started = self._drawn = time.monotonic()
+        self._bar.start()
+        self._bar.console.show_cursor()  # A rank that is killed could not bring it back.
 
     def after_step(self, trainer: Trainer) -> None:
         assert self._bar
-        audio_seconds = trainer.timers.audio_seconds * trainer.group.size
-        self._bar.update(trainer.progress.position, trainer.meter.recent_loss, audio_seconds)
+        now, done = time.monotonic(), trainer.progress.position
+        if now - self._drawn < _REDRAW_SECONDS:
+            return
+        elapsed, self._drawn = now - self._started, now
+        left = clock(elapsed / (done - self._first) * (self._last - done))
+        speed = trainer.timers.audio_seconds * trainer.group.size / elapsed
+        text = f"loss {trainer.meter.recent_loss:.3f}  {speed:,.0f} s of audio/s  {left} left"
+        self._bar.update(self._task, completed=done, description=text, refresh=True)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
         self.close(trainer)
 
-    def on_finish(self, trainer: Trainer) -> None:
-        self.close(trainer)
-
     def close(self, trainer: Trainer) -> None:
         if self._bar:
-            self._bar.close()
+            self._bar.stop()
+
+    on_finish = close

@@ -153,6 +153,8 @@ def _move_towards(averages: list[Tensor], weights: list[Tensor], share: Tensor) 
 
 
 class Fused:
+    """Steps PyTorch's fused SGD or AdamW, and stores its state by parameter name."""
+
     def __init__(self, strategy: Strategy, names: list[str], config: OptimConfig) -> None:
         self.strategy = strategy
         parameters, is_adam = strategy.local_parameters(), config.optimizer != "sgd"
@@ -163,25 +165,22 @@ class Fused:
             {"params": weights, "top_rate": rate, "weight_decay": decay}
             for (rate, decay), weights in members.items()
         ]
-        kind, settings = _kind(config)
+        kind = torch.optim.AdamW if is_adam else torch.optim.SGD
+        adam_settings = {"betas": tuple(map(float, config.betas)), "eps": config.epsilon}
+        settings = adam_settings if is_adam else {"momentum": config.momentum}
         self._outer, self._local = strategy.optimizers(kind, groups, lr=0.0, fused=True, **settings)
 
         # Left to the kernel, momentum is uninitialised memory if the first update is skipped.
-        local_ids = {id(weight) for group in self._local.param_groups for weight in group["params"]}
-        held = {
-            name: (p, self._local.state[p]) for name, p in parameters.items() if id(p) in local_ids
-        }
+        local = {weight for group in self._local.param_groups for weight in group["params"]}
+        held, states = {name: p for name, p in parameters.items() if p in local}, self._local.state
         self._slots = {
-            slot: {
-                name: state.setdefault(key, torch.zeros_like(p))
-                for name, (p, state) in held.items()
-            }
+            slot: {name: states[p].setdefault(key, torch.zeros_like(p)) for name, p in held.items()}
             for slot, key in (_ADAMW_SLOTS if is_adam else _SGD_SLOTS).items()
             if is_adam or config.momentum
         }
         self._steps = {
-            name: state.setdefault("step", p.new_zeros(()))
-            for name, (p, state) in held.items()
+            name: states[p].setdefault("step", p.new_zeros(()))
+            for name, p in held.items()
             if is_adam
         }
 
@@ -215,12 +214,6 @@ class Fused:
             self.strategy.take_local_parts(tensors, state.get(slot, {}))
         for name, step in self._steps.items():
             step.fill_(state.get("steps", {}).get(name, 0))
-
-
-def _kind(config: OptimConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-    if config.optimizer == "sgd":
-        return torch.optim.SGD, {"momentum": config.momentum}
-    return torch.optim.AdamW, {"betas": tuple(map(float, config.betas)), "eps": config.epsilon}
 
 
 def rate_factor(config: OptimConfig, progress: Progress, updates_per_epoch: int) -> float:
