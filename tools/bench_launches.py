@@ -1,15 +1,13 @@
 """Trace a recipe's step as a GPU would run it, and print its operations, bytes and matrix FLOPs.
 
-No GPU and no corpus is needed. The model's passes stand beside those of an earlier commit. A step
-under DDP, with a stand-in for CUDA graphs, shows what Python still launches when it is replayed,
+No GPU and no corpus is needed. The model's own two passes get rows of their own. A step under
+DDP, with a stand-in for CUDA graphs, shows what Python still launches when it is replayed,
 and an epoch over LibriSpeech's lengths how many shapes a rank meets.
 """
 
 import argparse
 import contextlib
 import functools
-import inspect
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +18,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from benchmarking import Figure, read_rows, report, run_at_commit
+from benchmarking import Figure, read_rows, report
 from graph_double import GraphDouble, PoolDouble, as_on_a_gpu
 from launch_tracing import AsOnAGpu, Count, counting, is_kernel, trace_model
 from numpy import ndarray
@@ -54,16 +52,6 @@ from asr.training.timers import Timers
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _TOKENS_A_SECOND = 4
-
-# It runs in a copy of the earlier commit, and uses only what that had too.
-_EARLIER = """
-import json, sys, torch
-from launch_tracing import trace_model
-from asr import models
-kind, keys, classes, shape, dtype = json.loads(sys.argv[1])
-counts = trace_model(getattr(models, kind)(shape[1], classes, **keys), shape, getattr(torch, dtype))
-print(json.dumps({name: [c.operations, c.bytes, c.flops] for name, c in counts.items()}))
-"""
 
 
 class _Phases:
@@ -166,25 +154,6 @@ def _fused_on_any_device() -> contextlib.AbstractContextManager[Any]:
     return mock.patch(name, return_value=["meta"])
 
 
-def beside_commit(
-    commit: str, config: Config, classes: int, shape: tuple[int, int, int], dtype: torch.dtype
-) -> list[Figure]:
-    model = model_entry(config).build(config.data.num_features, classes)
-    # The earlier commit may lack a key, which matters only if it is not at its default.
-    parameters = inspect.signature(type(model)).parameters
-    keys = {key: value for key, value in config.model.items() if value != parameters[key].default}
-    request = [type(model).__name__, keys, classes, shape, str(dtype).partition(".")[2]]
-    earlier = json.loads(run_at_commit(commit, _EARLIER, json.dumps(request)))
-    figures = []
-    for name, count in trace_model(model, shape, dtype).items():
-        operations, moved, _ = earlier[name]
-        detail = f"{count.operations:,} / {operations:,}"
-        figures.append(Figure(f"{name} operations", count.operations / operations, detail))
-        detail = f"{count.bytes / 1e9:.1f} GB / {moved / 1e9:.1f} GB"
-        figures.append(Figure(f"{name} bytes", count.bytes / moved, detail))
-    return figures
-
-
 def shapes_in_an_epoch(
     config: Config, seconds: ndarray, num_labels: ndarray, num_ranks: int
 ) -> tuple[int, float]:
@@ -225,7 +194,6 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=15)
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--precision", choices=_DTYPES, default="bf16")
-    parser.add_argument("--against", metavar="COMMIT", help="trace this commit's model too")
     parser.add_argument("--lengths", type=Path, default=Path("../shared/librispeech/train.json"))
     parser.add_argument("--ranks", type=int, default=8)
     args = parser.parse_args()
@@ -237,9 +205,11 @@ def main() -> int:
 
     title = f"{args.config}: {args.utterances} utterances of {args.seconds:g} s in {args.precision}"
     table = Table("phase", "device operations", "GB moved", "matrix TFLOPs", title=title)
-    for name, count in trace_step(
-        config, args.tokens, args.utterances, args.seconds, dtype
-    ).items():
+    counts = trace_step(config, args.tokens, args.utterances, args.seconds, dtype)
+    model = model_entry(config).build(config.data.num_features, args.tokens + 1)
+    shape = args.utterances, config.data.num_features, round(100 * args.seconds)
+    counts |= {f"model alone, {k}": v for k, v in trace_model(model, shape, dtype).items()}
+    for name, count in counts.items():
         sizes = f"{count.bytes / 1e9:.1f}", f"{count.flops / 1e12:.2f}"
         table.add_row(name, f"{count.operations:,}", *sizes)
     Console(width=130, markup=False).print(table)
@@ -248,10 +218,6 @@ def main() -> int:
     detail = ", ".join(f"{count} {name}" for name, count in launches.most_common())
     figure = Figure("launches from Python", launches.total(), detail, at_most=150)
     report("A replayed step under DDP", [figure])
-    if args.against:
-        shape = args.utterances, config.data.num_features, round(100 * args.seconds)
-        figures = beside_commit(args.against, config, args.tokens + 1, shape, dtype)
-        report(f"The model's passes over those at {args.against}", figures)
     if args.lengths.exists():
         lengths = lengths_of_960_hours(args.lengths, args.tokens)
         most, padding = shapes_in_an_epoch(config, *lengths, args.ranks)

@@ -1,7 +1,6 @@
 """Measure what the loader costs: a worker's CPU time, the reads of a Parquet corpus, and /dev/shm.
 
-The audio is real speech, written anew in each format. The worker's time stands beside that of an
-earlier commit's. Linux only.
+The audio is real speech, written anew in each format. Linux only.
 """
 
 import argparse
@@ -21,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 import torch
-from benchmarking import Figure, Row, hardware, read_rows, report, run_at_commit, run_python
+from benchmarking import Figure, Row, hardware, read_rows, report, run_python
 
 from asr.config import Config
 from asr.data import audio
@@ -34,16 +33,16 @@ from asr.data.utterance import Audio
 from asr.runs.run import load_config
 from asr.support import cli
 
-# Each format's suffix, rate and channels, and the highest share of the earlier commit's time.
+# Each format's suffix, rate and channels.
 _FORMATS = {
-    "48 kHz stereo MP3": ("mp3", 48_000, 2, 0.6),
-    "16 kHz FLAC": ("flac", 16_000, 1, 1.0),
-    "16 kHz Opus": ("opus", 16_000, 1, None),
+    "48 kHz stereo MP3": ("mp3", 48_000, 2),
+    "16 kHz FLAC": ("flac", 16_000, 1),
+    "16 kHz Opus": ("opus", 16_000, 1),
 }
 _FILES, _REPEATS, _ROUNDS = 100, 5, 3
 _ROWS_A_GROUP = 100  # As Hugging Face writes audio.
 
-# It prints one worker's CPU seconds for an hour of audio, with the loader of either commit.
+# It prints one worker's CPU seconds for an hour of audio.
 _TIME_A_WORKER = """
 import multiprocessing, os, sys, torch
 from asr.data.batching import loader
@@ -54,10 +53,7 @@ torch.set_num_threads(1)
 config = load_config("librispeech/conformer_ctc", sys.argv[1:])
 updates = plan_updates(Data(config.data, 0), config, 0)
 updates.rounded = True
-if hasattr(loader, "Loader"):
-    loaded = loader.Loader(updates, 1, torch.device("cpu")).load(loader.turns_of([updates]))
-else:
-    loaded = loader.load_updates(updates, num_workers=1)
+loaded = loader.Loader(updates, 1, torch.device("cpu")).load(loader.turns_of([updates]))
 seconds = sum(next(loaded)[0].seconds for _ in range(len(updates)))
 (worker,) = multiprocessing.active_children()
 ticks = open(f"/proc/{worker.pid}/stat").read().split()[13:15]
@@ -87,20 +83,13 @@ def write_files(folder: Path, manifest: Path, suffix: str, rate: int, channels: 
         (folder / f"{split}.json").write_text("\n".join(chosen), encoding="utf-8")
 
 
-def worker_figures(scratch: Path, manifest: Path, commit: str) -> Iterator[Figure]:
-    for name, (suffix, rate, channels, most) in _FORMATS.items():
+def worker_figures(scratch: Path, manifest: Path) -> Iterator[Figure]:
+    for name, (suffix, rate, channels) in _FORMATS.items():
         write_files(scratch / suffix, manifest, suffix, rate, channels)
         overrides = overrides_for(scratch / suffix, "manifest", 1200)
-        turns = [
-            (
-                float(run_python(["-c", _TIME_A_WORKER, *overrides], threads=1)),
-                float(run_at_commit(commit, _TIME_A_WORKER, *overrides)),
-            )
-            for _ in range(_ROUNDS)
-        ]
-        ours, earlier = map(statistics.median, zip(*turns))
-        detail = f"{ours:.2f} s / {earlier:.2f} s an hour of audio"
-        yield Figure(f"a worker's CPU time / {commit}'s, {name}", ours / earlier, detail, most)
+        program = ["-c", _TIME_A_WORKER, *overrides]
+        seconds = statistics.median(float(run_python(program, threads=1)) for _ in range(_ROUNDS))
+        yield Figure(f"a worker's CPU seconds for an hour of {name}", seconds, "")
 
 
 def shared_memory_figure(folder: Path, num_ranks: int) -> Figure:
@@ -145,14 +134,13 @@ def parquet_reads(config: Config, num_ranks: int) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--manifest", type=Path, default=Path("../shared/librispeech/train.json"))
-    parser.add_argument("--against", metavar="COMMIT", default="dee7fc2")
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--hours", type=float, default=300, help="of the Parquet corpus")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        figures = list(worker_figures(scratch, args.manifest, args.against))
+        figures = list(worker_figures(scratch, args.manifest))
         figures.append(shared_memory_figure(scratch / "mp3", args.ranks))
         (corpus := scratch / "parquet").mkdir()
         write_parquet(corpus, read_rows(args.manifest), args.hours)

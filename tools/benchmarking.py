@@ -6,7 +6,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -21,7 +20,6 @@ from asr.distributed.device import processor_name
 from asr.reporting.timing import RankTime
 from asr.runs.folder import RunFolder
 from asr.runs.scores import read_records
-from asr.support.errors import InputError
 from asr.training.timers import Timers
 
 Row = dict[str, Any]  # A line of a manifest.
@@ -86,20 +84,6 @@ def run_python(words: list[str], threads: int) -> str:
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
-
-
-def run_at_commit(commit: str, program: str, *arguments: str) -> str:
-    """Run a Python program with this commit's `asr` and today's tools, and return its output."""
-    tools = Path(__file__).resolve().parent
-    words = ["git", "archive", commit, "asr", "configs", "datasets"]
-    archive = subprocess.run(words, cwd=tools.parent, capture_output=True)
-    if archive.returncode:
-        raise InputError(f"--against: this clone has no commit {commit}. Name one that it has.")
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        environment = os.environ | {"PYTHONPATH": f"{folder}:{tools}"}
-        command = [sys.executable, "-c", program, *arguments]
-        return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
 def stock_epochs(flags: list[str], threads: int) -> list[RankTime]:

@@ -2,8 +2,6 @@
 
 Autograd accepts only meta tensors on a machine without a GPU, and neither autocast nor the choice
 of a fused attention applies to those. `AsOnAGpu` makes those choices as PyTorch does for CUDA.
-
-This file imports nothing from `asr`, so that it can trace the models of any commit.
 """
 
 import contextlib

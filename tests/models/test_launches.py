@@ -33,7 +33,7 @@ CRITERIA = {
 }
 
 
-# The limits are shares of what `bench_launches.py --against 24a6322` gives for that commit.
+# The limits are shares of what these models took when they were built of stock PyTorch layers.
 def test_tds_makes_a_third_of_the_operations_and_moves_a_third_of_the_bytes():
     model = model_entry(load_config("librispeech/tds_ctc")).build(80, 1001)
     forward, backward = trace_model(model, SHAPE, torch.bfloat16).values()
