@@ -1,4 +1,4 @@
-"""The evaluation job, which each rank runs, and `asr.score`."""
+"""Evaluate a trained run on a split, for `asr.evaluate` and `asr.score`."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -142,11 +142,10 @@ class _Evaluation:
             settings["decode"] = self.beam.config.model_dump()
         tally = self._tally(self.split)
         if options.calibrate:
-            self._calibrate(
-                tally if self.split == self.validation else self._tally(self.validation)
-            )
+            is_validation = self.split == self.validation
+            self._calibrate(tally if is_validation else self._tally(self.validation))
         if self.calibration:
-            settings["confidence"] = JudgedWords.of(tally).measure(self.calibration)
+            settings["confidence"] = _confidence_quality(self.calibration, *_judged_words(tally))
         known = {key: value for key, value in settings.items() if value is not None}
         return tally, self.scorer.summary(tally) | known
 
@@ -188,9 +187,8 @@ class _Evaluation:
             with contextlib.suppress(InputError, AttributeError, LookupError, TypeError):
                 is_taken = not scored.items() <= read_json(summary)["data"].items()
         if is_taken:
-            folder = folder.with_name(
-                f"{folder.name}-{Path(scored['path']).name}-{digest(scored)[:8]}"
-            )
+            corpus = f"{Path(scored['path']).name}-{digest(scored)[:8]}"
+            folder = folder.with_name(f"{folder.name}-{corpus}")
         return folder if self.options.overwrite else without_edits(folder)
 
     def _check_hotword_ids(self, listed: set[str | None]) -> None:
@@ -206,25 +204,22 @@ class _Evaluation:
         run, options, fitted = self.run, self.options, []
         if options.tune or options.calibrate:
             fitted.append(tuned.fitted_data(run.data, self.validation))
-        stored = [tuned.search_fitted_on(run.folder)] if self.is_as_tuned else []
+        stored = [tuned.read_fitted_data(run.folder.search)] if self.is_as_tuned else []
         if self.calibration and not options.calibrate:
-            stored.append(tuned.calibration_fitted_on(run.folder, bool(self.beam)))
+            stored.append(tuned.read_fitted_data(run.folder.calibration, bool(self.beam)))
         if None in stored and self.split == self.validation and not run.is_other_data(self.split):
             return True  # A file that does not name its data was fitted on the validation split.
         fitted += filter(None, stored)
         return any(tuned.overlaps(entry, run.data, self.split) for entry in fitted)
 
     def _tuned(self, beam: BeamSearch) -> BeamSearch:
-        result = tuning.tune(beam, self.task, self.scorer, self.validation)
-        beam, self._tuning = beam.with_settings(**result.best), result.stored()
-        log.info(result)
+        beam, self._tuning = tuning.tune(beam, self.task, self.scorer, self.validation)
         if beam.vocabulary.lm and not beam.needs_lm:
             log.info("The search is best without this language model.")
         if self.group.rank == 0 and self.options.save:
             run, lm = self.run, self._search.lm_path if beam.needs_lm else None
-            tuned.save_search(
-                run.folder, beam.config, lm, tuned.fitted_data(run.data, result.split)
-            )
+            fitted = tuned.fitted_data(run.data, self.validation)
+            tuned.save_search(run.folder, beam.config, lm, fitted)
             log.info(f"{run.folder} now searches so by default.")
         return beam
 
@@ -234,8 +229,8 @@ class _Evaluation:
         return self.scorer.score(self.task, plan, self.beam, title, with_evidence)
 
     def _calibrate(self, tally: Tally) -> None:
-        run, words = self.run, JudgedWords.of(tally)
-        self.calibration = Calibration.fit(*words) if len(words.is_right) else None
+        run, (evidence, is_right) = self.run, _judged_words(tally)
+        self.calibration = Calibration.fit(evidence, is_right) if len(is_right) else None
         if not self.calibration:
             log.warning(f"The run writes no word on {self.validation}, so nothing is calibrated.")
         elif self.group.rank == 0:
@@ -244,25 +239,20 @@ class _Evaluation:
             log.info(f"{run.folder} now keeps confidences calibrated on {self.validation}.")
 
 
-class JudgedWords(NamedTuple):
-    """Each word of a split, judged right or wrong, to fit confidences and to measure them."""
+def _judged_words(tally: Tally) -> tuple[ndarray, ndarray]:
+    """Return the evidence [words, fields] for each hypothesis word, and whether it is right."""
+    rows = tally.transcripts
+    pairs = (pair for row in rows for pair in align(row.reference, row.hypothesis, units_of))
+    is_right = np.array([word == expected for expected, word in pairs if word is not None], bool)
+    evidence = [row.evidence.ravel() for row in rows if row.evidence is not None]
+    table = np.concatenate([np.empty(0, np.float32), *evidence])
+    return table.reshape(-1, len(Evidence._fields)), is_right
 
-    evidence: ndarray
-    is_right: ndarray
 
-    @classmethod
-    def of(cls, tally: Tally) -> "JudgedWords":
-        rows = tally.transcripts
-        pairs = (pair for row in rows for pair in align(row.reference, row.hypothesis, units_of))
-        is_right = np.array([said == heard for said, heard in pairs if heard is not None], bool)
-        evidence = [row.evidence.ravel() for row in rows if row.evidence is not None]
-        table = np.concatenate([np.empty(0, np.float32), *evidence])
-        return cls(table.reshape(-1, len(Evidence._fields)), is_right)
-
-    def measure(self, calibration: Calibration) -> dict[str, Any]:
-        return {
-            "words": len(self.is_right),
-            "wrong": int((~self.is_right).sum()),
-            **quality(confidences(self.evidence, calibration), self.is_right),
-            "uncalibrated": quality(confidences(self.evidence, None), self.is_right),
-        }
+def _confidence_quality(calibration: Calibration, evidence: ndarray, is_right: ndarray) -> Scores:
+    return {
+        "words": len(is_right),
+        "wrong": int((~is_right).sum()),
+        **quality(confidences(evidence, calibration), is_right),
+        "uncalibrated": quality(confidences(evidence, None), is_right),
+    }

@@ -1,4 +1,4 @@
-"""Whole checkpoints: each a folder that appears all at once. docs/runs.md gives the format."""
+"""Save and load checkpoints, each a folder that appears atomically. docs/runs.md has the format."""
 
 import hashlib
 import json
@@ -34,52 +34,49 @@ class Damaged(Exception):
 
 
 def name_for(progress: dict[str, Any]) -> str:
-    """In mid-epoch, a run may save both before and after the validation that follows an update."""
+    """Name a checkpoint. In mid-epoch, a run may save both before and after a validation."""
     validated = progress["position"] and progress.get("validated_at") == progress["updates"]
     name = f"epoch-{progress['epoch']:04}-step-{progress['updates']:09}"
     return f"{name}-validated" if validated else name
 
 
-def place_of(checkpoint: Path) -> tuple[int, int]:
-    """Complete epochs, and updates in all."""
+def epoch_and_updates(checkpoint: Path) -> tuple[int, int]:
+    """Return the numbers of complete epochs and of all updates in a checkpoint's name."""
     match = _NAME.fullmatch(checkpoint.name)
     assert match
     return int(match[1]), int(match[2])
 
 
 def newest_first(folder: RunFolder) -> list[Path]:
-    found = [path for path in folder.checkpoints.glob("epoch-*") if _NAME.fullmatch(path.name)]
-    return sorted(found, key=lambda path: (place_of(path), path.name), reverse=True)
+    paths = [path for path in folder.checkpoints.glob("epoch-*") if _NAME.fullmatch(path.name)]
+    return sorted(paths, key=lambda path: (epoch_and_updates(path), path.name), reverse=True)
 
 
 def save(folder: RunFolder, state: dict[str, Any], keep: int, with_best: bool) -> None:
     with writing(folder.checkpoints, REASSURANCE):
         publish(folder, state)
-        _derive_weights(folder, state, with_best)
-        _prune(folder, keep)
-
-
-def rewind_to(folder: RunFolder, state: dict[str, Any], with_best: bool) -> None:
-    """Make the weights and records this checkpoint's, wherever the last run was cut off."""
-    with writing(folder.path, REASSURANCE):
-        _derive_weights(folder, state, with_best)
-        write_atomically(folder.metrics, "".join(state["progress"]["records"]))
+        derive_weights(folder, state, with_best)
+        doomed = folder.checkpoints / ".doomed"
+        for checkpoint in newest_first(folder)[keep:]:
+            # Rename it first, so that it is never found half deleted.
+            shutil.rmtree(doomed, ignore_errors=True)
+            shutil.rmtree(checkpoint.rename(doomed))
 
 
 def has_other_best(folder: RunFolder, state: dict[str, Any]) -> bool:
     """Say whether the folder's best weights are whole, and differ from this checkpoint's best."""
     try:
-        found = read_weights(folder, best=True)
+        stored = read_weights(folder, best=True)
     except InputError:
         return False
     shapes = {name: tensor.shape for name, tensor in state["weights"].items()}
-    if shapes != {name: tensor.shape for name, tensor in found.items()}:
+    if shapes != {name: tensor.shape for name, tensor in stored.items()}:
         return False
     best = state["best_weights"]
-    return not best or not all(best[name].equal(tensor) for name, tensor in found.items())
+    return not best or not all(best[name].equal(tensor) for name, tensor in stored.items())
 
 
-def _derive_weights(folder: RunFolder, state: dict[str, Any], with_best: bool) -> None:
+def derive_weights(folder: RunFolder, state: dict[str, Any], with_best: bool) -> None:
     write_weights(folder, usable_weights(state), best=False)
     if with_best and state["best_weights"]:
         write_weights(folder, state["best_weights"], best=True)
@@ -89,13 +86,14 @@ def publish(folder: RunFolder, state: dict[str, Any]) -> Path:
     progress = state["progress"]
     final = folder.checkpoints / name_for(progress)
     partial = folder.checkpoints / ".partial"
-    own = {key: without_encoder(folder, state[key]) for key in _WEIGHTS if state[key]}
-    shares = any(len(weights) < len(state[key]) for key, weights in own.items())
-    encoder = {"encoder_sha256": file_checksum(folder.encoder)} if shares else {}
-    for name, best in own.get("best_weights", {}).items():
-        if name in own["weights"] and best.equal(own["weights"][name]):  # One copy serves both.
-            own["weights"][name] = best
-    content = serialise(state | own | encoder)
+    trimmed = {key: without_encoder(folder, state[key]) for key in _WEIGHTS if state[key]}
+    uses_encoder = any(len(weights) < len(state[key]) for key, weights in trimmed.items())
+    encoder = {"encoder_sha256": file_checksum(folder.encoder)} if uses_encoder else {}
+    last = trimmed.get("weights", {})
+    for name, best in trimmed.get("best_weights", {}).items():
+        if name in last and best.equal(last[name]):  # One copy serves both.
+            last[name] = best
+    content = serialise(state | trimmed | encoder)
     manifest = {
         "version": FORMAT_VERSION,
         **encoder,
@@ -115,24 +113,21 @@ def publish(folder: RunFolder, state: dict[str, Any]) -> Path:
     return final
 
 
-def _prune(folder: RunFolder, keep: int) -> None:
-    doomed = folder.checkpoints / ".doomed"
-    for checkpoint in newest_first(folder)[keep:]:
-        # Renamed first, it can never be found half deleted.
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(checkpoint.rename(doomed))
-
-
-def verify(checkpoint: Path) -> dict[str, Any]:
-    """The manifest, if the checkpoint is whole."""
+def verify(checkpoint: Path) -> int:
+    """Raise `Damaged` unless the checkpoint is whole, and return its position in its epoch."""
     try:
         manifest = json.loads((checkpoint / "manifest.json").read_bytes())
         check_version(manifest["version"], FORMAT_VERSION, checkpoint)
         if file_checksum(checkpoint / "state.pt") != manifest["sha256"]:
             raise Damaged("state.pt does not match its checksum")
-        if "encoder_sha256" in manifest:
-            _check_encoder(RunFolder(checkpoint.parents[1]).encoder, manifest["encoder_sha256"])
-        return {"position": int(manifest["position"])}
+        encoder = RunFolder(checkpoint.parents[1]).encoder
+        needs_encoder, checksum = "encoder_sha256" in manifest, manifest.get("encoder_sha256")
+        if needs_encoder and not (encoder.exists() and file_checksum(encoder) == checksum):
+            raise InputError(  # All checkpoints share this fault, so none is set aside for it.
+                f"{encoder} is missing or damaged. Copy it again, or take it from a new run that "
+                "starts as this one did, with --override optim.max_steps=1."
+            )
+        return int(manifest["position"])
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{type(error).__name__}: {error}") from None
     except OSError as error:  # A passing fault of the disk must not cost the run a checkpoint.
@@ -140,7 +135,7 @@ def verify(checkpoint: Path) -> dict[str, Any]:
 
 
 def load(checkpoint: Path) -> dict[str, Any]:
-    """With whole weights."""
+    """Load a checkpoint's state, with the folder's frozen encoder put back into its weights."""
     state = load_safely(checkpoint / "state.pt")
     if state.pop("encoder_sha256", None):
         encoder = read_encoder(RunFolder(checkpoint.parents[1]))
@@ -151,12 +146,3 @@ def load(checkpoint: Path) -> dict[str, Any]:
 def config_of(state: dict[str, Any], source: str = "A checkpoint") -> Config:
     """Parse a checkpoint's config again, which gives it the defaults of later keys."""
     return parse_config(state["config"], source=source, is_stored=True)
-
-
-def _check_encoder(path: Path, expected: str) -> None:
-    """All checkpoints share this fault, so none of them is set aside for it."""
-    if not path.exists() or file_checksum(path) != expected:
-        raise InputError(
-            f"{path} is missing or damaged. Copy it again, or take it from a new run that starts "
-            "as this one did, with --override optim.max_steps=1."
-        )

@@ -1,7 +1,8 @@
 """Make run folders without training: the mean of a run's checkpoints, or a published model."""
 
+import contextlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from asr.runs.folder import RunFolder
 from asr.runs.weights import usable_weights, write_encoder, write_weights
 from asr.support.errors import InputError
 from asr.support.files import writing
+from asr.support.log import log
 from asr.tasks.building import build_task, parse_config, resolve
 from asr.text import WORDSEP, Preprocessor
 from asr.text.scripts import has_words
@@ -21,10 +23,11 @@ _LONGEST_SECONDS = 30.0  # Such models are usually trained on utterances of up t
 
 
 def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> list[Path]:
-    """Return the checkpoints that went in, the newest first."""
+    """Average a run's checkpoints into `output`, and return those used, the newest first."""
     source = RunFolder(run)
     # The checkpoint from before the first update holds random weights.
-    by_update = {checkpoints.place_of(path)[1]: path for path in checkpoints.newest_first(source)}
+    paths = checkpoints.newest_first(source)
+    by_update = {checkpoints.epoch_and_updates(path)[1]: path for path in paths}
     kept = [path for updates, path in by_update.items() if updates]
     if len(kept) < (last or 2):
         raise InputError(
@@ -32,14 +35,10 @@ def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> l
             "--checkpoint_path, or train with a higher checkpoint.keep."
         )
     target = RunFolder(output)
-    target.check_can_be_derived(overwrite)
-    mean = _mean(kept[:last])
-    with target.locked(), writing(output):
-        target.clear()
+    _check_output(target, overwrite)
+    with _replacing_run(target, _mean(kept[:last])):
         for path in [*source.description(), *filter(Path.exists, [source.encoder])]:
             shutil.copyfile(path, output / path.name)
-        for best in (True, False):
-            write_weights(target, mean, best)
     return kept[:last]
 
 
@@ -63,7 +62,7 @@ def convert(name: str, output: Path, overrides: Sequence[str], overwrite: bool) 
     folder = RunFolder(output)
     if output.resolve() == Path(name).resolve():
         raise InputError(f"{output} holds the model itself. Choose another --output.")
-    folder.check_can_be_derived(overwrite)
+    _check_output(folder, overwrite)
 
     # A config must name a corpus. This one is not there, so a command that reads it asks for one.
     raw = fine_tuning_config(name, str(output / "your-corpus"))
@@ -78,11 +77,27 @@ def convert(name: str, output: Path, overrides: Sequence[str], overwrite: bool) 
     text = training_text.TrainingText({}, _LONGEST_SECONDS, None, segmented)
     files = tokenizer.files() | text.files(folder) | lineage.trained_file(folder)
 
-    with folder.locked(), writing(output):
-        folder.clear()
+    with _replacing_run(folder, state := task.state_dict()):
         folder.write_description(files | folder.config_file(config.model_dump()))
-        state = task.state_dict()
         write_encoder(folder, {k: v for k, v in state.items() if k.startswith("model.encoder.")})
-        for best in (True, False):
-            write_weights(folder, state, best)
     return tokenizer
+
+
+def _check_output(folder: RunFolder, overwrite: bool) -> None:
+    is_derived = folder.tokenizer.exists() and not folder.metrics.exists()
+    if folder.checkpoints.exists() or (folder.holds_a_run() and not is_derived):
+        raise InputError(f"{folder} holds a run that was trained. Choose another --output.")
+    if not overwrite and (existing := folder.results() + folder.description()):
+        raise InputError(f"{existing[0]} exists. Pass --overwrite to replace it.")
+
+
+@contextlib.contextmanager
+def _replacing_run(folder: RunFolder, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Set aside any earlier run and its results, let the block write, and then add the weights."""
+    with folder.locked(), writing(folder.path):
+        if existing := folder.results() + folder.description():
+            backup = folder.set_aside(existing, "overwritten")
+            log.info(f"What was in {folder} is now in {backup}.")
+        yield
+        for best in (True, False):
+            write_weights(folder, weights, best)

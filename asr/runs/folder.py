@@ -1,4 +1,4 @@
-"""The files of a run folder. No other module names them, and nothing heavy is imported here."""
+"""Name the files of a run folder. No other module names them, and this one imports no torch."""
 
 import contextlib
 import fnmatch
@@ -18,13 +18,13 @@ from asr.support.ledger import Ledger, set_aside
 from asr.support.log import log
 
 REASSURANCE = "The last checkpoint is whole: continue with --restore."
-# The ranks of a job that was just killed may take a moment to let go.
+# The ranks of a job that was just killed may take a moment to release the lock.
 _LOCK_WAIT_SECONDS = 3
 Files = Mapping[str, str | bytes]  # Contents by name.
 
 
 class RunFolder:
-    """docs/runs.md describes each file."""
+    """The paths in a run folder, and the rules for writing there. docs/runs.md lists the files."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,6 +42,15 @@ class RunFolder:
         self.log, self.profile = path / "train.log", path / "profile"
         self.sweep_log, self.sweep_done = path / "sweep.log", path / "sweep.done"
         self._ledger, self._launch = Ledger(path), path / ".launch"
+        self._description = [
+            *(self._usual_config, self._other_config, self.tokenizer, self.tokens, self.pieces),
+            *(self.lexicon, self.vocabulary, self.lm, self.holdout, self.trained),
+        ]
+        self._training_results = [
+            *(self.checkpoints, self.weights("*"), self.weights("*", best=True), self.metrics),
+            *(self.provenance, self.best_score, self.worst, self.tensorboard, self.wandb),
+            *(self.search, self.tuned_lm("*"), self.calibration),
+        ]
 
     def __str__(self) -> str:
         return str(self.path)
@@ -76,11 +85,11 @@ class RunFolder:
 
     def description(self) -> list[Path]:
         """List the files that the weights need beside them to be used."""
-        return self._existing(self._description())
+        return self._existing(self._description)
 
     def results(self) -> list[Path]:
         """List what training and evaluation have written here."""
-        return self._existing([*self._training_results(), self.evaluations])
+        return self._existing([*self._training_results, self.evaluations])
 
     def rewritten(self) -> list[Path]:
         """List the results that a new run would replace, though the folder holds no run."""
@@ -89,12 +98,12 @@ class RunFolder:
         return self._existing([self.metrics, self.provenance, self.worst, self.encoder, *weights])
 
     def owns(self, name: str) -> bool:
-        """Say whether a name is part of the run. Evaluations can be made again, and are not."""
-        paths = [*self._description(), *self._training_results(), self.log]
+        """Say whether a file is part of the run. Evaluations are not, as they can be redone."""
+        paths = [*self._description, *self._training_results, self.log]
         return any(fnmatch.fnmatchcase(name, path.name) for path in paths) and self.holds_a_run()
 
     def config_file(self, config: dict[str, Any], given: Path | None = None) -> dict[str, str]:
-        """Return the run's config under its name. A `config.json` of the user's stays as it is."""
+        """Return the run's config by file name, leaving a user's own `config.json` in place."""
         usual, path = self._usual_config, self.config
         is_given = bool(given and given.exists() and usual.exists() and usual.samefile(given))
         if (is_given or not self.holds_a_run()) and self._ledger.foreign([usual]):
@@ -106,39 +115,22 @@ class RunFolder:
         return {path.name: as_json(config, indent=2)}
 
     def foreign_files(self, files: Files) -> list[Path]:
-        """List the files that these would replace, and that no run has written."""
+        """List the files that writing `files` would replace, and that no run has written."""
         paths = self._ledger.foreign(self.path / name for name in files)
         return [path for path in paths if path.read_bytes() != as_bytes(files[path.name])]
 
     def write_description(self, files: Files) -> None:
         """Write these files, after copying aside any of those names that no run has written."""
         if foreign := self.foreign_files(files):
-            place = self.set_aside(foreign, "replaced", copy=True)
+            backup = self.set_aside(foreign, "replaced", copy=True)
             log.info(
                 f"The run writes its own {', '.join(path.name for path in foreign)}. What was "
-                f"there is kept in {place}."
+                f"there is kept in {backup}."
             )
         with writing(self.path, REASSURANCE):
             self._ledger.add(files.values())
             for name, content in files.items():
                 write_atomically(self.path / name, content)
-
-    def check_can_be_derived(self, overwrite: bool) -> None:
-        """Raise unless an average or a conversion may be written here."""
-        is_derived = self.tokenizer.exists() and not self.metrics.exists()
-        if self.checkpoints.exists() or (self.holds_a_run() and not is_derived):
-            raise InputError(f"{self.path} holds a run that was trained. Choose another --output.")
-        if not overwrite and (taken := self._displaced()):
-            raise InputError(f"{taken[0]} exists. Pass --overwrite to replace it.")
-
-    def clear(self) -> None:
-        """Set aside an earlier average or conversion, with all that was measured on it."""
-        if displaced := self._displaced():
-            place = self.set_aside(displaced, "overwritten")
-            log.info(f"What was in {self.path} is now in {place}.")
-
-    def _displaced(self) -> list[Path]:
-        return self.results() + self.description()
 
     def was_started_by(self, launch: str) -> bool:
         """Say whether this job of torchrun or Slurm started or continued the run here."""
@@ -172,36 +164,15 @@ class RunFolder:
             yield
 
     def set_aside(self, paths: Iterable[Path], reason: str, copy: bool = False) -> Path:
-        """Put files where no run touches them. Nothing is deleted but by `checkpoint.keep`."""
+        """Move or copy files to where no run touches them. Only `checkpoint.keep` deletes any."""
         return set_aside(self.path, paths, reason, copy)
 
     def add_record(self, line: str) -> None:
         with writing(self.metrics, REASSURANCE), self.metrics.open("ab") as file:
             file.write(as_bytes(line))
 
-    def _description(self) -> list[Path]:
-        return [
-            *(self._usual_config, self._other_config, self.tokenizer, self.tokens, self.pieces),
-            *(self.lexicon, self.vocabulary, self.lm, self.holdout, self.trained),
-        ]
-
-    def _training_results(self) -> list[Path]:
-        return [
-            *(self.checkpoints, self.weights("*"), self.weights("*", best=True), self.metrics),
-            *(self.provenance, self.best_score, self.worst, self.tensorboard, self.wandb),
-            *(self.search, self.tuned_lm("*"), self.calibration),
-        ]
-
     def _existing(self, patterns: Iterable[Path]) -> list[Path]:
         return [path for pattern in patterns for path in self.path.glob(pattern.name)]
-
-
-def run_that_owns(path: Path) -> Path | None:
-    """Return the folder of the run that this file is part of, if there is one."""
-    entries = [path := path.resolve(), *path.parents]
-    return next(
-        (entry.parent for entry in entries if RunFolder(entry.parent).owns(entry.name)), None
-    )
 
 
 def acquire_lock(descriptor: int) -> bool:

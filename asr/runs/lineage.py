@@ -1,4 +1,4 @@
-"""What a run validates on, and what its weights and their ancestors have trained on.
+"""Record what a run validates on, and what its weights and their ancestors have trained on.
 
 holdout.json   the speakers or utterances that it holds out, if it chose them itself
 trained.npz    the identities of all the audio that its weights may have trained on
@@ -25,7 +25,7 @@ HOLDOUT_VERSION = TRAINED_VERSION = 1
 
 
 def files(folder: RunFolder, data: Data, training: bool) -> dict[str, str | bytes]:
-    """Return both files, for a run that is about to train on this data."""
+    """Return `holdout.json` and `trained.npz` for a run that is about to train on this data."""
     trained = identity.union(data.history.trained, data.identities("train", training))
     holdout = as_json({"version": HOLDOUT_VERSION, **asdict(data.holdout)})
     return {folder.holdout.name: holdout, **trained_file(folder, trained)}
@@ -50,11 +50,10 @@ def read_trained(folder: RunFolder) -> ndarray:
 
 
 def read_holdout(folder: RunFolder) -> Holdout | HeldByPosition:
-    path = folder.holdout
-    if not path.exists():
+    if not folder.holdout.exists():
         with contextlib.suppress(InputError, LookupError, TypeError):
             return HeldByPosition(migrate.validated_ids(read_records(folder)))
         return HeldByPosition(frozenset())
-    with stored_json(path, HOLDOUT_VERSION) as saved:
+    with stored_json(folder.holdout, HOLDOUT_VERSION) as saved:
         fold = saved["fold"] and (saved["fold"][0], saved["fold"][1])
         return Holdout(saved["unit"], tuple(int(value) % 2**64 for value in saved["hashes"]), fold)

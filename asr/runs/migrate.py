@@ -1,15 +1,14 @@
-"""Bring what earlier releases stored to today's form. It works in memory, and writes nothing."""
+"""Convert what earlier releases stored to the current format, in memory only."""
 
 import copy
 import json
 import re
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from asr.config import Config
 from asr.support.files import check_version
 
-Value = TypeVar("Value")
 _CONFIG_VERSION = Config.model_fields["version"].default
 _DROPPED_KEYS = {"optim": ["keyed_dropout"], "data": ["fill_batches", "vary_copies"]}
 # The conformer's layers had numbers. The names sort as the numbers did, because the fingerprints in
@@ -26,7 +25,7 @@ _BLOCK_MARK = "convolution.gated.0.weight"  # Only a conformer block with number
 
 
 def config(stored: Any, origin: object) -> Any:
-    """Return a stored config as version 2 has it. Whatever is no config is left to the schema."""
+    """Return a stored config as version 2 has it. A malformed one is left to the schema."""
     sections = [stored.get(name) for name in _DROPPED_KEYS] if isinstance(stored, dict) else [None]
     if not all(isinstance(section, dict) for section in sections):
         return stored
@@ -47,7 +46,7 @@ def config(stored: Any, origin: object) -> Any:
     return stored
 
 
-def weights(stored: dict[str, Value], names: Iterable[str] = ()) -> dict[str, Value]:
+def weights(stored: dict[str, Any], names: Iterable[str] = ()) -> dict[str, Any]:
     """Rename the conformer's layers. `names` are all the weights, if `stored` has only some."""
     blocks = tuple(
         name.removesuffix(_BLOCK_MARK) for name in names or stored if name.endswith(_BLOCK_MARK)

@@ -1,4 +1,4 @@
-"""The one rule for every command's outputs.
+"""Decide which files a command may replace.
 
 A command never replaces its own input or a part of a run. It replaces any other file only with
 `--overwrite`, unless that file is its own earlier result and nobody has edited it since.
@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from asr.runs.folder import run_that_owns
+from asr.runs.folder import RunFolder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import write_atomically, writing
 from asr.support.ledger import Ledger, set_aside
@@ -29,11 +29,12 @@ def check_outputs(paths: Iterable[Path], overwrite: bool, inputs: Inputs = ()) -
                     "--output."
                 )
     for path in taken.values():
-        if run := run_that_owns(path):
-            raise InputError(
-                f"{path} is part of the run in {run}, and is never replaced. Choose another "
-                "--output."
-            )
+        for entry in [path.resolve(), *path.resolve().parents]:
+            if (run := RunFolder(entry.parent)).owns(entry.name):
+                raise InputError(
+                    f"{path} is part of the run in {run}, and is never replaced. Choose another "
+                    "--output."
+                )
     if taken and not overwrite:
         raise InputError(f"{next(iter(taken.values()))} exists. Pass --overwrite to replace it.")
 
@@ -51,7 +52,7 @@ class ResultFiles:
         self._predates_ledger = predates_ledger and not self._ledger.path.exists()
 
     def edited(self) -> list[Path]:
-        """The files that a person has written or edited."""
+        """List the result files that a person has written or edited."""
         return [] if self._predates_ledger else self._ledger.foreign(self._paths)
 
     def check(self, overwrite: bool, inputs: Inputs = ()) -> None:
@@ -63,12 +64,12 @@ class ResultFiles:
             )
 
     def write(self, files: Mapping[str, str]) -> None:
-        """A file that was edited, perhaps while the command ran, is set aside first."""
+        """Write the results, after setting aside any edited ones, even if edited meanwhile."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             if foreign := self._ledger.foreign(self._paths):
-                place = set_aside(self.folder, foreign, "replaced")
-                log.info(f"{shortlist(path.name for path in foreign)}: kept in {place}.")
+                backup = set_aside(self.folder, foreign, "replaced")
+                log.info(f"{shortlist(path.name for path in foreign)}: kept in {backup}.")
             self._ledger.add(files.values())
             for path in self._paths:
                 if path.name in files:

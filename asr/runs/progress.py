@@ -1,4 +1,4 @@
-"""Where a run stands. With the weights and the optimiser's state, this is all that it needs."""
+"""Track a run's progress. With the weights and the optimiser's state, it is enough to resume."""
 
 import json
 import math
@@ -14,10 +14,10 @@ class Progress:
     epoch: int = 0  # Complete epochs.
     position: int = 0  # Updates done in the current epoch.
     updates: int = 0  # Updates done in all, the skipped ones too.
-    seconds: float = 0.0  # Spent training in the current epoch.
-    train: ErrorCounts = field(default_factory=ErrorCounts)  # Of the current epoch, over all ranks.
+    seconds: float = 0.0  # Training time in the current epoch.
+    train: ErrorCounts = field(default_factory=ErrorCounts)  # This epoch's errors, over all ranks.
     recent: ErrorCounts = field(default_factory=ErrorCounts)  # Since the last step record.
-    too_long: list[str] = field(default_factory=list)  # In the current epoch.
+    too_long: list[str] = field(default_factory=list)  # This epoch's ids whose targets do not fit.
     skipped_updates: int = 0  # In the current epoch.
     best: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("loss", "cer", "wer"), math.inf)
@@ -26,10 +26,10 @@ class Progress:
     # The score of the best weights, while they come from later than the point that was restored.
     # Patience and the plateau schedule go by the run's own history, as if it had not been there.
     later_best: float | None = None
-    criteria: list[Any] | None = None  # The conditions under which those were scored.
-    learning_rate: float = 0.0  # Of the last update.
+    criteria: list[Any] | None = None  # The conditions under which the best scores were measured.
+    learning_rate: float = 0.0  # The rate that the last update used.
     validated_at: int = -1  # The updates done at the last validation.
-    since_best: int = 0  # Validations.
+    since_best: int = 0  # Validations since a new best.
     since_cut: int = 0  # Validations since a new best, or since the plateau schedule's last cut.
     cuts: int = 0
     records: list[str] = field(default_factory=list)  # The lines of metrics.jsonl.
@@ -57,7 +57,7 @@ class Progress:
         return is_best
 
     def rescore_best(self, scores: dict[str, Any], config: Config) -> None:
-        """Take the best weights' scores under other conditions than those they won in."""
+        """Replace the best scores with those of the best weights under new conditions."""
         self.best, self.best_monitored, self.later_best = Progress().best, None, None
         self._note_scores(scores, config)
 
@@ -65,7 +65,7 @@ class Progress:
         return self.best_monitored if self.later_best is None else self.later_best
 
     def rewound(self, epoch: int, updates_per_epoch: int, config: Config) -> "Progress":
-        """The progress as this epoch left it, from the records. The best weights stay the best."""
+        """Rebuild the progress after `epoch` from the records. The best weights stay the best."""
         past = Progress(epoch, later_best=self.score_of_best_weights(), criteria=self.criteria)
         past.records = [line for line in self.records if json.loads(line)["epoch"] <= epoch]
         for record in map(json.loads, past.records):
@@ -103,7 +103,7 @@ class Progress:
 
 
 def is_better(score: float | None, other: float | None, config: Config) -> bool:
-    """Any number is better than no score."""
+    """Say whether `score` beats `other` on the monitor. Any number beats None or NaN."""
     if score is None or math.isnan(score):
         return False
     if other is None or math.isnan(other):

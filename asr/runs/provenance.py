@@ -1,4 +1,4 @@
-"""`provenance.json`: what each start of a run was made of."""
+"""Record the code, data and machine of each start of a run in `provenance.json`."""
 
 import datetime
 import functools
@@ -44,27 +44,36 @@ _PACKAGE = Path(__file__).parents[1]
 
 def record(folder: RunFolder, config: Config, data: Data, command: str) -> None:
     path = folder.provenance
-    # Of the user's project only the commit is kept, since any file there may hold a secret.
-    found = [_git(Path.cwd(), []), _git(_PACKAGE, [_PACKAGE, bundled("datasets")])]
+    # Keep only the commit of the user's project, since any file there may hold a secret.
+    by_root = _git(Path.cwd(), []) | _git(_PACKAGE, [_PACKAGE, bundled("datasets")])
     start = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": command,
         "working_folder": str(Path.cwd()),
         "config": config.model_dump(),
-        "git": list(
-            {repository["root"]: repository for repository in found if repository}.values()
-        ),
+        "git": [{"root": root, **state} for root, state in by_root.items()],
         "python": platform.python_version(),
         "packages": _packages(),
-        "hardware": _hardware(),
+        "hardware": {
+            "host": socket.gethostname(),
+            "system": platform.platform(),
+            "processor": processor_name(),
+            "cores": available_cores(),
+            "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+            "cuda": torch.version.cuda,
+        },
         **_inputs(config, data),
     }
-    starts = [*_earlier_starts(path), start]
+    try:
+        starts = [*read_json(path)["starts"], start] if path.exists() else [start]
+    except (InputError, KeyError, TypeError):  # Damage here need not stop the run.
+        log.warning(f"{path} is damaged, and is kept as {path.rename(f'{path}.damaged')}.")
+        starts = [start]
     write_atomically(path, as_json({"version": FORMAT_VERSION, "starts": starts}, indent=1))
 
 
 def changed_inputs(folder: RunFolder, config: Config, data: Data) -> list[str]:
-    """The splits and files that are not as they were at the run's last start."""
+    """List the splits and files that have changed since the run's last start."""
     if not (path := folder.provenance).exists():
         return []
     with stored_json(path, FORMAT_VERSION) as stored:
@@ -88,74 +97,48 @@ def _inputs(config: Config, data: Data) -> dict[str, Any]:
     return {
         "data": {"train": describe("train", not config.debug.overfit)} | splits,
         "files": {name: file_checksum(Path(name)) for name in files if Path(name).is_file()},
-        "code": {
-            str(path): importlib.util.decode_source(path.read_bytes()) for path in _own_code(config)
-        },
+        "code": _user_code(config),
     }
 
 
-def _own_code(config: Config) -> list[Path]:
-    """The user's modules that the config names, and those whose functions or classes they use."""
-    references = [*config.evaluation.metrics.values(), *(each.type for each in config.callbacks)]
-    references += plugins_of(config)
+def _user_code(config: Config) -> dict[str, str]:
+    """Return by path the source of the user's modules that the config names, or that those use."""
+    callbacks = [callback.type for callback in config.callbacks]
+    references = [*config.evaluation.metrics.values(), *callbacks, *plugins_of(config)]
     waiting: list[Any] = [import_plugin(reference, reference) for reference in references]
     waiting += [load_module(corpus.dataset) for corpus in (config.data, *config.data.mix)]
     installed = [_PACKAGE, bundled("datasets"), *map(Path, site.getsitepackages())]
     installed += [Path(site.getusersitepackages()), Path(sysconfig.get_path("stdlib"))]
-    found: dict[Path, None] = {}
+    sources: dict[Path, str] = {}
     while waiting:
         module = inspect.getmodule(waiting.pop())
         path = Path(getattr(module, "__file__", None) or "").resolve()
-        is_own = path.suffix == ".py" and not any(
-            path.is_relative_to(p.resolve()) for p in installed
-        )
-        if is_own and path not in found and path.is_file():
-            found[path] = None
+        is_new = path.suffix == ".py" and path not in sources and path.is_file()
+        if is_new and not any(path.is_relative_to(folder.resolve()) for folder in installed):
+            sources[path] = importlib.util.decode_source(path.read_bytes())
             waiting += [v for v in vars(module).values() if callable(v) or inspect.ismodule(v)]
-    return sorted(found)
+    return {str(path): sources[path] for path in sorted(sources)}
 
 
-def _earlier_starts(path: Path) -> list[Any]:
-    try:
-        return list(read_json(path)["starts"]) if path.exists() else []
-    except (InputError, KeyError, TypeError):  # No reason to refuse to go on with a run.
-        log.warning(f"{path} is damaged, and is kept as {path.rename(f'{path}.damaged')}.")
-        return []
+def _git(folder: Path, code: list[Path]) -> dict[str, dict[str, Any]]:
+    """Map the repository's root to its commit and the changes to the Python files below `code`."""
 
-
-def _git(folder: Path, code: list[Path]) -> dict[str, Any] | None:
-    """The folder's commit, with the uncommitted changes to the Python files below `code`."""
-
-    def ask(*words: str) -> str:
+    def git(*words: str) -> str:
         command = ["git", "--no-optional-locks", "-C", str(folder), *words]
         done = subprocess.run(command, capture_output=True, check=True, timeout=60)
         return done.stdout.decode(errors="replace")
 
     try:
         sources = [f"{path}/*.py" for path in code]
-        diff = ask("diff", "--no-ext-diff", "--no-color", "HEAD", "--", *sources) if code else ""
-        return {
-            "root": ask("rev-parse", "--show-toplevel").strip(),
-            "commit": ask("rev-parse", "HEAD").strip(),
-            "diff": diff[:_MAX_DIFF_CHARACTERS],
-            "diff_is_whole": len(diff) <= _MAX_DIFF_CHARACTERS,
-        }
+        diff = git("diff", "--no-ext-diff", "--no-color", "HEAD", "--", *sources) if code else ""
+        root, commit = (git("rev-parse", name).strip() for name in ("--show-toplevel", "HEAD"))
     except (OSError, subprocess.SubprocessError):
-        return None
+        return {}
+    kept = diff[:_MAX_DIFF_CHARACTERS]
+    return {root: {"commit": commit, "diff": kept, "diff_is_whole": kept == diff}}
 
 
 @functools.cache
 def _packages() -> dict[str, str]:
     versions = {package.name: package.version for package in importlib.metadata.distributions()}
     return {name: versions[name] for name in sorted(filter(None, versions))}
-
-
-def _hardware() -> dict[str, Any]:
-    return {
-        "host": socket.gethostname(),
-        "system": platform.platform(),
-        "processor": processor_name(),
-        "cores": available_cores(),
-        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
-        "cuda": torch.version.cuda,
-    }

@@ -1,5 +1,6 @@
 """Decide which state a run starts from, and refuse a config that cannot continue it."""
 
+import collections
 import contextlib
 import json
 import math
@@ -16,21 +17,21 @@ from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.models.registry import model_entry
 from asr.runs import checkpoints, training_text
-from asr.runs.folder import RunFolder
+from asr.runs.folder import REASSURANCE
 from asr.runs.outputs import check_outputs
 from asr.runs.progress import Progress
 from asr.runs.run import Run
 from asr.runs.scores import RunScores, keep_validation
 from asr.runs.weights import load_weights, read_weights, write_encoder
 from asr.support.errors import InputError, shortlist
-from asr.support.files import writing
+from asr.support.files import write_atomically, writing
 from asr.support.log import log
 from asr.tasks.task import Task
 from asr.text import Preprocessor, normalise
 
 State = dict[str, Any]
 
-# Changing these leaves the shapes alone, or may, and still makes the weights meaningless.
+# Changing one of these keys makes the weights meaningless, even if their shapes stay the same.
 _FIXED = (
     "model_type",
     "criterion_type",
@@ -52,7 +53,7 @@ _SPELLING_KEYS = (
 
 
 class Start:
-    """Reads and checks all that a start needs. Only `clear` and `commit` change the folder."""
+    """The state that training starts from. Only `clear` and `commit` change the folder."""
 
     def __init__(self, run: Run, data: Data, task: Task) -> None:
         self.run, self.data, self.task = run, data, task
@@ -65,8 +66,8 @@ class Start:
         }
         self._source: Path | None = None
         self._is_new = True
-        self._aside: dict[str, list[Path]] = {}
-        self.has_other_best = False  # Whether the folder's best weights are not the checkpoint's.
+        self._aside: dict[str, list[Path]] = collections.defaultdict(list)  # Files by reason.
+        self.has_other_best = False  # True if the folder's best weights are not the checkpoint's.
 
     def choose(self, mode: str, last_epoch: int | None) -> None:
         folder = self.folder
@@ -93,15 +94,15 @@ class Start:
         """Set aside what the start displaces."""
         folder = self.folder
         if "overwritten" in self._aside:
-            place = folder.set_aside(folder.description(), "overwritten", copy=True)
+            backup = folder.set_aside(folder.description(), "overwritten", copy=True)
             for path in self._aside.pop("overwritten"):
-                path.rename(place / path.name)
-            log.info(f"The run that was in {folder.path} is now in {place}.")
+                path.rename(backup / path.name)
+            log.info(f"The run that was in {folder.path} is now in {backup}.")
         for reason in ("replaced", "damaged", "imported"):
             self._set_aside(reason)
 
     def commit(self) -> Path:
-        """Make the start the folder's newest checkpoint, and return that."""
+        """Make the start the folder's newest checkpoint, and return its path."""
         folder = self.folder
         self.state = describe(self.config, self.data) | self.state
         with writing(folder.checkpoints):
@@ -110,9 +111,14 @@ class Start:
             source = self._source or checkpoints.publish(folder, self.state)
         self._set_aside("rewound")  # Only now, so that the folder is never without a checkpoint.
         self.has_other_best = checkpoints.has_other_best(folder, self.state)
-        if self._aside.get("rewound") or self._aside.get("damaged"):
-            _keep_score_of_best(folder)
-        checkpoints.rewind_to(folder, self.state, with_best=not self.has_other_best)
+        if self._aside["rewound"] or self._aside["damaged"]:
+            # The best weights may stay the best, while their record goes with the later epochs.
+            with contextlib.suppress(InputError):
+                if (best := RunScores(folder).validation()) and "weights" in best:
+                    keep_validation(folder, best["weights"], best["validation"], best["data"])
+        with writing(folder.path, REASSURANCE):  # The last run may have been cut off anywhere.
+            checkpoints.derive_weights(folder, self.state, with_best=not self.has_other_best)
+            write_atomically(folder.metrics, "".join(self.state["progress"]["records"]))
         return source
 
     def _frozen_encoder(self) -> State:
@@ -124,12 +130,12 @@ class Start:
         }
 
     def _set_aside(self, reason: str) -> None:
-        if paths := self._aside.get(reason):
-            place = self.folder.set_aside(paths, reason, copy=reason == "imported")
-            log.info(f"{shortlist(path.name for path in paths)}: kept in {place}.")
+        if paths := self._aside[reason]:
+            backup = self.folder.set_aside(paths, reason, copy=reason == "imported")
+            log.info(f"{shortlist(path.name for path in paths)}: kept in {backup}.")
 
     def _check_audio_is_there(self) -> None:
-        """A start during an outage would go on with what is left of a folder, or under `skip`."""
+        """Refuse to start in an outage, which a folder's listing or `skip` would hide."""
         before = self.state.get("audio", {})
         counts = self.data.count_audio(["train", *self.config.evaluation.validation_sets])
         for split, (absent, total) in counts.items():
@@ -139,7 +145,7 @@ class Start:
                     f"The audio of {absent:,} of the {total:,} {split} utterances is missing or "
                     "cannot be read. Make it available again, or take its entries off the list."
                 )
-            if total < total_before / 2 and not self._names_other_data():
+            if total < total_before / 2 and not self._chooses_other_data():
                 raise Outage(
                     f"The {split} split has shrunk from {total_before:,} to {total:,} utterances. "
                     "Make the rest available again. To go on with what is left, start a new run "
@@ -150,26 +156,25 @@ class Start:
                     f"The {split} split has shrunk from {total_before} to {total} utterances."
                 )
 
-    def _names_other_data(self) -> bool:
+    def _chooses_other_data(self) -> bool:
         keys = (*CHOOSING_KEYS, "mix", "train_on_validation")
         return differ_in(keys, checkpoints.config_of(self.state).data, self.config.data)
 
     def _restore(self, last_epoch: int | None) -> None:
-        found = checkpoints.newest_first(self.folder)
-        if not found:
+        if not (paths := checkpoints.newest_first(self.folder)):
             self._import_weights(last_epoch or 0)
             return
-        if last_epoch is not None:
-            kept = [path for path in found if checkpoints.place_of(path)[0] == last_epoch]
-            # An epoch's own checkpoint is the first that counts it as complete.
-            if kept and (manifest := self._verified(kept[-1])) and manifest["position"] == 0:
-                self._load(kept[-1])
-                self._aside["rewound"] = found[: found.index(kept[-1])]
-                log.info(f"Continuing after epoch {last_epoch} from its checkpoint {kept[-1]}.")
-                return
-        damaged = self._aside.setdefault("damaged", [])
-        newest = next((p for p in found if p not in damaged and self._verified(p)), None)
-        if newest is None:
+        epochs = {path: checkpoints.epoch_and_updates(path)[0] for path in paths}
+        # An epoch's own checkpoint is the first that counts it as complete.
+        first = next((path for path in reversed(paths) if epochs[path] == last_epoch), None)
+        if first and self._verified_position(first) == 0:
+            self._load(first)
+            self._aside["rewound"] = paths[: paths.index(first)]
+            log.info(f"Continuing after epoch {last_epoch} from its checkpoint {first}.")
+            return
+        damaged = self._aside["damaged"]
+        whole = (p for p in paths if p not in damaged and self._verified_position(p) is not None)
+        if not (newest := next(whole, None)):
             raise InputError(
                 f"Every checkpoint in {self.folder.checkpoints} is damaged. To go on from "
                 "model.checkpoint alone, move that folder away and pass --restore --last_epoch N."
@@ -191,18 +196,18 @@ class Start:
             f"No checkpoint of epoch {last_epoch} is kept, so the last weights ({newest}) continue "
             "with the schedule set to that epoch."
         )
-        later = [p for p in found if checkpoints.place_of(p)[0] >= last_epoch and p not in damaged]
+        later = [path for path in paths if epochs[path] >= last_epoch and path not in damaged]
         per_epoch = len(plan_updates(self.data, self.config, last_epoch))
         trained_with = checkpoints.config_of(self.state)
         self.state["progress"] = progress.rewound(last_epoch, per_epoch, trained_with).state_dict()
         self._aside["rewound"], self._source = later, None
 
-    def _verified(self, checkpoint: Path) -> dict[str, Any] | None:
+    def _verified_position(self, checkpoint: Path) -> int | None:
         try:
             return checkpoints.verify(checkpoint)
         except checkpoints.Damaged as damage:
             log.warning(f"The checkpoint {checkpoint} is damaged ({damage}), and is passed over.")
-            self._aside.setdefault("damaged", []).append(checkpoint)
+            self._aside["damaged"].append(checkpoint)
             return None
 
     def _load(self, checkpoint: Path) -> None:
@@ -221,18 +226,17 @@ class Start:
                 + "\nUndo that change, or start a new run in another --checkpoint_path."
             )
         old, new = self.state["tokens"], self.data.tokenizer.tokens
-        spelling = None
+        tokenizer = None
         with contextlib.suppress(InputError):  # A checkpoint and the user's config are enough.
-            spelling = self.run.stored_tokenizer
-        advice = _spelling_advice(self.folder, saved, self.config, spelling)
+            tokenizer = self.run.stored_tokenizer
+        advice = self._spelling_advice(saved, changes, tokenizer)
         if old != new:
             which = shortlist(map(repr, sorted(set(old) ^ set(new)))) or "their order"
             raise InputError(
                 f"The tokens differ from those of {checkpoint} ({which}), so its weights would "
                 f"mean nothing. {advice}"
             )
-        change = spelling and _first_respelling(self.folder, spelling, self.data)
-        if change:
+        if tokenizer and (change := self._first_respelling(tokenizer)):
             raise InputError(
                 f"This config spells targets in another way than {checkpoint}: {change}. {advice}"
             )
@@ -260,16 +264,39 @@ class Start:
             f"epoch {last_epoch}."
         )
 
+    def _first_respelling(self, old: Preprocessor) -> str | None:
+        """Describe the first training word that the config spells differently from `old`."""
+        words: dict[str, int] = {}
+        with contextlib.suppress(InputError):
+            words = training_text.load(self.folder).counts
+        tokenizers = old, self.data.tokenizer
+        for word in words or training_text.survey(self.data).counts:
+            before, after = (t.spell(normalise(word, t.text_config)) for t in tokenizers)
+            if before != after:
+                return f"{word!r} was `{' '.join(before)}`, and would be `{' '.join(after)}`"
+        return None
 
-def _keep_score_of_best(folder: RunFolder) -> None:
-    """The best weights may stay the best, while their record goes with the later epochs."""
-    with contextlib.suppress(InputError):
-        if (found := RunScores(folder).validation()) and "weights" in found:
-            keep_validation(folder, found["weights"], found["validation"], found["data"])
+    def _spelling_advice(self, saved: Config, changes: State, old: Preprocessor | None) -> str:
+        folder = self.folder
+        undo = {key: changes[key][0] for key in changes if key.startswith(_SPELLING_KEYS)}
+        # A plain list of tokens says neither how pieces are chosen nor which tokens share an index.
+        if old and old.pieces:
+            undo["data.tokens"] = str(folder.pieces)
+        elif old and saved.data.tokens and set(old.aliases.values()) - {old.wordsep}:
+            undo["data.tokens"] = saved.data.tokens
+        else:
+            undo["data.tokens"] = str(folder.tokens)
+        if old and old.lexicon:
+            undo["data.lexicon"] = str(folder.lexicon)
+        steps = [f"{k} to {v if isinstance(v, str) else json.dumps(v)}" for k, v in undo.items()]
+        return (
+            f"Set {' and '.join(steps)}, and undo any edit to those files. To change the tokens, "
+            f"start a new run with --init_from {folder}."
+        )
 
 
 def describe(config: Config, data: Data) -> State:
-    """What a checkpoint says of its run, for a later start to compare."""
+    """Return what a checkpoint records of its config and data, for a later start to compare."""
     optim = config.optim
     examples = training_examples(data, config)
     spans_shards = examples.shards is not None
@@ -296,46 +323,7 @@ def describe(config: Config, data: Data) -> State:
 
 
 def has_same_batches(stored: State, description: State) -> bool:
-    """Whether a checkpoint's position in its epoch still means the same utterances."""
+    """Say whether a checkpoint's position in its epoch still means the same utterances."""
     return all(
         stored.get(key, description[key]) == description[key] for key in ("batches", "order")
-    )
-
-
-def _first_respelling(folder: RunFolder, old: Preprocessor, data: Data) -> str | None:
-    new = data.tokenizer
-    try:
-        words = training_text.load(folder).counts or training_text.survey(data).counts
-    except InputError:
-        words = training_text.survey(data).counts
-    for word in words:
-        before, after = (
-            spelling.spell(normalise(word, spelling.text_config)) for spelling in (old, new)
-        )
-        if before != after:
-            return f"{word!r} was `{' '.join(before)}`, and would be `{' '.join(after)}`"
-    return None
-
-
-def _spelling_advice(
-    folder: RunFolder, saved: Config, config: Config, old: Preprocessor | None
-) -> str:
-    changes = differences(saved.model_dump(), config.model_dump())
-    wanted = {key: before for key, (before, _) in changes.items() if key.startswith(_SPELLING_KEYS)}
-    # The plain list of tokens says neither how pieces are chosen nor which tokens share an index.
-    if old and old.pieces:
-        wanted["data.tokens"] = str(folder.pieces)
-    elif old and saved.data.tokens and set(old.aliases.values()) - {old.wordsep}:
-        wanted["data.tokens"] = saved.data.tokens
-    else:
-        wanted["data.tokens"] = str(folder.tokens)
-    if old and old.lexicon:
-        wanted["data.lexicon"] = str(folder.lexicon)
-    steps = [
-        f"{key} to {value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in wanted.items()
-    ]
-    return (
-        f"Set {' and '.join(steps)}, and undo any edit to those files. To change the tokens, start "
-        f"a new run with --init_from {folder}."
     )

@@ -1,4 +1,4 @@
-"""The one place that opens a run. Code that its config names runs only if the user trusts it."""
+"""Open a run. Code that the run's config names is imported only if the user trusts it."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ from asr.data.readers.source import MissingSplit
 from asr.models.registry import model_entry
 from asr.runs import checkpoints, lineage, migrate, training_text, tuned
 from asr.runs.folder import RunFolder
-from asr.runs.weights import load_weights, read_preferred
+from asr.runs.weights import load_weights, read_weights
 from asr.support.errors import InputError
 from asr.support.log import log, silenced
 from asr.tasks.building import build_task, open_data, parse_config, resolve
@@ -52,7 +52,7 @@ class Run:
     def __init__(self, path: Path, config: Config, overrides: Sequence[str] = ()) -> None:
         self.folder, self.config, self._overrides = RunFolder(path), config, overrides
         self.is_new_corpus = False  # True if `--data` has replaced the run's corpus.
-        self._distrusted: Config | None = None  # The stored config, unless the user vouches for it.
+        self._distrusted: Config | None = None  # The stored config, unless the user trusts it.
 
     @classmethod
     def open(
@@ -82,7 +82,12 @@ class Run:
     def continued(self, config: Config) -> Config:
         """Fill a config with what this run fixed at its start: its architecture and text rules."""
         config = resolve(config, self._stored_config)
-        if not (rules := self._text_rules()):
+        rules = None
+        with contextlib.suppress(InputError):  # A checkpoint is enough to continue from.
+            rules = self.stored_tokenizer.text_config if self.stored_tokenizer else None
+        if not rules and (state := self._newest_state()):
+            rules = TextConfig.from_stored(state["text"])
+        if not rules:
             return config
         text = config.data.text
         tags = text.tags if "tags" in text.model_fields_set else rules.tags
@@ -108,7 +113,7 @@ class Run:
 
     @functools.cached_property
     def tuned_search(self) -> DecodeConfig | None:
-        """The search that the run keeps, under the overrides, unless they ask for another one."""
+        """The run's tuned search with the overrides applied, or None if they name another LM."""
         return tuned.load_search(self.folder, self.config.decode, self._overrides)
 
     @property
@@ -116,8 +121,12 @@ class Run:
         return self.tuned_search or self.config.decode
 
     def weights(self, best: bool = True) -> tuple[Weights, Path]:
-        """Return the best weights if they are wanted and exist, else the last, and their file."""
-        return read_preferred(self.folder, best)
+        """Return the best weights if `best` and they exist, else the last, and the model's file."""
+        folder = self.folder
+        if best and not folder.weights(best=True).exists() and folder.weights().exists():
+            log.info(f"{folder} has no best weights yet, so the last ones are used.")
+            best = False
+        return read_weights(folder, best), folder.weights(best=best)
 
     def task(self, weights: Weights, origin: Path) -> Task:
         """Build the task with these weights, on the host and in evaluation mode."""
@@ -127,7 +136,7 @@ class Run:
 
     @functools.cached_property
     def history(self) -> History:
-        """What the run holds out, and what its weights and their ancestors have trained on."""
+        """The run's holdout, and the audio that its weights and their ancestors have trained on."""
         holdout = lineage.read_holdout(self.folder)
         with contextlib.suppress(InputError):  # A run need not have its corpus.
             if _lacks_trained_file(self.folder):
@@ -175,7 +184,7 @@ class Run:
         return self.config.model_copy(update={"evaluation": evaluation})
 
     def remember_trust(self) -> None:
-        """Note that this user has read the data in this way for this folder."""
+        """Record that this user trusts the config's data code and cache for this folder."""
         if _data_code(self.config) or self.config.data.cache_dir:
             with contextlib.suppress(OSError):
                 self._trust_note(self.config).parent.mkdir(parents=True, exist_ok=True)
@@ -187,13 +196,6 @@ class Run:
             return load_config(self.folder.config)
         state = self._newest_state()
         return state and checkpoints.config_of(state)
-
-    def _text_rules(self) -> TextConfig | None:
-        with contextlib.suppress(InputError):  # A checkpoint is enough to continue from.
-            if self.stored_tokenizer:
-                return self.stored_tokenizer.text_config
-        state = self._newest_state()
-        return state and TextConfig.from_stored(state["text"])
 
     def _newest_state(self) -> Any:
         for checkpoint in checkpoints.newest_first(self.folder):
@@ -228,16 +230,15 @@ class Run:
 def inherited_history(source: Path) -> History:
     """Return the history of a new run that starts from this run folder, or from a file in one."""
     folder = RunFolder(source.parent if source.is_file() else source)
-    if not _lacks_trained_file(folder):
-        return History(None, lineage.read_trained(folder))
-    try:
-        return History(None, _training_split(folder))
-    except InputError as error:
-        log.warning(
-            f"{folder} does not list what it has trained on, and its corpus cannot be read. Take "
-            f"care that this run validates on other speech. {error}"
-        )
-        return History()
+    if _lacks_trained_file(folder):
+        try:
+            return History(None, _training_split(folder))
+        except InputError as error:
+            log.warning(
+                f"{folder} does not list what it has trained on, and its corpus cannot be read. "
+                f"Take care that this run validates on other speech. {error}"
+            )
+    return History(None, lineage.read_trained(folder))
 
 
 def _lacks_trained_file(folder: RunFolder) -> bool:
@@ -247,8 +248,8 @@ def _lacks_trained_file(folder: RunFolder) -> bool:
 
 
 def _training_split(folder: RunFolder) -> ndarray:
-    """List what a run without that file trained on: its whole training split, in any column."""
-    with silenced():
+    """Return the identities of the whole training split, for a run without `trained.npz`."""
+    with silenced():  # The split column is ignored, since the run may have trained on any row.
         config = Run.open(folder.path, ['data.columns.split=""'])._config_for_data()
         if not Path(config.data.data_path).exists():  # Or a module might make it anew.
             raise InputError(f"{config.data.data_path} does not exist.")
@@ -262,7 +263,7 @@ def plugins_of(config: Config) -> list[str]:
 
 
 def _data_code(config: Config) -> list[str]:
-    """List the code that reading runs. A bare name is our module, or one in the working folder."""
+    """List the code run to read the data. A bare module name is ours or the working folder's."""
     corpora = [config.data, *config.data.mix]
     modules = [corpus.dataset for corpus in corpora if "/" in corpus.dataset]
     return modules + [

@@ -1,4 +1,4 @@
-"""A run's scores, each matched to the weights that it was measured on.
+"""Read a run's scores, each matched to the weights that it was measured on.
 
 best.json holds the best weights' validation where metrics.jsonl does not: after they were scored
 again on changed data, or after the run went back to before their record.
@@ -48,33 +48,32 @@ class RunScores:
             with contextlib.suppress(InputError):  # A run that has just started has no best.
                 weights = read_weights(folder, best=name == "best", mapped=True)
                 self._fingerprints[name] = fingerprint(weights)
-        self.records, self._kept = read_records(folder), []
+        self.records = read_records(folder)
+        self._validations = [record for record in self.records if record.get("validation")]
         if folder.best_score.exists():
-            with stored_json(folder.best_score, FORMAT_VERSION) as kept:
-                self._kept.append(
-                    {key: kept[key] for key in ("time", "weights", "data", "validation")}
-                )
+            with stored_json(folder.best_score, FORMAT_VERSION) as stored:
+                kept = {key: stored[key] for key in ("time", "weights", "data", "validation")}
+            self._validations += [kept] if kept["validation"] else []
 
     def whose(self, weights: str | None) -> str:
-        """Whether a fingerprint is of the run's `best`, `last` or `other` weights, or `unknown`."""
+        """Classify a fingerprint as the run's `best`, `last` or `other` weights, or `unknown`."""
         if not weights:
             return "unknown"
-        return next((name for name, own in self._fingerprints.items() if own == weights), "other")
+        return next((key for key, value in self._fingerprints.items() if value == weights), "other")
 
     def validation(self, weights: str | None = None) -> Record | None:
-        """The latest validation of the weights with this fingerprint, by default the best ones.
+        """Return the latest validation of the weights with this fingerprint, by default the best.
 
-        Its `epoch` is the one that they are from, or None if the records no longer have that.
+        Its `epoch` is the one that the weights are from, or None if the records no longer have it.
         """
         best = self._fingerprints.get("best")
-        scored = [record for record in self.records + self._kept if record.get("validation")]
-        wanted = weights or best
-        if own := [record for record in scored if wanted and record.get("weights") == wanted]:
-            return max(own, key=lambda record: record["time"]) | {"epoch": own[0].get("epoch")}
-        return migrate.best_validation(self.records) if wanted == best else None
+        weights = weights or best
+        if weights and (scored := [r for r in self._validations if r.get("weights") == weights]):
+            return max(scored, key=lambda r: r["time"]) | {"epoch": scored[0].get("epoch")}
+        return migrate.best_validation(self.records) if weights == best else None
 
     def tests(self) -> dict[str, dict[str, Any]]:
-        """The scores of the final test by split, if it is of the weights that commands now use."""
+        """Return the final test's scores by split, if it tested the weights that commands use."""
         last = self.records[-1] if self.records else {}
         used = next(iter(self._fingerprints.values()), None)
         return last.get("test", {}) if last.get("weights", used) == used else {}

@@ -15,7 +15,7 @@ from asr.tasks.task import Task
 
 
 class RunSearch:
-    """With `may_estimate`, an n-gram that the run lacks is estimated from its training text."""
+    """A run's search. `may_estimate` estimates an n-gram that the run lacks from its corpus."""
 
     def __init__(self, run: Run, may_estimate: bool = False) -> None:
         self._run, self.settings = run, run.search_settings
@@ -28,7 +28,7 @@ class RunSearch:
         elif may_estimate:
             self._scratch = tempfile.TemporaryDirectory()
             self.lm_path = Path(self._scratch.name, "estimated.arpa")
-            self.lm_path.write_text(training_text.own_ngram(run.data, order), encoding="utf-8")
+            self.lm_path.write_text(training_text.as_ngram(run.data, order), encoding="utf-8")
         else:
             raise InputError(
                 f"{run.folder} holds no {order}-gram. Make one with asr.lm, and give it as --lm."

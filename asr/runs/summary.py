@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from asr.config import Config
 from asr.criteria.registry import criterion_entry
@@ -30,11 +29,10 @@ def summarise_runs(paths: Sequence[Path], with_audio: bool) -> list[RunReport]:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    if RunFolder(path).config.is_file():
-        return [path]
-    if not (found := [run for run in sorted(path.glob("*/")) if RunFolder(run).config.is_file()]):
+    candidates = [path] if RunFolder(path).config.is_file() else sorted(path.glob("*/"))
+    if not (runs := [run for run in candidates if RunFolder(run).config.is_file()]):
         raise InputError(f"{path} is no run folder: it has no config.json. Check the path.")
-    return found
+    return runs
 
 
 def _summarise(folder: RunFolder, name: str, with_audio: bool) -> RunReport:
@@ -46,9 +44,8 @@ def _summarise(folder: RunFolder, name: str, with_audio: bool) -> RunReport:
         run.splits = _splits(folder, config, scores)
         for row in (row for split in run.splits for row in split.worst):
             row["characters"] = mistakes.align_within_words(row["reference"], row["hypothesis"])
-            row["clip"] = (
-                encode_clip(Audio(**row["audio"])) if with_audio and row["audio"] else None
-            )
+            has_clip = with_audio and row["audio"]
+            row["clip"] = encode_clip(Audio(**row["audio"])) if has_clip else None
         if folder.provenance.exists():
             run.start = read_json(folder.provenance)["starts"][-1]
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -64,31 +61,28 @@ def _splits(folder: RunFolder, config: Config, scores: RunScores) -> list[SplitE
             continue
         name, analysis = path.name, read_json(files.analysis)
         is_validation = name in validated or bool(analysis.get("tuned_on_this_data"))
-        if (whose := scores.whose(analysis.get("weights"))) == "other":
-            splits[name] = SplitErrors(name, is_validation, [], weights=whose)
+        if (weights := scores.whose(analysis.get("weights"))) == "other":
+            splits[name] = SplitErrors(name, is_validation, [], weights=weights)
             continue
-        rows = _rows(files.hypotheses) if files.hypotheses.exists() else []
+        lines = read_lines(files.hypotheses) if files.hypotheses.exists() else ()
+        rows = [json.loads(line) for _, line in lines]
         worst, confusions = analysis["worst"][:_WORST], mistakes.confusions(rows, list)
-        splits[name] = SplitErrors(name, is_validation, worst, analysis, confusions, path, whose)
+        splits[name] = SplitErrors(name, is_validation, worst, analysis, confusions, path, weights)
     if (latest := folder.worst).exists():
-        found = read_json(latest)
-        name = folder.evaluation(found["split"]).name
+        stored = read_json(latest)
+        name = folder.evaluation(stored["split"]).name
         split = splits.setdefault(name, SplitErrors(name, True, []))
         evaluated = EvaluationFolder(folder.evaluation(name)).analysis
         if not split.analysis or latest.stat().st_mtime > evaluated.stat().st_mtime:
-            split.worst, split.is_from_training = found["worst"][:_WORST], True
+            split.worst, split.is_from_training = stored["worst"][:_WORST], True
     return sorted(splits.values(), key=lambda split: not split.is_validation)
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for _, line in read_lines(path)]
 
 
 def _transitions(folder: RunFolder, config: Config) -> Transitions | None:
     paths = [folder.weights("criterion", best) for best in (True, False)]
-    entry, found = criterion_entry(config), [path for path in paths if path.exists()]
-    tokenizer = entry.has_transitions and found and Run(folder.path, config).stored_tokenizer
-    if not tokenizer:
+    entry, path = criterion_entry(config), next(filter(Path.exists, paths), None)
+    tokenizer = entry.has_transitions and path and Run(folder.path, config).stored_tokenizer
+    if not (path and tokenizer):
         return None
     names = entry.transition_names(tokenizer.tokens)
-    return Transitions(names, load_safely(found[0])["transitions"][1:].float().numpy())
+    return Transitions(names, load_safely(path)["transitions"][1:].float().numpy())

@@ -1,4 +1,4 @@
-"""What a run folder keeps of its training text, so that it decodes without its corpus."""
+"""Keep a summary of a run's training text, so that the run can decode without its corpus."""
 
 import collections
 from dataclasses import dataclass, replace
@@ -23,10 +23,10 @@ _SCRIPT_SAMPLE = 1000
 
 @dataclass(frozen=True)
 class TrainingText:
-    counts: dict[str, int]  # Of the training words.
+    counts: dict[str, int]  # How often each training word occurs.
     longest_seconds: float | None
-    lm_order: int | None  # Of the folder's lm.arpa.
-    segmented: bool | None = None  # Whether spaces part the training text into words, if known.
+    lm_order: int | None  # The order of the folder's lm.arpa.
+    segmented: bool | None = None  # True if spaces separate the text's words, None if unknown.
 
     def is_segmented(self, tokens: list[str]) -> bool:
         if self.segmented is None:
@@ -48,26 +48,25 @@ def survey(data: Data) -> TrainingText:
 
 
 def longest_seconds(data: Data) -> float | None:
-    """The length of the longest training utterance, which decides the run's windows."""
+    """Return the length of the longest training utterance, which decides the run's windows."""
     return float(data.seconds("train", training=True).max(initial=0)) or None
 
 
-def own_ngram(data: Data, order: int) -> str:
-    """A model of the training text, as ARPA text."""
+def as_ngram(data: Data, order: int) -> str:
+    """Estimate an n-gram model of the training text, and return it in ARPA format."""
     return "".join(as_arpa(estimate([as_sentences(data.texts())], order)))
 
 
 def files(folder: RunFolder, config: Config, data: Data) -> dict[str, str]:
     order = None if config.decode.lm else config.decode.lm_order
-    ngram = {folder.lm.name: own_ngram(data, order)} if order else {}
+    ngram = {folder.lm.name: as_ngram(data, order)} if order else {}
     return ngram | replace(survey(data), lm_order=order).files(folder)
 
 
 def load(folder: RunFolder) -> TrainingText:
-    """A folder from gtn_applications has none, and gives an empty one."""
-    path = folder.vocabulary
-    if not path.exists():
+    """Read the folder's summary. It is empty for a folder from gtn_applications."""
+    if not folder.vocabulary.exists():
         return TrainingText({}, None, None)
-    with stored_json(path, FORMAT_VERSION) as saved:
+    with stored_json(folder.vocabulary, FORMAT_VERSION) as saved:
         counts, segmented = dict(saved["counts"]), saved.get("segmented")
         return TrainingText(counts, saved["longest_seconds"], saved["lm_order"], segmented)

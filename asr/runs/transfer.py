@@ -1,4 +1,4 @@
-"""`--init_from`: start from another run's weights, as far as they fit."""
+"""Start from another run's weights as far as they fit, for `--init_from`."""
 
 from pathlib import Path
 
@@ -15,26 +15,26 @@ from asr.text import Preprocessor
 def task_from(source: Path, config: Config, tokenizer: Preprocessor) -> Task:
     """Build a task with what fits of `source`, which is a run folder or a model's file in one."""
     path, best = (source.parent, source.suffix == ".best") if source.is_file() else (source, True)
-    parent = Run(path, config)  # Only its weights and tokens are read, so no code of its runs.
+    parent = Run(path, config)  # Only its weights and tokens are read, so none of its code runs.
     if not any(parent.folder.weights(best=is_best).exists() for is_best in (False, True)):
         raise InputError(f"--init_from: {path} has no model.checkpoint. Give a run folder.")
-    theirs, origin = parent.weights(best)
-    task, usable = build_task(config, tokenizer), theirs
+    inherited, origin = parent.weights(best)
+    task, usable = build_task(config, tokenizer), inherited
     if (old := parent.stored_tokenizer or tokenizer).tokens != tokenizer.tokens:
         # Another alphabet of the same size fits by shape, and would mean the wrong letters.
-        usable = task.weights_for_new_tokens(theirs, old.tokens)
-    ours = task.state_dict()
-    fitting = {k: usable[k] for k in ours if k in usable and usable[k].shape == ours[k].shape}
+        usable = task.weights_for_new_tokens(inherited, old.tokens)
+    shapes = {name: tensor.shape for name, tensor in task.state_dict().items()}
+    fitting = {name: tensor for name, tensor in usable.items() if tensor.shape == shapes.get(name)}
     if not fitting:
         raise InputError(f"--init_from: no tensor of {origin} fits this model. Use its model keys.")
 
-    fresh = [name for name in ours if name not in fitting]
+    fresh = [name for name in shapes if name not in fitting]
     if fresh and model_entry(config).raw_audio():  # Some of them may be the pretrained model's.
         task = build_task(config, tokenizer, download=True)
     task.load_state_dict(fitting, strict=False)
-    log.info(f"Took {len(fitting)} of {len(ours)} tensors from {origin}.")
+    log.info(f"Took {len(fitting)} of {len(shapes)} tensors from {origin}.")
     if fresh:
         log.info(f"These start afresh: {shortlist(fresh, 100)}.")
-    if unused := [name for name in theirs if name not in ours]:
+    if unused := [name for name in inherited if name not in shapes]:
         log.info(f"These have no place here: {shortlist(unused, 100)}.")
     return task

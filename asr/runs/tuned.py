@@ -1,4 +1,4 @@
-"""What `asr.evaluate` fits and keeps in a run: a tuned search, and calibrated confidences."""
+"""Store what `asr.evaluate` fits for a run: a tuned search, and calibrated confidences."""
 
 import hashlib
 from collections.abc import Sequence
@@ -19,9 +19,10 @@ from asr.support.log import log_once
 SEARCH_VERSION = CALIBRATION_VERSION = 1
 FittedData = dict[str, Any]  # The fingerprint and identities of the split that was fitted on.
 _BLOCK = 2**24
-_SAMPLED = 64  # Values of each parameter in a fingerprint.
+_SAMPLED = 64  # How many values of each parameter go into `parameter_hash`.
 # The tuned weights mean nothing for another language model.
 _OTHER_SEARCH = {"decode", "decode.lm", "decode.lm_order"}
+_DECODER = {True: "beam", False: "best_path"}  # A calibration's key, by whether it is for a beam.
 
 
 def save_search(
@@ -37,10 +38,8 @@ def save_search(
             write_output(copy, iter(lambda: file.read(_BLOCK), b""))
     name = copy.name if copy else None
     decode = settings.model_dump(exclude={"nbest"}) | {"lm": name, "lm_order": None}
-    stored = {"version": SEARCH_VERSION, "decode": decode}
-    write_output(
-        folder.search, as_json(stored | ({"fitted_on": fitted_on} if fitted_on else {}), 2)
-    )
+    origin = {"fitted_on": fitted_on} if fitted_on else {}
+    write_output(folder.search, as_json({"version": SEARCH_VERSION, "decode": decode, **origin}, 2))
     with writing(folder.path):
         for outdated in set(folder.tuned_lms()) - {copy}:
             outdated.unlink()
@@ -60,11 +59,6 @@ def load_search(
         return DecodeConfig(**settings.model_dump() | kept)
 
 
-def search_fitted_on(folder: RunFolder) -> FittedData | None:
-    with stored_json(folder.search, SEARCH_VERSION) as saved:
-        return _fitted_on(saved)
-
-
 def save_calibration(
     folder: RunFolder, task: nn.Module, beam: bool, calibration: Calibration, fitted_on: FittedData
 ) -> None:
@@ -73,7 +67,7 @@ def save_calibration(
         with stored_json(folder.calibration, CALIBRATION_VERSION) as earlier:
             stored |= earlier
     entry = {"weights": parameter_hash(task), **calibration._asdict(), "fitted_on": fitted_on}
-    stored |= {"version": CALIBRATION_VERSION, _key(beam): entry}
+    stored |= {"version": CALIBRATION_VERSION, _DECODER[beam]: entry}
     write_output(folder.calibration, as_json(stored, indent=2))
 
 
@@ -84,7 +78,7 @@ def load_calibration(
     if not folder.calibration.exists():
         return None
     with stored_json(folder.calibration, CALIBRATION_VERSION) as stored:
-        entry = stored.get(_key(beam))
+        entry = stored.get(_DECODER[beam])
         if entry and entry["weights"] == parameter_hash(task):
             return Calibration.of(entry["bias"], entry["coefficients"])
     if not quietly:
@@ -96,9 +90,14 @@ def load_calibration(
     return None
 
 
-def calibration_fitted_on(folder: RunFolder, beam: bool) -> FittedData | None:
-    with stored_json(folder.calibration, CALIBRATION_VERSION) as stored:
-        return _fitted_on(stored[_key(beam)])
+def read_fitted_data(path: Path, beam: bool | None = None) -> FittedData | None:
+    """Return the data that a stored search, or with `beam` a calibration, names as fitted on."""
+    with stored_json(path, SEARCH_VERSION if beam is None else CALIBRATION_VERSION) as stored:
+        entry = stored if beam is None else stored[_DECODER[beam]]
+        if (fitted := entry.get("fitted_on")) is None:
+            return None
+        identity.from_texts(fitted["identities"])  # This raises if they are damaged.
+        return {key: fitted[key] for key in ("fingerprint", "identities")}
 
 
 def parameter_hash(task: nn.Module) -> str:
@@ -117,14 +116,3 @@ def overlaps(fitted: FittedData, data: Data, split: str) -> bool:
         return bool(fitted["fingerprint"] == data.examples(split).fingerprint)
     others = identity.from_texts(fitted["identities"])
     return bool(identity.share_audio(data.identities(split), others).any())
-
-
-def _fitted_on(entry: dict[str, Any]) -> FittedData | None:
-    if (fitted := entry.get("fitted_on")) is None:
-        return None
-    identity.from_texts(fitted["identities"])  # It raises if they are damaged.
-    return {key: fitted[key] for key in ("fingerprint", "identities")}
-
-
-def _key(beam: bool) -> str:
-    return "beam" if beam else "best_path"

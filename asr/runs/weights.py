@@ -18,10 +18,9 @@ from asr.runs import migrate
 from asr.runs.folder import RunFolder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import write_atomically
-from asr.support.log import log
 from asr.tasks.task import PARTS, Weights
 
-_SAMPLED = 1024  # Values of each tensor in a fingerprint.
+_SAMPLED = 1024  # How many values of each tensor go into a fingerprint.
 
 
 def serialise(state: Any) -> memoryview:
@@ -32,9 +31,9 @@ def serialise(state: Any) -> memoryview:
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
-    """The name by which a score refers to its weights: a hash of values from all over each tensor.
+    """Hash values from all over each tensor, so that a score can name the weights it belongs to.
 
-    It does not depend on the tensors' names, order or device.
+    The hash does not depend on the tensors' names, order or device.
     """
 
     def hashed(tensor: Tensor) -> bytes:
@@ -74,7 +73,7 @@ def without_encoder(folder: RunFolder, weights: Weights) -> Weights:
 
 
 def usable_weights(state: dict[str, Any]) -> Weights:
-    """A checkpoint's weights, with the moving average in their place if the run keeps one."""
+    """Return a checkpoint's weights, or their moving average if the run keeps one."""
     return state["weights"] | state["optimizer"].get("average", {})
 
 
@@ -91,7 +90,7 @@ def _part_of(weights: Weights, part: str) -> Weights:
 
 
 def read_weights(folder: RunFolder, best: bool, mapped: bool = False) -> Weights:
-    """With `mapped`, only what is used is read from the disk, where the format allows that."""
+    """Read the best or last weights. `mapped` memory-maps the files whose format allows it."""
     weights = read_encoder(folder)
     for part in PARTS:
         path = folder.weights(part, best)
@@ -105,14 +104,6 @@ def _read_part(path: Path, part: str, mapped: bool = False) -> Weights:
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise InputError(f"{path} is not a state dict. Save the {part}'s state_dict() there.")
     return {f"{part}.{str(k).removeprefix('module.')}": v for k, v in state.items()}
-
-
-def read_preferred(folder: RunFolder, best: bool) -> tuple[Weights, Path]:
-    """The best weights if they are wanted and exist, else the last, and the model's file."""
-    if best and not folder.weights(best=True).exists() and folder.weights().exists():
-        log.info(f"{folder} has no best weights yet, so the last ones are used.")
-        best = False
-    return read_weights(folder, best), folder.weights(best=best)
 
 
 def load_weights(task: nn.Module, weights: Weights, origin: Path) -> None:
