@@ -1,4 +1,4 @@
-"""Write what an evaluation found, with what the corpus knows of each utterance."""
+"""Write an evaluation's results, with each utterance's speaker, length and audio."""
 
 import contextlib
 import itertools
@@ -33,15 +33,14 @@ def result_files(folder: Path) -> ResultFiles:
 
 
 def without_edits(usual: Path) -> Path:
-    """This folder, or if a person has edited its results, the first such folder beside it."""
+    """Return `usual`, or if its results were edited, the next numbered folder without edits."""
     others = (usual.with_name(f"{usual.name}-{number}") for number in itertools.count(2))
-    return next(
-        path for path in itertools.chain([usual], others) if not result_files(path).edited()
-    )
+    candidates = itertools.chain([usual], others)
+    return next(path for path in candidates if not result_files(path).edited())
 
 
 def content_of(data: Data, split: str, tally: Tally) -> str:
-    """A hash of the audio and the references that were scored, in any order and under any names."""
+    """Hash the audio and the references that were scored, whatever their order and names."""
     identities, rows = data.identities(split), tally.transcripts
     scored = identities[[row.position for row in rows]] if len(identities) else identities
     return digest(identity.fingerprint(scored), sorted(row.reference for row in rows))
@@ -73,13 +72,11 @@ def write_results(
     rows = [_describe(data, split, transcript) for transcript in transcripts]
     num_trained = int(identity.share_audio(data.identities(split), data.history.trained).sum())
     basis = {key: scores[key] for key in ("weights", "tuned_on_this_data")}
-    basis |= {
-        "trained_on": num_trained,
-        "data": scored | {"content": content_of(data, split, tally)},
-    }
+    scored["content"] = content_of(data, split, tally)
+    basis |= {"trained_on": num_trained, "data": scored}
     analysis = {"version": FORMAT_VERSION, "split": scored["split"], "beam": "decode" in scores}
-    analysis |= basis
-    analysis |= mistakes.analyse(rows, _WORST)
+    analysis |= basis | mistakes.analyse(rows, _WORST)
+    summary = scores | {"skipped_entries": data.rejected(split)} | basis
     hypotheses: list[dict[str, Any]] = [transcript.as_row() for transcript in transcripts]
     if scores.get("decode", {}).get("nbest", 1) > 1:
         for row, transcript in zip(hypotheses, transcripts):
@@ -90,9 +87,7 @@ def write_results(
         names.reference_trn: "".join(_trn(row, "reference") for row in rows),
         names.hypothesis_trn: "".join(_trn(row, "hypothesis") for row in rows),
         names.analysis: as_json(analysis, indent=1),
-        names.summary: as_json(
-            scores | {"skipped_entries": data.rejected(split)} | basis, indent=2
-        ),
+        names.summary: as_json(summary, indent=2),
     }
     if tuning:
         files[names.tuning] = as_json(tuning, indent=1)
@@ -101,7 +96,7 @@ def write_results(
 
 
 def write_worst(folder: RunFolder, data: Data, split: str, tally: Tally) -> None:
-    """The worst utterances of the last validation, so that a running job has some to report."""
+    """Write the last validation's worst utterances, so that a running job has some to report."""
     counted, shown = mistakes.choose_splitters(row.reference for row in tally.transcripts)
     rows = [transcript.as_row() | {"transcript": transcript} for transcript in tally.transcripts]
     worst = mistakes.worst(rows, _WORST, counted, shown)
@@ -112,7 +107,7 @@ def write_worst(folder: RunFolder, data: Data, split: str, tally: Tally) -> None
 
 
 def _with_distinct_ids(transcripts: list[ScoredUtterance]) -> list[ScoredUtterance]:
-    """A corpus may give two recordings one id, and sclite takes no spaces or brackets in it."""
+    """Number the ids that repeat, also once sclite's forbidden spaces and brackets are gone."""
     taken: set[str] = set()
     last_number: dict[str, int] = {}  # Or many rows with one id would each count from 1.
     distinct = []
@@ -141,7 +136,6 @@ def _describe(data: Data, split: str, transcript: ScoredUtterance) -> dict[str, 
 
 
 def _trn(row: dict[str, Any], key: str) -> str:
-    """sclite reads the speaker from the id, up to its first hyphen or underscore."""
+    """Format a line for sclite, which takes the id up to a hyphen or underscore as the speaker."""
     speaker = re.sub(r"[\s()_-]", ".", row["speaker"]) or "all"
-    name = _trn_name(row["id"])
-    return f"{row[key]} ({speaker}-{name})\n".lstrip()
+    return f"{row[key]} ({speaker}-{_trn_name(row['id'])})\n".lstrip()

@@ -21,7 +21,7 @@ _MAX_BACKLOG = 256
 
 
 class ScoredUtterance(NamedTuple):
-    position: int  # In its split.
+    position: int  # The utterance's index in its split.
     id: str
     reference: str
     hypothesis: str
@@ -34,7 +34,7 @@ class ScoredUtterance(NamedTuple):
 
 @dataclass
 class Tally:
-    """What one rank, or all of them, found in some batches."""
+    """The errors, omissions and transcripts of some batches, on one rank or summed over all."""
 
     counts: ErrorCounts = field(default_factory=ErrorCounts)
     too_long: list[str] = field(default_factory=list)
@@ -68,14 +68,14 @@ def copy_for_meter(output: Output) -> HostCopy:
 
 
 class Meter:
-    """It scores the best paths of the training passes."""
+    """A meter scores the best paths and the losses of the training passes."""
 
     def __init__(self, task: Task, to_words: Callable[[list[int]], str]) -> None:
         self._tokens_of, self._to_words = task.tokens_of, to_words
         self._thread = ThreadPoolExecutor(1, "meter", make_current, (task.device,))
         self._backlog: collections.deque[Future[None]] = collections.deque()
         self._tally = Tally()
-        self._utterances: list[str] = []  # Of the update being scored.
+        self._utterances: list[str] = []  # The ids in the update that is being scored.
         self.recent_loss = math.nan
         self._skipped_in_a_row = self.most_skipped_in_a_row = 0
 
@@ -86,7 +86,7 @@ class Meter:
         self._submit(self._note_update, update, HostCopy(skipped=skipped))
 
     def take(self) -> Tally:
-        """Wait for the scoring, and hand over what it found since the last time."""
+        """Wait for the scoring, and return the tally since the last call."""
         while self._backlog:
             self._backlog.popleft().result()
         tally, self._tally = self._tally, Tally()

@@ -49,11 +49,13 @@ class Skipped(InputError):
 
 
 class SplitSources:
+    """This rank's utterances of a split, each as a source of windows."""
+
     def __init__(self, updates: Updates, cutter: WindowCutter, on_error: str) -> None:
         self._updates, self._cutter, self._on_error = updates, cutter, on_error
         numbers = range(len(updates))
         self.positions = [p for n in numbers for part in updates.positions(n) for p in part]
-        # A worker puts each utterance's example here before it gives the first window.
+        # A worker puts each utterance's example here before it yields the first window.
         self.examples: dict[int, Example] = {}
 
     def __iter__(self) -> Iterator[WindowSource]:
@@ -70,7 +72,7 @@ class SplitSources:
     def _checked_windows(
         self, position: int, content: bytes | None
     ) -> Generator[ReadyWindow, None, None]:
-        """After a failure, reading starts again and passes over the windows that were given."""
+        """Yield an utterance's windows. After a failure, read again and skip those yielded."""
         windows, num_given = self._windows(position, content), 0
 
         def reload() -> ReadyWindow | None:
@@ -89,7 +91,7 @@ class SplitSources:
             raise Skipped(error)
 
     def _windows(self, position: int, content: bytes | None) -> Iterator[ReadyWindow]:
-        """They end early if the audio fails, and the example then has the error."""
+        """Yield an utterance's windows. If the audio fails, stop and store the failed example."""
         examples = self._updates.examples
         if not isinstance(examples, CorpusExamples):  # A dataset module's own features.
             self.examples[position] = example = examples.load(position, 0)
@@ -121,8 +123,8 @@ def load_metrics(config: Config) -> dict[str, Metric]:
     metrics = {}
     for name, reference in config.evaluation.metrics.items():
         key = f"evaluation.metrics.{name}"
-        found = import_plugin(reference, key)
-        metrics[name] = found() if isinstance(found, type) else found
+        plugin = import_plugin(reference, key)
+        metrics[name] = plugin() if isinstance(plugin, type) else plugin
         if not callable(metrics[name]):
             raise InputError(f"{key}: {reference} must be callable with references and hypotheses.")
         if name in ErrorCounts().summary():
@@ -131,7 +133,7 @@ def load_metrics(config: Config) -> dict[str, Metric]:
 
 
 def check_loss_can_be_monitored(config: Config, data: Data) -> None:
-    """Only an utterance that fits one window has a loss."""
+    """Refuse to monitor the loss if no utterance fits one window, since only those have one."""
     if config.evaluation.monitor == "loss" and not config.debug.overfit:
         window = window_seconds_for(training_text.longest_seconds(data))
         split = config.evaluation.validation_sets[0]
@@ -171,7 +173,7 @@ class Scorer:
 
     @classmethod
     def for_training(cls, config: Config, data: Data, group: Group) -> Self:
-        """Its passes are no larger than training's, with which they share the memory."""
+        """Make a scorer whose passes are no larger than training's, whose memory they share."""
         optim, limits = config.optim, _batch_limits(config, group.size)
         if not config.evaluation.batch_size:
             rows = optim.batch_size and math.ceil(optim.batch_size / group.size)
@@ -191,7 +193,7 @@ class Scorer:
         return tallies, {name: self.summary(tally) for name, tally in tallies.items()}
 
     def conditions(self, tallies: dict[str, Tally]) -> list[Any]:
-        """All that a validation's monitored score depends on, but for the weights."""
+        """Return all that a validation's monitored score depends on, except the weights."""
         keys, (split, tally) = self.config.evaluation, next(iter(tallies.items()))
         fingerprint = None
         if self.group.rank == 0:  # Another machine's copy of a file may have another time.
@@ -207,19 +209,17 @@ class Scorer:
         return [keys.monitor, keys.direction, metric, self.group.broadcast(fingerprint)]
 
     def plan(self, split: str, limit: int | None = None) -> Updates:
-        """Every utterance is scored once, on one rank."""
-        return plan_evaluation(
-            self.data, self.config, split, limit, self.group.rank, self.group.size
-        )
+        """Plan this rank's share of a split. Every utterance is scored once, on one rank."""
+        group = self.group
+        return plan_evaluation(self.data, self.config, split, limit, group.rank, group.size)
 
     def summary(self, tally: Tally) -> Scores:
-        """The counts and rates, with the user's metrics as rank 0 finds them."""
-        own: Scores = {}
-        if self.group.rank == 0:
-            references = [row.reference for row in tally.transcripts]
-            texts = references, [row.hypothesis for row in tally.transcripts]
-            own = {name: float(metric(*map(list, texts))) for name, metric in self.metrics.items()}
-        return tally.counts.summary() | self.group.broadcast(own)
+        """Return the counts and rates, with the user's metrics as rank 0 computes them."""
+        references = [row.reference for row in tally.transcripts]
+        texts = references, [row.hypothesis for row in tally.transcripts]
+        metrics = self.metrics if self.group.rank == 0 else {}
+        values = {name: float(metric(*map(list, texts))) for name, metric in metrics.items()}
+        return tally.counts.summary() | self.group.broadcast(values)
 
     def score(
         self,
@@ -232,7 +232,7 @@ class Scorer:
     ) -> Tally:
         """Count the errors and the losses. All ranks get the whole tally.
 
-        `transcribe` gives the hypotheses of another system, such as an export, in place of these.
+        `transcribe` replaces the task's hypotheses, for example with those of an export.
         """
         tally, timer = Tally(), WordTimer(task.tokenizer.tokens)
 
@@ -256,9 +256,8 @@ class Scorer:
 
         for example in self.decode(task, updates, count, title, beam):
             tally.add_unreadable(example)  # Leaving it out would flatter the error rate.
-            tally.add_transcript(
-                ScoredUtterance(example.position, example.id, example.reference, "")
-            )
+            names = example.position, example.id, example.reference
+            tally.add_transcript(ScoredUtterance(*names, hypothesis=""))
         total = sum(self.group.all_gather(tally), Tally())
         total.transcripts.sort(key=lambda utterance: utterance.position)
         return total
@@ -274,13 +273,16 @@ class Scorer:
     ) -> list[Example]:
         """Take this rank's utterances through the route, and `visit` each with its passages.
 
-        Return those that were skipped as unreadable. With a `title`, progress is shown.
+        Return the examples that were skipped as unreadable. With a `title`, progress is shown.
         All ranks must call this together, but none waits for another until its share is done.
         """
+        config, group = self.config.data, self.group
         route = Route(task, self._window_seconds, self._vad, self._limits)
-        sources = SplitSources(updates, route.cutter, self.config.data.on_error)
-        results = route.run(sources, self._num_workers(), beam, wanted, self.group.heartbeat)
-        is_shown, skipped = bool(title) and self.group.rank == 0, []
+        sources = SplitSources(updates, route.cutter, config.on_error)
+        readers = config.num_workers or reader_threads(group.device, group.cores)
+        num_workers = readers if self.data.is_thread_safe else 1
+        results = route.run(sources, num_workers, beam, wanted, group.heartbeat)
+        is_shown, skipped = bool(title) and group.rank == 0, []
         fault: Fault | None = None
         was_training = task.training
         task.eval()
@@ -295,11 +297,10 @@ class Scorer:
         except (InputError, Outage) as error:
             fault = error
         task.train(was_training)
-        stop = self.group.stop
-        num_faults, *stop_votes = self.group.start_sum([fault is not None, *stop.votes()])()
+        num_faults, *stop_votes = group.start_sum([fault is not None, *group.stop.votes()])()
         if num_faults:
-            raise DataFault(self.group, fault)
-        stop.raise_if_agreed(stop_votes)
+            raise DataFault(group, fault)
+        group.stop.raise_if_agreed(stop_votes)
         return skipped
 
     def task_with(self, weights: Weights) -> Task:
@@ -307,14 +308,9 @@ class Scorer:
         task.load_state_dict(weights)
         return task.place_on(self.group.device)
 
-    def _num_workers(self) -> int:
-        if not self.data.is_thread_safe:
-            return 1
-        return self.config.data.num_workers or reader_threads(self.group.device, self.group.cores)
-
 
 def _batch_limits(config: Config, num_ranks: int) -> BatchLimits:
-    """The limits that a config sets on a rank's passes in evaluation."""
+    """Return the limits that a config sets on a rank's passes in evaluation."""
     size = config.evaluation.batch_size
     return BatchLimits(size and math.ceil(size / num_ranks), seconds_limit(config))
 

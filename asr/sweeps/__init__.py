@@ -1,1 +1,1 @@
-"""Many runs of one config: which to make, how to run them, and what they gave."""
+"""Train many runs of one config, and compare their results."""

@@ -1,4 +1,4 @@
-"""The runs of a sweep."""
+"""Expand a grid of settings, seeds and folds into a sweep's trials."""
 
 import hashlib
 import itertools
@@ -26,7 +26,7 @@ class Trial:
 
     @property
     def name(self) -> str:
-        """Its folder's. It depends on the trial alone, so a grid can grow and keep its runs."""
+        """The trial's folder name, which ignores other trials so that a grid can grow."""
         whole = ",".join(self.overrides) or "run"
         safe = re.sub(r"[^\w.=,+-]", "_", whole, flags=re.ASCII)[:_NAME_CHARACTERS]
         return safe if safe == whole else f"{safe}-{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
@@ -45,16 +45,12 @@ def make_trials(grid: Sequence[str], seeds: Sequence[int], num_folds: int | None
         raise InputError("There is nothing to sweep. Give --grid, --seeds or --folds.")
     all_seeds: Sequence[str | None] = axes.pop("seed") if "seed" in axes else [None]
     folds: Sequence[int | None] = range(num_folds) if num_folds else [None]
-    return [
-        Trial(dict(zip(axes, values)), seed, fold, num_folds)
-        for values in itertools.product(*axes.values())
-        for seed in all_seeds
-        for fold in folds
-    ]
+    settings = [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
+    return [Trial(*point, num_folds) for point in itertools.product(settings, all_seeds, folds)]
 
 
 def _values(text: str) -> list[str]:
-    """Parted at the commas, but for those inside a JSON value such as [0.9,1.1]."""
+    """Split the text at commas, except those inside a JSON value such as [0.9,1.1]."""
     values, decoder = [], json.JSONDecoder()
     while text := text.strip():
         try:

@@ -1,12 +1,12 @@
-"""A sweep's results: a row a run, and a row a setting with its mean and deviation."""
+"""Tabulate a sweep's results by run, and by setting with the mean and deviation."""
 
+import collections
 import csv
 import io
 import math
 import re
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,32 +26,22 @@ DATA = "validation_data"  # A column that is there only if the settings differ i
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-@dataclass
-class Outcome:
-    trial: Trial
-    folder: Path
-    status: str = "waiting"
-
-
-def write(tables: ResultFiles, outcomes: Sequence[Outcome], config: EvaluationConfig) -> list[Row]:
-    """Write both files, and return the settings from the best down."""
-    names = [*SCORES, *config.metrics]
-    found = [
-        _scores(each.folder, names) if each.status == "done" else ({}, None) for each in outcomes
-    ]
-    scores, contents = zip(*found)
-    runs = [
-        {"run": outcome.folder.name, **outcome.trial.settings, "seed": outcome.trial.seed}
-        | {"fold": outcome.trial.fold, "status": outcome.status, **own}
-        for outcome, own in zip(outcomes, scores)
-    ]
-    groups: dict[Settings, list[Row]] = {}
-    for outcome, own in zip(outcomes, scores):
-        groups.setdefault(tuple(outcome.trial.settings.items()), []).append(own)
+def write(
+    tables: ResultFiles, trials: Sequence[Trial], statuses: list[str], config: EvaluationConfig
+) -> list[Row]:
+    """Write both tables, and return the settings' rows, the best first."""
+    names, runs = [*SCORES, *config.metrics], []
+    groups: dict[Settings, list[Row]] = collections.defaultdict(list)
+    hashes: dict[Settings, dict[object, str]] = collections.defaultdict(dict)
+    for trial, status in zip(trials, statuses):
+        scores, data = _scores(tables.folder / trial.name, names) if status == "done" else ({}, "")
+        labels = {"run": trial.name, **trial.settings, "seed": trial.seed, "fold": trial.fold}
+        runs.append(labels | {"status": status, **scores})
+        groups[settings := tuple(trial.settings.items())].append(scores)
+        hashes[settings] |= {(trial.seed, trial.fold): data} if data else {}
     summary = [dict(settings) | _spread(members) for settings, members in groups.items()]
-    kinds = _kinds_of_data(outcomes, contents)
-    if len(set(kinds.values())) > 1:
-        summary = [row | {DATA: kinds[settings]} for row, settings in zip(summary, groups)]
+    if len(set(numbers := list(_number_by_data(hashes.values())))) > 1:
+        summary = [row | {DATA: number} for row, number in zip(summary, numbers)]
 
     def rank(row: Row) -> tuple[int, int, float]:
         # A mean over only the folds or seeds that survived does not compare with a whole one.
@@ -64,24 +54,16 @@ def write(tables: ResultFiles, outcomes: Sequence[Outcome], config: EvaluationCo
     return summary
 
 
-def _kinds_of_data(
-    outcomes: Sequence[Outcome], contents: Sequence[str | None]
-) -> dict[Settings, int]:
-    """Number the settings from 1, alike where each seed and fold was validated on the same data."""
-    validated: dict[Settings, dict[object, str]] = {}
-    for outcome, content in zip(outcomes, contents):
-        own = validated.setdefault(tuple(outcome.trial.settings.items()), {})
-        own |= {(outcome.trial.seed, outcome.trial.fold): content} if content else {}
+def _number_by_data(settings: Iterable[dict[object, str]]) -> Iterator[int]:
+    """Number settings from 1, alike where the validation data's hashes agree by seed and fold."""
     kinds: list[dict[object, str]] = []
-    numbers = {}
-    for settings, own in validated.items():
-        agree = (all(kind.get(key, own[key]) == own[key] for key in own) for kind in kinds)
-        number = next((n for n, agrees in enumerate(agree) if agrees), len(kinds))
-        if number == len(kinds):
+    for hashes in settings:
+        agree = (all(kind.get(key, data) == data for key, data in hashes.items()) for kind in kinds)
+        index = next((n for n, agrees in enumerate(agree) if agrees), len(kinds))
+        if index == len(kinds):
             kinds.append({})
-        kinds[number] |= own
-        numbers[settings] = number + 1
-    return numbers
+        kinds[index] |= hashes
+        yield index + 1
 
 
 def table(summary: Sequence[Row]) -> str:
@@ -104,7 +86,7 @@ def as_csv(rows: Sequence[Row]) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+    """Put an apostrophe before a cell that starts like a formula, or a spreadsheet would run it."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula and not _NUMBER.fullmatch(value) else value
 
@@ -114,13 +96,13 @@ def _columns(rows: Sequence[Row]) -> list[str]:
 
 
 def _scores(run: Path, names: list[str]) -> tuple[Row, str | None]:
-    """The best weights' validation and final test, and a hash of the data of that validation."""
+    """Return the best weights' validation and test scores, and a hash of the validation data."""
     measured = RunScores(RunFolder(run))
     if not (best := measured.validation()):
         return {}, None
     scores = {"best_epoch": best["epoch"]} | {name: best["validation"].get(name) for name in names}
-    for split, found in measured.tests().items():
-        scores |= {f"{split}_{name}": found.get(name) for name in names}
+    for split, test in measured.tests().items():
+        scores |= {f"{split}_{name}": test.get(name) for name in names}
     return scores, best.get("data")
 
 

@@ -21,7 +21,7 @@ from asr.support.processes import die_with_parent
 from asr.sweeps import results
 from asr.sweeps.grid import Trial
 
-# A run may go on under other values of these.
+# A run may continue with other values for these keys.
 _HARMLESS = ("log.", "checkpoint.", "distributed.", "data.num_workers")
 
 
@@ -37,18 +37,17 @@ class Sweep:
         self._child: subprocess.Popen[bytes] | None = None
 
     def run(self, trials: Sequence[Trial], final: bool) -> int:
-        """Return the exit status."""
+        """Train the trials that are not done, print their ranking, and return the exit status."""
         # A mistake in the last trial's config should not wait for the others to train.
         configs = [self._checked_config(trial.name, trial.overrides) for trial in trials]
         if len({(c.evaluation.monitor, c.evaluation.direction) for c in configs}) > 1:
             raise InputError("Runs with different monitors cannot be ranked. Sweep each by itself.")
         with self._stop.listening(impatient=False, forward=self._forward):
-            outcomes = [results.Outcome(trial, self.folder / trial.name) for trial in trials]
-            for outcome in outcomes:
-                outcome.status = self._train(outcome.folder, outcome.trial.overrides)
-                ranking = results.write(self._tables, outcomes, configs[0].evaluation)
+            statuses = ["waiting"] * len(trials)
+            for index, trial in enumerate(trials):
+                statuses[index] = self._train(self.folder / trial.name, trial.overrides)
+                ranking = results.write(self._tables, trials, statuses, configs[0].evaluation)
             print(results.table(ranking))
-            statuses = [outcome.status for outcome in outcomes]
             if results.DATA in ranking[0]:
                 print(
                     "These settings were validated on different data, so only those with the same "
@@ -84,7 +83,10 @@ class Sweep:
                     f"{saved} was trained with other settings ({shortlist(changed)}), so its "
                     "results would not compare. Choose another --output, or remove that run."
                 )
-            if changed := _changed_inputs(run):
+            run.config = run.continued(run.config)
+            with silenced():
+                changed = provenance.changed_inputs(run.folder, run.config, run.data)
+            if changed:
                 raise InputError(
                     f"{shortlist(changed)} changed after {saved} was trained, so its results would "
                     "not compare. Undo that change, choose another --output, or remove that run."
@@ -126,9 +128,3 @@ class Sweep:
     def _forward(self, number: int) -> None:
         if self._child:
             self._child.send_signal(number)
-
-
-def _changed_inputs(run: Run) -> list[str]:
-    run.config = run.continued(run.config)
-    with silenced():
-        return provenance.changed_inputs(run.folder, run.config, run.data)
