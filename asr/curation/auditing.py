@@ -1,22 +1,34 @@
-"""The job that ranks a corpus by how likely each transcript is wrong."""
+"""Rank a corpus's transcripts by how much better the model's own hypothesis fits the audio.
+
+A loss alone is high for hard audio too, which no text fits. The difference of two losses is not.
+A model soon learns to emit nothing where its training text lacks words, so a text that is short for
+its audio is suspect as well.
+"""
 
 import itertools
+import math
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy import ndarray
 
-from asr.curation.suspicion import Judge, Suspicion, ranking
+from asr.alignment.aligner import Aligner
+from asr.alignment.emissions import RecordingEmissions
 from asr.data.audio.clips import encode_clip
-from asr.data.batching.examples import CorpusExamples
+from asr.data.batching.examples import CorpusExamples, Example
 from asr.data.corpus import exclusion, identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.splits import EVERYTHING
+from asr.decoding.hypothesis import Passage
+from asr.decoding.words import WordTimer
 from asr.distributed.group import Group
 from asr.evaluation.scoring import Scorer
-from asr.inference.route import InferenceOptions
+from asr.inference.route import Decoded, InferenceOptions
 from asr.reporting.page import fill
 from asr.runs.outputs import check_outputs
 from asr.runs.run import Run
@@ -24,6 +36,22 @@ from asr.support.errors import InputError
 from asr.support.files import as_json, write_output, writing
 from asr.tasks.task import Wanted, Weights
 from asr.text import mistakes
+
+CERTAIN = 1000.0  # The score of audio that cannot be read, or that is too short for its text.
+# Pauses and slow speech make a text sparse too, so this alone must not exclude it.
+MAX_SPARSENESS = 4.0
+_SPREAD_PER_MAD = 1.4826  # A normal distribution's deviation over its median absolute one.
+_LEAST_SPREAD = 0.5  # For a corpus that is too small or too even to tell.
+
+
+class Suspicion(NamedTuple):
+    position: int  # The utterance's index in its split.
+    reference: str
+    hypothesis: str
+    score: float
+    regret: float = 0.0  # The difference of the losses, in nats.
+    sparseness: float = 0.0  # By how many standard deviations beyond one the text is too short.
+    error: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +64,7 @@ class AuditOptions(InferenceOptions):
 
 
 class Audit:
-    """An instance is the job, which each rank calls with its group."""
+    """The job of `asr.audit`. Each rank calls it with its group."""
 
     def __init__(self, run: Run, options: AuditOptions) -> None:
         self.run, self.options = run, options
@@ -48,15 +76,22 @@ class Audit:
     def __call__(self, group: Group) -> None:
         weights = group.prepare(self._check, lambda _: self.run.open_split(self.split))
         task = self.run.task(*weights).place_on(group.device)
-        scorer, judge = Scorer.for_run(self.run, self.split, self.options, group), Judge(task)
+        scorer = Scorer.for_run(self.run, self.split, self.options, group)
+        aligner, timer = Aligner.of(task), WordTimer(task.tokenizer.tokens)
         plan, wanted = scorer.plan(self.split), Wanted(scores=True, emissions=True)
+        suspicions: list[Suspicion] = []
+
+        def visit(example: Example, decoded: Decoded) -> None:
+            suspicions.append(_judge(example, decoded, aligner, timer))
+
         with group.watched():
-            for example in scorer.decode(task, plan, judge.add, "Auditing", wanted=wanted):
-                judge.add_unreadable(example)
-            suspicions = list(itertools.chain(*group.gather(judge.suspicions)))
+            for example in scorer.decode(task, plan, visit, "Auditing", wanted=wanted):
+                names = example.position, example.reference, ""
+                suspicions.append(Suspicion(*names, CERTAIN, error=example.error or ""))
+            gathered = list(itertools.chain(*group.gather(suspicions)))
         if group.rank == 0:
             corpus = cast(CorpusExamples, plan.examples).corpus
-            self._write(ranking(suspicions, corpus.seconds), corpus)
+            self._write(ranking(gathered, corpus.seconds), corpus)
 
     def _check(self) -> tuple[Weights, Path]:
         run, output = self.run, self.options.output
@@ -75,22 +110,21 @@ class Audit:
 
     def _write(self, ranked: list[Suspicion], corpus: Corpus) -> None:
         options = self.options
-        write_output(options.output, (as_json(_row(own, corpus)) for own in ranked))
-        suspects = [own.position for own in ranked if own.score >= options.min_suspicion]
+        write_output(options.output, (as_json(_row(entry, corpus)) for entry in ranked))
+        suspects = [entry.position for entry in ranked if entry.score >= options.min_suspicion]
         write_output(self._list, (exclusion.as_line(corpus, position) for position in suspects))
         shown = ranked[: options.top]
-        split = mistakes.choose_splitters(own.reference for own in shown)[1]
+        split = mistakes.choose_splitters(entry.reference for entry in shown)[1]
         rows = [
-            _row(own, corpus)
-            | {"alignment": mistakes.align(own.reference, own.hypothesis, split)}
-            | {"clip": None if options.no_audio else encode_clip(corpus[own.position].audio)}
-            for own in shown
+            _row(entry, corpus)
+            | {"alignment": mistakes.align(entry.reference, entry.hypothesis, split)}
+            | {"clip": None if options.no_audio else encode_clip(corpus[entry.position].audio)}
+            for entry in shown
         ]
         names = {"corpus": self.run.config.data.data_path, "run": self.run.folder}
         counts = {"total": len(ranked), "excluded": len(suspects), "least": options.min_suspicion}
-        write_output(
-            self._page, fill("audit.html", rows=rows, list_name=self._list, **names, **counts)
-        )
+        page = fill("audit.html", rows=rows, list_name=self._list, **names, **counts)
+        write_output(self._page, page)
         print(
             f"{options.output} ranks {len(ranked):,} transcripts, the most suspect first. "
             f"Listen to them in {self._page}.\n{self._list} lists the {len(suspects):,} with a "
@@ -105,3 +139,49 @@ def _row(suspicion: Suspicion, corpus: Corpus) -> dict[str, Any]:
     if not suspicion.error:
         del row["error"]
     return row
+
+
+def _judge(example: Example, decoded: Decoded, aligner: Aligner, timer: WordTimer) -> Suspicion:
+    """Score one utterance's transcript, on the host."""
+    passages = []
+
+    def kept_without_frames() -> Iterator[Passage]:
+        for passage in decoded:
+            passages.append(replace(passage, hypothesis=replace(passage.hypothesis, frames=None)))
+            yield passage
+
+    with tempfile.TemporaryFile() as file:
+        emissions = RecordingEmissions(kept_without_frames(), aligner.labels, file)
+        if (whole := decoded.whole) and whole.loss:
+            regret = aligner.loss_regret(example.target, whole.passage.hypothesis)
+        else:
+            regret = aligner.aligned_regret(example.reference, emissions)
+    hypothesis = timer.transcript(passages).text
+    names = example.position, example.reference, hypothesis
+    if not math.isfinite(regret):
+        return Suspicion(*names, CERTAIN, error="The text is too long for the audio.")
+    score = regret / math.sqrt(max(len(example.reference), len(hypothesis), 1))
+    return Suspicion(*names, round(score, 3), round(regret, 3))
+
+
+def ranking(suspicions: Sequence[Suspicion], seconds: ndarray) -> list[Suspicion]:
+    """Add sparseness to the scores, and sort the highest first. `seconds` goes by position."""
+    judged = [entry for entry in suspicions if not entry.error]
+    letters = np.array([len(entry.reference) for entry in judged])
+    sparseness = _sparseness(letters, seconds[[entry.position for entry in judged]])
+    scored = [
+        entry._replace(score=round(entry.score + sparse, 3), sparseness=round(sparse, 3))
+        for entry, sparse in zip(judged, sparseness.tolist())
+    ]
+    scored += [entry for entry in suspicions if entry.error]
+    return sorted(scored, key=lambda entry: (-entry.score, entry.position))
+
+
+def _sparseness(letters: ndarray, seconds: ndarray) -> ndarray:
+    """Measure how short each text is for its audio, by medians, which wrong texts hardly move."""
+    if not len(letters):
+        return letters
+    expected = np.median(letters / seconds) * seconds
+    missing = (expected - letters) / np.sqrt(expected + 1)
+    spread = max(_SPREAD_PER_MAD * np.median(abs(missing)), _LEAST_SPREAD)
+    return np.clip(missing / spread - 1, 0, MAX_SPARSENESS)

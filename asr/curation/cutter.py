@@ -10,7 +10,7 @@ from asr.text.transcripts import Word, join_words
 # A token's frames lie inside its sound, so an utterance takes in this much of each pause around it.
 _MARGIN_SECONDS = 0.5
 _LONGEST_PAUSE, _SHORT_SECONDS = 2.0, 4.0
-_INSIDE_WORD = 100.0  # The cost of a cut there.
+_INSIDE_WORD = 100.0  # The cost of a cut inside a word.
 
 
 class Cut(NamedTuple):
@@ -26,7 +26,7 @@ def cut(
     bounds: tuple[float, float],
     longest: float,
 ) -> list[Cut]:
-    """The cuts of least cost, within `bounds`. Only one word alone may exceed `longest`.
+    """Return the cuts of least cost within `bounds`. Only a single word may exceed `longest`.
 
     No cut comes before a word that `continues` the one before it, unless `longest` forces that.
     """
@@ -37,7 +37,7 @@ def cut(
     pauses = [other.start - one.end for one, other in zip(words, words[1:])]  # noqa: RUF007
     openings = [0.0, *map(_cost_of_cutting, pauses, sentence_ends)]
     openings = [cost + _INSIDE_WORD * inside for cost, inside in zip(openings, continues)]
-    costs, firsts = [0.0], [0]  # Of cutting the first so many words, and where the last cut starts.
+    costs, firsts = [0.0], [0]  # For the first n words: the least cost, and the last cut's start.
     short = min(_SHORT_SECONDS, longest)
     for last in range(len(words)):
         best, choice = math.inf, last
@@ -61,11 +61,11 @@ def cut(
 
 
 def inside_words(words: Sequence[Word], spaced: Sequence[bool]) -> list[bool]:
-    """Which characters of a script without spaces continue a word, if the text marks its words."""
+    """Flag the characters that continue a word, in an unspaced script whose text marks words."""
     marks_words = has_word_spaces(join_words(words, spaced))
     return [marks_words and not has_space for has_space in spaced]
 
 
 def _cost_of_cutting(pause: float, ends_sentence: bool) -> float:
-    """Below 0 from about half a second, or at a sentence's end; steep where speech runs on."""
+    """Price a cut: below 0 from a 0.5 s pause or at a sentence's end, steep with no pause."""
     return 0.75 - 1.5 * min(pause, 1) + 3 * math.exp(-max(pause, 0) / 0.08) - 1.25 * ends_sentence

@@ -1,4 +1,4 @@
-"""The finished work of a job that writes a manifest, kept so that a kill loses almost none.
+"""Keep the finished work of a job that writes a manifest, so that a kill loses almost none.
 
 MANIFEST.progress/settings.json   the format's version, and hashes of what decides the results
 MANIFEST.progress/.written        the checksum of each manifest that the job has written so far
@@ -21,10 +21,11 @@ from asr.support.ledger import Ledger
 FORMAT_VERSION = 1
 
 _REASSURANCE = "The same command then continues."
+Row = dict[str, Any]
 
 
 class PartResult(NamedTuple):
-    rows: list[dict[str, Any]]  # Of the manifest, whatever their scores, and without id and audio.
+    rows: list[Row]  # The manifest's rows, whatever their scores, and without id and audio.
     counts: dict[str, float]
     notes: list[str]  # For the log.
 
@@ -34,11 +35,11 @@ class Journal:
         self.folder = manifest.with_name(f"{manifest.name}.progress")
         self._settings = self.folder / "settings.json"
         self.ledger = Ledger(self.folder)
-        self._own: Path | None = None
+        self._file: Path | None = None
 
     @contextlib.contextmanager
     def opened(self, settings: str, inputs: dict[str, str], overwrite: bool) -> Iterator[None]:
-        """Take the folder for one job. Work under other settings goes only if it may.
+        """Lock the folder for one job. Work under other settings is discarded if `overwrite`.
 
         `inputs` has a hash of each further thing that the results depend on, by its name.
         """
@@ -50,10 +51,17 @@ class Journal:
                 raise InputError(
                     f"Another job is writing to {self.folder}. Stop it, or choose another --output."
                 )
-            if change := self._first_change(settings, inputs):
-                self._discard_work(change, overwrite)
+            change = self._first_change(settings, inputs)
+            outdated = list(self.folder.glob("*.jsonl")) if change else []
+            if outdated and not overwrite:
+                raise InputError(
+                    f"{self.folder} holds work that was done with other {change}. Give those to "
+                    "continue it, or pass --overwrite to start afresh."
+                )
             stored = {"version": FORMAT_VERSION, "settings": settings, "inputs": inputs}
             with writing(self.folder):
+                for path in outdated:
+                    path.unlink()
                 write_atomically(self._settings, as_json(stored))
             yield
 
@@ -66,50 +74,39 @@ class Journal:
             before = dict(stored.get("inputs", inputs))
         return next((name for name in inputs if before.get(name) != inputs[name]), None)
 
-    def _discard_work(self, change: str, overwrite: bool) -> None:
-        if (files := list(self.folder.glob("*.jsonl"))) and not overwrite:
-            raise InputError(
-                f"{self.folder} holds work that was done with other {change}. Give those to "
-                "continue it, or pass --overwrite to start afresh."
-            )
-        with writing(self.folder):
-            for path in files:
-                path.unlink()
-
     def add(self, results: dict[str, PartResult]) -> None:
-        # A file of its own, so that nothing follows a line that a kill has cut short.
-        self._own = self._own or self.folder / f"{uuid.uuid4().hex}.jsonl"
-        with writing(self._own, _REASSURANCE), self._own.open("ab") as file:
-            file.write(as_bytes(as_json({key: own._asdict() for key, own in results.items()})))
+        # Each process has its own file, so that nothing follows a line that a kill has cut short.
+        self._file = self._file or self.folder / f"{uuid.uuid4().hex}.jsonl"
+        with writing(self._file, _REASSURANCE), self._file.open("ab") as file:
+            file.write(as_bytes(as_json({key: results[key]._asdict() for key in results})))
             file.flush()
             os.fsync(file.fileno())
 
-    def places(self) -> dict[str, tuple[Path, int]]:
-        """The file and offset of each finished part. A damaged line's work counts as not done."""
-        places: dict[str, tuple[Path, int]] = {}
+    def locations(self) -> dict[str, tuple[Path, int]]:
+        """Return each finished part's file and offset. A damaged line counts as not done."""
+        locations: dict[str, tuple[Path, int]] = {}
         for path in sorted(self.folder.glob("*.jsonl")):
-            offset = 0
             with path.open("rb") as file:
                 for line in file:
+                    offset = file.tell() - len(line)
                     with contextlib.suppress(ValueError):
-                        places |= dict.fromkeys(json.loads(line), (path, offset))
-                    offset += len(line)
-        return places
+                        locations |= dict.fromkeys(json.loads(line), (path, offset))
+        return locations
 
     def read(self, keys: Iterable[str]) -> Iterator[PartResult | None]:
-        """None for a part that is not done."""
-        places, last, results = self.places(), None, {}
+        """Yield the result for each key, or None for a part that is not done."""
+        locations, last, results = self.locations(), None, {}
         for key in keys:
-            if (place := places.get(key)) and place != last:
-                with place[0].open("rb") as file:
-                    file.seek(place[1])
-                    last, results = place, json.loads(file.readline())
-            yield PartResult(**results[key]) if place else None
+            if (location := locations.get(key)) and location != last:
+                with location[0].open("rb") as file:
+                    file.seek(location[1])
+                    last, results = location, json.loads(file.readline())
+            yield PartResult(**results[key]) if location else None
 
     def remove(self) -> None:
-        """The folder goes too, unless it holds a file of someone else's."""
+        """Delete the journal's files, and its folder unless that holds any other file."""
         with contextlib.suppress(OSError):
-            ours = [self._settings, self.ledger.path, self.folder / "lock"]
-            for path in [*self.folder.glob("*.jsonl"), *ours]:
+            bookkeeping = [self._settings, self.ledger.path, self.folder / "lock"]
+            for path in [*self.folder.glob("*.jsonl"), *bookkeeping]:
                 path.unlink(missing_ok=True)
             self.folder.rmdir()

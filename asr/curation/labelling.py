@@ -1,15 +1,13 @@
-"""Let a model write the texts of recordings that have none."""
+"""Transcribe recordings that have no text into a manifest."""
 
 import itertools
 import math
 from collections.abc import Container, Iterator
-from typing import Any
 
 from asr.curation.cutter import cut, inside_words
-from asr.curation.journal import PartResult
+from asr.curation.journal import PartResult, Row
 from asr.curation.manifest_job import Counts, ManifestJob, Part
 from asr.data.hashing import digest
-from asr.inference.recognizer import Recognizer
 from asr.inference.sources import WindowSource
 from asr.support.errors import InputError
 from asr.support.files import read_text
@@ -19,8 +17,8 @@ from asr.text.transcripts import Transcript, join_words
 # neighbours too, and is the most that a kill costs.
 PART_SECONDS = 1200
 _GROUP_SECONDS = 300  # Short recordings reach the journal together.
-_FEWEST_WINDOWS = 2  # In a part.
-_STORED_PART_SECONDS = 300  # Of the parts in a journal from release dee7fc2.
+_FEWEST_WINDOWS = 2  # Each part has at least this many.
+_STORED_PART_SECONDS = 300  # The length of the parts in a journal from release dee7fc2.
 
 
 class LabelJob(ManifestJob):
@@ -29,8 +27,8 @@ class LabelJob(ManifestJob):
     def settings(self) -> list[object]:
         return [*super().settings(), (path := self.options.hotwords) and read_text(path)]
 
-    def check(self, recognizer: Recognizer) -> None:
-        recognizer.transcribe_many([], hotwords=self.options.hotwords)
+    def check(self) -> None:
+        self.recognizer.transcribe_many([], hotwords=self.options.hotwords)
 
     def split(self, whole: Part, done: Container[str]) -> list[Part]:
         stored = _parts(whole, math.ceil(whole.seconds / _STORED_PART_SECONDS))
@@ -44,20 +42,17 @@ class LabelJob(ManifestJob):
         groups: list[list[Part]] = []
         seconds = math.inf
         for part in parts:
-            if (seconds := seconds + part.seconds / part.num_parts) > min(
-                _GROUP_SECONDS, PART_SECONDS
-            ):
+            length = part.seconds / part.num_parts
+            if (seconds := seconds + length) > min(_GROUP_SECONDS, PART_SECONDS):
                 groups.append([])
-                seconds = part.seconds / part.num_parts
+                seconds = length
             groups[-1].append(part)
         return groups
 
-    def work(
-        self, recognizer: Recognizer, parts: Iterator[Part]
-    ) -> Iterator[PartResult | InputError]:
+    def work(self, parts: Iterator[Part]) -> Iterator[PartResult | InputError]:
         parts, ahead = itertools.tee(parts)
-        sources = (self._source(recognizer, part) for part in ahead)
-        outcomes = recognizer.transcribe_sources(sources, self.options.hotwords)
+        sources = map(self._source, ahead)
+        outcomes = self.recognizer.transcribe_sources(sources, self.options.hotwords)
         for outcome, part in zip(outcomes, parts):
             if isinstance(outcome, InputError):
                 yield outcome
@@ -69,21 +64,19 @@ class LabelJob(ManifestJob):
             yield PartResult(rows, {"wordless": wordless}, [])
 
     def _num_windows(self, part: Part) -> int:
-        """The windows that lie well inside the recording."""
-        grid = self.grid
+        """Count the windows that lie well inside the recording."""
+        grid = self.recognizer.cutter.grid
         return int((part.seconds - grid.window_seconds) / (grid.hop_frames * grid.frame_seconds))
 
-    def _source(self, recognizer: Recognizer, part: Part) -> WindowSource:
-        """A part's windows are those of the whole recording, so its words are too."""
+    def _source(self, part: Part) -> WindowSource:
+        """Return a part's share of the whole recording's windows, so that the words agree."""
         count = self._num_windows(part)
         first, stop = (count * n // part.num_parts for n in (part.number, part.number + 1))
         is_last = part.number + 1 == part.num_parts
-        windows = recognizer.cutter.some_windows(part.path, first, None if is_last else stop)
+        windows = self.recognizer.cutter.some_windows(part.path, first, None if is_last else stop)
         return WindowSource(windows, part.seconds / part.num_parts)
 
-    def _rows(
-        self, transcript: Transcript, bounds: tuple[float, float]
-    ) -> Iterator[dict[str, Any]]:
+    def _rows(self, transcript: Transcript, bounds: tuple[float, float]) -> Iterator[Row]:
         words, spaced = transcript.words, transcript.spaced
         ends = [word.word[-1] in ".!?。！？" for word in words]
         continues = inside_words(words, spaced)

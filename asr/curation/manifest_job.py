@@ -42,13 +42,13 @@ Counts = collections.defaultdict[str, float]
 
 
 class Part(NamedTuple):
-    """A recording, or a stretch of one, that is done whole or not at all."""
+    """A recording, or a stretch of one, that is processed whole or not at all."""
 
     path: str  # Absolute.
     name: str  # What the ids of its utterances start with.
     speaker: str
-    seconds: float  # Of the whole recording.
-    key: str  # Changes with all that the part's result is made from.
+    seconds: float  # The length of the whole recording.
+    key: str  # A hash of all that the part's result depends on.
     number: int = 0
     num_parts: int = 1
 
@@ -62,9 +62,9 @@ class ManifestOptions(InferenceOptions):
 
 
 class ManifestJob:
-    """An instance is the job, which each rank calls with its group."""
+    """The base of the jobs that write a manifest. Each rank calls the job with its group."""
 
-    title = ""  # Its name in the progress bar.
+    title = ""  # The job's name in the progress bar.
 
     def __init__(self, run: Run, options: ManifestOptions) -> None:
         if options.min_score > 1:
@@ -73,46 +73,49 @@ class ManifestJob:
         self._faults: list[str] = []
 
     def checked(self, whole: Part) -> Part:
-        """The recording with a key for all that its result depends on. Raise if it is unusable."""
+        """Add the recording's further inputs to its key. Raise if it is unusable."""
         return whole
 
     def split(self, whole: Part, done: Container[str]) -> list[Part]:
-        """The parts of a recording, given the keys of those that the journal has."""
+        """Split a recording into parts. `done` holds the keys of the parts in the journal."""
         return [whole]
 
     def grouped(self, parts: list[Part]) -> list[list[Part]]:
-        """What a rank takes at once."""
+        """Group the parts that a rank takes at once."""
         return [[part] for part in parts]
 
-    def work(
-        self, recognizer: Recognizer, parts: Iterator[Part]
-    ) -> Iterator[PartResult | InputError]:
-        """Each part's result in order. It may take parts well before it gives their results."""
+    def work(self, parts: Iterator[Part]) -> Iterator[PartResult | InputError]:
+        """Yield each part's result in order. This may read `parts` well ahead of the results."""
         raise NotImplementedError
 
     def left_out(self, counts: Counts) -> Iterator[str]:
-        """What of the input became no utterance at all."""
+        """Describe the input that became no utterance at all."""
         raise NotImplementedError
 
     def settings(self) -> list[object]:
         return [self.title, self.options.max_seconds]
 
+    def check(self) -> None:
+        """Raise any error that would spoil every part."""
+
+    def inputs(self, recordings: Iterable[str]) -> Iterable[Path]:
+        """List the further files that are read for these recordings."""
+        return ()
+
     def __call__(self, group: Group) -> None:
         with contextlib.ExitStack() as stack:
             lead = functools.partial(self._prepare, group, stack)
-            groups, _ = group.prepare(lead, lambda prepared: self._follow(group, prepared[1]))
+            groups, _ = group.prepare(lead, lambda prepared: self._load(group, prepared[1]))
             self._run(groups, group)
 
-    def _follow(self, group: Group, hashes: object) -> None:
-        if self._load(group) != hashes:
-            raise InputError(f"{self.run.folder} has just changed. Use a copy of it.")
-
-    def _load(self, group: Group) -> tuple[str, dict[str, str]]:
+    def _load(self, group: Group, expected: object = None) -> tuple[str, dict[str, str]]:
         """Load the recogniser, and return the hashes of all that decides its results."""
-        self._recognizer = recognizer = Recognizer(self.run, self.options, group.device)
-        self.grid = recognizer.cutter.grid
-        self.check(recognizer)
-        return recognizer.fingerprint(), recognizer.inputs()
+        self.recognizer = Recognizer(self.run, self.options, group.device)
+        self.check()
+        hashes = self.recognizer.fingerprint(), self.recognizer.inputs()
+        if expected and hashes != expected:
+            raise InputError(f"{self.run.folder} has just changed. Use a copy of it.")
+        return hashes
 
     def _prepare(
         self, group: Group, stack: contextlib.ExitStack
@@ -125,35 +128,27 @@ class ManifestJob:
         inputs = itertools.chain(options.inputs, files, self.inputs(files))
         check_outputs([options.output], options.overwrite or self._is_own_manifest(files), inputs)
         self._output_state = file_state(str(options.output))
-        self._parts = self._find_parts(files)
-        if not self._parts:
-            raise self._error_for(self._faults)
+        if not (recordings := self._open_recordings(files)):
+            raise InputError(_list_faults(self._faults))
         fingerprint, input_hashes = hashes = self._load(group)
         settings = digest(fingerprint, self.settings())
         stack.enter_context(self._journal.opened(settings, input_hashes, options.overwrite))
-        done = self._journal.places()
-        self._parts = [part for whole in self._parts for part in self.split(whole, done)]
+        done = self._journal.locations()
+        self._parts = [part for whole in recordings for part in self.split(whole, done)]
         groups = [[p for p in parts if p.key not in done] for parts in self.grouped(self._parts)]
         if count := sum(part.key in done for part in self._parts):
             log.info(f"Continuing: {count:,} of {len(self._parts):,} parts are done already.")
         return list(filter(None, groups)), hashes
 
-    def check(self, recognizer: Recognizer) -> None:
-        """Raise what would spoil every part."""
-
-    def inputs(self, recordings: Iterable[str]) -> Iterator[Path]:
-        """The further files that are read for these recordings."""
-        return iter(())
-
     def _is_own_manifest(self, files: Container[str]) -> bool:
-        """Whether an earlier try wrote it, nobody has edited it, and no recording would be lost."""
+        """Say whether the output is an earlier try's, unedited, and would lose no recording."""
         output = self.options.output
         if not output.is_file() or self._journal.ledger.foreign([output]):
             return False
         listed = {json.loads(line)["audio"] for _, line in read_lines(output)}
         return all(path in files or not Path(path).exists() for path in listed)
 
-    def _find_parts(self, files: dict[str, Path]) -> list[Part]:
+    def _open_recordings(self, files: dict[str, Path]) -> list[Part]:
         top = Path(os.path.commonpath([Path(path).parent for path in files]))
         stems = collections.Counter(Path(path).with_suffix("") for path in files if Path(path).name)
 
@@ -168,53 +163,49 @@ class ManifestJob:
             except InputError as error:
                 return error
 
-        parts = []
-        for found in parallel_map(part_for, files, len(files), "Opening the recordings"):
-            if isinstance(found, InputError):
-                self._faults.append(str(found))
-            else:
-                parts.append(found)
-        return parts
+        results = list(parallel_map(part_for, files, len(files), "Opening the recordings"))
+        self._faults = [str(error) for error in results if isinstance(error, InputError)]
+        return [part for part in results if isinstance(part, Part)]
 
     def _run(self, groups: list[list[Part]], group: Group) -> None:
-        recognizer, stop, self._groups = self._recognizer, group.stop, groups
+        recognizer, stop = self.recognizer, group.stop
         recognizer.heartbeat = group.heartbeat
         recognizer.num_workers = reader_threads(group.device, group.cores)
         leave_cores_to_readers(group.device, recognizer.num_parameters)
         faults: list[str] = []
         with group.watched():
             with contextlib.suppress(Stopped):
-                self._do_share(recognizer, group, faults)
+                self._do_share(groups, group, faults)
             if stop.number and group.store:  # The other ranks then take no more.
-                group.store.add("manifest/next", len(self._groups))
+                group.store.add("manifest/next", len(groups))
             ends = group.all_gather((stop.number, faults))
         if numbers := [number for number, _ in ends if number]:
             log.info("Stopped. The same command continues from here.")
             raise Stopped(numbers[0])
         if group.rank == 0:
-            self._finish(self._faults + sorted(fault for _, own in ends for fault in own))
+            self._finish(self._faults + sorted(fault for _, listed in ends for fault in listed))
 
-    def _do_share(self, recognizer: Recognizer, group: Group, faults: list[str]) -> None:
-        """A rank takes the next group when it has room, so that none waits for a slow one."""
+    def _do_share(self, groups: list[list[Part]], group: Group, faults: list[str]) -> None:
+        """Take the next group whenever this rank has room, so that none waits for a slow rank."""
         take: Callable[[], int] = itertools.count(1).__next__
         if group.store:
             take = functools.partial(group.store.add, "manifest/next", 1)
-        total = len(self._groups)
+        total = len(groups)
         taken, ahead = itertools.tee(itertools.takewhile(total.__ge__, iter(take, None)))
-        results = self.work(recognizer, (part for n in ahead for part in self._groups[n - 1]))
-        mine = next(taken, None)
+        results = self.work(part for number in ahead for part in groups[number - 1])
+        next_taken = next(taken, None)
         for number in with_progress(range(1, total + 1), self.title, total, group.rank == 0):
-            if number == mine:
-                recognizer.heartbeat()
+            if number == next_taken:
+                group.heartbeat()
                 done = {}
-                for part, result in zip(self._groups[number - 1], results):
+                for part, result in zip(groups[number - 1], results):
                     if isinstance(result, PartResult):
                         done[part.key] = result
                     else:
                         named = "" if part.path in str(result) else f"{part.path}: "
                         faults.append(f"{named}{result}")
                 self._journal.add(done)
-                mine = next(taken, None)
+                next_taken = next(taken, None)
 
     def _finish(self, faults: list[str]) -> None:
         options, counts = self.options, Counts(float)
@@ -242,7 +233,7 @@ class ManifestJob:
             print(f"Left out: {line}.")
         if faults:
             again = "Mend or remove them, and the same command does only what is missing."
-            raise InputError(f"{self._error_for(faults)}\n{again}")
+            raise InputError(f"{_list_faults(faults)}\n{again}")
         if counts["missing"]:
             raise InputError(
                 f"{self._journal.folder} lacks some ranks' work. Give all one storage."
@@ -271,9 +262,9 @@ class ManifestJob:
                     speaker = {"speaker": part.speaker} if part.speaker else {}
                     yield as_json({"id": name, "audio": part.path, **row, **speaker})
 
-    @staticmethod
-    def _error_for(faults: list[str]) -> InputError:
-        distinct = list(dict.fromkeys(faults))
-        more = len(distinct) - _FAULTS_SHOWN
-        rest = [f"{more:,} more recordings are faulty."] if more > 0 else []
-        return InputError("\n".join(distinct[:_FAULTS_SHOWN] + rest))
+
+def _list_faults(faults: list[str]) -> str:
+    distinct = list(dict.fromkeys(faults))
+    if (more := len(distinct) - _FAULTS_SHOWN) > 0:
+        distinct[_FAULTS_SHOWN:] = [f"{more:,} more recordings are faulty."]
+    return "\n".join(distinct)

@@ -4,14 +4,12 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from asr.alignment.coverage import Stretch
 from asr.curation.cutter import cut, inside_words
-from asr.curation.journal import PartResult
+from asr.curation.journal import PartResult, Row
 from asr.curation.manifest_job import Counts, ManifestJob, ManifestOptions, Part
 from asr.data.hashing import digest
-from asr.inference.recognizer import Recognizer
 from asr.inference.recordings import read_known_text, text_beside, texts_beside
 from asr.runs.run import Run
 from asr.support.errors import InputError
@@ -34,8 +32,8 @@ class SegmentJob(ManifestJob):
             raise InputError(f"{path} has no text. Write in it what {part.path} says.")
         return text
 
-    def check(self, recognizer: Recognizer) -> None:
-        _ = recognizer.aligner  # This refuses a task that cannot align.
+    def check(self) -> None:
+        _ = self.recognizer.aligner  # This refuses a task that cannot align.
 
     def inputs(self, recordings: Iterable[str]) -> Iterator[Path]:
         return (text for recording in recordings for text in texts_beside(recording)[:1])
@@ -43,12 +41,10 @@ class SegmentJob(ManifestJob):
     def checked(self, whole: Part) -> Part:
         return whole._replace(key=digest(whole.key, self._text_of(whole)))
 
-    def work(
-        self, recognizer: Recognizer, parts: Iterator[Part]
-    ) -> Iterator[PartResult | InputError]:
-        return (self._segment(recognizer, part) for part in parts)
+    def work(self, parts: Iterator[Part]) -> Iterator[PartResult | InputError]:
+        return map(self._segment, parts)
 
-    def _segment(self, recognizer: Recognizer, part: Part) -> PartResult | InputError:
+    def _segment(self, part: Part) -> PartResult | InputError:
         logged_at = time.monotonic()
 
         def log_progress(seconds: float) -> None:
@@ -58,7 +54,7 @@ class SegmentJob(ManifestJob):
                 log.info(f"{part.path}: {clock(seconds)} of {clock(part.seconds)}.")
 
         try:
-            alignment = recognizer.find_spoken(part.path, self._text_of(part), log_progress)
+            alignment = self.recognizer.find_spoken(part.path, self._text_of(part), log_progress)
         except InputError as error:
             return error
         rows = [row for stretch in alignment.stretches for row in self._rows(stretch, part)]
@@ -69,22 +65,22 @@ class SegmentJob(ManifestJob):
         }
         return PartResult(rows, counts, list(alignment.omissions()))
 
-    def _rows(self, stretch: Stretch, part: Part) -> Iterator[dict[str, Any]]:
+    def _rows(self, stretch: Stretch, part: Part) -> Iterator[Row]:
         known = stretch.words
-        words = [Word(word.text, *place) for word, place in zip(known, stretch.places)]
+        words = [Word(word.text, *timing) for word, timing in zip(known, stretch.places)]
         earliest = max((stretch.after + words[0].start) / 2, 0)
         latest = min((words[-1].end + stretch.before) / 2, part.seconds)
         spaced, ends = [word.spaced for word in known], [word.ends_sentence for word in known]
         bounds, longest = (earliest, latest), self.options.max_seconds
         continues = [a or b for a, b in zip(stretch.continues, inside_words(words, spaced))]
-        for own, start, end in cut(words, continues, ends, bounds, longest):
-            text = join_words(words[own], spaced[own])
+        for span, start, end in cut(words, continues, ends, bounds, longest):
+            text = join_words(words[span], spaced[span])
             yield {
                 "offset": start,
                 "duration": round(end - start, 3),
                 "text": text,
-                "score": round(math.exp(-max(sum(stretch.regrets[own]), 0) / len(text)), 4),
-                "original": "".join(word.original for word in known[own]).strip(),
+                "score": round(math.exp(-max(sum(stretch.regrets[span]), 0) / len(text)), 4),
+                "original": "".join(word.original for word in known[span]).strip(),
             }
 
     def left_out(self, counts: Counts) -> Iterator[str]:

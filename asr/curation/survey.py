@@ -11,7 +11,7 @@ from asr.config import Config
 from asr.data import audio
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.splits import Splits
-from asr.data.dataset import Data, explain_unknown
+from asr.data.dataset import explain_unknown
 from asr.data.readers.source import MissingSplit
 from asr.data.utterance import Utterance
 from asr.reporting.corpus import SplitSurvey
@@ -37,18 +37,15 @@ class _Decoded(NamedTuple):
 
 def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurvey], list[Finding]]:
     config = resolve(config)
-    data = open_data(config)
-    splits = data.utterance_splits("asr.check")
-    surveyor = _Surveyor(config, data)
-    results = []
+    surveyor, results = _Surveyor(config), []
+    splits = surveyor.splits
     for name in names or splits.names():
         surveyor.findings += splits.whole(name).findings
         corpus, result = _used_part(splits, name), SplitSurvey(name)
         for decoded in parallel_map(_decode, corpus, len(corpus), f"Reading {name}"):
             surveyor.inspect(decoded, result)
         result.speakers.discard("")
-        if surveyor.unseen:
-            unseen = shortlist(map(repr, sorted(surveyor.unseen)), 20)
+        if unseen := shortlist(map(repr, sorted(surveyor.unseen)), 20):
             result.notes.append(f"not among the tokens, so they count as errors: {unseen}")
             surveyor.unseen.clear()
         if tags := corpus.tags():
@@ -57,7 +54,7 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
             result.notes.append(f"tags, {effect} (data.text.tags chooses): {listed}")
         results.append(result)
     if not names or "train" in names:
-        surveyor.report_partly_shared(splits, _used_part(splits, "train"))
+        surveyor.report_partly_shared(_used_part(splits, "train"))
     for name in config.evaluation.validation_sets:
         if not names or name in names:
             with contextlib.suppress(MissingSplit):
@@ -66,7 +63,7 @@ def survey(config: Config, names: Sequence[str] | None) -> tuple[list[SplitSurve
 
 
 def _used_part(splits: Splits, name: str) -> Corpus:
-    """What a run takes of a split. Unless that is a sample, faulty entries stay, to be reported."""
+    """Return the part of a split that a run uses, with its faulty entries unless it is a sample."""
     if name != "train":
         return splits.selected(name)
     if splits.config.num_samples:
@@ -89,8 +86,9 @@ def _decode(utterance: Utterance) -> _Decoded:
 
 
 class _Surveyor:
-    def __init__(self, config: Config, data: Data) -> None:
-        self.data = data
+    def __init__(self, config: Config) -> None:
+        self.data = data = open_data(config)
+        self.splits = data.utterance_splits("asr.check")
         self.findings: list[Finding] = []
         self.unseen: set[str] = set()
         # The split and origin at which each recording and speaker first came.
@@ -102,9 +100,9 @@ class _Surveyor:
         except InputError as error:  # The audio is still worth checking.
             self.findings.append(Finding("no alphabet", "the config", str(error)))
 
-    def report_partly_shared(self, splits: Splits, corpus: Corpus) -> None:
+    def report_partly_shared(self, corpus: Corpus) -> None:
         """Report the training utterances that overlap held-out ones without being the same."""
-        for other, is_shared in splits.shared_with_held_out(corpus).items():
+        for other, is_shared in self.splits.shared_with_held_out(corpus).items():
             for position in (is_shared & ~np.isnan(corpus.seconds)).nonzero()[0].tolist():
                 utterance = corpus[position]
                 if (f"shared audio in {other}", _decode(utterance).digest) not in self._reported:
@@ -156,10 +154,9 @@ class _Surveyor:
                 self._report("word missing from the lexicon", utterance, message)
 
     def _inspect_overlap(self, decoded: _Decoded, split: str) -> None:
-        utterance = decoded.utterance
+        utterance, splits = decoded.utterance, self.splits
         digest = b"" if decoded.is_silent else decoded.digest
         # A corpus of one speaker leaves us no other to hold out.
-        splits = self.data.utterance_splits("asr.check")
         is_held_out = split == "validation" and splits.holdout.unit and not splits.config.folds
         speaker = "" if is_held_out else utterance.speaker
         for kind, key, subject in [
@@ -168,12 +165,9 @@ class _Surveyor:
         ]:
             other, origin = self._first.setdefault((kind, key), (split, utterance.origin))
             if key and other != split and self._is_new(f"{kind} in {split}", key):
-                is_left_out = (
-                    kind == "shared audio" and other == "train" and split in splits.held_out
-                )
-                effect = (
-                    "so training leaves it out" if is_left_out else "which flatters the error rates"
-                )
+                effect = "which flatters the error rates"
+                if kind == "shared audio" and other == "train" and split in splits.held_out:
+                    effect = "so training leaves it out"
                 message = (
                     f"{subject} is in the {split} split and in {other} ({origin}), {effect}. "
                     "Keep it in one of them."
