@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from asr.support.errors import InputError, RunError
 
+# ruff: noqa: F401  # These imports show type checkers the names that `__getattr__` gives.
 if TYPE_CHECKING:
     from asr.decoding.hypothesis import Hypothesis
     from asr.evaluation.job import score
@@ -14,22 +15,7 @@ if TYPE_CHECKING:
     from asr.training.fit import FitResult, fit
     from asr.training.loop import EpochResult, Trainer, Validation
 
-__all__ = [
-    "Callback",
-    "EpochResult",
-    "FitResult",
-    "Hypothesis",
-    "InputError",
-    "Recognizer",
-    "RunError",
-    "Task",
-    "Trainer",
-    "Validation",
-    "fit",
-    "score",
-]
-
-_HOMES = {
+_MODULE_OF = {
     "Callback": "asr.training.callbacks",
     "EpochResult": "asr.training.loop",
     "FitResult": "asr.training.fit",
@@ -41,10 +27,11 @@ _HOMES = {
     "fit": "asr.training.fit",
     "score": "asr.evaluation.job",
 }
+__all__ = ["InputError", "RunError", *_MODULE_OF]
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `--help` does not wait for PyTorch."""
-    if name not in _HOMES:
+    """Import a public name on first use, so that `--help` does not wait for PyTorch."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'asr' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -1,4 +1,4 @@
-"""`asr NAME ...` runs `python -m asr.NAME ...`."""
+"""The `asr` script, for which `asr NAME ...` is the same as `python -m asr.NAME ...`."""
 
 import importlib
 import sys

@@ -1,19 +1,19 @@
 """Average the weights of a run's kept checkpoints into a new run folder."""
 
-import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
 from asr.runs.folder import RunFolder
-from asr.support import cli
+from asr.support import cli, flags
+
+_FLAGS = (
+    flags.option("--checkpoint_path", "the run folder", Path, required=True),
+    flags.option("--last", "average the last N (default: all)", flags.at_least(2), metavar="N"),
+    flags.output("the new run folder (default: `average` in the run folder)"),
+)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("asr average", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--checkpoint_path", type=Path, required=True, help="the run folder")
-    parser.add_argument("--last", type=cli.at_least(2), metavar="N", help="default: all kept")
-    cli.add_output_flags(parser, "default: the run's folder `average`")
-    args = parser.parse_args(argv)
+def main(argv: list[str] | None = None) -> int:
+    args = cli.make_parser("average", __doc__, *_FLAGS).parse_args(argv)
 
     from asr.runs.derived import average_run
 

@@ -1,14 +1,10 @@
 """Read all of a config's data, and report what is wrong with it before training does."""
 
-from collections.abc import Sequence
-
-from asr.support import cli
+from asr.support import cli, flags
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("check", __doc__)
-    parser.add_argument("--splits", nargs="+", help="by default, all that the corpus has")
-    args = parser.parse_args(argv)
+def main(argv: list[str] | None = None) -> int:
+    args = cli.make_parser("check", __doc__, flags.CONFIG, flags.SPLITS).parse_args(argv)
 
     from asr.curation.survey import survey
     from asr.reporting.corpus import describe_findings, describe_split

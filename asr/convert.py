@@ -1,23 +1,19 @@
 """Make a run folder of a Hugging Face CTC model, with its head and its tokens."""
 
-import argparse
 import json
-from collections.abc import Sequence
 
-from asr.support import cli
+from asr.support import cli, flags
+
+_FLAGS = (
+    flags.option("--model", "a folder, or a name such as facebook/mms-1b-all", required=True),
+    flags.output("the run folder to write", required=True, metavar="RUN"),
+    flags.option("--language", "take an MMS model's adapters and head for this code, such as quy"),
+    flags.OVERRIDE,
+)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("asr convert", description=__doc__, allow_abbrev=False)
-    parser.add_argument(
-        "--model", required=True, metavar="NAME_OR_FOLDER", help="such as facebook/mms-1b-all"
-    )
-    cli.add_output_flags(parser, "the run folder", required=True, metavar="RUN")
-    parser.add_argument(
-        "--language", help="whose adapters and head an MMS model takes, such as quy"
-    )
-    cli.add_override_flag(parser)
-    args = parser.parse_args(argv)
+def main(argv: list[str] | None = None) -> int:
+    args = cli.make_parser("convert", __doc__, *_FLAGS).parse_args(argv)
 
     from asr.runs.derived import convert
 

@@ -1,12 +1,11 @@
 """Export a run for another runtime, and check the export in that runtime."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
 from asr.runs.folder import RunFolder
 from asr.runs.outputs import check_outputs
-from asr.support import cli
+from asr.support import cli, flags
 from asr.support.errors import InputError
 from asr.support.log import log
 
@@ -15,26 +14,25 @@ _FILES = {
     "sherpa": "model.onnx tokens.txt",
     "transformers": "model.safetensors config.json vocab.json tokenizer_config.json README.md",
 }
+_FLAGS = (
+    flags.output_format(list(_FILES)),
+    flags.output("the folder to write (default: `export` or `export-FORMAT` in the run)"),
+    flags.switch("--int8", "quantise an ONNX model's weights to 8 bits"),
+    flags.DATA,
+    flags.one_of(
+        flags.CHUNK_SECONDS,
+        flags.switch("--offline", "export a streaming model for whole utterances"),
+    ),
+)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.run_parser("export", __doc__)
-    parser.add_argument(
-        "--format", type=str.lower, choices=_FILES, default="onnx", help="default: %(default)s"
-    )
-    cli.add_output_flags(parser, "a folder (default: the run's `export` or `export-FORMAT`)")
-    parser.add_argument("--int8", action="store_true", help="keep ONNX weights in 8 bits")
-    cli.add_data_flag(parser)
-    context = parser.add_mutually_exclusive_group()
-    cli.add_chunk_flag(context, "of a streaming model's chunks (default: 0.64)")
-    context.add_argument(
-        "--offline", action="store_true", help="export a streaming model for whole utterances"
-    )
+def main(argv: list[str] | None = None) -> int:
+    parser = cli.run_parser("export", __doc__, *_FLAGS)
     args = cli.parse_for_run(parser, argv)
     if args.int8 and args.format == "transformers":
         parser.error("--int8 is for the formats onnx and sherpa")
     output = args.output or RunFolder(args.run["path"]).export(args.format)
-    _check_output(output, args.run["path"], args)
+    _check_output(output, args)
 
     from asr.exports.base import SourceRun
     from asr.exports.job import Speech, export
@@ -58,8 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _check_output(output: Path, run: Path, args: argparse.Namespace) -> None:
-    names, is_the_run = _FILES[args.format].split(), output.resolve() == run.resolve()
+def _check_output(output: Path, args: argparse.Namespace) -> None:
+    is_the_run = output.resolve() == args.run["path"].resolve()
     if RunFolder(output).holds_a_run() and not (is_the_run and args.format == "onnx"):
         raise InputError(f"{output} holds a run. Give another folder as --output.")
     if args.format != "onnx" and RunFolder(output).tokenizer.exists():
@@ -67,8 +65,7 @@ def _check_output(output: Path, run: Path, args: argparse.Namespace) -> None:
             f"{output} holds an export of ours, whose files this format's would replace. Give "
             "another folder as --output."
         )
-    if is_the_run:  # The run folder has the rest already.
-        names = names[:2]
+    names = _FILES[args.format].split()[: 2 if is_the_run else None]  # A run has the rest already.
     check_outputs([output / name for name in names], args.overwrite, args.inputs)
 
 

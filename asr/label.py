@@ -1,14 +1,10 @@
 """Turn audio without text into a manifest of the speech that a run transcribes with confidence."""
 
-from collections.abc import Sequence
-
-from asr.support import cli
+from asr.support import cli, flags
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.run_parser("label", __doc__)
-    cli.add_manifest_flags(parser, min_score=0.5)
-    cli.add_beam_flags(parser)
+def main(argv: list[str] | None = None) -> int:
+    parser = cli.run_parser("label", __doc__, flags.manifest(min_score=0.5), flags.beam_search())
     args = cli.parse_for_run(parser, argv)
 
     from asr.curation.labelling import LabelJob

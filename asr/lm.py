@@ -3,20 +3,57 @@
 import argparse
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from asr.runs.outputs import check_outputs
-from asr.support import cli
+from asr.support import cli, defaults, flags
 from asr.support.errors import InputError
 from asr.support.files import writing
+from asr.support.flags import at_least, option
 from asr.support.log import log
 
+_text_files = functools.partial(option, kind=Path, nargs="+", metavar="FILE")
+_FLAGS = (
+    flags.RUN,
+    _text_files("--text", "text to learn from: a sentence a line, plain or gzipped"),
+    flags.switch("--interpolate", "mix in a model of the training transcripts"),
+    option("--text_weight", "--text's share of the mix (default: the best on validation)", float),
+    _text_files("--validation", "text to score (default: the validation transcripts)", default=[]),
+    option(
+        "--unit",
+        "what the model counts (default: words, or characters in a script without spaces)",
+        choices=["words", "characters", "pieces"],
+    ),
+    option(
+        "--num_pieces",
+        f"the pieces to learn (default: use the run's pieces, else learn {defaults.NUM_PIECES})",
+        at_least(1),
+    ),
+    option(
+        "--order",
+        "the longest n-gram (default: decode.lm_order; without it, or with --unit, 3 words, "
+        "4 pieces or 6 characters)",
+        int,
+        choices=range(1, 13),
+        metavar="1..12",
+    ),
+    option(
+        "--prune",
+        "drop n-grams seen at most this often: a count for each order, such as 0 1 1",
+        at_least(0),
+        default=[0],
+        nargs="+",
+        metavar="COUNT",
+    ),
+    flags.output("the ARPA file to write; gzipped if named .gz", required=True),
+)
 
-def main(argv: Sequence[str] | None = None) -> int:
+
+def main(argv: list[str] | None = None) -> int:
     args = _parse(argv)
     check_outputs([args.output], args.overwrite, args.inputs)
-    with writing(args.output):  # Before the work, which may take many minutes.
+    with writing(args.output):  # Fail before the work, which may take many minutes.
         args.output.parent.mkdir(parents=True, exist_ok=True)
     if args.output.is_dir() or not (args.output.exists() or os.access(args.output.parent, os.W_OK)):
         raise InputError(f"{args.output} cannot be written. Give a file as --output.")
@@ -31,11 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     @functools.cache
     def data() -> Data:
-        return (
-            run.data
-            if run
-            else open_dataset(config.data, config.seed, evaluation=config.evaluation)
-        )
+        if run:
+            return run.data
+        return open_dataset(config.data, config.seed, evaluation=config.evaluation)
 
     texts: list[Iterable[str]] = [from_text.lines_of(args.text)] if args.text else []
     if args.interpolate or not args.text:
@@ -50,17 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if data.cache_info().currsize:
         check_outputs([args.output], True, data().inputs())
 
-    order = args.order or (None if args.unit else config.decode.lm_order)
-    options = from_text.LmOptions(
-        args.unit,
-        order,
-        args.num_pieces,
-        args.prune,
-        args.text_weight,
-        bool(args.text or args.validation),
-    )
+    args.order = args.order or (None if args.unit else config.decode.lm_order)
+    args.reads_files = bool(args.text or args.validation)
+    options = cli.options(from_text.LmOptions, args)
     model, unit = from_text.estimate_lm(
-        texts, validation, lambda: run.tokenizer if run else data().tokenizer, options
+        texts, validation, lambda: (run or data()).tokenizer, options
     )
     from_text.write_lm(args.output, model)
     print(f"Wrote a {len(model.sizes)}-gram model to {args.output}.")
@@ -68,50 +97,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = cli.make_parser("lm", __doc__, config=False)
-    cli.add_run_flags(parser)
-    parser.add_argument(
-        "--text", nargs="+", type=Path, metavar="FILE", help="a sentence a line, plain or gzipped"
-    )
-    parser.add_argument(
-        "--interpolate", action="store_true", help="mix in a model of the training transcripts"
-    )
-    parser.add_argument(
-        "--text_weight", type=float, help="--text's share of that mix (default: best on validation)"
-    )
-    parser.add_argument(
-        "--validation",
-        nargs="+",
-        type=Path,
-        default=[],
-        metavar="FILE",
-        help="text to measure the model on (default: the validation split's transcripts)",
-    )
-    parser.add_argument(
-        "--unit",
-        choices=["words", "characters", "pieces"],
-        help="default: words, or characters in a script without spaces",
-    )
-    parser.add_argument(
-        "--num_pieces", type=cli.at_least(1), help="to learn (default: the run's pieces, else 1000)"
-    )
-    parser.add_argument(
-        "--order",
-        type=int,
-        choices=range(1, 13),
-        metavar="1..12",
-        help="default: decode.lm_order; else, or with --unit, 3 words, 4 pieces or 6 characters",
-    )
-    parser.add_argument(
-        "--prune",
-        nargs="+",
-        type=cli.at_least(0),
-        default=[0],
-        metavar="COUNT",
-        help="leave out n-grams seen no more often: a count for each order, such as 0 1 1",
-    )
-    cli.add_output_flags(parser, "the ARPA file to write; gzipped if named .gz", required=True)
+def _parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = cli.make_parser("lm", __doc__, *_FLAGS)
     args = cli.parse_for_run(parser, argv)
     args.interpolate |= args.text_weight is not None
     args.unit = args.unit or (args.num_pieces and "pieces")

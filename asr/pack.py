@@ -1,22 +1,22 @@
 """Write a config's corpus as WebDataset tar shards, which train with little seeking."""
 
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
-from asr.support import cli
+from asr.support import cli, flags
 from asr.support.errors import InputError
 from asr.support.files import writing
 
+_FLAGS = (
+    flags.CONFIG,
+    flags.option("--output", "a new or empty folder for the shards", Path, required=True),
+    flags.SPLITS,
+    flags.option("--shard_size", "the utterances in each shard", flags.at_least(1), 5000),
+)
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("pack", __doc__)
-    parser.add_argument("--output", type=Path, required=True, help="a new or empty folder")
-    parser.add_argument("--splits", nargs="+", help="by default, all that the corpus has")
-    parser.add_argument(
-        "--shard_size", type=cli.at_least(1), default=5000, help="utterances (default: %(default)s)"
-    )
-    args = parser.parse_args(argv)
+
+def main(argv: list[str] | None = None) -> int:
+    args = cli.make_parser("pack", __doc__, *_FLAGS).parse_args(argv)
     output = args.output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{args.output} is not an empty folder. Choose another --output.")

@@ -1,25 +1,23 @@
 """Write one HTML page that compares finished and running jobs."""
 
-import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
 from asr.runs.outputs import check_outputs
-from asr.support import cli
+from asr.support import cli, flags
 from asr.support.errors import InputError
 from asr.support.files import write_output
 from asr.support.imports import import_extra
 from asr.support.ledger import is_signed, signed
 
+_FLAGS = (
+    flags.option("runs", "a run folder, or a folder of runs", Path, nargs="+", metavar="RUN"),
+    flags.output("the HTML file to write", "report.html"),
+    flags.NO_AUDIO,
+)
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("asr report", description=__doc__, allow_abbrev=False)
-    parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder of runs"
-    )
-    cli.add_output_flags(parser, "default: %(default)s", default="report.html")
-    parser.add_argument("--no_audio", action="store_true", help="leave the recordings out")
-    args = parser.parse_args(argv)
+
+def main(argv: list[str] | None = None) -> int:
+    args = cli.make_parser("report", __doc__, *_FLAGS).parse_args(argv)
     if args.output.is_file() and args.output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{args.output} exists, and is no HTML file. Choose another --output.")
     check_outputs([args.output], args.overwrite or is_signed(args.output))

@@ -1,15 +1,11 @@
 """Cut long recordings and their texts into utterances to train on."""
 
-from collections.abc import Sequence
-
-from asr.support import cli
+from asr.support import cli, flags
 from asr.support.errors import InputError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.run_parser("segment", __doc__)
-    cli.add_text_flag(parser)
-    cli.add_manifest_flags(parser, min_score=0.2)
+def main(argv: list[str] | None = None) -> int:
+    parser = cli.run_parser("segment", __doc__, flags.TEXT, flags.manifest(min_score=0.2))
     args = cli.parse_for_run(parser, argv)
 
     from asr.curation.manifest_job import ManifestOptions

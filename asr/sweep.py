@@ -1,30 +1,31 @@
 """Train a grid of overrides, seeds or folds, and compare the results."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
-from asr.support import cli
+from asr.support import cli, flags
+from asr.support.flags import at_least, option
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("sweep", __doc__)
-    parser.add_argument(
+_FLAGS = (
+    flags.CONFIG,
+    option(
         "--grid",
+        "the values to try for each key, separated by commas",
+        default=[],
         nargs="+",
         action="extend",
-        default=[],
         metavar="KEY.PATH=A,B",
-        help="the values to try for each key, parted by commas",
-    )
-    parser.add_argument("--seeds", nargs="+", type=cli.at_least(0), default=[], metavar="SEED")
-    parser.add_argument("--folds", type=cli.at_least(2), metavar="K", help="split by speaker")
-    parser.add_argument(
-        "--final", action="store_true", help="then train the winner on train and validation"
-    )
-    cli.add_output_flags(parser, "default: runs/<config name>-sweep")
-    cli.add_rank_flags(parser)
-    args = parser.parse_args(argv)
+    ),
+    option("--seeds", "train with each of these seeds", at_least(0), [], nargs="+", metavar="SEED"),
+    option("--folds", "cross-validate on K folds, split by speaker", at_least(2), metavar="K"),
+    flags.switch("--final", "then train the winner on the training and validation splits"),
+    flags.output("the folder for the runs (default: runs/<config name>-sweep)"),
+    flags.RANKS,
+)
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = cli.make_parser("sweep", __doc__, *_FLAGS).parse_args(argv)
 
     from asr.sweeps.grid import make_trials
     from asr.sweeps.runner import Sweep
@@ -37,8 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _rank_flags(args: argparse.Namespace) -> list[str]:
     names = ("world_size", "dist_url", "dist_backend", "timeout")
-    flags = [f"--{name}={getattr(args, name)}" for name in names if getattr(args, name)]
-    return [*flags, "--disable_cuda"] if args.disable_cuda else flags
+    words = [f"--{name}={getattr(args, name)}" for name in names if getattr(args, name)]
+    return [*words, "--disable_cuda"] if args.disable_cuda else words
 
 
 if __name__ == "__main__":

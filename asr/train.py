@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import json
 import shlex
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
-from asr.support import cli
+from asr.support import cli, flags
+from asr.support.flags import at_least, option, switch
 
 _DRY_RUN = [
     "optim.max_steps=3",
@@ -19,9 +18,45 @@ _DRY_RUN = [
 ]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _step_range(text: str) -> tuple[int, int]:
+    first, _, last = text.partition(":")
+    if not (first.isdigit() and last.isdigit() and int(first) <= int(last) and int(last)):
+        raise argparse.ArgumentTypeError(f"write two updates in order, such as 10:15, not {text}")
+    return max(int(first), 1), int(last)
+
+
+_mode = functools.partial(switch, action="store_const", dest="mode", default="new")
+_FLAGS = (
+    flags.CONFIG,
+    flags.RUN_FOLDER,
+    flags.one_of(
+        _mode("--restore", "continue from the newest complete checkpoint", const="restore"),
+        _mode("--resume", "continue if there is a checkpoint, else start afresh", const="resume"),
+        _mode("--overwrite", "start afresh, and move the old run to set-aside", const="overwrite"),
+    ),
+    option("--last_epoch", "with --restore, continue after epoch N", at_least(0), metavar="N"),
+    option("--init_from", "start from this run's weights, wherever they fit", Path, metavar="RUN"),
+    option("--seed", "use this seed instead of the config's", at_least(0)),
+    flags.RANKS,
+    flags.section(
+        "debugging",
+        switch("--dry_run", "run a few updates, a validation and a save, and keep nothing"),
+        option("--overfit", "train and validate on N batches", at_least(1), metavar="N"),
+        switch("--detect_anomaly", "stop at the first NaN in a backward pass, and show its origin"),
+        switch("--deterministic", "allow only PyTorch's deterministic algorithms"),
+        option(
+            "--profile",
+            "write a Chrome trace of these updates, counted from 1, for each rank",
+            _step_range,
+            metavar="FIRST:LAST",
+        ),
+    ),
+)
+
+
+def main(argv: list[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    args = _parser().parse_args(argv)
+    args = cli.make_parser("train", __doc__, *_FLAGS).parse_args(argv)
     if not args.dry_run:
         return _train(args, argv, cli.run_folder(args.checkpoint_path, args.config))
     args.mode, args.last_epoch, args.override = "new", None, args.override + _DRY_RUN
@@ -32,15 +67,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
+    from asr.config.load import as_overrides
     from asr.runs.run import Run, load_config
 
-    flags = {
+    settings = {
         "seed": args.seed,
         "debug.overfit": args.overfit,
-        "debug.detect_anomaly": args.detect_anomaly,
-        "debug.deterministic": args.deterministic,
+        "debug.detect_anomaly": args.detect_anomaly or None,
+        "debug.deterministic": args.deterministic or None,
     }
-    overrides = [f"{key}={json.dumps(value)}" for key, value in flags.items() if value is not None]
+    overrides = as_overrides({key: value for key, value in settings.items() if value is not None})
     config = load_config(args.config, args.override + overrides)
 
     from asr.distributed.launcher import launch_command
@@ -52,56 +88,6 @@ def _train(args: argparse.Namespace, argv: list[str], folder: Path) -> int:
     options = cli.options(TrainingOptions, args)
     job = functools.partial(train, Run(folder, config), options, ())
     return launch_command(job, args, trains=True)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = cli.make_parser("train", __doc__)
-    parser.add_argument("--checkpoint_path", help="the run folder (default: runs/<config name>)")
-    parser.set_defaults(mode="new")
-    modes = parser.add_mutually_exclusive_group()
-    for mode, meaning in [
-        ("restore", "continue from the run folder's newest whole checkpoint"),
-        ("resume", "continue if there is a checkpoint, else start afresh"),
-        ("overwrite", "start afresh, and move the folder's run into its set-aside folder"),
-    ]:
-        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=meaning)
-    parser.add_argument(
-        "--last_epoch",
-        type=cli.at_least(0),
-        metavar="N",
-        help="with --restore, continue after epoch N",
-    )
-    parser.add_argument(
-        "--init_from", type=Path, metavar="RUN", help="start from what fits of this run's weights"
-    )
-    parser.add_argument("--seed", type=cli.at_least(0), help="in place of the config's")
-    cli.add_rank_flags(parser)
-    debugging = parser.add_argument_group("debugging")
-    debugging.add_argument(
-        "--dry_run", action="store_true", help="a few steps, a validation and a save, kept nowhere"
-    )
-    debugging.add_argument(
-        "--overfit", type=cli.at_least(1), metavar="N", help="train and validate on N batches"
-    )
-    for flag, meaning in [
-        ("--detect_anomaly", "stop at the first NaN in a backward pass, and show where it arose"),
-        ("--deterministic", "allow only PyTorch's deterministic algorithms"),
-    ]:
-        debugging.add_argument(flag, action="store_true", default=None, help=meaning)
-    debugging.add_argument(
-        "--profile",
-        type=_step_range,
-        metavar="FIRST:LAST",
-        help="write a Chrome trace of these updates, counted from 1, for each rank",
-    )
-    return parser
-
-
-def _step_range(text: str) -> tuple[int, int]:
-    first, _, last = text.partition(":")
-    if not (first.isdigit() and last.isdigit() and int(first) <= int(last) and int(last)):
-        raise argparse.ArgumentTypeError(f"write two updates in order, such as 10:15, not {text}")
-    return max(int(first), 1), int(last)
 
 
 def _continue_command(argv: list[str]) -> str:

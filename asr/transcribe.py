@@ -1,58 +1,50 @@
 """Transcribe recordings of any length, or live speech, with a trained run."""
 
 import argparse
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from asr.runs.outputs import check_outputs
-from asr.support import cli
+from asr.support import cli, defaults, flags
 from asr.support.errors import InputError
 
-if TYPE_CHECKING:
-    from asr.inference.recognizer import Recognizer
+_FLAGS = (
+    flags.recordings("text", "json", "srt", "vtt", "ctm"),
+    flags.beam_search(),
+    flags.section(
+        "live speech",
+        flags.switch("--stream", "transcribe FILE as it arrives; - is standard input"),
+        flags.CHUNK_SECONDS,
+        flags.seconds(
+            "--pause_seconds",
+            f"end an utterance at a pause this long (default: {defaults.PAUSE_SECONDS})",
+            lowest=0,
+        ),
+        flags.option(
+            "--sample_rate",
+            "the rate of raw input, which is 16-bit, little-endian and mono (default: the model's)",
+            flags.at_least(1000),
+            metavar="HZ",
+        ),
+    ),
+)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.run_parser("transcribe", __doc__)
-    cli.add_recording_flags(parser, ["text", "json", "srt", "vtt", "ctm"])
-    cli.add_beam_flags(parser)
-    _add_stream_flags(parser)
+def main(argv: list[str] | None = None) -> int:
+    parser = cli.run_parser("transcribe", __doc__, *_FLAGS)
     args = cli.parse_for_run(parser, argv)
     _check_stream_flags(parser, args)
+    if args.stream:
+        return _stream(args)
 
     from asr.inference.recognizer import Recognizer
     from asr.inference.recordings import find_files
-    from asr.reporting.delivery import Delivery
-    from asr.reporting.transcripts import TranscribedFile
+    from asr.reporting.delivery import Delivery, TranscribedFile
 
-    if args.stream:
-        return _stream(Recognizer.from_flags(args), args)
     delivery = Delivery(find_files(args.files), args.format, args.output)
     check_outputs(delivery.targets, args.overwrite, args.inputs)
     results = Recognizer.from_flags(args).transcribe_many(delivery.paths, hotwords=args.hotwords)
     return delivery.send(
         result if isinstance(result, InputError) else TranscribedFile(path, result)
         for path, result in zip(delivery.paths, results)
-    )
-
-
-def _add_stream_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("live speech")
-    group.add_argument(
-        "--stream", action="store_true", help="transcribe FILE as it comes; - is standard input"
-    )
-    cli.add_chunk_flag(group, "the audio that the model waits for (default: 0.64)")
-    group.add_argument(
-        "--pause_seconds",
-        type=cli.at_least(0, float),
-        metavar="SECONDS",
-        help="a pause this long ends an utterance (default: 0.8)",
-    )
-    group.add_argument(
-        "--sample_rate",
-        type=cli.at_least(1000),
-        metavar="HZ",
-        help="of raw samples, which are 16-bit, little-endian and mono (default: the model's)",
     )
 
 
@@ -71,14 +63,16 @@ def _check_stream_flags(parser: argparse.ArgumentParser, args: argparse.Namespac
         )
 
 
-def _stream(recognizer: "Recognizer", args: argparse.Namespace) -> int:
+def _stream(args: argparse.Namespace) -> int:
+    from asr.inference.recognizer import Recognizer
     from asr.inference.recordings import open_live
     from asr.reporting.delivery import LivePrinter
     from asr.support.processes import stopping_between
 
+    recognizer = Recognizer.from_flags(args)
     names = [name for name in ("chunk_seconds", "pause_seconds") if getattr(args, name) is not None]
     options = {name: getattr(args, name) for name in names} | {"hotwords": args.hotwords}
-    recognizer.stream(**options)  # Its faults show before anyone has to speak.
+    recognizer.stream(**options)  # Report wrong settings before anyone has to speak.
     printer = LivePrinter(args.format)
     with open_live(args.files[0], args.sample_rate or recognizer.sample_rate) as (blocks, rate):
         stream = recognizer.stream(rate, **options)

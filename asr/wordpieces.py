@@ -1,20 +1,21 @@
 """Learn word pieces from a config's training text, and write tokens and lexicon files."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from asr.runs.outputs import check_outputs
-from asr.support import cli
+from asr.support import cli, defaults, flags
 from asr.support.errors import InputError
 from asr.support.files import write_output
 
+_FLAGS = (
+    flags.CONFIG,
+    flags.option("--num_pieces", "the pieces to learn", flags.at_least(1), defaults.NUM_PIECES),
+    flags.output("a folder for the three files (default: write data.tokens and data.lexicon)"),
+)
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("wordpieces", __doc__)
-    parser.add_argument("--num_pieces", type=cli.at_least(1), default=1000, help="default: 1000")
-    meaning = "a folder for the three files; by default those of data.tokens and data.lexicon"
-    cli.add_output_flags(parser, meaning)
-    args = parser.parse_args(argv)
+
+def main(argv: list[str] | None = None) -> int:
+    args = cli.make_parser("wordpieces", __doc__, *_FLAGS).parse_args(argv)
 
     from asr.data.protocol import open_dataset
     from asr.runs.run import load_config
@@ -30,20 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     paths = (tokens, lexicon, tokens.with_name(f"{tokens.stem}.model"))
     check_outputs(paths, args.overwrite, [args.config])
 
-    letters = config.data.model_copy(update={"tokens": None, "lexicon": None})
-    data = open_dataset(letters, config.seed, evaluation=config.evaluation)
+    without_tokens = config.data.model_copy(update={"tokens": None, "lexicon": None})
+    data = open_dataset(without_tokens, config.seed, evaluation=config.evaluation)
     model = train_pieces(
         data.texts(), args.num_pieces, config.data.piece_algorithm, tags=data.tags()
     )
     check_outputs(paths, True, data.inputs())
     words = sorted({word for text in data.texts() for word in text.split()})
-    contents: list[str | bytes] = [
-        "".join(f"{piece}\n" for piece in model.pieces),
-        "".join(f"{word} {' '.join(model.encode(word))}\n" for word in words),
-        model.serialised,
-    ]
-    for path, content in zip(paths, contents):
-        write_output(path, content)
+    write_output(tokens, "".join(f"{piece}\n" for piece in model.pieces))
+    write_output(lexicon, "".join(f"{word} {' '.join(model.encode(word))}\n" for word in words))
+    write_output(paths[2], model.serialised)
     print(f"Wrote {len(model.pieces):,} pieces to {tokens} and {len(words):,} words to {lexicon}.")
     print(f"The sentencepiece model is {paths[2]}.")
     return 0

@@ -1,4 +1,4 @@
-"""What a run tells its user: log lines, the progress bar and the timing report."""
+"""Present results to the user: log lines, timing tables, transcripts, trackers and HTML pages."""
 
 from pathlib import Path
 from typing import Any
@@ -15,5 +15,5 @@ class EvaluationFolder:
         self.analysis, self.summary = path / "analysis.json", path / "summary.json"
 
     def names(self) -> list[str]:
-        """List the files in the order of their writing, which ends with the summary."""
+        """List the files in the order in which they are written, with the summary last."""
         return [path.name for path in vars(self).values()]

@@ -9,7 +9,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from asr.reporting import EvaluationFolder
-from asr.reporting.lines import caveats, whose_weights
+from asr.reporting.lines import WEIGHTS_PHRASES, caveats
 from asr.reporting.tables import as_columns
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, read_lines
@@ -24,16 +24,16 @@ _TRN_SPEAKER = re.compile(r"\(([^\s()-]+)-[^\s()]*\)\s*$")
 
 
 def files_of(folder: Path) -> tuple[Path, Path, Path]:
-    """An evaluation's transcripts, speakers and summary. `folder` may be the first of them."""
+    """Locate an evaluation's transcripts, speakers and summary. `folder` may be the transcripts."""
     files = EvaluationFolder(folder.parent if folder.is_file() else folder)
     return folder if folder.is_file() else files.hypotheses, files.reference_trn, files.summary
 
 
 def read_evaluation(folder: Path) -> dict[str, Row]:
-    """Each utterance's `reference`, `hypothesis` and `speaker`, by its id."""
+    """Read each utterance's `reference`, `hypothesis` and `speaker`, by its id."""
     path, trn, _ = files_of(folder)
     if not path.is_file():
-        inside = [str(found.parent) for found in sorted(folder.glob(f"*/*/{path.name}"))]
+        inside = [str(file.parent) for file in sorted(folder.glob(f"*/*/{path.name}"))]
         raise InputError(
             f"{folder} holds no hypotheses.jsonl. Give a folder that asr.evaluate wrote"
             + (f", such as {shortlist(inside)}." if inside else ".")
@@ -54,23 +54,19 @@ def read_evaluation(folder: Path) -> dict[str, Row]:
         rows[name] = texts | {"speaker": speaker}
     if not rows:
         raise InputError(f"{path} holds no utterances. Evaluate again.")
-    _add_speakers(list(rows.values()), trn)
+    # sclite's file has the same rows, and names their speakers.
+    matches = [_TRN_SPEAKER.search(line) for _, line in read_lines(trn)] if trn.is_file() else []
+    for row, match in zip(rows.values(), matches if len(matches) == len(rows) else []):
+        if match and match[1] != "all":
+            row["speaker"] = row["speaker"] or match[1]
     return rows
 
 
-def _add_speakers(rows: list[Row], trn: Path) -> None:
-    """sclite's file has the same rows, and names their speakers."""
-    found = [_TRN_SPEAKER.search(line) for _, line in read_lines(trn)] if trn.is_file() else []
-    for row, match in zip(rows, found if len(found) == len(rows) else []):
-        if match and match[1] != "all":
-            row["speaker"] = row["speaker"] or match[1]
-
-
-def _basis_of(folder: Path) -> dict[str, Any]:
-    """What an evaluation's summary says of its weights and data. Other transcripts have none."""
+def _read_basis(folder: Path) -> dict[str, Any]:
+    """Read which weights and data were scored. Transcripts from elsewhere have no summary."""
     transcripts, _, path = files_of(folder)
-    is_ours = transcripts == EvaluationFolder(transcripts.parent).hypotheses
-    summary = read_json(path) if is_ours and path.is_file() else {}
+    has_summary = transcripts == EvaluationFolder(transcripts.parent).hypotheses
+    summary = read_json(path) if has_summary and path.is_file() else {}
     try:
         basis = {key: summary.get(key) for key in ("weights", "tuned_on_this_data", "trained_on")}
         return basis | {"content": summary.get("data", {}).get("content")}
@@ -92,7 +88,7 @@ def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
             f"{old[others[0]]['reference']!r} and {new[others[0]]['reference']!r}. Compare runs "
             "that normalise their text alike."
         )
-    scored = {"first": _basis_of(first), "second": _basis_of(second)}
+    scored = {"first": _read_basis(first), "second": _read_basis(second)}
     if len({basis["content"] for basis in scored.values()} - {None}) > 1:
         raise InputError(
             f"{first} and {second} have the same ids, but are not of the same audio. Evaluate both "
@@ -101,7 +97,7 @@ def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
     references = [old[name]["reference"] for name in names]
     speakers = [old[name]["speaker"] or new[name]["speaker"] for name in names]
     headline = "wer" if has_words(references) else "cer"
-    found: dict[str, Any] = {
+    result: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "first": str(first),
         "second": str(second),
@@ -113,17 +109,13 @@ def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
     }
     errors = {}
     for rate, split in _SPLITTERS.items():
-        said = list(map(split, references))
-        lengths = list(map(len, said))
-        errors[rate] = before, after = [
-            [
-                Levenshtein.distance(a, split(rows[name]["hypothesis"]))
-                for a, name in zip(said, names)
-            ]
-            for rows in (old, new)
-        ]
+        units = list(map(split, references))
+        lengths = list(map(len, units))
+        hypotheses = ([split(rows[name]["hypothesis"]) for name in names] for rows in (old, new))
+        before, after = (list(map(Levenshtein.distance, units, side)) for side in hypotheses)
+        errors[rate] = before, after
         difference = paired_bootstrap(before, after, lengths, speakers)._asdict()
-        found[rate] = {
+        result[rate] = {
             "first": 100 * sum(before) / max(sum(lengths), 1),
             "second": 100 * sum(after) / max(sum(lengths), 1),
             "difference": difference.pop("value"),
@@ -136,10 +128,10 @@ def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
         if before != after
     ]
     for key, sign in ("better", -1), ("worse", 1):
-        own = [row for row in changes if row["change"] * sign > 0]
-        found[f"num_{key}"] = len(own)
-        found[key] = sorted(own, key=lambda row: -abs(row["change"]))[:num_changed]
-    return found
+        changed = [row for row in changes if row["change"] * sign > 0]
+        result[f"num_{key}"] = len(changed)
+        result[key] = sorted(changed, key=lambda row: -abs(row["change"]))[:num_changed]
+    return result
 
 
 def verdict(rate: dict[str, Any]) -> str:
@@ -154,34 +146,34 @@ def as_interval(rate: dict[str, Any]) -> str:
 
 
 def _remarks(scored: dict[str, Any]) -> str:
-    remarks = [whose_weights(scored["of"])] if scored.get("of") else []
+    remarks = [WEIGHTS_PHRASES[scored["of"]]] if scored.get("of") else []
     remarks += caveats(scored)
     return f" ({'; '.join(remarks)})" if remarks else ""
 
 
-def describe(found: dict[str, Any]) -> str:
-    headline = found[found["headline"]]
+def describe(result: dict[str, Any]) -> str:
+    headline = result[result["headline"]]
     table = [["", "first", "second", "difference", "95% interval", "p"]]
-    for name in sorted(_SPLITTERS, key=lambda name: name != found["headline"]):
-        rate = found[name]
+    for name in sorted(_SPLITTERS, key=lambda name: name != result["headline"]):
+        rate = result[name]
         numbers = [f"{rate['first']:.2f}", f"{rate['second']:.2f}", f"{rate['difference']:+.2f}"]
         table.append([name.upper(), *numbers, as_interval(rate), f"{rate['p_value']:.4f}"])
     lines = [
-        f"first:  {found['first']}{_remarks(found['scored']['first'])}",
-        f"second: {found['second']}{_remarks(found['scored']['second'])}",
+        f"first:  {result['first']}{_remarks(result['scored']['first'])}",
+        f"second: {result['second']}{_remarks(result['scored']['second'])}",
         as_columns(table, justify="right"),
-        f"By {found['headline'].upper()}, at the 5% level: {verdict(headline)}. The bootstrap is "
+        f"By {result['headline'].upper()}, at the 5% level: {verdict(headline)}. The bootstrap is "
         f"over {headline['blocks']:,} {headline['resampled']}.",
     ]
-    if 0 < found["speakers"] < FEWEST_BLOCKS:
+    if 0 < result["speakers"] < FEWEST_BLOCKS:
         lines.append(
             f"There are fewer than {FEWEST_BLOCKS} speakers, so this says nothing of other ones."
         )
     lines.append(
-        f"Of {found['utterances']:,} utterances, the second has {found['num_better']:,} better and "
-        f"{found['num_worse']:,} worse."
+        f"Of {result['utterances']:,} utterances, the second has {result['num_better']:,} better "
+        f"and {result['num_worse']:,} worse."
     )
-    for row in [*found["better"], *found["worse"]]:
+    for row in [*result["better"], *result["worse"]]:
         texts = [("  said:", row["reference"]), *((f"  {k}:", row[k]) for k in ("first", "second"))]
         lines += [f"{row['id']}, errors {row['change']:+d}:", as_columns(texts, gap=1)]
     return "\n".join(lines)

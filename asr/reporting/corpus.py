@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from asr.support.errors import Finding, shortlist
+from asr.support.errors import Finding
 
 _BAR_WIDTH = 40
 
@@ -15,7 +15,7 @@ _BAR_WIDTH = 40
 class SplitSurvey:
     name: str
     utterances: int = 0
-    seconds: list[float] = field(default_factory=list)  # Of each one that decodes.
+    seconds: list[float] = field(default_factory=list)  # One for each readable utterance.
     speakers: set[str] = field(default_factory=set)
     rates: collections.Counter[int] = field(default_factory=collections.Counter)
     characters: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -35,10 +35,8 @@ def describe_split(split: SplitSurvey) -> str:
     limit = max(split.characters.total() / 100_000, 3)
     for character, count in sorted(split.characters.items(), key=lambda item: item[1]):
         if count < limit and split.name == "train":
-            where = split.first_seen[character]
-            lines.append(
-                f"  rare: {character!r} (U+{ord(character):04X}) x{count}, first at {where}"
-            )
+            name = f"{character!r} (U+{ord(character):04X})"
+            lines.append(f"  rare: {name} x{count}, first at {split.first_seen[character]}")
     lines += [f"  {note}" for note in split.notes]
     if split.seconds:
         counts, edges = np.histogram(split.seconds, min(len(split.seconds), 10))
@@ -53,6 +51,6 @@ def describe_findings(findings: Sequence[Finding]) -> str:
     if not findings:
         return "No problems found."
     kinds = collections.Counter(finding.kind for finding in findings)
-    summary = shortlist((f"{kind} ({count:,})" for kind, count in kinds.most_common()), len(kinds))
+    summary = ", ".join(f"{kind} ({count:,})" for kind, count in kinds.most_common())
     listed = "".join(f"{finding.kind}: {finding}\n" for finding in findings)
     return f"{listed}\nProblems found: {summary}."

@@ -1,28 +1,127 @@
-"""Send each recording's result to standard output, or to a file of its own."""
+"""Write transcripts in the formats that other programs read, to standard output or to files."""
 
 import collections
+import html
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
 
-from asr.reporting.transcripts import FORMATS, TranscribedFile
 from asr.support.errors import InputError
 from asr.support.files import as_json, write_output
-from asr.support.log import log
-from asr.text.transcripts import LiveTranscript, Transcript
+from asr.support.log import clock, log
+from asr.text.transcripts import LiveTranscript, Transcript, Word, join_words
+
+# A Chinese or Japanese character is two columns wide.
+_CUE_COLUMNS, _CUE_SECONDS, _CUE_GAP_SECONDS = 42, 7.0, 0.8
+_SPACE = re.compile(r"\s")
+
+
+class TranscribedFile(NamedTuple):
+    path: str
+    transcript: Transcript
+    seconds: float = 0.0  # The recording's length, which only TextGrid needs.
+    name: str = ""  # The recording's name in a CTM.
+
+
+def as_json_line(result: TranscribedFile) -> str:
+    return _json_line({"path": result.path, "text": result.transcript}, result.transcript)
+
+
+def _json_line(row: dict[str, object], transcript: Transcript, with_nbest: bool = True) -> str:
+    row["words"] = [word._asdict() for word in transcript.words]
+    if with_nbest and len(transcript.nbest) > 1:
+        row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
+    return as_json(row)
+
+
+def as_srt(result: TranscribedFile) -> str:
+    return "".join(
+        f"{number}\n{_time_span(cue.words, ',')}\n{cue}\n\n"
+        for number, cue in enumerate(_cues(result.transcript), 1)
+    )
+
+
+def as_vtt(result: TranscribedFile) -> str:
+    return "WEBVTT\n\n" + "".join(
+        f"{_time_span(cue.words, '.')}\n{html.escape(cue, quote=False)}\n\n"
+        for cue in _cues(result.transcript)
+    )
+
+
+def as_ctm(result: TranscribedFile) -> str:
+    return "".join(
+        f"{result.name} 1 {start:.3f} {end - start:.3f} {word} {confidence:.4f}\n"
+        for word, start, end, confidence in result.transcript.words
+    )
+
+
+def as_textgrid(result: TranscribedFile) -> str:
+    """Write Praat's long form. Intervals must cover the recording, so pauses get empty ones."""
+    intervals, reached = [], 0.0
+    for word, start, end, _ in result.transcript.words:
+        intervals += [(reached, start, ""), (start, end, word)]
+        reached = end
+    total = max(result.seconds, reached)
+    intervals.append((reached, total, ""))
+    intervals = [(start, end, word) for start, end, word in intervals if word or start < end]
+    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', ""]
+    lines += ["xmin = 0", f"xmax = {total}", "tiers? <exists>", "size = 1", "item []:"]
+    tier = ['class = "IntervalTier"', 'name = "words"', "xmin = 0", f"xmax = {total}"]
+    tier.append(f"intervals: size = {len(intervals)}")
+    for number, (start, end, word) in enumerate(intervals, 1):
+        quoted = word.replace('"', '""')
+        tier.append(f"intervals [{number}]:")
+        tier += [f"    xmin = {start}", f"    xmax = {end}", f'    text = "{quoted}"']
+    return "\n".join([*lines, "    item [1]:", *(f"        {line}" for line in tier), ""])
+
+
+class Format(NamedTuple):
+    render: Callable[[TranscribedFile], str]
+    suffix: str
+    can_share_file: bool  # True if one file can hold several recordings.
+
+
+FORMATS = {
+    "text": Format(lambda result: f"{result.path}\t{result.transcript}\n", ".tsv", True),
+    "json": Format(as_json_line, ".json", True),
+    "srt": Format(as_srt, ".srt", False),
+    "vtt": Format(as_vtt, ".vtt", False),
+    "ctm": Format(as_ctm, ".ctm", True),
+    "textgrid": Format(as_textgrid, ".TextGrid", False),
+}
+
+
+def _cues(transcript: Transcript) -> Iterator[Transcript]:
+    words, spaced, first = transcript.words, transcript.spaced, 0
+    for index, word in enumerate(words):
+        if index > first and (
+            cell_len(join_words(words[first : index + 1], spaced[first : index + 1])) > _CUE_COLUMNS
+            or word.end - words[first].start > _CUE_SECONDS
+            or word.start - words[index - 1].end > _CUE_GAP_SECONDS
+        ):
+            yield Transcript(words[first:index], spaced=spaced[first:index])
+            first = index
+    if words:
+        yield Transcript(words[first:], spaced=spaced[first:])
+
+
+def _time_span(cue: list[Word], mark: str) -> str:
+    times = (divmod(round(seconds * 1000), 1000) for seconds in (cue[0].start, cue[-1].end))
+    return " --> ".join(f"{clock(whole):0>8}{mark}{thousandths:03}" for whole, thousandths in times)
 
 
 class Delivery:
-    """Made before the work, so that a clash shows at once. `files` are (path, relative name)."""
+    """Plans the outputs of `files`, each (path, relative name), so that a clash shows early."""
 
     def __init__(self, files: Sequence[tuple[str, Path]], form: str, folder: Path | None) -> None:
         self.format, self.paths = FORMATS[form], [path for path, _ in files]
-        if not folder and not self.format.joins and len(files) > 1:
+        if not folder and not self.format.can_share_file and len(files) > 1:
             raise InputError(
                 f"{form} takes one file for each recording. Give a folder as --output."
             )
@@ -40,7 +139,7 @@ class Delivery:
         self.names = _recording_names(self.paths) if form == "ctm" else [""] * len(files)
 
     def send(self, results: Iterable[TranscribedFile | InputError]) -> int:
-        """One fault does not cost the other recordings their results. Return the exit status."""
+        """Write each result or report its error, without stopping. Return the exit status."""
         status = num_written = num_words = 0
         for number, result in enumerate(results):
             if isinstance(result, InputError):
@@ -49,14 +148,13 @@ class Delivery:
                 status = 2
                 continue
             rendered = self.format.render(result._replace(name=self.names[number]))
-            # UTF-8 in any locale, and a file's name in the bytes that it has.
+            # Write UTF-8 in any locale, and keep the bytes of a file name that is not UTF-8.
             content = rendered.encode(errors="surrogateescape")
             if self.targets:
                 write_output(last := self.targets[number], content)
                 num_written, num_words = num_written + 1, num_words + len(result.transcript.words)
             else:
-                sys.stdout.buffer.write(content)
-                sys.stdout.buffer.flush()
+                _print(content)
         if num_written:
             where = last if num_written == 1 else f"{num_written:,} files in {self._folder}"
             log.info(f"Wrote {where}, with {num_words:,} words.")
@@ -64,19 +162,18 @@ class Delivery:
 
 
 def _recording_names(paths: Sequence[str]) -> list[str]:
-    """Each file's stem, or where several share one, as much of the path as tells them apart."""
+    """Name each file by its stem, and add as much of the path as tells equal stems apart."""
     by_stem = collections.defaultdict(list)
     for path in paths:
-        by_stem[_without_spaces(Path(path).stem)].append(path)
+        by_stem[_SPACE.sub("_", Path(path).stem)].append(path)
     names: dict[str, str] = {}
-    for stem, group in by_stem.items():
+    for group in by_stem.values():
         files = [Path(os.path.abspath(path)) for path in group]  # noqa: PTH100
         top = os.path.commonpath([file.parent for file in files])
         forms = [file.relative_to(top).with_suffix("") for file in files]
         if len(set(forms)) < len(forms):
             forms = [file.relative_to(top) for file in files]
-        for path, form in zip(group, forms):
-            names[path] = _without_spaces(str(form)) if len(group) > 1 else stem
+        names |= {path: _SPACE.sub("_", str(form)) for path, form in zip(group, forms)}
     owners: dict[str, int] = {}
     for number, path in enumerate(paths):
         if (first := owners.setdefault(names[path], number)) != number:
@@ -87,12 +184,8 @@ def _recording_names(paths: Sequence[str]) -> list[str]:
     return [names[path] for path in paths]
 
 
-def _without_spaces(name: str) -> str:
-    return re.sub(r"\s", "_", name)
-
-
 class LivePrinter:
-    """Text is a line for each finished utterance. JSON also has each change of the open one."""
+    """Prints a line for each finished utterance, and in JSON for each change of the open one."""
 
     def __init__(self, form: str) -> None:
         self._is_json, self._num_printed, self._partial = form == "json", 0, ""
@@ -103,28 +196,23 @@ class LivePrinter:
             return
         self._num_printed, self._partial = len(transcript.utterances), partial
         if self._is_json:
-            rows = [_as_json_line(utterance, True) for utterance in finished]
-            _write("".join(rows) + (_as_json_line(partial, False) if partial or not rows else ""))
+            rows = [(utterance, True) for utterance in finished]
+            rows += [(partial, False)] if partial or not rows else []
+            for text, final in rows:
+                _print(_json_line({"text": text, "final": final}, text, with_nbest=final).encode())
             return
         _preview("")
-        _write("".join(f"{utterance}\n" for utterance in finished))
+        _print("".join(f"{utterance}\n" for utterance in finished).encode())
         _preview(partial)
 
 
-def _as_json_line(utterance: Transcript, final: bool) -> str:
-    row = {"text": utterance, "final": final, "words": [word._asdict() for word in utterance.words]}
-    if final and len(utterance.nbest) > 1:
-        row["nbest"] = [{"text": text, "score": score} for text, score in utterance.nbest]
-    return as_json(row)
-
-
-def _write(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())
+def _print(content: bytes) -> None:
+    sys.stdout.buffer.write(content)
     sys.stdout.buffer.flush()
 
 
 def _preview(text: str) -> None:
-    """On a terminal, as much of its end as fits one line."""
+    """On a terminal, show as much of the text's end as fits one line."""
     if sys.stderr.isatty():
         width = Console(stderr=True).width
         while cell_len(text) >= width:

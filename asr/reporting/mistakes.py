@@ -1,4 +1,4 @@
-"""An error analysis as text for a terminal."""
+"""Format an error analysis as text for a terminal."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,14 +44,14 @@ def describe_hotwords(rates: dict[str, Any]) -> str:
     )
 
 
-def describe_confidences(found: dict[str, Any]) -> str:
+def describe_confidences(report: dict[str, Any]) -> str:
     calibrated, before = (
         ", ".join(f"{name.upper()} {_number(scores[name], 3)}" for name in ("auc", "nce", "ece"))
-        for scores in (found, found["uncalibrated"])
+        for scores in (report, report["uncalibrated"])
     )
     return (
-        f"Confidences of {found['words']:,} words, {found['wrong']:,} of them wrong: {calibrated} "
-        f"(uncalibrated {before})."
+        f"Confidences of {report['words']:,} words, {report['wrong']:,} of them wrong: "
+        f"{calibrated} (uncalibrated {before})."
     )
 
 

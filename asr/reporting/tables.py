@@ -1,4 +1,4 @@
-"""Tables as plain text, for logs and terminals."""
+"""Format tables as plain text, for logs and terminals."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from rich.text import Text
 
 
 def as_columns(rows: Iterable[Sequence[str]], gap: int = 2, justify: JustifyMethod = "left") -> str:
-    """`justify` holds for all columns but the first. No cell is wrapped, or read as markup."""
+    """Align cells, without wrapping or markup. `justify` applies to all columns but the first."""
     table = Table.grid(Column(), padding=(0, gap))
     for row in rows:
         table.add_row(Text(row[0]), *(Text(cell, justify=justify) for cell in row[1:]))

@@ -1,7 +1,7 @@
-"""Where an epoch's time went: the eight timers, the table a rank, and the bottleneck."""
+"""Report where an epoch's time went: the eight timers, each rank's table, and the bottleneck."""
 
-import statistics
 from collections.abc import Sequence
+from statistics import fmean
 from typing import TypedDict
 
 from asr.reporting.tables import as_columns
@@ -10,7 +10,7 @@ from asr.reporting.tables import as_columns
 class PhaseTime(TypedDict):
     mean_ms: float
     p95_ms: float
-    share: float  # Of the epoch's training time, in percent.
+    share: float  # The percentage of the epoch's training time.
 
 
 class RankTime(TypedDict):
@@ -20,16 +20,15 @@ class RankTime(TypedDict):
     audio_seconds: float
     padding_share: float
     peak_memory_mb: float
-    flops_per_second: float  # Of the model's products, without padding or recomputation.
-    peak_flops_per_second: float  # Of one large product on the same device.
-    starved_share: float  # Of the passes, in percent: those in which the GPU waited for launches.
-    replayed_share: float  # Of the passes, in percent: those that CUDA graphs replayed.
+    flops_per_second: float  # Counts the model's products, without padding or recomputation.
+    peak_flops_per_second: float  # Measured with one large product on the same device.
+    starved_share: float  # The percentage of passes in which the GPU waited for launches.
+    replayed_share: float  # The percentage of passes that CUDA graphs replayed.
     seconds_a_step: float  # The mean padded audio of this rank's share of an update.
-    fallbacks: dict[str, str]  # The kernels that gave way to their reference, or `GRAPHS`, and why.
+    fallbacks: dict[str, str]  # Why each kernel, or `GRAPHS`, fell back to its slow path.
 
 
 GRAPHS = "cuda_graphs"
-
 
 # The phases of a step, in order, under the timer of the `Timing Info` line that covers each.
 TIMERS = {
@@ -53,38 +52,35 @@ _ADVICE = {
 _NOTABLE_SHARE, _SMALL_SHARE = 15, 5
 _LEAST_GROWTH = 1.5
 _STARVED_SHARE = 50
-_RANKS_ABREAST = 4
+_RANKS_PER_TABLE = 4
 _FULL_SHARE_OF_PEAK = 0.3  # What a step is assumed to reach on a GPU that never waits.
 
 
 def timer_means(ranks: Sequence[RankTime]) -> dict[str, float]:
-    """Milliseconds a step, and an epoch for the two totals, averaged over the ranks."""
-    mean = statistics.fmean
+    """Average each timer over the ranks, in milliseconds a step (an epoch for the two totals)."""
     means = {
-        timer: mean(sum(rank["phases"][phase]["mean_ms"] for phase in phases) for rank in ranks)
+        timer: fmean(sum(rank["phases"][phase]["mean_ms"] for phase in phases) for rank in ranks)
         for timer, phases in TIMERS.items()
     }
-    means["train_total"] = mean(rank["train_ms"] for rank in ranks)
-    means["test_total"] = mean(rank["validation_ms"] for rank in ranks)
+    means["train_total"] = fmean(rank["train_ms"] for rank in ranks)
+    means["test_total"] = fmean(rank["validation_ms"] for rank in ranks)
     return means
 
 
 def audio_speed(ranks: Sequence[RankTime]) -> float:
-    """Seconds of audio trained on in a second, by all ranks together."""
+    """Return the seconds of audio that all ranks together train on in a second."""
     return 1e3 * sum(r["audio_seconds"] for r in ranks) / max(r["train_ms"] for r in ranks)
 
 
 def table(ranks: Sequence[RankTime]) -> str:
     titles = ["phase", *PHASES, "audio s/s", "padding", "peak memory", "FLOP/s"]
-    columns = [_column(number, rank) for number, rank in enumerate(ranks)]
-    if any(rank["replayed_share"] for rank in ranks):
+    if any(rank["replayed_share"] for rank in ranks):  # If not, zip drops the last cells.
         titles.append("replayed")
-        for column, rank in zip(columns, ranks):
-            column.append(f"{rank['replayed_share']:.0f}%")
+    columns = [_column(number, rank) for number, rank in enumerate(ranks)]
     names = [f"  {title}" for title in titles]
     return "\n".join(
-        as_columns(zip(names, *columns[first : first + _RANKS_ABREAST]), justify="right")
-        for first in range(0, len(ranks), _RANKS_ABREAST)
+        as_columns(zip(names, *columns[first : first + _RANKS_PER_TABLE]), justify="right")
+        for first in range(0, len(ranks), _RANKS_PER_TABLE)
     )
 
 
@@ -97,6 +93,7 @@ def _column(number: int, rank: RankTime) -> list[str]:
         f"{rank['padding_share']:.1f}%",
         f"{rank['peak_memory_mb']:,.0f} MB",
         _flops(rank),
+        f"{rank['replayed_share']:.0f}%",
     ]
 
 
@@ -109,52 +106,53 @@ def _flops(rank: RankTime) -> str:
 
 
 def fallbacks(ranks: Sequence[RankTime]) -> list[str]:
-    """A sentence for each kernel that some rank replaced with its reference, and for graphs."""
-    found = {name: why for rank in ranks for name, why in rank["fallbacks"].items()}
+    """Explain each kernel that some rank replaced with its reference, and unused CUDA graphs."""
+    reasons = {name: why for rank in ranks for name, why in rank["fallbacks"].items()}
     return [
         f"Slow path: steps run without CUDA graphs, as {why}"
         if name == GRAPHS
         else f"Slow path: {name} runs its PyTorch reference, as {why}"
-        for name, why in found.items()
+        for name, why in reasons.items()
     ]
 
 
 def bottleneck(ranks: Sequence[RankTime]) -> str:
-    """One sentence with the setting that would help most."""
+    """Describe the bottleneck, with the setting that would help most."""
     return _diagnose(ranks)[1]
 
 
 def cause(ranks: Sequence[RankTime]) -> str:
-    """A name for the bottleneck, which stays the same while only its figures change."""
+    """Name the bottleneck. The name stays the same while only its figures change."""
     return _diagnose(ranks)[0]
 
 
 def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
     shares = [{name: time["share"] for name, time in rank["phases"].items()} for rank in ranks]
     share, number, phase = max(
-        (own[phase], -number, phase) for number, own in enumerate(shares) for phase in _ADVICE
+        (row[phase], -number, phase) for number, row in enumerate(shares) for phase in _ADVICE
     )
     starved, slowest = max((rank["starved_share"], -n) for n, rank in enumerate(ranks))
     # Waiting for launches swells every phase on the device, but for the wait for data.
     if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):
         rank = ranks[-slowest]
         flops, peak = rank["flops_per_second"], rank["peak_flops_per_second"]
-        fuller = " With log.timing_table=true, this line says how much."
+        more = " With log.timing_table=true, this line says how much."
         if flops:
-            fuller = _fuller_batch(ranks, _FULL_SHARE_OF_PEAK * peak / flops)
+            more = _batch_advice(ranks, _FULL_SHARE_OF_PEAK * peak / flops)
         return "launches", (
             f"Bottleneck: the GPU of rank {-slowest} waits for the host's launches in "
             f"{starved:.0f}% of the passes: give each pass more audio, with a higher "
             "optim.batch_seconds (or batch_size) and optim.max_seconds_per_rank=auto."
-            f"{fuller}"
+            f"{more}"
         )
     if share >= _NOTABLE_SHARE:
         doing, advice = _ADVICE[phase]
-        # The update takes the same time whatever the batch.
-        fuller = _fuller_batch(ranks, _growth(share)) if phase == "optim" else ""
+        # An update's time is fixed, so its share is `_SMALL_SHARE` once the rest grows this much.
+        growth = share / max(100 - share, 1) * (100 - _SMALL_SHARE) / _SMALL_SHARE
+        more = _batch_advice(ranks, growth) if phase == "optim" else ""
         return phase, (
             f"Bottleneck: rank {-number} {doing} {share:.0f}% of the step ({phase}): {advice}."
-            f"{fuller}"
+            f"{more}"
         )
     # The others wait for the slowest rank, so what it waits for is the exchange itself.
     waits = [phases["wait"] for phases in shares]
@@ -166,30 +164,25 @@ def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
         )
     if min(waits) >= _NOTABLE_SHARE:
         # The exchange is hidden once the backward pass lasts as long as it does.
-        backward = statistics.fmean(phases["bwd"] for phases in shares)
+        backward = fmean(phases["bwd"] for phases in shares)
         return "exchange", (
             f"Bottleneck: exchanging gradients takes {min(waits):.0f}% of the step (wait): "
             "raise optim.batch_size or optim.accumulate, or set distributed.gradient_precision to "
-            f"bf16.{_fuller_batch(ranks, 1 + min(waits) / max(backward, 1))}"
+            f"bf16.{_batch_advice(ranks, 1 + min(waits) / max(backward, 1))}"
         )
-    model = statistics.fmean(phases["model_fwd"] + phases["bwd"] for phases in shares)
+    model = fmean(phases["model_fwd"] + phases["bwd"] for phases in shares)
     return "model", (
         f"Bottleneck: the model takes {model:.0f}% of the step (model_fwd, bwd), as it should: "
         "optim.precision and optim.compile may shorten it."
     )
 
 
-def _growth(share: float) -> float:
-    """How much longer the rest of a step must be for a fixed cost to fall to `_SMALL_SHARE`."""
-    return share / max(100 - share, 1) * (100 - _SMALL_SHARE) / _SMALL_SHARE
-
-
-def _fuller_batch(ranks: Sequence[RankTime], growth: float) -> str:
-    """A sentence with the global batch that is `growth` times this one, to two digits."""
+def _batch_advice(ranks: Sequence[RankTime], growth: float) -> str:
+    """Suggest a global batch that is `growth` times the present one, to two digits."""
     if not (seconds := sum(rank["seconds_a_step"] for rank in ranks)):
         return ""
-    wanted = float(f"{seconds * max(growth, _LEAST_GROWTH):.2g}")
+    advised = float(f"{seconds * max(growth, _LEAST_GROWTH):.2g}")
     return (
-        f" An optim.batch_seconds of about {wanted:.0f} would fill the devices; an update has "
+        f" An optim.batch_seconds of about {advised:.0f} would fill the devices; an update has "
         f"{seconds:.0f} s now."
     )

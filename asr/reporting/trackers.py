@@ -24,14 +24,14 @@ _EVENTS = ("step", "validation", "epoch", "test")
 def open_trackers(config: Config, tensorboard: Path, wandb: Path) -> list["Tracker"]:
     trackers: list[Tracker] = []
     if config.log.tensorboard:
-        trackers.append(TensorBoard(tensorboard))
+        trackers.append(TensorBoard(tensorboard, config))
     if config.log.wandb:
         trackers.append(WeightsAndBiases(wandb, config))
     return trackers
 
 
 def scalars(record: Record) -> Iterator[tuple[str, float]]:
-    """A record's numbers, under names such as `validation/wer`."""
+    """Yield a record's numbers under names such as `validation/wer`."""
     event = record["event"]
     groups = {
         "step" if event == "step" else "train": record.get("train"),
@@ -51,15 +51,15 @@ def scalars(record: Record) -> Iterator[tuple[str, float]]:
 
 
 class Tracker:
-    """Works on a thread of its own, so that neither an error nor a hang reaches the training."""
+    """Sends records from its own thread, so that neither an error nor a hang stops training."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, config: Config) -> None:
+        self.folder, self.config = folder, config
         self._records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
 
     def start(self, history: list[Record]) -> None:
-        """`history` is all that the run recorded up to the checkpoint that it continues from."""
+        """Start with `history`, the run's records up to the checkpoint that it continues from."""
         for record in history:
             self.add(record)
         self._thread.start()
@@ -87,7 +87,7 @@ class Tracker:
 
 
 class TensorBoard(Tracker):
-    """Each start writes the whole history anew, so its curves have no gap and no duplicate."""
+    """Rewrites the whole history at each start, so that curves have no gap and no duplicate."""
 
     def mirror(self, records: Iterator[Record]) -> None:
         library = import_extra("torch.utils.tensorboard", "tensorboard", "log.tensorboard")
@@ -95,25 +95,21 @@ class TensorBoard(Tracker):
             earlier.unlink()
         with library.SummaryWriter(str(self.folder), purge_step=0) as writer:
             for record in records:
-                where = record["updates"], record.get("time")
+                step_and_time = record["updates"], record.get("time")
                 for name, value in scalars(record):
-                    writer.add_scalar(name, value, *where)
+                    writer.add_scalar(name, value, *step_and_time)
                 if samples := record.get("samples"):
-                    writer.add_text("samples", "\n\n".join(map(_indented, samples)), *where)
+                    writer.add_text("samples", "\n\n".join(map(_indented, samples)), *step_and_time)
                 writer.flush()
 
 
 def _indented(sample: dict[str, str]) -> str:
-    """Indented, Markdown shows a transcript as it is."""
+    """Indent a sample, so that Markdown shows its transcripts as they are."""
     return "\n".join(f"    {key}: {' '.join(value.split())}" for key, value in sample.items())
 
 
 class WeightsAndBiases(Tracker):
-    """The service cannot take records back, so a run that continues sends only later ones."""
-
-    def __init__(self, folder: Path, config: Config) -> None:
-        super().__init__(folder)
-        self.config = config
+    """Sends only records later than those already sent, since the service cannot drop any."""
 
     def mirror(self, records: Iterator[Record]) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -135,12 +131,12 @@ class WeightsAndBiases(Tracker):
         with run:
             run.define_metric("*", step_metric="updates")
             for record in records:
-                if (place := [record["updates"], _EVENTS.index(record["event"])]) <= state["sent"]:
+                if (order := [record["updates"], _EVENTS.index(record["event"])]) <= state["sent"]:
                     continue
                 values: Record = {"updates": record["updates"], **dict(scalars(record))}
                 if samples := record.get("samples"):
                     rows = [list(sample.values()) for sample in samples]
                     values["samples"] = wandb.Table(list(samples[0]), rows)
                 run.log(values)
-                state["sent"] = place
+                state["sent"] = order
                 write_atomically(path, as_json(state))

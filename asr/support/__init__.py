@@ -1,1 +1,1 @@
-"""What every other part stands on: errors, files, imports, processes and the log."""
+"""The utilities that every other part uses: errors, files, flags, imports, processes, the log."""

@@ -14,7 +14,7 @@ class RunError(Exception):
 
 
 class Finding(NamedTuple):
-    """Something wrong with a corpus."""
+    """One problem that a check found in a corpus."""
 
     kind: str
     origin: str
@@ -29,7 +29,7 @@ def explain_path(error: OSError) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the known names, or all of them if none is near."""
+    """Offer the nearest of the known names in a sentence, or all of them if none is near."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
         return f"Did you mean {nearest[0]}?"

@@ -18,7 +18,7 @@ from asr.support.errors import InputError, RunError
 Content = str | bytes | memoryview
 
 MAX_LINE_CHARACTERS = 2**24
-MAX_TEXT_CHARACTERS = 2**28  # Of a file that is read whole.
+MAX_TEXT_CHARACTERS = 2**28  # The limit for a file that is read whole.
 # Real manifests unpack to 5-50 times their size; a file made to exhaust memory, to 1,000 times.
 MAX_GZIP_RATIO = 500
 _GZIP_ALLOWANCE = 2**24
@@ -26,7 +26,7 @@ _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 
 
 def read_lines(path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
-    """Each line with its number, counted from 1, without its ending."""
+    """Yield each line's number, counted from 1, and its text without the line ending."""
     for number, line in _decoded_lines(path):
         line = line.removesuffix("\n")
         if len(line) > MAX_LINE_CHARACTERS:
@@ -39,7 +39,7 @@ def read_lines(path: Path, keep_blank: bool = False) -> Iterator[tuple[int, str]
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_CHARACTERS) -> str:
-    """A whole file of at most `limit` characters."""
+    """Read a whole file of at most `limit` characters."""
     lines, size = [], 0
     for _, line in _decoded_lines(path):
         if (size := size + len(line)) > limit:
@@ -52,7 +52,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_CHARACTERS) -> str:
 
 
 def _decoded_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The file may be gzipped, and in any Unicode encoding. An overlong line comes in pieces."""
+    """Yield lines in any Unicode encoding, gzipped or not. An overlong line comes in pieces."""
     try:
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(b"\x1f\x8b") else raw
@@ -102,7 +102,7 @@ def check_version(version: int, newest: int, origin: object) -> None:
 
 @contextlib.contextmanager
 def stored_json(path: Path, newest_version: int) -> Iterator[dict[str, Any]]:
-    """A file in one of our formats. A key or value that the block cannot use means damage."""
+    """Read a versioned file, and report it as damaged if the block cannot use a key or value."""
     try:
         stored = read_json(path)
         check_version(stored["version"], newest_version, path)
@@ -112,13 +112,13 @@ def stored_json(path: Path, newest_version: int) -> Iterator[dict[str, Any]]:
 
 
 def as_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON and a newline, with null for a number that is not finite."""
+    """Format strict JSON and a newline, with null for a number that is not finite."""
     finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     return json.dumps(finite, ensure_ascii=False, indent=indent) + "\n"
 
 
 def as_bytes(content: Content) -> bytes | memoryview:
-    """UTF-8. A byte of a file's name that is no text becomes an escape, which JSON reads back."""
+    """Encode as UTF-8. A file name's undecodable byte becomes an escape that JSON reads back."""
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
@@ -158,7 +158,7 @@ def file_checksum(path: Path) -> str:
 def writing(
     path: Path, reassurance: str = "", advice: str = "Choose a place that you can write to."
 ) -> Iterator[None]:
-    """Turn a full disk or a wrong place into a message."""
+    """Turn a full disk or an unwritable path into a message."""
     try:
         yield
     except OSError as error:
@@ -178,7 +178,7 @@ def flush_folder(folder: Path) -> None:
 
 
 def file_state(path: str) -> list[int]:
-    """Changes whenever the file does; empty if there is none."""
+    """Return numbers that change whenever the file does, or none if the file is missing."""
     try:
         status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
@@ -187,7 +187,7 @@ def file_state(path: str) -> list[int]:
 
 
 def bundled(name: str) -> Path:
-    """The `configs` or `datasets` folder: inside the package in a wheel, beside it in a clone."""
+    """Locate `configs` or `datasets`: inside the package in a wheel, beside it in a clone."""
     package = Path(__file__).parents[1]
     is_wheel = (package / "bundled/datasets/an4.py").exists()
     return package / "bundled" / name if is_wheel else package.parent / name
@@ -198,21 +198,21 @@ def is_visible(name: str) -> bool:
 
 
 def files_below(
-    folder: str, on_folder: Callable[[str], None] | None = None, above: tuple[str, ...] = ()
+    folder: str, on_folder: Callable[[str], None] | None = None, ancestors: tuple[str, ...] = ()
 ) -> Iterator[str]:
-    """Every file in sorted order, without the hidden ones. `on_folder` is told of each folder.
+    """Yield every visible file in sorted order, and call `on_folder` with each folder.
 
-    Links to folders are followed, unless they lead to one that is `above`, or above that.
+    Links to folders are followed, unless they lead back to one of `ancestors` or above it.
     """
     real = os.path.join(os.path.realpath(folder), "")  # noqa: PTH118
-    if any(path.startswith(real) for path in above):
+    if any(path.startswith(real) for path in ancestors):
         return
     if on_folder:
         on_folder(folder)
     with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        if is_visible(entry.name) and entry.is_dir():
-            yield from files_below(entry.path, on_folder, (*above, real))
-        elif is_visible(entry.name):
+        entries = [entry for entry in listing if is_visible(entry.name)]
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        if entry.is_dir():
+            yield from files_below(entry.path, on_folder, (*ancestors, real))
+        else:
             yield entry.path

@@ -12,7 +12,7 @@ from asr.support.errors import InputError, suggest
 
 
 def import_file(path: Path, expose_siblings: bool = True) -> ModuleType:
-    """`from . import sibling` always works in it, and `import sibling` if siblings are exposed."""
+    """Import a file. `from . import sibling` works in it, and `import sibling` if exposed."""
     from asr.support import by_path
 
     folder = str(path.resolve().parent)
@@ -24,27 +24,26 @@ def import_file(path: Path, expose_siblings: bool = True) -> ModuleType:
 
 
 def import_plugin(reference: str, key: str) -> Any:
-    """What `module:Name` or `file.py:Name` names. `key` is where the config says so."""
-    place, _, name = reference.rpartition(":")
-    if not place or not name:
+    """Import `module:Name` or `file.py:Name`. Errors name the config's `key`."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
         raise InputError(f"{key}: write {reference} as module:Name or file.py:Name.")
-    if place.endswith(".py") and not Path(place).is_file():
-        raise InputError(f"{key}: {place} does not exist. Correct the path.")
+    if (is_file := source.endswith(".py")) and not Path(source).is_file():
+        raise InputError(f"{key}: {source} does not exist. Correct the path.")
     if str(Path.cwd()) not in sys.path:  # `python -m` puts it there, and the `asr` script does not.
         sys.path.append(str(Path.cwd()))
     try:
-        is_file = place.endswith(".py")
-        module = import_file(Path(place)) if is_file else importlib.import_module(place)
+        module = import_file(Path(source)) if is_file else importlib.import_module(source)
     except (ImportError, SyntaxError) as error:
-        raise InputError(f"{key}: {place} cannot be imported ({error}). Correct it.") from None
+        raise InputError(f"{key}: {source} cannot be imported ({error}). Correct it.") from None
     if not hasattr(module, name):
         known = [key for key, value in vars(module).items() if callable(value)]
-        raise InputError(f"{key}: {place} has no {name}. {suggest(name, known)}")
+        raise InputError(f"{key}: {source} has no {name}. {suggest(name, known)}")
     return getattr(module, name)
 
 
 def make_plugin(reference: str, key: str, base: type, *arguments: Any, **options: Any) -> Any:
-    """An instance of the class that `reference` names, which must derive from `base`."""
+    """Instantiate the class that `reference` names, which must derive from `base`."""
     kind = import_plugin(reference, key)
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise InputError(f"{key}: {reference} must be a subclass of {base.__name__}.")

@@ -16,7 +16,7 @@ class Ledger:
         self.path = folder / ".written"
 
     def add(self, contents: Iterable[Content]) -> None:
-        """Call this before the files are written, so that a kill leaves none unaccounted for."""
+        """Record files before they are written, so that a kill leaves none unaccounted for."""
         self.add_checksums(map(_checksum, contents))
 
     def add_checksums(self, new: Iterable[str]) -> None:
@@ -24,22 +24,22 @@ class Ledger:
         write_atomically(self.path, "".join(f"{checksum}\n" for checksum in checksums))
 
     def foreign(self, paths: Iterable[Path]) -> list[Path]:
-        """Those of the files that exist, and are not as a command wrote them."""
-        ours = set(self._checksums())
-        return [path for path in paths if path.is_file() and file_checksum(path) not in ours]
+        """List the files that exist and are not as a command wrote them."""
+        written = set(self._checksums())
+        return [path for path in paths if path.is_file() and file_checksum(path) not in written]
 
     def _checksums(self) -> list[str]:
         return self.path.read_bytes().decode("latin-1").split() if self.path.exists() else []
 
 
 def signed(page: str) -> bytes:
-    """An HTML page that ends with its own checksum, since it has no folder of its own."""
+    """Append an HTML page's checksum to it, since the page has no folder for a ledger."""
     content = bytes(as_bytes(page))
     return content + _signature(content)
 
 
 def is_signed(path: Path) -> bool:
-    """Whether the file is a page as `signed` made it."""
+    """Say whether the file is a page that `signed` made and nobody has edited."""
     if not path.is_file():
         return False
     content, length = path.read_bytes(), len(_signature(b""))
@@ -47,14 +47,14 @@ def is_signed(path: Path) -> bool:
 
 
 def set_aside(folder: Path, paths: Iterable[Path], reason: str, copy: bool = False) -> Path:
-    """Put files where no command touches them, and return that place."""
+    """Put files where no command touches them, and return their new folder."""
     numbered = (folder / "set-aside" / f"{reason}-{n}" for n in itertools.count(1))
-    place = next(path for path in numbered if not path.exists())
-    with writing(place):
-        place.mkdir(parents=True)
+    backup = next(path for path in numbered if not path.exists())
+    with writing(backup):
+        backup.mkdir(parents=True)
         for path in paths:
-            (shutil.copy if copy else shutil.move)(path, place / path.name)
-    return place
+            (shutil.copy if copy else shutil.move)(path, backup / path.name)
+    return backup
 
 
 def _signature(content: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Plain log lines, on standard error and in the run's log file. `debug` goes to the file alone."""
+"""Log plain lines to standard error and the run's log file. `debug` goes to the file alone."""
 
 import contextlib
 import functools
@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 log = logging.getLogger("asr")
+log_once = functools.cache(log.warning)
 
 
-class _Lines(logging.Handler):
+class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.path: Path | None = None
-        self.early: list[str] = []  # What was said before the run folder was open.
+        self.unwritten: list[str] = []  # Lines wait here until the run folder is open.
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage() + "\n"
@@ -23,28 +24,28 @@ class _Lines(logging.Handler):
             with contextlib.suppress(OSError):
                 sys.stderr.write(line)  # Looked up each time, since a progress bar replaces it.
                 sys.stderr.flush()
-        self.early.append(line)
+        self.unwritten.append(line)
         self.flush()
 
     def flush(self) -> None:
-        if self.path and self.early:
-            lines, self.early = self.early, []
+        if self.path and self.unwritten:
+            lines, self.unwritten = self.unwritten, []
             with contextlib.suppress(OSError), self.path.open("ab") as file:
                 file.write("".join(lines).encode(errors="replace"))
 
 
-_lines = _Lines()
+_handler = _Handler()
 
 
 def log_to_console() -> None:
-    log.addHandler(_lines)
+    log.addHandler(_handler)
     log.setLevel(logging.DEBUG)
     log.propagate = False
 
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
-    """The same for a while, in a program that has its own ideas of logging."""
+    """Log to the console within the block, and then restore the calling program's settings."""
     handlers, level, propagates = log.handlers.copy(), log.level, log.propagate
     was_disabled, log.disabled = log.disabled, False
     log_to_console()
@@ -53,12 +54,12 @@ def logging_to_console() -> Iterator[None]:
     finally:
         log.handlers, log.propagate, log.disabled = handlers, propagates, was_disabled
         log.setLevel(level)
-        _lines.path, _lines.early = None, []
+        _handler.path, _handler.unwritten = None, []
 
 
 @contextlib.contextmanager
-def silenced(is_silent: bool = True) -> Iterator[None]:
-    was_disabled, log.disabled = log.disabled, log.disabled or is_silent
+def silenced() -> Iterator[None]:
+    was_disabled, log.disabled = log.disabled, True
     try:
         yield
     finally:
@@ -66,13 +67,8 @@ def silenced(is_silent: bool = True) -> Iterator[None]:
 
 
 def log_to_file(path: Path | None) -> None:
-    _lines.path = path
-    _lines.flush()
-
-
-@functools.cache
-def log_once(message: str) -> None:
-    log.warning(message)
+    _handler.path = path
+    _handler.flush()
 
 
 def clock(seconds: float) -> str:

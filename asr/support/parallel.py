@@ -16,6 +16,7 @@ from asr.support.progress import with_progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_Sized = tuple[Generator[Item, None, None], float]  # A generator and its items' estimated size.
 
 _CHUNK = 16
 # A quota of time and its period, in the two versions of control groups.
@@ -33,13 +34,11 @@ def available_cores() -> int:
 
 
 def core_quota(control_groups: Path = Path("/sys/fs/cgroup")) -> float:
-    """The cores' worth of time that a container may use, though it sees all the machine's cores."""
+    """Return how many cores' time a container may use, though it sees all the machine's cores."""
     for names in _QUOTA_FILES:
         with contextlib.suppress(OSError, ValueError):  # It is absent, or its limit is "max".
-            words = [
-                word for name in names for word in (control_groups / name).read_bytes().split()
-            ]
-            quota, period = map(int, words)
+            content = b" ".join((control_groups / name).read_bytes() for name in names)
+            quota, period = map(int, content.split())
             return quota / period if quota > 0 else math.inf
     return math.inf
 
@@ -47,7 +46,7 @@ def core_quota(control_groups: Path = Path("/sys/fs/cgroup")) -> float:
 def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], total: int, description: str
 ) -> Iterable[Result]:
-    """The results in order, with their progress shown.
+    """Map a function over items on threads, keep their order, and show the progress.
 
     Threads are enough, since reading and decoding release the interpreter's lock.
     """
@@ -63,8 +62,8 @@ def _ordered_results(
     with ThreadPoolExecutor(threads) as pool, contextlib.ExitStack() as ending:
         ending.callback(ended.set)  # Ctrl-C then waits for one item a thread, not for the queue.
         while chunk := list(itertools.islice(items, _CHUNK)):
-            wanted = itertools.takewhile(lambda _: not ended.is_set(), chunk)
-            pending.append(pool.submit(list, map(function, wanted)))
+            until_ended = itertools.takewhile(lambda _: not ended.is_set(), chunk)
+            pending.append(pool.submit(list, map(function, until_ended)))
             # A short queue bounds the memory, however large the corpus.
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()
@@ -73,17 +72,17 @@ def _ordered_results(
 
 
 @dataclass
-class _Task(Generic[Item]):
+class _Source(Generic[Item]):
     generator: Generator[Item, None, None]
     estimate: float
     items: collections.deque[Item] = field(default_factory=collections.deque)
-    size: float = 0.0  # Of those items.
+    size: float = 0.0  # The total size of `items`.
     is_done: bool = False
     error: BaseException | None = None
 
 
 def read_ahead(
-    generators: Iterable[tuple[Generator[Item, None, None], float]],
+    generators: Iterable[_Sized[Item]],
     size_of: Callable[[Item], float],
     budget: float,
     num_threads: int,
@@ -95,54 +94,49 @@ def read_ahead(
     """
     reader = _Reader(size_of, budget)
     # An executor would keep the interpreter from exiting while an unfinished iterator exists.
-    threads = [threading.Thread(target=reader.work, daemon=True) for _ in range(num_threads)]
-    for thread in threads:
-        thread.start()
-    try:
+    for _ in range(num_threads):
+        threading.Thread(target=reader.work, daemon=True).start()
+    with contextlib.closing(reader):
         yield from reader.items(iter(generators))
-    finally:
-        reader.close()
 
 
 class _Reader(Generic[Item]):
     def __init__(self, size_of: Callable[[Item], float], budget: float) -> None:
         self._size_of, self._budget = size_of, budget
         self._changed = threading.Condition()
-        self._tasks: collections.deque[_Task[Item]] = collections.deque()
-        self._unstarted: collections.deque[_Task[Item]] = collections.deque()
-        self._size = 0.0  # Of all waiting items.
+        self._sources: collections.deque[_Source[Item]] = collections.deque()
+        self._unstarted: collections.deque[_Source[Item]] = collections.deque()
+        self._size = 0.0  # The total size of all waiting items.
         self._is_closed = False
 
-    def items(
-        self, generators: Iterator[tuple[Generator[Item, None, None], float]]
-    ) -> Iterator[Item]:
-        expected = 0.0  # Of the tasks behind the first.
+    def items(self, generators: Iterator[_Sized[Item]]) -> Iterator[Item]:
+        expected = 0.0  # The estimated size of the sources after the first.
         while True:
             while expected < self._budget and (pair := next(generators, None)):
-                expected += pair[1] if self._tasks else 0
+                expected += pair[1] if self._sources else 0
                 with self._changed:
-                    self._tasks.append(task := _Task(*pair))
-                    self._unstarted.append(task)
+                    self._sources.append(source := _Source(*pair))
+                    self._unstarted.append(source)
                     self._changed.notify_all()
-            if not self._tasks:
+            if not self._sources:
                 return
-            yield from self._items_of(self._tasks[0])
+            yield from self._items_of(self._sources[0])
             with self._changed:
-                self._tasks.popleft()
+                self._sources.popleft()
                 self._changed.notify_all()
-            expected -= self._tasks[0].estimate if self._tasks else expected
+            expected -= self._sources[0].estimate if self._sources else expected
 
-    def _items_of(self, task: _Task[Item]) -> Iterator[Item]:
+    def _items_of(self, source: _Source[Item]) -> Iterator[Item]:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: task.items or task.is_done)
-                if not task.items:
+                self._changed.wait_for(lambda: source.items or source.is_done)
+                if not source.items:
                     break
-                item = task.items.popleft()
-                self._count(task, -self._size_of(item))
+                item = source.items.popleft()
+                self._count(source, -self._size_of(item))
             yield item
-        if task.error:
-            raise task.error
+        if source.error:
+            raise source.error
 
     def work(self) -> None:
         while True:
@@ -150,32 +144,32 @@ class _Reader(Generic[Item]):
                 self._changed.wait_for(lambda: self._unstarted or self._is_closed)
                 if self._is_closed:
                     return
-                task = self._unstarted.popleft()
+                source = self._unstarted.popleft()
             try:
-                self._fill(task)
+                self._fill(source)
             except BaseException as error:
-                task.error = error
+                source.error = error
             with self._changed:
-                task.is_done = True
+                source.is_done = True
                 self._changed.notify_all()
 
-    def _fill(self, task: _Task[Item]) -> None:
+    def _fill(self, source: _Source[Item]) -> None:
         def has_room() -> bool:
-            # The first task must never wait for room that later ones have taken.
-            held = task.size if task is self._tasks[0] else self._size
+            # The first source must never wait for room that later ones have taken.
+            held = source.size if source is self._sources[0] else self._size
             return held < self._budget or self._is_closed
 
-        with contextlib.closing(task.generator) as items:
+        with contextlib.closing(source.generator) as items:
             for item in items:
                 with self._changed:
-                    task.items.append(item)
-                    self._count(task, self._size_of(item))
+                    source.items.append(item)
+                    self._count(source, self._size_of(item))
                     self._changed.wait_for(has_room)
                     if self._is_closed:
                         return
 
-    def _count(self, task: _Task[Item], size: float) -> None:
-        task.size += size
+    def _count(self, source: _Source[Item], size: float) -> None:
+        source.size += size
         self._size += size
         self._changed.notify_all()
 

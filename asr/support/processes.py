@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def stopping_between(items: Iterable[Item]) -> Iterator[Item]:
-    """SIGINT or SIGTERM ends the program while it waits for an item, and never while it has one."""
+    """Yield items. SIGINT or SIGTERM exits while waiting for one, never while one is in use."""
     pending, is_waiting = 0, True
 
     def stop(number: int, _frame: object) -> None:
@@ -50,20 +50,20 @@ def die_with_parent(parent: int) -> None:
 
 
 def run_detached(function: Callable[[], None]) -> None:
-    """Call this in a forked process that finishes even if this one's whole group is killed."""
-    reading, writing = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # Of threads, whose work the child leaves alone.
+    """Call `function` in a forked process that finishes even if this process group is killed."""
+    read_end, write_end = os.pipe()
+    with warnings.catch_warnings(action="ignore"):  # It warns of threads that the child ignores.
         child = os.fork()
     if not child:
         try:
             os.setsid()
             function()
         except BaseException as error:
-            os.write(writing, pickle.dumps(error))
+            os.write(write_end, pickle.dumps(error))
         finally:
             os._exit(0)
-    os.close(writing)
-    with os.fdopen(reading, "rb") as pipe:
+    os.close(write_end)
+    with os.fdopen(read_end, "rb") as pipe:
         raised = pipe.read()
     status = os.waitpid(child, 0)[1]
     if raised:

@@ -39,11 +39,10 @@ def _as_lines(items: Iterable[Item], description: str, total: int | None) -> Ite
     started = logged = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if (now := time.monotonic()) - logged < _LOG_SECONDS:
-            continue
-        logged = now
-        if total:
-            left = clock((now - started) / done * (total - done))
-            log.info(f"{description}: {done:,} of {total:,}, {left} left.")
-        else:
-            log.info(f"{description}: {done:,} so far.")
+        if (now := time.monotonic()) - logged >= _LOG_SECONDS:
+            logged = now
+            if total:
+                left = clock((now - started) / done * (total - done))
+                log.info(f"{description}: {done:,} of {total:,}, {left} left.")
+            else:
+                log.info(f"{description}: {done:,} so far.")

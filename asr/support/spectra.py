@@ -1,4 +1,4 @@
-"""Power spectra. In an exported graph they take only operations that every runtime has."""
+"""Compute power spectra. An exported graph uses only operations that every runtime has."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def frames_of(audio: Tensor, size: int, hop: int) -> Tensor:
-    """[batch, samples] to [batch, frames, size]."""
+    """Cut audio [batch, samples] into frames [batch, frames, size]."""
     if not torch.onnx.is_in_onnx_export():
         return audio.unfold(1, size, hop)
     starts = torch.arange((audio.shape[1] - size) // hop + 1) * hop
@@ -16,15 +16,15 @@ def frames_of(audio: Tensor, size: int, hop: int) -> Tensor:
 
 def power_spectrum(frames: Tensor, fft_size: int) -> Tensor:
     if torch.onnx.is_in_onnx_export():
-        turns = torch.outer(torch.arange(frames.shape[-1]), torch.arange(fft_size // 2 + 1))
-        angles = (turns % fft_size).float() * (2 * math.pi / fft_size)
+        phases = torch.outer(torch.arange(frames.shape[-1]), torch.arange(fft_size // 2 + 1))
+        angles = (phases % fft_size).float() * (2 * math.pi / fft_size)
         return (frames @ angles.cos()).square() + (frames @ angles.sin()).square()
     spectrum = torch.fft.rfft(frames, fft_size)
     return spectrum.real.square() + spectrum.imag.square()
 
 
 def triangles(hz: Tensor, corners: Tensor) -> Tensor:
-    """[frequencies, bins]: filters of height one, each over three corners in a row."""
+    """Make triangular filters [frequencies, bins] of height one, each over three corners."""
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     rising, falling = (hz[:, None] - left) / (peak - left), (right - hz[:, None]) / (right - peak)
     return torch.minimum(rising, falling).clamp_min(0)

@@ -1,4 +1,4 @@
-"""What the layers of a stream keep from one chunk for the next."""
+"""The state that a streaming model's layers keep from one chunk for the next."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ Shapes = Sequence[tuple[int, ...]]
 
 
 class StreamState:
-    """Tensors of [batch, frames, ...], in the order in which a step asks for them.
+    """Holds tensors of [batch, frames, ...], in the order in which a step asks for them.
 
     Between steps they are one row of floats a stream, which is all zeros at its start.
     """
@@ -28,11 +28,11 @@ class StreamState:
         return self._kept[len(self._next)]
 
     def keep(self, tensor: Tensor) -> None:
-        """In the place of the one that `recall` gives."""
+        """Replace the tensor that `recall` returns for the next step, and move on by one."""
         self._next.append(tensor)
 
     def before(self, frames: Tensor) -> Tensor:
-        """The kept frames and then these, of which as many are kept again."""
+        """Prepend the kept frames to these, and keep as many from the end for the next step."""
         joined = torch.cat([self.recall(), frames], 1)
         self.keep(joined[:, frames.shape[1] :])
         return joined

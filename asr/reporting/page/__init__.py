@@ -1,4 +1,4 @@
-"""The HTML report."""
+"""The data that the HTML report shows, and the filling of its templates."""
 
 import base64
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ import jinja2
 from numpy import ndarray
 
 from asr.reporting import Record
+from asr.reporting.timing import RankTime
 from asr.text.mistakes import AlignedPair
 
 
@@ -19,16 +20,16 @@ class Transitions(NamedTuple):
 
 @dataclass
 class SplitErrors:
-    """Where a run goes wrong on one split."""
+    """A run's errors on one split."""
 
     name: str
-    is_validation: bool  # Whether the run chose its best weights by it, or was tuned on it.
+    is_validation: bool  # True if the split chose the run's best weights, or tuned its search.
     worst: list[dict[str, Any]]  # Each with its `alignment` by words, and one by `characters`.
-    analysis: dict[str, Any] | None = None  # An evaluation's; training's validation leaves none.
+    analysis: dict[str, Any] | None = None  # Only an evaluation gives one, and training does not.
     character_confusions: list[dict[str, Any]] = field(default_factory=list)
     evaluation: Path | None = None  # The folder with its transcripts.
-    weights: str = "best"  # Whose scores the evaluation has: "best", "last", "other" or "unknown".
-    is_from_training: bool = False  # Whether `worst` are those of the last validation.
+    weights: str = "best"  # The weights that were scored: "best", "last", "other" or "unknown".
+    is_from_training: bool = False  # True if `worst` comes from training's last validation.
 
 
 @dataclass
@@ -38,8 +39,13 @@ class RunReport:
     records: list[Record]
     best: Record | None = None  # The validation of its best weights.
     start: dict[str, Any] | None = None  # The last entry of its provenance.
-    splits: list[SplitErrors] = field(default_factory=list)  # Those for validation first.
+    splits: list[SplitErrors] = field(default_factory=list)  # Validation splits come first.
     transitions: Transitions | None = None
+
+    @property
+    def ranks(self) -> list[RankTime]:
+        """Each rank's timing in the last epoch that has any."""
+        return next((record["ranks"] for record in self.records[::-1] if record.get("ranks")), [])
 
 
 def fill(template: str, **values: Any) -> str:
@@ -49,12 +55,12 @@ def fill(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"data_url": _data_url, "number": _number, "wrong": _wrong}
+    environment.filters |= {"data_url": _data_url, "number": _number, "wrong": _count_errors}
     return environment.get_template(template).render(values)
 
 
-def _wrong(words: list[list[AlignedPair]]) -> int:
-    return sum(said != heard for word in words for said, heard in word)
+def _count_errors(words: list[list[AlignedPair]]) -> int:
+    return sum(reference != hypothesis for word in words for reference, hypothesis in word)
 
 
 def _data_url(content: str | bytes, kind: str = "image/svg+xml") -> str:
