@@ -1,1 +1,1 @@
-"""Hand a run to other runtimes. docs/export.md gives the formats."""
+"""Export a run for other runtimes. docs/export.md gives the formats."""

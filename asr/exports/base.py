@@ -1,7 +1,6 @@
-"""What all formats share: the run that is exported, and how an export is checked."""
+"""The run that is exported, and the interface that each export format implements."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,33 +10,30 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.config import DecodeConfig
+from asr.exports.graphs import ChunkGraph
 from asr.runs import tuned
 from asr.runs.folder import RunFolder
 from asr.runs.run import Run
 from asr.runs.weights import fingerprint
-from asr.support.errors import InputError, RunError
+from asr.support.errors import InputError
 from asr.tasks.frames import frame_task
 
-_TOLERANCE = 5e-3
-
-Transcriber = Callable[[ndarray], str]  # Of samples at the model's rate.
+Transcriber = Callable[[ndarray], str]  # Turns samples at the model's rate into text.
+ScorePairs = Iterator[tuple[ndarray, ndarray]]  # The export's scores, and PyTorch's.
 
 
 class SourceRun:
     """The run that is exported. A streaming model is exported as a stream, unless `offline`."""
 
     def __init__(self, run: Run, best: bool, chunk_seconds: float | None, offline: bool) -> None:
-        self.run, self.config, self.chunk_seconds = run, run.config, chunk_seconds
+        self.run = run
         task = run.task(*run.weights(best)).place_on(torch.device("cpu"))
         self.task, self.tokenizer = frame_task(task, "An export"), run.tokenizer
-        self.weights = fingerprint(task.state_dict())
+        self.weights, self.sample_rate = fingerprint(task.state_dict()), task.frontend.sample_rate
         self.streams = chunk_seconds is not None or bool(task.chunking and not offline)
         if self.streams:
             task.set_chunk_size(chunk_seconds)
-
-    @property
-    def sample_rate(self) -> int:
-        return self.task.frontend.sample_rate
+            self.chunk_graph = ChunkGraph(self.task, chunk_seconds)
 
     def write_search(self, folder: Path) -> DecodeConfig:
         """Write a tuned search, or one with a language model, as a run keeps it.
@@ -56,26 +52,24 @@ class SourceRun:
         return decode.model_copy(update={"lm": name})
 
     def scores(self, samples: ndarray) -> ndarray:
-        """PyTorch's for one utterance, [frames, classes]."""
-        return self.task.criterion.path_scores(*self._emit(samples)).frames[0].numpy()
+        """Compute one utterance's path scores, [frames, classes], in PyTorch."""
+        features = self.task.frontend.utterance_features(samples)[None]
+        emissions, lengths = self.task.model(features, torch.tensor(features.shape[2:]))
+        return self.task.criterion.path_scores(emissions, lengths).frames[0].numpy()
 
     def transitions(self) -> Tensor | None:
-        nothing = torch.zeros(1, 1, self.task.criterion.num_outputs), torch.tensor([1])
-        return self.task.criterion.path_scores(*nothing).transitions
+        one_frame = torch.zeros(1, 1, self.task.criterion.num_outputs), torch.tensor([1])
+        return self.task.criterion.path_scores(*one_frame).transitions
 
     def has_plain_ctc_paths(self) -> bool:
-        """Whether its text is each frame's best class, collapsed, without a blank."""
+        """Say whether the text is each frame's best class, with repeats and blanks removed."""
         criterion = self.task.criterion
         is_plain = criterion.silent is not None and not criterion.num_replabels
         return is_plain and self.transitions() is None
 
-    def _emit(self, samples: ndarray) -> tuple[Tensor, Tensor]:
-        features = self.task.frontend.utterance_features(samples)[None]
-        return self.task.model(features, torch.tensor(features.shape[2:]))
-
 
 class Export:
-    """Making one refuses a model that the format cannot hold."""
+    """One export format. Its constructor refuses a model that the format cannot hold."""
 
     runtime: ClassVar[str]
     main_file: ClassVar[str] = "model.onnx"  # Moved into place last.
@@ -86,30 +80,21 @@ class Export:
     def write(self, folder: Path) -> None:
         raise NotImplementedError
 
-    def largest_error(self, folder: Path) -> float:
-        """In its scores, against PyTorch's."""
+    def score_pairs(self, folder: Path) -> ScorePairs:
+        """Run the export and PyTorch on the same noise, and yield both of their scores."""
         raise NotImplementedError
 
     def transcriber(self, folder: Path) -> Transcriber:
-        """In the runtime that the format is for."""
+        """Load the export in its runtime, and return a function that transcribes with it."""
         raise NotImplementedError
 
     def usage(self, folder: Path) -> str:
-        """How to load it, if that depends on the model."""
+        """Tell the user how to load the export, if that depends on the model."""
         return ""
 
 
-def difference(found: ndarray, wanted: ndarray) -> float:
-    return float(abs(found - wanted).max()) if found.shape == wanted.shape else math.inf
-
-
-def require_close(error: float) -> None:
-    if not error <= _TOLERANCE:
-        raise RunError(f"The export is {error:.1e} away from PyTorch, so it is not kept.")
-
-
 def noise(seconds: list[float], rate: int) -> tuple[ndarray, ndarray]:
-    """Rows of bursts and their lengths. A graph that listens to the padding hears more of them."""
+    """Make rows of noise bursts, and their lengths. The padding is noise too, so a leak shows."""
     lengths = np.array([round(duration * rate) for duration in seconds])
     loudness = 0.02 + 0.1 * np.sin(np.arange(lengths.max()) * 20 / rate).clip(min=0)
     rows = loudness * np.random.default_rng(0).standard_normal((len(seconds), lengths.max()))

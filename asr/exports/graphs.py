@@ -1,4 +1,4 @@
-"""A system as graphs from audio to path scores, with the host's share of the features in them."""
+"""Wrap a task as modules from audio to path scores, which include all feature extraction."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from asr.tasks.frames import FrameTask
 
 
 class WholeGraph(nn.Module):
-    """Padded utterances [batch, samples] and their lengths, to scores and their lengths."""
+    """Maps padded utterances [batch, samples] and their lengths to scores and their lengths."""
 
     def __init__(self, task: FrameTask) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class WholeGraph(nn.Module):
 
 
 class ChunkGraph(nn.Module):
-    """A window of each stream, the samples of its chunk and its state, to scores and the next."""
+    """Maps each stream's window, its chunk's length and its state to scores and the next state."""
 
     def __init__(self, task: FrameTask, chunk_seconds: float | None) -> None:
         super().__init__()
@@ -55,11 +55,11 @@ class ChunkGraph(nn.Module):
 def _mirrored(
     audio: Tensor, lengths: Tensor, before: int, after: int, repeats_edge: bool
 ) -> Tensor:
-    """Each row, mirrored at its own two ends."""
-    places, last = torch.arange(-before, audio.shape[1] + after), lengths[:, None] - 1
-    places = torch.where(places < 0, -places - int(repeats_edge), places)
-    places = torch.where(places > last, 2 * last - places + int(repeats_edge), places)
-    return audio.gather(1, places.clamp_min(0))
+    """Pad each row with its reflection at its start and at its own length."""
+    indices, last = torch.arange(-before, audio.shape[1] + after), lengths[:, None] - 1
+    indices = torch.where(indices < 0, -indices - int(repeats_edge), indices)
+    indices = torch.where(indices > last, 2 * last - indices + int(repeats_edge), indices)
+    return audio.gather(1, indices.clamp_min(0))
 
 
 def _standardised(audio: Tensor, lengths: Tensor) -> Tensor:

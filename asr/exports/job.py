@@ -1,4 +1,4 @@
-"""Write an export beside its place, check it in its runtime on speech, and then move it in."""
+"""Write an export to a scratch folder, check it in its runtime, and then move it into place."""
 
 import functools
 import tempfile
@@ -15,9 +15,9 @@ from asr.data.corpus.splits import EVERYTHING
 from asr.distributed.cluster import Cluster
 from asr.distributed.group import DataFault, Group
 from asr.evaluation.scoring import Scorer, Scores
-from asr.exports.base import Export, SourceRun, Transcriber, noise, require_close
+from asr.exports.base import Export, SourceRun, Transcriber, noise
 from asr.exports.onnx_files import to_int8
-from asr.exports.own import StreamingOnnx, WholeOnnx
+from asr.exports.onnx_format import StreamingOnnx, WholeOnnx
 from asr.exports.pipeline import TransformersFolder
 from asr.exports.sherpa import StreamingSherpa, WholeSherpa
 from asr.inference.route import Decoded, InferenceOptions
@@ -33,13 +33,14 @@ _FORMATS: dict[str, tuple[type[Export], type[Export]]] = {
     "sherpa": (WholeSherpa, StreamingSherpa),
     "transformers": (TransformersFolder, TransformersFolder),
 }
+_TOLERANCE = 5e-3
 _CHECKED_UTTERANCES = 8
-# In points of CER over those. sherpa-onnx changes their level, or adds silence after them.
-_MOST_HARM = 20
+# The most points that their CER may rise: sherpa-onnx changes their level, or appends silence.
+_MAX_CER_RISE = 20
 
 
 class Speech:
-    """The corpus of `--data`, or else the first validation set, scored as `asr.evaluate` does."""
+    """Scores the corpus of `--data`, or else the first validation set, as `asr.evaluate` does."""
 
     def __init__(self, source: SourceRun) -> None:
         self._source, run = source, source.run
@@ -53,7 +54,7 @@ class Speech:
         audio.probe(self._corpus[self._readable[0] if len(self._readable) else 0].audio)
 
     def rates(self, transcribe: Transcriber | None, most: int = 0, title: str = "") -> Scores:
-        """The error rates of a runtime, or with None of the run itself, on `most` utterances."""
+        """Score a runtime, or with None the run itself, on up to `most` utterances (0 for all)."""
         chosen = self._readable[:: -(-len(self._readable) // most) if most else 1]
         bounds = np.arange(len(chosen))[:, None] + [0, 1]
         updates = replace(self._updates, plan=Plan(chosen, chosen, bounds))
@@ -65,16 +66,15 @@ class Speech:
         return tally.counts.summary()
 
     def _in_runtime(self, transcribe: Transcriber, example: Example, decoded: Decoded) -> str:
-        """The runtime gets a recording of one window whole, and a longer one passage by passage."""
+        """Transcribe a recording whole if it fits one window, and else passage by passage."""
         whole, rate = self._corpus[example.position].audio, self._source.sample_rate
         spans = [passage.times[[0, -1], [0, 1]].tolist() for passage in decoded]
         if decoded.whole:
             return transcribe(audio.load(whole, rate))
         whole = whole._replace(kind="file") if whole.kind == "head" else whole
+        offset = whole.offset_seconds
         parts = (
-            whole._replace(
-                offset_seconds=whole.offset_seconds + start, duration_seconds=end - start
-            )
+            whole._replace(offset_seconds=offset + start, duration_seconds=end - start)
             for start, end in spans
             if end > start
         )
@@ -85,14 +85,14 @@ class Speech:
 def export(
     source: SourceRun, form: str, int8: bool, output: Path, speech: Speech | None, overwrite: bool
 ) -> str:
-    """Return what to tell the user. `speech` is what it is checked on, if there is any."""
+    """Export the run, check it on `speech` if there is any, and return what to tell the user."""
     target = _FORMATS[form][source.streams](source)
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output) as scratch:
             folder = Path(scratch)
             target.write(folder)
-            require_close(error := target.largest_error(folder))
+            error = _check_scores(target, folder)
             lines = [
                 f"Wrote {output / target.main_file}. "
                 f"In {target.runtime} it is within {error:.1e} of PyTorch.",
@@ -104,19 +104,27 @@ def export(
     return "\n".join(filter(None, lines))
 
 
+def _check_scores(target: Export, folder: Path) -> float:
+    """Return the largest difference from PyTorch's scores, and raise if it is too large."""
+    pairs = target.score_pairs(folder)
+    error = np.max([abs(a - b).max() if a.shape == b.shape else np.inf for a, b in pairs])
+    if not error <= _TOLERANCE:
+        raise RunError(f"The export is {error:.1e} away from PyTorch, so it is not kept.")
+    return float(error)
+
+
 def _check_transcripts(target: Export, folder: Path, speech: Speech | None) -> str:
     transcribe = target.transcriber(folder)
     if not speech:
         transcribe(noise([1.0], target.source.sample_rate)[0][0])
         return ""
-    theirs, ours = (speech.rates(way, _CHECKED_UTTERANCES) for way in (transcribe, None))
-    found = (
-        f"On {ours['utterances']} utterances its CER is {theirs['cer']:.1f}, and PyTorch's "
-        f"{ours['cer']:.1f}"
-    )
-    if theirs["cer"] > ours["cer"] + _MOST_HARM:
-        raise RunError(f"The export fails in {target.runtime}, so it is not kept. {found}.")
-    return f"{found}."
+    exported = speech.rates(transcribe, _CHECKED_UTTERANCES)["cer"]
+    original = speech.rates(None, _CHECKED_UTTERANCES)
+    rates = f"its CER is {exported:.1f}, and PyTorch's {original['cer']:.1f}"
+    sentence = f"On {original['utterances']} utterances {rates}."
+    if exported > original["cer"] + _MAX_CER_RISE:
+        raise RunError(f"The export fails in {target.runtime}, so it is not kept. {sentence}")
+    return sentence
 
 
 def _shrink(target: Export, folder: Path, speech: Speech | None) -> str:
@@ -142,7 +150,7 @@ def _shrink(target: Export, folder: Path, speech: Speech | None) -> str:
 def _move_in(folder: Path, output: Path, main_file: str, run: RunFolder, overwrite: bool) -> None:
     files = sorted(folder.iterdir(), key=lambda file: file.name == main_file)
     outdated = [output / f"{main_file}.data"]
-    if output.samefile(run.path) and run.tokenizer.exists():  # It has the rest already.
+    if output.samefile(run.path) and run.tokenizer.exists():  # The run has the other files.
         files = [file for file in files if file.name.startswith("model.")]
     elif (output / main_file).exists():  # An earlier export's search is not this one's.
         outdated += [RunFolder(output).search, *RunFolder(output).tuned_lms()]

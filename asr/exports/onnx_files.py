@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +17,9 @@ from asr.support.errors import InputError, RunError
 from asr.support.imports import import_extra
 
 Axes = dict[int, str]  # The names of a tensor's axes that may have any size.
+Graph = Callable[..., list[ndarray]]  # Runs a loaded file on its inputs, in their order.
+
+BATCH: Axes = {0: "batch"}
 
 _OPSET = 18
 # A larger constant, such as the Fourier transform's, stays a formula until the file is loaded.
@@ -35,10 +38,9 @@ def write_graph(
     path: Path,
     metadata: Mapping[str, object] = {},
 ) -> None:
-    """`inputs` has an example of each, whose free axes are longer than 1."""
+    """Trace and save a graph. `inputs` holds examples, whose free axes must be longer than 1."""
     optimizer = library("onnxscript.optimizer")
     examples = tuple(torch.from_numpy(example) for example, _ in inputs.values())
-    axes = {name: own for name, (_, own) in inputs.items()}
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -46,47 +48,42 @@ def write_graph(
                 examples,
                 input_names=list(inputs),
                 output_names=list(outputs),
-                dynamic_shapes=tuple(axes.values()),
+                dynamic_shapes=tuple(axes for _, axes in inputs.values()),
                 opset_version=_OPSET,
                 dynamo=True,
                 optimize=False,
                 verbose=False,
             )
+            model = cast(Any, program).model
+            optimizer.optimize(model, output_size_limit=_LARGEST_FOLDED)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().splitlines()[0]
         raise InputError(
             f"torch.export cannot follow this model: {reason}\nMake its forward pass free of "
             "branches and shapes that depend on a tensor's values."
         ) from None
-    model = cast(Any, program).model
-    with _quiet():
-        optimizer.optimize(model, output_size_limit=_LARGEST_FOLDED)
     for value, free in zip(model.graph.outputs, outputs.values()):
         value.shape = type(value.shape)([free.get(n, dim) for n, dim in enumerate(value.shape)])
     model.metadata_props.update({key: str(value) for key, value in metadata.items()})
-    _save(model, path)
-
-
-def _save(model: Any, path: Path) -> None:
-    # The exporter notes each node's source line, with the paths of this machine.
+    # The exporter notes each node's source line, which would publish local paths.
     for node in model.graph.all_nodes():
         for part in node, *node.outputs:
             part.metadata_props.clear()
     model.graph.metadata_props.clear()
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
-    beside = f"{path.name}.data" if size > _LARGEST_FILE else None
-    library("onnxscript").ir.save(model, path, external_data=beside)
+    data_file = f"{path.name}.data" if size > _LARGEST_FILE else None
+    library("onnxscript").ir.save(model, path, external_data=data_file)
 
 
 def to_int8(path: Path) -> None:
-    """Products with weights run in integers. Other large weights are only stored so."""
+    """Quantise a file. Matrix products run in integers; other large weights are only stored so."""
     onnx, quantization = library("onnx"), library("onnxruntime.quantization")
     model = onnx.load(path)
     del model.graph.value_info[:]
     # A spectrum spans far more than 8 bits.
     mel = [node.name for node in model.graph.node if node.input and "filters" in node.input[-1]]
-    beside = path.with_name(f"{path.name}.data")
-    beside.unlink(missing_ok=True)
+    data_file = path.with_name(f"{path.name}.data")
+    data_file.unlink(missing_ok=True)
     is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > 3 * _LARGEST_FILE
     _store_as_bytes(model, onnx)
     with _quiet():
@@ -102,7 +99,7 @@ def to_int8(path: Path) -> None:
 
 
 def _store_as_bytes(model: Any, onnx: Any) -> None:
-    """The weights of convolutions and recurrent layers, which in integers would run slower."""
+    """Store convolutional and recurrent weights in int8, but run them in float, which is faster."""
     graph, as_tensor = model.graph, onnx.numpy_helper.from_array
     multiplied = {name for node in graph.node if node.op_type == "MatMul" for name in node.input}
     for tensor in list(graph.initializer):
@@ -119,23 +116,19 @@ def _store_as_bytes(model: Any, onnx: Any) -> None:
         graph.node.insert(0, make("Cast", [tensor.name], [f"{name}.floats"], to=1))
 
 
-class OnnxSession:
-    def __init__(self, path: Path) -> None:
-        runtime = library("onnxruntime")
-        options = runtime.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = torch.get_num_threads()
-        with _explained():
-            self._session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-
-    def run(self, *inputs: ndarray) -> list[ndarray]:
-        names = [each.name for each in self._session.get_inputs()]
-        with _explained():
-            return self._session.run(None, dict(zip(names, inputs, strict=True)))
+def load_graph(path: Path) -> Graph:
+    runtime = library("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    with _as_run_error():
+        session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    names = [argument.name for argument in session.get_inputs()]
+    return _as_run_error()(lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True))))
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_run_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no base class.
@@ -144,7 +137,7 @@ def _explained() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """What the exporters doubt, the check of the export settles."""
+    """Hide the exporters' warnings, since the export is checked against PyTorch afterwards."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

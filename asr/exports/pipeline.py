@@ -1,18 +1,14 @@
-"""A folder that transformers' pipeline loads, with a model card that names no local path."""
+"""The `transformers` format: a folder for its pipeline, whose model card names no local path."""
 
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
-from numpy import ndarray
 
-from asr.config import Config
-from asr.exports.base import Export, SourceRun, Transcriber, difference, noise
+from asr.exports.base import Export, ScorePairs, SourceRun, Transcriber, noise
 from asr.models.pretrained.hub import quiet_transformers
 from asr.models.registry import model_entry
 from asr.reporting import EvaluationFolder, Record
@@ -33,6 +29,7 @@ from transformers import pipeline
 recognizer = pipeline("automatic-speech-recognition", "PATH_OR_NAME")
 print(recognizer("speech.wav")["text"])
 ```"""
+_TABLE_HEAD = "| Corpus | Split | Utterances | Decoder | CER % | WER % |\n" + "| --- " * 6 + "|"
 
 
 class TransformersFolder(Export):
@@ -40,7 +37,8 @@ class TransformersFolder(Export):
 
     def __init__(self, source: SourceRun) -> None:
         super().__init__(source)
-        self._model = model_entry(source.config).for_transformers(source.task.model)
+        self._entry = model_entry(source.run.config)
+        self._model = self._entry.for_transformers(source.task.model)
         criterion = source.task.criterion
         is_blank_last = criterion.silent in (-1, criterion.num_outputs - 1)
         if not (source.has_plain_ctc_paths() and is_blank_last):
@@ -55,7 +53,7 @@ class TransformersFolder(Export):
         config.asr_export_version = FORMAT_VERSION
         with quiet_transformers():
             self._model.save_pretrained(folder)
-        raw_audio = model_entry(source.config).raw_audio()
+        raw_audio = self._entry.raw_audio()
         self._library.Wav2Vec2FeatureExtractor(
             sampling_rate=source.sample_rate,
             do_normalize=bool(raw_audio and raw_audio.normalise),
@@ -63,35 +61,28 @@ class TransformersFolder(Export):
         ).save_pretrained(folder)
         self._write_tokenizer(folder)
         source.write_search(folder)
-        card = model_card(source.run, source.weights)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        (folder / "README.md").write_text(_model_card(source), encoding="utf-8")
         # safetensors lets only the owner read it, and a server often runs as another user.
         shutil.copymode(folder / "README.md", folder / self.main_file)
 
-    def largest_error(self, folder: Path) -> float:
+    def score_pairs(self, folder: Path) -> ScorePairs:
         pipeline, rate = self._pipeline(folder), self.source.sample_rate
-        errors = []
         for seconds in (0.53, 4.207):
             (samples,), _ = noise([seconds], rate)
             inputs = pipeline.feature_extractor(samples, sampling_rate=rate, return_tensors="pt")
-            found = pipeline.model(**inputs).logits[0].log_softmax(-1).numpy()
-            errors.append(difference(found, self.source.scores(samples)))
-        return float(np.max(errors))
+            scores = pipeline.model(**inputs).logits[0].log_softmax(-1).numpy()
+            yield scores, self.source.scores(samples)
 
     def transcriber(self, folder: Path) -> Transcriber:
         pipeline = self._pipeline(folder)
-
-        def transcribe(samples: ndarray) -> str:
-            return as_words(pipeline(samples)["text"])
-
-        return transcribe
+        return lambda samples: as_words(pipeline(samples)["text"])
 
     def _pipeline(self, folder: Path) -> Any:
         with quiet_transformers():
             return self._library.pipeline("automatic-speech-recognition", str(folder), device="cpu")
 
     def _write_tokenizer(self, folder: Path) -> None:
-        """It makes a space only of a token that is all separator, so pieces hold their own."""
+        """Put spaces in the pieces, since transformers converts only a separator that is alone."""
         tokens = self.source.tokenizer.tokens
         separator = WORDSEP if "|" in tokens else "|"
         blank = "<blank>" if "<pad>" in tokens else "<pad>"
@@ -109,9 +100,9 @@ class TransformersFolder(Export):
             ).save_pretrained(folder)
 
 
-def model_card(run: Run, weights: str) -> str:
-    """`weights` is the fingerprint of the exported ones. Only their scores are shown."""
-    config, base = run.config, run.config.model["name"]
+def _model_card(source: SourceRun) -> str:
+    """Write the card's Markdown. It shows only the scores of the exported weights."""
+    run, config, base = source.run, source.run.config, source.run.config.model["name"]
     is_on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", base)) and not Path(base).exists()
     header = {"library_name": "transformers", "pipeline_tag": "automatic-speech-recognition"}
     header |= {"base_model": base} if is_on_hub else {}
@@ -119,34 +110,34 @@ def model_card(run: Run, weights: str) -> str:
     scores = RunScores(run.folder)
     parts = [
         f"---\n{yaml.safe_dump(header | {'metrics': ['cer', 'wer']})}---",
-        f"# {_plain(run.folder.path.resolve().name)}",
+        f"# {_escaped(run.folder.path.resolve().name)}",
         f"A CTC speech recogniser for audio at {config.data.sample_rate:,} Hz, made from "
-        f"{_plain(base if is_on_hub else Path(base).name)}.",
+        f"{_escaped(base if is_on_hub else Path(base).name)}.",
         _USAGE,
         "## Data",
-        _training(run, scores.records),
+        _describe_training(run, scores.records),
         "## Scores",
-        _table([*_validation(config, scores.validation(weights)), *_evaluations(run, weights)]),
+        _score_table(run, source.weights, scores.validation(source.weights)),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _training(run: Run, records: list[Record]) -> str:
+def _describe_training(run: Run, records: list[Record]) -> str:
     config, words = run.config, run.text.counts
     if not (records or words):
         return "It has its base model's weights, untrained since."
-    corpora = (_plain(Path(corpus.data_path).name) for corpus in (config.data, *config.data.mix))
+    corpora = (_escaped(Path(corpus.data_path).name) for corpus in (config.data, *config.data.mix))
     amounts = [
         f" for {record['epoch']:,} epochs of {record['train']['utterances']:,} utterances"
         for record in records
         if record["event"] == "epoch"
     ]
     sentence = f"It was trained on {', '.join(corpora)}{''.join(amounts[-1:])}."
-    return f"{sentence} {_style_of(TAG.sub('', ' '.join(words)))}" if words else sentence
+    return f"{sentence} {_describe_style(TAG.sub('', ' '.join(words)))}" if words else sentence
 
 
-def _style_of(text: str) -> str:
-    """What the training text has. An apostrophe or a hyphen within a word is no punctuation."""
+def _describe_style(text: str) -> str:
+    """Describe the text's case and punctuation, ignoring apostrophes and hyphens within words."""
     kinds = {"upper": str.isupper, "lower": str.islower}
     cases = [name for name, is_of_case in kinds.items() if any(map(is_of_case, set(text)))]
     case = {0: "no case", 1: f"only {''.join(cases)} case", 2: "upper and lower case"}[len(cases)]
@@ -155,33 +146,26 @@ def _style_of(text: str) -> str:
     return f"Its transcripts have {case}, and {'' if has_punctuation else 'no '}punctuation."
 
 
-def _validation(config: Config, found: Record | None) -> Iterator[list[str]]:
-    if found and not config.data.train_on_validation:
-        when = f", in epoch {found['epoch']}" if found["epoch"] else ""
-        yield _row(Path(config.data.data_path).name, f"validation{when}", found["validation"])
-
-
-def _evaluations(run: Run, weights: str) -> Iterator[list[str]]:
+def _score_table(run: Run, weights: str, validation: Record | None) -> str:
+    rows = []
+    if validation and not run.config.data.train_on_validation:
+        when = f", in epoch {validation['epoch']}" if validation["epoch"] else ""
+        rows.append(_row(run.config.data.data_path, f"validation{when}", validation["validation"]))
     for folder in sorted(run.folder.evaluations.glob("*/")):
         path = EvaluationFolder(folder).summary
         if path.exists() and (summary := read_json(path)).get("weights") == weights:
             split = ", ".join([summary["data"]["split"], *caveats(summary)])
-            yield _row(Path(summary["data"]["path"]).name, split, summary)
+            rows.append(_row(summary["data"]["path"], split, summary))
+    return "\n".join([_TABLE_HEAD, *rows]) if rows else "It has not been scored."
 
 
-def _row(corpus: str, split: str, scores: dict[str, Any]) -> list[str]:
+def _row(corpus_path: str, split: str, scores: dict[str, Any]) -> str:
     decoder = "Beam search, which the pipeline does not do" if "decode" in scores else "Best path"
-    rates = (f"{scores[rate]:.2f}" for rate in ("cer", "wer"))
-    return [_plain(corpus), _plain(split), f"{scores['utterances']:,}", decoder, *rates]
+    names = f"{_escaped(Path(corpus_path).name)} | {_escaped(split)}"
+    rates = f"{scores['cer']:.2f} | {scores['wer']:.2f}"
+    return f"| {names} | {scores['utterances']:,} | {decoder} | {rates} |"
 
 
-def _table(rows: list[list[str]]) -> str:
-    if not rows:
-        return "It has not been scored."
-    heading = ["Corpus", "Split", "Utterances", "Decoder", "CER %", "WER %"]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
-
-
-def _plain(text: str) -> str:
-    """So that Markdown shows it as it is."""
+def _escaped(text: str) -> str:
+    """Escape the text so that Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))

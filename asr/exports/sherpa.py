@@ -1,6 +1,7 @@
-"""Files for sherpa-onnx. It takes tensors by their order, and decodes a plain CTC best path."""
+"""The `sherpa` format. sherpa-onnx takes tensors by position, and decodes plain CTC greedily."""
 
 import math
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from asr.data.audio.resampling import resample
-from asr.exports.base import Export, SourceRun, Transcriber, difference, noise
-from asr.exports.graphs import ChunkGraph, WholeGraph
-from asr.exports.onnx_files import OnnxSession, write_graph
+from asr.exports.base import Export, ScorePairs, SourceRun, Transcriber, noise
+from asr.exports.graphs import WholeGraph
+from asr.exports.onnx_files import BATCH, load_graph, write_graph
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_extra
 from asr.tasks.frames import FrameTask
@@ -22,15 +23,15 @@ from asr.text.normalise import as_words
 FORMAT_VERSION = 1
 
 _BLANK = "<blk>"
-# Its reader of raw audio gives this rate at unit variance, and takes frames to be 20 ms apart.
+# sherpa-onnx feeds raw audio at this rate and unit variance, and assumes frames 20 ms apart.
 _RATE = 16_000
-_SPEECH_RMS = 0.05  # The level that the graph gives it back.
-_BATCH = {0: "batch"}
+_SPEECH_RMS = 0.05  # The graph scales that audio back to this level.
 _REACH = 128  # soxr's filter has died away after this many samples at the lower rate.
 
 
 class _Sherpa(Export):
     runtime = "sherpa-onnx"
+    loader: str  # The function of `sherpa_onnx` that loads this export.
 
     def __init__(self, source: SourceRun) -> None:
         super().__init__(source)
@@ -50,7 +51,7 @@ class _Sherpa(Export):
     def write(self, folder: Path) -> None:
         symbols = list(self.source.tokenizer.tokens)
         symbols.insert((self.source.task.criterion.silent or 0) % (len(symbols) + 1), _BLANK)
-        # It takes tokens whose highest byte is this one for byte pairs, and garbles them.
+        # With this highest byte, sherpa-onnx takes the tokens for byte pairs and garbles them.
         if max("".join(symbols).replace("▁", "").encode()) == 0xC6:
             symbols.append("<∅>")
         lines = (f"{symbol} {number}\n" for number, symbol in enumerate(symbols))
@@ -64,51 +65,50 @@ class _Sherpa(Export):
     def _arguments(self, folder: Path) -> dict[str, Any]:
         return {"model": str(folder / self.main_file), "tokens": str(folder / "tokens.txt")}
 
-    def _call(self, name: str, folder: Path) -> str:
+    def _recognizer(self, folder: Path, num_threads: int = 1) -> Any:
+        load = operator.attrgetter(self.loader)(self._library)
+        return load(**self._arguments(folder), num_threads=num_threads)
+
+    def usage(self, folder: Path) -> str:
         arguments = ", ".join(f"{key}={value!r}" for key, value in self._arguments(folder).items())
-        return f"Load it with sherpa_onnx.{name}({arguments})"
+        return f"Load it with sherpa_onnx.{self.loader}({arguments})"
 
 
 class _RawAudioGraph(nn.Module):
     def __init__(self, task: FrameTask) -> None:
         super().__init__()
-        self.whole, self.rate = WholeGraph(task), task.frontend.sample_rate
-        self.resampler = PolyphaseResampler(_RATE, self.rate)
-        # Frames are repeated, which changes no text, so that its timestamps are right.
+        self.whole, rate = WholeGraph(task), task.frontend.sample_rate
+        self.resample = nn.Identity() if rate == _RATE else PolyphaseResampler(_RATE, rate)
+        # Frames are repeated, which changes no text, so that sherpa-onnx's timestamps are right.
         self.hundredths = max(round(100 * task.frame_seconds()), 2)
 
     def forward(self, audio: Tensor) -> Tensor:
-        audio = self.resampled(_SPEECH_RMS * audio)
+        audio = self.resample(_SPEECH_RMS * audio)
         lengths = torch.ones_like(audio[:, 0], dtype=torch.long) * audio.shape[1]
         scores, counts = self.whole(audio, lengths)
         is_audio = torch.arange(scores.shape[1]) < counts[:1]  # The graph may add a few frames.
         last = is_audio.long().sum() - 1
         return scores[:, torch.minimum(self.repeats(scores.shape[1]), last)]
 
-    def resampled(self, audio: Tensor) -> Tensor:
-        return audio if self.rate == _RATE else self.resampler(audio)
-
     def repeats(self, num_frames: int) -> Tensor:
         return torch.arange((num_frames * self.hundredths + 1) // 2) * 2 // self.hundredths
 
 
 class WholeSherpa(_Sherpa):
-    def largest_error(self, folder: Path) -> float:
-        session, graph = OnnxSession(folder / self.main_file), _RawAudioGraph(self.source.task)
-        errors = []
+    loader = "OfflineRecognizer.from_omnilingual_asr_ctc"
+
+    def score_pairs(self, folder: Path) -> ScorePairs:
+        graph, module = load_graph(folder / self.main_file), _RawAudioGraph(self.source.task)
         for seconds in (0.53, 4.207):
-            (samples,), _ = noise([seconds], _RATE)
-            ((found,),) = session.run(samples[None] / _SPEECH_RMS)
-            wanted = self.source.scores(graph.resampled(torch.from_numpy(samples)[None])[0].numpy())
-            places = graph.repeats(len(found))[: len(found)].clamp_max(len(wanted) - 1)
-            is_whole = len(found) >= len(graph.repeats(len(wanted)))
-            errors.append(difference(found, wanted[places.numpy()]) if is_whole else math.inf)
-        return float(np.max(errors))
+            batch, _ = noise([seconds], _RATE)
+            ((scores,),) = graph(batch / _SPEECH_RMS)
+            expected = self.source.scores(module.resample(torch.from_numpy(batch))[0].numpy())
+            # The export may repeat the last frame, but must not end early.
+            count = max(len(scores), len(module.repeats(len(expected))))
+            yield scores, expected.take(module.repeats(count)[:count].numpy(), 0, mode="clip")
 
     def transcriber(self, folder: Path) -> Transcriber:
-        recognizer = self._library.OfflineRecognizer.from_omnilingual_asr_ctc(
-            **self._arguments(folder), num_threads=torch.get_num_threads()
-        )
+        recognizer = self._recognizer(folder, torch.get_num_threads())
 
         def transcribe(samples: ndarray) -> str:
             stream = recognizer.create_stream()
@@ -118,9 +118,6 @@ class WholeSherpa(_Sherpa):
 
         return transcribe
 
-    def usage(self, folder: Path) -> str:
-        return self._call("OfflineRecognizer.from_omnilingual_asr_ctc", folder)
-
     def _write_graph(self, path: Path) -> None:
         inputs = {"audio": (noise([1.0], _RATE)[0], {1: "samples"})}
         metadata = {"model_type": "omnilingual-asr", "version": FORMAT_VERSION}
@@ -129,11 +126,11 @@ class WholeSherpa(_Sherpa):
 
 
 class _NemoGraph(nn.Module):
-    """The whole state is the first of NeMo's three caches. The others pass through."""
+    """Gives a chunk graph NeMo's interface. The first of its three caches holds all the state."""
 
-    def __init__(self, chunk: ChunkGraph) -> None:
+    def __init__(self, source: SourceRun) -> None:
         super().__init__()
-        self.chunk = chunk
+        self.chunk = source.chunk_graph
 
     def forward(
         self, banks: Tensor, lengths: Tensor, state: Tensor, spare: Tensor, count: Tensor
@@ -143,14 +140,11 @@ class _NemoGraph(nn.Module):
 
 
 class StreamingSherpa(_Sherpa):
-    def __init__(self, source: SourceRun) -> None:
-        super().__init__(source)
-        self._graph = ChunkGraph(source.task, source.chunk_seconds)
-        self._step = self._graph.step
+    loader = "OnlineRecognizer.from_nemo_ctc"
 
-    def largest_error(self, folder: Path) -> float:
-        """With sherpa-onnx's own filter banks."""
-        session, step = OnnxSession(folder / self.main_file), self._step
+    def score_pairs(self, folder: Path) -> ScorePairs:
+        """Feed the export the filter banks that sherpa-onnx itself computes."""
+        graph, step = load_graph(folder / self.main_file), self.source.chunk_graph.step
         rate, size = self.source.sample_rate, step.feature_frames
         (samples,), _ = noise([7 * step.shift_samples / rate], rate)
         stream = self._recognizer(folder).create_stream()
@@ -158,19 +152,19 @@ class StreamingSherpa(_Sherpa):
         stream.input_finished()
         banks = np.array(stream.get_frames(0, 7 * size), np.float32).reshape(7, 1, size, -1)
         _, lengths, *caches = (example[:1] for example in self._examples())
-        found = []
+        chunk_scores = []
         for chunk in banks:
-            scores, _, *caches = session.run(chunk.transpose(0, 2, 1), lengths, *caches)
-            found.append(scores[0])
-        return difference(np.concatenate(found), self.source.scores(samples))
+            scores, _, *caches = graph(chunk.transpose(0, 2, 1), lengths, *caches)
+            chunk_scores.append(scores[0])
+        yield np.concatenate(chunk_scores), self.source.scores(samples)
 
     def transcriber(self, folder: Path) -> Transcriber:
         recognizer, rate = self._recognizer(folder), self.source.sample_rate
 
         def transcribe(samples: ndarray) -> str:
             stream = recognizer.create_stream()
-            # It runs only whole chunks, so the last needs filling.
-            zeros = self.source.task.tail_samples + self._step.window_samples
+            # sherpa-onnx runs only whole chunks, so the last needs filling.
+            zeros = self.source.task.tail_samples + self.source.chunk_graph.step.window_samples
             stream.accept_waveform(rate, np.pad(samples, (0, zeros)))
             stream.input_finished()
             while recognizer.is_ready(stream):
@@ -179,22 +173,12 @@ class StreamingSherpa(_Sherpa):
 
         return transcribe
 
-    def usage(self, folder: Path) -> str:
-        return self._call("OnlineRecognizer.from_nemo_ctc", folder)
-
     def _arguments(self, folder: Path) -> dict[str, Any]:
-        sizes = {"sample_rate": self.source.sample_rate}
-        return (
-            super()._arguments(folder) | sizes | {"feature_dim": self._step.frontend.num_features}
-        )
-
-    def _recognizer(self, folder: Path) -> Any:
-        return self._library.OnlineRecognizer.from_nemo_ctc(
-            **self._arguments(folder), num_threads=1
-        )
+        rate, bins = self.source.sample_rate, self.source.chunk_graph.step.frontend.num_features
+        return super()._arguments(folder) | {"sample_rate": rate, "feature_dim": bins}
 
     def _examples(self) -> list[ndarray]:
-        step = self._step
+        step = self.source.chunk_graph.step
         return [
             np.zeros((2, step.frontend.num_features, step.feature_frames), np.float32),
             np.full(2, step.feature_frames),
@@ -204,7 +188,7 @@ class StreamingSherpa(_Sherpa):
         ]
 
     def _write_graph(self, path: Path) -> None:
-        step = self._step
+        step = self.source.chunk_graph.step
         caches = ["cache_last_channel", "cache_last_time", "cache_last_channel_len"]
         examples = zip(["audio_signal", "length", *caches], self._examples())
         outputs = ["logprobs", "encoded_lengths", *(f"{name}_next" for name in caches)]
@@ -218,12 +202,12 @@ class StreamingSherpa(_Sherpa):
             "feature_dim": step.frontend.num_features,
             "version": FORMAT_VERSION,
         }
-        inputs = {name: (example, _BATCH) for name, example in examples}
-        write_graph(_NemoGraph(self._graph), inputs, dict.fromkeys(outputs, _BATCH), path, metadata)
+        inputs = {name: (example, BATCH) for name, example in examples}
+        write_graph(_NemoGraph(self.source), inputs, dict.fromkeys(outputs, BATCH), path, metadata)
 
 
 class PolyphaseResampler:
-    """Makes `given` samples of each `taken`, with one filter for each of them.
+    """Turns every `down` input samples into `up` output samples, with a filter for each output.
 
     soxr treats the first few samples in a way of its own, and may round the length the other way.
     """
@@ -234,18 +218,18 @@ class PolyphaseResampler:
         if rate * new_rate // math.gcd(rate, new_rate) ** 2 > 2**22:
             rate, new_rate = round(rate / 25), round(new_rate / 25)
         common = math.gcd(rate, new_rate)
-        self.taken, self.given = taken, given = rate // common, new_rate // common
-        periods = -(-_REACH // min(taken, given))
-        self.reach = periods * taken
+        self.down, self.up = down, up = rate // common, new_rate // common
+        periods = -(-_REACH // min(down, up))
+        self.reach = periods * down
         # The weight of an input sample is what an impulse there leaves in the middle period.
-        impulses = np.eye(2 * self.reach + taken, dtype=np.float32)
-        weights = [resample(row, taken, given)[periods * given :][:given] for row in impulses]
+        impulses = np.eye(2 * self.reach + down, dtype=np.float32)
+        weights = [resample(row, down, up)[periods * up :][:up] for row in impulses]
         self.filters = torch.from_numpy(np.stack(weights, 1))[:, None]
 
     def __call__(self, audio: Tensor) -> Tensor:
         """Resample [batch, samples]."""
-        count = (2 * audio.shape[1] * self.given + self.taken) // (2 * self.taken)
-        padded = F.pad(audio, (self.reach, self.reach + self.taken))
-        phases = F.conv1d(padded[:, None], self.filters, stride=self.taken)
+        count = (2 * audio.shape[1] * self.up + self.down) // (2 * self.down)
+        padded = F.pad(audio, (self.reach, self.reach + self.down))
+        phases = F.conv1d(padded[:, None], self.filters, stride=self.down)
         # PyTorch 2.11 cannot tell the length of a slice here when it exports.
         return phases.transpose(1, 2).flatten(1).index_select(1, torch.arange(count))
