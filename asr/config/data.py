@@ -1,4 +1,4 @@
-"""The `data` section."""
+"""The config's `data` section. Each key's docstring is its entry in docs/config.md."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -29,11 +29,11 @@ class TextConfig(Section):
     language: str | None = None
     """A language code such as `tr`. In Turkish and its relatives, the lower case of I is ı."""
     remove_punctuation: bool = False
-    """Remove punctuation from transcripts, but for marks that are part of a word's spelling."""
+    """Remove punctuation from transcripts, except marks that are part of a word's spelling."""
     tags: Literal["token", "drop", "letters"] = "token"
-    """Whether a tag such as `[noise]` or `<unk>` is one token, is dropped, or is ordinary text."""
+    """Treat a tag such as `[noise]` or `<unk>` as one `token`, `drop` it, or keep its `letters`."""
 
-    version: ClassVar[int] = 2  # Of the rules. It is stored with a tokeniser, and is no key.
+    version: ClassVar[int] = 2  # The rules' version, which a tokeniser stores. It is not a key.
 
     def stored(self) -> dict[str, Any]:
         return self.model_dump() | {"version": self.version}
@@ -60,15 +60,15 @@ class FirstTextRules(TextConfig):
 
 class AugmentConfig(Section):
     frequency_masks: NonNegativeInt = 2
-    """SpecAugment's bands of bins."""
+    """The number of frequency bands that SpecAugment masks."""
     frequency_width: NonNegativeInt | None = None
-    """The widest band, in bins. By default 27 of every 80."""
+    """The widest frequency mask, in bins. By default 27 of every 80."""
     time_masks: NonNegativeInt = 2
-    """SpecAugment's spans of frames."""
+    """The number of spans of frames that SpecAugment masks."""
     time_width: NonNegativeInt = 100
-    """The longest span, in frames."""
+    """The longest time mask, in frames."""
     time_share: Share = 0.2
-    """The longest span, as a share of its utterance."""
+    """The longest time mask, as a share of its utterance."""
     consistency_weight: NonNegativeFloat = 0.0
     """Train on two masked views, with their disagreement at this weight (CR-CTC), such as 0.2."""
     speeds: Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], Field(min_length=1)] = [1.0]
@@ -76,13 +76,13 @@ class AugmentConfig(Section):
     noise_probability: Share = 0.0
     """The chance that an utterance gets added noise."""
     noise_snr_db: Annotated[list[float], Field(min_length=2, max_length=2)] = [10.0, 30.0]
-    """The range of signal-to-noise ratios."""
+    """The range of signal-to-noise ratios for added noise, in decibels."""
     noise_path: AbsolutePath | None = None
     """A folder of noise recordings. Without one, the noise ranges from white to a rumble."""
     pause_probability: Share = 0.0
     """The chance that an utterance gets a stretch of silence or noise before or after it."""
     pause_seconds: Annotated[float, Field(gt=0, le=600)] = 4.0
-    """The longest such stretch."""
+    """The longest stretch of silence or noise that `pause_probability` adds, in seconds."""
     join_probability: Share = 0.0
     """The chance that an utterance is joined end to end with others, with or without a pause."""
 
@@ -105,7 +105,7 @@ class CorpusConfig(Section):
     audio_root: AbsolutePath | None = None
     """The folder that relative audio paths, and placeholders such as `{root}`, start from."""
     columns: dict[Role, str] = {}
-    """Which column or key holds what, where the usual names do not settle it. "" reads none."""
+    """The column or key for each role, where the usual names do not settle it. "" reads none."""
     tiers: Words = []
     """The tiers of annotation files to read, such as ["tx@*"], or the language of subtitles."""
     allow_commands: bool = False
@@ -118,7 +118,7 @@ class CorpusConfig(Section):
 
 class DataConfig(CorpusConfig):
     num_features: PositiveInt = 80
-    """Mel bins."""
+    """The number of mel bins."""
     centre_bins: bool = False
     """Remove each bin's own mean over the utterance, rather than one mean for all bins."""
     sample_rate: Annotated[int, Field(ge=1000, le=192_000)] = 16_000
@@ -128,15 +128,15 @@ class DataConfig(CorpusConfig):
     num_pieces: PositiveInt | None = None
     """Without `tokens`, learn this many word pieces from the training text when a run starts."""
     piece_algorithm: Literal["unigram", "bpe"] = "unigram"
-    """How pieces are learned, here and by `asr.wordpieces`: `unigram` or `bpe`."""
+    """How `num_pieces` and `asr.wordpieces` learn word pieces: `unigram` or `bpe`."""
     lexicon: AbsolutePath | None = None
     """A file that spells words in tokens."""
     prepend_wordsep: bool = False
     """Start each target with the word separator."""
     append_wordsep: bool | None = None
-    """End each target with it. By default, only under a published head that fairseq trained."""
+    """End each target with the word separator. By default, only for published fairseq heads."""
     use_words: bool = False
-    """Passed on to a dataset module's own `Preprocessor`."""
+    """The `use_words` argument of a dataset module's own `Preprocessor`."""
     subword_sampling: PositiveFloat | None = None
     """Sample a sentencepiece model's segmentations with this exponent, such as 0.2."""
     text: TextConfig = TextConfig()
@@ -146,7 +146,7 @@ class DataConfig(CorpusConfig):
     exclude: AbsolutePath | None = None
     """A file that lists utterances to leave out of training, such as `asr.audit` writes."""
     num_samples: PositiveInt | None = None
-    """Use a random subset of this size of each split."""
+    """Use only this many utterances of each split, chosen at random."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of training audio that is held out if the corpus has no validation split."""
     folds: Annotated[int, Field(ge=2)] | None = None
@@ -156,17 +156,17 @@ class DataConfig(CorpusConfig):
     train_on_validation: bool = False
     """Train on the validation split too. The last weights then count as the best."""
     min_duration: NonNegativeFloat = 0.0
-    """Leave shorter utterances out of training, in seconds."""
+    """Leave utterances shorter than this many seconds out of training."""
     max_duration: PositiveFloat | None = None
-    """Leave longer utterances out of training, in seconds."""
+    """Leave utterances longer than this many seconds out of training."""
     on_error: Literal["stop", "skip"] = "stop"
-    """What a broken line or unreadable audio does. `skip` counts and lists them."""
+    """On a broken line or unreadable audio, `stop`, or `skip` it and count and list it."""
     num_workers: NonNegativeInt | None = None
-    """Loader processes a rank, or threads in scoring. By default they follow the spare cores."""
+    """Loader processes per rank, or threads in scoring. By default, set from the spare cores."""
     cache_features: bool = False
     """Compute features, or a frozen encoder's outputs, once and keep them on disk."""
     cache_precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """Of that encoder's products while it fills the cache. `auto` looks at the hardware."""
+    """The precision in which a frozen encoder fills the cache. `auto` chooses by the hardware."""
     cache_dir: AbsolutePath | None = None
     """Where indexes and features are cached. By default `asr` in the user's cache folder."""
 

@@ -22,7 +22,7 @@ from asr.support.errors import InputError, suggest
 from asr.support.files import bundled, read_text
 
 SectionT = TypeVar("SectionT", bound=Section)
-# As --override takes them, or a value for each dotted key.
+# Overrides are strings as --override takes them, or a value for each dotted key.
 Overrides = Sequence[str] | Mapping[str, Any]
 
 _LONGEST_FILE = 2**20  # Characters.
@@ -32,23 +32,28 @@ _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u205f\u3000]")
 _SPACE_IN_A_NAME = re.compile(rf"(?<=[\w/]){_ODD_SPACE.pattern}(?=\w)")
 
 
-def as_overrides(given: Overrides) -> list[str]:
-    if isinstance(given, Mapping):
-        return [f"{key}={json.dumps(value, default=str)}" for key, value in given.items()]
-    overrides = [given] if isinstance(given, str) else list(given)
-    if not all(isinstance(override, str) for override in overrides):
+def as_overrides(overrides: Overrides) -> list[str]:
+    if isinstance(overrides, Mapping):
+        return [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
+    settings = [overrides] if isinstance(overrides, str) else list(overrides)
+    if not all(isinstance(setting, str) for setting in settings):
         raise InputError('overrides must be like ["optim.epochs=3"], or like {"optim.epochs": 3}.')
-    return overrides
+    return settings
 
 
 def read_config(path: str | Path) -> tuple[Any, str]:
-    """A file's content and its path. A bundled recipe may be named, such as `an4/tds_ctc`."""
-    found = _find(Path(path))
-    return _parse_file(found), str(found)
+    """Return the content and the path of a file, or of a bundled recipe such as `an4/tds_ctc`."""
+    path, recipes = Path(path), bundled("configs")
+    relative = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
+    for candidate in (path, recipes / relative, recipes / f"{relative}.json"):
+        if candidate.exists() and not candidate.is_dir():
+            return _parse_file(candidate), str(candidate)
+    names = [str(p.relative_to(recipes).with_suffix("")) for p in sorted(recipes.rglob("*.json"))]
+    raise InputError(f"There is no config {path}. The bundled recipes are {', '.join(names)}.")
 
 
 def validate_config(raw: Any, overrides: Sequence[str], source: str) -> Config:
-    """The keys of `model` and `criterion` are left to their registries."""
+    """Apply overrides and validate. The registries check the keys of `model` and `criterion`."""
     if not isinstance(raw, dict):
         raise InputError(f"{source} must be a mapping with the keys data, model and optim.")
     _check_size(raw, source)
@@ -80,14 +85,14 @@ def idle_keys(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, st
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys whose values differ, each with its old and new value."""
+    """Map each dotted key whose values differ to its old and its new value."""
     before, after = dict(flatten(old)), dict(flatten(new))
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def differ_in(keys: tuple[str, ...], old: Section, new: Section) -> bool:
-    """Whether the sections differ in a dotted key that starts with one of `keys`."""
+    """Say whether the sections differ in a dotted key that starts with one of `keys`."""
     return any(key.startswith(keys) for key in differences(old.model_dump(), new.model_dump()))
 
 
@@ -100,7 +105,7 @@ def flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _check_size(raw: Any, source: str) -> None:
-    """A few lines of YAML can refer to themselves, or to each other a billion times over."""
+    """Refuse a huge config: YAML aliases can refer to themselves, or expand a billionfold."""
     waiting, count = [(raw, 0)], 0
     while waiting:
         value, depth = waiting.pop()
@@ -115,16 +120,6 @@ def _check_size(raw: Any, source: str) -> None:
                 "it, and any aliases in it."
             )
         waiting += [(child, depth + 1) for child in children]
-
-
-def _find(path: Path) -> Path:
-    recipes = bundled("configs")
-    relative = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
-    for candidate in (path, recipes / relative, recipes / f"{relative}.json"):
-        if candidate.exists() and not candidate.is_dir():
-            return candidate
-    names = [str(p.relative_to(recipes).with_suffix("")) for p in sorted(recipes.rglob("*.json"))]
-    raise InputError(f"There is no config {path}. The bundled recipes are {', '.join(names)}.")
 
 
 class _Loader(yaml.SafeLoader):
@@ -174,7 +169,7 @@ def _parse_file(path: Path) -> Any:
 
 
 def _refuse_odd_spaces(path: Path, text: str) -> None:
-    """One may be part of a path, a quoted text or a comment, but cannot indent or part anything."""
+    """Refuse look-alike spaces, except within a path, a quoted text or a comment."""
     for number, line in enumerate(text.split("\n"), 1):
         bare = re.sub(r"""\"(?:[^"\\]|\\.)*"|'[^']*'|(^| )#.*""", "", line)
         bare = _SPACE_IN_A_NAME.sub("", bare) if "/" in bare else bare
@@ -187,13 +182,13 @@ def _refuse_odd_spaces(path: Path, text: str) -> None:
 
 
 def _number(text: str) -> float:
-    """4.0 and 1e3 may stand for whole numbers."""
+    """Parse a float, and return an int for a whole number such as 4.0 or 1e3."""
     value = float(text)
     return int(value) if value.is_integer() else value
 
 
 def _parse_value(text: str) -> Any:
-    """JSON, in which .5 may stand for 0.5, or else the text itself."""
+    """Parse JSON, in which .5 may stand for 0.5, or else return the text itself."""
     for form in (text, re.sub(r"(?<![\w.])\.(?=\d)", "0.", text)):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(form, parse_float=_number)
@@ -229,7 +224,7 @@ def _validate(kind: type[SectionT], raw: Any, source: str, prefix: tuple[str, ..
 
 
 def _unquote_numbers(raw: Any, error: ValidationError) -> bool:
-    """Where a number is wanted and one stands in quotes, put it there. Say whether any did."""
+    """Unquote the numbers that failed validation as text. Return True if there were any."""
     has_changed = False
     for problem in error.errors():
         if problem["type"] != "extra_forbidden" and isinstance(problem["input"], str):
@@ -257,14 +252,14 @@ def _explain(kind: type[Section], problem: Any) -> str:
 
 
 def section_in(annotation: Any) -> type[Section] | None:
-    """The section class of a field, looking inside lists and optionals."""
+    """Return the section class of a field, looking inside lists and optionals."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
 def overrides_for_other_data(path: str) -> list[str]:
-    """Nothing that says how the run's own corpus is read or sampled applies to another."""
+    """Point a config at another corpus, and reset the keys that read or sample the run's own."""
     if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
         raise InputError(f"--data {path} does not exist. Check the path.")
     keys = ["splits", "audio_root", "columns", "tiers", "allow_commands", "duration_cuts"]

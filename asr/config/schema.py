@@ -29,9 +29,10 @@ from asr.config.section import (
 from asr.support.errors import suggest
 
 SCORES = ("cer", "wer", "loss")
+_TYPE_ALONE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
 
 
-def _limit(value: Any, validate: Callable[[Any], Any]) -> Any:
+def _seconds_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(value)
     except ValidationError:
@@ -42,57 +43,57 @@ def _limit(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 class OptimConfig(Section):
     batch_size: PositiveInt | None = None
-    """Utterances a batch, over all ranks."""
+    """The utterances in a batch, over all ranks."""
     batch_seconds: PositiveFloat | None = None
-    """Seconds of padded audio a batch, over all ranks. With `batch_size`, both limits hold."""
+    """The seconds of padded audio in a batch, over all ranks. `batch_size` also applies if set."""
     accumulate: PositiveInt = 1
-    """Batches whose gradients make one update."""
+    """The number of batches whose gradients make one update."""
     max_seconds_per_rank: Annotated[
-        PositiveFloat | Literal["auto"] | None, WrapValidator(_limit)
+        PositiveFloat | Literal["auto"] | None, WrapValidator(_seconds_or_auto)
     ] = None
     """The most padded audio in one pass; larger shares are split. `auto` finds what fits."""
     epochs: PositiveInt | None = None
-    """The budget in passes over the training set."""
+    """The number of passes over the training set."""
     max_steps: PositiveInt | None = None
-    """The budget in updates. With `epochs`, the run ends when either is spent."""
+    """The number of updates to train for. With `epochs`, the run ends at the first limit."""
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     """`sgd`, `adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     learning_rate: NonNegativeFloat
-    """The model's highest rate."""
+    """The model's peak learning rate."""
     crit_learning_rate: NonNegativeFloat | None = None
-    """The criterion's highest rate; by default the model's."""
+    """The criterion's peak learning rate. By default it is `learning_rate`."""
     momentum: Probability = 0.0
     """SGD's momentum."""
     muon_momentum: Probability = 0.95
     """Muon's momentum."""
     betas: Annotated[list[Probability], Field(min_length=2, max_length=2)] = [0.9, 0.98]
-    """AdamW's decays of its two moments."""
+    """The decay rates of AdamW's two moment estimates."""
     epsilon: PositiveFloat = 1e-8
-    """Added to AdamW's divisor."""
+    """The constant that AdamW adds to its divisor."""
     weight_decay: NonNegativeFloat = 0.0
-    """For the model's matrices and kernels; biases, norms and the criterion get none."""
+    """The decay of the model's matrices and kernels. Biases, norms and the criterion get none."""
     max_grad_norm: PositiveFloat | None = None
     """Clip the joint gradient of model and criterion to this norm."""
     schedule: Literal["step", "linear", "cosine", "plateau"] = "step"
-    """`step` and `plateau` cut the rate; `linear` and `cosine` lower it over the whole budget."""
+    """`step` and `plateau` cut the learning rate; `linear` and `cosine` lower it over the run."""
     warmup_steps: NonNegativeInt = 0
-    """Updates over which the rate first rises, under any schedule."""
+    """The number of updates over which the learning rate first rises, under any schedule."""
     step_size: PositiveInt | None = None
-    """Epochs between the cuts of `step`. Without it, the rate is constant."""
+    """The epochs between cuts under the `step` schedule. Without it, the rate is constant."""
     plateau_patience: PositiveInt = 3
-    """`plateau` cuts after this many validations without a new best."""
+    """The `plateau` schedule cuts the rate after this many validations without a new best."""
     gamma: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """What a cut multiplies the rate by."""
+    """The factor by which `step` and `plateau` multiply the learning rate at each cut."""
     min_rate_ratio: Share = 0.0
-    """The share of the highest rate at which a schedule ends, or below which it does not cut."""
+    """The share of the peak rate at which a schedule ends, or below which it does not cut."""
     ema_decay: Probability | None = None
     """Validate and write a moving average of the weights with this decay, such as 0.999."""
     freeze: Words = []
     """Patterns of parameters that are not trained, such as `model.tds.0.*`."""
     rate_ratios: dict[str, NonNegativeFloat] = {}
-    """Factors on the rate by pattern, such as {"model.linear.*": 10}. The first match counts."""
+    """Learning rate factors by pattern, such as {"model.linear.*": 10}. The first match counts."""
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
-    """Of the model's products. `fp16` scales the loss; `auto` looks at the hardware."""
+    """The precision of the model's products. `fp16` scales the loss; `auto` suits the hardware."""
     tf32: bool = True
     """Let a GPU's float32 products and convolutions round their inputs to TF32."""
     compile: bool = False
@@ -130,7 +131,7 @@ class EvaluationConfig(Section):
     every_steps: PositiveInt | None = None
     """Validate after this many updates."""
     batch_size: PositiveInt | None = None
-    """Utterances a batch, over all ranks. By default the limits of `optim` hold."""
+    """The utterances in a scoring batch, over all ranks. By default, `optim`'s limits apply."""
     max_batches: PositiveInt | None = None
     """Validate on this many batches, the same each time. Tests and `asr.evaluate` read all."""
     validation_sets: Names = ["validation"]
@@ -140,9 +141,9 @@ class EvaluationConfig(Section):
     metrics: dict[str, Reference] = {}
     """Your own metrics by name, such as {"ser": "metrics.py:SentenceErrorRate"}."""
     monitor: str = "cer"
-    """What decides the best checkpoint: `cer`, `wer`, `loss` or one of `metrics`."""
+    """The score that decides the best checkpoint: `cer`, `wer`, `loss` or one of `metrics`."""
     direction: Literal["min", "max"] = "min"
-    """Whether a lower or a higher `monitor` is better."""
+    """`min` if a lower `monitor` is better, or `max` if a higher one is."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -161,7 +162,7 @@ class EarlyStoppingConfig(Section):
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     min_epochs: NonNegativeInt = 0
-    """Never stop before this many epochs are complete."""
+    """Never stop early before this many epochs are complete."""
 
     def conditions(self) -> list[Condition]:
         return [Condition("min_epochs", self.patience, "a patience")]
@@ -169,7 +170,7 @@ class EarlyStoppingConfig(Section):
 
 class DecodeConfig(Section):
     beam_size: PositiveInt = 32
-    """Hypotheses kept at each frame."""
+    """The number of hypotheses that the beam search keeps at each frame."""
     beam_threshold: PositiveFloat = 25.0
     """Drop hypotheses whose log score is this far below the best."""
     token_threshold: PositiveFloat | None = None
@@ -177,21 +178,21 @@ class DecodeConfig(Section):
     blank_threshold: PositiveFloat | None = None
     """Skip a frame whose blank leads by this much. By default a quarter of `beam_threshold`."""
     lexicon: bool = False
-    """Allow only the words of the language model, else of `data.lexicon`, else of training."""
+    """Allow only known words: the language model's, else `data.lexicon`'s, else training's."""
     lm: AbsolutePath | None = None
     """A language model of words, characters or pieces, as ARPA text or a KenLM binary."""
     lm_order: Annotated[int, Field(ge=1, le=6)] | None = None
     """Without `lm`, estimate an n-gram of this order from the training text."""
     lm_weight: NonNegativeFloat = 0.15
-    """The factor on the language model's natural log probability. A weak recogniser wants more."""
+    """The weight of the language model's natural log probability. A weak recogniser needs more."""
     word_score: float = 0.0
-    """Added for each word, or for each unit of a model of characters or pieces."""
+    """The score added for each word, or for each unit of a character or piece language model."""
     unknown_score: float = 0.0
-    """Added to the language model's log probability of a word that it lacks."""
+    """The score added to the language model's log probability of a word that it lacks."""
     spelling_weight: NonNegativeFloat = 1.0
-    """How much such a word costs by its spelling. At 0, each costs what `<unk>` does."""
+    """The weight of an unknown word's spelling. At 0, each unknown word costs what `<unk>` does."""
     hotword_score: NonNegativeFloat = 1.5
-    """Added for each letter of a hotword."""
+    """The score added for each letter of a hotword."""
     nbest: PositiveInt = 1
     """How many transcripts of each utterance to report."""
 
@@ -202,9 +203,9 @@ class CheckpointConfig(Section):
     every_steps: PositiveInt | None = None
     """Save after this many updates."""
     every_minutes: PositiveFloat | None = 30.0
-    """Save when the last save is this old."""
+    """Save when the last checkpoint is this many minutes old."""
     keep: PositiveInt = 3
-    """How many checkpoints stay. Each of them holds the best weights so far."""
+    """The number of checkpoints to keep. Each of them holds the best weights so far."""
 
 
 class DistributedConfig(Section):
@@ -220,9 +221,9 @@ class LogConfig(Section):
     every_steps: PositiveInt | None = 200
     """Log the training loss and error rates after this many updates."""
     every_epochs: PositiveInt = 1
-    """Print an epoch's lines after this many. `metrics.jsonl` gets every epoch."""
+    """Print an epoch's summary once in this many epochs. `metrics.jsonl` gets every epoch."""
     timing_table: bool | None = None
-    """Print each rank's phases and FLOPs in every epoch, or never. By default, if they shift."""
+    """Print each rank's phases and FLOPs always or never. By default, on a new bottleneck."""
     tensorboard: bool = False
     """Write TensorBoard's files into the run folder."""
     wandb: str | None = None
@@ -242,27 +243,23 @@ class CallbackConfig(Section):
     type: Reference
     """A subclass of `asr.Callback`, as `module:Name` or `file.py:Name`."""
     options: dict[str, Any] = {}
-    """Its constructor's arguments."""
-
-
-def _named(value: Any) -> Any:
-    return {"type": value} if isinstance(value, str) else value
+    """The arguments of the callback's constructor."""
 
 
 class Config(Section):
     version: Literal[2] = 2
     """The version of this format, which a run writes into its own config. Leave it out."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the initial weights, the batches, augmentation and dropout."""
+    """The seed of the initial weights, the batches, augmentation and dropout."""
     data: DataConfig
     model_type: Reference
     """`tds`, `tds2d`, `rnn`, `conformer`, `pretrained`, or your own as `file.py:Name`."""
     model: dict[str, Any] = {}
-    """The keys of that model."""
+    """The settings of the model that `model_type` names."""
     criterion_type: Reference = "ctc"
     """`ctc`, `asg`, `transducer`, or a criterion or a task of your own as `file.py:Name`."""
     criterion: dict[str, Any] = {}
-    """The keys of that criterion."""
+    """The settings of the criterion that `criterion_type` names."""
     optim: OptimConfig
     evaluation: EvaluationConfig = EvaluationConfig()
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
@@ -271,10 +268,10 @@ class Config(Section):
     distributed: DistributedConfig = DistributedConfig()
     log: LogConfig = LogConfig()
     debug: DebugConfig = DebugConfig()
-    callbacks: list[Annotated[CallbackConfig, BeforeValidator(_named)]] = []
+    callbacks: list[Annotated[CallbackConfig, _TYPE_ALONE]] = []
     """Your own callbacks. One without options may be given by its `type` alone."""
 
     def without_feature_cache(self) -> Self:
-        """For a command that reads the data once, and so gains nothing from the cache."""
+        """Turn the feature cache off, for a command that reads the data only once."""
         data = self.data.model_copy(update={"cache_features": False})
         return self.model_copy(update={"data": data})

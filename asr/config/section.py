@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 
 class Condition(NamedTuple):
-    keys: str  # Parted by spaces.
-    holds: object  # Whether the keys have an effect now.
+    keys: str  # Their names, separated by spaces.
+    holds: object  # True if the keys have an effect under the present settings.
     need: str  # What they need, to complete "It needs ...".
 
 
@@ -30,7 +30,7 @@ class Section(BaseModel):
 class Entry(Section):
     """The keys of one type of model or criterion."""
 
-    free_keys: ClassVar[tuple[str, ...]] = ()  # Those that a run may change when it continues.
+    free_keys: ClassVar[tuple[str, ...]] = ()  # The keys that may change when a run continues.
 
     def settings(self) -> dict[str, Any]:
         return self.model_dump()
@@ -62,13 +62,10 @@ def _absolute_if_file(reference: str) -> str:
     return _absolute(file) + colon + name if file.endswith(".py") else reference
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
+_ONE_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 AbsolutePath = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
 Reference = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_file)]
-Words = Annotated[list[str], BeforeValidator(_as_list)]
+Words = Annotated[list[str], _ONE_AS_LIST]
 Names = Annotated[Words, Field(min_length=1)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
