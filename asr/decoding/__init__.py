@@ -1,1 +1,1 @@
-"""Beam search, language models, alignment, and words with their times."""
+"""Decode the scores of frames into tokens and timed words, with a beam and a language model."""

@@ -1,4 +1,4 @@
-"""Prefix beam search for every criterion, with or without a lexicon and a language model.
+"""Run a prefix beam search for any criterion, with or without a lexicon and a language model.
 
 A hypothesis is a text with the label of its last frame, and its score sums all paths that give
 both. Texts are compared by their letters, so all ways to cut a word into pieces count together.
@@ -49,12 +49,12 @@ class BeamSearch:
         config: DecodeConfig,
         segmented: bool = True,
     ) -> None:
-        """`segmented` says whether spaces part the run's text into words."""
+        """Pass `segmented` if spaces divide the run's text into words."""
         self.vocabulary, self.config = vocabulary, config
         self.labels, self.segmented = Labels.of(criterion, tokens), segmented
         self.classes = _classes(self.labels)
         self.hotwords: HotwordLists = {}
-        self._for_all = self._no_hotwords = build_automaton([], segmented)
+        self._shared_hotwords = self._no_hotwords = build_automaton([], segmented)
 
     def with_settings(self, **settings: float) -> "BeamSearch":
         changed = copy.copy(self)
@@ -64,17 +64,17 @@ class BeamSearch:
     def with_hotwords(self, lists: HotwordLists) -> "BeamSearch":
         changed = copy.copy(self)
         changed.hotwords = lists
-        changed._for_all = build_automaton(lists.get(None, []), self.segmented)
+        changed._shared_hotwords = build_automaton(lists.get(None, []), self.segmented)
         return changed
 
     @property
     def needs_lm(self) -> bool:
-        """Whether it would find anything else without its language model."""
+        """True if the search could give other results without its language model."""
         config, vocabulary = self.config, self.vocabulary
-        counts_its_units = bool(config.word_score) and not vocabulary.scores_words
-        return bool(vocabulary.lm and (config.lm_weight or vocabulary.closed or counts_its_units))
+        counts_lm_units = bool(config.word_score) and not vocabulary.scores_words
+        return bool(vocabulary.lm and (config.lm_weight or vocabulary.closed or counts_lm_units))
 
-    def improve(
+    def best_hypotheses(
         self, greedy: Sequence[Hypothesis], ids: Sequence[str | None]
     ) -> Iterator[Hypothesis]:
         """Search the frame scores that each greedy hypothesis carries."""
@@ -91,25 +91,25 @@ class BeamSearch:
     def search_all(
         self, utterances: Sequence[UtteranceScores], ids: Sequence[str | None] = ()
     ) -> Iterator[list[ScoredPath]]:
-        """On as many threads as PyTorch has."""
-        columns = (*zip(*utterances), ids or itertools.repeat(None)) if utterances else ((),)
+        """Search the utterances on as many threads as PyTorch has, and yield results in order."""
+        arguments = (*zip(*utterances), ids or itertools.repeat(None)) if utterances else ((),)
         if (threads := min(torch.get_num_threads(), len(utterances))) < 2:
-            yield from map(self.search, *columns)
+            yield from map(self.search, *arguments)
         else:
             with ThreadPoolExecutor(threads) as pool:
-                yield from pool.map(self.search, *columns)
+                yield from pool.map(self.search, *arguments)
 
     def search(
         self, scores: ndarray, transitions: ndarray | None = None, name: str | None = None
     ) -> list[ScoredPath]:
-        """The best transcripts of `scores` [frames, classes], under ASG's `transitions` if any."""
+        """Return the best texts for `scores` [frames, classes] and any ASG `transitions`."""
         search = self.start(transitions, name)
         search.feed(scores)
         return search.best()
 
     def start(self, transitions: ndarray | None = None, name: str | None = None) -> "Search":
-        """`name` is the utterance's id, if it may have hotwords of its own."""
-        hotwords = self._for_all
+        """Start one utterance's search. `name` is its id, if it may have hotwords of its own."""
+        hotwords = self._shared_hotwords
         if not self.config.hotword_score:
             hotwords = self._no_hotwords
         elif name is not None and name in self.hotwords:
@@ -118,12 +118,12 @@ class BeamSearch:
 
 
 class Search:
-    """One utterance's search. However its frames are cut into chunks, the result is the same."""
+    """Searches one utterance. However its frames are cut into chunks, the result is the same."""
 
     def __init__(self, owner: BeamSearch, hotwords: Automaton, transitions: ndarray | None) -> None:
         config, history = owner.config, owner.vocabulary.history
         weights = Weights.of(config)
-        if len(hotwords.earned) == 1:  # There are none, so no label can gain by them.
+        if len(hotwords.earned) == 1:  # There are no hotwords, so no label gains by them.
             weights = weights._replace(hotword_score=0.0)
         self._owner, self._rules = owner, Rules(owner.vocabulary.tables, hotwords, weights)
         self._transitions = _NO_TRANSITIONS
@@ -164,31 +164,31 @@ class Search:
         )
 
     def best(self) -> list[ScoredPath]:
-        """The transcripts if the utterance ended here. More frames may still be fed."""
+        """Return the best texts as if the utterance ended here. More frames may still be fed."""
         ended = Beam(*(part[: self._size].copy() for part in self._beam))
         is_allowed = np.empty(self._size, bool)
         frame_search.finish(self._rules, ended, is_allowed)
         texts, scores = ended.hypotheses["text"], ended.hypotheses["paths"]
         scores = scores + ended.hypotheses["settled"]
-        places = (-scores).argsort(kind="stable")
-        # If all are in the middle of a word, that is better written than lost.
-        places = places[is_allowed[places]] if is_allowed.any() else places
+        slots = (-scores).argsort(kind="stable")
+        # If every hypothesis ends inside a word, keep the partial word rather than lose it.
+        slots = slots[is_allowed[slots]] if is_allowed.any() else slots
 
-        _, firsts, groups = np.unique(texts[places], return_index=True, return_inverse=True)
+        _, firsts, groups = np.unique(texts[slots], return_index=True, return_inverse=True)
         totals = np.full(len(firsts), -math.inf)
         with np.errstate(invalid="ignore"):  # A model that has diverged emits NaN.
-            np.logaddexp.at(totals, groups, scores[places])
+            np.logaddexp.at(totals, groups, scores[slots])
         best = np.lexsort([firsts, -totals])[: self._owner.config.nbest]
-        paths = (self._path(place) for place in places[firsts[best]].tolist())
+        paths = (self._path(slot) for slot in slots[firsts[best]].tolist())
         return [
             ScoredPath(self._owner.labels.text_of(path), total, path)
             for path, total in zip(paths, totals[best].tolist())
         ]
 
-    def _path(self, place: int) -> list[int]:
+    def _path(self, slot: int) -> list[int]:
         path = np.empty(end := sum(map(len, self._trails)), np.int32)
         for trail in reversed(self._trails):
-            place = frame_search.unwind(trail, place, path[end - len(trail) : end])
+            slot = frame_search.unwind(trail, slot, path[end - len(trail) : end])
             end -= len(trail)
         return path.tolist()
 
@@ -207,7 +207,7 @@ def _classes(labels: Labels) -> Classes:
 
 
 def _pruning(search: BeamSearch, transitions: ndarray) -> Pruning:
-    """Tokens are chosen by their frame's scores alone, so allow for what a transition makes up."""
+    """Widen the thresholds by the transitions' range, since tokens are pruned by frame scores."""
     config, has_lm = search.config, bool(search.vocabulary.lm)
     share = 1 / 2 if len(search.labels.tokens) <= _MOST_LETTERS else 1 / 4
     spread = float(np.ptp(transitions)) if len(transitions) else 0.0

@@ -1,4 +1,4 @@
-"""What a decoder finds: tokens with their frames and scores, and their place in a recording."""
+"""Represent a decoder's output: tokens with their frames and scores, placed in a recording."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from numpy import ndarray
 
 
 class UtteranceScores(NamedTuple):
-    """One utterance's `PathScores`, on the host."""
+    """Holds one utterance's `PathScores` on the host."""
 
     frames: ndarray
     transitions: ndarray | None
@@ -21,20 +21,20 @@ class UtteranceScores(NamedTuple):
 
 
 class Frames(NamedTuple):
-    """What a task with a class for each frame adds when alignment or a beam search asks for it."""
+    """A `FrameTask` adds these arrays to a hypothesis when alignment or a beam needs them."""
 
-    path: ndarray  # [frames]: the class of each.
+    path: ndarray  # [frames]: the class of each frame.
     scores: UtteranceScores
     emissions: ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """The tokens that a decoder found in one utterance, in order. Each array is [tokens]."""
+    """Holds the tokens that a decoder found in one utterance, in order. Each array is [tokens]."""
 
     tokens: ndarray  # Indices into the tokeniser's tokens.
-    starts: ndarray  # The first frame of each. These never fall.
-    ends: ndarray  # The frame after its last.
+    starts: ndarray  # Each token's first frame. These never decrease.
+    ends: ndarray  # The frame after each token's last.
     log_probabilities: ndarray
     # [frames]: the log probability of the decoder's choice at each frame, if it makes one.
     frame_log_probabilities: ndarray | None = None
@@ -61,7 +61,7 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class Passage:
-    """The hypothesis for consecutive frames of a recording. No word spans two passages."""
+    """Holds the hypothesis for consecutive frames of a recording. No word spans two passages."""
 
     hypothesis: Hypothesis
     first_frame: int  # Counted from the start of the recording.

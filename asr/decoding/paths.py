@@ -1,7 +1,7 @@
 """Turn a path with one class a frame into tokens and text."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,16 +20,15 @@ from asr.text.normalise import as_words
 @torch.no_grad()
 def path_scores(criterion: Criterion, emissions: Tensor, lengths: Tensor) -> list[UtteranceScores]:
     frames, transitions = criterion.path_scores(emissions, lengths.to(emissions.device))
-    moves = None if transitions is None else transitions.numpy(force=True)
+    on_host = None if transitions is None else transitions.numpy(force=True)
     rows = zip(frames.numpy(force=True), lengths.tolist())
-    return [UtteranceScores(row[:length].copy(), moves) for row, length in rows]
+    return [UtteranceScores(row[:length].copy(), on_host) for row, length in rows]
 
 
 def best_paths(criterion: Criterion, emissions: Tensor, lengths: Tensor) -> Tensor:
-    """The class of each frame, [batch, frames].
+    """Return the class of each frame, as [batch, frames].
 
-    If a criterion of the user's has a `decode` of its own, this is the best path that spells what
-    it decodes.
+    If a user's criterion overrides `decode`, this is the best path that spells its result.
     """
     paths = criterion.best_paths(emissions, lengths.to(emissions.device, non_blocking=True))
     if type(criterion).decode is Criterion.decode:
@@ -44,7 +43,7 @@ def best_paths(criterion: Criterion, emissions: Tensor, lengths: Tensor) -> Tens
 
 @dataclass(frozen=True)
 class Labels:
-    """What a criterion's classes mean."""
+    """Maps a criterion's classes to tokens, repeat labels and the silent class."""
 
     tokens: Sequence[str]
     silent: int | None  # The blank or garbage.
@@ -68,20 +67,20 @@ class Labels:
         A new token begins where `runs` changes, which by default is the path itself.
         """
         starts = run_starts(path if runs is None else runs)
-        ends, bests = np.r_[starts, len(path)][1:], np.maximum.reduceat(log_probabilities, starts)
+        ends, peaks = np.r_[starts, len(path)][1:], np.maximum.reduceat(log_probabilities, starts)
         kept = np.flatnonzero(path[starts] != self.silent)
         tokens = path[starts[kept]] - self.num_replabels
         if self.num_replabels:  # A repeat label, now below zero, repeats a token just before it.
             before = np.r_[-1, tokens][:-1]
             counts = np.where(tokens >= 0, 1, (before >= 0) * (tokens + self.num_replabels + 1))
             tokens, kept = np.where(tokens >= 0, tokens, before).repeat(counts), kept.repeat(counts)
-        return Hypothesis(tokens, starts[kept], ends[kept], bests[kept], log_probabilities)
+        return Hypothesis(tokens, starts[kept], ends[kept], peaks[kept], log_probabilities)
 
     def scored_hypothesis(self, path: ndarray, scores: UtteranceScores) -> Hypothesis:
         return self.hypothesis(path, scores.log_probabilities()[np.arange(len(path)), path])
 
     def write(self, label: int, repeatable: str) -> tuple[str, str]:
-        """What entering a class writes, and what a repeat label could repeat afterwards."""
+        """Return the text that entering a class writes, and what a repeat label then repeats."""
         if label == self.silent:
             return "", repeatable
         if label < self.num_replabels:
@@ -89,9 +88,12 @@ class Labels:
         token = self.tokens[label - self.num_replabels]
         return token, token if self.num_replabels else ""
 
-    def text_of(self, path: Sequence[int]) -> str:
-        parts, repeatable = [], ""
+    def texts_of_runs(self, path: Iterable[int]) -> Iterator[str]:
+        """Yield the text that each run of equal classes writes."""
+        repeatable = ""
         for label, _ in itertools.groupby(path):
             written, repeatable = self.write(label, repeatable)
-            parts.append(written)
-        return as_words("".join(parts))
+            yield written
+
+    def text_of(self, path: Sequence[int]) -> str:
+        return as_words("".join(self.texts_of_runs(path)))

@@ -14,14 +14,14 @@ from asr.text import WORDSEP
 from asr.text.scripts import is_spaceless, needs_space, units_of
 from asr.text.transcripts import Transcript, Word, join_words
 
-_CONTEXT_WORDS = 40  # Enough to show whether the model parts a script without spaces into words.
+_CONTEXT_WORDS = 40  # Enough to show whether the model cuts a script without spaces into words.
 
 
 class Letter(NamedTuple):
     text: str
     start: float  # In frames. The letters of one token share its frames evenly.
     end: float
-    log_probability: float  # That of its token.
+    log_probability: float  # The log probability of the letter's token.
     token_frames: tuple[int, int]
 
 
@@ -30,7 +30,7 @@ class FramedWord(NamedTuple):
     start: float  # In frames.
     end: float
     evidence: Evidence
-    spaced: bool  # Whether a space comes before it.
+    spaced: bool  # True if a space comes before the word.
 
 
 class WordTimer:
@@ -53,8 +53,8 @@ class WordTimer:
         for passage in passages:
             framed = words_of(passage.hypothesis, self._tokens)
             rows, times, first = [word.evidence for word in framed], passage.times, len(words)
-            for word, chance in zip(framed, confidences(rows, self._calibration).tolist()):
-                timed = Word(word.text, *seconds_at(word.start, word.end, times), round(chance, 4))
+            for word, score in zip(framed, confidences(rows, self._calibration).tolist()):
+                timed = Word(word.text, *seconds_at(word.start, word.end, times), round(score, 4))
                 words.append(timed.after(words[-1]) if words else timed)
                 spaced.append(word.spaced)
             if framed and first:

@@ -1,1 +1,1 @@
-"""Put a finished model to use: transcribe, align, export and convert."""
+"""Run a trained model over recordings and streams, to transcribe or align them."""

@@ -1,4 +1,4 @@
-"""What a user hands to a trained model: files, folders and arrays, and the texts beside them."""
+"""Open a user's recordings, given as files, folders or arrays, and the texts beside them."""
 
 import contextlib
 import io
@@ -25,23 +25,23 @@ from asr.support.files import files_below, read_text
 Recording = str | os.PathLike[str] | ndarray | Tensor
 
 _MAX_CHANNELS = 32
-_BLOCK = 2**18
+_BLOCK_SIZE = 2**18
 _LONGEST_TEXT = 2**24  # Characters, which is some 300 hours of speech.
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _TEXT_SUFFIXES, _SUBTITLE_SUFFIXES = (".txt", ".lab"), (".vtt", ".srt")
 
 
 def find_files(names: Iterable[str]) -> list[tuple[str, Path]]:
-    """Each file, and each one of audio below a folder, with a relative name for its outputs."""
-    found = []
+    """List each file, and each audio file below a folder, with a relative name for its outputs."""
+    files = []
     for name in names:
         path = Path(name)
         inside = map(Path, files_below(name)) if os.path.isdir(name) else ()  # noqa: PTH112
         below = [file for file in inside if file.suffix.lower() in audio.SUFFIXES]
-        # What is missing or holds no audio is reported in its turn, so the rest is still done.
+        # A missing file or an empty folder is reported in its turn, so the rest is still done.
         alone = [(name, Path(path.name or "recording"))]
-        found += [(str(file), file.relative_to(path)) for file in below] or alone
-    return found
+        files += [(str(file), file.relative_to(path)) for file in below] or alone
+    return files
 
 
 def check_is_file(recording: str | os.PathLike[str]) -> None:
@@ -53,21 +53,21 @@ def check_is_file(recording: str | os.PathLike[str]) -> None:
 
 
 def texts_beside(recording: str) -> list[Path]:
-    """The files of text that are named for a recording, with the one to read first."""
-    suffixes = [form for own in _TEXT_SUFFIXES + _SUBTITLE_SUFFIXES for form in (own, own.upper())]
+    """Return the text files that are named after a recording, the preferred one first."""
+    suffixes = [form for end in _TEXT_SUFFIXES + _SUBTITLE_SUFFIXES for form in (end, end.upper())]
     paths = [Path(recording).with_suffix(suffix) for suffix in suffixes if Path(recording).name]
     return [path for path in paths if path.is_file()]
 
 
 def text_beside(recording: str) -> Path:
-    if not (found := texts_beside(recording)):
+    if not (paths := texts_beside(recording)):
         usual = Path(recording).with_suffix(_TEXT_SUFFIXES[0])
         raise InputError(f"{recording} has no text. Write it in {usual}, or give --text.")
-    return found[0]
+    return paths[0]
 
 
 def read_known_text(path: Path) -> str:
-    """Of subtitles and labels only the words count, since their times are seldom exact."""
+    """Read a text. Ignore the times of subtitles and labels, since they are seldom exact."""
     if has_labels(path):
         return "\n".join(label.text for label in read_labels(path).annotations)
     if path.suffix.lower() in _SUBTITLE_SUFFIXES:
@@ -79,7 +79,7 @@ def read_known_text(path: Path) -> str:
 def open_recording(
     recording: Recording | Audio, rate: int, content: bytes | None = None
 ) -> Iterator[tuple[Iterator[ndarray], int]]:
-    """Blocks of mono float32 samples, and their rate. `rate` is that of an array."""
+    """Yield blocks of mono float32 samples, and their rate. `rate` applies only to an array."""
     if isinstance(recording, str | os.PathLike):
         check_is_file(recording)
         recording = Audio(os.fspath(recording))
@@ -91,12 +91,12 @@ def open_recording(
         samples = _as_floats(recording, may_be_empty=False)
         is_channels_first = samples.shape[1] >= len(samples) and np.ndim(recording) == 2
         samples = to_mono(samples.T if is_channels_first else samples, "an array")
-        yield (samples[at : at + _BLOCK] for at in range(0, len(samples), _BLOCK)), rate
+        yield (samples[at : at + _BLOCK_SIZE] for at in range(0, len(samples), _BLOCK_SIZE)), rate
 
 
 @contextlib.contextmanager
 def open_live(name: str, raw_rate: int) -> Iterator[tuple[Iterator[ndarray], int]]:
-    """Blocks of samples for a stream, and their rate. `-` is standard input."""
+    """Yield blocks of samples for a stream, and their rate. `-` is standard input."""
     if name != "-":
         with open_recording(name, raw_rate) as opened:
             yield opened
@@ -107,21 +107,21 @@ def open_live(name: str, raw_rate: int) -> Iterator[tuple[Iterator[ndarray], int
 
 
 def as_piece(piece: ndarray | Tensor) -> ndarray:
-    """A stream's next [samples, channels]. They may be fewer than their channels, or none."""
+    """Convert a stream's piece to [samples, channels]. It may have very few samples, or none."""
     samples = _as_floats(piece, may_be_empty=True)
     return samples.T if samples.shape[1] > _MAX_CHANNELS else samples
 
 
 def _as_floats(given: ndarray | Tensor, may_be_empty: bool) -> ndarray:
-    """Finite float32 samples with two axes. A single axis becomes [samples, 1]."""
+    """Check and convert to finite float32 with two axes. A single axis becomes [samples, 1]."""
     if isinstance(given, bytes | bytearray):
         raise InputError('The samples are bytes. Give numpy.frombuffer(them, "<i2"), if 16-bit.')
     samples = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
     if samples.dtype in (np.int16, np.int32):
         samples = samples / np.float32(-float(np.iinfo(samples.dtype).min))
     shape = list(samples.shape)
-    has_a_form = len(shape) == 1 or (len(shape) == 2 and min(shape) <= _MAX_CHANNELS)
-    if not has_a_form or samples.dtype.kind != "f" or not (samples.size or may_be_empty):
+    is_shaped = len(shape) == 1 or (len(shape) == 2 and min(shape) <= _MAX_CHANNELS)
+    if not is_shaped or samples.dtype.kind != "f" or not (samples.size or may_be_empty):
         raise InputError(
             f"The samples are {samples.dtype} of shape {shape}. Give floats, int16 or int32 as "
             "[samples], [samples, channels] or [channels, samples]."

@@ -1,7 +1,7 @@
 """Check a window's words against its sound, and choose the pause where it joins the next.
 
-A model that has heard only single utterances makes two kinds of mistake. It invents words in
-zeros and hiss. And since its input is normalised over the window, it mishears speech that shares
+A model trained only on single utterances makes two kinds of mistake. It invents words in
+zeros and hiss. And since its input is normalised over the window, it misreads speech that shares
 a window with long pauses or with much louder speech.
 """
 
@@ -17,18 +17,18 @@ from asr.decoding.words import WordFinder
 from asr.inference.sound import SILENCE_DB, STEP_SECONDS, Sound
 from asr.support.runs import runs_of
 
-# A word in steady sound stands if the rhythm of the sound within this reach of it, plus the log
+# A word in steady sound is kept if the rhythm of the sound within this reach of it, plus the log
 # odds of the model's mean confidence in that stretch, comes to this much.
 _REACH_SECONDS, _ENOUGH_EVIDENCE = 1.5, 6.0
 _EMISSION_LAG_SECONDS = 0.3  # A model may write a word this long before or after its sound.
 _SURE = 0.97  # If its words have this mean confidence, a window's pauses have done no harm.
 _LONG_PAUSE_SECONDS, _MARGIN_SECONDS, _SHORTEST_PART_SECONDS = 0.8, 0.16, 0.2
-_QUIET_DB, _QUIET_SECONDS = 20, 0.5  # Quiet speech is so far below the loudest, for so long.
-_AUDIBLE_DB, _AUDIBLE_SECONDS = 10, 0.24  # And it is so far above its own floor, for so long.
+_QUIET_DB, _QUIET_SECONDS = 20, 0.5  # Quiet speech is this far below the loudest, this long.
+_AUDIBLE_DB, _AUDIBLE_SECONDS = 10, 0.24  # It is also this far above its floor, this long.
 _ALIKE_DB = 5  # Levels that are this close count as the same.
+_LEAST_PAUSE = 0.01  # Two words that touch still have a boundary between them.
 
 Span = tuple[int, int]
-_LEAST_PAUSE = 0.01  # Two words that touch still have a boundary between them.
 
 
 class Review:
@@ -36,13 +36,13 @@ class Review:
         self._passage, self._sound, self._levels = passage, sound, sound.levels
         self._spans, self._confidences = find_words(passage.hypothesis)
         self._is_invented = np.zeros(len(self._spans), bool)
-        self._pauses: list[Span] = []  # The steps of each steady stretch in which no word stands.
+        self._pauses: list[Span] = []  # The steps of each steady stretch that keeps no word.
         for first, last in sound.steady:
             words = np.flatnonzero(self._words_in(self._frames(first, last, _EMISSION_LAG_SECONDS)))
             self._is_invented[words] = self._evidence(words, first, last) < _ENOUGH_EVIDENCE
             if self._is_invented[words].all():
                 self._pauses.append((first, last))
-        # For choosing between passes. A word that is invented or spans a pause is surely wrong.
+        # These choose between passes. A word that is invented or spans a pause is surely wrong.
         self.confidences = self._confidences * ~self._is_invented
         self._breaks: list[int] = []  # The middle frame of each pause that a word spans.
         for first, last in (self._frames(*pause) for pause in self._pauses):
@@ -51,7 +51,7 @@ class Review:
                 self._breaks.append((first + last) // 2)
 
     def _evidence(self, words: ndarray, first: int, last: int) -> ndarray:
-        """How strongly the sound and the model back each word in these steady steps."""
+        """Score how strongly the sound and the model support each word in these steady steps."""
         if not len(words) or np.median(self._levels[first:last]) < SILENCE_DB:
             return np.zeros(len(words))
         # One word's confidence says little, since a model is now and then sure of an invention.
@@ -63,7 +63,7 @@ class Review:
         return np.add(rhythms, np.log(confidence / (1 - confidence)))
 
     def passages(self) -> list[Passage]:
-        """The passage without its invented words, and cut wherever a word would span a pause."""
+        """Return the passage without its invented words, cut wherever a word spans a pause."""
         passage, start = self._passage, self._passage.first_frame
         if self._pauses == [(0, len(self._levels))]:
             return []
@@ -73,8 +73,8 @@ class Review:
         return [passage.between(start + first, start + last) for first, last in parts]
 
     def parts_to_repeat(self, cuts_at_pauses: bool) -> list[Span]:
-        """The frames of each part that the model should get by itself, or none if all is well."""
-        cuts = [(step, step) for step in self._level_steps()]
+        """Return the frames of each part that the model should run again by itself, if any."""
+        cuts = [(step, step) for step in self._level_changes()]
         if cuts_at_pauses and (cuts or (len(self._spans) and self.confidences.mean() < _SURE)):
             cuts += filter(self._is_long, self._pauses)
         if not cuts:
@@ -88,13 +88,13 @@ class Review:
         return [] if parts == [(0, len(self._passage))] else parts
 
     def _is_long(self, pause: Span) -> bool:
-        """A pause at either end of the window may go on beyond it."""
+        """Count a pause at either end of the window as long, since it may continue outside."""
         first, last = pause
         is_at_an_end = first == 0 or last == len(self._levels)
         return is_at_an_end or last - first >= _in_steps(_LONG_PAUSE_SECONDS)
 
     def _with_margins(self, first: int, last: int) -> Span:
-        """Add the edge of each pause that is the speech's own background. It may hide weak sounds.
+        """Widen a part into the pauses at its own background level, which may hide weak sounds.
 
         A pause of another level was spliced in, and would only shift the normalisation.
         """
@@ -106,8 +106,8 @@ class Review:
                 widened[1] += min(margin, (end - start) // 2) * (start == last)
         return widened[0], widened[1]
 
-    def _level_steps(self) -> Iterator[int]:
-        """The steps at which loud speech gives way to quiet speech, or quiet speech to loud."""
+    def _level_changes(self) -> Iterator[int]:
+        """Yield the steps at which loud speech changes to quiet speech, or quiet to loud."""
         levels, reach = self._levels, _in_steps(_QUIET_SECONDS)
         for first, last in runs_of(levels < levels.max() - _QUIET_DB):
             if last - first < reach:
@@ -133,7 +133,7 @@ class Review:
         return (self._spans[:, 0] >= frames[0]) & (self._spans[:, 1] <= frames[1])
 
     def _frames(self, first_step: int, last_step: int, inset_seconds: float = 0) -> Span:
-        """These steps of the sound as frames, less an inset at each end that meets other sound."""
+        """Convert steps of the sound to frames, less an inset at each end inside the window."""
         length, frame_seconds = len(self._passage), self._passage.frame_seconds
         first = round((first_step * STEP_SECONDS + inset_seconds) / frame_seconds)
         last = round((last_step * STEP_SECONDS - inset_seconds) / frame_seconds)
@@ -141,7 +141,7 @@ class Review:
 
 
 def mean_confidence(reviews: list[Review]) -> float:
-    """Over the words of all these, or 0 if there are none."""
+    """Average the confidences of all these reviews' words, or return 0 if there are none."""
     confidences = np.concatenate([[], *(review.confidences for review in reviews)])
     return float(confidences.mean()) if len(confidences) else 0.0
 
@@ -151,17 +151,17 @@ def _in_steps(seconds: float) -> int:
 
 
 def _floor(levels: ndarray) -> float:
-    """The level that a tenth of these steps are below."""
+    """Return the level that a tenth of these steps are below."""
     return float(np.sort(levels)[len(levels) // 10])
 
 
 def _valley(levels: ndarray) -> int:
-    """The first step that is about as quiet as any."""
+    """Return the first step that is about as quiet as the quietest."""
     return int((levels <= levels.min() + _ALIKE_DB).argmax())
 
 
 def _outside(spans: list[Span], length: int) -> list[Span]:
-    """The stretches of range(length) between these spans, which are sorted by their starts."""
+    """Return the stretches of range(length) between these spans, which are sorted by start."""
     ends = itertools.accumulate((end for _, end in spans), max, initial=0)
     starts = [*(start for start, _ in spans), length]
     return [(int(first), int(last)) for first, last in zip(ends, starts) if first < last]
@@ -170,7 +170,7 @@ def _outside(spans: list[Span], length: int) -> list[Span]:
 def join_frame(
     earlier: list[Passage], later: list[Passage], overlap: range, find_words: WordFinder
 ) -> int:
-    """The first frame that is taken from the later window.
+    """Choose the first frame to take from the later window.
 
     A long pause is better than a short one. The middle of the overlap is better than its ends,
     where one window lacks context and may have cut a word.
@@ -187,7 +187,7 @@ def join_frame(
 def _pause_probabilities(
     passages: Iterable[Passage], overlap: range, find_words: WordFinder
 ) -> ndarray:
-    """For a cut just before each frame. It is 0 inside a word, and 1 where no passage is."""
+    """Return the probability of a pause before each frame: 0 in a word, 1 outside any passage."""
     probabilities = np.ones(len(overlap))
     for passage in passages:
         frames = np.arange(overlap.start, overlap.stop) - passage.first_frame

@@ -1,4 +1,4 @@
-"""The one route from audio to decoded passages, which every command and validation takes.
+"""Turn audio into decoded passages, by the one route that all commands and validation take.
 
 1. Worker threads decode each recording, and cut it into overlapping windows.
 2. The windows of many recordings fill a pool, which the model runs in batches.
@@ -16,7 +16,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,20 +24,20 @@ from asr.decoding.beam import BeamSearch
 from asr.decoding.hypothesis import Passage
 from asr.decoding.words import WordFinder
 from asr.inference.review import Review, join_frame, mean_confidence
-from asr.inference.sources import Clip, ReadyWindow, WindowCutter, WindowSource
+from asr.inference.sources import ReadyWindow, WindowCutter, WindowSource
 from asr.inference.vad import Silero
-from asr.inference.window_encoder import BatchLimits, EncodedRow, WindowEncoder
+from asr.inference.window_encoder import BatchLimits, EncodedRow, PendingRows, Row, WindowEncoder
 from asr.support.errors import InputError
 from asr.support.parallel import read_ahead
 from asr.tasks.task import Task, Wanted
 
 _POOL_SECONDS_ON_CPU, _POOL_SECONDS_ON_GPU = 240.0, 2400.0
-_LEAST_SECONDS = 1.0  # What a window counts for in a pool, however short it is.
+_LEAST_SECONDS = 1.0  # A shorter window counts as this long in a pool.
 
 
 @dataclass(frozen=True)
 class InferenceOptions:
-    """The flags that the commands share which run a trained model over audio."""
+    """These flags are shared by the commands that run a trained model over audio."""
 
     load_last: bool = False
     beam: bool | None = None  # None leaves it to the run.
@@ -50,57 +50,42 @@ class InferenceOptions:
 
 
 class _End(NamedTuple):
-    """Follows the last window of each recording."""
+    """This marker follows the last window of each recording."""
 
     error: InputError | None = None
     whole: EncodedRow | None = None
     frames: tuple[int, int] = (0, sys.maxsize)
 
 
-class _Named(NamedTuple):
+@dataclass
+class _Work:
+    """One window on its way through the route. The review fills in its results."""
+
     window: ReadyWindow
     id: str | None
+    passages: list[Passage] = field(default_factory=list)
+    whole: EncodedRow | None = None  # The first pass, if the window is all of its recording.
 
 
-class _Check(NamedTuple):
-    """A clip's first pass, its review, and the parts that are run again."""
-
-    row: EncodedRow
-    review: Review | None
-    parts: list[Clip]
-
-
-class _Reviewed(NamedTuple):
-    window: ReadyWindow
-    id: str | None
-    passages: list[Passage]
-    whole: EncodedRow | None
-
-
-class _Joined(NamedTuple):
-    passage: Passage
-    id: str | None
+_Pool = list[_Work | _End]
+_Encode = Callable[[list[Row]], PendingRows]
 
 
 class Decoded(Iterator[Passage]):
-    """One recording's passages in order. Iterating raises `InputError` if it cannot be read.
+    """Yields one recording's passages in order, or raises `InputError` if it cannot be read.
 
     Afterwards, `whole` is the model's first pass over the recording if that fitted one window, and
     `frames` is the range that the passages were taken from, which for a part ends at its joins.
     """
 
-    def __init__(self, first: Passage | _End, rest: Iterator[Passage | _End]) -> None:
-        self._next: Passage | _End | None = first
-        self._rest, self._has_ended = rest, False
+    def __init__(self, items: Iterator[Passage | _End]) -> None:
+        self._items = items
         _, self.whole, self.frames = _End()
 
     def __next__(self) -> Passage:
-        if self._has_ended:
-            raise StopIteration
-        item, self._next = next(self._rest) if self._next is None else self._next, None
-        if isinstance(item, Passage):
+        if isinstance(item := next(self._items), Passage):
             return item
-        self._has_ended, self.whole, self.frames = True, item.whole, item.frames
+        self._items, self.whole, self.frames = iter(()), item.whole, item.frames
         raise item.error or StopIteration
 
 
@@ -129,18 +114,17 @@ class Route:
         """Decode each source in turn. `heartbeat` is called often, and may raise to cancel."""
         wanted = (wanted or Wanted())._replace(scores=bool(beam or (wanted and wanted.scores)))
         encode = functools.partial(self._encoder.start, wanted=wanted, before_batch=heartbeat)
-        tasks = ((_named(source), max(source.seconds, _LEAST_SECONDS)) for source in sources)
-        with contextlib.closing(
-            read_ahead(tasks, _seconds_of, 2 * self._pool_seconds, num_workers)
-        ) as windows:
+        readers = ((_read(source), max(source.seconds, _LEAST_SECONDS)) for source in sources)
+        windows = read_ahead(readers, _seconds_of, 2 * self._pool_seconds, num_workers)
+        with contextlib.closing(windows):
             pools = self._joined(self._reviewed(self._pools(windows), encode))
             items = (item for pool in pools for item in _searched(pool, beam, heartbeat))
             for first in items:
-                yield (decoded := Decoded(first, items))
+                yield (decoded := Decoded(itertools.chain([first], items)))
                 with contextlib.suppress(InputError):  # The caller may have left some passages.
                     collections.deque(decoded, maxlen=0)
 
-    def _pools(self, windows: Iterable[_Named | _End]) -> Iterator[list[_Named | _End]]:
+    def _pools(self, windows: Iterable[_Work | _End]) -> Iterator[_Pool]:
         pool, seconds = [], 0.0
         for item in windows:
             pool.append(item)
@@ -149,82 +133,55 @@ class Route:
                 pool, seconds = [], 0.0
         yield pool
 
-    def _reviewed(
-        self,
-        pools: Iterable[list[_Named | _End]],
-        encode: Callable[..., Callable[[], list[EncodedRow]]],
-    ) -> Iterator[list[_Reviewed | _End]]:
-        running: collections.deque[Callable[[], list[_Reviewed | _End]]] = collections.deque()
+    def _reviewed(self, pools: Iterable[_Pool], encode: _Encode) -> Iterator[_Pool]:
+        running: list[tuple[_Pool, PendingRows]] = []
         for pool in pools:
-            clips = [
-                clip for item in pool if isinstance(item, _Named) for clip in item.window.clips
-            ]
-            results = encode([clip.row for clip in clips])
-            running.append(functools.partial(self._review, pool, results, encode))
+            rows = [clip.row for work in _work_in(pool) for clip in work.window.clips]
+            running.append((pool, encode(rows)))
             if len(running) > 1:
-                yield running.popleft()()
-        yield running.popleft()()
+                yield self._review(*running.pop(0), encode)
+        yield self._review(*running.pop(0), encode)
 
-    def _review(
-        self,
-        pool: list[_Named | _End],
-        results: Callable[[], list[EncodedRow]],
-        encode: Callable[..., Callable[[], list[EncodedRow]]],
-    ) -> list[_Reviewed | _End]:
-        first_pass = iter(results())
-        checks = [
-            self._check(clip, next(first_pass), item.window.is_whole)
-            for item in pool
-            if isinstance(item, _Named)
-            for clip in item.window.clips
-        ]
-        second_pass = iter(encode([part.row for check in checks for part in check.parts])())
-        reviewed: list[_Reviewed | _End] = []
-        remaining = iter(checks)
-        for item in pool:
-            if isinstance(item, _End):
-                reviewed.append(item)
-                continue
-            own = list(itertools.islice(remaining, len(item.window.clips)))
-            passages = [passage for check in own for passage in self._surer(check, second_pass)]
-            whole = own[0].row if own and item.window.is_whole else None
-            reviewed.append(_Reviewed(*item, passages, whole))
-        return reviewed
+    def _review(self, pool: _Pool, pending: PendingRows, encode: _Encode) -> _Pool:
+        """Keep each clip's first pass, or a second pass over its parts if that is surer."""
+        first_pass, checks = iter(pending()), []
+        for work in _work_in(pool):
+            for clip, row in zip(work.window.clips, first_pass):
+                if work.window.is_whole and not work.whole:
+                    work.whole = row
+                if not clip.sound:
+                    work.passages.append(row.passage)
+                    continue
+                review = Review(row.passage, clip.sound, self._find_words)
+                # A short recording keeps its pauses, as the training utterances did.
+                spans = review.parts_to_repeat(cuts_at_pauses=not work.window.is_whole)
+                parts = [part for span in spans if (part := self.cutter.part(clip, *span))]
+                checks.append((work, review, parts))
 
-    def _check(self, clip: Clip, row: EncodedRow, is_whole: bool) -> _Check:
-        if not clip.sound:
-            return _Check(row, None, [])
-        review = Review(row.passage, clip.sound, self._find_words)
-        # A short recording keeps its pauses, as the training utterances did.
-        spans = review.parts_to_repeat(cuts_at_pauses=not is_whole)
-        parts = [part for span in spans if (part := self.cutter.part(clip, *span))]
-        return _Check(row, review, parts)
+        second_pass = iter(encode([part.row for _, _, parts in checks for part in parts])())
+        for work, review, parts in checks:
+            rows = zip(parts, second_pass)
+            repeats = [Review(row.passage, p.sound, self._find_words) for p, row in rows if p.sound]
+            for surer in max([review], repeats, key=mean_confidence):
+                work.passages += surer.passages()
+        return pool
 
-    def _surer(self, check: _Check, second_pass: Iterator[EncodedRow]) -> list[Passage]:
-        """The passages of the clip's first pass, or of its parts if the model is surer of those."""
-        if not check.review:
-            return [check.row.passage]
-        rows = zip(check.parts, second_pass)
-        parts = [Review(row.passage, c.sound, self._find_words) for c, row in rows if c.sound]
-        reviews = max([check.review], parts, key=mean_confidence)
-        return [passage for review in reviews for passage in review.passages()]
-
-    def _joined(self, pools: Iterable[list[_Reviewed | _End]]) -> Iterator[list[_Joined | _End]]:
-        """A window waits for the next one, which decides where it ends."""
-        waiting: _Reviewed | None = None
-        ending: _End | None = None  # As it would be if the recording ended here.
+    def _joined(self, pools: Iterable[_Pool]) -> Iterator[_Pool]:
+        """Trim each window to its joins. It waits for the next one, which decides where it ends."""
+        waiting: _Work | None = None
+        ending: _End | None = None  # The marker to use if the recording ends here.
         start = 0  # The first frame that is taken from the waiting window.
         for pool in pools:
-            joined: list[_Joined | _End] = []
+            joined: _Pool = []
             for item in pool:
                 end = sys.maxsize
-                if waiting and isinstance(item, _Reviewed):
+                if waiting and isinstance(item, _Work):
                     first = item.window.first_frame
                     overlap = range(first, first + self.cutter.grid.overlap_frames)
                     end = join_frame(waiting.passages, item.passages, overlap, self._find_words)
                 if waiting and not waiting.window.is_context:
                     parts = (passage.between(start, end) for passage in waiting.passages)
-                    joined += [_Joined(part, waiting.id) for part in parts if len(part)]
+                    joined.append(replace(waiting, passages=[part for part in parts if len(part)]))
                     ending = _End(None, waiting.whole, (ending.frames[0] if ending else start, end))
                 if isinstance(item, _End):
                     joined.append(ending._replace(error=item.error) if ending else item)
@@ -234,34 +191,39 @@ class Route:
             yield joined
 
 
-def _named(source: WindowSource) -> Generator[_Named | _End, None, None]:
+def _read(source: WindowSource) -> Generator[_Work | _End, None, None]:
     try:
         with contextlib.closing(source.windows) as windows:
             for window in windows:
-                yield _Named(window, source.id)
+                yield _Work(window, source.id)
     except InputError as error:
         yield _End(error)
     else:
         yield _End()
 
 
-def _seconds_of(item: _Named | _End) -> float:
+def _work_in(pool: _Pool) -> list[_Work]:
+    return [item for item in pool if isinstance(item, _Work)]
+
+
+def _seconds_of(item: _Work | _End) -> float:
     if isinstance(item, _End):
         return _LEAST_SECONDS if item.error else 0.0
     return max(sum(clip.row.example.seconds for clip in item.window.clips), _LEAST_SECONDS)
 
 
 def _searched(
-    pool: list[_Joined | _End], beam: BeamSearch | None, heartbeat: Callable[[], None]
+    pool: _Pool, beam: BeamSearch | None, heartbeat: Callable[[], None]
 ) -> Iterator[Passage | _End]:
-    joined = [item for item in pool if isinstance(item, _Joined)]
-    greedy = [item.passage.hypothesis for item in joined]
-    results = beam.improve(greedy, [item.id for item in joined]) if beam else None
+    greedy = [passage.hypothesis for work in _work_in(pool) for passage in work.passages]
+    ids = [work.id for work in _work_in(pool) for _ in work.passages]
+    results = beam.best_hypotheses(greedy, ids) if beam else None
     for item in pool:
         if isinstance(item, _End):
             yield item
         elif results:
-            heartbeat()
-            yield replace(item.passage, hypothesis=next(results))
+            for passage in item.passages:
+                heartbeat()
+                yield replace(passage, hypothesis=next(results))
         else:
-            yield item.passage
+            yield from item.passages

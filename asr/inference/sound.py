@@ -1,6 +1,6 @@
 """Measure how loud a window is over time, and where its sound is steady, as hiss and hum are.
 
-These are only evidence. `review.py` weighs them against what the model has found.
+These are only evidence. `review.py` weighs them against the model's words.
 """
 
 from typing import NamedTuple
@@ -48,10 +48,10 @@ class Sound(NamedTuple):
         return Sound(self.bands[:, first:last], self.levels[first:last], steady)
 
     def rhythm(self, first: int, last: int) -> float:
-        """By how many standard deviations these steps rise and fall more like syllables than noise.
+        """Measure, in standard deviations, how much these steps vary like syllables, not noise.
 
-        Steps of steady noise are unrelated. Under speech, even speech far below the noise, a
-        band's level is like that of the next few steps. A drift is like later ones too.
+        Steps of steady noise are uncorrelated. Under speech, even speech far below the noise, a
+        band's level correlates with the next few steps. A drift correlates with later ones too.
         """
         bands = self.bands[:, first:last]
         if (count := bands.shape[1]) <= 2 * _SYLLABLE_STEPS:
@@ -67,12 +67,12 @@ class Sound(NamedTuple):
 
 
 def _decibels(powers: ndarray) -> ndarray:
-    """An empty band holds only rounding errors, which the floor keeps from counting as change."""
+    """Convert to dB, with a floor that keeps an empty band's rounding errors from counting."""
     return 10 * np.log10(powers + 1e-7 * powers[-1] + 10 ** (SILENCE_DB / 10 - 1))
 
 
 def _band_powers(steps: ndarray, rate: int) -> ndarray:
-    """[steps, samples] to [bands + 1, steps]. The last row is the power of all bands."""
+    """Turn [steps, samples] into powers [bands + 1, steps]. The last row covers all bands."""
     size = steps.shape[1]
     taper = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size)
     tapered = steps - steps.mean(1, keepdims=True)
@@ -89,7 +89,7 @@ def _band_powers(steps: ndarray, rate: int) -> ndarray:
 
 
 def _without_clicks(tracks: ndarray) -> ndarray:
-    """Speech lasts, so no step counts for more than twice the louder of its second neighbours."""
+    """Cap each step at twice the louder of its second neighbours, since speech lasts longer."""
     padded = np.pad(tracks, ((0, 0), (2, 2)))
     return np.minimum(tracks, 2 * np.maximum(padded[:, :-4], padded[:, 4:]))
 

@@ -1,8 +1,7 @@
-"""The workers' share of the route: decode a recording, and cut it into overlapping windows."""
+"""Decode a recording and cut it into overlapping windows, on the route's worker threads."""
 
 import math
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -26,17 +25,16 @@ _LEAD_SECONDS = 1  # A decoder and a resampler settle within this long after a s
 
 class Window(NamedTuple):
     samples: ndarray
-    first_frame: int  # Among the frames of emissions of the whole recording.
+    first_frame: int  # Counted in frames of emissions, from the start of the recording.
     is_last: bool
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is all of its recording."""
+        """True if the window is all of its recording."""
         return self.is_last and not self.first_frame
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """Windows start on frames of emissions, so that two windows share the frames of an overlap."""
 
     sample_rate: int
@@ -60,11 +58,11 @@ class Grid:
         return round(frame * self.frame_seconds * self.sample_rate)
 
     def start_of(self, number: int) -> int:
-        """The first sample of the window with this number."""
+        """Return the first sample of the window with this number."""
         return self.sample_at(number * self.hop_frames)
 
     def cut(self, blocks: Iterable[ndarray], first: int = 0, offset: int = 0) -> Iterator[Window]:
-        """The windows from number `first` on, of blocks that start at sample `offset`."""
+        """Yield the windows from number `first` on, given blocks that start at sample `offset`."""
         held, end, number, size = [], offset, first, self.window_samples
         for block in blocks:
             held.append(block)
@@ -76,24 +74,11 @@ class Grid:
         samples = _joined(held)[self.start_of(number) - offset :]
         yield Window(samples, number * self.hop_frames, is_last=True)
 
-    def part(self, window: Window, first: int, last: int) -> Window:
-        """The audio of these frames of a window, counted from its start.
-
-        If it begins or ends just inside a spliced pause, those few samples are left out, since
-        even they would shift the normalisation.
-        """
-        samples = window.samples[self.sample_at(first) : self.sample_at(last)]
-        reach = round(_SPLICE_SECONDS * self.sample_rate)
-        if len(samples) > 2 * reach:
-            start, end = _faint_start(samples[:reach]), _faint_start(samples[::-1][:reach])
-            samples = samples[start : len(samples) - end]
-        return Window(samples, window.first_frame + first, is_last=False)
-
 
 def _faint_start(samples: ndarray) -> int:
-    """The number of samples before the first that reaches a tenth of the peak."""
-    sizes = abs(samples)
-    return int((sizes >= sizes.max() / 10).argmax())
+    """Count the samples before the first that reaches a tenth of the peak."""
+    magnitudes = abs(samples)
+    return int((magnitudes >= magnitudes.max() / 10).argmax())
 
 
 def _joined(blocks: list[ndarray]) -> ndarray:
@@ -102,26 +87,26 @@ def _joined(blocks: list[ndarray]) -> ndarray:
 
 
 class Clip(NamedTuple):
-    """Audio that the model gets at once. A dataset module's own features have only a row."""
+    """The model runs a clip in one pass. A dataset module's own features have only a row."""
 
     row: Row
-    window: Window | None = None
+    samples: ndarray | None = None
     sound: Sound | None = None
 
 
 class ReadyWindow(NamedTuple):
     clips: list[Clip]  # The window itself, or the speech that a detector finds in it.
     first_frame: int = 0
-    is_whole: bool = True  # Whether it is all of its recording.
-    is_context: bool = False  # Whether it is run only to find where it joins its neighbour.
+    is_whole: bool = True  # True if the window is all of its recording.
+    is_context: bool = False  # True if it is run only to find where it joins its neighbour.
 
 
 class WindowSource(NamedTuple):
-    """One recording. Nothing is read until a worker advances `windows`."""
+    """A source stands for one recording. Nothing is read until a worker advances `windows`."""
 
     windows: Generator[ReadyWindow, None, None]
     seconds: float  # An estimate.
-    id: str | None = None  # For hotwords that differ by utterance.
+    id: str | None = None  # Selects the hotwords, if they differ by utterance.
 
 
 class WindowCutter:
@@ -131,7 +116,7 @@ class WindowCutter:
         self._tail = task.tail_samples
 
     def source(self, recording: Recording | Audio, sample_rate: int | None = None) -> WindowSource:
-        """`sample_rate` is that of an array, by default the model's."""
+        """Make a recording's source. `sample_rate` is an array's rate, by default the model's."""
         rate = sample_rate or self.grid.sample_rate
         shape = getattr(recording, "shape", None)
         seconds = max(shape) / rate if shape else _USUAL_SECONDS
@@ -147,7 +132,7 @@ class WindowCutter:
     def some_windows(
         self, path: str, first: int, stop: int | None
     ) -> Generator[ReadyWindow, None, None]:
-        """The windows of a file from number `first` to before `stop`, and one more on each side."""
+        """Yield a file's windows from number `first` to before `stop`, and one more each side."""
         grid, before = self.grid, max(first - 1, 0)
         # Whole seconds are whole samples at both rates.
         offset = max(grid.start_of(before) // grid.sample_rate - _LEAD_SECONDS, 0)
@@ -160,26 +145,31 @@ class WindowCutter:
                     return
 
     def part(self, clip: Clip, first: int, last: int) -> Clip | None:
-        """These frames of a clip, or None if they hold no audio."""
-        assert clip.window and clip.sound
-        window, frame_seconds = self.grid.part(clip.window, first, last), self.grid.frame_seconds
-        sound = clip.sound.between(first * frame_seconds, last * frame_seconds)
-        return self._clip(window, sound) if len(window.samples) else None
+        """Cut out these frames, counted from a clip's start. Return None if they hold no audio.
 
-    def _clip(self, window: Window, sound: Sound) -> Clip:
-        frontend, rate, samples = self._frontend, self.grid.sample_rate, window.samples
+        If the part begins or ends just inside a spliced pause, those few samples are left out,
+        since even they would shift the normalisation.
+        """
+        assert clip.samples is not None and clip.sound
+        grid, reach = self.grid, round(_SPLICE_SECONDS * self.grid.sample_rate)
+        samples = clip.samples[grid.sample_at(first) : grid.sample_at(last)]
+        if len(samples) > 2 * reach:
+            start, end = _faint_start(samples[:reach]), _faint_start(samples[::-1][:reach])
+            samples = samples[start : len(samples) - end]
+        sound = clip.sound.between(first * grid.frame_seconds, last * grid.frame_seconds)
+        return self._clip(samples, clip.row.first_frame + first, sound) if len(samples) else None
+
+    def _clip(self, samples: ndarray, first_frame: int, sound: Sound) -> Clip:
+        frontend, rate = self._frontend, self.grid.sample_rate
         padded = np.pad(samples, (0, self._tail)) if self._tail else samples
-        example = Example(
-            inputs=frontend.prepare(padded), num_frames=frontend.num_frames(len(padded))
-        )
-        example.seconds = len(samples) / rate
-        end_seconds = (self.grid.sample_at(window.first_frame) + len(samples)) / rate
-        row = Row(example, Stage.AUDIO, window.first_frame, end_seconds)
-        return Clip(row, window, sound)
+        inputs, num_frames = frontend.prepare(padded), frontend.num_frames(len(padded))
+        example = Example(inputs=inputs, num_frames=num_frames, seconds=len(samples) / rate)
+        end_seconds = (self.grid.sample_at(first_frame) + len(samples)) / rate
+        return Clip(Row(example, Stage.AUDIO, first_frame, end_seconds), samples, sound)
 
     def _ready(self, window: Window) -> ReadyWindow:
-        grid = self.grid
-        clips = [whole := self._clip(window, Sound.of(window.samples, grid.sample_rate))]
+        grid, sound = self.grid, Sound.of(window.samples, self.grid.sample_rate)
+        clips = [whole := self._clip(window.samples, window.first_frame, sound)]
         if self.vad:
             seconds = self.vad.speech_in(window.samples, grid.sample_rate)
             spans = np.divide(seconds, grid.frame_seconds).round().astype(int).tolist()

@@ -23,7 +23,7 @@ from asr.text.transcripts import LiveTranscript, Transcript
 
 
 class ChunkStep(nn.Module):
-    """A chunk's filter banks and the state before it, to its emissions and the state after it."""
+    """Maps a chunk's filter banks and the state before it to its emissions and the next state."""
 
     def __init__(self, task: Task, chunk_seconds: float | None) -> None:
         super().__init__()
@@ -38,28 +38,27 @@ class ChunkStep(nn.Module):
         self.state_size = StreamState.size(self._shapes)
 
     def forward(self, banks: Tensor, lengths: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """`banks` are [batch, frames, bins], of which `lengths` are audio."""
-        past = StreamState(state, self._shapes)
-        features = self.frontend.normalised(banks, past)
-        return cast(StreamingEncoder, self.model).chunk_outputs(
-            features, lengths, past
-        ), past.state()
+        """Run one chunk of `banks` [batch, frames, bins], whose first `lengths` are audio."""
+        stream_state = StreamState(state, self._shapes)
+        features = self.frontend.normalised(banks, stream_state)
+        model = cast(StreamingEncoder, self.model)
+        return model.chunk_outputs(features, lengths, stream_state), stream_state.state()
 
 
 class ChunkEncoder:
-    """It gives the emissions that the route gives a whole recording under the same chunk mask."""
+    """Computes, chunk by chunk, the emissions of a whole recording under the same chunk mask."""
 
     def __init__(self, task: Task, chunk_seconds: float | None, sample_rate: int) -> None:
         self._step = step = ChunkStep(task, chunk_seconds)
         self._task, self._frontend, self._mixer = task, step.frontend, Mixer("a stream")
         self._resampler = Resampler(sample_rate, step.frontend.sample_rate)
         self._state = torch.zeros(1, step.state_size, device=task.device)
-        self._held = np.empty(0, np.float32)  # Once there is a chunk, from its first frame's start.
-        self._num_samples = self._num_frames = 0  # Those that came, and those that were encoded.
-        self.seconds = 0.0  # Of the audio that came.
+        self._held = np.empty(0, np.float32)  # Samples from the start of the next chunk's window.
+        self._num_samples = self.num_frames = 0  # Samples received, and frames encoded.
+        self.seconds = 0.0  # The length of the audio received.
 
     def feed(self, samples: ndarray) -> Iterator[Tensor]:
-        """The emissions [frames, classes] of each chunk that [samples, channels] complete."""
+        """Take [samples, channels], and yield each completed chunk's [frames, classes]."""
         return self._whole_chunks(self._resampler.feed(self._mixer.feed(samples)))
 
     def finish(self) -> Iterator[Tensor]:
@@ -70,11 +69,11 @@ class ChunkEncoder:
         frontend, size = self._frontend, self._step.feature_frames
         tail = np.zeros(self._task.tail_samples, np.float32)
         yield from self._whole_chunks(tail, is_audio=False)
-        if self._num_frames:
+        if self.num_frames:
             self._held = np.pad(self._held, (0, frontend.span), mode="symmetric")
         else:
             self._held = frontend.prepare(self._held)
-        while (left := frontend.num_frames(self._num_samples) - self._num_frames) > 0:
+        while (left := frontend.num_frames(self._num_samples) - self.num_frames) > 0:
             yield self._encode(min(left, size))
 
     def _whole_chunks(self, samples: ndarray, is_audio: bool = True) -> Iterator[Tensor]:
@@ -83,7 +82,7 @@ class ChunkEncoder:
             self.seconds = self._num_samples / self._frontend.sample_rate
         self._held = np.concatenate([self._held, samples])
         lead, window = self._frontend.lead, self._step.window_samples
-        if not self._num_frames and lead + len(self._held) >= window:
+        if not self.num_frames and lead + len(self._held) >= window:
             self._held = np.pad(self._held, (lead, 0), mode="symmetric")
         while len(self._held) >= window:
             yield self._encode(self._step.feature_frames)
@@ -98,18 +97,18 @@ class ChunkEncoder:
             with self._task.autocast():
                 emissions, self._state = step(banks, lengths, self._state)
         self._held = self._held[step.shift_samples :]
-        self._num_frames += num_frames
+        self.num_frames += num_frames
         return emissions[0, : int(step.model.output_lengths(lengths))]
 
 
 class Stream:
-    """What it returns depends on the samples alone, and not on how they were split."""
+    """Transcribes live audio. Results depend on the samples alone, not on how they were split."""
 
     def __init__(
         self, encoder: ChunkEncoder, decoder: LiveDecoder, timer: WordTimer, frame_seconds: float
     ) -> None:
         self._encoder, self._decoder, self._timer = encoder, decoder, timer
-        self._frame_seconds, self._first_frame = frame_seconds, 0  # Of the open utterance.
+        self._frame_seconds, self._first_frame = frame_seconds, 0  # The open utterance's start.
         self._transcript = self._final = LiveTranscript.empty()
         self._is_finished = False
 
@@ -117,7 +116,9 @@ class Stream:
         """Take the next samples, any number of them, and return the transcript so far."""
         if self._is_finished:
             raise InputError("This stream is finished. Start another with recognizer.stream().")
-        if self._take(self._encoder.feed(as_piece(samples))):
+        num_frames = self._encoder.num_frames
+        self._decode(self._encoder.feed(as_piece(samples)))
+        if self._encoder.num_frames > num_frames:
             self._transcript = self._final.with_partial(self._words(*self._decoder.current()))
         return self._transcript
 
@@ -125,18 +126,14 @@ class Stream:
         """Take what is left of the last chunk, and return the transcript, which is all final."""
         if not self._is_finished:
             self._is_finished = True
-            self._take(self._encoder.finish())
+            self._decode(self._encoder.finish())
             self._end_utterance(*self._decoder.current())
         return self._final
 
-    def _take(self, chunks: Iterable[Tensor]) -> bool:
-        """Decode these chunks. Return False if there were none."""
-        count = 0
-        for states in chunks:
-            count += 1
-            for utterance in self._decoder.feed(states):
+    def _decode(self, chunks: Iterable[Tensor]) -> None:
+        for emissions in chunks:
+            for utterance in self._decoder.feed(emissions):
                 self._end_utterance(*utterance)
-        return bool(count)
 
     def _end_utterance(self, hypothesis: Hypothesis, num_frames: int) -> None:
         if words := self._words(hypothesis, num_frames):

@@ -1,4 +1,4 @@
-"""Find what silero-vad's model takes for speech, which leaves out music and other sounds."""
+"""Detect speech with silero-vad's model, which leaves out music and other sounds."""
 
 import threading
 
@@ -18,7 +18,7 @@ _PAUSE_SECONDS, _MARGIN_SECONDS = 0.7, 0.25
 
 class Silero:
     def __init__(self) -> None:
-        threads = torch.get_num_threads()  # Importing it sets one for the whole process.
+        threads = torch.get_num_threads()  # Importing silero_vad sets the process to one thread.
         import_extra("onnxruntime", "vad", "The voice activity detector")
         library = import_extra("silero_vad", "vad", "The voice activity detector")
         torch.set_num_threads(threads)
@@ -26,16 +26,16 @@ class Silero:
         self._lock = threading.Lock()  # The model keeps a state while it runs.
 
     def speech_in(self, samples: ndarray, rate: int) -> list[list[float]]:
-        """The start and end of each stretch in seconds, with margins, joined over short pauses.
+        """Return each stretch's start and end in seconds, with margins, joined over short pauses.
 
         The samples are scaled to one peak, so that a quiet recording counts as much as a loud one.
         """
         samples = resample(samples * np.float32(_PEAK / (abs(samples).max() + 1e-12)), rate, _RATE)
         with self._lock:
-            chances = self._model.audio_forward(samples)
+            probabilities = self._model.audio_forward(samples)
         spans: list[list[float]] = []
-        for first, last in runs_of(chances > _POSSIBLE):
-            if chances[first:last].max() < _SURE:
+        for first, last in runs_of(probabilities > _POSSIBLE):
+            if probabilities[first:last].max() < _SURE:
                 continue
             start, end = first * _FRAME_SECONDS, last * _FRAME_SECONDS
             if spans and start - spans[-1][1] < _PAUSE_SECONDS:

@@ -1,10 +1,8 @@
 """Run windows through a model, in batches of few shapes."""
 
 import collections
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +11,7 @@ from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.data.batching.plan import bucket_steps
 from asr.data.features.frontend import Stage
-from asr.decoding.hypothesis import Hypothesis, Passage
+from asr.decoding.hypothesis import Passage
 from asr.distributed import memory
 from asr.distributed.device import HostCopy, using_tf32
 from asr.support.errors import RunError
@@ -23,16 +21,15 @@ from asr.tasks.task import Task, Wanted
 _BATCH_SECONDS = {"cuda": 600.0, "cpu": 24.0}
 
 
-@dataclass(frozen=True)
-class BatchLimits:
-    """Limits of the user's on one pass, beside the device's own."""
+class BatchLimits(NamedTuple):
+    """The user sets these limits on one pass, in addition to the device's own."""
 
     rows: int | None = None
     seconds: float | None = None
 
 
 class Row(NamedTuple):
-    """A window as the model takes it."""
+    """A row of a batch holds one window's inputs, and its position in the recording."""
 
     example: Example
     stage: Stage
@@ -42,7 +39,7 @@ class Row(NamedTuple):
 
 
 class Loss(NamedTuple):
-    fits: bool  # Whether the target fits the frames.
+    fits: bool  # False if the target is too long for the frames.
     total: float
     terms: dict[str, float]  # Empty if the loss has a single term.
 
@@ -52,8 +49,11 @@ class EncodedRow(NamedTuple):
     loss: Loss | None
 
 
+PendingRows = Callable[[], list[EncodedRow]]  # Waits for the device, and returns the results.
+
+
 class WindowEncoder:
-    """A window's padding depends only on its own length, so that its batch changes no rounding."""
+    """Pads each window by its own length alone, so that its batch changes no rounding."""
 
     def __init__(self, task: Task, limits: BatchLimits) -> None:
         self._task, self._frame_seconds = task, task.frame_seconds()
@@ -63,40 +63,31 @@ class WindowEncoder:
 
     def start(
         self, rows: Sequence[Row], wanted: Wanted, before_batch: Callable[[], None]
-    ) -> Callable[[], list[EncodedRow]]:
-        """Queue the passes. The function returned waits for the device, and gives the results."""
-        # Autocast keeps the weights that it has converted until its outermost block ends.
-        with torch.autocast(self._task.device.type, enabled=False):
-            pending = list(self._passes(rows, wanted, before_batch))
-
-        def results() -> list[EncodedRow]:
-            done = {n: row for numbers, finish in pending for n, row in zip(numbers, finish())}
-            return [done[number] for number in range(len(rows))]
-
-        return results
-
-    def _passes(
-        self, rows: Sequence[Row], wanted: Wanted, before_batch: Callable[[], None]
-    ) -> Iterator[tuple[list[int], Callable[[], Iterator[EncodedRow]]]]:
-        buckets = collections.defaultdict(list)
+    ) -> PendingRows:
+        """Queue the passes over these rows on the device."""
+        buckets, passes = collections.defaultdict(list), []
         for number, row in enumerate(rows):
             step = self._task.frontend.step_frames(row.stage)
             steps = bucket_steps(-(-row.example.num_frames // step))
             buckets[steps, steps * step, row.stage.value, row.has_target].append(number)
-        for (steps, frames, *_), numbers in sorted(buckets.items(), reverse=True):
-            row_seconds = steps * self._task.frontend.step_seconds
-            while numbers:
-                before_batch()
-                count = self._num_rows(len(numbers), row_seconds)
-                try:
-                    finish = self._pass(
-                        [rows[number] for number in numbers[:count]], frames, wanted
-                    )
-                except (RuntimeError, MemoryError) as error:
-                    self._shrink_batches(error, count, row_seconds)
-                else:
-                    yield numbers[:count], finish
-                    numbers = numbers[count:]
+        # Autocast keeps the weights that it has converted until its outermost block ends.
+        with torch.autocast(self._task.device.type, enabled=False):
+            for (steps, frames, *_), waiting in sorted(buckets.items(), reverse=True):
+                row_seconds = steps * self._task.frontend.step_seconds
+                while waiting:
+                    before_batch()
+                    taken = waiting[: self._num_rows(len(waiting), row_seconds)]
+                    try:
+                        passes.append((taken, self._pass([rows[n] for n in taken], frames, wanted)))
+                        waiting = waiting[len(taken) :]
+                    except (RuntimeError, MemoryError) as error:
+                        self._shrink_batches(error, len(taken), row_seconds)
+
+        def results() -> list[EncodedRow]:
+            done = {n: row for numbers, pending in passes for n, row in zip(numbers, pending())}
+            return [done[number] for number in range(len(rows))]
+
+        return results
 
     def _num_rows(self, waiting: int, row_seconds: float) -> int:
         count = max(int(min(waiting, self._most_rows, self._most_seconds / row_seconds)), 1)
@@ -114,9 +105,7 @@ class WindowEncoder:
         self._most_seconds = num_rows * row_seconds / 2
 
     @torch.no_grad()
-    def _pass(
-        self, rows: list[Row], num_frames: int, wanted: Wanted
-    ) -> Callable[[], Iterator[EncodedRow]]:
+    def _pass(self, rows: list[Row], num_frames: int, wanted: Wanted) -> PendingRows:
         task = self._task
         examples, stage = [row.example for row in rows], rows[0].stage
         batch = Batch(examples, task.frontend, stage, rounded=True, least_frames=num_frames)
@@ -134,22 +123,17 @@ class WindowEncoder:
                 if weights:
                     losses = HostCopy(**task.loss_terms(batch, outputs))
                 decoded = task.start_decoding(outputs["final"][1][: len(rows)], lengths, wanted)
-        return functools.partial(self._results, rows, lengths.tolist(), decoded, weights, losses)
 
-    def _results(
-        self,
-        rows: list[Row],
-        lengths: list[int],
-        decoded: Callable[[], list[Hypothesis]],
-        weights: list[int],
-        losses: HostCopy | None,
-    ) -> Iterator[EncodedRow]:
-        terms = losses.get() if losses else {}
-        for number, (row, length, hypothesis) in enumerate(zip(rows, lengths, decoded())):
-            loss = None
-            if row.has_target:
-                weight = weights[number]
-                values = {name: float(term[number]) / (weight or 1) for name, term in terms.items()}
-                loss = Loss(bool(weight), sum(values.values()), values if len(values) > 1 else {})
-            span = row.first_frame, length, self._frame_seconds, row.end_seconds
-            yield EncodedRow(Passage(hypothesis, *span), loss)
+        def results() -> list[EncodedRow]:
+            terms, encoded = losses.get() if losses else {}, []
+            for n, (row, length, hypothesis) in enumerate(zip(rows, lengths.tolist(), decoded())):
+                loss = None
+                if row.has_target:
+                    row_terms = {name: float(t[n]) / (weights[n] or 1) for name, t in terms.items()}
+                    total = sum(row_terms.values())
+                    loss = Loss(bool(weights[n]), total, row_terms if len(terms) > 1 else {})
+                span = row.first_frame, length, self._frame_seconds, row.end_seconds
+                encoded.append(EncodedRow(Passage(hypothesis, *span), loss))
+            return encoded
+
+        return results

@@ -26,18 +26,18 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 @dataclass(frozen=True)
 class LmOptions:
-    """As the flags of `asr.lm`."""
+    """Holds the flags of `asr.lm`."""
 
     unit: str | None
     order: int | None
     num_pieces: int | None
     prune: Sequence[int]
     text_weight: float | None
-    reads_files: bool  # Whether any text is from outside the corpus.
+    reads_files: bool  # True if any text is from outside the corpus.
 
 
 def lines_of(paths: Sequence[Path]) -> Iterator[str]:
-    """Every file is opened before the first is read through."""
+    """Check that every file opens and has text, and then return an iterator over all lines."""
     for path in paths:
         if not path.is_fifo() and not next(read_lines(path), None):
             raise InputError(f"{path} holds no text. Write a sentence on each line.")
@@ -50,9 +50,9 @@ def estimate_lm(
     tokenizer: Callable[[], Preprocessor],
     options: LmOptions,
 ) -> tuple[Estimate, str]:
-    """The model, and its unit. Of two texts, the second is the training transcripts.
+    """Return the model and its unit. If there are two texts, the second is the transcripts.
 
-    A model of the transcripts' words needs no tokens, which a config may not have yet.
+    `tokenizer` is lazy: a word model of the transcripts needs no tokens, which may not exist yet.
     """
     fitter = TextFitter(tokenizer()) if options.reads_files else None
     if fitter:
@@ -74,7 +74,7 @@ def estimate_lm(
         options.text_weight,
     )
     if fitter:
-        _log_misfits(model, unit, fitter)
+        _log_unspellable(model, unit, fitter)
     return model, unit
 
 
@@ -101,7 +101,7 @@ def describe(model: Estimate, unit: str, is_mixed: bool) -> str:
 def _cutter(
     unit: str, sample: list[str], num_pieces: int | None, tokenizer: Preprocessor
 ) -> units.Cutter:
-    """Characters and pieces are those of what the tokens write."""
+    """Return a function that cuts a text into characters or pieces, as the tokens write it."""
     space = " " if WORDSEP in "".join(tokenizer.tokens) else ""
 
     def written(text: str) -> str:
@@ -116,16 +116,16 @@ def _cutter(
     return lambda text: cut(written(text))
 
 
-def _log_misfits(model: Estimate, unit: str, fitter: TextFitter) -> None:
+def _log_unspellable(model: Estimate, unit: str, fitter: TextFitter) -> None:
     if recased := sorted(fitter.recased):
         log.info(f"Written in the case of the run's tokens: {shortlist(recased, 10)}.")
     if dropped := sorted(fitter.dropped):
         log.info(f"Left out, since the run's tokens lack them: {' '.join(dropped)}")
     names = model.names[len(MARKERS) :]
-    if foreign := [name for name in names if fitter.lacking(fitter.written(name).strip(WORDSEP))]:
+    if unknown := [name for name in names if fitter.lacking(fitter.written(name).strip(WORDSEP))]:
         log.warning(
-            f"The run's tokens cannot spell {len(foreign):,} of the text's {len(names):,} "
-            f"different {unit}, so no search will write them: {shortlist(foreign, 10)}. Write them "
+            f"The run's tokens cannot spell {len(unknown):,} of the text's {len(names):,} "
+            f"different {unit}, so no search will write them: {shortlist(unknown, 10)}. Write them "
             "as the training texts would, with numbers in words."
         )
 
