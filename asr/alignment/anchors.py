@@ -1,4 +1,4 @@
-"""Find where a text and a model's reading of a long recording agree, in time linear in both.
+"""Find where a text and a model's transcript of a long recording agree, in time linear in both.
 
 As in read mappers for DNA, short strings that both have are seeds, and the best chain of seeds that
 rises in both is kept. A chain may jump, over speech that the text lacks or text that is not spoken.
@@ -10,7 +10,7 @@ from numpy import ndarray
 from asr.support.native.jit import serial
 
 _SEED_SIZES = range(4, 25)
-_OCCURRENCES = 8  # Of a seed in the text: those nearest to where an even pace would put it.
+_OCCURRENCES = 8  # A seed keeps this many matches in the text, those nearest to an even pace.
 _LOOK_BACK = 64  # Seeds.
 # A seed gains 1 for each letter that it adds to its chain.
 _DRIFT_COST, _JUMP_COST = 0.25, 16.0
@@ -18,11 +18,11 @@ _DRIFT_COST, _JUMP_COST = 0.25, 16.0
 _MOST_APART, _MOST_DRIFT, _SUPPORT = 120, 20, 12
 
 
-def find_anchors(heard: str, text: str) -> ndarray:
-    """[anchors, 2]: places in `heard` and in `text` that are surely one letter, both rising."""
-    heard_codes, text_codes = (np.frombuffer(s.encode("utf-32-le"), "<u4") for s in (heard, text))
-    size = _seed_size(text_codes)
-    seeds = _seeds(_hashes(heard_codes, size), _hashes(text_codes, size))
+def find_anchors(decoded: str, text: str) -> ndarray:
+    """Return [anchors, 2]: rising positions in `decoded` and `text` that are surely one letter."""
+    codes = [np.frombuffer(letters.encode("utf-32-le"), "<u4") for letters in (decoded, text)]
+    size = _seed_size(codes[1])
+    seeds = _seeds(_hashes(codes[0], size), _hashes(codes[1], size))
     if not len(seeds):
         return seeds
     scores, before = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64)
@@ -34,7 +34,7 @@ def find_anchors(heard: str, text: str) -> ndarray:
 
 
 def _hashes(codes: ndarray, size: int) -> ndarray:
-    """Of the `size` letters from each place."""
+    """Hash the `size` letters that start at each position."""
     count = max(len(codes) - size + 1, 0)
     hashes = np.zeros(count, np.uint64)
     for offset in range(size):
@@ -43,30 +43,30 @@ def _hashes(codes: ndarray, size: int) -> ndarray:
 
 
 def _seed_size(codes: ndarray) -> int:
-    """The shortest at which most strings of the text tell its places apart."""
+    """Return the shortest size at which most substrings tell the text's positions apart."""
     most = len(np.unique(_hashes(codes, _SEED_SIZES[-1])))
     return next(size for size in _SEED_SIZES if 2 * len(np.unique(_hashes(codes, size))) >= most)
 
 
-def _seeds(heard: ndarray, text: ndarray) -> ndarray:
-    """[seeds, 2]: pairs of places with equal hashes, by their place in `heard`."""
-    _, kinds = np.unique(np.concatenate([heard, text]), return_inverse=True)
-    own, span = kinds[: len(heard)] * (len(text) + 1), len(text) + 1
-    table = np.sort(kinds[len(heard) :] * span + np.arange(len(text)))
-    low, high = table.searchsorted(own), table.searchsorted(own + span)
-    expected = table.searchsorted(own + np.arange(len(heard)) * len(text) // max(len(heard), 1))
+def _seeds(decoded: ndarray, text: ndarray) -> ndarray:
+    """Return [seeds, 2]: pairs of positions with equal hashes, sorted by the one in `decoded`."""
+    _, kinds = np.unique(np.concatenate([decoded, text]), return_inverse=True)
+    keys, span = kinds[: len(decoded)] * (len(text) + 1), len(text) + 1
+    table = np.sort(kinds[len(decoded) :] * span + np.arange(len(text)))
+    low, high = table.searchsorted(keys), table.searchsorted(keys + span)
+    expected = table.searchsorted(keys + np.arange(len(keys)) * len(text) // max(len(keys), 1))
     counts = (high - low).clip(max=_OCCURRENCES)
     firsts = (expected - _OCCURRENCES // 2).clip(low, high - counts)
-    places = np.repeat(np.arange(len(heard)), counts)
-    within = np.arange(len(places)) - np.repeat(counts.cumsum() - counts, counts)
-    return np.column_stack([places, table[firsts[places] + counts[places] - 1 - within] % span])
+    positions = np.repeat(np.arange(len(decoded)), counts)
+    within = np.arange(len(positions)) - np.repeat(counts.cumsum() - counts, counts)
+    return np.column_stack([positions, table[(firsts + counts)[positions] - 1 - within] % span])
 
 
 @serial
 def _chain(seeds: ndarray, size: int, scores: ndarray, before: ndarray, leaders: ndarray) -> None:
-    """Each seed's best chain. `leaders` is a Fenwick tree of the best seed up to a place in text.
+    """Find each seed's best chain. `leaders` is a Fenwick tree of the best seed by text position.
 
-    Seeds at one place in what was heard fall in the text, so that none of them follows another.
+    Seeds at one decoded position come in falling text order, so that none follows another.
     """
     for seed in range(len(seeds)):
         scores[seed], before[seed] = size, -1
@@ -77,9 +77,9 @@ def _chain(seeds: ndarray, size: int, scores: ndarray, before: ndarray, leaders:
                 scores[seed], before[seed] = scores[other] + size - _JUMP_COST, other
             node -= node & -node
         for other in range(max(seed - _LOOK_BACK, 0), seed):
-            heard, text = seeds[seed, 0] - seeds[other, 0], seeds[seed, 1] - seeds[other, 1]
-            score = scores[other] + min(size, heard, text) - _DRIFT_COST * abs(heard - text)
-            if heard > 0 and text > 0 and score >= scores[seed]:  # The nearest wins a tie.
+            decoded, text = seeds[seed, 0] - seeds[other, 0], seeds[seed, 1] - seeds[other, 1]
+            score = scores[other] + min(size, decoded, text) - _DRIFT_COST * abs(decoded - text)
+            if decoded > 0 and text > 0 and score >= scores[seed]:  # The nearest wins a tie.
                 scores[seed], before[seed] = score, other
         node = seeds[seed, 1] + 1
         while node < len(leaders):
@@ -89,7 +89,7 @@ def _chain(seeds: ndarray, size: int, scores: ndarray, before: ndarray, leaders:
 
 
 def _well_supported(chain: ndarray, size: int) -> ndarray:
-    """Beside a jump, a chain picks up seeds that agree by chance."""
+    """Drop the seeds beside a jump, where a chain picks up some that agree by chance."""
     steps = np.diff(chain, axis=0)
     is_break = (steps.max(1) > _MOST_APART) | (abs(steps[:, 0] - steps[:, 1]) > _MOST_DRIFT)
     kept = []

@@ -1,4 +1,4 @@
-"""A model's reading of a whole recording, with the scores of its frames in a temporary file."""
+"""Collect a whole recording's best path and letters, with its scores in a temporary file."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -13,21 +13,23 @@ from asr.decoding.hypothesis import Frames, Passage, UtteranceScores
 from asr.decoding.paths import Labels
 from asr.decoding.words import WordFinder
 from asr.support.files import writing
+from asr.support.runs import run_starts
 from asr.text import WORDSEP
 
 _ADVICE = "Set TMPDIR to a folder that you can write to."
 _UNLIKELY = -20.0  # A log probability.
+_NOT_LETTERS = frozenset(f"{WORDSEP} .,;:!?\"'“”‘’«»()-–—…、。，！？")
 
 
 class RecordingEmissions:
-    """The passages end to end. Frames that the route has dropped as invented are absent."""
+    """Joins passages end to end. Frames that the route has dropped as invented are absent."""
 
     def __init__(self, passages: Iterable[Passage], labels: Labels, file: IO[bytes]) -> None:
         self._file, self._classes = file, 0
         self._transitions: ndarray | None = None
         times, paths, starts = [np.empty((0, 2))], [np.empty(0, np.int32)], [np.empty(0, int)]
         find_words, num_frames = WordFinder(labels.tokens), 0
-        for passage in _with_gaps(passages, labels):
+        for passage in _with_separators(passages, labels):
             by_frame = passage.hypothesis.frames
             assert by_frame
             times.append(passage.times)
@@ -40,28 +42,28 @@ class RecordingEmissions:
                 file.write(frames.astype(np.float32).tobytes())
                 file.flush()
         self.times = np.concatenate(times)  # [frames, 2]: each frame's start and end, in seconds
-        self.path = np.concatenate(paths)  # The model's own best.
-        self.letters, self.letter_frames = _letters_on(self.path, labels)
+        self.path = np.concatenate(paths)  # The model's best path.
+        by_run = [as_letters(text) for text in labels.texts_of_runs(self.path.tolist())]
+        self.letters = "".join(by_run)
+        self.letter_frames = run_starts(self.path).repeat(list(map(len, by_run)))
         # The number of the model's own word that each letter belongs to.
         self.letter_words = np.concatenate(starts).searchsorted(self.letter_frames, "right")
-        self.letters_a_token = max(len(self.letters), 1) / max(
-            len(np.unique(self.letter_frames)), 1
-        )
+        self.letters_per_token = len(self.letters) / sum(map(bool, by_run)) if self.letters else 1.0
 
     def __len__(self) -> int:
         return len(self.path)
 
     def scores(self, frames: ndarray) -> UtteranceScores:
-        """Of these frames, which rise."""
-        scores, done = np.empty((len(frames), self._classes), np.float32), 0
-        for run in np.split(frames, (np.diff(frames) != 1).nonzero()[0] + 1):
-            self._file.seek(int(run[0]) * self._classes * 4)
-            rows = np.frombuffer(self._file.read(len(run) * self._classes * 4), np.float32)
-            scores[done : done + len(run)], done = rows.reshape(len(run), -1), done + len(run)
+        """Read the scores of these frames, which must be in rising order."""
+        scores = np.empty((len(frames), self._classes), np.float32)
+        jumps = np.flatnonzero(np.diff(frames) != 1) + 1
+        for run, rows in zip(np.split(frames, jumps), np.split(scores, jumps)):
+            self._file.seek(int(run[0]) * rows[0].nbytes)
+            rows[:] = np.frombuffer(self._file.read(rows.nbytes), np.float32).reshape(rows.shape)
         return UtteranceScores(scores, self._transitions)
 
 
-def _with_gaps(passages: Iterable[Passage], labels: Labels) -> Iterator[Passage]:
+def _with_separators(passages: Iterable[Passage], labels: Labels) -> Iterator[Passage]:
     """Put a frame of no length between passages, on which a word separator costs nothing.
 
     The model need not have written one there, and the text has one.
@@ -79,18 +81,5 @@ def _with_gaps(passages: Iterable[Passage], labels: Labels) -> Iterator[Passage]
 
 
 def as_letters(written: str) -> str:
-    """What two spellings of one speech agree on: neither case, nor spaces, nor punctuation."""
-    return "".join(letter for letter in written.casefold() if letter not in _UNHEARD)
-
-
-_UNHEARD = frozenset(f"{WORDSEP} .,;:!?\"'“”‘’«»()-–—…、。，！？")
-
-
-def _letters_on(path: ndarray, labels: Labels) -> tuple[str, ndarray]:
-    """The letters that a path writes, and the frame at which it writes each."""
-    firsts = np.diff(path, prepend=-1).nonzero()[0]
-    parts, repeatable = [], ""
-    for label in map(int, path[firsts]):
-        written, repeatable = labels.write(label, repeatable)
-        parts.append(as_letters(written))
-    return "".join(parts), np.repeat(firsts, list(map(len, parts)))
+    """Drop case, spaces and punctuation, on which two transcripts of one speech may differ."""
+    return "".join(letter for letter in written.casefold() if letter not in _NOT_LETTERS)

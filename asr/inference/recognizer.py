@@ -1,4 +1,4 @@
-"""A trained run, put to use. It needs the run folder and nothing else."""
+"""Transcribe, stream and align with a trained run, given only its folder."""
 
 import argparse
 import contextlib
@@ -29,9 +29,9 @@ from asr.inference.route import Decoded, InferenceOptions, Route
 from asr.inference.sources import WindowSource
 from asr.inference.stream import ChunkEncoder, Stream
 from asr.inference.vad import Silero
-from asr.runs import tuned
 from asr.runs.run import Run
 from asr.runs.search import RunSearch
+from asr.runs.tuned import load_calibration, parameter_hash
 from asr.runs.weights import fingerprint
 from asr.support import cli
 from asr.support.errors import InputError, shortlist
@@ -47,7 +47,7 @@ from asr.text.transcripts import Transcript
 Hotwords = Iterable[str] | os.PathLike[str] | None
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 1, 1e9  # Seconds. The second stands in for infinity.
-_FEWEST_FOUND = 0.02  # Of a text's words. With fewer, the model does not know this speech.
+_FEWEST_FOUND = 0.02  # If a smaller share of words is found, the model does not know this speech.
 
 
 class Recognizer:
@@ -55,10 +55,10 @@ class Recognizer:
         self, run: Run, options: InferenceOptions, device: str | torch.device | None = None
     ) -> None:
         jit.guard_forks()
-        where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if where.type == "cuda":
-            check_cards([torch.cuda.current_device() if where.index is None else where.index])
-        self._task = task = run.task(*run.weights(best=not options.load_last)).place_on(where)
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type == "cuda":
+            check_cards([torch.cuda.current_device() if device.index is None else device.index])
+        self._task = task = run.task(*run.weights(best=not options.load_last)).place_on(device)
         self._run, self._tokenizer, self._vad = run, run.tokenizer, (vad := options.vad)
         beam = bool(run.tuned_search) if options.beam is None else options.beam
         window_seconds = options.window_seconds or run.window_seconds
@@ -74,7 +74,7 @@ class Recognizer:
         self.cutter = self._route.cutter
         self._usual_beam = self._beam if beam else None
         self._biased: dict[tuple[str, ...], BeamSearch] = {}  # For the latest hotwords.
-        self._timers: dict[bool, WordTimer] = {}  # For the best path, and for a beam.
+        self._calibration = functools.cache(functools.partial(load_calibration, run.folder, task))
         # A job sets these. `heartbeat` is called before each batch, and may raise to cancel.
         self.num_workers = reader_threads(task.device, available_cores())
         self.heartbeat: Callable[[], None] = lambda: None
@@ -94,11 +94,11 @@ class Recognizer:
         vad: str | None = None,
         precision: str | None = None,
     ) -> "Recognizer":
-        """`beam` searches as the run was tuned, else as its config says, after any `overrides`.
+        """Load a trained run from its folder.
 
-        By default there is a beam if the run keeps a tuned search. With `vad`, the model hears only
-        what that voice activity detector takes for speech. `precision` replaces the run's
-        `optim.precision`.
+        `beam` searches as the run was tuned, else as its config says, after any `overrides`. It is
+        on by default if the run keeps a tuned search. With `vad`, the model gets only the speech
+        that this voice activity detector finds. `precision` replaces the run's `optim.precision`.
         """
         overrides = [*as_overrides(overrides), *cli.precision_overrides(precision)]
         options = InferenceOptions(load_last, beam, window_seconds=window_seconds, vad=vad)
@@ -112,7 +112,7 @@ class Recognizer:
     def transcribe(
         self, recording: Recording, sample_rate: int | None = None, hotwords: Hotwords = None
     ) -> Transcript:
-        """A file, or samples at `sample_rate`, by default the model's. The result is a `str`."""
+        """Transcribe a file, or samples at `sample_rate` (default: the model's), to a `str`."""
         (result,) = self.transcribe_many([recording], sample_rate, hotwords)
         if isinstance(result, InputError):
             raise result
@@ -124,7 +124,7 @@ class Recognizer:
         sample_rate: int | None = None,
         hotwords: Hotwords = None,
     ) -> Iterator[Transcript | InputError]:
-        """In batches, and in order. An unreadable recording gives its error in its place."""
+        """Transcribe in batches, and yield in order. An unreadable recording yields its error."""
         if isinstance(recordings, str | os.PathLike) or getattr(recordings, "ndim", 2) == 1:
             recordings = [cast(Recording, recordings)]
         sources = (self.cutter.source(recording, sample_rate) for recording in recordings)
@@ -134,7 +134,7 @@ class Recognizer:
     def transcribe_sources(
         self, sources: Iterable[WindowSource], hotwords: Hotwords = None
     ) -> Iterator[tuple[Transcript, tuple[float, float]] | InputError]:
-        """For sources that `cutter` has made: each transcript, with the seconds that it covers."""
+        """Transcribe sources made by `cutter`. Yield each transcript with its span in seconds."""
         beam = self._beam_for(hotwords)
         timer, frame_seconds = self._timer_for(beam), self.cutter.grid.frame_seconds
 
@@ -156,7 +156,7 @@ class Recognizer:
         chunk_seconds: float | None = None,
         pause_seconds: float = 0.8,
     ) -> Stream:
-        """For samples as they come. A pause of `pause_seconds` ends an utterance."""
+        """Start transcribing live samples. A pause of `pause_seconds` ends an utterance."""
         rate = self.sample_rate if sample_rate is None else sample_rate
         if not (LOWEST_RATE <= rate <= HIGHEST_RATE and rate == int(rate)):
             raise InputError(f"sample_rate is {rate}. Give the samples a second, such as 16000.")
@@ -169,14 +169,11 @@ class Recognizer:
 
     @property
     def sample_rate(self) -> int:
-        """The model's own."""
+        """The sample rate that the model takes."""
         return self._task.frontend.sample_rate
 
     def _timer_for(self, beam: BeamSearch | None) -> WordTimer:
-        if (is_beam := bool(beam)) not in self._timers:
-            calibration = tuned.load_calibration(self._run.folder, self._task, is_beam)
-            self._timers[is_beam] = WordTimer(self._tokenizer.tokens, calibration)
-        return self._timers[is_beam]
+        return WordTimer(self._tokenizer.tokens, self._calibration(bool(beam)))
 
     @functools.cached_property
     def _beam(self) -> BeamSearch:
@@ -200,7 +197,7 @@ class Recognizer:
         if not all(isinstance(phrase, str) for phrase in phrases):
             raise InputError("hotwords must be a list of strings, each a word or a phrase.")
         if not (biased := self._biased.get(phrases)):
-            entries = ((f"item {place}", phrase) for place, phrase in enumerate(phrases))
+            entries = ((f"item {number}", phrase) for number, phrase in enumerate(phrases))
             written = spell_hotwords(entries, TextFitter(self._tokenizer), "hotwords")
             biased = self._beam.with_hotwords({None: written})
             self._biased = {phrases: biased}
@@ -214,46 +211,44 @@ class Recognizer:
         *,
         every_word: bool = False,
     ) -> Alignment:
-        """The words of a known text, as the run writes them, with their times.
+        """Return the words of a known text, as the run writes them, with their times.
 
-        Words that are not spoken are left out, unless `every_word` is to have a time.
+        Words that are not spoken are left out, unless `every_word` is set.
         """
-        with self._read(recording, text, sample_rate) as (reading, words):
-            if not len(reading):  # Neither has words.
-                return Alignment([])
+        with self._read(recording, text, sample_rate) as (emissions, words):
             if not every_word or not words:
-                found = self.aligner.find(reading, words, TO_KEEP_WORDS)
-                if sum(map(bool, found.places)) >= _FEWEST_FOUND * len(words):
-                    return account_for(reading, words, found)
-            forced = self.aligner.force(reading, words)
+                match = self.aligner.find(emissions, words, TO_KEEP_WORDS)
+                if sum(map(bool, match.timings)) >= _FEWEST_FOUND * len(words):
+                    return account_for(emissions, words, match)
+            forced = self.aligner.force(emissions, words)
             if not every_word:
                 name = recording if isinstance(recording, str | os.PathLike) else "the recording"
                 log.warning(
                     f"The model hears almost none of the text in {name}, so the times are those of "
                     "the least bad fit. Check that the two belong together."
                 )
-            return account_for(reading, words, forced)
+            return account_for(emissions, words, forced)
 
     def find_spoken(
         self, recording: Recording, text: str, on_progress: Callable[[float], None]
     ) -> Alignment:
-        """As `align`, but no word is ever forced. `on_progress` is told the seconds done."""
-        with self._read(recording, text, None, on_progress) as (reading, words):
+        """Align a text without ever forcing a word. Call `on_progress` with the seconds done."""
+        with self._read(recording, text, None, on_progress) as (emissions, words):
             if not words:
                 raise InputError("The text has no words. Check it.")
-            found = self.aligner.find(reading, words, TO_DOUBT_WORDS)
-            return account_for(reading, words, found)
+            match = self.aligner.find(emissions, words, TO_DOUBT_WORDS)
+            return account_for(emissions, words, match)
 
     def fingerprint(self) -> str:
-        """For a job that continues: a hash of the settings that decide the results."""
+        """Hash the settings that decide the results, so that a resumed job can check them."""
         is_beam = bool(self._usual_beam)
         settings = self._run.search_settings.model_dump() if is_beam else None
-        calibration = tuned.load_calibration(self._run.folder, self._task, is_beam, quietly=True)
-        weights = tuned.parameter_hash(self._task)
+        calibration = load_calibration(self._run.folder, self._task, is_beam, quietly=True)
+        weights = parameter_hash(self._task)
         return digest(weights, settings, calibration, self.cutter.grid.window_seconds, self._vad)
 
     def inputs(self) -> dict[str, str]:
-        """For a job that continues: a hash of each input that `fingerprint` does not cover."""
+        """Hash each input that `fingerprint` does not cover, for a resumed job to check."""
         is_beam = bool(self._usual_beam)
         lm_path = RunSearch(self._run).lm_path if is_beam else None
         return {
@@ -289,9 +284,9 @@ class Recognizer:
                     yield passage
 
         with tempfile.TemporaryFile() as file:
-            reading = RecordingEmissions(passages(), labels, file)
-            if words and not len(reading):
+            emissions = RecordingEmissions(passages(), labels, file)
+            if words and not len(emissions):
                 raise InputError(
                     "The recording holds no speech, only silence or steady noise. Check it."
                 )
-            yield reading, words
+            yield emissions, words
