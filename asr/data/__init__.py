@@ -1,4 +1,4 @@
-"""From a corpus on disk to batches. A dataset module needs only the names exported here."""
+"""Turn a corpus on disk into batches. A dataset module needs only the names exported here."""
 
 from asr.data.protocol import protocol_classes
 from asr.data.readers.columns import read_list

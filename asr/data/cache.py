@@ -1,4 +1,4 @@
-"""Folders of derived data, built once however many processes ask at the same moment."""
+"""Build each folder of derived data once, however many processes ask at the same moment."""
 
 import contextlib
 import os
@@ -21,9 +21,9 @@ _trusted: Stamps = {}
 
 @contextlib.contextmanager
 def trusting(stamps: Stamps) -> Iterator[None]:
-    """In this block, the folders that another process has just verified are taken as current.
+    """Within this block, take the folders that another process has just verified as current.
 
-    Or each rank would ask the file system about every audio file again.
+    Otherwise each rank would ask the file system about every audio file again.
     """
     _trusted.update(stamps)
     try:
@@ -52,14 +52,14 @@ def cached(
 ) -> Loaded:
     """Load `folder`, after `build` has filled it anew if it is missing or not current.
 
-    Processes that mapped the files of an outdated folder keep reading them. If `build`
-    `continues`, it gets the folder as an unfinished one left it. `setting` moves the cache.
+    Processes that mapped the files of an outdated folder keep reading them. With `continues`,
+    `build` gets the files of an interrupted build. `setting` names what moves the cache.
     """
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock"), fallback_to_soft=False):
-            if not _usable(folder, is_current):
+            if not _is_usable(folder, is_current):
                 if not continues:
                     shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(exist_ok=True)
@@ -82,12 +82,12 @@ def cached(
 
 
 def _stamp(folder: Path) -> tuple[int, int]:
-    """Differs for a folder that was built again, or that lies on another machine's disk."""
+    """Return a stamp that differs if the folder was rebuilt or is on another machine's disk."""
     status = folder.stat()
     return status.st_ino, status.st_mtime_ns
 
 
-def _usable(folder: Path, is_current: Callable[[Path], bool]) -> bool:
+def _is_usable(folder: Path, is_current: Callable[[Path], bool]) -> bool:
     try:
         return _trusted.get(str(folder)) == _stamp(folder) or is_current(folder)
     except (OSError, ValueError, KeyError, EOFError):  # Missing or damaged.

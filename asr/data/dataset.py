@@ -1,4 +1,4 @@
-"""All the data of a job: its dataset module, preprocessor, front end and splits."""
+"""`Data` holds all the data of a job: its dataset module, preprocessor, front end and splits."""
 
 import collections
 import functools
@@ -28,7 +28,7 @@ from asr.text.pieces import train_pieces
 from asr.text.preprocessor import are_phones
 from asr.text.scripts import TAG, has_words
 
-_SAMPLE = 1000  # Training texts, by which a lexicon or a sentencepiece model is judged.
+_SAMPLE_SIZE = 1000  # The training texts that a lexicon or a sentencepiece model is checked on.
 
 
 class Data:
@@ -123,7 +123,7 @@ class Data:
         yield from self.splits.subsets.files_read()
 
     def rejected(self, split: str) -> int:
-        """Count the entries that `on_error: skip` left out of a split, as they give no text."""
+        """Count the entries that `on_error: skip` left out of a split because they have no text."""
         return sum(index.meta["rejected"] for index in self.splits.whole(split).indexes)
 
     def texts(self, split: str = "train", training: bool = True) -> Iterator[str]:
@@ -149,7 +149,7 @@ class Data:
             config, characters, self.grapheme_targets, pieces, published
         )
         if published:
-            _log_changes(tokenizer, published, characters)
+            _log_published_head_changes(tokenizer, published, characters)
         return tokenizer
 
     def _training_phones(self, published: list[str]) -> collections.Counter[str]:
@@ -181,11 +181,9 @@ class Data:
         if config.cache_features and (
             split == "train" or self.frontend.cached_stage is Stage.STATES
         ):
-            speeds, root = (
-                config.augment.speeds if training else [1.0],
-                cache_root(config.cache_dir),
-            )
+            speeds = config.augment.speeds if training else [1.0]
             longest = math.inf if split == "train" else LONGEST_WINDOW_SECONDS
+            root = cache_root(config.cache_dir)
             cache = open_feature_cache(corpus, self.frontend, speeds, root, longest)
         seed = self.seed if training else None
         return CorpusExamples(corpus, self.tokenizer, self.frontend, config, seed, cache)
@@ -194,9 +192,7 @@ class Data:
         tokenizer, config = self.tokenizer, self.config
         if not (tokenizer.lexicon or tokenizer.pieces):
             return
-        sample = [
-            corpus[position] for position in range(0, len(corpus), len(corpus) // _SAMPLE + 1)
-        ]
+        sample = map(corpus.__getitem__, range(0, len(corpus), len(corpus) // _SAMPLE_SIZE + 1))
         words = dict.fromkeys(word for utterance in sample for word in utterance.text.split())
         if tokenizer.lexicon and config.text.version > 1 and has_words(words):
             if words.keys().isdisjoint(tokenizer.lexicon):
@@ -208,9 +204,8 @@ class Data:
                 )
         elif tokenizer.pieces and not tokenizer.lexicon and config.tokens:
             forms = {word: tokenizer.pieces.rewrite(word) for word in [*words, *corpus.characters]}
-            if changes := [
-                f"{old!r} as {new!r}" for old, new in forms.items() if old.strip() != new
-            ]:
+            changes = [f"{old!r} as {new!r}" for old, new in forms.items() if old.strip() != new]
+            if changes:
                 effect = "References follow it" if config.text.version > 1 else "References do not"
                 log.warning(
                     f"{config.tokens} has a normaliser of its own, which writes "
@@ -228,19 +223,22 @@ class Data:
         # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
         if letters <= {*tokenizer.producible, *aliases}:
             return
-        faults = ((utterance, tokenizer.unknown(utterance.text)) for utterance in corpus)
-        utterance, unknown = next((pair for pair in faults if pair[1]), (None, []))
-        if utterance and training:
-            raise InputError(f"{utterance.origin}: {explain_unknown(unknown[0], self.config)}")
-        if utterance:
-            log.info(
-                f"The {label(split)} split has characters that the tokens lack, such as "
-                f"{shortlist(map(repr, dict.fromkeys(unknown)))} ({utterance.origin}). They count "
-                "as errors."
-            )
+        for utterance in corpus:
+            if unknown := tokenizer.unknown(utterance.text):
+                if training:
+                    reason = explain_unknown(unknown[0], self.config)
+                    raise InputError(f"{utterance.origin}: {reason}")
+                log.info(
+                    f"The {label(split)} split has characters that the tokens lack, such as "
+                    f"{shortlist(map(repr, dict.fromkeys(unknown)))} ({utterance.origin}). They "
+                    "count as errors."
+                )
+                return
 
 
-def _log_changes(tokenizer: Preprocessor, published: list[str], units: Iterable[str]) -> None:
+def _log_published_head_changes(
+    tokenizer: Preprocessor, published: list[str], units: Iterable[str]
+) -> None:
     if added := tokenizer.tokens[len(published) :]:
         log.info(
             f"The published head gains {len(added):,} tokens: {shortlist(map(repr, added), 30)}. "

@@ -1,7 +1,7 @@
-"""The updates of an epoch of training, or of an evaluation, as a config asks for them."""
+"""Plan the updates of a training epoch, or the batches of an evaluation, from a config."""
 
 from asr.config import Config
-from asr.data.batching.examples import CorpusExamples, Examples
+from asr.data.batching.examples import Examples
 from asr.data.batching.plan import plan_epoch
 from asr.data.batching.updates import Updates
 from asr.data.dataset import Data
@@ -16,7 +16,7 @@ def plan_updates(
 ) -> Updates:
     optim, overfit, examples = config.optim, config.debug.overfit, training_examples(data, config)
     epoch = 0 if overfit else epoch
-    joins = examples.joins(epoch) if isinstance(examples, CorpusExamples) else None
+    joins = examples.joins(epoch)
     seconds = joins.seconds if joins else examples.seconds(epoch)
     plan = plan_epoch(
         seconds,
@@ -37,7 +37,7 @@ def plan_updates(
 def plan_evaluation(
     data: Data, config: Config, split: str, limit: int | None, rank: int = 0, num_ranks: int = 1
 ) -> Updates:
-    """A split's batches, or `limit` of them. The seed has no say, so that all runs compare."""
+    """Plan a split's batches, or `limit` of them. The seed is ignored, so that runs compare."""
     optim, size, examples = config.optim, config.evaluation.batch_size, data.examples(split)
     seconds = examples.seconds(0)
     limits = (size, None) if size else (optim.batch_size, optim.batch_seconds)
@@ -46,6 +46,6 @@ def plan_evaluation(
 
 
 def seconds_limit(config: Config) -> float | None:
-    """The most audio in a pass. It decides no batch, so a plan needs no number for "auto"."""
+    """Return the limit on the audio in one pass, or None for "auto": no batch depends on it."""
     limit = config.optim.max_seconds_per_rank
     return None if isinstance(limit, str) else limit

@@ -1,9 +1,9 @@
-"""The `Preprocessor` and `Dataset` protocol of gtn_applications, in both directions."""
+"""Adapt gtn_applications' `Preprocessor` and `Dataset` protocol to ours, and ours to it."""
 
 import functools
 import random
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,7 @@ from asr import text
 from asr.config import DataConfig, TextConfig
 from asr.config.data import FirstTextRules
 from asr.data import audio
-from asr.data.audio.parquet import RowGroups
-from asr.data.batching.examples import Copies, Example
+from asr.data.batching.examples import Example, Examples
 from asr.data.corpus import identity
 from asr.data.corpus.holdout import Holdout
 from asr.data.corpus.indexing import Reader
@@ -41,7 +40,7 @@ def open_dataset(config: DataConfig, seed: int, **settings: Any) -> Data:
 
 
 class ModuleData(Data):
-    """Adapts a module with its own `Preprocessor` and `Dataset`, which shows no utterances."""
+    """The data of a module with its own `Preprocessor` and `Dataset`, which hide the utterances."""
 
     is_thread_safe, rewrites_tokens, holdout = False, True, Holdout()
 
@@ -50,7 +49,7 @@ class ModuleData(Data):
         names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
         names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
         names += ["train_on_validation", "centre_bins", "append_wordsep", "exclude"]
-        # A stored run's way with tags is no choice of the user's.
+        # A stored run may set text.tags without the user having asked for it.
         values = dict(config) | {"text": TextConfig(**config.text.model_dump(exclude={"tags"}))}
         if unused := [key for key in names if values[key] != DataConfig.model_fields[key].default]:
             log.warning(
@@ -60,8 +59,8 @@ class ModuleData(Data):
 
     @property
     def decode(self) -> Callable[[list[int]], str]:
-        module = self._own_preprocessor
-        return lambda tokens: as_words(module.tokens_to_text(tokens), module.wordsep)
+        preprocessor = self.module_preprocessor
+        return lambda tokens: as_words(preprocessor.tokens_to_text(tokens), preprocessor.wordsep)
 
     def utterance_splits(self, purpose: str) -> Splits:
         raise InputError(
@@ -98,27 +97,24 @@ class ModuleData(Data):
         """Copy the tokens of the module's preprocessor, for the run to keep."""
         if self._published:
             self.utterance_splits("A published head")
-        module = self._own_preprocessor
+        preprocessor = self.module_preprocessor
         return text.Preprocessor(
-            TokenTable(list(module.tokens)),
-            sorted(module.graphemes_to_index, key=module.graphemes_to_index.get),
-            getattr(module, "lexicon", None),
+            TokenTable(list(preprocessor.tokens)),
+            sorted(preprocessor.graphemes_to_index, key=preprocessor.graphemes_to_index.get),
+            getattr(preprocessor, "lexicon", None),
             prepend_wordsep=self.config.prepend_wordsep,
             grapheme_targets=self.grapheme_targets,
         )
 
     def _open(self, split: str, training: bool) -> "ModuleExamples":
-        # To a pretrained model, a module gives samples as one feature, or the encoder's states.
-        is_input = self.config.num_features == self.frontend.num_features
-        settings = split, self.seed, training, Stage.FEATURES if is_input else Stage.STATES
-        return ModuleExamples(self.module, self._own_preprocessor, self.config, *settings)
+        return ModuleExamples(self, split, training)
 
     @functools.cached_property
-    def _own_preprocessor(self) -> Any:
+    def module_preprocessor(self) -> Any:
         config = self.config
         seed_global_generators(self.seed)
         try:
-            own = self.module.Preprocessor(
+            preprocessor = self.module.Preprocessor(
                 config.data_path,
                 num_features=config.num_features,
                 tokens_path=config.tokens,
@@ -129,47 +125,39 @@ class ModuleData(Data):
         except OSError as error:
             raise InputError(f"{config.dataset} cannot read its data: {error}.") from None
         indexes_graphemes = not (config.lexicon or self.grapheme_targets)
-        targets = range(len(own.graphemes_to_index)) if indexes_graphemes else []
+        targets = range(len(preprocessor.graphemes_to_index)) if indexes_graphemes else []
         if config.tokens and any(
-            i >= own.num_tokens or own.to_text([i]) != own.tokens_to_text([i]) for i in targets
+            i >= preprocessor.num_tokens
+            or preprocessor.to_text([i]) != preprocessor.tokens_to_text([i])
+            for i in targets
         ):
             raise InputError(
                 f"Without a lexicon, the targets of {config.dataset} index its graphemes, and "
                 f"{config.tokens} lists others. Add data.lexicon, or remove data.tokens."
             )
-        if self._saved and list(own.tokens) != self._saved.tokens:
+        if self._saved and list(preprocessor.tokens) != self._saved.tokens:
             raise InputError(
                 f"{config.dataset} now gives other tokens than the run was trained with. "
                 "Set data.tokens to the run's tokens.txt."
             )
-        return own
+        return preprocessor
 
 
-class ModuleExamples:
+class ModuleExamples(Examples):
     """Examples from a module's own `Dataset`, which computes and augments its features itself."""
 
-    shards: np.ndarray | None = None
-    row_groups: np.ndarray | None = None
-    weights: np.ndarray | None = None
-    copies: Copies | None = None
-
-    def __init__(
-        self,
-        module: ModuleType,
-        preprocessor: Any,
-        config: DataConfig,
-        split: str,
-        seed: int,
-        augment: bool,
-        stage: Stage,
-    ) -> None:
-        self.stage = stage
+    def __init__(self, data: ModuleData, split: str, augment: bool) -> None:
+        config, seed, preprocessor = data.config, data.seed, data.module_preprocessor
         self.preprocessor, self.config, self.split, self.seed = preprocessor, config, split, seed
+        # To a pretrained model, a module gives samples as one feature, or the encoder's states.
+        is_input = config.num_features == data.frontend.num_features
+        self.stage = Stage.FEATURES if is_input else Stage.STATES
         seed_global_generators(seed)  # A constructor that shuffles must do so alike on all ranks.
         self._items: list[tuple[Any, int]] = []
         seconds = []
+        make_dataset = functools.partial(data.module.Dataset, config.data_path, preprocessor)
         for name in config.splits.get(split) or [split]:
-            dataset = module.Dataset(config.data_path, preprocessor, split=name, augment=augment)
+            dataset = make_dataset(split=name, augment=augment)
             sizes = [size for size, _ in dataset.sample_sizes()]
             if len(sizes) != len(dataset) or not sizes:
                 raise InputError(
@@ -199,28 +187,22 @@ class ModuleExamples:
     def audio_state(self, position: int) -> object:
         return float(self._seconds[position])
 
-    def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
-        return None
-
     def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
         number = int(self._chosen[position])
-        identifier = f"{self.split}-{number}"
-        seed_global_generators(utterance_rng(self.seed, epoch, identifier).getrandbits(32))
+        example = Example(position, f"{self.split}-{number}")
+        seed_global_generators(utterance_rng(self.seed, epoch, example.id).getrandbits(32))
         dataset, index = self._items[number]
         try:
-            features, target = dataset[index]
+            features, example.target = dataset[index]
         except (InputError, OSError) as error:
-            is_absent = isinstance(error, OSError) or getattr(error, "is_absent", False)
-            return Example(
-                position, identifier, error=f"{identifier}: {error}", is_absent=is_absent
-            )
-        reference = self.preprocessor.to_text(target.tolist())
-        example = Example(
-            position, identifier, as_words(reference, self.preprocessor.wordsep), target
-        )
+            example.error = f"{example.id}: {error}"
+            example.is_absent = isinstance(error, OSError) or getattr(error, "is_absent", False)
+            return example
+        reference = self.preprocessor.to_text(example.target.tolist())
+        example.reference = as_words(reference, self.preprocessor.wordsep)
         if features.shape[:-1] != (1, self.config.num_features) or not features.shape[-1]:
             example.error = (
-                f"{identifier}: {self.config.dataset} gives features of shape "
+                f"{example.id}: {self.config.dataset} gives features of shape "
                 f"{list(features.shape)}. They must be [1, {self.config.num_features}, frames]."
             )
         else:
@@ -236,7 +218,7 @@ def seed_global_generators(seed: int) -> None:
 
 
 def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any, Any]:
-    """A `Preprocessor` and a `Dataset` for a reader, so that other code can use or extend it."""
+    """Build a `Preprocessor` and a `Dataset` around a reader, for other code to use or extend."""
     path = read_split.__code__.co_filename
     module: Any = SimpleNamespace(read_split=read_split, __file__=path, MAKES_DATA=makes_data)
 
@@ -282,10 +264,8 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
 
         def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
             utterance = self.corpus[range(len(self))[index]]
-            features = self.frontend.utterance_features(
-                audio.load(utterance.audio, self.config.sample_rate)
-            )
-            features = features[None]
+            samples = audio.load(utterance.audio, self.config.sample_rate)
+            features = self.frontend.utterance_features(samples)[None]
             if self.augment:
                 rng = random.Random(random.random())
                 masks = draw_masks(self.config.augment, features.shape[1], features.shape[2], rng)
@@ -297,7 +277,7 @@ def protocol_classes(read_split: Reader, makes_data: bool = False) -> tuple[Any,
                 ((utterance.seconds or 0.0, 1), len(utterance.text)) for utterance in self.corpus
             ]
 
-    # Under the names by which the reader's module offers them, they can be pickled.
-    for made in (Preprocessor, Dataset):
-        made.__module__, made.__qualname__ = read_split.__module__, made.__name__
+    # Pickle finds the classes under the names that they have in the reader's module.
+    for cls in (Preprocessor, Dataset):
+        cls.__module__, cls.__qualname__ = read_split.__module__, cls.__name__
     return Preprocessor, Dataset

@@ -1,4 +1,4 @@
-"""Text: normalisation, tokens, lexicons and error counts."""
+"""Normalise text, turn it into tokens, and count errors."""
 
 from asr.text.normalise import WORDSEP, normalise
 from asr.text.preprocessor import Preprocessor, Tokenizer

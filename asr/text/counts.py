@@ -1,4 +1,4 @@
-"""Error counts. They are whole numbers, so that sums over ranks and batches are exact."""
+"""Count errors in whole numbers, so that sums over ranks and batches are exact."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ class ErrorCounts:
     terms: _Terms = field(default_factory=dict)
 
     def add_transcript(self, reference: str, hypothesis: str) -> None:
-        """Both are words parted by single spaces."""
+        """Count the errors of a hypothesis. Both texts are words separated by single spaces."""
         words = reference.split()
         self.utterances += 1
         self.words += len(words)
@@ -34,30 +34,29 @@ class ErrorCounts:
     def add_loss(self, loss: float, terms: dict[str, float]) -> None:
         self.loss_total += loss
         self.loss_count += 1
-        self.terms = _joined(self.terms, {name: [term, 1] for name, term in terms.items()})
+        self.terms = _summed(self.terms, {name: [term, 1] for name, term in terms.items()})
 
     def __add__(self, other: "ErrorCounts") -> "ErrorCounts":
         sums = {
             key: value + vars(other)[key] for key, value in vars(self).items() if key != "terms"
         }
-        return ErrorCounts(**sums, terms=_joined(self.terms, other.terms))
+        return ErrorCounts(**sums, terms=_summed(self.terms, other.terms))
 
     def summary(self) -> dict[str, Any]:
-        """The object that metrics.jsonl and summary.json hold. Rates are percentages."""
+        """Return the object that metrics.jsonl and summary.json hold. Rates are percentages."""
         counts = {key: value for key, value in vars(self).items() if type(value) is int}
         del counts["loss_count"], counts["undecoded"]
+        cer = 100 * self.character_errors / max(self.characters, 1)
         return {
             "loss": self.loss_total / self.loss_count if self.loss_count else None,
             **{f"loss_{name}": total / count for name, (total, count) in self.terms.items()},
-            "cer": None
-            if self.undecoded
-            else 100 * self.character_errors / max(self.characters, 1),
+            "cer": None if self.undecoded else cer,
             "wer": None if self.undecoded else 100 * self.word_errors / max(self.words, 1),
             **counts,
         }
 
 
-def _joined(first: _Terms, second: _Terms) -> _Terms:
+def _summed(first: _Terms, second: _Terms) -> _Terms:
     shared = {
         name: [a + b for a, b in zip(first[name], second[name])] for name in first if name in second
     }

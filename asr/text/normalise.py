@@ -1,4 +1,4 @@
-"""The one form that a transcript takes, in training and in scoring.
+"""Bring a transcript into the one form that training and scoring use.
 
 docs/data.md gives the rules, and says how those of version 1 differ.
 """
@@ -38,7 +38,7 @@ _HEBREW = re.compile("[\u05d0-\u05ea]")
 
 
 def normalise(text: str, config: TextConfig) -> str:
-    """Words parted by single spaces."""
+    """Apply the text rules, and return words separated by single spaces."""
     if config.version > 1:
         text = without_invisible(text)
     text = unicode_form(text, config)
@@ -65,10 +65,7 @@ def lower(text: str, config: TextConfig) -> str:
         return text.casefold()
     # Python would keep the dot of İ as a character of its own.
     text = text.replace("İ", "i").replace("I\u0307", "i")
-    if (
-        config.language
-        and re.split("[-_]", config.language.lower())[0] in _LANGUAGES_WITH_DOTLESS_I
-    ):
+    if re.split("[-_]", (config.language or "").lower())[0] in _LANGUAGES_WITH_DOTLESS_I:
         text = re.sub("I(?![\u0300-\u036f])", "ı", text)
     return text.lower()
 
@@ -97,16 +94,15 @@ def _joiner_if_spelled(match: re.Match[str]) -> str:
 
 
 def _gap(match: re.Match[str]) -> str:
-    """A space rather than nothing, or "well-known" and "yes,no" would each become one word."""
+    """Return a space in scripts that use them, or "yes[noise]no" would become one word."""
     return "" if joins_without_space(*_neighbours(match)) else " "
 
 
 def _without_punctuation(text: str, config: TextConfig) -> str:
     if not config.remove_punctuation:
         return text
-    if config.version == 1:
-        return _NOT_ALPHANUMERIC.sub(_replace_mark_in_version_1, text)
-    return _NOT_ALPHANUMERIC.sub(_replace_mark, text)
+    replace = _replace_mark_in_version_1 if config.version == 1 else _replace_mark
+    return _NOT_ALPHANUMERIC.sub(replace, text)
 
 
 def _replace_mark(match: re.Match[str]) -> str:
@@ -115,13 +111,13 @@ def _replace_mark(match: re.Match[str]) -> str:
         return mark
     if _is_letter(before) and after.isalpha() and not is_spaceless(before):
         if mark == '"' and _HEBREW.match(before) and _HEBREW.match(after):
-            return "״"  # As it is usually typed.
+            return "״"  # Gershayim is usually typed as a quotation mark.
         return _INSIDE_A_WORD.get(mark, " ")
     return "" if joins_without_space(*_letters_around(match)) else " "
 
 
 def _letters_around(match: re.Match[str]) -> tuple[str, str]:
-    """The characters on each side of the run of punctuation that this mark is in."""
+    """Return the characters on each side of the run of punctuation that this mark is in."""
     text, start, end = match.string, match.start(), match.end()
     while start and is_punctuation(text[start - 1]):
         start -= 1
@@ -138,7 +134,7 @@ def _replace_mark_in_version_1(match: re.Match[str]) -> str:
 
 
 def _is_letter(character: str) -> bool:
-    """Also a vowel sign or an accent."""
+    """Return True for a letter, a vowel sign or an accent."""
     return bool(character) and unicodedata.category(character)[0] in "LM"
 
 

@@ -24,7 +24,7 @@ Sampling = tuple[float, random.Random]  # The exponent and generator of subword 
 
 
 class Tokenizer(Protocol):
-    """What training and decoding ask of a tokeniser. Texts are already normalised."""
+    """The interface that training and decoding need of a tokeniser. Texts come normalised."""
 
     tokens: list[str]  # What each token writes, with the word separator for a space.
 
@@ -32,7 +32,7 @@ class Tokenizer(Protocol):
         """Return the target for a transcript."""
 
     def decode(self, indices: Iterable[int]) -> str:
-        """Return predicted tokens as words parted by single spaces."""
+        """Return predicted tokens as words separated by single spaces."""
 
     def reference(self, text: str) -> str:
         """Return what a faultless model would write for a transcript."""
@@ -73,7 +73,9 @@ class Preprocessor:
         self.producible = set(self.target_index)
         if grapheme_targets:
             self.producible &= set("".join(self.tokens))
-        self._apostrophes = _apostrophes_for("".join(lexicon or [*self.tokens, *self.aliases]))
+        alphabet = "".join(lexicon or [*self.tokens, *self.aliases])
+        known = [mark for mark in APOSTROPHES if mark in alphabet]
+        self._apostrophes = {mark: known[0] for mark in APOSTROPHES if known and mark not in known}
         spellings = list((lexicon or {}).values())
         # wav2letter's lexicons end each word with the separator, and those of phones have none.
         self._separator_last = bool(spellings) and all(s[-1] == WORDSEP for s in spellings)
@@ -90,14 +92,17 @@ class Preprocessor:
         pieces: PieceModel | None = None,
         published: list[str] | None = None,
     ) -> "Preprocessor":
-        """`characters` are the training text's, with its tags. `pieces` were learned from it.
+        """Build a tokeniser for the training text's `characters`, which include its tags.
 
-        `published` are the tokens of a head that the model comes with.
+        `pieces` were learned from that text. `published` are the tokens of a model's own head.
         """
         units = {WORDSEP if unit == " " else unit for unit in characters}
         append_wordsep = config.append_wordsep
         if append_wordsep is None:
-            append_wordsep = _is_from_fairseq(published or [])
+            # fairseq's letter targets end every word with the separator, the last one too. Its
+            # dictionaries open with four fixed entries, of which `published` lacks the blank.
+            head = published or []
+            append_wordsep = head[1:3] == ["</s>", "<unk>"] and WORDSEP in head
         if config.prepend_wordsep or append_wordsep or config.lexicon:
             units.add(WORDSEP)
         graphemes = set("".join(units))
@@ -131,7 +136,7 @@ class Preprocessor:
         return len(self.tokens)
 
     def spell(self, text: str, sampling: Sampling | None = None) -> list[str]:
-        """The units of a normalised transcript, also those that the alphabet lacks."""
+        """Split a normalised transcript into units, including those that the alphabet lacks."""
         text = self.with_own_apostrophes(text)
         if self.grapheme_targets or not (self.lexicon or self.pieces):
             units = self._letters(text)
@@ -147,8 +152,8 @@ class Preprocessor:
 
     def with_own_apostrophes(self, text: str) -> str:
         """Write each form of the apostrophe that the tokens lack as the form that they have."""
-        for other, own in self._apostrophes.items():
-            text = text.replace(other, own)
+        for missing, known in self._apostrophes.items():
+            text = text.replace(missing, known)
         return text
 
     def encode(self, text: str, sampling: Sampling | None = None) -> Tensor:
@@ -160,11 +165,11 @@ class Preprocessor:
         return torch.tensor([index[unit] for unit in units if unit in index], dtype=torch.long)
 
     def unknown(self, text: str) -> list[str]:
-        """The units of a normalised transcript that the model cannot produce."""
+        """Return the units of a normalised transcript that the model cannot produce."""
         return [unit for unit in self.spell(text) if unit not in self.producible]
 
     def reference(self, text: str) -> str:
-        """What a faultless model would write for a normalised transcript."""
+        """Return what a faultless model would write for a normalised transcript."""
         text = self.with_own_apostrophes(text)
         if self.pieces and not self.lexicon and not self.grapheme_targets:
             return self.pieces.rewrite(text) if self.text_config.version > 1 else text
@@ -193,7 +198,7 @@ class Preprocessor:
             write_atomically(folder / name, content)
 
     def files(self) -> dict[str, str | bytes]:
-        """All that `load` needs, and the tokens and lexicon as plain lists for other tools."""
+        """Return the files that `load` needs, and plain lists of tokens and words for others."""
         settings = {
             "version": FORMAT_VERSION,
             "tokens": self.tokens,
@@ -221,11 +226,16 @@ class Preprocessor:
             if lexicon and saved["version"] == 1:
                 rows = (line.split() for _, line in read_lines(folder / "lexicon.txt"))
                 lexicon = {word: spelling for word, *spelling in rows}
+            path = folder / "tokens.model"
+            pieces = PieceModel.read(path) if saved["sentencepiece"] else None
+            # A model that is cut between two pieces still parses.
+            if saved["sentencepiece"] and not (pieces and pieces.pieces == saved["tokens"]):
+                raise InputError(f"{path} is missing or damaged. Copy the run folder again.")
             return cls(
                 TokenTable(saved["tokens"], saved["aliases"]),
                 saved["graphemes"],
                 lexicon,
-                _load_pieces(folder, saved["tokens"]) if saved["sentencepiece"] else None,
+                pieces,
                 saved["prepend_wordsep"],
                 saved["grapheme_targets"],
                 TextConfig.from_stored(saved["normalisation"]),
@@ -239,7 +249,7 @@ class Preprocessor:
         return [WORDSEP, *lexicon[word]] if self._separator_absent else lexicon[word]
 
     def _letters(self, text: str) -> list[str]:
-        """A tag is one unit, unless the tokens lack it and have all its letters."""
+        """Spell a text. A tag is one unit, unless the tokens lack it and have all its letters."""
         if self.grapheme_targets or self.text_config.tags != "token" or not TAG.search(text):
             return list(text.replace(" ", WORDSEP))
         units: list[str] = []
@@ -249,27 +259,6 @@ class Preprocessor:
         return [WORDSEP if unit == " " else unit for unit in units]
 
 
-def _apostrophes_for(alphabet: str) -> dict[str, str]:
-    own = [mark for mark in APOSTROPHES if mark in alphabet]
-    return {mark: own[0] for mark in APOSTROPHES if own and mark not in own}
-
-
 def are_phones(published: Sequence[str]) -> bool:
-    """Whether each of a published head's tokens is a word of its own."""
+    """Return True if each of a published head's tokens is a word of its own."""
     return all(token.startswith(WORDSEP) for token in published)
-
-
-def _is_from_fairseq(tokens: list[str]) -> bool:
-    """Its dictionaries open with four fixed entries, one of them the blank, which `tokens` lack.
-
-    Its letter targets end every word with the separator, the last one too.
-    """
-    return tokens[1:3] == ["</s>", "<unk>"] and WORDSEP in tokens
-
-
-def _load_pieces(folder: Path, tokens: list[str]) -> PieceModel:
-    path = folder / "tokens.model"
-    pieces = PieceModel.read(path)
-    if not pieces or pieces.pieces != tokens:  # A model that is cut between two pieces parses.
-        raise InputError(f"{path} is missing or damaged. Copy the run folder again.")
-    return pieces

@@ -1,1 +1,1 @@
-"""Examples, the plan of an epoch's batches, and their loader."""
+"""Load examples, plan an epoch's batches, and deliver them to a rank."""

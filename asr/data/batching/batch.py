@@ -15,14 +15,14 @@ from asr.data.batching.plan import rounded_rows, rounded_steps
 from asr.data.features.augment import apply_masks
 from asr.data.features.frontend import Frontend, Stage
 
-_FULL_SCALE = 2**15  # Of 16-bit samples.
+_FULL_SCALE = 2**15  # The full scale of 16-bit samples.
 
 
 class Packed(NamedTuple):
-    """What the criterion needs of a batch. Filler rows are in it only if its shape is rounded."""
+    """A batch's inputs to the criterion. Filler rows are included only if its shape is rounded."""
 
-    targets: Any  # As the criterion takes them.
-    num_frames: Tensor  # [batch], of emissions.
+    targets: Any  # The targets in the form that the criterion takes.
+    num_frames: Tensor  # [batch]: each row's number of emission frames.
     fits: Tensor  # [batch]: whether the row is an utterance whose target fits its frames.
     weights: list[int]  # What each row adds to the divisor of the summed losses.
 
@@ -35,7 +35,7 @@ class Batch:
     bring it to one of a few shapes. It is a plain class because FSDP copies the tensors of any
     container that it knows to the device.
 
-    With two views, the model gets all rows twice over, under other masks and other dropout.
+    With two views, the model gets all rows twice over, each time with different masks and dropout.
     With `compact`, audio is held as 16-bit samples if that loses nothing. Rows are padded to at
     least `least_frames`.
     """
@@ -101,11 +101,11 @@ class Batch:
 
     @property
     def host_lengths(self) -> Tensor:
-        """`lengths` on the host, wherever the batch has moved."""
+        """The lengths on the host, even after the batch has moved to a device."""
         return self.lengths if self._host_lengths is None else self._host_lengths
 
     def features(self, frontend: Frontend, device: torch.device) -> Tensor:
-        """[batch, bins, frames], without their masks."""
+        """Compute the features [batch, bins, frames], before SpecAugment masks them."""
         inputs = self.inputs.to(device, non_blocking=True)
         if self.stage is Stage.AUDIO:
             samples = inputs / _FULL_SCALE if inputs.dtype == torch.int16 else inputs
@@ -124,17 +124,17 @@ class Batch:
         return apply_masks(features, self.masks)
 
     def to(self, device: torch.device) -> "Batch":
-        """A copy with all its tensors on the device."""
+        """Return a copy with all its tensors on the device."""
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))
         moved._host_lengths = self.host_lengths
         return moved
 
     def pin_memory(self) -> "Batch":
-        """A copy in pinned memory, from which a GPU copies without the host's help."""
+        """Return a copy in pinned memory, from which a GPU copies without the host's help."""
         return self.map(Tensor.pin_memory)
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
-        """A copy with `function` applied to each tensor, always in the same order."""
+        """Return a copy with `function` applied to each tensor, always in the same order."""
         mapped = copy.copy(self)
         for name in ("inputs", "lengths", "masks", "dropout_keys"):
             setattr(mapped, name, function(getattr(self, name)))
@@ -152,7 +152,7 @@ class Batch:
 
 
 def _as_16_bits(rows: list[ndarray]) -> list[ndarray] | None:
-    """The samples as int16, or None if any of them would change."""
+    """Convert the samples to int16. Return None if any of them would change."""
     narrow = []
     for row in rows:
         scaled = row * _FULL_SCALE

@@ -1,4 +1,4 @@
-"""A split as the loader sees it: one example for each (position, epoch)."""
+"""Present a split to the loader as one example for each position and epoch."""
 
 import math
 import random
@@ -44,17 +44,17 @@ class Example:
     num_frames: int = 0
     seconds: float = 0.0
     masks: list[MaskBounds] = field(default_factory=list)
-    second_masks: list[MaskBounds] | None = None  # Those of a second view, if it has one.
-    error: str | None = None  # Why it has no inputs.
-    is_absent: bool = False  # Whether the storage failed to deliver audio that it had at the start.
-    num_utterances: int = 1  # More in a join.
+    second_masks: list[MaskBounds] | None = None  # The masks of the second view, if any.
+    error: str | None = None  # Why the example has no inputs.
+    is_absent: bool = False  # True if the storage failed to deliver audio that it had at first.
+    num_utterances: int = 1  # A join has more than one.
 
 
 class Copies(NamedTuple):
-    """An epoch's places: one for each utterance, then one for each further copy of it."""
+    """An epoch's slots: one for each utterance, then one for each further copy of it."""
 
-    positions: ndarray  # Of each place's utterance.
-    numbers: ndarray  # Which copy it is, from 0.
+    positions: ndarray  # The position of each slot's utterance in the corpus.
+    numbers: ndarray  # Which copy of that utterance the slot holds, counted from 0.
 
     @classmethod
     def of(cls, weights: ndarray) -> "Copies":
@@ -65,35 +65,40 @@ class Copies(NamedTuple):
 
 
 class Examples(Protocol):
-    """With `copies`, the arrays and `load` go by place rather than by utterance."""
+    """The examples of a split. With `copies`, the arrays and `load` are indexed by slot."""
 
-    shards: ndarray | None
-    row_groups: ndarray | None  # The shards that are Parquet row groups, and 0 for the others.
-    weights: ndarray | None
-    copies: Copies | None
+    shards: ndarray | None = None
+    row_groups: ndarray | None = None  # The shards that are Parquet row groups, and 0 for others.
+    weights: ndarray | None = None
+    copies: Copies | None = None
     fingerprint: str
     stage: Stage
 
     def __len__(self) -> int: ...
 
     def seconds(self, epoch: int) -> ndarray:
-        """The lengths that this epoch's batches are planned from."""
+        """Return the lengths that this epoch's batches are planned from."""
+
+    def joins(self, epoch: int) -> Joins | None:
+        """Draw the joins of this epoch. Return None if utterances are not joined."""
+        return None
 
     def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
-        """`content` is the encoded audio, if `content_of` has given it."""
+        """Load one example. `content` is its encoded audio, if `content_of` has returned that."""
 
     def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
-        """The encoded audio of an utterance in a Parquet file, or None if `load` must find it."""
+        """Read an utterance's encoded audio from Parquet. Return None if `load` must find it."""
+        return None
 
     def why_absent(self, position: int) -> str | None:
-        """Why the storage no longer delivers an utterance, or None if it does or never did."""
+        """Say why an utterance can no longer be read. Return None if it can, or never could."""
 
     def audio_state(self, position: int) -> object:
-        """Changes when the utterance's audio does."""
+        """Return a value that changes whenever the utterance's audio does."""
 
 
 class _Draw(NamedTuple):
-    """The utterance at a place, and its augmentation in one epoch."""
+    """The utterance in a slot, and its augmentation in one epoch."""
 
     position: int
     utterance: Utterance
@@ -102,8 +107,8 @@ class _Draw(NamedTuple):
     pause_seconds: float
 
 
-class CorpusExamples:
-    """Examples from utterances. With a seed they are augmented."""
+class CorpusExamples(Examples):
+    """The examples of a corpus of utterances. They are augmented if a seed is given."""
 
     def __init__(
         self,
@@ -119,18 +124,16 @@ class CorpusExamples:
         self.stage = frontend.cached_stage if cache else Stage.AUDIO
         self._keys = corpus.keys
         self._speeds = [1.0] if seed is None else config.augment.speeds
-        self.shards: ndarray | None = corpus.shards if corpus.shards.any() else None
-        self.row_groups: ndarray | None = None
-        if self.shards is not None and (row_groups := corpus.row_groups).any():
-            self.row_groups = row_groups
         self.weights = None if seed is None else corpus.weights
-        self.copies: Copies | None = None
+        positions: ndarray | slice = slice(None)
         if self.weights is not None and self.weights.max() > 1:
             positions, numbers = self.copies = Copies.of(self.weights)
             self._keys = self._keys[positions] + (numbers.astype(np.uint64) << np.uint64(32))
             self.weights = (self.weights[positions] - numbers).clip(max=1)
-            self.shards = None if self.shards is None else self.shards[positions]
-            self.row_groups = None if self.row_groups is None else self.row_groups[positions]
+        if corpus.shards.any():
+            self.shards = corpus.shards[positions]
+            if (row_groups := corpus.row_groups).any():
+                self.row_groups = row_groups[positions]
         self.fingerprint = corpus.fingerprint
         self._noise = Noise(config.augment, config.sample_rate)
 
@@ -141,11 +144,10 @@ class CorpusExamples:
         seconds = np.nan_to_num(self.corpus.seconds, nan=1.0)
         if self.copies:
             seconds = seconds[self.copies.positions]
-        speeds = np.array(self._speeds)[self._draw_speeds(self._keys, epoch)]
-        return seconds / speeds + self._draw_pauses(self._keys, epoch)
+        speed_indices, pauses = self._draw_speeds_and_pauses(self._keys, epoch)
+        return seconds / np.array(self._speeds)[speed_indices] + pauses
 
     def joins(self, epoch: int) -> Joins | None:
-        """The joins of this epoch, or None if utterances are not joined."""
         if self.seed is None or not (probability := self.config.augment.join_probability):
             return None
         kinds = [kind for kind in (self.shards, self.weights) if kind is not None]
@@ -154,15 +156,13 @@ class CorpusExamples:
         rng = random.Random(f"{self.seed}/{epoch}/joins")
         return draw_joins(self._keys, self.seconds(epoch), kinds, probability, longest, rng)
 
-    def _draw_pauses(self, keys: ndarray, epoch: int) -> ndarray:
-        if self.seed is None or not self.config.augment.pause_probability:
-            return np.zeros(1)
-        return draw_pauses(keys, self.config.augment, self.seed, epoch)
-
-    def _draw_speeds(self, keys: ndarray, epoch: int) -> ndarray:
-        if len(self._speeds) == 1:
-            return np.zeros(1, np.intp)
-        return draw_speeds(keys, len(self._speeds), self.seed or 0, epoch)
+    def _draw_speeds_and_pauses(self, keys: ndarray, epoch: int) -> tuple[ndarray, ndarray]:
+        speed_indices, pauses = np.zeros(1, np.intp), np.zeros(1)
+        if len(self._speeds) > 1:
+            speed_indices = draw_speeds(keys, len(self._speeds), self.seed or 0, epoch)
+        if self.seed is not None and self.config.augment.pause_probability:
+            pauses = draw_pauses(keys, self.config.augment, self.seed, epoch)
+        return speed_indices, pauses
 
     def why_absent(self, position: int) -> str | None:
         utterance = self.corpus[position]
@@ -171,16 +171,16 @@ class CorpusExamples:
         return audio.why_absent(utterance.audio) or self._noise.why_absent(position)
 
     def audio_state(self, position: int) -> object:
-        where = self.corpus[position].audio
-        size_and_time = file_state(where.source)[:2]
-        return size_and_time, where.offset_seconds, where.duration_seconds, where.channel
+        clip = self.corpus[position].audio
+        size_and_time = file_state(clip.source)[:2]
+        return size_and_time, clip.offset_seconds, clip.duration_seconds, clip.channel
 
     def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
         if self.cache or self.row_groups is None or not (shard := int(self.row_groups[position])):
             return None
-        where = self.corpus[self.copies.positions[position] if self.copies else position].audio
+        clip = self.corpus[self.copies.positions[position] if self.copies else position].audio
         try:
-            return row_groups.read_cell(shard, where.source, where.place)
+            return row_groups.read_cell(shard, clip.source, clip.place)
         except InputError:  # `load` meets the same fault, and knows how to report it.
             return None
 
@@ -210,12 +210,12 @@ class CorpusExamples:
         epoch: int,
         contents: Mapping[int, bytes | None],
     ) -> list[Example]:
-        """The joined example, and after it an example for each utterance that cannot be read."""
+        """Return the joined example, then a failed one for each utterance that cannot be read."""
         draws, clips, pauses, failures = [], [], [], []
-        for place, pause_seconds in [(position, 0.0), *followers]:
-            draw = self._draw(place, epoch)
+        for slot, pause_seconds in [(position, 0.0), *followers]:
+            draw = self._draw(slot, epoch)
             try:
-                clips.append(self._samples(draw, contents.get(place)))
+                clips.append(self._samples(draw, contents.get(slot)))
             except audio.AudioError as error:
                 example = self.labelled(draw.position, draw.utterance)
                 failures.append(failed(example, draw.utterance, error))
@@ -239,19 +239,19 @@ class CorpusExamples:
     def labelled(
         self, position: int, utterance: Utterance, rng: random.Random | None = None
     ) -> Example:
-        """An example with the utterance's reference and target, and no inputs yet."""
+        """Return an example with the utterance's reference and target, and no inputs yet."""
         tokenizer, exponent = self.tokenizer, self.config.subword_sampling
         target = tokenizer.encode(utterance.text, (exponent, rng) if rng and exponent else None)
         return Example(position, utterance.id, tokenizer.reference(utterance.text), target)
 
-    def _draw(self, place: int, epoch: int) -> _Draw:
-        key, position, copy = self._keys[place : place + 1], place, 0
+    def _draw(self, slot: int, epoch: int) -> _Draw:
+        key, position, copy = self._keys[slot : slot + 1], slot, 0
         if self.copies:
-            position, copy = int(self.copies.positions[place]), self.copies.numbers[place]
+            position, copy = int(self.copies.positions[slot]), self.copies.numbers[slot]
         utterance = self.corpus[position]
         name = f"{utterance.id}/{copy}" if copy else utterance.id
         rng = None if self.seed is None else utterance_rng(self.seed, epoch, name)
-        speed_index, pause = self._draw_speeds(key, epoch)[0], self._draw_pauses(key, epoch)[0]
+        (speed_index,), (pause,) = self._draw_speeds_and_pauses(key, epoch)
         return _Draw(position, utterance, rng, speed_index, float(pause))
 
     def _samples(self, draw: _Draw, content: bytes | None) -> ndarray:
@@ -283,7 +283,7 @@ class CorpusExamples:
 
 
 def failed(example: Example, utterance: Utterance, error: audio.AudioError) -> Example:
-    """The example with its error. Raised in a worker, that would reach the user in a traceback."""
+    """Attach the error to the example. Raising it in a worker would show the user a traceback."""
     is_absent = not _was_faulty(utterance) and (
         error.is_absent or bool(audio.why_absent(utterance.audio))
     )

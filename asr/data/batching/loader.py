@@ -19,16 +19,16 @@ from asr.data.batching.updates import Request, Updates
 from asr.data.batching.worker import Worker, WorkerDied
 from asr.support.errors import InputError, RunError
 
-_SPARE_UPDATES = 2  # Loaded ahead, beside one for each worker.
+_SPARE_UPDATES = 2  # The updates that are loaded ahead, beyond one for each worker.
+_SAMPLE_SIZE = 100  # The utterances that are opened to see how much of the audio is absent.
 
-Turn = tuple[Updates, int]  # An epoch's updates, and the number of one of them.
-_SAMPLE = 100  # Utterances that are opened to see how far a failure reaches.
+UpdateRef = tuple[Updates, int]  # An epoch's updates, and the number of one of them.
 Loaded = TypeVar("Loaded")
 Fault = InputError | RunError
 
 
-def turns_of(epochs: Iterable[Updates], first: int = 0) -> Iterator[Turn]:
-    """Each update of these epochs, starting at update `first` of the first epoch."""
+def turns_of(epochs: Iterable[Updates], first: int = 0) -> Iterator[UpdateRef]:
+    """Yield each update of these epochs, starting at update `first` of the first epoch."""
     for updates in epochs:
         yield from ((updates, number) for number in range(first, len(updates)))
         first = 0
@@ -52,11 +52,11 @@ class Loader:
         self._receivers = ThreadPoolExecutor(max(num_workers, 1), "loader", start, (device,))
         self._reader = ThreadPoolExecutor(1, "reader")
 
-    def load(self, turns: Iterable[Turn]) -> Generator[list[Batch], None, None]:
-        """The micro-batches of each turn. Closing the generator drops what was loaded ahead."""
-        row_groups, turns = RowGroups(), iter(turns)
+    def load(self, refs: Iterable[UpdateRef]) -> Generator[list[Batch], None, None]:
+        """Yield each update's micro-batches. Closing the generator drops those loaded ahead."""
+        row_groups, refs = RowGroups(), iter(refs)
         if not self._workers:
-            for updates, number in turns:
+            for updates, number in refs:
                 batches = updates.load(updates.request(number, row_groups))
                 yield [batch.pin_memory() for batch in batches] if self._pins else batches
             return
@@ -64,7 +64,7 @@ class Loader:
         try:
             while True:
                 room = len(self._workers) + _SPARE_UPDATES - len(ahead)
-                for updates, number in itertools.islice(turns, room):
+                for updates, number in itertools.islice(refs, room):
                     request = self._reader.submit(updates.request, number, row_groups)
                     ahead.append((request, self._receivers.submit(self._fetch, request)))
                 if not ahead:
@@ -94,24 +94,24 @@ class Loader:
 class Feeder(Iterator[list[Batch]]):
     """Yields each update's batches, or dummies at a fault, so that the rank can still report it."""
 
-    def __init__(self, turns: Iterator[Turn], loaded: Iterator[list[Batch]], on_error: str) -> None:
+    def __init__(
+        self, refs: Iterator[UpdateRef], loaded: Iterator[list[Batch]], on_error: str
+    ) -> None:
         self.fault: Fault | None = None
-        self._rotary_angles, self._loaded, self._on_error = turns, loaded, on_error
+        self._refs, self._loaded, self._on_error = refs, loaded, on_error
 
     def __next__(self) -> list[Batch]:
-        updates, number = next(self._rotary_angles)
-        try:
-            return self._checked(updates.packed(next(self._loaded)), updates, number)
-        except (InputError, Outage, WorkerDied) as fault:
-            self.fault = fault
-            return updates.dummies(number)
-
-    def _checked(self, batches: list[Batch], updates: Updates, number: int) -> list[Batch]:
         def failures_of(batches: list[Batch]) -> list[Example]:
             return [example for batch in batches for example in batch.failed]
 
+        updates, number = next(self._refs)
         reload = functools.partial(updates.__getitem__, number)
-        return checked(batches, reload, failures_of, updates.examples, self._on_error)
+        try:
+            batches = updates.packed(next(self._loaded))
+            return checked(batches, reload, failures_of, updates.examples, self._on_error)
+        except (InputError, Outage, WorkerDied) as fault:
+            self.fault = fault
+            return updates.dummies(number)
 
 
 def checked(
@@ -147,7 +147,7 @@ class Outage(RunError):
 
 
 def _find_outage(examples: Examples) -> Outage | None:
-    sample = range(0, len(examples), len(examples) // _SAMPLE + 1)
+    sample = range(0, len(examples), len(examples) // _SAMPLE_SIZE + 1)
     reasons = [reason for position in sample if (reason := examples.why_absent(position))]
     if not is_outage(len(reasons), len(sample)):
         return None

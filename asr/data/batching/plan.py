@@ -22,7 +22,7 @@ from asr.data.features.augment import draw_shares
 # Lengths are jittered by this share before sorting, so that batches differ between epochs.
 _JITTER = 0.025
 # Shards are joined until they hold this many batches. With fewer, a batch's lengths differ more;
-# with more, a batch reads from more places.
+# with more, a batch reads from more shards.
 _BATCHES_A_POOL = 4
 # A window of Parquet row groups holds at least this much, and stays in memory for its batches.
 _BATCHES_A_WINDOW, _SECONDS_A_WINDOW = 16, 10 * 3600
@@ -30,7 +30,7 @@ _LANES, _FEWEST_GROUPS_A_LANE = 8, 2
 _NO_PAUSE_SHARE = 0.4
 _LONGEST_PAUSE_SECONDS = 1.5
 
-# An utterance that follows another in a join: its place, and the seconds of pause before it.
+# An utterance that follows another in a join: its slot, and the seconds of pause before it.
 Follower = tuple[int, float]
 LONGEST_WINDOW_SECONDS = 40
 
@@ -39,8 +39,8 @@ LONGEST_WINDOW_SECONDS = 40
 class Plan:
     """An epoch's global batches: a pure function of the seed, the epoch and the corpus."""
 
-    order: ndarray  # Of utterances.
-    places: ndarray  # The same, but that further copies of an utterance have places of their own.
+    order: ndarray  # The utterances' positions in the corpus, in the order of the epoch.
+    slots: ndarray  # The slots in that order. Each further copy of an utterance has its own slot.
     bounds: ndarray  # [batches, 2]: each batch's start and end in `order`
     # With row groups: how far into its window each utterance of `order` is stored, from 0 to 1.
     offsets: ndarray | None = None
@@ -53,10 +53,10 @@ class Plan:
 
     def __getitem__(self, batch: int) -> ndarray:
         start, end = self.bounds[batch]
-        places = self.places[start:end]
+        slots = self.slots[start:end]
         if self.offsets is None:
-            return places
-        return places[self.offsets[start:end].argsort(kind="stable")]
+            return slots
+        return slots[self.offsets[start:end].argsort(kind="stable")]
 
 
 def plan_epoch(
@@ -71,13 +71,13 @@ def plan_epoch(
     row_groups: ndarray | None = None,
     is_planned: ndarray | None = None,
 ) -> Plan:
-    """Batches of similar length in random order.
+    """Plan batches of utterances of similar length, in random order.
 
-    With `shards`, a batch comes from few of them.
-    `copies` has each place's utterance and which copy of it that is. The epoch is then dealt into
+    With `shards`, each batch comes from few shards.
+    `copies` has each slot's utterance and which copy of it that is. The epoch is then dealt into
     rounds, each with at most one copy of an utterance, and each round is sorted by itself.
-    With `row_groups`, the epoch passes through one window of them after another.
-    `is_planned` is False for each utterance that comes with another, in a join.
+    With `row_groups`, the epoch passes through one window of row groups after another.
+    `is_planned` is False for each utterance that follows another in a join.
     """
     # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
     rng = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
@@ -97,18 +97,16 @@ def plan_epoch(
     if row_groups is not None:
         most = min(shares.sum() / _BATCHES_A_WINDOW, seconds[members].sum() / _SECONDS_A_WINDOW)
         sorting, windows, offsets = _in_windows(row_groups[members], keys, rounds, most, rng)
-        order = members[sorting]
     elif shards is None:
         sorting = np.lexsort([keys, rounds]) if copies else keys.argsort(kind="stable")
-        order = members[sorting]
     else:
         # A shard is ranked by its first utterance, since its hash depends on where it lies.
         _, first, group = np.unique(shards[members], return_index=True, return_inverse=True)
         shuffled = first.argsort()[rng.permutation(len(first))]
         pool = _pools(np.bincount(group, shares) / num_rounds, shuffled)[group]
-        # Pools sort in turns up and down, so a batch that spans two has similar lengths too.
-        order = members[np.lexsort([np.where(pool % 2, -keys, keys), pool, rounds])]
-    starts = [0]
+        # Pools sort alternately up and down, so a batch that spans two has similar lengths too.
+        sorting = np.lexsort([np.where(pool % 2, -keys, keys), pool, rounds])
+    order, starts = members[sorting], [0]
     while (start := starts[-1]) < len(members):
         count = min(batch_size or len(members), len(members) - start)
         if batch_seconds:
@@ -140,15 +138,15 @@ def _in_windows(
     # since their hash depends on where the corpus lies.
     labels = np.where(row_groups, row_groups.astype(np.int64), -1 - np.arange(count))
     _, firsts, groups = np.unique(labels, return_index=True, return_inverse=True)
-    turns = rng.permutation(count)[firsts][groups]
-    stream = np.lexsort([turns, rounds])
+    shuffled = rng.permutation(count)[firsts][groups]
+    stream = np.lexsort([shuffled, rounds])
 
     num_windows = max(int(most_windows / num_rounds), 1) * num_rounds
     num_lanes = len(firsts) * num_rounds // (num_windows * _FEWEST_GROUPS_A_LANE)
     num_lanes = min(max(num_lanes, 1), _LANES)
     lanes = np.arange(count) * (num_windows * num_lanes) // count
     windows, offsets = lanes // num_lanes, np.arange(count) * num_windows % count / count
-    # Windows sort in turns up and down, so a batch that spans two has similar lengths too.
+    # Windows sort alternately up and down, so a batch that spans two has similar lengths too.
     by_length = np.lexsort([np.where(windows % 2, -keys[stream], keys[stream]), lanes])
     depths = np.arange(count) - lanes.searchsorted(lanes)
     order = by_length[np.lexsort([depths, windows])]
@@ -156,7 +154,7 @@ def _in_windows(
 
 
 def _pools(batches: ndarray, order: ndarray) -> ndarray:
-    """The pool of each shard, given how many batches each holds and the order to take them in."""
+    """Assign each shard to a pool, given the batches that each holds and the order to take."""
     pools, pool, held = np.empty(len(order), int), 0, 0.0
     for shard in order.tolist():
         pools[shard], held = pool, held + batches[shard]
@@ -173,7 +171,7 @@ def share_out(
     padded_seconds: Callable[[float, int], float] = operator.mul,
     in_stretches: bool = False,
 ) -> list[list[list[int]]]:
-    """For each rank, its micro-batches of this batch. All get equally many, some maybe empty.
+    """Split a batch into micro-batches for each rank. All get equally many, some maybe empty.
 
     `padded_seconds` prices a micro-batch by its longest utterance and their number. With
     `in_stretches`, ranks take equally many utterances in the batch's order, whatever their lengths.
@@ -187,41 +185,41 @@ def share_out(
         shares[index * num_ranks // len(batch) if in_stretches else rank].append(positions[index])
         heapq.heapreplace(loads, (load + lengths[index], rank))
 
-    def cut(share: list[int], wanted: int) -> list[list[int]]:
-        """Into even pieces, and more than are wanted only if those would be too large."""
+    def cut(share: list[int], fewest: int) -> list[list[int]]:
+        """Cut a share into `fewest` even pieces, or into more if those would be too large."""
         pieces: list[list[int]] = []
         while share:
-            count = -(-len(share) // max(wanted - len(pieces), 1))
+            count = -(-len(share) // max(fewest - len(pieces), 1))
             if max_seconds:
                 price = functools.partial(padded_seconds, float(seconds[share[0]]))
                 count = 1 + bisect.bisect(range(2, count + 1), max_seconds, key=price)
             pieces.append(sorted(share[:count]))  # Archives are read front to back.
             share = share[count:]
-        return pieces + [[] for _ in range(wanted - len(pieces))]
+        return pieces + [[] for _ in range(fewest - len(pieces))]
 
     most = max(len(cut(share, 1)) for share in shares)
     return [cut(share, most) for share in shares]
 
 
 def _affordable(seconds: ndarray, candidates: ndarray, budget: float) -> int:
-    """How many of the first candidates fit the budget once padded; at least one."""
+    """Count the first candidates that fit the budget once padded, and return at least one."""
     lengths = seconds[candidates[: int(budget / max(seconds[candidates[0]], 1e-3)) + 1]]
     costs = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
     return max(int(costs.searchsorted(budget, "right")), 1)
 
 
 class Joins(NamedTuple):
-    """Each array has an entry for each place. A join is planned under the place of its first."""
+    """An epoch's joins, as arrays by slot. A join is planned under its first utterance's slot."""
 
-    following: ndarray  # The place of the next utterance in the join, or -1.
+    following: ndarray  # The slot of the next utterance in the join, or -1.
     pauses: ndarray  # The seconds of pause before this utterance, if it follows another.
     seconds: ndarray  # The length of the whole join that starts here, or of the lone utterance.
     is_first: ndarray  # False for a follower.
 
-    def followers(self, place: int) -> list[Follower]:
+    def followers(self, slot: int) -> list[Follower]:
         followers = []
-        while (place := int(self.following[place])) >= 0:
-            followers.append((place, float(self.pauses[place])))
+        while (slot := int(self.following[slot])) >= 0:
+            followers.append((slot, float(self.pauses[slot])))
         return followers
 
 
@@ -236,7 +234,7 @@ def draw_joins(
     """Shuffle the chosen utterances, and join neighbours for as long as they fit the limit.
 
     Only utterances that agree in each of `kinds` are joined. These are their shards, so that a
-    join is read from one place, and their weights, so that each keeps its share of the epoch.
+    join is read from one shard, and their weights, so that each keeps its share of the epoch.
     """
     shares = draw_shares(keys, rng)
     pauses = (draw_shares(keys, rng) - _NO_PAUSE_SHARE).clip(min=0) / (1 - _NO_PAUSE_SHARE)
@@ -250,36 +248,36 @@ def draw_joins(
     joins = Joins(np.full(len(keys), -1), pauses, seconds.copy(), np.ones(len(keys), bool))
     first = last = 0
     added = (pauses + seconds)[chosen].tolist()
-    for place, may_follow, more in zip(chosen.tolist(), is_like_last.tolist(), added):
-        if may_follow and joins.seconds[first] + more <= longest_seconds:
-            joins.seconds[first] += more
-            joins.following[last], joins.is_first[place] = place, False
+    for slot, may_follow, extra in zip(chosen.tolist(), is_like_last.tolist(), added):
+        if may_follow and joins.seconds[first] + extra <= longest_seconds:
+            joins.seconds[first] += extra
+            joins.following[last], joins.is_first[slot] = slot, False
         else:
-            first = place
-        last = place
+            first = slot
+        last = slot
     return joins
 
 
 def rounded_rows(count: int) -> int:
-    """Exact up to 16, and from there eight sizes to each doubling."""
+    """Round a number of rows up: exactly up to 16, then to eight sizes for each doubling."""
     return _round_up(count, significant_bits=4)
 
 
 def rounded_steps(count: int) -> int:
-    """For a length in steps of 8 frames. Most audio is in long utterances, so those round finer."""
+    """Round up a length in steps of 8 frames. Long ones hold most audio, so they round finer."""
     return _round_up(count, significant_bits=4 if count < 128 else 5)
 
 
 def bucket_steps(count: int) -> int:
-    """The padded length of a window in inference, with four sizes to each doubling."""
+    """Round up the length of a window in inference, to four sizes for each doubling."""
     return _round_up(count, significant_bits=3)
 
 
 def window_seconds_for(longest_seconds: float | None) -> float:
-    """The most audio that a model gets at once, given its longest training utterance, if known.
+    """Return the most audio that a model gets at once, from its longest training utterance.
 
-    Longer recordings are recognised in windows of this length, and training joins utterances up
-    to it.
+    That utterance's length may be unknown. Longer recordings are recognised in windows of the
+    returned length, and training joins utterances up to it.
     """
     return min(max(1.5 * (longest_seconds or 16), 6), LONGEST_WINDOW_SECONDS)
 

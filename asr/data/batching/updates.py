@@ -1,4 +1,4 @@
-"""A rank's share of each update of an epoch."""
+"""Work out and load a rank's share of each update of an epoch."""
 
 import itertools
 from collections.abc import Callable
@@ -12,20 +12,14 @@ from numpy import ndarray
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import CorpusExamples, Example, Examples
-from asr.data.batching.plan import (
-    Follower,
-    Joins,
-    Plan,
-    batch_cost,
-    share_out,
-)
+from asr.data.batching.plan import Follower, Joins, Plan, batch_cost, share_out
 from asr.data.features.frontend import Frontend
 
 _BATCHES_AHEAD = 32  # A row group stays in memory while one of this many batches has a part of it.
 
 
 class Request(NamedTuple):
-    """All that a loader worker must be told to load one update."""
+    """A request tells a loader worker all that it needs to load one update."""
 
     epoch: int
     positions: list[list[int]]  # The utterances of each micro-batch.
@@ -47,7 +41,7 @@ class Updates:
     max_seconds: float | None = None
     accumulate: int = 1
     joins: Joins | None = None
-    rounded: bool = False  # Whether batches are padded to one of a few shapes.
+    rounded: bool = False  # If True, batches are padded to one of a few shapes.
     pack: Callable[[Batch], Packed] | None = None
     cost: Callable[[float], float] = float  # The price of a row with this much padded audio.
 
@@ -55,29 +49,26 @@ class Updates:
         return -(-len(self.plan) // self.accumulate)
 
     def __getitem__(self, update: int) -> list[Batch]:
-        return self.load(self._request(update))
+        return self.load(self.request(update))
 
-    def request(self, update: int, row_groups: RowGroups) -> Request:
-        """The rank reads row groups itself, or each of its workers would read them again."""
-        examples, request = self.examples, self._request(update)
-        if examples.row_groups is None:
+    def request(self, update: int, row_groups: RowGroups | None = None) -> Request:
+        """Describe an update. The rank reads `row_groups`, or each worker would read them again."""
+        examples, request = self.examples, Request(self.epoch, self.positions(update), {}, {})
+        if self.joins:
+            for position in itertools.chain(*request.positions):
+                request.followers[position] = self.joins.followers(position)
+        if row_groups is None or examples.row_groups is None:
             return request
-        followers = (place for join in request.followers.values() for place, _ in join)
+        followers = (slot for join in request.followers.values() for slot, _ in join)
         for position in itertools.chain(*request.positions, followers):
             request.contents[position] = examples.content_of(position, row_groups)
         coming = range(len(self.plan))[(update + 1) * self.accumulate :][:_BATCHES_AHEAD]
-        wanted = (examples.row_groups[self.plan[number]].tolist() for number in coming)
-        row_groups.keep_only(set().union(*wanted))
+        needed = (examples.row_groups[self.plan[number]].tolist() for number in coming)
+        row_groups.keep_only(set().union(*needed))
         return request
 
-    def _request(self, update: int) -> Request:
-        positions, followers = self.positions(update), {}
-        if self.joins:
-            followers = {p: self.joins.followers(p) for part in positions for p in part}
-        return Request(self.epoch, positions, {}, followers)
-
     def load(self, request: Request, compact: bool = False) -> list[Batch]:
-        """The request may be for any epoch of these examples."""
+        """Load the micro-batches of a request, which may be for any epoch of these examples."""
         batches = []
         for positions in request.positions:
             rows = [row for position in positions for row in self._rows(position, request)]
@@ -91,7 +82,7 @@ class Updates:
         return [self.examples.load(position, request.epoch, request.contents.get(position))]
 
     def dummies(self, update: int) -> list[Batch]:
-        """As many micro-batches as this update has, without an utterance."""
+        """Return as many micro-batches as this update has, each without an utterance."""
         return self.load(Request(self.epoch, [[] for _ in self.positions(update)], {}, {}))
 
     def packed(self, batches: list[Batch]) -> list[Batch]:
@@ -101,7 +92,7 @@ class Updates:
         return batches
 
     def positions(self, update: int) -> list[list[int]]:
-        """The utterances of each micro-batch."""
+        """Return the positions of the utterances in each micro-batch of an update."""
         step = self.frontend.step_seconds if self.rounded else None
         price = partial(batch_cost, self.cost, step)
         in_stretches = self.plan.offsets is not None
@@ -112,10 +103,10 @@ class Updates:
         ]
 
     def largest_share(self, cost: Callable[[ndarray], ndarray] = np.asarray) -> tuple[int, float]:
-        """About the most utterances, and the most padded audio, that a rank gets of a batch."""
+        """Estimate the most utterances, and the most padded audio, that a rank gets of a batch."""
         starts, ends = self.plan.bounds[self.plan.bounds[:, 0].argsort()].T
-        # The spare place lets the last batch end, and every second result lies between batches.
-        seconds = np.append(self.seconds[self.plan.places], 0)
+        # The appended zero lets the last batch end, and every second result lies between batches.
+        seconds = np.append(self.seconds[self.plan.slots], 0)
         longest = np.maximum.reduceat(seconds, np.column_stack([starts, ends]).ravel())[::2]
         rows = -((starts - ends) // self.num_ranks)
         return int(rows.max()), float((rows * cost(longest)).max())

@@ -1,4 +1,4 @@
-"""A process that decodes and pads batches, and the socket through which they reach the rank."""
+"""Decode and pad batches in a worker process, and send them to the rank through a socket."""
 
 import gc
 import multiprocessing
@@ -31,7 +31,7 @@ class WorkerDied(RunError):
 
 
 class Worker:
-    """The rank's end. One thread at a time may call `load`."""
+    """The rank's handle on a worker process. Only one thread at a time may call `load`."""
 
     def __init__(self, updates: Updates) -> None:
         self._socket, far_end = socket.socketpair()
@@ -65,20 +65,20 @@ class Worker:
         self._socket.close()
 
 
-def _serve(updates: Updates, rank: socket.socket, parent: int) -> None:
+def _serve(updates: Updates, peer: socket.socket, parent: int) -> None:
     die_with_parent(parent)
     # Terminals and schedulers signal every process, and the rank needs data to finish its step.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     gc.freeze()  # Freeing a GPU's tensor that came with the fork would crash this process.
     torch.set_num_threads(1)
-    rank.setblocking(True)
+    peer.setblocking(True)
     while True:
         try:
-            request = _receive(rank)
+            request = _receive(peer)
         except EOFError:
             return
-        _send(rank, _reply(updates, request))
+        _send(peer, _reply(updates, request))
 
 
 def _reply(updates: Updates, request: Request) -> list[Batch] | Exception:

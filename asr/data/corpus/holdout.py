@@ -1,6 +1,6 @@
-"""Choose the utterances to validate on. The seed has no say, so that all runs compare.
+"""Choose the utterances to validate on. The seed is ignored, so that all runs compare.
 
-A corpus is parted into groups: its speakers where all are known, else its utterances. A run keeps
+A corpus is divided into groups: its speakers where all are known, else its utterances. A run keeps
 the groups that it first held out, and chooses none that its starting weights have trained on.
 """
 
@@ -22,17 +22,15 @@ _FEWEST_UTTERANCES = 2
 
 @dataclass(frozen=True)
 class Holdout:
-    """What a run holds out. With no `unit`, it has a validation split and holds out nothing."""
+    """The groups that a run holds out. `unit` is None if it has a validation split instead."""
 
     unit: str | None = None  # "speaker" or "utterance".
     hashes: tuple[int, ...] = ()
-    fold: tuple[int, int] | None = None  # Which, of how many.
+    fold: tuple[int, int] | None = None  # The fold's number, and the number of folds.
 
     @classmethod
-    def of(
-        cls, corpus: Corpus, held: ndarray, fold: tuple[int, int] | None = None, unit: str = ""
-    ) -> "Holdout":
-        unit = unit or _unit_of(corpus)
+    def of(cls, corpus: Corpus, held: ndarray, fold: tuple[int, int] | None) -> "Holdout":
+        unit = _unit_of(corpus)
         return cls(unit, tuple(np.unique(_hashes(corpus, unit)[held]).tolist()), fold)
 
     def mask(self, corpus: Corpus) -> ndarray:
@@ -46,16 +44,16 @@ class HeldByPosition(NamedTuple):
 
 
 class History(NamedTuple):
-    """What a run's past decides about its splits."""
+    """The facts from a run's earlier training that decide its splits."""
 
     holdout: Holdout | HeldByPosition | None = None  # None before its first start.
     trained: ndarray = identity.NONE  # The identities of all that its weights have trained on.
 
 
-def share(corpus: Corpus, wanted_share: float) -> ndarray:
-    """The groups whose hash is in the lowest share of all hashes, whatever the other groups are.
+def share(corpus: Corpus, target_share: float) -> ndarray:
+    """Mark the groups whose hash is in the lowest share of the range, whatever the others are.
 
-    Only at the limits do they matter: a group on each side, ten hours, and about twice the share.
+    Other groups matter only at the limits: one on each side, ten hours, and about twice the share.
     """
     unit = _unit_of(corpus)
     hashes, group = np.unique(_hashes(corpus, unit), return_inverse=True)
@@ -63,17 +61,17 @@ def share(corpus: Corpus, wanted_share: float) -> ndarray:
     order = seconds.nonzero()[0]
     if len(order) < 2:
         return np.zeros(len(corpus), bool)
-    most = min((2 * wanted_share + 0.1) * seconds.sum(), _MAX_SECONDS)
-    is_chosen = hashes[order] < wanted_share * 2.0**64
+    max_seconds = min((2 * target_share + 0.1) * seconds.sum(), _MAX_SECONDS)
+    is_chosen = hashes[order] < target_share * 2.0**64
     if unit == "utterance":
         is_chosen[:_FEWEST_UTTERANCES] = True
-    is_chosen &= seconds[order].cumsum() <= most
+    is_chosen &= seconds[order].cumsum() <= max_seconds
     is_chosen[0], is_chosen[-1] = True, False
     return np.isin(group, order[is_chosen])
 
 
 def untrained(corpus: Corpus, usual: ndarray, is_trained: ndarray) -> Holdout:
-    """As much audio as the `usual` choice has, or as near as the groups without trained audio give.
+    """Hold out as much audio as the `usual` choice has, or the nearest, from untrained groups.
 
     The groups of that choice come first. If every speaker has trained audio, utterances are taken.
     """
@@ -85,7 +83,7 @@ def untrained(corpus: Corpus, usual: ndarray, is_trained: ndarray) -> Holdout:
             order = order[(np.bincount(group, usual)[order] == 0).argsort(kind="stable")]
             before = seconds[order].cumsum() - seconds[order]
             chosen = order[before < np.nansum(corpus.seconds[usual])]
-            return Holdout.of(corpus, np.isin(group, chosen), unit=unit)
+            return Holdout(unit, tuple(sorted(hashes[chosen].tolist())))
     raise InputError(
         "The weights that this run starts from have trained on all of its corpus, so nothing can "
         "be held out. Add a validation split of other speech, or set data.train_on_validation."
@@ -93,7 +91,7 @@ def untrained(corpus: Corpus, usual: ndarray, is_trained: ndarray) -> Holdout:
 
 
 def fold(corpus: Corpus, number: int, count: int) -> ndarray:
-    """Groups are dealt from the longest down, each to the fold with the least audio."""
+    """Mark one fold. Groups are dealt from the longest down, each to the fold with least audio."""
     group, seconds, order = _shuffled_groups(corpus)
     if len(order) < count:
         unit = _unit_of(corpus)
@@ -105,13 +103,13 @@ def fold(corpus: Corpus, number: int, count: int) -> ndarray:
     return folds[group] == number
 
 
-def share_by_position(corpus: Corpus, wanted_share: float) -> ndarray:
-    """The choice of a run that stored no `Holdout`. Any change to the corpus changes it."""
+def share_by_position(corpus: Corpus, target_share: float) -> ndarray:
+    """Repeat the choice of a run that stored no `Holdout`. Any change to the corpus changes it."""
     group, seconds, order = _shuffled_groups(corpus)
     if len(order) < 2:
         return np.zeros(len(corpus), bool)
-    wanted = min(wanted_share * seconds.sum(), _MAX_SECONDS)
-    return np.isin(group, order[: abs(seconds[order].cumsum() - wanted)[:-1].argmin() + 1])
+    target = min(target_share * seconds.sum(), _MAX_SECONDS)
+    return np.isin(group, order[: abs(seconds[order].cumsum() - target)[:-1].argmin() + 1])
 
 
 def _unit_of(corpus: Corpus) -> str:
@@ -124,7 +122,7 @@ def _hashes(corpus: Corpus, unit: str | None) -> ndarray:
 
 
 def _shuffled_groups(corpus: Corpus) -> tuple[ndarray, ndarray, ndarray]:
-    """Each utterance's group, each group's seconds, and the groups with audio in random order."""
+    """Return each utterance's group, each group's seconds, and the groups with audio, shuffled."""
     by_speaker = _unit_of(corpus) == "speaker"
     _, group = np.unique(corpus.speakers if by_speaker else corpus.positions, return_inverse=True)
     seconds = np.bincount(group, np.nan_to_num(corpus.seconds))

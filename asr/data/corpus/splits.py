@@ -1,6 +1,7 @@
 """Turn the `data` section into splits: subsets, a held-out set, mixing and filters."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -17,13 +18,13 @@ from asr.data.readers.source import MissingSplit
 from asr.support.errors import Finding, InputError, shortlist
 from asr.support.log import log
 
-EVERYTHING = "*"  # As a split's name, all the subsets of a corpus together.
+EVERYTHING = "*"  # The name of the split that joins all the subsets of a corpus.
 
-_LISTED = 20
+_MOST_FAULTS_LISTED = 20
 
 
 def label(split: str) -> str:
-    """The word before "split" in a message."""
+    """Return the word that stands before "split" in a message."""
     return "given" if split == EVERYTHING else split
 
 
@@ -32,6 +33,8 @@ class LostHoldout(InputError):
 
 
 class Splits:
+    """A job's splits. `evaluation` names those that it scores beside validation and test."""
+
     def __init__(
         self,
         config: DataConfig,
@@ -40,7 +43,6 @@ class Splits:
         history: History | None = None,
         evaluation: EvaluationConfig | None = None,
     ) -> None:
-        """`evaluation` names the sets that the run scores beside `validation` and `test`."""
         self.config, self.seed = config, seed
         self.history, evaluation = history or History(), evaluation or EvaluationConfig()
         scored = ["test", *evaluation.test_sets]
@@ -48,36 +50,29 @@ class Splits:
             scored = ["validation", *evaluation.validation_sets, *scored]
         # The splits whose audio is never trained on.
         self.held_out = [name for name in dict.fromkeys(scored) if name != "train"]
-        self.subsets = Subsets(config, module, self._say)
+        self.subsets = Subsets(config, module, self._note)
         self.holdout = Holdout()  # Known once the training or validation split has been read.
-        self._said: set[str] = set()
+        self._notes: set[str] = set()
 
     def names(self) -> list[str]:
-        """The usual splits that this corpus has, and any others that the config names."""
-        names = ["train"]
+        """List the usual splits that this corpus has, and any others that the config names."""
         self.subsets.of("train")
-        for name in dict.fromkeys(["validation", "test", *self.config.splits]):
-            try:
-                self.whole(name)
-            except MissingSplit:
-                if name in self.config.splits:
-                    raise
-            else:
-                names.append(name)
-        return list(dict.fromkeys(names))
+        names = dict.fromkeys(["validation", "test", *self.config.splits])
+        present = [name for name in names if self._if_present(name, self.whole) is not None]
+        return list(dict.fromkeys(["train", *present]))
 
     def whole(self, split: str) -> Corpus:
-        """Every utterance of a split that has a text, usable or not."""
+        """Return every utterance of a split that has a text, usable or not."""
         if split == EVERYTHING:
             corpus, unread = read_everything(Path(self.config.data_path), self.subsets.of)
             if unread:
-                self._say(f"Not read: {shortlist(unread)}. --data takes one list too.")
+                self._note(f"Not read: {shortlist(unread)}. --data takes one list too.")
             return corpus
         if split not in ("train", "validation"):
             return self.subsets.of(split)
-        own = self._own_validation() if split == "validation" else None
-        if own is not None and not self.config.folds:  # It needs no training list.
-            return own
+        given = self._if_present(split, self.subsets.of) if split == "validation" else None
+        if given is not None and not self.config.folds:  # It needs no training list.
+            return given
         train, validation = self._train_and_validation()
         if split == "validation":
             return validation
@@ -86,7 +81,7 @@ class Splits:
         return train
 
     def usable(self, split: str, training: bool = False) -> Corpus:
-        """`selected`, after `on_error` has dealt with the split's faults. It is never empty."""
+        """Apply `on_error` to the split's faults, and return its selection. It is never empty."""
         self._apply_on_error(split, self.whole(split).findings)
         if split == "validation" and (finding := self.model_labels_in(split)):
             raise InputError(str(finding))
@@ -98,7 +93,7 @@ class Splits:
         return corpus
 
     def selected(self, split: str, training: bool = False) -> Corpus:
-        """The utterances of a split that a run scores, or with `training` those that it learns.
+        """Return the utterances of a split that a run scores, or with `training` trains on.
 
         Evaluation keeps utterances whose audio is unusable, and scores them as all wrong.
         """
@@ -106,7 +101,10 @@ class Splits:
         if split in ("train", EVERYTHING):
             self.subsets.report_unlisted_recordings(self.held_out)
         if split == "train" and self.config.exclude:
-            corpus = self._without_excluded(corpus, Path(self.config.exclude))
+            is_excluded, unknown = exclusion.find(corpus, path := Path(self.config.exclude))
+            corpus, count = corpus.select(~is_excluded), is_excluded.sum()
+            rest = f" It has no {shortlist(unknown)}, which the list names too." if unknown else ""
+            self._note(f"{path} leaves out {count:,} utterances of the train split.{rest}")
         elif split in self.held_out:
             corpus = self._without_trained(corpus, split)
         if training:
@@ -115,7 +113,7 @@ class Splits:
         return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
 
     def shared_with_held_out(self, corpus: Corpus) -> dict[str, ndarray]:
-        """For each held-out split, a mask of the utterances of `corpus` that share its audio."""
+        """For each held-out split, mark the utterances of `corpus` that share its audio."""
         identities = corpus.identities
         return {
             name: identity.share_audio(identities, held)
@@ -126,7 +124,7 @@ class Splits:
         is_kept = np.ones(len(corpus), bool)
         for name, is_shared in self.shared_with_held_out(corpus).items():
             if len(positions := (is_shared & is_kept).nonzero()[0]):
-                self._say(
+                self._note(
                     f"{len(positions):,} training utterances are left out, since their audio is in "
                     f"the {name} split, such as {corpus[positions[0]].origin}."
                 )
@@ -140,7 +138,7 @@ class Splits:
         return corpus.select(is_kept)
 
     def were_trained_on(self, corpus: Corpus) -> ndarray:
-        """A mask of the utterances whose audio the run's weights have trained on."""
+        """Mark the utterances whose audio the run's weights have trained on."""
         return identity.share_audio(corpus.identities, self.history.trained)
 
     def check_fit_to_validate(self, split: str) -> None:
@@ -168,7 +166,7 @@ class Splits:
     def each_once(self, corpus: Corpus, split: str) -> Corpus:
         single = corpus.without_repeats()
         if repeats := len(corpus) - len(single):
-            self._say(
+            self._note(
                 f"{repeats:,} entries of the {label(split)} split repeat an earlier one, and "
                 "count once."
             )
@@ -176,69 +174,71 @@ class Splits:
 
     @functools.cached_property
     def _held_out_identities(self) -> dict[str, ndarray]:
-        found = {}
+        identities = {}
         for name in self.held_out:
             try:
-                found[name] = self.whole(name).identities
+                identities[name] = self.whole(name).identities
             except MissingSplit:
                 continue
             except InputError as error:
                 if name != "test":
                     raise
-                self._say(f"The test split cannot be read, so its audio is not held out: {error}")
-        return found
+                self._note(f"The test split cannot be read, so its audio is not held out: {error}")
+        return identities
 
     def _without_trained(self, corpus: Corpus, split: str) -> Corpus:
-        """If that would leave nothing, all stay, and an evaluation says that they are trained."""
+        """Drop the utterances that were trained on, unless all were: evaluation reports that."""
         is_trained = self.were_trained_on(corpus)
         if is_trained.all() or not is_trained.any():
             return corpus
-        self._say(
+        self._note(
             f"{is_trained.sum():,} utterances of the {split} split are left out, since these "
             f"weights have trained on them, such as {corpus[int(is_trained.argmax())].origin}."
         )
         return corpus.select(~is_trained)
 
-    def _own_validation(self) -> Corpus | None:
+    def _if_present(self, split: str, read: Callable[[str], Corpus]) -> Corpus | None:
+        """Read a split. Return None if it is missing and the config does not name it."""
         try:
-            return self.subsets.of("validation")
+            return read(split)
         except MissingSplit:
-            if "validation" in self.config.splits:
+            if split in self.config.splits:
                 raise
             return None
 
     def _train_and_validation(self) -> tuple[Corpus, Corpus]:
         config = self.config
-        train, validation = self.subsets.of("train"), self._own_validation()
+        train, validation = (
+            self.subsets.of("train"),
+            self._if_present("validation", self.subsets.of),
+        )
         if validation is not None and not config.folds:
             return train + validation if config.train_on_validation else train, validation
         pool = train if validation is None else train + validation
         if not self.holdout.unit:
-            self.holdout = self._choose_holdout(self._fit_to_hold_out(pool))
+            self.holdout = self._choose_holdout(pool)
         held = self.holdout.mask(pool) & ~pool.model_labelled
         if config.folds:
-            self._say(
+            self._note(
                 f"Fold {config.fold} holds out {held.sum():,} utterances, by {self.holdout.unit}."
             )
         elif held.any():
-            self._say(
+            self._note(
                 f"There is no validation split, so {held.sum():,} training utterances are held "
                 f"out, by {self.holdout.unit}."
             )
         else:
-            self._say("There is no validation split, and too little audio to hold any out.")
+            self._note("There is no validation split, and too little audio to hold any out.")
         validation = Corpus(pool.indexes, None, pool.positions[held])
         return pool if config.train_on_validation else pool.select(~held), validation
 
-    def _fit_to_hold_out(self, pool: Corpus) -> Corpus:
+    def _choose_holdout(self, pool: Corpus) -> Holdout:
         if len(pool) and pool.model_labelled.all():
             raise InputError(
                 f"A model labelled all of {self.config.data_path}, so none of it can be held out "
                 "for validation. Make transcribed speech data.data_path, and add this to data.mix."
             )
-        return pool.select(~pool.model_labelled)
-
-    def _choose_holdout(self, pool: Corpus) -> Holdout:
+        pool = pool.select(~pool.model_labelled)
         config, stored = self.config, self.history.holdout
         fold = (config.fold, config.folds) if config.folds else None
         if isinstance(stored, Holdout):
@@ -268,7 +268,7 @@ class Splits:
     def _apply_on_error(self, split: str, findings: list[Finding]) -> None:
         faults = [finding for finding in findings if finding.kind != "duplicate id"]
         if repeats := [finding for finding in findings if finding.kind == "duplicate id"]:
-            self._say(
+            self._note(
                 f"{len(repeats):,} ids repeat in the {label(split)} split, such as {repeats[0]}"
             )
         if faults and self.config.on_error == "stop":
@@ -277,38 +277,32 @@ class Splits:
                 f"{faults[0]}\n{more}asr.check lists all faults; data.on_error=skip goes on anyway."
             )
         if faults:
-            listed = "".join(f"\n  {fault}" for fault in faults[:_LISTED])
-            rest = "\n  asr.check lists the rest." if len(faults) > _LISTED else ""
-            self._say(
+            listed = "".join(f"\n  {fault}" for fault in faults[:_MOST_FAULTS_LISTED])
+            rest = "\n  asr.check lists the rest." if len(faults) > _MOST_FAULTS_LISTED else ""
+            self._note(
                 f"Skipping {len(faults):,} faulty entries of the {label(split)} split:"
                 f"{listed}{rest}"
             )
-
-    def _without_excluded(self, corpus: Corpus, path: Path) -> Corpus:
-        is_excluded, unknown = exclusion.find(corpus, path)
-        rest = f" It has no {shortlist(unknown)}, which the list names too." if unknown else ""
-        self._say(f"{path} leaves out {is_excluded.sum():,} utterances of the train split.{rest}")
-        return corpus.select(~is_excluded)
 
     def within_limits(self, corpus: Corpus) -> Corpus:
         seconds = corpus.seconds
         inside = ~(seconds < self.config.min_duration)  # Unusable audio has no length to judge.
         inside &= ~(seconds > (self.config.max_duration or np.inf))
         if outside := (~inside).nonzero()[0].tolist():
-            self._say(
+            self._note(
                 f"data.min_duration and data.max_duration leave out {len(outside):,} training "
                 f"utterances, such as {shortlist(corpus[i].id for i in outside[:5])}."
             )
         return corpus.select(inside)
 
-    def _say(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _note(self, message: str) -> None:
+        if message not in self._notes:
+            self._notes.add(message)
             log.info(message)
 
 
-def random_subset(size: int, wanted: int | None, seed: int) -> ndarray:
-    """A mask with `wanted` of its places set, or all of them."""
-    if wanted is None or wanted >= size:
+def random_subset(size: int, count: int | None, seed: int) -> ndarray:
+    """Return a mask with `count` random entries set, or with all of them if `count` is None."""
+    if count is None or count >= size:
         return np.ones(size, bool)
-    return np.random.default_rng(seed).permutation(size) < wanted
+    return np.random.default_rng(seed).permutation(size) < count
