@@ -14,7 +14,7 @@ from asr.criteria.lattice import Lattice, chain
 def asg_loss(
     emissions: Tensor, transitions: Tensor, targets: Sequence[Tensor], lengths: Tensor | None = None
 ) -> Tensor:
-    """The log-sum-exp score of all paths minus that of the paths that spell each target, [batch].
+    """Return the log-sum-exp score of all paths minus that of each target's paths, [batch].
 
     `emissions` is [batch, frames, classes]. In `transitions` [classes + 1, classes], row 0 scores
     the first label and [1 + i, j] the move from j to i. Targets are already packed. One that cannot
@@ -28,7 +28,7 @@ def asg_loss(
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """The class of each frame on the best path, [batch, frames], with zeros in the padding."""
+    """Return the class of each frame on the best path, [batch, frames], with zeros as padding."""
     lengths = checked_lengths(emissions, lengths)
     _check_transitions(emissions, transitions)
     backend = backend_for("asg_viterbi", emissions)
@@ -36,11 +36,11 @@ def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor | None =
 
 
 class ASG(Criterion):
-    """ASG over `num_classes` tokens.
+    """The ASG criterion over `num_classes` tokens.
 
     The emissions' classes are the repeat labels (class r means r + 1 more of the token before),
     then the tokens, then garbage, which stands before, between and after a target's labels.
-    `self_loop` is the first score of staying in a class.
+    `self_loop` is the initial score of staying in a class.
     """
 
     def __init__(

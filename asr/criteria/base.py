@@ -15,7 +15,7 @@ from asr.support.native.gpu import to_device
 
 
 def rounded_width(count: int) -> int:
-    """The most labels or states that fit the same block of a GPU's kernel as `count` do."""
+    """Round a count of labels or states up to the most that fit the same GPU kernel block."""
     return 2 ** max(count, 31).bit_length() - 1
 
 
@@ -54,7 +54,7 @@ class PackedTargets(Sequence[Tensor]):
         return self.padded[row, : self.sizes[row]]
 
     def map(self, function: Callable[[Any], Any]) -> "PackedTargets":
-        """A copy with this function applied to each tensor, such as to pin it."""
+        """Return a copy with `function` applied to each tensor, for example to pin it."""
         mapped = copy.copy(self)
         mapped.counts, mapped.padded = function(self.counts), function(self.padded)
         mapped.lattice = self.lattice and PackedLattice(*map(function, self.lattice))
@@ -62,7 +62,7 @@ class PackedTargets(Sequence[Tensor]):
 
 
 def checked_lengths(emissions: Tensor, lengths: Tensor | None) -> Tensor:
-    """Frames an utterance, as a long tensor [batch] on the emissions' device."""
+    """Check the lengths, and return them as a long tensor [batch] on the emissions' device."""
     if emissions.dim() != 3 or not emissions.is_floating_point() or not emissions.shape[2]:
         raise ValueError(
             "Emissions must be floats of shape [batch, frames, classes], "
@@ -77,13 +77,13 @@ def checked_lengths(emissions: Tensor, lengths: Tensor | None) -> Tensor:
             f"lengths must be {batch} whole numbers of frames, "
             f"not {lengths.dtype} of shape {list(lengths.shape)}."
         )
-    return to_device(_within(lengths.long(), frames, "lengths"), emissions.device)
+    return to_device(_checked_range(lengths.long(), frames, "lengths"), emissions.device)
 
 
 def padded_targets(
     emissions: Tensor, targets: Sequence[Tensor], blank: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Labels [batch, longest or 1], padded with zeros, and their counts, on the device."""
+    """Return zero-padded labels [batch, longest or 1] and their counts, on the device."""
     batch, _, classes = emissions.shape
     if len(targets) != batch:
         raise ValueError(f"There are {len(targets)} targets for a batch of {batch} utterances.")
@@ -91,7 +91,7 @@ def padded_targets(
         targets = PackedTargets(targets)
     padded, used = targets.padded, targets.classes
     if used is None:
-        padded = _within(padded, classes - 1, "targets")
+        padded = _checked_range(padded, classes - 1, "targets")
     elif used and not 0 <= min(used) <= max(used) < classes:
         raise ValueError(f"targets span {min(used)}..{max(used)}, outside 0..{classes - 1}.")
     elif blank in used:
@@ -99,7 +99,7 @@ def padded_targets(
     return to_device(padded, emissions.device), to_device(targets.counts, emissions.device)
 
 
-def _within(values: Tensor, highest: int, name: str) -> Tensor:
+def _checked_range(values: Tensor, highest: int, name: str) -> Tensor:
     """Refuse values outside 0..highest. Those on a device are checked there, without a wait."""
     if not values.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(((values >= 0) & (values <= highest)).all(), f"{name} out of range")
@@ -114,13 +114,13 @@ class PathScores(NamedTuple):
     """A path's score is the sum of its frames' scores and of its transitions."""
 
     frames: Tensor  # [batch, frames, classes]
-    transitions: Tensor | None  # [classes + 1, classes], as ASG's
+    transitions: Tensor | None  # [classes + 1, classes], laid out as in ASG
 
 
 class Criterion(nn.Module):
     """A loss over emissions [batch, frames, classes], with its decoder.
 
-    Targets are one 1-D tensor of token indices an utterance, and lengths count frames. When both
+    Targets are one 1-D tensor of token indices per utterance, and lengths count frames. When both
     are on the host, nothing here but `viterbi` waits for the device.
     """
 
@@ -135,7 +135,7 @@ class Criterion(nn.Module):
         lengths: Tensor | None = None,
         reduction: str = "mean",
     ) -> Tensor:
-        """Each utterance's loss over its number of labels: their "mean", or with "none" all."""
+        """Divide each loss by its number of labels. Return the "mean", or with "none" all."""
         if reduction not in ("mean", "none"):
             raise ValueError(f"reduction is {reduction!r}; it must be 'mean' or 'none'.")
         labels, num_labels = labels_of(self, targets, emissions.device)
@@ -145,11 +145,11 @@ class Criterion(nn.Module):
     def pack_batch(
         self, targets: Sequence[Tensor], for_gpu: bool, rounded: bool = False
     ) -> PackedTargets:
-        """All that `forward` would do with these targets on the host."""
+        """Do ahead of time all that `forward` would do with these targets on the host."""
         return PackedTargets([self.pack(target) for target in targets], rounded=rounded)
 
     def viterbi(self, emissions: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
-        """The tokens on each utterance's best path, on the host."""
+        """Return the tokens on each utterance's best path, on the host."""
         labels, counts = self.decode(emissions, lengths)
         return [
             torch.tensor(self.unpack(row[:count]), dtype=torch.long)
@@ -157,21 +157,22 @@ class Criterion(nn.Module):
         ]
 
     def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
-        """One loss an utterance for packed targets, not normalised."""
+        """Return one loss for each packed target, not normalised."""
         raise NotImplementedError
 
     def decode(self, emissions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Collapsed best paths, padded to [batch, frames], and their lengths, on the device."""
+        """Return collapsed best paths [batch, frames] and their lengths, on the device."""
         lengths = checked_lengths(emissions, lengths)
-        silent = self.silent and self.silent % emissions.shape[-1]
-        return collapse(self.best_paths(emissions, lengths), lengths, silent)
+        silent = -1 if self.silent is None else self.silent % emissions.shape[-1]
+        paths = self.best_paths(emissions, lengths)
+        return backend_for("collapse", paths).collapse(paths, lengths, silent)
 
     def path_scores(self, emissions: Tensor, lengths: Tensor) -> PathScores:
-        """What beam search and alignment score paths by."""
+        """Return the scores by which beam search and alignment rank paths."""
         return PathScores(emissions.float().log_softmax(-1), None)
 
     def best_paths(self, emissions: Tensor, lengths: Tensor) -> Tensor:
-        """The class of each frame on the best path, [batch, frames]."""
+        """Return the class of each frame on the best path, [batch, frames]."""
         with torch.no_grad():
             scores, transitions = self.path_scores(emissions, lengths)
         if transitions is None:
@@ -179,11 +180,11 @@ class Criterion(nn.Module):
         return backend_for("asg_viterbi", scores).asg_viterbi(scores, transitions.detach(), lengths)
 
     def lattice(self, target: Tensor) -> Lattice:
-        """The paths that spell a target."""
+        """Build the lattice of the paths that spell a target."""
         return chain(self.pack(target).tolist(), self.silent)
 
     def min_frames(self, target: Tensor) -> int:
-        """The fewest frames that can spell this target."""
+        """Return the fewest frames that can spell this target."""
         raise NotImplementedError
 
     def fits(self, target: Tensor, num_frames: int) -> bool:
@@ -201,16 +202,10 @@ class Criterion(nn.Module):
 def labels_of(
     criterion: Criterion, targets: Sequence[Tensor], device: torch.device
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """The packed targets, and what each one's loss is divided by."""
-    labels: Sequence[Tensor]
+    """Return the packed targets, and the number that each one's loss is divided by."""
     if isinstance(targets, PackedTargets):
-        labels, counts = targets, targets.counts
+        counts = targets.counts
     else:
-        labels = [criterion.pack(target) for target in targets]
-        counts = torch.tensor([len(row) for row in labels])
-    return labels, to_device(counts, device).clamp_min(1)
-
-
-def collapse(paths: Tensor, lengths: Tensor, silent: int | None) -> tuple[Tensor, Tensor]:
-    """The label of each run in [batch, frames], but for the silent class, and their counts."""
-    return backend_for("collapse", paths).collapse(paths, lengths, -1 if silent is None else silent)
+        targets = [criterion.pack(target) for target in targets]
+        counts = torch.tensor([len(labels) for labels in targets])
+    return targets, to_device(counts, device).clamp_min(1)

@@ -13,7 +13,7 @@ from asr.criteria.kernels import backend_for
 def ctc_loss(
     logits: Tensor, targets: Sequence[Tensor], lengths: Tensor | None = None, blank: int = -1
 ) -> Tensor:
-    """The negative log-probability of each target, [batch].
+    """Return the negative log-probability of each target, [batch].
 
     `logits` is [batch, frames, classes] and gets its log-softmax here. A target that cannot fit
     its frames has loss `inf` and zero gradient.
@@ -25,7 +25,7 @@ def ctc_loss(
 
 
 class CTC(Criterion):
-    """CTC with this blank class. `use_pt` takes the loss from PyTorch's own kernel."""
+    """The CTC criterion. With `use_pt`, it takes the loss from PyTorch's own kernel."""
 
     def __init__(self, blank: int = -1, use_pt: bool = False) -> None:
         super().__init__()
@@ -34,9 +34,17 @@ class CTC(Criterion):
         self.silent = blank
 
     def loss(self, emissions: Tensor, labels: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
-        if self.use_pt:
-            return self._pytorch_loss(emissions, labels, lengths)
-        return ctc_loss(emissions, labels, lengths, self.blank)
+        if not self.use_pt:
+            return ctc_loss(emissions, labels, lengths, self.blank)
+        lengths = checked_lengths(emissions, lengths)
+        blank = _blank_index(self.blank, emissions)
+        padded, counts = padded_targets(emissions, labels, blank)
+        log_probs = emissions.float().log_softmax(-1).transpose(0, 1)
+        # zero_infinity gives a target that does not fit its zero gradient; its inf is put back.
+        losses = F.ctc_loss(log_probs, padded, lengths, counts, blank, "none", zero_infinity=True)
+        follows = torch.arange(1, padded.shape[1], device=padded.device) < counts[:, None]
+        repeats = (follows & (padded[:, 1:] == padded[:, :-1])).sum(1)
+        return losses.masked_fill(counts + repeats > lengths, torch.inf)
 
     def best_paths(self, emissions: Tensor, lengths: Tensor) -> Tensor:
         _blank_index(self.blank, emissions)
@@ -46,19 +54,6 @@ class CTC(Criterion):
         tokens = target.tolist()
         # A blank must stand between equal neighbours.
         return len(tokens) + sum(a == b for a, b in zip(tokens, tokens[1:]))  # noqa: RUF007
-
-    def _pytorch_loss(
-        self, emissions: Tensor, targets: Sequence[Tensor], lengths: Tensor | None
-    ) -> Tensor:
-        lengths = checked_lengths(emissions, lengths)
-        blank = _blank_index(self.blank, emissions)
-        labels, counts = padded_targets(emissions, targets, blank)
-        log_probs = emissions.float().log_softmax(-1).transpose(0, 1)
-        # zero_infinity gives a target that does not fit its zero gradient; its inf is put back.
-        losses = F.ctc_loss(log_probs, labels, lengths, counts, blank, "none", zero_infinity=True)
-        follows = torch.arange(1, labels.shape[1], device=labels.device) < counts[:, None]
-        repeats = (follows & (labels[:, 1:] == labels[:, :-1])).sum(1)
-        return losses.masked_fill(counts + repeats > lengths, torch.inf)
 
 
 def _blank_index(blank: int, emissions: Tensor) -> int:

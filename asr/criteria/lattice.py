@@ -1,4 +1,4 @@
-"""The paths that spell a batch of targets, as graphs with one label a state.
+"""Represent the paths that spell a batch of targets as graphs with one label per state.
 
 A path takes one state a frame. It enters a state from one of that state's sources, among which is
 the state itself. States are numbered so that no source comes after its state.
@@ -13,7 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 
 NONE = -1
-# The states searched in a frame. It follows the best path, so that hours of audio fit in memory.
+# The states searched in a frame. The band follows the best path, so hours of audio fit in memory.
 BAND = 2048
 
 
@@ -29,7 +29,7 @@ class PackedLattice(NamedTuple):
 
 
 class Lattice(NamedTuple):
-    """Arrays on the host. A state beyond an utterance's count has no source and never starts."""
+    """A batch of graphs, on the host. A state past its row's count has no source and no start."""
 
     labels: ndarray  # [batch, states]
     sources: ndarray  # [batch, arcs, states], padded with NONE
@@ -58,31 +58,30 @@ class Lattice(NamedTuple):
         return PackedLattice(*map(torch.from_numpy, (*self, exits)))
 
     def exits(self) -> ndarray:
-        """[batch, arcs, states]: the arcs that leave each state, as flat places in `sources`."""
+        """Return each state's outgoing arcs [batch, arcs, states], as flat `sources` indices."""
         batch, _, states = self.sources.shape
-        rows, places = (self.sources.reshape(batch, -1) != NONE).nonzero()
-        owners = rows * states + self.sources.reshape(batch, -1)[rows, places]
+        rows, arcs = (self.sources.reshape(batch, -1) != NONE).nonzero()
+        owners = rows * states + self.sources.reshape(batch, -1)[rows, arcs]
         order = owners.argsort(kind="stable")
-        owners, places = owners[order], places[order]
+        owners, arcs = owners[order], arcs[order]
         ranks = np.arange(len(owners)) - owners.searchsorted(owners)
         exits = np.full((batch, ranks.max(initial=0) + 1, states), NONE, np.int32)
-        exits[owners // states, ranks, owners % states] = places
+        exits[owners // states, ranks, owners % states] = arcs
         return exits
 
 
 def spelling(pieces: ndarray, blank: int | None, forced: bool, allow_repeats: bool) -> Lattice:
-    """One target's lattice. `pieces[end, size - 1]` is the class that spells the `size` units
-    before place `end`, or NONE.
+    """Build one target's lattice, with a state for each matching piece and for each blank.
 
-    Each such match is a state, as is a blank at each place. They are ordered by place, so all that
-    may come before a piece are neighbours.
+    `pieces[end, size - 1]` is the class that spells the `size` units before boundary `end`, or
+    NONE. States are ordered by boundary, so all that may come before a piece are neighbours.
     """
-    places = len(pieces)
-    slots = np.column_stack([pieces, np.full(places, NONE if blank is None else blank)])
+    boundaries = len(pieces)
+    slots = np.column_stack([pieces, np.full(boundaries, NONE if blank is None else blank)])
     end, column = (slots != NONE).nonzero()
     labels, is_blank = slots[end, column], column == pieces.shape[1]
     start = np.where(is_blank, end, end - column - 1)
-    bounds = end.searchsorted(np.arange(places + 1))
+    bounds = end.searchsorted(np.arange(boundaries + 1))
 
     # Counted back from the last state that ends where this one starts: the blank, if there is one.
     back = np.arange(np.diff(bounds).max())[:, None]
@@ -95,12 +94,12 @@ def spelling(pieces: ndarray, blank: int | None, forced: bool, allow_repeats: bo
     itself = np.where(is_blank, NONE, np.arange(len(labels)))  # A blank is among its `before`.
     sources = np.vstack([itself, np.where(allowed, before, NONE)])
     may_be_outer = is_blank | (not forced)
-    starts, ends = (start == 0) & may_be_outer, (end == places - 1) & may_be_outer
+    starts, ends = (start == 0) & may_be_outer, (end == boundaries - 1) & may_be_outer
     return Lattice(labels[None], sources[None], starts[None], ends[None], np.array([len(labels)]))
 
 
 def chain(labels: Sequence[int], blank: int | None) -> Lattice:
-    """The lattice of labels in a row: CTC's with a blank, and ASG's without."""
+    """Build the lattice of labels in a row: CTC's with a blank, and ASG's without."""
     pieces = np.array([NONE, *labels])[:, None]
     return spelling(pieces, blank, forced=False, allow_repeats=blank is None)
 
@@ -108,7 +107,7 @@ def chain(labels: Sequence[int], blank: int | None) -> Lattice:
 def best_states(
     scores: ndarray, transitions: ndarray | None, lattice: Lattice, band: int = BAND
 ) -> list[int] | None:
-    """The state of each frame of `scores` [frames, classes], or None if no path fits."""
+    """Return the best path's state in each frame of [frames, classes], or None if none fits."""
     labels, sources, starts, ends, _ = (part[0] for part in lattice)
     if not len(labels):
         return None

@@ -14,20 +14,20 @@ from asr.text import Preprocessor
 
 
 class CriterionEntry(Entry):
-    grapheme_targets: ClassVar[bool] = False  # Whether targets index graphemes, and not tokens.
-    packs_ahead: ClassVar[bool] = True  # Whether a loader worker may pack its targets.
-    has_transitions: ClassVar[bool] = False  # Whether it has `transitions` for a report to draw.
-    takes_published_head: ClassVar[bool] = False  # Whether its classes are tokens, then a blank.
+    grapheme_targets: ClassVar[bool] = False  # If True, targets index graphemes, not tokens.
+    packs_ahead: ClassVar[bool] = True  # If True, a loader worker may pack its targets.
+    has_transitions: ClassVar[bool] = False  # If True, a report can draw its `transitions`.
+    takes_published_head: ClassVar[bool] = False  # If True, its classes are tokens, then a blank.
 
     def build(self, tokenizer: Preprocessor) -> Criterion:
         raise NotImplementedError
 
     def is_replayable(self) -> bool:
-        """Whether the criterion reads nothing on the host, so that a CUDA graph can hold it."""
+        """Return True if the criterion reads nothing on the host, so a CUDA graph can hold it."""
         return self.packs_ahead
 
     def transition_names(self, tokens: list[str]) -> list[str]:
-        """A name for each class of the transitions."""
+        """Name each class of the transitions."""
         return tokens
 
 
@@ -49,11 +49,11 @@ class CTCConfig(CriterionEntry):
 class ASGConfig(CriterionEntry):
     has_transitions = True
     num_replabels: NonNegativeInt = 1
-    """Labels that stand for one, two, ... more of the token before."""
+    """The number of repeat labels, which stand for one, two, ... more of the token before."""
     use_garbage: bool = True
     """Put a garbage label before, between and after the target's labels."""
     self_loop: float = 0.0
-    """The first score of staying in a class, as wav2letter's `transdiag`."""
+    """The initial score of staying in a class, like wav2letter's `transdiag`."""
 
     def build(self, tokenizer: Preprocessor) -> Criterion:
         return ASG(tokenizer.num_tokens, **self.settings())
@@ -68,7 +68,7 @@ class TransducerConfig(CriterionEntry):
     blank: Literal["none", "optional", "forced"] = "none"
     """Whether a blank may (`optional`) or must (`forced`) stand around the pieces."""
     allow_repeats: bool = True
-    """With false, which needs an optional blank, a blank must part equal pieces."""
+    """If false, a blank must separate equal pieces. That needs `blank` to be `optional`."""
     ngram: Literal[0, 1, 2] = 0
     """The order of the learned scores over frame labels: 0, 1 or 2."""
 
@@ -93,7 +93,7 @@ class TransducerConfig(CriterionEntry):
 
 
 class PluginCriterion(Plugin, CriterionEntry):
-    """It gets plain lists, and may keep state that a loader worker would lack."""
+    """A user's criterion. It gets plain lists, and may keep state that a loader worker lacks."""
 
     packs_ahead = False
     takes_published_head = True

@@ -18,9 +18,9 @@ from asr.support.native.gpu import to_device
 
 
 class Transducer(Criterion):
-    """Targets index the graphemes. The classes are `tokens`, then the blank unless it is "none".
+    """A criterion whose targets index graphemes. Its classes are `tokens`, then any blank.
 
-    `transition_params` holds, for `ngram` 1, a score a class; for 2, the N start scores, the
+    `transition_params` holds, for `ngram` 1, one score per class; for 2, the N start scores, the
     N x N moves as [from, to], one unused score and the N end scores.
     """
 
@@ -60,8 +60,8 @@ class Transducer(Criterion):
             losses = -backend.sum_lattice(scores, scores.new_zeros(sources.shape), lattice, lengths)
         else:
             before = classes.gather(1, sources.clamp_min(0).flatten(1)).view_as(sources)
-            places = (1 + classes[:, None]) * self.num_outputs + before
-            arcs = pick(transitions.flatten(), places.flatten()).view_as(sources)
+            moves = (1 + classes[:, None]) * self.num_outputs + before
+            arcs = pick(transitions.flatten(), moves.flatten()).view_as(sources)
             spelled = backend.sum_lattice(scores, arcs, lattice, lengths)
             everything = backend_for("sum_paths", scores).sum_paths(scores, transitions, lengths)
             losses = everything - spelled
@@ -91,12 +91,14 @@ class Transducer(Criterion):
 
     def fits(self, target: Tensor, num_frames: int) -> bool:
         # Letter by letter is the longest way, and usually there is room even for that.
-        if 2 * len(target) < num_frames and len(target) and self._pieces.spells_letters(target):
-            return True
+        if 0 < 2 * len(target) < num_frames:
+            (letters,) = self._pieces.match([target], longest=1)
+            if (letters[1:] != NONE).all():
+                return True
         return 0 < self.min_frames(target) <= num_frames
 
     def min_frames(self, target: Tensor) -> int:
-        """`sys.maxsize` if the tokens cannot spell the target at all."""
+        """Return the fewest frames that can spell a target, or `sys.maxsize` if no tokens can."""
         _, (sources,), (starts,), (ends,), _ = (part.tolist() for part in self.lattice(target))
         fewest: list[int] = []
         for state, before in enumerate(zip(*sources)):
@@ -120,7 +122,7 @@ class _PieceTrie:
     """The tokens as a trie over grapheme indices, with its edges as sorted keys."""
 
     def __init__(self, tokens: Sequence[str], graphemes_to_index: Mapping[str, int]) -> None:
-        self.gap = max(graphemes_to_index.values(), default=0) + 1  # In no token.
+        self.gap = max(graphemes_to_index.values(), default=0) + 1  # An index that no token holds.
         self.base = self.gap + 1
         edges: dict[int, int] = {}
         classes = {}
@@ -131,13 +133,13 @@ class _PieceTrie:
                     key = node * self.base + graphemes_to_index[grapheme]
                     node = edges.setdefault(key, len(edges) + 1)
                 classes[node] = index
-        dead = len(edges) + 1  # Where a failed match stays.
+        dead = len(edges) + 1  # The node in which a failed match stays.
         self.keys = np.array([*sorted(edges), sys.maxsize])
         self.nodes = np.array([*(edges[key] for key in sorted(edges)), dead])
         self.classes = np.array([classes.get(node, NONE) for node in range(dead + 1)])
 
     def match(self, targets: Sequence[Tensor], longest: int = sys.maxsize) -> list[ndarray]:
-        """For each target, [its length + 1, sizes]: the token of each size that ends at a place."""
+        """Return [length + 1, sizes] for each target: the token of each size that ends there."""
         rows = [torch.as_tensor(target).tolist() for target in targets]
         if any(row and not 0 <= min(row) <= max(row) < self.gap for row in rows):
             raise ValueError(f"A target holds a grapheme outside 0..{self.gap - 1}.")
@@ -146,10 +148,7 @@ class _PieceTrie:
         nodes, dead = np.zeros(len(units) + 1, np.int64), self.nodes[-1]
         while len(columns) < longest and (nodes != dead).any():
             keys = nodes[:-1] * self.base + units
-            found = self.keys.searchsorted(keys)
-            nodes[0], nodes[1:] = dead, np.where(self.keys[found] == keys, self.nodes[found], dead)
+            edges = self.keys.searchsorted(keys)
+            nodes[0], nodes[1:] = dead, np.where(self.keys[edges] == keys, self.nodes[edges], dead)
             columns.append(self.classes[nodes])
         return np.split(np.column_stack(columns)[:-1], np.cumsum([len(r) + 1 for r in rows]))[:-1]
-
-    def spells_letters(self, target: Tensor) -> bool:
-        return bool((self.match([target], longest=1)[0][1:] != NONE).all())
