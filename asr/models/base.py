@@ -146,7 +146,7 @@ def compilable(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def convolved_size(size: SizeT, kernel: int, stride: int) -> SizeT:
-    """The size after a convolution that pads by `kernel // 2`."""
+    """Return the size after a convolution that pads by `kernel // 2`."""
     return (size + 2 * (kernel // 2) - kernel) // stride + 1
 
 
@@ -165,18 +165,18 @@ def zero_padding(hidden: Tensor, lengths: Tensor, time_axis: int) -> Tensor:
     return hidden.masked_fill(padding.view(shape), 0)
 
 
-def with_new_classes(rows: Tensor, places: list[int], num_classes: int) -> Tensor:
-    """A last layer's weight or bias with its tokens' rows at these places, and its blank's last.
+def with_new_classes(rows: Tensor, indices: list[int], num_classes: int) -> Tensor:
+    """Grow a last layer's weight or bias: its tokens' rows go to `indices`, its blank's last.
 
     A new class gets the mean row. It scores the others' mean, and so changes no best path at first.
     """
     result = rows.mean(0).expand(num_classes, *rows.shape[1:]).clone()
-    result[[*places, -1]] = rows
+    result[[*indices, -1]] = rows
     return result
 
 
 class Mask(NamedTuple):
-    """A dropout mask, which is a hash of an utterance's seed and of each element's place in it.
+    """A dropout mask, which is a hash of an utterance's seed and of each element's index in it.
 
     The backward pass computes it again. It depends neither on the padding nor on the batch.
     """

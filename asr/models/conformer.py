@@ -1,7 +1,7 @@
 """The conformer (Gulati et al., 2020), with rotary positions and no statistics over the batch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,20 +19,21 @@ from asr.models.layers import Dropout
 from asr.support.stream_state import Shapes, StreamState
 
 _HEAD_BYTES = 16  # cuDNN's and the memory-efficient attention need a multiple of this.
-_NEVER = -3e4  # A score whose weight is exactly zero, and which is finite even in fp16.
+_MASKED = -3e4  # A score whose weight is exactly zero, and which is finite even in fp16.
 
 
 class Conformer(Model):
-    """The outputs of `intermediate_layers` share the last layer (Lee and Watanabe, 2021).
+    """A conformer whose `intermediate_layers` share the last layer (Lee and Watanabe, 2021).
 
-    With `self_conditioning`, the next block hears their predictions (Nozaki and Komatsu, 2021).
+    With `self_conditioning`, the next block gets their predictions (Nozaki and Komatsu, 2021).
 
     With `streaming`, a training pass has either full context or chunks of a size from the range
-    `chunk_seconds` (Zhang et al., 2020). A frame hears its chunk, and `left_seconds` before it.
+    `chunk_seconds` (Zhang et al., 2020). A frame attends to its chunk and `left_seconds` before.
     """
 
     replayable = True
     chunking: Chunking | None = None
+    subsampling_class: ClassVar[Any] = Subsampling
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Conformer(Model):
         self.head_size = width // num_heads
         self.intermediate_layers = set(intermediate_layers)
         self.intermediate_weight = intermediate_weight if intermediate_layers else 0.0
-        self.subsampling = self._make_subsampling(
+        self.subsampling = self.subsampling_class(
             input_size, subsampling_channels, width, subsampling, depthwise_subsampling
         )
         self.dropout = Dropout(dropout)
@@ -97,15 +98,15 @@ class Conformer(Model):
             lengths = convolved_size(lengths, 3, stride)
         return lengths
 
-    def chunk_outputs(self, features: Tensor, lengths: Tensor, past: StreamState) -> Tensor:
-        return self.linear(self._encode(features, lengths, past)[-1])
+    def chunk_outputs(self, features: Tensor, lengths: Tensor, state: StreamState) -> Tensor:
+        return self.linear(self._encode(features, lengths, state)[-1])
 
     def state_shapes(self) -> Shapes:
         assert self.chunking
         left = self.chunking.left_frames
         blocks: list[Any] = self.blocks()
-        of_blocks = [shape for block in blocks for shape in block.state_shapes(left)]
-        return [*self.subsampling.state_shapes(), (left,), *of_blocks]
+        block_shapes = [shape for block in blocks for shape in block.state_shapes(left)]
+        return [*self.subsampling.state_shapes, (left,), *block_shapes]
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
@@ -126,33 +127,28 @@ class Conformer(Model):
             f"model.num_heads a multiple of {_HEAD_BYTES // 2}."
         ]
 
-    @staticmethod
-    def _make_subsampling(
-        bins: int, channels: int, width: int, factor: int, depthwise: bool
-    ) -> Any:
-        return Subsampling(bins, channels, width, factor, depthwise)
-
     def _encode(
-        self, features: Tensor, lengths: Tensor, past: StreamState | None = None
+        self, features: Tensor, lengths: Tensor, state: StreamState | None = None
     ) -> list[Tensor]:
-        """The outputs of the intermediate blocks and of the last one."""
+        """Return the outputs of the intermediate blocks and of the last one."""
         lengths = lengths.to(features.device, torch.long, non_blocking=True)
-        hidden, dtype = self.subsampling(features, lengths, past)
+        hidden, dtype = self.subsampling(features, lengths, state)
         lengths = self.output_lengths(lengths)
         hidden = self.dropout(hidden, lengths)
         chunking = self.chunking
         chunk_frames, left_frames = (chunking.frames, chunking.left_frames) if chunking else (0, 0)
-        if past:
-            attention_bias = _stream_bias(hidden, lengths, past)
+        if state:  # The keys are the kept frames, all masked at a stream's start, then the chunk.
+            is_audio = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
+            attention_bias = (1 - state.before(is_audio.to(hidden.dtype)))[:, None, None] * _MASKED
         else:
             attention_bias = _attention_bias(hidden, lengths, dtype, chunk_frames, left_frames)
         rotary_angles = _rotary_angles(hidden, attention_bias.shape[-1], self.head_size)
         size = ConformerBlock.num_masks
         masks, outputs = self.dropout.draw(size * len(self.layers), hidden), []
         for number, block in enumerate(self.layers, 1):
-            own_masks = masks[(number - 1) * size :][:size]
+            block_masks = masks[(number - 1) * size :][:size]
             hidden = block(
-                hidden, lengths, attention_bias, rotary_angles, own_masks, chunk_frames, past
+                hidden, lengths, attention_bias, rotary_angles, block_masks, chunk_frames, state
             )
             if number in self.intermediate_layers or number == len(self.layers):
                 outputs.append(hidden)
@@ -164,27 +160,21 @@ class Conformer(Model):
 def _attention_bias(
     hidden: Tensor, lengths: Tensor, dtype: torch.dtype, chunk_frames: int, left_frames: int
 ) -> Tensor:
-    """What attention adds to its scores: [batch, 1, 1 or frames, frames], low where none may look.
+    """Return the mask that attention adds to its scores, [batch, 1, 1 or frames, frames].
 
     A GPU's fused attention wants rows that start at multiples of 16, or each layer pads them anew.
     """
     frames = hidden.shape[1]
-    places = torch.arange((frames + 15) // 16 * 16, device=hidden.device)
-    unheard = places >= lengths.clamp_min(1)[:, None, None, None]
+    keys = torch.arange((frames + 15) // 16 * 16, device=hidden.device)
+    is_masked = keys >= lengths.clamp_min(1)[:, None, None, None]
     if chunk_frames:
-        starts = places[:frames, None] // chunk_frames * chunk_frames
-        unheard = unheard | (places < starts - left_frames) | (places >= starts + chunk_frames)
-    return torch.zeros_like(unheard, dtype=dtype).masked_fill(unheard, _NEVER)[..., :frames]
-
-
-def _stream_bias(hidden: Tensor, lengths: Tensor, past: StreamState) -> Tensor:
-    """The same over the kept frames and the chunk's. At first, none of those kept was heard."""
-    is_audio = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
-    return (1 - past.before(is_audio.to(hidden.dtype)))[:, None, None] * _NEVER
+        starts = keys[:frames, None] // chunk_frames * chunk_frames
+        is_masked = is_masked | (keys < starts - left_frames) | (keys >= starts + chunk_frames)
+    return torch.zeros_like(is_masked, dtype=dtype).masked_fill(is_masked, _MASKED)[..., :frames]
 
 
 def _rotary_angles(hidden: Tensor, num_frames: int, head_size: int) -> Tensor:
-    """[frames, head size]: the cosines and sines of each frame's angles."""
+    """Return the cosines and sines of each frame's angles, [frames, head size]."""
     frames = torch.arange(num_frames, device=hidden.device)
     pairs = torch.arange(0, head_size, 2, device=hidden.device).to(hidden.dtype)
     angles = frames[:, None] * 10_000 ** (-pairs / head_size)

@@ -1,6 +1,6 @@
 """The conformer's subsampling and its blocks.
 
-Given a `Past`, each takes one chunk of a stream, and finds there what it needs of earlier ones.
+Given a `StreamState`, each takes one chunk of a stream, and keeps there what later chunks need.
 """
 
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ _MOST_UNFUSED_FRAMES = 512
 class Subsampling(nn.Module):
     """3 x 3 convolutions that each halve the bins, then a projection and a norm.
 
-    One with a stride sees nothing beyond the frames that it replaces. If `causal`, one without a
-    stride is moved back by a frame, so that it does not either.
+    A strided convolution reads nothing beyond the frames that it replaces. If `causal`, one without
+    a stride is delayed by a frame, so that it does not look ahead either.
 
     With `depthwise`, each convolution after the first keeps its channels apart, and a linear layer
     then mixes them (Rekesh et al., 2023).
@@ -42,9 +42,9 @@ class Subsampling(nn.Module):
             nn.Conv2d(size, channels, 3, groups=size if depthwise else 1) for size in inputs
         )
         self.pointwise = nn.ModuleList(nn.Linear(size, size) for size in inputs[1:] if depthwise)
-        self._state_shapes = []
+        self.state_shapes: list[tuple[int, ...]] = []
         for stride, in_channels in zip(self.strides, inputs):
-            self._state_shapes.append((2 if stride == 1 else 1, bins, in_channels))
+            self.state_shapes.append((2 if stride == 1 else 1, bins, in_channels))
             bins = convolved_size(bins, 3, 2)
         self.projection = nn.Linear(bins * channels, width)
         self.norm = nn.LayerNorm(width)
@@ -54,14 +54,14 @@ class Subsampling(nn.Module):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu" if has_relu else "linear")
 
     def forward(
-        self, features: Tensor, lengths: Tensor, past: StreamState | None = None
+        self, features: Tensor, lengths: Tensor, state: StreamState | None = None
     ) -> tuple[Tensor, torch.dtype]:
-        """[batch, bins, frames] to [batch, frames', width], and the type of the products."""
+        """Map [batch, bins, frames] to [batch, frames', width]. Return the products' dtype too."""
         hidden = zero_padding(features.transpose(1, 2), lengths, time_axis=1)[..., None]
         for number, (conv, stride) in enumerate(zip(self.convs, self.strides)):
             assert isinstance(conv, nn.Conv2d)
-            if past:
-                hidden = convolve(past.before(hidden), conv.weight, conv.bias, (stride, 2), 0)
+            if state:
+                hidden = convolve(state.before(hidden), conv.weight, conv.bias, (stride, 2), 0)
             elif self.causal and stride == 1:
                 delayed = F.pad(hidden, (0, 0, 0, 0, 2, 0))
                 hidden = convolve(delayed, conv.weight, conv.bias, (stride, 2), 0)
@@ -73,16 +73,13 @@ class Subsampling(nn.Module):
             hidden = kernels.activate(hidden.flatten(2), None, lengths, "relu").view_as(hidden)
         return project(hidden.flatten(2), self.projection, self.norm, lengths)
 
-    def state_shapes(self) -> Shapes:
-        return self._state_shapes
-
 
 def project(
     hidden: Tensor, projection: nn.Linear, norm: nn.LayerNorm, lengths: Tensor
 ) -> tuple[Tensor, torch.dtype]:
-    """The first block's input, and the type of the products."""
+    """Return the first block's input, and the dtype in which matrix products are computed."""
     hidden = F.linear(hidden, projection.weight)
-    wide = _at_least_float32(hidden.dtype)
+    wide = torch.float64 if hidden.dtype == torch.float64 else torch.float32
     return kernels.layer_norm(hidden, projection.bias, None, norm, lengths, wide)[1], hidden.dtype
 
 
@@ -106,7 +103,7 @@ class NormedLinear(nn.Module):
 
 
 class Attention(nn.Module):
-    """Self-attention whose queries and keys are turned by their position (Su et al., 2021)."""
+    """Self-attention whose queries and keys are rotated by their position (Su et al., 2021)."""
 
     def __init__(self, width: int, num_heads: int) -> None:
         super().__init__()
@@ -121,12 +118,12 @@ class Attention(nn.Module):
         lengths: Tensor,
         attention_bias: Tensor,
         rotary_angles: Tensor,
-        past: StreamState | None = None,
+        state: StreamState | None = None,
     ) -> Tensor:
-        """What lies between the products with the two weights."""
+        """Attend, given the product with the input weight. The block applies the output one."""
         frames, width = projected.shape[1], self.output.in_features
-        if past:  # Keys are kept unturned, so that positions stay small however long the stream.
-            keys_and_values = past.before(projected[..., width:])
+        if state:  # Keys are kept unrotated, so positions stay small however long the stream.
+            keys_and_values = state.before(projected[..., width:])
             earlier = keys_and_values.shape[1] - frames
             queries = F.pad(projected[..., :width], (0, 0, earlier, 0))
             projected, lengths = torch.cat([queries, keys_and_values], 2), lengths + earlier
@@ -134,7 +131,7 @@ class Attention(nn.Module):
             part.unflatten(2, (self.num_heads, self.head_size)).transpose(1, 2)
             for part in kernels.rotary(projected, self.inputs.bias, rotary_angles, lengths)
         )
-        query = query[:, :, -frames:] if past else query
+        query = query[:, :, -frames:] if state else query
         if query.is_cpu and query.dtype == torch.bfloat16 and frames <= _MOST_UNFUSED_FRAMES:
             scores = (query * self.head_size**-0.5) @ key.transpose(2, 3)
             attended = scores.add_(attention_bias).softmax(-1) @ value
@@ -157,12 +154,12 @@ class Convolution(nn.Module):
         projected: Tensor,
         lengths: Tensor,
         chunk_frames: int = 0,
-        past: StreamState | None = None,
+        state: StreamState | None = None,
     ) -> Tensor:
-        """What lies between the products with the two weights."""
+        """Gate, convolve and normalise. The block applies the input and output weights."""
         taps, gate_bias = self.depthwise.weight.squeeze(1), self.gated.linear.bias
-        if past:  # Kept with their bias, the zeros before a stream are zeros after the gate too.
-            joined, reach = past.before(projected + gate_bias), taps.shape[1] // 2
+        if state:  # Kept with their bias, the zeros before a stream are zeros after the gate too.
+            joined, reach = state.before(projected + gate_bias), taps.shape[1] // 2
             no_bias = torch.zeros_like(gate_bias)
             mixed = kernels.gated_convolution(joined, no_bias, taps, lengths + reach)[:, reach:]
         elif chunk_frames:
@@ -176,17 +173,17 @@ class Convolution(nn.Module):
 def _convolve_in_chunks(
     projected: Tensor, bias: Tensor, taps: Tensor, lengths: Tensor, chunk_frames: int
 ) -> Tensor:
-    """The taps that look ahead stop at the end of their chunk (Li et al., 2023)."""
+    """Convolve so that taps that look ahead stop at the end of their chunk (Li et al., 2023)."""
     frames, size = projected.shape[1], taps.shape[1]
     looks_ahead = torch.arange(size, device=taps.device) > size // 2
     behind = kernels.gated_convolution(projected, bias, taps * ~looks_ahead, lengths)
 
     num_chunks = (frames + chunk_frames - 1) // chunk_frames
     starts = torch.arange(num_chunks, device=lengths.device) * chunk_frames
-    own_lengths = (lengths[:, None] - starts).clamp(0, chunk_frames).flatten()
+    chunk_lengths = (lengths[:, None] - starts).clamp(0, chunk_frames).flatten()
     padded = F.pad(projected, (0, 0, 0, num_chunks * chunk_frames - frames))
     chunks = padded.view(-1, chunk_frames, padded.shape[2])
-    ahead = kernels.gated_convolution(chunks, bias, taps * looks_ahead, own_lengths)
+    ahead = kernels.gated_convolution(chunks, bias, taps * looks_ahead, chunk_lengths)
     return behind + ahead.view(len(behind), -1, behind.shape[2])[:, :frames]
 
 
@@ -219,9 +216,9 @@ class ConformerBlock(nn.Module):
         rotary_angles: Tensor,
         masks: Sequence[Mask],
         chunk_frames: int = 0,
-        past: StreamState | None = None,
+        state: StreamState | None = None,
     ) -> Tensor:
-        """Products have the type of `attention_bias`, and the residual stream that of `hidden`."""
+        """Run the block. Products use `attention_bias`'s dtype, and residuals `hidden`'s."""
         layers, dtype = self._linear_layers(), attention_bias.dtype
         weights = dict(zip(layers, cast_together([layer.weight for layer in layers], dtype)))
 
@@ -234,29 +231,27 @@ class ConformerBlock(nn.Module):
         def add(
             layer: nn.Linear, inner: Tensor, mask: Mask, scale: float, norm: nn.Module
         ) -> tuple[Tensor, Tensor]:
-            update, wanted = product(layer, inner), hidden.dtype if norm is self.norm else dtype
+            update, out_dtype = product(layer, inner), hidden.dtype if norm is self.norm else dtype
             return kernels.layer_norm(
-                update, layer.bias, hidden, norm, lengths, wanted, mask, scale
+                update, layer.bias, hidden, norm, lengths, out_dtype, mask, scale
             )
 
-        first, attention, convolution = self.first, self.attention, self.convolution
+        first, second = self.first, self.second
+        attention, convolution = self.attention, self.convolution
         hidden, normed = kernels.layer_norm(hidden, None, None, first.input_norm, lengths, dtype)
 
         inner = feed_forward(first.intermediate, normed, masks[0])
         hidden, normed = add(first.output, inner, masks[1], 0.5, attention.norm)
 
-        inner = attention(
-            product(attention.inputs, normed), lengths, attention_bias, rotary_angles, past
-        )
+        projected = product(attention.inputs, normed)
+        inner = attention(projected, lengths, attention_bias, rotary_angles, state)
         hidden, normed = add(attention.output, inner, masks[2], 1.0, convolution.gated.input_norm)
 
-        inner = convolution(product(convolution.gated.linear, normed), lengths, chunk_frames, past)
-        hidden, normed = add(
-            convolution.output.linear, inner, masks[3], 1.0, self.second.input_norm
-        )
+        inner = convolution(product(convolution.gated.linear, normed), lengths, chunk_frames, state)
+        hidden, normed = add(convolution.output.linear, inner, masks[3], 1.0, second.input_norm)
 
-        inner = feed_forward(self.second.intermediate, normed, masks[4])
-        return add(self.second.output, inner, masks[5], 0.5, self.norm)[1]
+        inner = feed_forward(second.intermediate, normed, masks[4])
+        return add(second.output, inner, masks[5], 0.5, self.norm)[1]
 
     def state_shapes(self, left_frames: int) -> Shapes:
         width, _, size = self.convolution.depthwise.weight.shape
@@ -269,7 +264,3 @@ class ConformerBlock(nn.Module):
             *(self.convolution.gated.linear, self.convolution.output.linear),
             *(second.intermediate, second.output),
         ]
-
-
-def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype == torch.float64 else torch.float32

@@ -1,4 +1,4 @@
-"""What the registry holds for each model: the keys of `model`, and a builder."""
+"""The base class of the registry's entries, which hold the keys of `model` and a builder."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
@@ -12,37 +12,37 @@ from asr.support.errors import InputError
 
 
 class ModelEntry(Entry):
-    """Its methods answer what the trainer must know before the model is built."""
+    """A model's config keys. Its methods say what the trainer must know before building it."""
 
     builder: ClassVar[Callable[..., Model]]  # Takes the numbers of features and classes, then keys.
     free_keys: ClassVar[tuple[str, ...]] = ("dropout",)
 
     def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
-        """Without `download`, pretrained weights are left random, for a checkpoint to fill."""
+        """Build the model. Without `download`, pretrained weights stay random until loaded."""
         return type(self).builder(num_features, num_classes, **self.settings())
 
     def resolved(self, data: DataConfig, saved_keys: dict[str, Any]) -> Self:
-        """With all that is left to a run's start filled in, from `saved_keys` if it continues."""
+        """Fill in the keys that are decided when a run starts, from `saved_keys` if it resumes."""
         return self
 
     def raw_audio(self) -> RawAudio | None:
-        """How the model takes its audio, or None if it takes log-mel features."""
+        """Describe the audio that the model takes. Return None if it takes log-mel features."""
         return None
 
     def streams(self) -> bool:
-        """Whether it must get features that depend on no later audio."""
+        """Return True if the model must get features that depend on no later audio."""
         return self.settings().get("streaming") is True
 
     def is_replayable(self, model: Model) -> bool:
-        """Whether a CUDA graph can hold the passes of the model that this entry built."""
+        """Return True if a CUDA graph can hold the passes of the model that this entry built."""
         return model.replayable
 
     def published_tokens(self) -> list[str] | None:
-        """Those of a CTC head that the model comes with, which the run's tokens must start with."""
+        """Return the tokens of the model's own CTC head, which the run's tokens must start with."""
         return None
 
     def for_transformers(self, model: Model) -> Any:
-        """The model that this entry built, as one of that library's."""
+        """Convert the model that this entry built to a transformers model."""
         raise InputError(
             "transformers holds a wav2vec 2.0, XLS-R, MMS, HuBERT or WavLM encoder whose one layer "
             "a linear or published head reads, and this run's model is another. Use --format onnx "
@@ -50,7 +50,7 @@ class ModelEntry(Entry):
         )
 
     def schedule_of(self, parameter: str) -> tuple[float, float]:
-        """The factor on a parameter's rate, and the updates for which it stays frozen."""
+        """Return the factor on a parameter's rate, and the updates for which it stays frozen."""
         return 1.0, 0.0
 
 

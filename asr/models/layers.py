@@ -1,7 +1,6 @@
 """Layers over channels-last tensors [batch, frames, ..., channels] that respect lengths."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from asr.models.base import NO_MASK, Mask
 
 @dataclass
 class DropoutKeys:
-    """A task shares one of these with its dropout layers, and fills it for each training pass."""
+    """The dropout keys of a training pass. A task fills them, and its dropout layers read them."""
 
     keys: Tensor | None = None  # [batch]: an utterance's masks follow from its key.
     num_drawn: int = 0  # The masks that this pass has drawn so far.
@@ -57,7 +56,7 @@ class Dropout(nn.Module):
 
 
 class DropoutNorm(nn.Module):
-    """Optional bias and ReLU, dropout, optional residual, then affine instance norm.
+    """Applies optional bias and ReLU, dropout, an optional residual, then affine instance norm.
 
     Each channel is normalised over its utterance's own frames. Padding comes out as zeros, which
     is what the next convolution would see beyond the end of that utterance alone.
@@ -77,17 +76,11 @@ class DropoutNorm(nn.Module):
         residual: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """`counts` are the rows of channels, frames times height, that are not padding."""
+        """Normalise each utterance over its first `counts` rows, which are frames times height."""
         residual = None if residual is None else residual.flatten(1, -2)
         rows = hidden.flatten(1, -2)
         normed = kernels.instance_norm(rows, bias, residual, self, counts, self.relu, mask)
         return normed.view_as(hidden)
-
-
-def rows_in(hidden: Tensor, lengths: Tensor) -> Tensor:
-    """Each utterance's rows of channels in [batch, frames, ..., channels]."""
-    height = math.prod(hidden.shape[2:-1])
-    return lengths if height == 1 else lengths * height
 
 
 def convolve(
@@ -110,7 +103,7 @@ def convolve(
 
 
 def cast_together(weights: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    """One launch casts them all, and one their gradients, where autocast takes one for each."""
+    """Cast all weights in one launch, and their gradients in one. Autocast takes one for each."""
     if weights[0].dtype == dtype or torch.compiler.is_compiling():
         return [weight.to(dtype) for weight in weights]
     return _CastTogether.apply(dtype, *weights)

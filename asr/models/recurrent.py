@@ -1,15 +1,14 @@
 """Run PyTorch's recurrent layers in the ways that stay right, and fast, on cuDNN."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-_ONNX_GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}  # PyTorch's, in ONNX's order.
+_ONNX_GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}  # PyTorch's gates, reordered.
 
 
 def run_recurrent(layer: Callable[..., Any], inputs: Any, *rest: Any, **named: Any) -> Any:
@@ -22,20 +21,22 @@ def run_recurrent(layer: Callable[..., Any], inputs: Any, *rest: Any, **named: A
     )
     if not (wants_bf16 and inputs.is_cuda):
         return layer(inputs, *rest, **named)
-    with _without_cuda_autocast():
+    torch.set_autocast_enabled("cuda", False)
+    try:
         return layer(inputs.float(), *rest, **named)
+    finally:
+        torch.set_autocast_enabled("cuda", True)
 
 
 def run_one_layer(stack: nn.RNNBase, number: int, inputs: PackedSequence) -> PackedSequence:
-    """One layer of a stack by itself, so that the dropout between layers can be ours.
+    """Run one layer of a stack by itself, so that the dropout between layers can be ours.
 
     cuDNN builds the state of its own dropout anew after each seeding, which is in every step.
     """
     directions = stack.all_weights[number * (1 + stack.bidirectional) :][: 1 + stack.bidirectional]
     weights = [weight for direction in directions for weight in direction]
-    zeros = inputs.data.new_zeros(
-        len(directions), inputs.batch_sizes.tolist()[0], stack.hidden_size
-    )
+    batch = inputs.batch_sizes.tolist()[0]
+    zeros = inputs.data.new_zeros(len(directions), batch, stack.hidden_size)
     function = getattr(torch, stack.mode.lower())  # lstm, gru or rnn_tanh.
     state: Tensor | list[Tensor] = [zeros, zeros] if stack.mode == "LSTM" else zeros
     settings = stack.bias, 1, 0.0, stack.training, stack.bidirectional
@@ -44,7 +45,7 @@ def run_one_layer(stack: nn.RNNBase, number: int, inputs: PackedSequence) -> Pac
 
 
 def as_onnx(stack: nn.RNNBase, hidden: Tensor, lengths: Tensor) -> Tensor:
-    """For an export: ONNX's own layers, which take lengths. `hidden` is [batch, frames, ...]."""
+    """Run [batch, frames, ...] through ONNX's own layers, which take lengths, for an export."""
     kind = stack.mode.partition("_")[0]
     order, num_directions = _ONNX_GATES[kind], 1 + stack.bidirectional
     attributes: dict[str, Any] = {"hidden_size": stack.hidden_size}
@@ -52,16 +53,14 @@ def as_onnx(stack: nn.RNNBase, hidden: Tensor, lengths: Tensor) -> Tensor:
     attributes |= {"linear_before_reset": 1} if kind == "GRU" else {}
 
     def reordered(gates: Tensor) -> Tensor:
-        return torch.cat(
-            [gates[place * stack.hidden_size :][: stack.hidden_size] for place in order]
-        )
+        size = stack.hidden_size
+        return torch.cat([gates[gate * size :][:size] for gate in order])
 
     hidden = hidden.transpose(0, 1)
     for number in range(stack.num_layers):
         directions: Any = stack.all_weights[number * num_directions :][:num_directions]
-        inputs, states, *biases = (
-            torch.stack([*map(reordered, same)]) for same in zip(*directions)
-        )
+        weights = (torch.stack([*map(reordered, same)]) for same in zip(*directions))
+        inputs, states, *biases = weights
         shape = hidden.shape[0], num_directions, hidden.shape[1], stack.hidden_size
         arguments = hidden, inputs, states, torch.cat(biases, 1), lengths.int()
         outputs = torch.onnx.ops.symbolic(
@@ -72,29 +71,20 @@ def as_onnx(stack: nn.RNNBase, hidden: Tensor, lengths: Tensor) -> Tensor:
 
 
 def keep_weights_in_place(model: nn.Module) -> None:
-    """On a GPU, a recurrent layer moves its weights into one buffer of its own.
+    """Stop recurrent layers from moving their weights into one buffer, as they do on a GPU.
 
-    They would leave the storage that ZeRO and FSDP write to, and never see an update.
+    The weights would leave the storage that ZeRO and FSDP write to, and never see an update.
     """
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
-            module.flatten_parameters = _leave_alone  # type: ignore[method-assign]
+            module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
             allow_scattered_weights()
 
 
 def allow_scattered_weights() -> None:
-    """cuDNN then copies the weights together at each call, and would warn of it each time."""
+    """Silence cuDNN's warning, at each call, that it must copy scattered weights together."""
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
 
 
-def _leave_alone() -> None:
+def _do_nothing() -> None:
     pass
-
-
-@contextlib.contextmanager
-def _without_cuda_autocast() -> Iterator[None]:
-    torch.set_autocast_enabled("cuda", False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled("cuda", True)

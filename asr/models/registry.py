@@ -26,40 +26,40 @@ PairOrNumber = Annotated[Pair, BeforeValidator(lambda v: [v, v] if isinstance(v,
 
 class TDSGroup(Section):
     channels: PositiveInt
-    """The group's width is this many times the number of features."""
+    """The group's width, as a multiple of the number of features."""
     num_blocks: NonNegativeInt
-    """Blocks after the group's strided convolution."""
+    """The number of blocks after the group's strided convolution."""
     stride: PositiveInt = 2
-    """Subsampling in time."""
+    """The factor by which the group subsamples time."""
 
 
 class TDSConfig(ModelEntry):
     builder = TDS
     tds_groups: Annotated[list[TDSGroup], Field(min_length=1)]
     kernel_size: Odd
-    """In frames."""
+    """The size of each convolution, in frames."""
     dropout: Probability
-    """After each convolution and linear layer."""
+    """The dropout rate after each convolution and linear layer."""
 
 
 class TDS2dGroup(Section):
     channels: PositiveInt
-    """The group's width is this many times `depth`."""
+    """The group's width, as a multiple of `depth`."""
     num_blocks: NonNegativeInt
-    """Blocks after the group's strided convolution."""
+    """The number of blocks after the group's strided convolution."""
     stride: Pair
-    """Subsampling as [bins, frames]."""
+    """The factors by which the group subsamples, as [bins, frames]."""
 
 
 class TDS2dConfig(ModelEntry):
     builder = TDS2d
     depth: PositiveInt
-    """Planes that share a block's convolution."""
+    """The number of planes that share a block's convolution."""
     tds_groups: Annotated[list[TDS2dGroup], Field(min_length=1)]
     kernel_size: Annotated[list[Odd], Field(min_length=2, max_length=2)]
-    """As [bins, frames]."""
+    """The size of each convolution, as [bins, frames]."""
     dropout: Probability
-    """After each convolution and linear layer."""
+    """The dropout rate after each convolution and linear layer."""
 
 
 class RNNConfig(ModelEntry):
@@ -68,21 +68,21 @@ class RNNConfig(ModelEntry):
         Literal["RNN", "GRU", "LSTM"],
         BeforeValidator(lambda v: v.upper() if isinstance(v, str) else v),
     ]
-    """In either case."""
+    """The kind of recurrent layer: `RNN`, `GRU` or `LSTM`, in upper or lower case."""
     hidden_size: PositiveInt
-    """Units a direction."""
+    """The number of hidden units in each direction."""
     num_layers: PositiveInt
-    """Recurrent layers."""
+    """The number of recurrent layers."""
     dropout: Probability = 0.0
-    """After each convolution and between recurrent layers."""
+    """The dropout rate after each convolution and between recurrent layers."""
     bidirectional: bool = False
     """Read the utterance in both directions."""
     channels: list[PositiveInt] = [8, 8]
-    """One convolution each."""
+    """The output channels of each convolution before the recurrent layers."""
     kernel_sizes: list[PairOrNumber] | None = None
-    """A number or [bins, frames] a convolution; 5 by default."""
+    """Each convolution's kernel size, as a number or [bins, frames]. The default is 5."""
     strides: list[PairOrNumber] | None = None
-    """A number or [bins, frames] a convolution; 2 by default."""
+    """Each convolution's stride, as a number or [bins, frames]. The default is 2."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -99,37 +99,37 @@ class ConformerConfig(ModelEntry):
         *("chunk_seconds", "left_seconds", "full_context_share"),
     )
     width: PositiveInt = 256
-    """Channels of each block."""
+    """The number of channels in each block."""
     num_layers: PositiveInt = 12
-    """Blocks."""
+    """The number of blocks."""
     num_heads: PositiveInt = 4
-    """Attention heads, each of an even number of channels."""
+    """The number of attention heads. Each must get an even number of channels."""
     expansion: PositiveInt = 4
-    """The feed-forward layers are this many times as wide."""
+    """The width of the feed-forward layers, as a multiple of `width`."""
     kernel_size: Odd = 31
-    """Of the depthwise convolution, in subsampled frames."""
+    """The size of the depthwise convolution, in subsampled frames."""
     subsampling: Literal[1, 2, 3, 4, 6, 8] = 4
-    """Feature frames to one frame of emissions: 1, 2, 3, 4, 6 or 8."""
+    """The number of feature frames for each frame of emissions: 1, 2, 3, 4, 6 or 8."""
     subsampling_channels: PositiveInt = 64
-    """Of the convolutions that subsample."""
+    """The number of channels in the subsampling convolutions."""
     depthwise_subsampling: bool = False
-    """Make those after the first depthwise and pointwise, which costs far less."""
+    """Make subsampling convolutions after the first depthwise separable, which costs far less."""
     dropout: Probability = 0.1
-    """After each module, and inside the feed-forward ones."""
+    """The dropout rate after each module, and inside the feed-forward modules."""
     intermediate_layers: list[PositiveInt] = []
-    """Blocks, counted from 1, whose outputs also get the criterion (intermediate CTC)."""
+    """The blocks, counted from 1, whose outputs also get the criterion (intermediate CTC)."""
     intermediate_weight: Probability = 0.3
-    """Their joint share of the training loss."""
+    """The intermediate layers' joint share of the training loss."""
     self_conditioning: bool = False
-    """Add what those blocks predict to the next block's input."""
+    """Add each intermediate layer's predictions to the next block's input."""
     streaming: bool = False
-    """Train it for live speech too: in chunks, on features that depend on no later audio."""
+    """Train for live speech too: in chunks, on features that depend on no later audio."""
     chunk_seconds: Annotated[list[PositiveFloat], Field(min_length=2, max_length=2)] = [0.16, 1.28]
     """The range from which an update draws the size of its chunks."""
     left_seconds: Annotated[float, Field(gt=0, le=600)] = 2.56
-    """How far before its chunk each block's attention reaches."""
+    """How far before its chunk each block's attention reaches, in seconds."""
     full_context_share: Probability = 0.5
-    """The share of updates without chunks."""
+    """The share of updates that train with full context, without chunks."""
 
     def conditions(self) -> list[Condition]:
         return [
@@ -157,7 +157,7 @@ class ConformerConfig(ModelEntry):
 
 
 class PluginModel(Plugin, ModelEntry):
-    # It may derive from any of ours.
+    # A user's model may derive from any of ours.
     free_keys = (*ConformerConfig.free_keys, *PretrainedConfig.free_keys)
 
     def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:

@@ -1,4 +1,4 @@
-"""Convolutions over time and frequency, then recurrent layers."""
+"""A model of convolutions over time and frequency, followed by recurrent layers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +17,7 @@ _CELLS = {"RNN": nn.RNN, "GRU": nn.GRU, "LSTM": nn.LSTM}
 
 
 class RNN(Model):
-    """Kernel sizes and strides, one for each of `channels`, are numbers or (bins, frames)."""
+    """An RNN after one convolution for each of `channels`. Sizes are numbers or (bins, frames)."""
 
     def __init__(
         self,
@@ -34,7 +34,6 @@ class RNN(Model):
     ) -> None:
         super().__init__()
         self.convs = nn.Sequential()
-        self.time_steps: list[tuple[int, int]] = []  # Each convolution's kernel and stride.
         width, height = 1, input_size
         kernels = [_pair(size) for size in kernel_sizes or [5] * len(channels)]
         steps = [_pair(size) for size in strides or [2] * len(channels)]
@@ -43,15 +42,9 @@ class RNN(Model):
             self.convs.extend([nn.Conv2d(width, count, kernel, stride, padding), nn.ReLU()])
             if dropout > 0:  # gtn_applications numbers a dropout here.
                 self.convs.append(nn.Identity())
-            self.time_steps.append((kernel[1], stride[1]))
             width, height = count, convolved_size(height, kernel[0], stride[0])
-        self.rnn = _CELLS[cell_type.upper()](
-            width * height,
-            hidden_size,
-            num_layers,
-            bidirectional=bidirectional,
-            batch_first=True,
-        )
+        cell, sizes = _CELLS[cell_type.upper()], (width * height, hidden_size, num_layers)
+        self.rnn = cell(*sizes, bidirectional=bidirectional, batch_first=True)
         self.dropout = Dropout(dropout)
         if dropout > 0 and num_layers > 1:
             allow_scattered_weights()
@@ -60,20 +53,20 @@ class RNN(Model):
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         lengths = lengths_or_full(features, lengths)
         hidden = features[:, None]
-        time_steps = iter(self.time_steps)
         for layer in self.convs:
             if isinstance(layer, nn.Conv2d):
                 hidden = zero_padding(hidden, lengths, time_axis=3)
-                lengths = convolved_size(lengths, *next(time_steps))
+                lengths = convolved_size(lengths, layer.kernel_size[1], layer.stride[1])
             hidden = layer(hidden)
-            if isinstance(layer, nn.ReLU) and self._drops():
+            if isinstance(layer, nn.ReLU) and self._uses_dropout():
                 frames = self._drop(hidden.flatten(1, 2).transpose(1, 2), lengths)
                 hidden = frames.transpose(1, 2).unflatten(1, hidden.shape[1:3])
         return self.linear(self._recur(hidden.flatten(1, 2).transpose(1, 2), lengths)), lengths
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
-        for kernel, stride in self.time_steps:
-            lengths = convolved_size(lengths, kernel, stride)
+        for layer in self.convs:
+            if isinstance(layer, nn.Conv2d):
+                lengths = convolved_size(lengths, layer.kernel_size[1], layer.stride[1])
         return lengths
 
     def _recur(self, hidden: Tensor, lengths: Tensor) -> Tensor:
@@ -87,7 +80,7 @@ class RNN(Model):
             return pack_padded_sequence(padded[order], descending, batch_first=True)
 
         packed, stack = pack(hidden), self.rnn
-        if self._drops() and stack.num_layers > 1:
+        if self._uses_dropout() and stack.num_layers > 1:
             shape = *hidden.shape[:2], self.linear.in_features
             for number in range(stack.num_layers):
                 if number:
@@ -98,7 +91,7 @@ class RNN(Model):
             packed = run_recurrent(stack, packed)[0]
         return pad_packed_sequence(packed, True, total_length=hidden.shape[1])[0][undo]
 
-    def _drops(self) -> bool:
+    def _uses_dropout(self) -> bool:
         return self.training and self.dropout.rate > 0
 
     def _drop(self, frames: Tensor, lengths: Tensor) -> Tensor:

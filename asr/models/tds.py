@@ -1,4 +1,4 @@
-"""Time-depth separable convolutions (Hannun et al., 2019), over time."""
+"""Time-depth separable convolutions (Hannun et al., 2019), over time or also frequency."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from asr.models import kernels
 from asr.models.base import Mask, Model, convolved_size, lengths_or_full, zero_padding
-from asr.models.layers import Dropout, DropoutNorm, convolve, rows_in
+from asr.models.layers import Dropout, DropoutNorm, convolve
 
 
 class TimeConv(nn.Conv2d):
-    """Mix a few channels over time, alike for every bin of [batch, frames, 1, channels * bins]."""
+    """Mixes a few channels over time, alike for each bin of [batch, frames, 1, channels * bins]."""
 
     def forward(self, input: Tensor) -> Tensor:
         by_bin = input[:, :, 0].unflatten(-1, (self.in_channels, -1)).transpose(2, 3).contiguous()
@@ -28,6 +28,26 @@ class Subsample(nn.Conv1d):
         # Time lies along the last spatial axis, where oneDNN is three times as fast.
         weight, stride = self.weight[:, :, None], (1, self.stride[0])
         return convolve(input.transpose(1, 2), weight, self.bias, stride).transpose(1, 2)
+
+
+class PlaneConv(nn.Conv3d):
+    """Mixes a few channels, alike for each depth of [batch, frames, height, channels * depth]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        batch, frames, height, _ = input.shape
+        by_depth = input.reshape(batch, frames, height, self.in_channels, -1)
+        by_depth = by_depth.permute(0, 4, 1, 2, 3).contiguous()
+        weight = self.weight[:, :, 0].transpose(2, 3)
+        mixed = convolve(by_depth.flatten(0, 1), weight, self.bias, (1, 1))
+        return mixed.reshape(by_depth.shape).permute(0, 2, 3, 4, 1).reshape(input.shape)
+
+
+class Subsample2d(nn.Conv2d):
+    """A strided convolution over [batch, frames, height, channels]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        stride = (self.stride[1], self.stride[0])
+        return convolve(input, self.weight.transpose(2, 3), self.bias, stride)
 
 
 class TDSBlock(nn.Module):
@@ -50,7 +70,7 @@ class TDSBlock(nn.Module):
     def after_convolution(
         self, mixed: Tensor, hidden: Tensor, counts: Tensor, masks: Sequence[Mask]
     ) -> Tensor:
-        """The fused layers add the linear layers' biases, and so find their gradients too."""
+        """Run the rest of the block. The fused layers add the biases and find their gradients."""
         first: Any = self.fc["0"]
         second: Any = self.fc["3"]
         hidden = self.instance_norms[0](mixed, counts, masks[0], hidden)
@@ -64,6 +84,8 @@ class TDSStack(Model):
     """Groups of a strided convolution, a norm and blocks, on [batch, frames, height, channels]."""
 
     replayable = True
+    linear: nn.Linear
+    new_axis: int  # The axis that makes [batch, frames, bins] the first convolution's input.
 
     def __init__(self, kernel_frames: int, dropout: float) -> None:
         super().__init__()
@@ -74,25 +96,28 @@ class TDSStack(Model):
         self.kernel_frames = kernel_frames
         self.groups: list[tuple[int, list[str]]] = []  # The time stride, and the layers' names.
 
-    def add_group(self, stride: int, conv: nn.Module, norm: nn.Module, *blocks: TDSBlock) -> None:
+    def add_group(self, stride: int, conv: nn.Module, width: int, blocks: list[TDSBlock]) -> None:
         # gtn_applications numbers a ReLU and a dropout between the convolution and its norm.
         first = len(self.tds) + 2 * len(self.groups)
         names = [str(n) for n in [first, *range(first + 3, first + 4 + len(blocks))]]
-        self.tds.update(dict(zip(names, [conv, norm, *blocks])))
+        self.tds.update(dict(zip(names, [conv, DropoutNorm(width, relu=True), *blocks])))
         self.groups.append((stride, names))
 
-    def encode(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        lengths = given_lengths = lengths_or_full(features, lengths)
+        hidden = features.transpose(1, 2).unsqueeze(self.new_axis)
         lengths = lengths.to(hidden.device, torch.long, non_blocking=True)
         hidden = zero_padding(hidden, lengths, time_axis=1).contiguous()
         for stride, (conv, norm, *blocks) in self.groups:
             hidden = self.tds[conv](hidden)
             lengths = convolved_size(lengths, self.kernel_frames, stride)
-            counts, size = rows_in(hidden, lengths), TDSBlock.num_masks
+            height, size = hidden.shape[2], TDSBlock.num_masks
+            counts = lengths if height == 1 else lengths * height
             first, *masks = self.dropout.draw(1 + size * len(blocks), hidden)
             hidden = self.tds[norm](hidden, counts, first)
             for number, block in enumerate(blocks):
                 hidden = self.tds[block](hidden, counts, masks[number * size :][:size])
-        return hidden
+        return self.linear(hidden.transpose(2, 3).flatten(2)), self.output_lengths(given_lengths)
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         for stride, _ in self.groups:
@@ -110,7 +135,9 @@ class TDSStack(Model):
 
 
 class TDS(TDSStack):
-    """Each of `tds_groups` has `channels`, `num_blocks` and a `stride` (2 if absent)."""
+    """TDS over time. Each group has `channels`, `num_blocks` and a `stride` (2 if absent)."""
+
+    new_axis = 2
 
     def __init__(
         self,
@@ -130,10 +157,37 @@ class TDS(TDSStack):
                 TDSBlock(TimeConv(channels, channels, (1, kernel_size)), width)
                 for _ in range(group["num_blocks"])
             ]
-            self.add_group(stride, subsample, DropoutNorm(width, relu=True), *blocks)
+            self.add_group(stride, subsample, width, blocks)
         self.linear = nn.Linear(width, output_size)
 
-    def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        lengths = lengths_or_full(features, lengths)
-        hidden = self.encode(features.transpose(1, 2)[:, :, None], lengths)
-        return self.linear(hidden[:, :, 0]), self.output_lengths(lengths)
+
+class TDS2d(TDSStack):
+    """2-D TDS. Each group has `channels`, `num_blocks` and `stride`. Pairs are (bins, frames)."""
+
+    new_axis = 3
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        depth: int,
+        tds_groups: Sequence[Mapping[str, Any]],
+        kernel_size: Sequence[int],
+        dropout: float,
+    ) -> None:
+        kernel_bins, kernel_frames = kernel_size
+        if kernel_bins % 2 == 0:
+            raise ValueError(f"A TDS kernel must be odd to keep its height, not {kernel_bins}.")
+        super().__init__(kernel_frames, dropout)
+        kernel = (kernel_bins, kernel_frames)
+        width, height = 1, input_size
+        for group in tds_groups:
+            channels, (bin_stride, stride) = group["channels"], group["stride"]
+            subsample = Subsample2d(width, channels * depth, kernel, (bin_stride, stride))
+            width, height = channels * depth, convolved_size(height, kernel_bins, bin_stride)
+            blocks = [
+                TDSBlock(PlaneConv(channels, channels, (1, *kernel)), width)
+                for _ in range(group["num_blocks"])
+            ]
+            self.add_group(stride, subsample, width, blocks)
+        self.linear = nn.Linear(width * height, output_size)

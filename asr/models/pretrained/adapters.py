@@ -1,4 +1,4 @@
-"""Few parameters that learn inside a frozen encoder: low-rank ones, and MMS's bottlenecks."""
+"""Adapters are small layers that learn inside a frozen encoder: LoRA, and MMS's bottlenecks."""
 
 import importlib
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from asr.models.pretrained.encoder import Encoder
 from asr.support.errors import InputError
 
-_BOTTLENECK = "adapter_layer"  # Its name in transformers' layers.
+_BOTTLENECK = "adapter_layer"  # A bottleneck's name in transformers' layers.
 _BOTTLENECK_WIDTH = 16  # As in MMS.
 
 
@@ -35,7 +35,7 @@ def add_low_rank(encoder: Encoder, rank: int) -> None:
 
 
 def add_bottlenecks(encoder: Encoder) -> None:
-    """To each layer that has none (Pratap et al., 2023). A new one starts by adding nothing."""
+    """Add a bottleneck (Pratap et al., 2023) to each layer without one. It adds zero at first."""
     library = importlib.import_module("transformers.models.wav2vec2.modeling_wav2vec2")
     sizes = SimpleNamespace(adapter_attn_dim=_BOTTLENECK_WIDTH, hidden_size=encoder.width)
     for layer in encoder.layers:
@@ -49,10 +49,6 @@ def add_bottlenecks(encoder: Encoder) -> None:
             for parameter in bottleneck.linear_2.parameters():
                 nn.init.zeros_(parameter)
             setattr(layer, _BOTTLENECK, bottleneck)
-
-
-def is_low_rank(name: str) -> bool:
-    return ".lora_" in name
 
 
 def is_bottleneck(name: str) -> bool:

@@ -9,41 +9,41 @@ from asr.config import DataConfig
 from asr.config.section import Condition, Probability
 from asr.models.base import Model, RawAudio
 from asr.models.entry import ModelEntry, Odd
-from asr.models.pretrained.adapters import is_bottleneck, is_low_rank
+from asr.models.pretrained.adapters import is_bottleneck
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.model import Pretrained
 from asr.models.pretrained.publishing import for_ctc
 from asr.support.errors import InputError
 
-_NOT_THE_MODULES = {"name", "language", "frozen", "unfreeze_after", "rate_ratio", "architecture"}
+_NOT_MODULE_KEYS = {"name", "language", "frozen", "unfreeze_after", "rate_ratio", "architecture"}
 
 
 class PretrainedConfig(ModelEntry):
     free_keys = ("dropout", "name", "frozen", "unfreeze_after", "rate_ratio")
     name: Annotated[str, Field(min_length=1)]
-    """A Whisper, w2v-BERT or wav2vec 2.0 family model: its Hugging Face name, or a folder."""
+    """The Hugging Face name or the folder of a Whisper, w2v-BERT or wav2vec 2.0 family model."""
     language: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     """The language whose adapters an MMS model takes, such as `quy`."""
     layer: NonNegativeInt | Literal["last", "weighted"] = "last"
-    """What the head reads: `last`, a layer's number (0 is the first one's input) or `weighted`."""
+    """The head's input: `last`, a layer's number (0 is the first one's input) or `weighted`."""
     head: Literal["linear", "blstm", "conformer", "published"] = "linear"
-    """A new `linear`, `blstm` or `conformer` one, or the model's `published` CTC head."""
+    """The head: a new `linear`, `blstm` or `conformer`, or the model's `published` CTC head."""
     hidden_size: PositiveInt = 256
-    """The BLSTM's units a direction, or the conformer's width."""
+    """The BLSTM head's hidden units in each direction, or the conformer head's width."""
     num_layers: PositiveInt = 2
-    """The BLSTM's layers, or the conformer's blocks."""
+    """The number of layers in a BLSTM head, or of blocks in a conformer head."""
     num_heads: PositiveInt = 4
-    """The conformer's attention heads."""
+    """The number of attention heads in a conformer head."""
     expansion: PositiveInt = 4
-    """The conformer's feed-forward layers are this many times as wide."""
+    """The width of a conformer head's feed-forward layers, as a multiple of `hidden_size`."""
     kernel_size: Odd = 15
-    """Of the conformer's depthwise convolution."""
+    """The size of a conformer head's depthwise convolution, in frames."""
     subsampling: PositiveInt = 1
-    """The encoder's frames that make one of the conformer's."""
+    """The number of encoder frames that make one frame of a conformer head."""
     dropout: Probability = 0.1
-    """In the head. An encoder that is trained has it too."""
+    """The dropout rate in the head, and in the encoder if that is trained."""
     frozen: bool = True
-    """Keep the encoder's own weights as they are. Its first convolutions stay so in any case."""
+    """Do not train the encoder's own weights. Its first convolutions are never trained."""
     unfreeze_after: PositiveInt | None = None
     """Keep the encoder frozen for this many updates, and then train it."""
     lora_rank: PositiveInt | None = None
@@ -51,9 +51,9 @@ class PretrainedConfig(ModelEntry):
     adapters: bool = False
     """Train MMS's own bottleneck adapters, or new ones in an encoder such as XLS-R."""
     rate_ratio: NonNegativeFloat = 1.0
-    """The rate of the encoder and its adapters over the head's."""
+    """The learning rate of the encoder and its adapters, as a multiple of the head's."""
     architecture: str | None = None
-    """Filled in when a run starts, so that its folder needs no download."""
+    """The encoder's description. A run fills it in, so that its folder needs no download."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -76,15 +76,16 @@ class PretrainedConfig(ModelEntry):
         ]
 
     def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
-        keys = self.model_dump(exclude=_NOT_THE_MODULES)
-        return Pretrained(
-            self._architecture(), self.name if download else None, num_classes, **keys
-        )
+        keys = self.model_dump(exclude=_NOT_MODULE_KEYS)
+        weights_from = self.name if download else None
+        return Pretrained(self._architecture(), weights_from, num_classes, **keys)
 
     def resolved(self, data: DataConfig, saved_keys: dict[str, Any]) -> Self:
         known = self.architecture or saved_keys.get("architecture")
-        if not (known and self._is_described_by(Architecture.from_json(known))):
-            known = Architecture.fetch(self.name, self.language, self.head == "published").to_json()
+        stored, with_head = known and Architecture.from_json(known), self.head == "published"
+        # A config that was copied from a run may now name another head or language.
+        if not stored or stored.language != self.language or (with_head and not stored.tokens):
+            known = Architecture.fetch(self.name, self.language, with_head).to_json()
         entry = self.model_copy(update={"architecture": known})
         if (rate := entry._architecture().sample_rate) != data.sample_rate:
             raise InputError(f"{self.name} takes audio at {rate} Hz. Set data.sample_rate to that.")
@@ -121,7 +122,7 @@ class PretrainedConfig(ModelEntry):
     def schedule_of(self, parameter: str) -> tuple[float, float]:
         if not parameter.startswith("encoder."):
             return super().schedule_of(parameter)
-        is_adapter = is_low_rank(parameter) or (self.adapters and is_bottleneck(parameter))
+        is_adapter = ".lora_" in parameter or (self.adapters and is_bottleneck(parameter))
         return self.rate_ratio, 0 if is_adapter else self._frozen_for()
 
     def _encoder_learns(self) -> bool:
@@ -133,14 +134,9 @@ class PretrainedConfig(ModelEntry):
     def _architecture(self) -> Architecture:
         return Architecture.from_json(self.architecture or "")
 
-    def _is_described_by(self, architecture: Architecture) -> bool:
-        """A config that was copied from a run may since name another head or language."""
-        has_tokens = bool(architecture.tokens) or self.head != "published"
-        return has_tokens and architecture.language == self.language
-
 
 def fine_tuning_config(name: str, data_path: str) -> dict[str, Any]:
-    """The config of a converted model, which goes on training it gently once it has a corpus."""
+    """Return the config of a converted model, which fine-tunes it gently once it has a corpus."""
     return {
         "data": {
             "dataset": "auto",

@@ -1,39 +1,33 @@
 """Describe and build Hugging Face's models. No code of a model's is run."""
 
 import contextlib
+import importlib
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from asr.models.pretrained.encoder import Encoder
-from asr.models.pretrained.published import tokens_of
-from asr.models.pretrained.spectra import SAMPLE_RATE
-from asr.models.pretrained.w2v_bert import W2vBert
+from asr.models.pretrained.spectral import SAMPLE_RATE, W2vBert, Whisper
 from asr.models.pretrained.wav2vec2 import Wav2Vec2, WavLM
-from asr.models.pretrained.whisper import Whisper
 from asr.support.errors import InputError, shortlist
 from asr.support.files import check_version
 from asr.support.imports import import_extra
+from asr.text import WORDSEP
 
 FORMAT_VERSION = 2
+_PHONE_TOKENIZER = "Wav2Vec2PhonemeCTCTokenizer"
 
-
-class Family(NamedTuple):
-    prefix: str  # Of its classes in transformers.
-    encoder: type[Encoder]
-    unused: dict[str, Any] = {}  # noqa: RUF012  Settings that leave out what is never run.
-
-
-# By the `model_type` in a config.json. XLS-R and MMS have that of wav2vec 2.0.
-FAMILIES = {
-    "wav2vec2": Family("Wav2Vec2", Wav2Vec2),
-    "hubert": Family("Hubert", Wav2Vec2),
-    "wavlm": Family("WavLM", WavLM),
-    "wav2vec2-bert": Family("Wav2Vec2Bert", W2vBert),
-    "whisper": Family("Whisper", Whisper, {"decoder_layers": 0}),
+# Each family's prefix in transformers' class names and our encoder, by the `model_type` in a
+# config.json. XLS-R and MMS have the type of wav2vec 2.0.
+FAMILIES: dict[str, tuple[str, type[Encoder]]] = {
+    "wav2vec2": ("Wav2Vec2", Wav2Vec2),
+    "hubert": ("Hubert", Wav2Vec2),
+    "wavlm": ("WavLM", WavLM),
+    "wav2vec2-bert": ("Wav2Vec2Bert", W2vBert),
+    "whisper": ("Whisper", Whisper),
 }
 
 
@@ -56,16 +50,16 @@ def quiet_transformers() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Architecture:
-    """All of a model but its weights."""
+    """Describes a pretrained model in everything but its weights."""
 
     family: str
     settings: dict[str, Any]  # Its transformers config.
     sample_rate: int
-    normalise: bool  # Whether it expects each utterance at zero mean and unit variance.
+    normalise: bool  # If True, it expects each utterance at zero mean and unit variance.
     version: int = FORMAT_VERSION
-    language: str | None = None  # That of its adapters, if it has some for each of many.
-    tokens: list[str] | None = None  # Those of its own head but the blank, if that head is kept.
-    blank: int = 0  # In that head as it was published.
+    language: str | None = None  # The language of its adapters, if it has a set per language.
+    tokens: list[str] | None = None  # Its own head's tokens, less the blank, if that head is kept.
+    blank: int = 0  # The blank's class in that head as it was published.
 
     @classmethod
     def fetch(
@@ -84,9 +78,8 @@ class Architecture:
             )
         if language and not settings.get("adapter_attn_dim"):
             raise InputError(f"model.language: {name} has no adapters for languages. Remove it.")
-        rate, normalise = SAMPLE_RATE, False
-        if FAMILIES[family].encoder.takes_raw_samples:
-            rate, normalise = _input_of(name)
+        _, encoder = FAMILIES[family]
+        rate, normalise = _input_of(name) if encoder.takes_raw_samples else (SAMPLE_RATE, False)
         architecture = cls(family, settings, rate, normalise, language=language)
         with _fetching(name, "its config.json as it was published"):
             architecture.config()  # The library checks the values.
@@ -106,7 +99,7 @@ class Architecture:
 
     @property
     def encoder(self) -> type[Encoder]:
-        return FAMILIES[self.family].encoder
+        return FAMILIES[self.family][1]
 
     @quiet_transformers()
     def config(self, dropout: float = 0.0) -> Any:
@@ -115,11 +108,11 @@ class Architecture:
         plain = kind().to_dict().keys()
         settings = {k: v for k, v in self.settings.items() if k in plain and k[0] != "_"}
         dropouts = dict.fromkeys(self.encoder.dropout_keys, float(dropout))
-        return kind(**settings | dropouts | FAMILIES[self.family].unused)
+        return kind(**settings | dropouts | self.encoder.unused_settings)
 
     @quiet_transformers()
     def build(self, dropout: float, weights_from: str | None, with_head: bool = False) -> Any:
-        """The transformers model, with the weights of this name or folder, or with random ones."""
+        """Build the transformers model, with the weights of this name or folder, or random ones."""
         # A language's file of adapters holds its head too.
         kind = self.library_class("ForCTC" if with_head or self.language else "Model")
         config = self.config(dropout)
@@ -146,17 +139,18 @@ class Architecture:
         choice = {"target_lang": self.language} if self.language else {}
         with _fetching(name, "a vocab.json" + (f" that has {self.language}" if choice else "")):
             tokenizer = _library().Wav2Vec2CTCTokenizer.from_pretrained(name, **choice)
-            kinds = [self.settings.get("tokenizer_class"), _tokenizer_class_of(name)]
+            auto = importlib.import_module("transformers.models.auto.tokenization_auto")
+            configs = self.settings, auto.get_tokenizer_config(name)
         size = self._language_head_size(name) if self.language else self.config().vocab_size
         is_numbered = all(isinstance(number, int) for number in tokenizer.encoder.values())
-        are_phones = "Wav2Vec2PhonemeCTCTokenizer" in kinds
-        tokens, blank = tokens_of(tokenizer, size, are_phones) if is_numbered else ([], None)
+        are_phones = any(config.get("tokenizer_class") == _PHONE_TOKENIZER for config in configs)
+        tokens, blank = _tokens_of(tokenizer, size, are_phones) if is_numbered else ([], None)
         if blank is None:
             raise InputError(f"model.name: the vocab.json of {name} is not its head's. Replace it.")
         return replace(self, tokens=tokens, blank=blank)
 
     def _language_head_size(self, name: str) -> int:
-        """Each language's head has its own size, which may count tokens beyond its vocabulary."""
+        """Read the size of the language's head, which may count tokens beyond its vocabulary."""
         files = [f"adapter.{self.language}.{suffix}" for suffix in ("safetensors", "bin")]
         with _fetching(name, files[0]):
             try:
@@ -166,12 +160,30 @@ class Architecture:
             return len(_library().modeling_utils.load_state_dict(path)["lm_head.weight"])
 
     def library_class(self, suffix: str) -> Any:
-        return getattr(_library(), FAMILIES[self.family].prefix + suffix)
+        return getattr(_library(), FAMILIES[self.family][0] + suffix)
 
 
-def _tokenizer_class_of(name: str) -> str | None:
-    auto = import_extra("transformers.models.auto.tokenization_auto", "transformers", "That model")
-    return auto.get_tokenizer_config(name).get("tokenizer_class")
+def _tokens_of(tokenizer: Any, num_classes: int, are_phones: bool) -> tuple[list[str], int | None]:
+    """Return the token of each class but the blank, and the blank's class.
+
+    A class without a token is named by its number. The vocabulary wins over the added tokens, which
+    were saved with another language's numbers.
+    """
+    added = {n: t for t, n in tokenizer.get_added_vocab().items() if t not in tokenizer.encoder}
+    names = added | {number: token for token, number in tokenizer.encoder.items()}
+    blank = next((n for n in range(num_classes) if names.get(n) == tokenizer.pad_token), None)
+    start, tokens = WORDSEP if are_phones else "", dict[str, None]()
+    for number in range(num_classes):
+        if number == blank:
+            continue
+        token = names.get(number, "")
+        if token == tokenizer.word_delimiter_token or (token == " " and WORDSEP not in tokens):
+            token = WORDSEP
+        elif token.strip():
+            token = start + (token.lower() if tokenizer.do_lower_case and not are_phones else token)
+        is_new = token.strip() and token not in tokens
+        tokens[token if is_new else f"{start}<class_{number}>"] = None
+    return list(tokens), blank
 
 
 def _input_of(name: str) -> tuple[int, bool]:

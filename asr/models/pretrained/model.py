@@ -12,20 +12,21 @@ from asr.models.base import (
     WeightedOutputs,
     compilable,
     lengths_or_full,
+    with_new_classes,
     zero_padding,
 )
 from asr.models.conformer import Conformer
 from asr.models.conformer_layers import project
 from asr.models.layers import Dropout
 from asr.models.pretrained.adapters import add_bottlenecks, add_low_rank
+from asr.models.pretrained.encoder import Steps, attention_bias, first_of, lengths_after, within
 from asr.models.pretrained.hub import Architecture
-from asr.models.pretrained.published import LengthAdapter, take_head
 from asr.models.recurrent import as_onnx, run_recurrent
 from asr.support.errors import InputError
 
 
 class Pretrained(Model):
-    """Its input is audio [batch, 1, samples], normalised as its `architecture` says.
+    """An encoder and a head over audio [batch, 1, samples], normalised as `architecture` says.
 
     `name` is where the encoder's weights come from; with None they are random, for a state dict
     to fill. An encoder none of whose parameters needs a gradient runs without dropout.
@@ -64,7 +65,7 @@ class Pretrained(Model):
             sizes = self.encoder.width, output_size, hidden_size, num_layers
             self.conformer = ConformerHead(*sizes, dropout=dropout, **conformer_keys)
         elif head == "published":
-            self.linear = take_head(source.lm_head, architecture.blank, output_size)
+            self.linear = _take_head(source.lm_head, architecture.blank, output_size)
         else:
             self.linear = nn.Linear(widths[-1], output_size)
         if adapters:
@@ -75,7 +76,7 @@ class Pretrained(Model):
     def forward(
         self, features: Tensor, lengths: Tensor | None = None, augment: Augment | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`augment` masks the input of the first part that learns."""
+        """Run the model. `augment` masks the input of the first part that learns."""
         lengths = lengths_or_full(features, lengths)
         learns = self._encoder_learns()
         self.encoder.train(self.training and learns)
@@ -101,7 +102,7 @@ class Pretrained(Model):
     def cacheable_states(
         self, audio: Tensor, lengths: Tensor, augment: Augment | None = None
     ) -> Tensor:
-        """What the head reads, [batch, width, frames]. Layers differ in scale, hence the norm."""
+        """Return the head's input [batch, width, frames], normalised as layers differ in scale."""
         states = self.encoder(audio, lengths, augment)
         shape = [self.encoder.width]
         if self.length_adapter:
@@ -117,10 +118,8 @@ class Pretrained(Model):
         if self.conformer:
             return self.conformer(self.dropout(hidden, lengths).transpose(1, 2), lengths)[0]
         if self.length_adapter:
-            hidden, lengths = (
-                self.length_adapter(hidden, lengths),
-                self.lengths_from_states(lengths),
-            )
+            hidden = self.length_adapter(hidden, lengths)
+            lengths = self.lengths_from_states(lengths)
         for layer in self.recurrent:
             hidden = layer(self.dropout(hidden, lengths), lengths)
         return self.linear(self.dropout(hidden, lengths))
@@ -155,7 +154,7 @@ class Pretrained(Model):
 
 
 class BLSTM(nn.Module):
-    """One layer. Reversing each utterance within its length is faster than packing the batch."""
+    """A bidirectional LSTM layer. It reverses each utterance, which is faster than packing."""
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
         super().__init__()
@@ -179,18 +178,18 @@ class BLSTM(nn.Module):
 
 
 class FrameStacking(nn.Module):
-    """Joins each `factor` frames into one, and projects that."""
+    """Joins each `factor` frames into one and projects it. It takes `Subsampling`'s arguments."""
 
-    def __init__(self, input_size: int, width: int, factor: int) -> None:
+    def __init__(self, input_size: int, _channels: int, width: int, factor: int, *_: bool) -> None:
         super().__init__()
         self.strides = (factor,)
         self.projection = nn.Linear(factor * input_size, width)
         self.norm = nn.LayerNorm(width)
 
     def forward(
-        self, states: Tensor, lengths: Tensor, _past: None = None
+        self, states: Tensor, lengths: Tensor, _state: None = None
     ) -> tuple[Tensor, torch.dtype]:
-        """The padding of `states`, [batch, width, frames], must be zeros."""
+        """Stack and project [batch, width, frames], whose padding must be zeros."""
         (factor,), hidden = self.strides, states.transpose(1, 2)
         if factor > 1:
             count = (hidden.shape[1] + factor - 1) // factor
@@ -200,8 +199,55 @@ class FrameStacking(nn.Module):
 
 
 class ConformerHead(Conformer):
-    @staticmethod
-    def _make_subsampling(
-        bins: int, channels: int, width: int, factor: int, depthwise: bool
-    ) -> nn.Module:
-        return FrameStacking(bins, width, factor)
+    subsampling_class = FrameStacking
+
+
+def _take_head(head: nn.Linear, blank: int, num_classes: int) -> nn.Linear:
+    """Copy a head with its blank last, as in our CTC, and rows for any new tokens before that."""
+    order = [*(row for row in range(head.out_features) if row != blank), blank]
+    tokens, copy = list(range(head.out_features - 1)), nn.Linear(head.in_features, num_classes)
+    for name, rows in head.state_dict().items():
+        copy.state_dict()[name].copy_(with_new_classes(rows[order], tokens, num_classes))
+    return copy
+
+
+class LengthAdapter(nn.Module):
+    """The strided layers that some models have between their encoder and their last layer."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.feed_forward = getattr(source, "intermediate_ffn", None)
+        self.projection, self.layers = nn.Sequential(), nn.ModuleList()
+        if adapter := getattr(source, "adapter", None):
+            self.projection.extend(filter(None, [adapter.proj, adapter.proj_layer_norm]))
+            self.layers = adapter.layers
+        strided = [next(m for m in x.modules() if isinstance(m, nn.Conv1d)) for x in self.layers]
+        self.steps: Steps = [
+            (conv.kernel_size[0] - 2 * int(conv.padding[0]), conv.stride[0]) for conv in strided
+        ]
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        if self.feed_forward:
+            hidden = hidden + self.feed_forward(hidden) / 2
+        hidden = self.projection(hidden)
+        for layer, step in zip(self.layers, self.steps):
+            shorter = lengths_after([step], lengths)
+            hidden, lengths = _shorten(layer, hidden, lengths, shorter), shorter
+        return hidden
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        return lengths_after(self.steps, lengths)
+
+
+def _shorten(layer: Any, hidden: Tensor, lengths: Tensor, shorter: Tensor) -> Tensor:
+    def gated(conv: nn.Module, inputs: Tensor) -> Tensor:
+        return F.glu(conv(zero_padding(inputs, lengths, 1).transpose(1, 2)), 1).transpose(1, 2)
+
+    if hasattr(layer, "conv"):  # This is wav2vec 2.0's layer. The rest handles w2v-BERT's.
+        return gated(layer.conv, hidden)
+    residual = gated(layer.residual_conv, layer.residual_layer_norm(hidden))
+    hidden = gated(layer.self_attn_conv, layer.self_attn_layer_norm(hidden))
+    bias = attention_bias(within(hidden, shorter)[:, None], hidden.dtype)
+    attended = first_of(layer.self_attn(hidden, attention_mask=bias))
+    hidden = residual + layer.self_attn_dropout(attended)
+    return hidden + layer.ffn(layer.ffn_layer_norm(hidden))

@@ -1,6 +1,5 @@
-"""A model of the wav2vec 2.0 family, as the transformers class for CTC that computes the same."""
+"""Convert a model of the wav2vec 2.0 family to the equivalent transformers class for CTC."""
 
-import copy
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.model import Pretrained
 from asr.support.errors import InputError
 
-# Our names for its parts, and the library's.
+# Our names for a model's parts, and the library's.
 _NAMES = {
     "encoder.convs.": "feature_extractor.conv_layers.",
     "encoder.projection.": "feature_projection.",
@@ -26,9 +25,9 @@ _NAMES = {
 
 
 def for_ctc(model: Pretrained, architecture: Architecture) -> Any:
-    """A new linear head reads normalised states, and the library's has no norm of its own.
+    """Convert the model. A new linear head reads normalised states, and the library's does not.
 
-    So the norm is made of parts that the library does have.
+    So that norm is made of parts that the library does have.
     """
     config = architecture.config()
     depth = len(model.encoder.layers)
@@ -37,9 +36,8 @@ def for_ctc(model: Pretrained, architecture: Architecture) -> Any:
     config.pad_token_id = config.vocab_size - 1
     config.bos_token_id = config.eos_token_id = None
     weights, head = _base_weights(model), model.linear.state_dict()
-    if bottlenecks := [
-        value for key, value in weights.items() if "adapter_layer.linear_1.b" in key
-    ]:
+    bottlenecks = [value for key, value in weights.items() if "adapter_layer.linear_1.b" in key]
+    if bottlenecks:
         config.adapter_attn_dim = len(bottlenecks[0])
 
     silenced = ""
@@ -62,23 +60,23 @@ def for_ctc(model: Pretrained, architecture: Architecture) -> Any:
 
 
 def _base_weights(model: Pretrained) -> dict[str, Tensor]:
-    weights = copy.copy(model.state_dict())
+    weights = model.state_dict()
     for name, layer in model.named_modules():
         if isinstance(layer, LowRankLinear):
             update = weights.pop(f"{name}.lora_up.weight") @ weights.pop(f"{name}.lora_down.weight")
             weights[f"{name}.weight"] = layer.weight.detach() + update
     return {
-        theirs + name.removeprefix(ours): value
+        library_prefix + name.removeprefix(our_prefix): value
         for name, value in weights.items()
-        for ours, theirs in _NAMES.items()
-        if name.startswith(ours)
+        for our_prefix, library_prefix in _NAMES.items()
+        if name.startswith(our_prefix)
     }
 
 
 def _normalise_in_adapter(
     config: Any, weights: dict[str, Tensor], head: dict[str, Tensor], family: str
 ) -> None:
-    """It has a norm only where it changes the width, so it gives each channel twice."""
+    """Use the adapter's norm, which exists only if the width changes, so double each channel."""
     if family == "hubert":
         raise InputError(
             "transformers' large HuBERT has no place for the norm that our linear head reads its "

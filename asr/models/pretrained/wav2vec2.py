@@ -1,4 +1,4 @@
-"""wav2vec 2.0 and its like: HuBERT, WavLM, XLS-R and MMS."""
+"""The wav2vec 2.0 family of encoders, which includes HuBERT, WavLM, XLS-R and MMS."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -34,7 +34,7 @@ class Wav2Vec2(Encoder):
         return list(zip(config.conv_kernel, config.conv_stride))
 
     def embed(self, audio: Tensor, lengths: Tensor) -> Tensor:
-        """The convolutions do not pad, so only the base models' group norm needs the lengths."""
+        """Run the convolutions. They do not pad, so only the base models' norm needs lengths."""
         first, *others = self.convs
         if isinstance(getattr(first, "layer_norm", None), nn.GroupNorm):
             counts = lengths_after(self.steps[:1], lengths)
@@ -53,29 +53,26 @@ class Wav2Vec2(Encoder):
 
     def transform(self, hidden: Tensor, is_audio: Tensor) -> list[Tensor]:
         start = self.dropout(self.first_norm(hidden + self.positions(hidden)))
-        *inner, last = self._run_layers([start], is_audio)
+        *inner, last = self._run_masked(start, is_audio)
         return [*inner, self.last_norm(last)]
 
-    def _run_layers(self, states: list[Tensor], is_audio: Tensor) -> list[Tensor]:
-        bias = attention_bias(is_audio[:, None], states[0].dtype)
-        for layer in self.layers:
-            states.append(first_of(layer(states[-1], attention_mask=bias)))
-        return states
+    def _run_masked(self, start: Tensor, is_audio: Tensor) -> list[Tensor]:
+        return self.run_layers(start, attention_mask=attention_bias(is_audio[:, None], start.dtype))
 
 
 def _normalised_convolution(layer: Any, audio: Tensor, counts: Tensor) -> Tensor:
-    """The first convolution and its group norm, from [batch, samples] to [batch, frames, channels].
+    """Map [batch, samples] to [batch, frames, channels] by the first convolution and its norm.
 
-    This is the model's largest tensor. Each channel is linear in a few samples, so its mean and
+    That is the model's largest tensor. Each channel is linear in a few samples, so its mean and
     variance over the `counts` frames of audio follow from theirs, and the norm folds into each
     utterance's own weights. The filters cancel most of the sound, which takes float64.
     """
     conv, norm = layer.conv, layer.layer_norm
     patches = frames_of(audio, conv.kernel_size[0], conv.stride[0])
     filters, sizes = conv.weight[:, 0].T.double(), counts[:, None, None]
-    heard = zero_padding(patches.double(), counts, time_axis=1)
-    means = heard.sum(1, keepdim=True) / sizes
-    covariances = heard.transpose(1, 2) @ heard / sizes - means.transpose(1, 2) * means
+    unpadded = zero_padding(patches.double(), counts, time_axis=1)
+    means = unpadded.sum(1, keepdim=True) / sizes
+    covariances = unpadded.transpose(1, 2) @ unpadded / sizes - means.transpose(1, 2) * means
     variances = (filters * (covariances @ filters)).sum(1, keepdim=True).clamp_min(0)
     weights = filters * (norm.weight / (variances + norm.eps).sqrt())
     centred = (patches - means).to(audio.dtype)
@@ -89,8 +86,8 @@ class WavLM(Wav2Vec2):
         # Its attention reads the weights of its linear layers, and never calls them.
         return [layer.get_submodule("feed_forward") for layer in self.layers]
 
-    def _run_layers(self, states: list[Tensor], is_audio: Tensor) -> list[Tensor]:
-        bias = None
+    def _run_masked(self, start: Tensor, is_audio: Tensor) -> list[Tensor]:
+        states, bias = [start], None
         for layer in self.layers:
             hidden, bias = layer(states[-1], attention_mask=is_audio, position_bias=bias)[:2]
             states.append(hidden)
