@@ -40,7 +40,7 @@ def _whose_weights(evaluation: Path, weights: str | None) -> str | None:
 
     from asr.runs.scores import RunScores
 
-    return RunScores(run).whose(weights)
+    return RunScores(run).classify_weights(weights)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
                 if split == "train":
                     corpus = splits.without_held_out(corpus)
                 else:
-                    corpus = splits.each_once(corpus, split)
+                    corpus = splits.without_repeats(corpus, split)
                 skip = config.data.on_error == "skip"
                 written[name] = shards.write_split(corpus, folder, name, args.shard_size, skip)
                 print(f"{split}: {len(corpus):,} utterances in {len(written[name]):,} shards")

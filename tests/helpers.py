@@ -241,9 +241,9 @@ class Project:
 
     def weights(self, run="run", ending=""):
         files = [("model", path) for path in (self.folder / run).glob("encoder.checkpoint")]
-        files += [
-            (p, self.folder / run / f"{p}.checkpoint{ending}") for p in ("model", "criterion")
-        ]
+        names = {part: f"{part}.checkpoint{ending}" for part in ("model", "head", "criterion")}
+        files += [(part, self.folder / run / name) for part, name in names.items()]
+        files = [(part, path) for part, path in files if part != "head" or path.exists()]
         return {f"{part}.{k}": v for part, path in files for k, v in torch.load(path).items()}
 
     def assert_same_weights(self, run, other, tolerance=0):

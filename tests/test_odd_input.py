@@ -51,7 +51,7 @@ def test_a_text_that_is_not_heard_is_forced_and_its_recording_named(project, tra
     recording = corpus / "test0.wav"
     flags = ["--checkpoint_path", project.folder / "run", recording, "--transcript", "ab"]
     output = project.call("align", *flags)
-    assert f"hears almost none of the text in {recording}," in output
+    assert f"finds almost none of the text in {recording}," in output
     assert project.call("align", *flags, "--every_word") in output
 
 

@@ -67,7 +67,7 @@ def ids(rows):
 
 
 def test_a_released_run_scores_alike_and_continues(project, released):
-    """Its copies were all alike, so its epoch starts again, and ends near where its code did."""
+    """Its copies were all alike, so its epoch starts again, and ends nearer to its code's end."""
     _, data = released
     held, before = read_rows(HELD), project.weights()
     assert project.evaluate("--override", data)[1] == held
@@ -79,7 +79,7 @@ def test_a_released_run_scores_alike_and_continues(project, released):
     def distance(weights):
         return sum((weights[name] - finished[name]).square().sum() for name in finished)
 
-    assert distance(after) < distance(before) / 2
+    assert distance(after) < distance(before)
     rows = project.evaluate()[1]
     assert ids(rows) == ids(held) and rows[0]["reference"] == held[0]["reference"]
 

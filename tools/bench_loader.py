@@ -26,7 +26,7 @@ from asr.config import Config
 from asr.data import audio
 from asr.data.audio import parquet
 from asr.data.audio.resampling import LOWEST_RATE
-from asr.data.batching.loader import Loader, turns_of
+from asr.data.batching.loader import Loader, update_refs
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
 from asr.data.utterance import Audio
@@ -98,7 +98,7 @@ def shared_memory_figure(folder: Path, num_ranks: int) -> Figure:
     updates = replace(plan_updates(Data(config.data, 0), config, 0), rounded=True)
     before = shutil.disk_usage("/dev/shm").used
     with contextlib.closing(Loader(updates, 8, torch.device("cpu"))) as loader:
-        most = max(shutil.disk_usage("/dev/shm").used for _ in loader.load(turns_of([updates])))
+        most = max(shutil.disk_usage("/dev/shm").used for _ in loader.load(update_refs([updates])))
     gigabytes = num_ranks * max(most - before, 0) / 1e9
     return Figure(f"GB of /dev/shm for {num_ranks} ranks", gigabytes, "", at_most=8)
 

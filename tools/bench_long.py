@@ -28,7 +28,7 @@ from asr.data.dataset import Data
 from asr.distributed import memory
 from asr.runs.folder import RunFolder
 from asr.runs.run import load_config
-from asr.support import cli
+from asr.support import flags
 from asr.text.counts import ErrorCounts
 
 _RATE = 16_000
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--utterances", type=int, help="the first of each recording; default: all")
     parser.add_argument("--vad", choices=["silero"])
     parser.add_argument("--only_errors", action="store_true", help="leave out time and memory")
-    cli.add_override_flag(parser)
+    flags.OVERRIDE(parser)
     args = parser.parse_args()
     config = load_config(RunFolder(args.run).config, args.override)
     corpus = Data(config.data, config.seed).utterance_splits("This benchmark").usable(args.split)

@@ -34,7 +34,7 @@ from asr.text import WORDSEP, Preprocessor
 _EXTRA_TOKEN, _SKIPPED_TOKEN = 1.6, 1.4
 # Each end of a gap costs one of these. For word times, a doubtful word is better kept than lost.
 # For training on the words, it is better lost.
-TO_KEEP_WORDS, TO_DOUBT_WORDS = 10.0, 1.0
+LENIENT_EDGE_COST, STRICT_EDGE_COST = 10.0, 1.0
 _INSIDE_SENTENCE, _NO_PAUSE = 2.0, 3.0  # An end costs this much more there.
 _PAUSE_SECONDS = 0.25
 
@@ -121,7 +121,7 @@ class Aligner:
         words = known_words(reference, self._tokenizer)
         regret, unmatched = 0.0, len(reference) + len(emissions.letters)
         if words and len(emissions):
-            timings, regrets = self.find(emissions, words, TO_KEEP_WORDS)
+            timings, regrets = self.find(emissions, words, LENIENT_EDGE_COST)
             unmatched = sum(len(word.text) for word, timing in zip(words, timings) if not timing)
             unmatched += int(np.isnan(regrets[emissions.letter_frames]).sum())
             regret = float(np.nansum(regrets))

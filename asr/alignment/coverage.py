@@ -30,12 +30,12 @@ class Stretch(NamedTuple):
     """A stretch holds words that follow each other in both the text and the speech."""
 
     words: list[KnownWord]
-    places: list[Timing]
+    timings: list[Timing]
     continues: list[bool]  # True for a word inside the same spoken word as the one before.
     # From each word's start to the next one's. Their sum, divided by the letters, is nats a token.
     regrets: list[float]
-    after: float  # The end of other speech before it, in seconds, or -inf.
-    before: float  # The start of other speech after it, or inf.
+    previous_end: float  # The end of other speech before it, in seconds, or -inf.
+    next_start: float  # The start of other speech after it, or inf.
 
 
 class Alignment(Transcript):
@@ -65,7 +65,7 @@ class Alignment(Transcript):
             yield f"The run cannot spell {len(words):,} words: {distinct}."
 
 
-def account_for(
+def build_alignment(
     emissions: RecordingEmissions, words: Sequence[KnownWord], match: Match
 ) -> Alignment:
     coverage = _Coverage(emissions, words, match)

@@ -18,7 +18,15 @@ Role = Literal[
     "audio", "text", "id", "speaker", "duration", "offset", "start", "end", "channel", "split"
 ]
 # The keys of `data` that decide which utterances a split has.
-CHOOSING_KEYS = ("data_path", "splits", "audio_root", "columns", "tiers", "num_samples", "fold")
+SPLIT_SELECTION_KEYS = (
+    "data_path",
+    "splits",
+    "audio_root",
+    "columns",
+    "tiers",
+    "num_samples",
+    "fold",
+)
 
 
 class TextConfig(Section):

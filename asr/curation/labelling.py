@@ -73,7 +73,7 @@ class LabelJob(ManifestJob):
         count = self._num_windows(part)
         first, stop = (count * n // part.num_parts for n in (part.number, part.number + 1))
         is_last = part.number + 1 == part.num_parts
-        windows = self.recognizer.cutter.some_windows(part.path, first, None if is_last else stop)
+        windows = self.recognizer.cutter.window_range(part.path, first, None if is_last else stop)
         return WindowSource(windows, part.seconds / part.num_parts)
 
     def _rows(self, transcript: Transcript, bounds: tuple[float, float]) -> Iterator[Row]:
@@ -92,7 +92,7 @@ class LabelJob(ManifestJob):
             }
 
     def left_out(self, counts: Counts) -> Iterator[str]:
-        yield f"{max(counts['wordless'], 0):,.1f} s in which the model hears no word"
+        yield f"{max(counts['wordless'], 0):,.1f} s in which the model finds no word"
 
 
 def _parts(whole: Part, count: int) -> list[Part]:

@@ -15,7 +15,7 @@ from asr.curation.journal import Journal, PartResult
 from asr.data import audio
 from asr.data.hashing import digest
 from asr.data.utterance import Audio, speaker_by_folder
-from asr.distributed.device import leave_cores_to_readers, reader_threads
+from asr.distributed.device import limit_threads_for_tiny_model, reader_threads
 from asr.distributed.group import Group, Stopped
 from asr.inference.recognizer import Recognizer
 from asr.inference.recordings import check_is_file, find_files
@@ -112,7 +112,7 @@ class ManifestJob:
         """Load the recogniser, and return the hashes of all that decides its results."""
         self.recognizer = Recognizer(self.run, self.options, group.device)
         self.check()
-        hashes = self.recognizer.fingerprint(), self.recognizer.inputs()
+        hashes = self.recognizer.fingerprint(), self.recognizer.input_hashes()
         if expected and hashes != expected:
             raise InputError(f"{self.run.folder} has just changed. Use a copy of it.")
         return hashes
@@ -143,7 +143,7 @@ class ManifestJob:
     def _is_own_manifest(self, files: Container[str]) -> bool:
         """Say whether the output is an earlier try's, unedited, and would lose no recording."""
         output = self.options.output
-        if not output.is_file() or self._journal.ledger.foreign([output]):
+        if not output.is_file() or self._journal.ledger.edited([output]):
             return False
         listed = {json.loads(line)["audio"] for _, line in read_lines(output)}
         return all(path in files or not Path(path).exists() for path in listed)
@@ -171,7 +171,7 @@ class ManifestJob:
         recognizer, stop = self.recognizer, group.stop
         recognizer.heartbeat = group.heartbeat
         recognizer.num_workers = reader_threads(group.device, group.cores)
-        leave_cores_to_readers(group.device, recognizer.num_parameters)
+        limit_threads_for_tiny_model(group.device, recognizer.num_parameters)
         faults: list[str] = []
         with group.watched():
             with contextlib.suppress(Stopped):

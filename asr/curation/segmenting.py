@@ -67,9 +67,9 @@ class SegmentJob(ManifestJob):
 
     def _rows(self, stretch: Stretch, part: Part) -> Iterator[Row]:
         known = stretch.words
-        words = [Word(word.text, *timing) for word, timing in zip(known, stretch.places)]
-        earliest = max((stretch.after + words[0].start) / 2, 0)
-        latest = min((words[-1].end + stretch.before) / 2, part.seconds)
+        words = [Word(word.text, *timing) for word, timing in zip(known, stretch.timings)]
+        earliest = max((stretch.previous_end + words[0].start) / 2, 0)
+        latest = min((words[-1].end + stretch.next_start) / 2, part.seconds)
         spaced, ends = [word.spaced for word in known], [word.ends_sentence for word in known]
         bounds, longest = (earliest, latest), self.options.max_seconds
         continues = [a or b for a, b in zip(stretch.continues, inside_words(words, spaced))]

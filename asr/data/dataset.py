@@ -111,9 +111,9 @@ class Data:
             for name, corpus in corpora.items()
         }
 
-    def check_fit_to_validate(self, splits: Iterable[str]) -> None:
+    def check_validation_split(self, splits: Iterable[str]) -> None:
         for split in splits:
-            self.splits.check_fit_to_validate(split)
+            self.splits.check_validation_split(split)
 
     def inputs(self) -> Iterator[str | None]:
         """Yield the files that have been read so far, or that the config names."""
@@ -169,7 +169,7 @@ class Data:
         if training:
             self._check_spelling(corpus)
         else:
-            corpus = self.splits.each_once(corpus, split)
+            corpus = self.splits.without_repeats(corpus, split)
             if count := corpus.model_labelled.sum():
                 log.warning(
                     f"A model labelled {count:,} texts of the {label(split)} split, so their "
@@ -215,7 +215,7 @@ class Data:
 
     def _check_alphabet(self, corpus: Corpus, split: str, training: bool) -> None:
         tokenizer = self.tokenizer
-        units = map(tokenizer.with_own_apostrophes, corpus.characters)
+        units = map(tokenizer.unify_apostrophes, corpus.characters)
         letters = {unit.replace(" ", tokenizer.wordsep) for unit in units}
         if tokenizer.prepend_wordsep or tokenizer.append_wordsep or tokenizer.lexicon:
             letters.add(tokenizer.wordsep)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from asr.support import defaults
 from asr.support.errors import InputError
 from asr.support.log import log
 from asr.support.native import gpu
@@ -25,7 +26,7 @@ class Cluster:
     use_cuda: bool = False
     backend: str = "gloo"
     url: str | None = None
-    timeout: float = 600
+    timeout: float = defaults.TIMEOUT_SECONDS
     is_called: bool = False  # Whether the process is a Python caller's, which we must not end.
     # These are set once this process is a rank.
     rank: int | None = None

@@ -90,7 +90,7 @@ def reader_threads(device: torch.device, cores: float) -> int:
     return min(max(int(cores), 1), 4 if device.type == "cpu" else _MAX_READERS)
 
 
-def leave_cores_to_readers(device: torch.device, num_parameters: int) -> None:
+def limit_threads_for_tiny_model(device: torch.device, num_parameters: int) -> None:
     """Halve a tiny model's threads, which would otherwise wait for its audio to be decoded."""
     if device.type == "cpu" and num_parameters < _TINY_PARAMETERS:
         torch.set_num_threads(max(torch.get_num_threads() // 2, 1))

@@ -59,7 +59,7 @@ def launch_command(job: Job, args: argparse.Namespace, trains: bool = False) -> 
     return 0
 
 
-def called_cluster(
+def cluster_for_call(
     world_size: int | None, disable_cuda: bool, timeout: float, trains: bool = False
 ) -> Cluster:
     """Return the cluster for a call from Python, whose process must go on afterwards."""

@@ -32,14 +32,14 @@ def result_files(folder: Path) -> ResultFiles:
     return ResultFiles(folder, files.names(), predates_ledger)
 
 
-def without_edits(usual: Path) -> Path:
+def unedited_folder(usual: Path) -> Path:
     """Return `usual`, or if its results were edited, the next numbered folder without edits."""
     others = (usual.with_name(f"{usual.name}-{number}") for number in itertools.count(2))
     candidates = itertools.chain([usual], others)
     return next(path for path in candidates if not result_files(path).edited())
 
 
-def content_of(data: Data, split: str, tally: Tally) -> str:
+def content_hash(data: Data, split: str, tally: Tally) -> str:
     """Hash the audio and the references that were scored, whatever their order and names."""
     identities, rows = data.identities(split), tally.transcripts
     scored = identities[[row.position for row in rows]] if len(identities) else identities
@@ -72,7 +72,7 @@ def write_results(
     rows = [_describe(data, split, transcript) for transcript in transcripts]
     num_trained = int(identity.share_audio(data.identities(split), data.history.trained).sum())
     basis = {key: scores[key] for key in ("weights", "tuned_on_this_data")}
-    scored["content"] = content_of(data, split, tally)
+    scored["content"] = content_hash(data, split, tally)
     basis |= {"trained_on": num_trained, "data": scored}
     analysis = {"version": FORMAT_VERSION, "split": scored["split"], "beam": "decode" in scores}
     analysis |= basis | mistakes.analyse(rows, _WORST)

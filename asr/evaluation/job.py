@@ -20,9 +20,9 @@ from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Calibration, Evidence, confidences, quality
 from asr.decoding.hotwords import read_hotwords
 from asr.distributed.group import Group
-from asr.distributed.launcher import called_cluster, launch, restoring_process_state
+from asr.distributed.launcher import cluster_for_call, launch, restoring_process_state
 from asr.evaluation import tuning
-from asr.evaluation.analysis import describe_data, result_files, without_edits, write_results
+from asr.evaluation.analysis import describe_data, result_files, unedited_folder, write_results
 from asr.evaluation.meters import Tally
 from asr.evaluation.scoring import Scorer, Scores, log_omissions
 from asr.inference.route import InferenceOptions
@@ -31,6 +31,7 @@ from asr.runs import tuned
 from asr.runs.run import Run
 from asr.runs.search import RunSearch
 from asr.runs.weights import fingerprint
+from asr.support import defaults
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, writing
 from asr.support.log import log
@@ -64,7 +65,7 @@ def score(
     overwrite: bool = False,
     trust_code: bool = False,
     disable_cuda: bool = False,
-    timeout: float = 600,
+    timeout: float = defaults.TIMEOUT_SECONDS,
 ) -> dict[str, Any]:
     """Evaluate as `asr.evaluate` does with the flags of these names, and return its summary."""
     with restoring_process_state():
@@ -75,7 +76,7 @@ def score(
             split=split, beam=beam, load_last=load_last, output=folder, overwrite=overwrite
         )
         job = functools.partial(evaluate, run, options)
-        return launch(job, called_cluster(world_size, disable_cuda, timeout))
+        return launch(job, cluster_for_call(world_size, disable_cuda, timeout))
 
 
 def evaluate(run: Run, options: EvaluationOptions, group: Group) -> Scores | None:
@@ -174,7 +175,7 @@ class _Evaluation:
     def _open_data(self) -> None:
         self.scorer = Scorer.for_run(self.run, self.split, self.options, self.group)
         if self.options.tune or self.options.calibrate:
-            self.run.data.check_fit_to_validate([self.validation])
+            self.run.data.check_validation_split([self.validation])
             self.run.data.examples(self.validation)
 
     def _default_output(self) -> Path:
@@ -189,7 +190,7 @@ class _Evaluation:
         if is_taken:
             corpus = f"{Path(scored['path']).name}-{digest(scored)[:8]}"
             folder = folder.with_name(f"{folder.name}-{corpus}")
-        return folder if self.options.overwrite else without_edits(folder)
+        return folder if self.options.overwrite else unedited_folder(folder)
 
     def _check_hotword_ids(self, listed: set[str | None]) -> None:
         ids = [utterance.id for utterance in self.run.data.utterances(self.split)]

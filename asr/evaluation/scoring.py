@@ -99,7 +99,7 @@ class SplitSources:
                 yield ReadyWindow([Clip(Row(example, examples.stage, 0, example.seconds, True))])
             return
         utterance = examples.corpus[position]
-        self.examples[position] = example = examples.labelled(position, utterance)
+        self.examples[position] = example = examples.example_without_inputs(position, utterance)
         try:
             for window in self._cutter.windows(utterance.audio, content=content):
                 has_loss = window.is_whole and not self._cutter.vad

@@ -11,8 +11,8 @@ from typing import cast
 
 import torch
 
-from asr.alignment.aligner import TO_DOUBT_WORDS, TO_KEEP_WORDS, Aligner
-from asr.alignment.coverage import Alignment, account_for
+from asr.alignment.aligner import LENIENT_EDGE_COST, STRICT_EDGE_COST, Aligner
+from asr.alignment.coverage import Alignment, build_alignment
 from asr.alignment.emissions import RecordingEmissions
 from asr.alignment.known_text import KnownWord, known_words
 from asr.config.load import Overrides, as_overrides
@@ -33,7 +33,7 @@ from asr.runs.run import Run
 from asr.runs.search import RunSearch
 from asr.runs.tuned import load_calibration, parameter_hash
 from asr.runs.weights import fingerprint
-from asr.support import cli
+from asr.support import cli, defaults
 from asr.support.errors import InputError, shortlist
 from asr.support.files import file_checksum
 from asr.support.log import log
@@ -154,7 +154,7 @@ class Recognizer:
         hotwords: Hotwords = None,
         *,
         chunk_seconds: float | None = None,
-        pause_seconds: float = 0.8,
+        pause_seconds: float = defaults.PAUSE_SECONDS,
     ) -> Stream:
         """Start transcribing live samples. A pause of `pause_seconds` ends an utterance."""
         rate = self.sample_rate if sample_rate is None else sample_rate
@@ -217,17 +217,17 @@ class Recognizer:
         """
         with self._read(recording, text, sample_rate) as (emissions, words):
             if not every_word or not words:
-                match = self.aligner.find(emissions, words, TO_KEEP_WORDS)
+                match = self.aligner.find(emissions, words, LENIENT_EDGE_COST)
                 if sum(map(bool, match.timings)) >= _FEWEST_FOUND * len(words):
-                    return account_for(emissions, words, match)
+                    return build_alignment(emissions, words, match)
             forced = self.aligner.force(emissions, words)
             if not every_word:
                 name = recording if isinstance(recording, str | os.PathLike) else "the recording"
                 log.warning(
-                    f"The model hears almost none of the text in {name}, so the times are those of "
+                    f"The model finds almost none of the text in {name}, so the times are those of "
                     "the least bad fit. Check that the two belong together."
                 )
-            return account_for(emissions, words, forced)
+            return build_alignment(emissions, words, forced)
 
     def find_spoken(
         self, recording: Recording, text: str, on_progress: Callable[[float], None]
@@ -236,8 +236,8 @@ class Recognizer:
         with self._read(recording, text, None, on_progress) as (emissions, words):
             if not words:
                 raise InputError("The text has no words. Check it.")
-            match = self.aligner.find(emissions, words, TO_DOUBT_WORDS)
-            return account_for(emissions, words, match)
+            match = self.aligner.find(emissions, words, STRICT_EDGE_COST)
+            return build_alignment(emissions, words, match)
 
     def fingerprint(self) -> str:
         """Hash the settings that decide the results, so that a resumed job can check them."""
@@ -247,7 +247,7 @@ class Recognizer:
         weights = parameter_hash(self._task)
         return digest(weights, settings, calibration, self.cutter.grid.window_seconds, self._vad)
 
-    def inputs(self) -> dict[str, str]:
+    def input_hashes(self) -> dict[str, str]:
         """Hash each input that `fingerprint` does not cover, for a resumed job to check."""
         is_beam = bool(self._usual_beam)
         lm_path = RunSearch(self._run).lm_path if is_beam else None

@@ -129,7 +129,7 @@ class WindowCutter:
             for window in self.grid.cut(resample_blocks(blocks, rate, self.grid.sample_rate)):
                 yield self._ready(window)
 
-    def some_windows(
+    def window_range(
         self, path: str, first: int, stop: int | None
     ) -> Generator[ReadyWindow, None, None]:
         """Yield a file's windows from number `first` to before `stop`, and one more each side."""

@@ -3,6 +3,7 @@
 from asr.models.base import Model
 from asr.models.conformer import Conformer
 from asr.models.rnn import RNN
-from asr.models.tds import TDS, TDS2d
+from asr.models.tds import TDS
+from asr.models.tds2d import TDS2d
 
 __all__ = ["RNN", "TDS", "Conformer", "Model", "TDS2d"]

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from asr.support import defaults
 from asr.support.stream_state import Shapes, StreamState
 
 SizeT = TypeVar("SizeT", int, Tensor)
@@ -16,7 +17,6 @@ WeightedOutputs = dict[str, tuple[float, Tensor]]  # Each loss term's weight and
 # traced. Both would only be handed to a library anyway.
 _NOT_COMPILED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 _FEATURE_SECONDS = 0.01
-_USUAL_CHUNK_SECONDS = 0.64
 # An element is dropped if the top 24 bits of MurmurHash3's finaliser, over a Weyl sequence that
 # starts at the hashed seed, are below the threshold.
 WEYL_STEP, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
@@ -82,8 +82,10 @@ class Chunking:
         full_context_share: float,
     ) -> None:
         self.subsampling, self.frame_seconds = subsampling, subsampling * _FEATURE_SECONDS
-        self.fewest, self.most = map(self.frames_in, chunk_seconds)
-        self.usual = min(max(self.frames_in(_USUAL_CHUNK_SECONDS), self.fewest), self.most)
+        self.min_frames, self.max_frames = map(self.frames_in, chunk_seconds)
+        self.default_frames = min(
+            max(self.frames_in(defaults.CHUNK_SECONDS), self.min_frames), self.max_frames
+        )
         self.left_frames = self.frames_in(left_seconds)
         self._full_context_share = full_context_share
         self.frames = 0  # The size in use. The task that owns the model sets it for each pass.
@@ -94,7 +96,11 @@ class Chunking:
     def draw(self, seed: int) -> int:
         """Draw the chunk size of one update. All ranks give the same seed."""
         rng = random.Random(seed)
-        return 0 if rng.random() < self._full_context_share else rng.randint(self.fewest, self.most)
+        return (
+            0
+            if rng.random() < self._full_context_share
+            else rng.randint(self.min_frames, self.max_frames)
+        )
 
 
 class StreamingEncoder(Protocol):

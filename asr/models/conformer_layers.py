@@ -61,7 +61,9 @@ class Subsampling(nn.Module):
         for number, (conv, stride) in enumerate(zip(self.convs, self.strides)):
             assert isinstance(conv, nn.Conv2d)
             if state:
-                hidden = convolve(state.before(hidden), conv.weight, conv.bias, (stride, 2), 0)
+                hidden = convolve(
+                    state.prepend_kept(hidden), conv.weight, conv.bias, (stride, 2), 0
+                )
             elif self.causal and stride == 1:
                 delayed = F.pad(hidden, (0, 0, 0, 0, 2, 0))
                 hidden = convolve(delayed, conv.weight, conv.bias, (stride, 2), 0)
@@ -123,7 +125,7 @@ class Attention(nn.Module):
         """Attend, given the product with the input weight. The block applies the output one."""
         frames, width = projected.shape[1], self.output.in_features
         if state:  # Keys are kept unrotated, so positions stay small however long the stream.
-            keys_and_values = state.before(projected[..., width:])
+            keys_and_values = state.prepend_kept(projected[..., width:])
             earlier = keys_and_values.shape[1] - frames
             queries = F.pad(projected[..., :width], (0, 0, earlier, 0))
             projected, lengths = torch.cat([queries, keys_and_values], 2), lengths + earlier
@@ -159,7 +161,7 @@ class Convolution(nn.Module):
         """Gate, convolve and normalise. The block applies the input and output weights."""
         taps, gate_bias = self.depthwise.weight.squeeze(1), self.gated.linear.bias
         if state:  # Kept with their bias, the zeros before a stream are zeros after the gate too.
-            joined, reach = state.before(projected + gate_bias), taps.shape[1] // 2
+            joined, reach = state.prepend_kept(projected + gate_bias), taps.shape[1] // 2
             no_bias = torch.zeros_like(gate_bias)
             mixed = kernels.gated_convolution(joined, no_bias, taps, lengths + reach)[:, reach:]
         elif chunk_frames:

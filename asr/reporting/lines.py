@@ -8,7 +8,7 @@ from asr.support.log import clock
 from asr.text.counts import ErrorCounts
 
 _NAMES = {"loss": "Loss", "cer": "CER", "wer": "WER"}
-# How a report words each result of `RunScores.whose`.
+# How a report words each result of `RunScores.classify_weights`.
 WEIGHTS_PHRASES = {
     "best": "of the best weights",
     "last": "of the last weights",

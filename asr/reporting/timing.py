@@ -121,7 +121,7 @@ def bottleneck(ranks: Sequence[RankTime]) -> str:
     return _diagnose(ranks)[1]
 
 
-def cause(ranks: Sequence[RankTime]) -> str:
+def bottleneck_name(ranks: Sequence[RankTime]) -> str:
     """Name the bottleneck. The name stays the same while only its figures change."""
     return _diagnose(ranks)[0]
 

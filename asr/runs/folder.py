@@ -60,6 +60,10 @@ class RunFolder:
         """The run's config, which has another name if `config.json` is the user's own file."""
         return self._other_config if self._other_config.exists() else self._usual_config
 
+    def stores_config_in(self, path: Path) -> bool:
+        """Say whether the run here may have written this config, under either of its names."""
+        return path in (self._usual_config, self._other_config) and self.holds_a_run()
+
     def weights(self, part: str = "model", best: bool = False) -> Path:
         return self.path / (f"{part}.checkpoint.best" if best else f"{part}.checkpoint")
 
@@ -106,7 +110,7 @@ class RunFolder:
         """Return the run's config by file name, leaving a user's own `config.json` in place."""
         usual, path = self._usual_config, self.config
         is_given = bool(given and given.exists() and usual.exists() and usual.samefile(given))
-        if (is_given or not self.holds_a_run()) and self._ledger.foreign([usual]):
+        if (is_given or not self.holds_a_run()) and self._ledger.edited([usual]):
             with contextlib.suppress(InputError):
                 if path == usual and read_json(usual) == json.loads(as_json(config)):
                     return {}
@@ -116,7 +120,7 @@ class RunFolder:
 
     def foreign_files(self, files: Files) -> list[Path]:
         """List the files that writing `files` would replace, and that no run has written."""
-        paths = self._ledger.foreign(self.path / name for name in files)
+        paths = self._ledger.edited(self.path / name for name in files)
         return [path for path in paths if path.read_bytes() != as_bytes(files[path.name])]
 
     def write_description(self, files: Files) -> None:

@@ -53,7 +53,7 @@ class ResultFiles:
 
     def edited(self) -> list[Path]:
         """List the result files that a person has written or edited."""
-        return [] if self._predates_ledger else self._ledger.foreign(self._paths)
+        return [] if self._predates_ledger else self._ledger.edited(self._paths)
 
     def check(self, overwrite: bool, inputs: Inputs = ()) -> None:
         check_outputs(self._paths, True, inputs)
@@ -67,7 +67,7 @@ class ResultFiles:
         """Write the results, after setting aside any edited ones, even if edited meanwhile."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            if foreign := self._ledger.foreign(self._paths):
+            if foreign := self._ledger.edited(self._paths):
                 backup = set_aside(self.folder, foreign, "replaced")
                 log.info(f"{shortlist(path.name for path in foreign)}: kept in {backup}.")
             self._ledger.add(files.values())

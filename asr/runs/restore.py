@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.config import Config
-from asr.config.data import CHOOSING_KEYS
+from asr.config.data import SPLIT_SELECTION_KEYS
 from asr.config.load import differ_in, differences
 from asr.criteria.registry import criterion_entry
 from asr.data.batching.loader import Outage, is_outage
@@ -21,7 +21,7 @@ from asr.runs.folder import REASSURANCE
 from asr.runs.outputs import check_outputs
 from asr.runs.progress import Progress
 from asr.runs.run import Run
-from asr.runs.scores import RunScores, keep_validation
+from asr.runs.scores import RunScores, save_best_validation
 from asr.runs.weights import load_weights, read_weights, write_encoder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import write_atomically, writing
@@ -115,7 +115,7 @@ class Start:
             # The best weights may stay the best, while their record goes with the later epochs.
             with contextlib.suppress(InputError):
                 if (best := RunScores(folder).validation()) and "weights" in best:
-                    keep_validation(folder, best["weights"], best["validation"], best["data"])
+                    save_best_validation(folder, best["weights"], best["validation"], best["data"])
         with writing(folder.path, REASSURANCE):  # The last run may have been cut off anywhere.
             checkpoints.derive_weights(folder, self.state, with_best=not self.has_other_best)
             write_atomically(folder.metrics, "".join(self.state["progress"]["records"]))
@@ -157,7 +157,7 @@ class Start:
                 )
 
     def _chooses_other_data(self) -> bool:
-        keys = (*CHOOSING_KEYS, "mix", "train_on_validation")
+        keys = (*SPLIT_SELECTION_KEYS, "mix", "train_on_validation")
         return differ_in(keys, checkpoints.config_of(self.state).data, self.config.data)
 
     def _restore(self, last_epoch: int | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from numpy import ndarray
 
 from asr.config import Config, DecodeConfig, TextConfig
-from asr.config.data import CHOOSING_KEYS
+from asr.config.data import SPLIT_SELECTION_KEYS
 from asr.config.load import differ_in, overrides_for_other_data, read_config
 from asr.config.section import Plugin
 from asr.criteria.registry import criterion_entry
@@ -38,9 +38,8 @@ DATA_ADVICE = "To score all of another corpus, give it as --data."
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a user's config, a bundled recipe or a run's own config, which is migrated."""
     raw, source = read_config(path)
-    folder = RunFolder(Path(source).parent)
     has_version = isinstance(raw, dict) and "version" in raw
-    is_stored = folder.config == Path(source) and folder.holds_a_run()
+    is_stored = RunFolder(Path(source).parent).stores_config_in(Path(source))
     if has_version or is_stored:
         raw = migrate.config(raw, source)
     return parse_config(raw, overrides, source, is_stored and not has_version)
@@ -76,10 +75,10 @@ class Run:
         if not (config or trust_code):
             run._distrusted = load_config(folder.config)
             run._refuse_code(plugins_of(run.config), plugins_of(run._distrusted))
-        run.config = run.continued(run.config).without_feature_cache()
+        run.config = run.continued_config(run.config).without_feature_cache()
         return run
 
-    def continued(self, config: Config) -> Config:
+    def continued_config(self, config: Config) -> Config:
         """Fill a config with what this run fixed at its start: its architecture and text rules."""
         config = resolve(config, self._stored_config)
         rules = None
@@ -171,7 +170,7 @@ class Run:
         if self.is_new_corpus or "/" in split:
             return True
         stored = self._stored_config
-        return bool(stored and differ_in(CHOOSING_KEYS, stored.data, self.config.data))
+        return bool(stored and differ_in(SPLIT_SELECTION_KEYS, stored.data, self.config.data))
 
     def scoring_config(self) -> Config:
         """Return the config without the stored metrics, which are code, unless they are trusted."""

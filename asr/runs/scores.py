@@ -36,7 +36,7 @@ def read_records(folder: RunFolder) -> list[Record]:
     return records
 
 
-def keep_validation(folder: RunFolder, weights: str, scores: Record, data: str | None) -> None:
+def save_best_validation(folder: RunFolder, weights: str, scores: Record, data: str | None) -> None:
     record = {"time": round(time.time(), 3), "weights": weights, "data": data, "validation": scores}
     write_output(folder.best_score, as_json({"version": FORMAT_VERSION, **record}, indent=2))
 
@@ -55,7 +55,7 @@ class RunScores:
                 kept = {key: stored[key] for key in ("time", "weights", "data", "validation")}
             self._validations += [kept] if kept["validation"] else []
 
-    def whose(self, weights: str | None) -> str:
+    def classify_weights(self, weights: str | None) -> str:
         """Classify a fingerprint as the run's `best`, `last` or `other` weights, or `unknown`."""
         if not weights:
             return "unknown"

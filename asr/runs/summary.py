@@ -61,7 +61,7 @@ def _splits(folder: RunFolder, config: Config, scores: RunScores) -> list[SplitE
             continue
         name, analysis = path.name, read_json(files.analysis)
         is_validation = name in validated or bool(analysis.get("tuned_on_this_data"))
-        if (weights := scores.whose(analysis.get("weights"))) == "other":
+        if (weights := scores.classify_weights(analysis.get("weights"))) == "other":
             splits[name] = SplitErrors(name, is_validation, [], weights=weights)
             continue
         lines = read_lines(files.hypotheses) if files.hypotheses.exists() else ()

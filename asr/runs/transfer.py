@@ -12,7 +12,7 @@ from asr.tasks.task import Task
 from asr.text import Preprocessor
 
 
-def task_from(source: Path, config: Config, tokenizer: Preprocessor) -> Task:
+def task_from_run(source: Path, config: Config, tokenizer: Preprocessor) -> Task:
     """Build a task with what fits of `source`, which is a run folder or a model's file in one."""
     path, best = (source.parent, source.suffix == ".best") if source.is_file() else (source, True)
     parent = Run(path, config)  # Only its weights and tokens are read, so none of its code runs.

@@ -21,8 +21,6 @@ from asr.support.log import log_to_console
 
 Options = TypeVar("Options")
 
-add_override_flag = flags.OVERRIDE
-
 
 def run(main: Callable[[], int]) -> NoReturn:
     """Exit with 0 when done, 2 for wrong input, 1 for other failures, 128 + signal if stopped."""

@@ -23,7 +23,7 @@ class Ledger:
         checksums = dict.fromkeys([*self._checksums(), *new])
         write_atomically(self.path, "".join(f"{checksum}\n" for checksum in checksums))
 
-    def foreign(self, paths: Iterable[Path]) -> list[Path]:
+    def edited(self, paths: Iterable[Path]) -> list[Path]:
         """List the files that exist and are not as a command wrote them."""
         written = set(self._checksums())
         return [path for path in paths if path.is_file() and file_checksum(path) not in written]

@@ -23,7 +23,7 @@ def power_spectrum(frames: Tensor, fft_size: int) -> Tensor:
     return spectrum.real.square() + spectrum.imag.square()
 
 
-def triangles(hz: Tensor, corners: Tensor) -> Tensor:
+def triangular_filters(hz: Tensor, corners: Tensor) -> Tensor:
     """Make triangular filters [frequencies, bins] of height one, each over three corners."""
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     rising, falling = (hz[:, None] - left) / (peak - left), (right - hz[:, None]) / (right - peak)

@@ -31,7 +31,7 @@ class StreamState:
         """Replace the tensor that `recall` returns for the next step, and move on by one."""
         self._next.append(tensor)
 
-    def before(self, frames: Tensor) -> Tensor:
+    def prepend_kept(self, frames: Tensor) -> Tensor:
         """Prepend the kept frames to these, and keep as many from the end for the next step."""
         joined = torch.cat([self.recall(), frames], 1)
         self.keep(joined[:, frames.shape[1] :])

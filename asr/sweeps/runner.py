@@ -76,14 +76,14 @@ class Sweep:
         config, saved = load_config(self.config, self.overrides + overrides), self.folder / name
         if (path := RunFolder(saved).config).exists():
             run = Run(saved, config.without_feature_cache())
-            both = (run.continued(settings) for settings in (load_config(path), config))
+            both = (run.continued_config(settings) for settings in (load_config(path), config))
             changes = differences(*(settings.model_dump() for settings in both))
             if changed := [key for key in changes if not key.startswith(_HARMLESS)]:
                 raise InputError(
                     f"{saved} was trained with other settings ({shortlist(changed)}), so its "
                     "results would not compare. Choose another --output, or remove that run."
                 )
-            run.config = run.continued(run.config)
+            run.config = run.continued_config(run.config)
             with silenced():
                 changed = provenance.changed_inputs(run.folder, run.config, run.data)
             if changed:

@@ -199,19 +199,19 @@ class Endpoints:
         self._last: int | None = None
 
     def within(self, best_classes: Sequence[int]) -> Iterator[int]:
-        """The places among these next frames at which the next utterance starts."""
-        for place, label in enumerate(best_classes):
+        """Yield each index into these frames at which a new utterance starts."""
+        for index, label in enumerate(best_classes):
             is_new, self._last = label != self._last, label
             written = self._labels.write(label, "?")[0]
             starts_word = is_new and written.startswith(WORDSEP)
             may_end = starts_word or (is_new and self._length >= 2 * self._longest)
             if may_end and self._length >= self._longest:
                 self._length = self._quiet = 0
-                yield place
+                yield index
             self._length += 1
             self._quiet = 0 if is_new and written.strip(WORDSEP) else self._quiet + 1
             # A letter that is held is one letter, so no utterance ends inside it but by force.
             is_held = bool(written.strip(WORDSEP)) and self._length < 2 * self._longest
             if self._quiet >= self._pause and not is_held:
                 self._length = self._quiet = 0
-                yield place + 1
+                yield index + 1

@@ -17,7 +17,7 @@ _LONGEST_SECONDS = 120
 
 
 def misfit(utterance: Utterance, data: Data, task: Task) -> str | None:
-    """Why this utterance's target does not fit, if it does not."""
+    """Say why this utterance's target does not fit, if it does not."""
     samples = round((utterance.seconds or 0) * data.config.sample_rate)
     frames = int(task.model.output_lengths(torch.tensor(data.frontend.num_frames(samples))))
     target = task.tokenizer.encode(utterance.text)
@@ -25,7 +25,7 @@ def misfit(utterance: Utterance, data: Data, task: Task) -> str | None:
 
 
 def overlength(utterance: Utterance, config: DataConfig) -> str | None:
-    """Why this utterance is too long to train on, if it is. `data.max_duration` overrules that."""
+    """Say why this utterance is too long to train on, unless `data.max_duration` is set."""
     if config.max_duration or not (utterance.seconds or 0) > _LONGEST_SECONDS:
         return None
     return (

@@ -260,14 +260,16 @@ class Task(nn.Module):
                 "model_type conformer and model.streaming true, as librispeech/mini_streaming does."
             )
         if seconds is None:
-            return chunking.usual
+            return chunking.default_frames
         if not 0 < seconds <= 60:
             raise InputError(f"chunk_seconds is {seconds}. Give a number above 0 and up to 60.")
         frames, unit = chunking.frames_in(seconds), chunking.frame_seconds
         if abs(frames * unit - seconds) > 1e-6:
             log_once(f"A chunk is whole frames of {unit:g} s, so it takes {frames * unit:g} s.")
-        if frames < chunking.fewest:
-            log_once(f"The model was trained on chunks of {chunking.fewest * unit:g} s or more.")
+        if frames < chunking.min_frames:
+            log_once(
+                f"The model was trained on chunks of {chunking.min_frames * unit:g} s or more."
+            )
         return frames
 
     @property

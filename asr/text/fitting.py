@@ -32,9 +32,7 @@ class TextFitter:
         text = normalise(text, self._tokenizer.text_config)
         if self._seen.issuperset(text) and not self._table:
             return text
-        text = _INNER_APOSTROPHE.sub(
-            lambda mark: self._tokenizer.with_own_apostrophes(mark[0]), text
-        )
+        text = _INNER_APOSTROPHE.sub(lambda mark: self._tokenizer.unify_apostrophes(mark[0]), text)
         parts = TAG.split(text)
         parts[::2] = map(self._translate, parts[::2])
         return as_words("".join(parts))

@@ -137,7 +137,7 @@ class Preprocessor:
 
     def spell(self, text: str, sampling: Sampling | None = None) -> list[str]:
         """Split a normalised transcript into units, including those that the alphabet lacks."""
-        text = self.with_own_apostrophes(text)
+        text = self.unify_apostrophes(text)
         if self.grapheme_targets or not (self.lexicon or self.pieces):
             units = self._letters(text)
         elif self.lexicon:
@@ -150,7 +150,7 @@ class Preprocessor:
             units = [*units, WORDSEP]
         return [WORDSEP, *units] if self.prepend_wordsep else units
 
-    def with_own_apostrophes(self, text: str) -> str:
+    def unify_apostrophes(self, text: str) -> str:
         """Write each form of the apostrophe that the tokens lack as the form that they have."""
         for missing, known in self._apostrophes.items():
             text = text.replace(missing, known)
@@ -170,7 +170,7 @@ class Preprocessor:
 
     def reference(self, text: str) -> str:
         """Return what a faultless model would write for a normalised transcript."""
-        text = self.with_own_apostrophes(text)
+        text = self.unify_apostrophes(text)
         if self.pieces and not self.lexicon and not self.grapheme_targets:
             return self.pieces.rewrite(text) if self.text_config.version > 1 else text
         if self.pieces or not (self.lexicon or self.aliases):

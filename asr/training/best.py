@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from asr.distributed.group import DataFault
-from asr.evaluation.analysis import content_of
+from asr.evaluation.analysis import content_hash
 from asr.evaluation.scoring import Scorer, Scores
 from asr.runs.folder import RunFolder
 from asr.runs.progress import Progress, is_better
-from asr.runs.scores import keep_validation
+from asr.runs.scores import save_best_validation
 from asr.runs.weights import fingerprint, read_weights, write_weights
 from asr.support.errors import RunError
 from asr.support.files import writing
@@ -68,12 +68,12 @@ class Best:
         scorer = self.scorer
         tallies, scores = scorer.validate(scorer.task_with(weights))
         split = next(iter(scores))
-        data = content_of(scorer.data, split, tallies[split])
+        data = content_hash(scorer.data, split, tallies[split])
         return scores[split], scorer.conditions(tallies), data
 
     def _record(self, weights: Weights, scores: Scores, data: str) -> None:
         if self.scorer.group.rank == 0:
-            keep_validation(self.folder, fingerprint(weights), scores, data)
+            save_best_validation(self.folder, fingerprint(weights), scores, data)
 
 
 def _formatted(score: float | None) -> str:

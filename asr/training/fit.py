@@ -15,10 +15,10 @@ import cloudpickle
 
 from asr.config.load import Overrides, as_overrides
 from asr.distributed.group import Group
-from asr.distributed.launcher import called_cluster, launch, restoring_process_state
+from asr.distributed.launcher import cluster_for_call, launch, restoring_process_state
 from asr.runs.run import Run, load_config
 from asr.runs.scores import RunScores
-from asr.support import cli
+from asr.support import cli, defaults
 from asr.support.errors import InputError
 from asr.support.log import log
 from asr.tasks.building import parse_config
@@ -49,7 +49,7 @@ def fit(
     overwrite: bool = False,
     init_from: PathLike | None = None,
     disable_cuda: bool = False,
-    timeout: float = 600,
+    timeout: float = defaults.TIMEOUT_SECONDS,
 ) -> FitResult:
     """Train as `asr.train` does with the flags of these names."""
     modes = {"restore": restore, "resume": resume, "overwrite": overwrite}
@@ -62,7 +62,7 @@ def fit(
         )
     with restoring_process_state():
         run = _new_run(config, checkpoint_path, as_overrides(overrides))
-        cluster = called_cluster(world_size, disable_cuda, timeout, trains=True)
+        cluster = cluster_for_call(world_size, disable_cuda, timeout, trains=True)
         options = TrainingOptions(
             mode=chosen[0] if chosen else "new",
             init_from=Path(init_from) if init_from else None,

@@ -25,7 +25,7 @@ from asr.training.callbacks.reporter import ProgressBar, Reporter
 from asr.training.callbacks.saver import Saver
 from asr.training.loop import Trainer
 from asr.training.parameters import prepare_layers, rules_for
-from asr.training.recorded_passes import pool_for_training
+from asr.training.replay import pool_for_training
 from asr.training.sizing import with_fitting_limit
 from asr.training.start import Prepared, TrainingOptions, prepare
 from asr.training.strategy import distribute

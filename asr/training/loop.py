@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from asr.config import Config
-from asr.data.batching.loader import Feeder, Loader, turns_of
+from asr.data.batching.loader import Feeder, Loader, update_refs
 from asr.data.batching.worker import FORKS
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
@@ -127,16 +127,16 @@ class Trainer:
             for epoch in itertools.count(self.progress.epoch)
         )
         first = next(epochs)
-        turns = itertools.tee(turns_of(itertools.chain([first], epochs), self.progress.position))
+        refs = itertools.tee(update_refs(itertools.chain([first], epochs), self.progress.position))
         # A worker that is not forked cannot take the task along.
         worker_plan = first if task.packs_ahead and FORKS else replace(first, pack=None, cost=float)
         if (workers := config.num_workers) is None:
             workers = min(device.default_workers(group.device, group.cores), len(first))
         with (
             contextlib.closing(Loader(worker_plan, workers, group.device)) as loader,
-            contextlib.closing(loader.load(turns[1])) as loaded,
+            contextlib.closing(loader.load(refs[1])) as loaded,
         ):
-            yield Feeder(turns[0], loaded, config.on_error)
+            yield Feeder(refs[0], loaded, config.on_error)
 
     def _train_epoch(self, loader: Feeder) -> bool:
         """Train for the rest of the epoch. Return False if the run finishes first."""

@@ -26,7 +26,7 @@ from asr.evaluation.scoring import check_loss_can_be_monitored, load_metrics
 from asr.runs import lineage, provenance, training_text
 from asr.runs.restore import Start
 from asr.runs.run import Run, inherited_history
-from asr.runs.transfer import task_from
+from asr.runs.transfer import task_from_run
 from asr.support.errors import InputError
 from asr.support.files import writing
 from asr.tasks.building import build_task, open_data, resolve
@@ -82,7 +82,7 @@ def prepare(
         with folder.locked():
             folder.note_launch("")
     continues = mode in ("restore", "resume") and folder.holds_a_run()
-    run.config = config = run.continued(run.config) if continues else resolve(run.config)
+    run.config = config = run.continued_config(run.config) if continues else resolve(run.config)
     data, task = _check_input(run, continues, options.init_from)
 
     stack.enter_context(folder.locked())
@@ -124,9 +124,9 @@ def _check_input(run: Run, continues: bool, init_from: Path | None) -> tuple[Dat
         history = inherited_history(init_from)
     load_metrics(config)
     data = open_data(config, pieces, history)
-    data.check_fit_to_validate(config.evaluation.validation_sets)
+    data.check_validation_split(config.evaluation.validation_sets)
     if init_from and not continues:
-        task = task_from(init_from, config, data.tokenizer)
+        task = task_from_run(init_from, config, data.tokenizer)
     else:
         task = build_task(config, data.tokenizer, download=not continues)
     rules_for(task, config)

@@ -16,7 +16,7 @@ from asr.distributed.memory import explaining_memory
 from asr.evaluation.meters import Meter, copy_for_meter
 from asr.tasks.task import Output
 from asr.training.optim.optimizer import Optimizer
-from asr.training.recorded_passes import StepGraphs, start_waiting
+from asr.training.replay import StepGraphs, start_waiting
 from asr.training.strategy import Strategy
 from asr.training.timers import Timers
 

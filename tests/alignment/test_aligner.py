@@ -9,7 +9,7 @@ import torch
 
 from asr.alignment import aligner
 from asr.alignment.anchors import find_anchors
-from asr.alignment.coverage import account_for
+from asr.alignment.coverage import build_alignment
 from asr.alignment.emissions import RecordingEmissions
 from asr.alignment.known_text import known_words
 from asr.criteria import ASG, CTC, Transducer
@@ -66,10 +66,10 @@ class Speaker:
         passage = passage_of(labels, path, np.zeros(len(path)), 0, FRAME, everything)
         return RecordingEmissions([passage], labels, io.BytesIO()), starts
 
-    def align(self, reading, text, edge_cost=aligner.TO_KEEP_WORDS):
+    def align(self, reading, text, edge_cost=aligner.LENIENT_EDGE_COST):
         words = known_words(text, self.tokenizer)
         searcher = aligner.Aligner(self.criterion, self.tokenizer, self.labels)
-        return account_for(reading, words, searcher.find(reading, words, edge_cost))
+        return build_alignment(reading, words, searcher.find(reading, words, edge_cost))
 
 
 @pytest.mark.parametrize("kind", ["ctc", "asg", "transducer"])
@@ -144,7 +144,7 @@ def test_one_wrong_word_is_doubted_for_training_and_kept_for_its_time():
     reading, _ = speaker.say(["abcde fghij klmnk opab cdefg"])
     text = "abcde fghij ea opab cdefg"
     assert speaker.align(reading, text) == text
-    assert speaker.align(reading, text, aligner.TO_DOUBT_WORDS).unspoken == ["ea"]
+    assert speaker.align(reading, text, aligner.STRICT_EDGE_COST).unspoken == ["ea"]
 
 
 @pytest.mark.parametrize("kind", ["ctc", "asg", "transducer"])
@@ -153,13 +153,13 @@ def test_a_word_that_is_written_otherwise_than_it_is_said_stays_whole(kind, writ
     speaker = Speaker(kind)
     reading, _ = speaker.say(["abc defg mioleden hijk lmnop"])
     said = speaker.align(reading, "abc defg mioleden hijk lmnop").words[2]
-    found = speaker.align(reading, f"abc defg {written} hijk lmnop", aligner.TO_DOUBT_WORDS)
+    found = speaker.align(reading, f"abc defg {written} hijk lmnop", aligner.STRICT_EDGE_COST)
     words = [
         (word, place, continues)
         for stretch in found.stretches
-        for word, place, continues in zip(stretch.words, stretch.places, stretch.continues)
+        for word, place, continues in zip(stretch.words, stretch.timings, stretch.continues)
     ]
-    edges = [edge for s in found.stretches for edge in (s.after, s.before)]
+    edges = [edge for s in found.stretches for edge in (s.previous_end, s.next_start)]
     edges += [place.start for _, place, continues in words if not continues]
     assert [edge for edge in edges if said.start < edge < said.end] == []
     assert not any(word.ends_sentence for word, _, _ in words)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from config_reference import render
 
-from asr.config.load import flatten
+from asr.config.load import flatten, validate_config
 from asr.runs import migrate
 from asr.runs.run import load_config
 from asr.support.errors import InputError
@@ -155,3 +155,33 @@ def test_a_no_break_space_may_be_in_a_path_or_a_comment(tmp_path):
     text = yaml.dump(RAW).replace("/corpus", "/my\xa0corpus  # 5\xa0h")
     (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
     assert load_config(tmp_path / "a.yaml").data.data_path == "/my\xa0corpus"
+
+
+IDLE = [
+    ("optim.momentum=0.5", "optim.optimizer=adamw"),
+    ("optim.step_size=3", "optim.schedule=cosine"),
+    ("data.augment.time_width=7", "data.augment.time_masks=0"),
+    ("data.holdout=0.3", "data.folds=3"),
+]
+
+
+@pytest.mark.parametrize(("key", "switch"), IDLE)
+def test_a_key_without_effect_is_refused_unless_a_later_override_switches_it_off(key, switch):
+    raw = {"data": {"dataset": "auto", "data_path": "."}, "model_type": "conformer"}
+    raw["optim"] = {"batch_size": 1, "epochs": 1, "learning_rate": 1}
+    with pytest.raises(InputError, match=f"{key.partition('=')[0]} has no effect"):
+        parse_config(raw, [switch, key])
+    assert parse_config(raw, [key, switch]) == parse_config(raw, [switch])
+    in_a_file = parse_config(raw, [key]).model_dump()
+    assert parse_config(in_a_file, [switch]) == parse_config(raw, [switch])
+    both = validate_config(raw, [key, switch], "").model_dump()
+    with pytest.raises(InputError, match="has no effect"):
+        parse_config(both, ["seed=1"])
+    assert parse_config(both, is_stored=True) == parse_config(raw, [switch])
+
+
+@pytest.mark.parametrize("key", ["optim.keyed_dropout", "data.fill_batches", "data.text.version"])
+def test_a_key_that_is_gone_is_refused_and_has_its_upgrade_step(key):
+    with pytest.raises(InputError, match=f"{key}: unknown key"):
+        load_config("digits", [f"{key}=1"])
+    assert f"`{key}`" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")

@@ -10,7 +10,7 @@ import torch
 
 from asr.alignment.aligner import Aligner
 from asr.criteria import CTC
-from asr.curation.suspicion import CERTAIN, MAX_SPARSENESS, Suspicion, ranking
+from asr.curation.auditing import CERTAIN, MAX_SPARSENESS, Suspicion, ranking
 from asr.decoding.hypothesis import Frames
 from asr.decoding.paths import Labels
 from asr.text import Preprocessor

@@ -27,14 +27,14 @@ import asr
 sys.path.append({tools!r})
 import graph_double
 from asr.data.batching import batch
-from asr.training import recorded_passes, step
+from asr.training import replay, step
 
 
 class Double(asr.Callback):
     def __init__(self):
         if torch.distributed.is_initialized():
             graph_double.as_on_a_gpu().pop_all()
-            recorded_passes._BUCKET_BYTES = 4000
+            replay._BUCKET_BYTES = 4000
             batch.rounded_steps = lambda count: count + -count % 8
 
     def on_start(self, trainer):

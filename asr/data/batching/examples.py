@@ -86,7 +86,7 @@ class Examples(Protocol):
     def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
         """Load one example. `content` is its encoded audio, if `content_of` has returned that."""
 
-    def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
+    def read_encoded_audio(self, position: int, row_groups: RowGroups) -> bytes | None:
         """Read an utterance's encoded audio from Parquet. Return None if `load` must find it."""
         return None
 
@@ -175,7 +175,7 @@ class CorpusExamples(Examples):
         size_and_time = file_state(clip.source)[:2]
         return size_and_time, clip.offset_seconds, clip.duration_seconds, clip.channel
 
-    def content_of(self, position: int, row_groups: RowGroups) -> bytes | None:
+    def read_encoded_audio(self, position: int, row_groups: RowGroups) -> bytes | None:
         if self.cache or self.row_groups is None or not (shard := int(self.row_groups[position])):
             return None
         clip = self.corpus[self.copies.positions[position] if self.copies else position].audio
@@ -186,7 +186,7 @@ class CorpusExamples(Examples):
 
     def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
         draw = self._draw(position, epoch)
-        example = self.labelled(draw.position, draw.utterance, draw.rng)
+        example = self.example_without_inputs(draw.position, draw.utterance, draw.rng)
         rows = None
         if self.cache and not draw.pause_seconds:
             rows = self.cache.get(draw.position, draw.speed_index)
@@ -217,7 +217,7 @@ class CorpusExamples(Examples):
             try:
                 clips.append(self._samples(draw, contents.get(slot)))
             except audio.AudioError as error:
-                example = self.labelled(draw.position, draw.utterance)
+                example = self.example_without_inputs(draw.position, draw.utterance)
                 failures.append(failed(example, draw.utterance, error))
             else:
                 draws.append(draw)
@@ -228,7 +228,9 @@ class CorpusExamples(Examples):
         assert rng
         text = join_texts(utterance.text for utterance in utterances)
         name = "+".join(utterance.id for utterance in utterances)
-        example = self.labelled(draws[0].position, utterances[0]._replace(id=name, text=text), rng)
+        example = self.example_without_inputs(
+            draws[0].position, utterances[0]._replace(id=name, text=text), rng
+        )
         example.num_utterances = len(draws)
         try:
             self._fill_inputs(example, self._noise.join(clips, pauses, rng))
@@ -236,7 +238,7 @@ class CorpusExamples(Examples):
             return [failed(example, utterances[0], error), *failures]
         return [self._with_masks(example, rng), *failures]
 
-    def labelled(
+    def example_without_inputs(
         self, position: int, utterance: Utterance, rng: random.Random | None = None
     ) -> Example:
         """Return an example with the utterance's reference and target, and no inputs yet."""

@@ -27,7 +27,7 @@ Loaded = TypeVar("Loaded")
 Fault = InputError | RunError
 
 
-def turns_of(epochs: Iterable[Updates], first: int = 0) -> Iterator[UpdateRef]:
+def update_refs(epochs: Iterable[Updates], first: int = 0) -> Iterator[UpdateRef]:
     """Yield each update of these epochs, starting at update `first` of the first epoch."""
     for updates in epochs:
         yield from ((updates, number) for number in range(first, len(updates)))

@@ -61,7 +61,7 @@ class Updates:
             return request
         followers = (slot for join in request.followers.values() for slot, _ in join)
         for position in itertools.chain(*request.positions, followers):
-            request.contents[position] = examples.content_of(position, row_groups)
+            request.contents[position] = examples.read_encoded_audio(position, row_groups)
         coming = range(len(self.plan))[(update + 1) * self.accumulate :][:_BATCHES_AHEAD]
         needed = (examples.row_groups[self.plan[number]].tolist() for number in coming)
         row_groups.keep_only(set().union(*needed))

@@ -141,7 +141,7 @@ class Splits:
         """Mark the utterances whose audio the run's weights have trained on."""
         return identity.share_audio(corpus.identities, self.history.trained)
 
-    def check_fit_to_validate(self, split: str) -> None:
+    def check_validation_split(self, split: str) -> None:
         if finding := self.model_labels_in(split):
             raise InputError(str(finding))
         corpus = self.whole(split)
@@ -163,7 +163,7 @@ class Splits:
         )
         return Finding("model-labelled", corpus[positions[0]].origin, message)
 
-    def each_once(self, corpus: Corpus, split: str) -> Corpus:
+    def without_repeats(self, corpus: Corpus, split: str) -> Corpus:
         single = corpus.without_repeats()
         if repeats := len(corpus) - len(single):
             self._note(

@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from asr.support.spectra import frames_of, power_spectrum, triangles
+from asr.support.spectra import frames_of, power_spectrum, triangular_filters
 
 
 class Stage(enum.Enum):
@@ -121,4 +121,4 @@ def _mel_filters(num_frequencies: int, highest_hz: int, num_bins: int) -> Tensor
     """Return [frequencies, bins]: triangles of height one, evenly spaced on HTK's mel scale."""
     mels = torch.linspace(0, 2595 * math.log10(1 + highest_hz / 700), num_bins + 2)
     corners, hz = 700 * (10 ** (mels / 2595) - 1), torch.linspace(0, highest_hz, num_frequencies)
-    return triangles(hz, corners)
+    return triangular_filters(hz, corners)

@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.data.features.frontend import Frontend
-from asr.support.spectra import frames_of, power_spectrum, triangles
+from asr.support.spectra import frames_of, power_spectrum, triangular_filters
 from asr.support.stream_state import Shapes, StreamState
 
 _PREEMPHASIS = 0.97
@@ -91,4 +91,4 @@ def _slaney_filters(num_frequencies: int, highest_hz: float, num_bins: int) -> T
     mels = torch.linspace(0, top, num_bins + 2, dtype=torch.float64)
     corners = torch.where(mels > 15, 1000 * ((mels - 15) * step).exp(), mels / 0.015)
     hz = torch.linspace(0, highest_hz, num_frequencies, dtype=torch.float64)
-    return (triangles(hz, corners) * 2 / (corners[2:] - corners[:-2])).float()
+    return (triangular_filters(hz, corners) * 2 / (corners[2:] - corners[:-2])).float()

@@ -10,6 +10,7 @@ from asr.decoding.lm import units
 from asr.decoding.lm.arpa import as_arpa
 from asr.decoding.lm.estimate import Estimate, estimate
 from asr.decoding.lm.ngrams import MARKERS
+from asr.support import defaults
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_lines, write_output
 from asr.support.log import log
@@ -19,7 +20,6 @@ from asr.text.fitting import TextFitter
 from asr.text.pieces import train_pieces
 
 _USUAL_ORDERS = {"words": 3, "pieces": 4, "characters": 6}
-_USUAL_PIECES = 1000
 _PIECE_SAMPLE = 200_000  # Sentences.
 _GZIP = 16 + zlib.MAX_WBITS
 
@@ -111,7 +111,7 @@ def _cutter(
     if unit == "pieces":
         pieces = tokenizer.pieces
         if num_pieces or not pieces:
-            pieces = train_pieces(map(written, sample), num_pieces or _USUAL_PIECES)
+            pieces = train_pieces(map(written, sample), num_pieces or defaults.NUM_PIECES)
         cut = units.into_pieces(pieces.pieces)
     return lambda text: cut(written(text))
 

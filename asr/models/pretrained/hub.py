@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from asr.models.pretrained.encoder import Encoder
-from asr.models.pretrained.spectral import SAMPLE_RATE, W2vBert, Whisper
+from asr.models.pretrained.spectral import SAMPLE_RATE
+from asr.models.pretrained.w2v_bert import W2vBert
 from asr.models.pretrained.wav2vec2 import Wav2Vec2, WavLM
+from asr.models.pretrained.whisper import Whisper
 from asr.support.errors import InputError, shortlist
 from asr.support.files import check_version
 from asr.support.imports import import_extra

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from asr.evaluation.analysis import content_of, without_edits, write_results, write_worst
+from asr.evaluation.analysis import content_hash, unedited_folder, write_results, write_worst
 from asr.evaluation.scoring import log_omissions
 from asr.reporting import lines, timing
 from asr.reporting.trackers import Tracker
@@ -84,7 +84,7 @@ def _validation_fields(trainer: Trainer, validation: Validation | None) -> dict[
         "other_validation": dict(others),
         "is_best": validation.improved,
         "weights": validation.weights,
-        "data": content_of(trainer.data, name, validation.tallies[name]),
+        "data": content_hash(trainer.data, name, validation.tallies[name]),
         "samples": [row.as_row() for row in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]],
     }
 
@@ -109,7 +109,7 @@ class FinalTest(Callback):
             log_omissions(tally, name)
             log.info(f"Test on {name}: {lines.scores(tally.counts)}")
             if trainer.rank == 0:
-                output = without_edits(self.recorder.folder.evaluation(name))
+                output = unedited_folder(self.recorder.folder.evaluation(name))
                 basis = {"weights": weights_id, "tuned_on_this_data": False}
                 write_results(output, trainer.data, name, tally, scores[name] | basis)
         progress = trainer.progress

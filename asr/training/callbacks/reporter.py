@@ -77,7 +77,7 @@ class Reporter(Callback):
             log.info(f"All {progress.epoch} epochs are done. Raise optim.epochs to go on.")
 
     def _log_table(self, ranks: list[timing.RankTime], is_asked_for: bool | None) -> None:
-        before, self._bottleneck = self._bottleneck, timing.cause(ranks)
+        before, self._bottleneck = self._bottleneck, timing.bottleneck_name(ranks)
         is_shown = self._bottleneck != before if is_asked_for is None else is_asked_for
         (log.info if is_shown else log.debug)(f"{timing.table(ranks)}\n{timing.bottleneck(ranks)}")
 

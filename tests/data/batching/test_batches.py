@@ -14,7 +14,7 @@ import torch
 from asr.config import AugmentConfig
 from asr.data import Audio, audio
 from asr.data.batching.batch import Batch
-from asr.data.batching.loader import Loader, turns_of
+from asr.data.batching.loader import Loader, update_refs
 from asr.data.batching.plan import (
     Plan,
     batch_cost,
@@ -141,7 +141,7 @@ def test_corpora_are_mixed_by_weight(tmp_path, corpus, open_data):
 
 def load_all(updates, workers):
     with contextlib.closing(Loader(updates, workers, CPU)) as loader:
-        return list(loader.load(turns_of([updates])))
+        return list(loader.load(update_refs([updates])))
 
 
 def test_augmentation_depends_on_the_utterance_and_epoch_and_on_no_rank_or_worker(

@@ -9,7 +9,7 @@ import torch
 
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
-from asr.data.batching.loader import Loader, turns_of
+from asr.data.batching.loader import Loader, update_refs
 from asr.data.epochs import plan_updates
 from asr.data.features.frontend import LogMel
 from asr.runs.run import load_config
@@ -32,11 +32,11 @@ def test_workers_give_the_ranks_own_batches_over_epochs_and_after_an_interruptio
     data, config = open_data(corpus, augment={"speeds": speeds}), load_config(project.config)
     epochs = [plan_updates(data, config, epoch) for epoch in range(3)]
     others = children()
-    wanted = [updates[number][0] for updates, number in turns_of(epochs, first=2)]
+    wanted = [updates[number][0] for updates, number in update_refs(epochs, first=2)]
     with contextlib.closing(Loader(epochs[0], 3 if forks else 1, CPU)) as loader:
-        with contextlib.closing(loader.load(turns_of(epochs[::-1]))) as abandoned:
+        with contextlib.closing(loader.load(update_refs(epochs[::-1]))) as abandoned:
             next(abandoned)
-        found = [batch for (batch,) in loader.load(turns_of(epochs, first=2))]
+        found = [batch for (batch,) in loader.load(update_refs(epochs, first=2))]
     assert len(found) == 3 * 5 - 2 and children() <= others
     for batch, expected in zip(found, wanted):
         assert batch.inputs.dtype == (torch.int16 if speeds == [1.0] else torch.float32)
