@@ -333,10 +333,10 @@ def assert_export_matches(project, samples):
     assert "within" in project.call("export", "--checkpoint_path", run)
     inputs = {"audio": np.pad(samples, (0, 999))[None], "lengths": np.array([len(samples)])}
     (scores,), (count,) = runtime.InferenceSession(run / "export/model.onnx").run(None, inputs)
-    system = load_task(run)
-    features = system.frontend.utterance_features(samples)[None]
-    emissions, lengths = system.model(features, torch.tensor(features.shape[2:]))
-    expected = system.criterion.path_scores(emissions, lengths).frames[0]
+    task = load_task(run)
+    features = task.frontend.utterance_features(samples)[None]
+    emissions, lengths = task.model(features, torch.tensor(features.shape[2:]))
+    expected = task.criterion.path_scores(emissions, lengths).frames[0]
     np.testing.assert_allclose(scores[:count], expected, atol=1e-3)
 
 

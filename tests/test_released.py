@@ -15,6 +15,7 @@ from asr.text import Preprocessor
 from tests.helpers import (
     ROOT,
     code_blocks,
+    load_task,
     read_json,
     read_rows,
     texts_and_samples,
@@ -184,6 +185,31 @@ def test_a_stored_streaming_run_continues_and_streams_what_its_export_does(proje
     project.config = run / "config.json"
     output = project.train("--restore", f"data.data_path={corpus}", "optim.epochs=2")
     assert "1 epochs and 5 updates are done" in output
+
+
+@pytest.mark.parametrize("name", ["run-format-3", "task-head-1"])
+def test_a_run_of_checkpoint_version_3_scores_as_it_did_and_continues(
+    project, corpus, monkeypatch, name
+):
+    run = shutil.copytree(ROOT / "tests/fixtures" / name, project.folder / "run")
+    monkeypatch.chdir(run)  # The second run's task is in its speller.py.
+    project.config, data = run / "config.json", f"data.data_path={corpus}"
+    (stored,) = project.epochs()
+    summary, _ = project.evaluate("--trust_code", "--override", data)
+    for key in "loss", "cer":
+        assert summary[key] == pytest.approx(stored["validation"][key], rel=1e-4)
+    assert "1 epochs and 5 updates are done" in project.train("--restore", data, "optim.epochs=2")
+    assert project.epochs()[-1]["train"]["loss"] < stored["train"]["loss"]
+
+
+def test_a_stored_export_of_version_2_gives_its_runs_scores(corpus):
+    runtime, run = pytest.importorskip("onnxruntime"), ROOT / "tests/fixtures/run-format-3"
+    assert read_json(run / "export/model.json")["version"] == 2
+    clip, task = texts_and_samples(corpus)[1][0], load_task(run)
+    inputs = {"audio": clip[None], "lengths": np.array([len(clip)])}
+    scores, _ = runtime.InferenceSession(run / "export/model.onnx").run(None, inputs)
+    wanted = task.model(task.frontend.utterance_features(clip)[None])[0].log_softmax(-1)
+    np.testing.assert_allclose(scores, wanted.detach(), atol=1e-4)
 
 
 DECODING = ROOT / "tests/fixtures/decoding-1"  # What --tune --save --calibrate added to that run.

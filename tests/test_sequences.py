@@ -58,13 +58,13 @@ class World:
             self.trained.add(self.span_of(draw.utterance))
             return read(examples, draw, content)
 
-        def scoring(scorer, system, updates, *rest, **keys):
+        def scoring(scorer, task, updates, *rest, **keys):
             self.scored |= set(map(self.span_of, updates.examples.corpus))
-            return score(scorer, system, updates, *rest, **keys)
+            return score(scorer, task, updates, *rest, **keys)
 
-        def validating(scorer, system):
-            tallies, scores = validate(scorer, system)
-            self.validations[hash_of(system.state_dict())] = f"{scores['validation']['cer']:.2f}"
+        def validating(scorer, task):
+            tallies, scores = validate(scorer, task)
+            self.validations[hash_of(task.state_dict())] = f"{scores['validation']['cer']:.2f}"
             return tallies, scores
 
         self.scored, self.validations = set(), {}
@@ -221,6 +221,7 @@ class World:
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_no_sequence_of_commands_leaks_misleads_or_destroys(project, learned, monkeypatch, seed):
     world = World(project, learned, seed, monkeypatch)
     assert world.scored and world.trained

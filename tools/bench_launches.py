@@ -72,18 +72,18 @@ class _Phases:
         )
 
 
-def _system(config: Config, num_tokens: int) -> Task:
+def _task(config: Config, num_tokens: int) -> Task:
     tokens = [chr(0x4E00 + number) for number in range(num_tokens)]
     return build_task(config, Preprocessor(TokenTable(tokens), tokens))
 
 
-def _batch(system: Task, num_tokens: int, rows: int, seconds: float) -> Batch:
-    frontend = system.frontend
+def _batch(task: Task, num_tokens: int, rows: int, seconds: float) -> Batch:
+    frontend = task.frontend
     samples = np.random.default_rng(0).random(round(seconds * frontend.sample_rate), np.float32)
     target = torch.arange(round(_TOKENS_A_SECOND * seconds)) % num_tokens
     inputs = frontend.prepare(samples), frontend.num_frames(len(samples))
     example = Example(0, "", "", target, *inputs, seconds, masks=[(0, 0, 0, 0)])
-    return system.batch_of([example] * rows, Stage.AUDIO)
+    return task.batch_of([example] * rows, Stage.AUDIO)
 
 
 def replayed_launches(config: Config, num_tokens: int) -> list[str]:
@@ -91,15 +91,15 @@ def replayed_launches(config: Config, num_tokens: int) -> list[str]:
 
     The step really runs, on the CPU. A GPU would first copy each of the batch's tensors.
     """
-    system, launches = _system(config, num_tokens), list[str]()
+    task, launches = _task(config, num_tokens), list[str]()
     group = Group(Cluster(rank=0), torch.distributed.HashStore())
     with as_on_a_gpu() as stack:
         stack.callback(torch.distributed.destroy_process_group)
-        strategy = distribute(system, config, group, rules_for(system, config), 0, True)
+        strategy = distribute(task, config, group, rules_for(task, config), 0, True)
         optimizer, timers = Optimizer(strategy, config.optim), Timers(group.device)
         pool: Any = PoolDouble()
-        step = Step(strategy, optimizer, Meter(system, str), timers, 0, pool)
-        batch = _batch(system, num_tokens, rows=2, seconds=1)
+        step = Step(strategy, optimizer, Meter(task, str), timers, 0, pool)
+        batch = _batch(task, num_tokens, rows=2, seconds=1)
         step.warm_up(batch)
         for update in range(1, 4):
             step([batch], update, [])
@@ -133,15 +133,15 @@ def trace_step(
     config: Config, num_tokens: int, rows: int, seconds: float, dtype: torch.dtype
 ) -> dict[str, Count]:
     """Each phase on one GPU, and as "all" their sum."""
-    system = _system(config, num_tokens).to("meta")
-    batch = _batch(system, num_tokens, rows, seconds)
-    system.autocast = functools.partial(_autocast, dtype)  # type: ignore[method-assign]
-    alone: Any = SimpleNamespace(device=system.device, is_connected=False, rank=0, size=1)
-    strategy = Strategy(system, alone, rules_for(system, config))
+    task = _task(config, num_tokens).to("meta")
+    batch = _batch(task, num_tokens, rows, seconds)
+    task.autocast = functools.partial(_autocast, dtype)  # type: ignore[method-assign]
+    alone: Any = SimpleNamespace(device=task.device, is_connected=False, rank=0, size=1)
+    strategy = Strategy(task, alone, rules_for(task, config))
     optimizer = Optimizer(strategy, config.optim)
     with counting() as total:
         phases = _Phases(total)
-        losses = system(batch, phases.phase).losses
+        losses = task(batch, phases.phase).losses
         with phases.phase("bwd"):
             losses.backward(torch.empty_like(losses))
         with phases.phase("optim"), _fused_on_any_device():

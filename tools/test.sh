@@ -2,6 +2,7 @@
 # Run ruff, mypy and the tests. --quick leaves out the slow tests; other arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" dev
+unset PYTHONDONTWRITEBYTECODE  # Many tests start Python, which would compile the package each time.
 ruff check .
 ruff format --check .
 mypy &  # It takes one core, and minutes the first time.

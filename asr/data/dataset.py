@@ -111,7 +111,7 @@ class Data:
             for name, corpus in corpora.items()
         }
 
-    def check_validation_split(self, splits: Iterable[str]) -> None:
+    def check_validation_splits(self, splits: Iterable[str]) -> None:
         for split in splits:
             self.splits.check_validation_split(split)
 

@@ -80,7 +80,7 @@ class ModuleData(Data):
     def count_audio(self, splits: Iterable[str]) -> dict[str, tuple[int, int]]:
         return {}
 
-    def check_validation_split(self, splits: Iterable[str]) -> None:
+    def check_validation_splits(self, splits: Iterable[str]) -> None:
         pass
 
     def rejected(self, split: str) -> int:

@@ -175,7 +175,7 @@ class _Evaluation:
     def _open_data(self) -> None:
         self.scorer = Scorer.for_run(self.run, self.split, self.options, self.group)
         if self.options.tune or self.options.calibrate:
-            self.run.data.check_validation_split([self.validation])
+            self.run.data.check_validation_splits([self.validation])
             self.run.data.examples(self.validation)
 
     def _default_output(self) -> Path:

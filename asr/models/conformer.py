@@ -139,9 +139,8 @@ class Conformer(Model):
         chunk_frames, left_frames = (chunking.frames, chunking.left_frames) if chunking else (0, 0)
         if state:  # The keys are the kept frames, all masked at a stream's start, then the chunk.
             is_audio = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
-            attention_bias = (1 - state.prepend_kept(is_audio.to(hidden.dtype)))[
-                :, None, None
-            ] * _MASKED
+            is_visible = state.prepend_kept(is_audio.to(hidden.dtype))
+            attention_bias = (1 - is_visible)[:, None, None] * _MASKED
         else:
             attention_bias = _attention_bias(hidden, lengths, dtype, chunk_frames, left_frames)
         rotary_angles = _rotary_angles(hidden, attention_bias.shape[-1], self.head_size)

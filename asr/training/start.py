@@ -124,7 +124,7 @@ def _check_input(run: Run, continues: bool, init_from: Path | None) -> tuple[Dat
         history = inherited_history(init_from)
     load_metrics(config)
     data = open_data(config, pieces, history)
-    data.check_validation_split(config.evaluation.validation_sets)
+    data.check_validation_splits(config.evaluation.validation_sets)
     if init_from and not continues:
         task = task_from_run(init_from, config, data.tokenizer)
     else:

@@ -81,8 +81,8 @@ def test_every_recipe_builds_its_model_and_survives_being_saved(path):
     assert parse_config(json.loads(config.model_dump_json())) == config
     if config.model_type != "pretrained":  # That one needs a download, and has its own tests.
         letters = list("abc")
-        system = build_task(config, Preprocessor(TokenTable(letters), letters))
-        assert system.model.linear.out_features in (4, 5)
+        task = build_task(config, Preprocessor(TokenTable(letters), letters))
+        assert task.model.linear.out_features in (4, 5)
 
 
 def test_the_reference_page_is_the_schemas():

@@ -26,6 +26,7 @@ def audit(project, run, *words, name="audit"):
     return read_rows(output)
 
 
+@pytest.mark.slow
 def test_planted_faults_come_first_on_any_ranks_and_can_be_excluded(project, learned, open_data):
     corpus = shutil.copytree(learned[1], project.folder / "corpus")
     rows = sorted(read_rows(corpus / "train.json"), key=lambda row: -len(row["text"]))

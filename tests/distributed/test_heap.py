@@ -66,6 +66,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_freed_memory_is_kept_only_by_a_job_that_trims():
     result = subprocess.run([sys.executable, "-c", KEPT], capture_output=True, check=True)
     assert result.stdout.split() == [b"False", b"True"]

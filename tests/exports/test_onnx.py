@@ -40,11 +40,13 @@ TDS2D = (
     ],
     ids=["tds", "tds2d", "rnn", "conformer"],
 )
+@pytest.mark.slow
 def test_every_models_export_gives_pytorchs_scores(project, corpus, settings):
     project.train(*settings, "optim.max_steps=2")
     assert_export_matches(project, soundfile.read(corpus / "test0.wav", dtype="float32")[0])
 
 
+@pytest.mark.slow
 def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learned, monkeypatch):
     runtime, out = pytest.importorskip("onnxruntime"), project.folder / "export"
     run = shutil.copytree(learned[0], project.folder / "tuned")
@@ -78,6 +80,7 @@ def test_an_export_decodes_by_itself_and_a_wrong_one_is_not_kept(project, learne
     assert not list((project.folder / "wrong").iterdir())
 
 
+@pytest.mark.slow
 def test_a_streaming_export_runs_as_the_manual_says(project, streaming):
     pytest.importorskip("onnxruntime")
     flags = ["--checkpoint_path", streaming[0], "--output", project.folder / "export"]
@@ -91,6 +94,7 @@ def test_a_streaming_export_runs_as_the_manual_says(project, streaming):
         assert manual["transcribe"](project.folder / "export", clip) == stream.finish() != ""
 
 
+@pytest.mark.slow
 def test_a_users_model_that_torch_export_cannot_follow_is_refused(project, corpus):
     source = """
 from torch import nn
@@ -125,6 +129,7 @@ class Mine(Model):
     ],
     ids=["conformer", "rnn"],
 )
+@pytest.mark.slow
 def test_int8_is_small_and_close_and_its_cost_is_printed(project, corpus, settings):
     runtime, run = pytest.importorskip("onnxruntime"), project.folder / "run"
     project.train(*settings, "optim.max_steps=2")
@@ -137,6 +142,6 @@ def test_int8_is_small_and_close_and_its_cost_is_printed(project, corpus, settin
     clip = texts_and_samples(corpus)[1][0]
     inputs = {"audio": clip[None], "lengths": np.array([len(clip)])}
     scores, _ = runtime.InferenceSession(run / "export/model.onnx").run(None, inputs)
-    system = load_task(run)
-    wanted = system.model(system.frontend.utterance_features(clip)[None])[0].log_softmax(-1)
+    task = load_task(run)
+    wanted = task.model(task.frontend.utterance_features(clip)[None])[0].log_softmax(-1)
     np.testing.assert_allclose(scores, wanted.detach(), atol=0.1)

@@ -56,6 +56,7 @@ def assert_same_texts(run, corpus):
         ("WavLM", LARGE, {}, []),
     ],
 )
+@pytest.mark.slow
 def test_a_linear_head_writes_our_texts(project, corpus, family, shape, keys, settings):
     save_encoder(project.folder / "encoder", family, initializer_range=0.3, **shape)
     project.train(*train(project, **keys), *settings, "optim.learning_rate=1e-4")

@@ -34,6 +34,7 @@ def assert_as_good(texts, theirs, ours, points):
     assert rates[1] < 5 and abs(rates[0] - rates[1]) <= points
 
 
+@pytest.mark.slow
 def test_it_transcribes_whole_utterances_with_the_right_times(project, streaming):
     output, files = exported(
         project, streaming[0], "--offline", "--data", streaming[1] / "test.json"
@@ -51,6 +52,7 @@ def test_it_transcribes_whole_utterances_with_the_right_times(project, streaming
 
 
 @pytest.mark.parametrize(("flags", "points"), [([], 0.3), (["--int8"], 0.5)], ids=["float", "int8"])
+@pytest.mark.slow
 def test_it_transcribes_a_batch_of_streams(project, streaming, flags, points):
     output, files = exported(project, streaming[0], *flags)
     assert "from_nemo_ctc" in output and "feature_dim=16" in output
@@ -72,6 +74,7 @@ def test_it_transcribes_a_batch_of_streams(project, streaming, flags, points):
     assert_as_good(texts, map(recognizer.get_result, streams), ours, points)
 
 
+@pytest.mark.slow
 def test_another_rate_and_letters_that_look_like_byte_pairs_survive(project):
     corpus = project.own_corpus()
     for manifest in corpus.glob("*.json"):

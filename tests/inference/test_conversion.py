@@ -74,6 +74,7 @@ def test_a_batch_gets_the_librarys_transcripts_without_the_source(
     assert rows[0]["reference"].isupper() or "c" in rows[0]["reference"]
 
 
+@pytest.mark.slow
 def test_every_command_can_use_it(project, corpus):
     model, tokenizer = save_ctc_model(project.folder / "model", TOKENS)
     convert(project, "--override", f"data.data_path={corpus}")
@@ -127,9 +128,9 @@ def test_fine_tuning_keeps_the_head_and_adds_the_letters_that_it_lacks(project, 
     tuned = project.folder / "tuned"
     assert Preprocessor.load(tuned).tokens == ["B", "<s>", "</s>", "<unk>", "▁", "A", "Z", "C"]
     assert asr.Recognizer.load(tuned).transcribe(path) == librarys_text(model, tokenizer, path)
-    system = load_task(tuned, best=False)
-    features = system.frontend.utterance_features(soundfile.read(path, dtype="float32")[0])
-    ours = system.model(features[None])[0][0][:, [0, 1, 2, 8, 3, 4, 5, 6]]
+    task = load_task(tuned, best=False)
+    features = task.frontend.utterance_features(soundfile.read(path, dtype="float32")[0])
+    ours = task.model(features[None])[0][0][:, [0, 1, 2, 8, 3, 4, 5, 6]]
     torch.testing.assert_close(ours, librarys_logits(model, path), rtol=1e-3, atol=1e-3)
 
     project.train(*settings, "optim.learning_rate=0.01", "optim.epochs=3", "--restore", run="tuned")

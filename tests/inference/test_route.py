@@ -46,6 +46,7 @@ def draw_recording(rng, clips, seconds):
     ("seed", "longest", "precision", "beam"),
     [(0, 600, "fp32", False), (1, 60, "bf16", False), (2, 60, "fp32", True)],
 )
+@pytest.mark.slow
 def test_evaluate_transcribe_and_the_recognizer_agree_in_any_batch(
     project, learned, monkeypatch, seed, longest, precision, beam
 ):
@@ -105,6 +106,7 @@ def test_a_long_recording_is_scored_tuned_on_calibrated_and_audited(project, lea
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_validation_scores_what_users_get_though_ranks_make_unequal_passes(project, talk, strategy):
     corpus, (_, path, text) = project.own_corpus(), talk
     rows = [{"audio": str(path), "text": text}, *read_rows(corpus / "validation.json")[:2]]
@@ -180,11 +182,11 @@ def test_recordings_share_batches_of_few_shapes_which_shrink_if_memory_runs_out(
     texts, clips = texts_and_samples(learned[1])
     recognizer, shapes, emit = asr.Recognizer.load(learned[0], device="cpu"), [], Task.encode
 
-    def watched(system, batch, features, most_rows=99):
+    def watched(task, batch, features, most_rows=99):
         if len(features) > most_rows:
             raise torch.OutOfMemoryError
         shapes.append(features.shape[::2])
-        return emit(system, batch, features)
+        return emit(task, batch, features)
 
     monkeypatch.setattr(Task, "encode", watched)
     assert list(recognizer.transcribe_many(clips * 8)) == texts * 8

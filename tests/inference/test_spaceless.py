@@ -63,6 +63,7 @@ def han(tmp_path_factory):
 
 
 @pytest.mark.parametrize("window_seconds", [4, 7])
+@pytest.mark.slow
 def test_each_character_comes_once_whatever_the_window(han, window_seconds):
     run, recording, text = han
     assert soundfile.info(recording).duration > 2 * window_seconds

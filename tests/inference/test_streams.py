@@ -45,18 +45,18 @@ def streamed(recognizer, pieces, **options):
 @pytest.mark.parametrize("rate", [16000, 8000, 44100, 44101])
 @torch.no_grad()
 def test_a_streams_emissions_are_those_of_the_whole_however_it_is_split(streaming, rate):
-    system = load_task(streaming[0])
+    task = load_task(streaming[0])
     recording, rng = audio.resample(talk(streaming[1])[1], 16000, rate), np.random.default_rng(rate)
     around_a_chunk = [2560 + extra for extra in (-81, -80, 0, 79, 80, 119, 120, 121, 240)]
     for length in [1, 79, 400, *around_a_chunk, *rng.integers(9000, len(recording), 3)]:
         seconds = 0.16 if length < 9000 else rng.choice([0.04, 0.64, 2.0])
-        samples, encoder = recording[:length], ChunkEncoder(system, seconds, rate)
+        samples, encoder = recording[:length], ChunkEncoder(task, seconds, rate)
         found = [
             chunk for piece in in_pieces(samples, rng) for chunk in encoder.feed(piece[:, None])
         ]
-        system.set_chunk_size(seconds)
+        task.set_chunk_size(seconds)
         with_tail = np.pad(audio.resample(samples, rate, 16000), (0, 3840))
-        wanted, _ = system.model(system.frontend.utterance_features(with_tail)[None])
+        wanted, _ = task.model(task.frontend.utterance_features(with_tail)[None])
         found = torch.cat([*found, *encoder.finish()])
         torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
 

@@ -16,7 +16,9 @@ RUNS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob(
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_every_stored_tensor_finds_its_parameter_and_the_folder_stays_as_it_was(name):
+def test_every_stored_tensor_finds_its_parameter_and_the_folder_stays_as_it_was(name, monkeypatch):
+    monkeypatch.chdir(FIXTURES / name)  # A run's own task is in a module beside it.
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
     if read_json(FIXTURES / name / "config.json")["model_type"] == "pretrained":
         pytest.importorskip("transformers")
     before = contents(FIXTURES / name)

@@ -18,7 +18,8 @@ CHIRP_AND_NOISE = 0.3 * np.sin(TIME**2 / 2500) + 0.05 * np.sin(TIME**3 % 1009)
 
 def test_every_stored_run_is_pinned():
     runs = {str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("checkpoints")}
-    assert runs == PINNED.keys()
+    # The run with a head has no emissions, so test_released.py pins its validation loss.
+    assert runs == PINNED.keys() | {"task-head-1"}
 
 
 @pytest.mark.parametrize("name", PINNED)
@@ -28,10 +29,10 @@ def test_a_stored_run_gives_the_emissions_and_loss_that_its_release_gave(name):
     config = load_config(run / "config.json")
     if config.model_type == "pretrained":
         pytest.importorskip("transformers")
-    system = build_task(config, Preprocessor.load(run)).eval()
-    system.load_state_dict(checkpoints.load(next(run.glob("checkpoints/*")))["weights"])
-    features = system.frontend.utterance_features(CHIRP_AND_NOISE.astype(np.float32))[None]
-    emissions, lengths = system.model(features, torch.tensor(features.shape[2:]))
+    task = build_task(config, Preprocessor.load(run)).eval()
+    task.load_state_dict(checkpoints.load(next(run.glob("checkpoints/*")))["weights"])
+    features = task.frontend.utterance_features(CHIRP_AND_NOISE.astype(np.float32))[None]
+    emissions, lengths = task.model(features, torch.tensor(features.shape[2:]))
     np.testing.assert_allclose(emissions[0], PINNED[name]["emissions"], atol=5e-5)
-    loss = system.criterion(emissions, [torch.tensor([0, 1])], lengths)
+    loss = task.criterion(emissions, [torch.tensor([0, 1])], lengths)
     assert loss.item() == pytest.approx(PINNED[name]["loss"], abs=1e-4)

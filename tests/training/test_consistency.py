@@ -28,20 +28,20 @@ def test_the_term_is_the_papers_with_fixed_teachers_and_without_padding():
 
 def test_the_loss_is_the_mean_over_two_differently_masked_views_plus_that_term(assemble):
     trainer, updates = assemble("log.timing_table=true", "model.dropout=0", TWO_VIEWS)
-    system, (batch,) = trainer.system, updates[0]
+    task, (batch,) = trainer.system, updates[0]
     (plain,), count = assemble("model.dropout=0")[1][0], len(batch.ids)
     assert batch.masks[:count].equal(plain.masks) and not batch.masks[count:].equal(plain.masks)
-    features = plain.features(system.frontend, torch.device("cpu"))
+    features = plain.features(task.frontend, torch.device("cpu"))
     (first, lengths), (second, _) = (
-        system.model(apply_masks(features, masks), plain.lengths) for masks in batch.masks.chunk(2)
+        task.model(apply_masks(features, masks), plain.lengths) for masks in batch.masks.chunk(2)
     )
-    losses = [system.criterion(view, plain.targets, lengths, "none") for view in (first, second)]
+    losses = [task.criterion(view, plain.targets, lengths, "none") for view in (first, second)]
     sizes = torch.tensor([len(target) for target in plain.targets])
     wanted = {
         "final": sum(losses) / 2,
         "consistency": 0.2 * consistency_loss(first, second, lengths) / sizes,
     }
-    torch.testing.assert_close(system(batch).terms, wanted)
+    torch.testing.assert_close(task(batch).terms, wanted)
     assert trainer.flops(batch, 0) == 2 * trainer.flops(plain, 0)
 
 
@@ -77,6 +77,7 @@ def test_the_next_block_hears_the_intermediate_predictions_in_evaluation_too():
     torch.testing.assert_close(emissions[1, : counts[1]], model(features[1:, :, :17])[0][0])
 
 
+@pytest.mark.slow
 def test_a_self_conditioned_run_exports(project):
     project.train(*CONFORMER, "model.self_conditioning=true", "optim.epochs=1")
     assert_export_matches(project, torch.randn(5000).numpy())

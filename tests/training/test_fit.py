@@ -171,7 +171,8 @@ def test_a_script_without_a_main_guard_gives_the_commands_weights(project):
 
 @pytest.mark.slow
 def test_under_torchrun_every_rank_returns_and_may_call_again(project):
-    scoring = "\nprint('scored', asr.score(result.folder, disable_cuda=True)['cer'])"
+    # One argument is one write, which the other rank's cannot split.
+    scoring = "\nprint(f\"scored {asr.score(result.folder, disable_cuda=True)['cer']}\")"
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     output = output_of(
         project, program_of(project) + SAYS + scoring, *torchrun, "--nproc-per-node=2"

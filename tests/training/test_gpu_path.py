@@ -169,14 +169,14 @@ def test_a_batch_moves_to_the_device_once_from_pinned_memory_before_the_model(
     assemble, monkeypatch
 ):
     trainer, updates = assemble("criterion_type=transducer", 'criterion={"ngram":2}')
-    system, (batch,), pinned = trainer.system.to("meta"), updates[0], set()
-    batch.packed = system.pack(batch)
+    task, (batch,), pinned = trainer.system.to("meta"), updates[0], set()
+    batch.packed = task.pack(batch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.add(x.data_ptr()) or x)
     batch.pin_memory()
     trainer.optimizer.loss_scale = trainer.optimizer.loss_scale.new_empty((), device="meta")
     with Operations() as operations:
-        moved = batch.to(system.device)
-        trainer.optimizer.backward(system(moved).losses, moved.packed.fits)
+        moved = batch.to(task.device)
+        trainer.optimizer.backward(task(moved).losses, moved.packed.fits)
     copies = [(n, args[0]) for n, (name, args) in enumerate(operations.seen) if name == "_to_copy"]
     steps, copied = zip(*((step, x.data_ptr()) for step, x in copies if x.is_cpu))
     assert set(copied) <= pinned and steps == tuple(range(len(batch.tensors())))

@@ -135,6 +135,7 @@ class AsNumber:
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("scalar", ["_rate_factor", "_divisor", "_new_share", "dropout_seed"])
+@pytest.mark.slow
 def test_a_scalar_that_is_a_python_number_again_is_frozen(assemble, double, optimizer, scalar):
     def as_number(trainer, update):
         if update == 1 and scalar == "dropout_seed":

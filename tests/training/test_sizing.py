@@ -35,10 +35,10 @@ def small_device(monkeypatch):
     """Passes of more than `seconds` of padded audio run out of memory."""
     forward = Task.forward
 
-    def limited(system, batch, *phase):
+    def limited(task, batch, *phase):
         if batch.padded_seconds > limited.seconds:
             raise torch.OutOfMemoryError("out of memory")
-        return forward(system, batch, *phase)
+        return forward(task, batch, *phase)
 
     limited.seconds = 6
     monkeypatch.setattr(Task, "forward", limited)

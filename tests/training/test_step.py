@@ -77,12 +77,12 @@ def test_muon_with_two_views_reads_nothing_on_the_host(assemble, tmp_path, famil
 def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
     """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""
     trainer, updates = assemble(f"criterion_type={criterion}", *model)
-    system = trainer.strategy.task.to("meta")
+    task = trainer.strategy.task.to("meta")
     (batch,) = updates[0]
-    batch.packed = system.pack(batch)
-    losses = system(batch).losses
+    batch.packed = task.pack(batch)
+    losses = task(batch).losses
     losses.backward(torch.ones_like(losses))
-    assert all(parameter.grad.is_meta for parameter in system.parameters())
+    assert all(parameter.grad.is_meta for parameter in task.parameters())
 
 
 @pytest.mark.gpu

@@ -58,6 +58,7 @@ def test_windows_of_row_groups_hold_each_utterance_once_in_full_batches_on_any_r
 
 
 @pytest.mark.parametrize(("ranks", "most"), [(1, 1.05), (3, 1.5), (8, 1.5)])
+@pytest.mark.slow
 def test_ranks_read_each_row_group_about_once(tmp_path, monkeypatch, ranks, most):
     rng = np.random.default_rng(0)
     # Speakers differ in how long they talk, and a row group holds one of them.

@@ -152,6 +152,7 @@ def test_an_audits_list_leaves_out_its_utterances_and_no_namesakes(project, lear
 
 
 @pytest.mark.parametrize("parent", ["run", "run/average", "unrecorded"])
+@pytest.mark.slow
 def test_a_run_never_holds_out_what_its_ancestors_trained_on(project, parent):
     corpus = project.own_corpus((24, 1, 1))
     (corpus / "validation.json").unlink()

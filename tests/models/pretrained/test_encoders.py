@@ -112,6 +112,7 @@ def test_whisper_tiny_is_the_librarys_on_real_speech(shared):
 
 
 @pytest.mark.parametrize("family", ["Whisper", "Wav2Vec2Bert"])
+@pytest.mark.slow
 def test_it_trains_a_conformer_head_alike_from_its_cache_and_exports(project, corpus, family):
     one_layer = {"encoder_layers" if family == "Whisper" else "num_hidden_layers": 1}
     save_encoder(project.folder / "encoder", family, max_source_positions=100, **one_layer)

@@ -78,6 +78,7 @@ def test_cached_outputs_train_the_same_head_and_leave_the_encoder_alone(project,
     )
 
 
+@pytest.mark.slow
 def test_a_run_needs_its_encoders_source_no_more(project, encoder, corpus):
     source, settings = encoder
     project.train(*settings, "model.head=blstm", "model.hidden_size=4")
