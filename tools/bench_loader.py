@@ -7,6 +7,8 @@ import argparse
 import contextlib
 import io
 import json
+import multiprocessing
+import os
 import shutil
 import statistics
 import tempfile
@@ -20,13 +22,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 import torch
-from benchmarking import Figure, Row, hardware, read_rows, report, run_python
+from benchmarking import Figure, Row, hardware, read_rows, report
 
 from asr.config import Config
 from asr.data import audio
 from asr.data.audio import parquet
 from asr.data.audio.resampling import LOWEST_RATE
 from asr.data.batching.loader import Loader, update_refs
+from asr.data.batching.updates import Updates
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates
 from asr.data.utterance import Audio
@@ -41,25 +44,6 @@ _FORMATS = {
 }
 _FILES, _REPEATS, _ROUNDS = 100, 5, 3
 _ROWS_A_GROUP = 100  # As Hugging Face writes audio.
-
-# It prints one worker's CPU seconds for an hour of audio.
-_TIME_A_WORKER = """
-import multiprocessing, os, sys, torch
-from asr.data.batching import loader
-from asr.data.dataset import Data
-from asr.data.epochs import plan_updates
-from asr.runs.run import load_config
-torch.set_num_threads(1)
-config = load_config("librispeech/conformer_ctc", sys.argv[1:])
-updates = plan_updates(Data(config.data, 0), config, 0)
-updates.rounded = True
-loaded = loader.Loader(updates, 1, torch.device("cpu")).load(loader.turns_of([updates]))
-seconds = sum(next(loaded)[0].seconds for _ in range(len(updates)))
-(worker,) = multiprocessing.active_children()
-ticks = open(f"/proc/{worker.pid}/stat").read().split()[13:15]
-print(sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") / seconds * 3600)
-worker.kill()
-"""
 
 
 def overrides_for(folder: Path, dataset: str, batch_seconds: float) -> list[str]:
@@ -83,19 +67,31 @@ def write_files(folder: Path, manifest: Path, suffix: str, rate: int, channels: 
         (folder / f"{split}.json").write_text("\n".join(chosen), encoding="utf-8")
 
 
+def rounded_updates(folder: Path) -> Updates:
+    config = load_config("librispeech/conformer_ctc", overrides_for(folder, "manifest", 1200))
+    return replace(plan_updates(Data(config.data, 0), config, 0), rounded=True)
+
+
+def time_a_worker(folder: Path) -> float:
+    """Return one worker's CPU seconds for an hour of audio."""
+    updates = rounded_updates(folder)
+    with contextlib.closing(Loader(updates, 1, torch.device("cpu"))) as loader:
+        seconds = sum(batches[0].seconds for batches in loader.load(update_refs([updates])))
+        (worker,) = multiprocessing.active_children()
+        ticks = Path(f"/proc/{worker.pid}/stat").read_text(encoding="utf-8").split()[13:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") / seconds * 3600
+
+
 def worker_figures(scratch: Path, manifest: Path) -> Iterator[Figure]:
     for name, (suffix, rate, channels) in _FORMATS.items():
         write_files(scratch / suffix, manifest, suffix, rate, channels)
-        overrides = overrides_for(scratch / suffix, "manifest", 1200)
-        program = ["-c", _TIME_A_WORKER, *overrides]
-        seconds = statistics.median(float(run_python(program, threads=1)) for _ in range(_ROUNDS))
+        seconds = statistics.median(time_a_worker(scratch / suffix) for _ in range(_ROUNDS))
         yield Figure(f"a worker's CPU seconds for an hour of {name}", seconds, "")
 
 
 def shared_memory_figure(folder: Path, num_ranks: int) -> Figure:
     """The most that one rank's workers have there while they run ahead, for all ranks."""
-    config = load_config("librispeech/conformer_ctc", overrides_for(folder, "manifest", 1200))
-    updates = replace(plan_updates(Data(config.data, 0), config, 0), rounded=True)
+    updates = rounded_updates(folder)
     before = shutil.disk_usage("/dev/shm").used
     with contextlib.closing(Loader(updates, 8, torch.device("cpu"))) as loader:
         most = max(shutil.disk_usage("/dev/shm").used for _ in loader.load(update_refs([updates])))
