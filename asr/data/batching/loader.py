@@ -43,14 +43,19 @@ class Loader:
 
     def __init__(self, updates: Updates, num_workers: int, device: torch.device) -> None:
         self._pins = device.type == "cuda"
-        self._workers = [Worker(updates) for _ in range(num_workers)]
+        self._workers: list[Worker] = []
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
         # A thread that pins memory would otherwise open a context on GPU 0.
         start = torch.cuda.set_device if self._pins else lambda _: None
         self._receivers = ThreadPoolExecutor(max(num_workers, 1), "loader", start, (device,))
         self._reader = ThreadPoolExecutor(1, "reader")
+        try:
+            for _ in range(num_workers):
+                self._workers.append(worker := Worker(updates))
+                self._idle.put(worker)
+        except BaseException:
+            self.close()  # Workers ignore SIGTERM, so Python would wait for them forever at exit.
+            raise
 
     def load(self, refs: Iterable[UpdateRef]) -> Generator[list[Batch], None, None]:
         """Yield each update's micro-batches. Closing the generator drops those loaded ahead."""

@@ -1,6 +1,7 @@
 """The loader's workers, and what reaches the rank through them."""
 
 import contextlib
+import errno
 import multiprocessing
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.data.batching.loader import Loader, update_refs
+from asr.data.batching.worker import Worker
 from asr.data.epochs import plan_updates
 from asr.data.features.frontend import LogMel
 from asr.runs.run import load_config
@@ -42,6 +44,27 @@ def test_workers_give_the_ranks_own_batches_over_epochs_and_after_an_interruptio
         assert batch.inputs.dtype == (torch.int16 if speeds == [1.0] else torch.float32)
         assert batch.ids == expected.ids and batch.masks.equal(expected.masks)
         assert batch.features(data.frontend, CPU).equal(expected.features(data.frontend, CPU))
+
+
+def test_a_worker_that_cannot_start_leaves_none_of_the_others_running(
+    corpus, open_data, project, monkeypatch
+):
+    updates = plan_updates(open_data(corpus), load_config(project.config), 0)
+    others, started = children(), []
+
+    def start_two(updates):
+        if len(started) == 2:
+            raise OSError(errno.ENOMEM, "Cannot allocate memory")
+        started.append(Worker(updates))
+        return started[-1]
+
+    monkeypatch.setattr("asr.data.batching.loader.Worker", start_two)
+    with pytest.raises(OSError, match="Cannot allocate"):
+        Loader(updates, 3, CPU)
+    left = children() - others
+    for worker in started:
+        worker.kill()  # Otherwise a failure here would keep pytest from exiting.
+    assert len(started) == 2 and not left
 
 
 @pytest.mark.parametrize(
