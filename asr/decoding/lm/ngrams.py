@@ -1,7 +1,7 @@
 """Store a back-off n-gram model in flat arrays. Scores are natural logarithms."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,13 +54,6 @@ class NgramModel:
         history = np.full(self.order - 1, NO_WORD, np.int32)
         history[:1] = self.arrays.start
         return history
-
-    def sentence_scores(self, words: Iterable[str]) -> ndarray:
-        """Return the score of each word, and then of the sentence's end."""
-        numbers = [self.numbers.get(word, self.arrays.unknown) for word in [*words, END]]
-        scores = np.empty(len(numbers))
-        _score_each(self.arrays, self.history(), np.array(numbers), scores)
-        return scores
 
 
 def marker_or_word(word: str) -> str:
@@ -133,13 +126,6 @@ def _insert(table: ndarray, new: ndarray, scale: float) -> None:
             slot = table[_slot(table, entry.key)]
             slot.key = entry.key
             slot.score, slot.backoff = scale * entry.score, scale * entry.backoff
-
-
-@serial
-def _score_each(model: Ngrams, history: ndarray, words: ndarray, scores: ndarray) -> None:
-    for index, word in enumerate(words):
-        scores[index] = score_after(model, history, word)
-        push_history(history, word)
 
 
 def _with_markers(names: Sequence[str], unigrams: ndarray) -> tuple[list[str], ndarray]:

@@ -11,6 +11,7 @@ from asr.decoding.lm import counting, loading
 from asr.decoding.lm.arpa import as_arpa
 from asr.decoding.lm.estimate import estimate
 from asr.decoding.lm.loading import open_lm
+from asr.decoding.lm.ngrams import END, push_history, score_after
 from asr.decoding.matching import match_vocabulary
 from asr.support.errors import InputError
 from asr.text import Preprocessor
@@ -28,8 +29,18 @@ def sentences(seed=0, count=300):
     return [" ".join(rng.choices(words, weights, k=rng.randint(0, 6))) for _ in range(count)]
 
 
+def sentence_scores(lm, words):
+    """The score of each word, and then of the sentence's end, by the search's own kernels."""
+    history, scores = lm.history(), []
+    for word in [*words, END]:
+        number = lm.numbers.get(word, lm.arrays.unknown)
+        scores.append(score_after(lm.arrays, history, number))
+        push_history(history, number)
+    return np.array(scores)
+
+
 def score(lm, text):
-    return lm.sentence_scores(text.split()).sum()
+    return sentence_scores(lm, text.split()).sum()
 
 
 def estimated(*texts, order=3, validation=(), **options):
@@ -80,7 +91,7 @@ def test_every_context_s_probabilities_sum_to_one(tmp_path, order, texts, prune)
         for size in range(len(text.split())):
             before = text.split()[:size]
             words = [*lm.words, "</s>", "<unk>"]
-            chances = [math.exp(lm.sentence_scores([*before, word])[-2]) for word in words]
+            chances = [math.exp(sentence_scores(lm, [*before, word])[-2]) for word in words]
             assert sum(chances) == pytest.approx(1, abs=1e-4) and min(chances) > 0
 
 
@@ -91,7 +102,7 @@ def test_the_perplexity_is_that_of_the_file(tmp_path, texts, prune):
     model = estimated(*TEXTS[texts], prune=prune, validation=validation)
     lm = open_lm(saved(model, tmp_path / "lm"))
     words = np.array([word for text in validation for word in [*text.split(), "</s>"]])
-    scores = np.concatenate([lm.sentence_scores(text.split()) for text in validation])
+    scores = np.concatenate([sentence_scores(lm, text.split()) for text in validation])
     is_known = np.isin(words, lm.names)
     expected = math.exp(-scores[is_known].mean()), len(words) - len(validation), (~is_known).sum()
     assert model.fit == pytest.approx(expected, rel=1e-4) and model.fit.unknown
@@ -132,7 +143,7 @@ def test_kenlm_reads_our_model_and_scores_as_we_do(tmp_path, order, prune):
     ours = open_lm(path)
     theirs = kenlm_scorer(path, ours.names)
     for text in [*sentences(2, 50), *sentences()[:20], "ax <unk> ay", "ax unseen ay ax"]:
-        np.testing.assert_allclose(ours.sentence_scores(text.split()), theirs(text), atol=1e-5)
+        np.testing.assert_allclose(sentence_scores(ours, text.split()), theirs(text), atol=1e-5)
 
 
 def test_so_it_does_where_pruning_left_an_ngram_without_its_end(tmp_path):
@@ -142,7 +153,7 @@ def test_so_it_does_where_pruning_left_an_ngram_without_its_end(tmp_path):
         "-1\t</s>\n-0.4\ta\t-0.3\n-0.6\tb\t-0.2\n\n\\2-grams:\n-0.2\t<s> a\t-0.1\n-0.7\tb a\n\n"
         "\\3-grams:\n-0.05\t<s> a b\n\n\\end\\\n",
     )
-    assert open_lm(path).sentence_scores(["a", "b"]) / math.log(10) == pytest.approx(
+    assert sentence_scores(open_lm(path), ["a", "b"]) / math.log(10) == pytest.approx(
         [-0.2, -0.05, -1.2]
     )
 
@@ -172,7 +183,7 @@ def test_every_kind_of_binary_scores_as_in_kenlm_and_damage_is_explained(tmp_pat
     theirs = kenlm_scorer(path, ours.names)
     for text in sentences(count=40) + sentences(2, 50):
         text = " ".join(word for word in text.split() if word in ours.words)
-        np.testing.assert_allclose(ours.sentence_scores(text.split()), theirs(text), atol=1e-5)
+        np.testing.assert_allclose(sentence_scores(ours, text.split()), theirs(text), atol=1e-5)
 
 
 def test_a_large_model_is_mapped_from_the_cache_until_its_file_changes(arpa, tmp_path, monkeypatch):
@@ -194,7 +205,7 @@ def test_a_large_model_is_mapped_from_the_cache_until_its_file_changes(arpa, tmp
 def test_an4s_own_model_loads_as_it_is(shared):
     lm = open_lm(shared / "an4/etc/an4.lm")
     assert matched(lm, {"yes": 3, "zero": 1}).num_words == len(lm.words)
-    assert lm.sentence_scores(["YES"])[0] == pytest.approx(-2.0253 * math.log(10))
+    assert sentence_scores(lm, ["YES"])[0] == pytest.approx(-2.0253 * math.log(10))
 
 
 @pytest.mark.parametrize(
