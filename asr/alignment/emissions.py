@@ -1,9 +1,7 @@
 """Collect a whole recording's best path and letters, with its scores in a temporary file."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -12,11 +10,10 @@ from numpy import ndarray
 from asr.decoding.hypothesis import Frames, Passage, UtteranceScores
 from asr.decoding.paths import Labels
 from asr.decoding.words import WordFinder
-from asr.support.files import writing
+from asr.support.files import writing_temporary_file
 from asr.support.runs import run_starts
 from asr.text import WORDSEP
 
-_ADVICE = "Set TMPDIR to a folder that you can write to."
 _UNLIKELY = -20.0  # A log probability.
 _NOT_LETTERS = frozenset(f"{WORDSEP} .,;:!?\"'“”‘’«»()-–—…、。，！？")
 
@@ -38,7 +35,7 @@ class RecordingEmissions:
             num_frames += len(passage)
             frames, self._transitions = by_frame.scores
             self._classes = frames.shape[1]
-            with writing(Path(tempfile.gettempdir()), _ADVICE, _ADVICE):
+            with writing_temporary_file():
                 file.write(frames.astype(np.float32).tobytes())
                 file.flush()
         self.times = np.concatenate(times)  # [frames, 2]: each frame's start and end, in seconds

@@ -67,6 +67,10 @@ class BeamSearch:
         changed._shared_hotwords = build_automaton(lists.get(None, []), self.segmented)
         return changed
 
+    def hotwords_for(self, name: str) -> list[str]:
+        """Return the hotwords of the utterance with this id, or else those shared by all."""
+        return self.hotwords.get(name, self.hotwords.get(None, []))
+
     @property
     def needs_lm(self) -> bool:
         """True if the search could give other results without its language model."""

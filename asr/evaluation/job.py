@@ -152,9 +152,9 @@ class _Evaluation:
 
     def report(self, tally: Tally, scores: Scores) -> Scores:
         log_omissions(tally, self.split)
-        if self.beam and (lists := self.beam.hotwords):
+        if self.beam and self.beam.hotwords:
             texts = [(row.reference, row.hypothesis) for row in tally.transcripts]
-            listed = (lists.get(row.id, lists.get(None, [])) for row in tally.transcripts)
+            listed = (self.beam.hotwords_for(row.id) for row in tally.transcripts)
             scores["hotwords"] = hotword_error_rates(texts, listed)
         analysis = write_results(
             self.output, self.run.data, self.split, tally, scores, self._tuning

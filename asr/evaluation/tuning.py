@@ -6,7 +6,6 @@ import math
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
@@ -19,7 +18,7 @@ from asr.decoding.text_scores import Weights
 from asr.distributed.group import Group
 from asr.evaluation.scoring import Scorer
 from asr.inference.route import Decoded
-from asr.support.files import writing
+from asr.support.files import writing_temporary_file
 from asr.support.log import log
 from asr.support.progress import with_progress
 from asr.tasks.task import Task, Wanted
@@ -30,7 +29,6 @@ FORMAT_VERSION = 1
 
 Step = dict[str, float]
 
-_ADVICE = "Set TMPDIR to a folder that you can write to."
 _LM_WEIGHTS = (0.0, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
 _PATIENCE = 3
 _PASSAGES_AT_ONCE = 32
@@ -49,16 +47,16 @@ class Spool:
     """This rank's frame scores, in a file with no name, so that no one else writes the pickles."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._folder = group, Path(tempfile.gettempdir())
+        self._group = group
         self._utterances: list[SpooledUtterance] = []
-        with writing(self._folder, advice=_ADVICE):
+        with writing_temporary_file():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def add(self, example: Example, decoded: Decoded) -> None:
         offsets = []
         for passage in decoded:
             offsets.append(self._file.tell())
-            with writing(self._folder, _ADVICE, _ADVICE):
+            with writing_temporary_file():
                 pickle.dump(passage.hypothesis, self._file)
                 self._file.flush()
         self._utterances.append(SpooledUtterance(example.id, example.reference, offsets))
@@ -87,11 +85,11 @@ class Spool:
 
     def count_hotwords(self, beam: BeamSearch) -> int:
         """Count the hotwords that occur in this rank's references."""
-        gap, lists = " " if beam.segmented else "", beam.hotwords
+        gap = " " if beam.segmented else ""
         return sum(
             f"{gap}{phrase}{gap}" in f" {reference} "
             for name, reference, _ in self._utterances
-            for phrase in lists.get(name, lists.get(None, []))
+            for phrase in beam.hotwords_for(name)
         )
 
     def _search(self, beams: list[BeamSearch]) -> Iterator[list[str]]:

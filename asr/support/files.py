@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -166,6 +167,12 @@ def writing(
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise RunError(f"{message} Free some disk space. {reassurance}".strip()) from None
         raise InputError(f"{message} {advice}") from None
+
+
+def writing_temporary_file() -> contextlib.AbstractContextManager[None]:
+    """Turn a full or unwritable temporary folder into a message."""
+    advice = "Set TMPDIR to a folder that you can write to."
+    return writing(Path(tempfile.gettempdir()), advice, advice)
 
 
 def flush_folder(folder: Path) -> None:
