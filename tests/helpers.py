@@ -176,8 +176,8 @@ def tiny_config(corpus):
     }
 
 
-def learn(home, *overrides, **corpus):
-    config = tiny_config(write_corpus(home / "gone", (48, 6, 12), **corpus))
+def learn(home, *overrides, utterances=48, **corpus):
+    config = tiny_config(write_corpus(home / "gone", (utterances, 6, 12), **corpus))
     config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
     config["decode"] = {"lexicon": True, "lm_order": 2}
     (home / "config.json").write_text(json.dumps(config), encoding="utf-8")

@@ -104,7 +104,10 @@ def test_the_pages_task_trains_on_two_ranks_and_survives_a_kill(project, attenti
 
 
 def test_the_pages_task_learns_and_is_evaluated_and_transcribed(project, attention):
-    folder, corpus = learn(project.folder, attention[0], "optim.max_grad_norm=1")
+    # On fewer utterances or at a higher rate, some seeds leave a decoder that loops.
+    settings = ["optim.max_grad_norm=1", "optim.learning_rate=0.005", "optim.batch_size=8"]
+    settings += ["optim.epochs=12", attention[0]]
+    folder, corpus = learn(project.folder, *settings, utterances=192)
     assert project.epochs()[-1]["train"]["cer"] is None
     flags = ["--split", "test", "--override", f"data.data_path={corpus}"]
     summary, rows = project.evaluate("--trust_code", *flags)
