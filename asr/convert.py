@@ -1,13 +1,15 @@
-"""Make a run folder of a Hugging Face CTC model, with its head and its tokens."""
-
-import json
+"""Make a run folder of a Hugging Face model, with its head and its tokens."""
 
 from asr.support import cli, flags
 
 _FLAGS = (
-    flags.option("--model", "a folder, or a name such as facebook/mms-1b-all", required=True),
+    flags.option(
+        "--model", "a folder, or a name such as nvidia/parakeet-tdt-0.6b-v3", required=True
+    ),
     flags.output("the run folder to write", required=True, metavar="RUN"),
-    flags.option("--language", "take an MMS model's adapters and head for this code, such as quy"),
+    flags.option(
+        "--language", "a code such as en: that of the text, or of MMS's adapters and head"
+    ),
     flags.OVERRIDE,
 )
 
@@ -17,8 +19,7 @@ def main(argv: list[str] | None = None) -> int:
 
     from asr.runs.derived import convert
 
-    language = [f"model.language={json.dumps(args.language)}"] if args.language else []
-    tokenizer = convert(args.model, args.output, language + args.override, args.overwrite)
+    tokenizer = convert(args.model, args.output, args.override, args.overwrite, args.language)
     print(f"{args.output} holds {args.model}, with {tokenizer.num_tokens:,} tokens.")
     return 0
 

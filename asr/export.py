@@ -11,8 +11,10 @@ from asr.support.log import log
 
 _FILES = {
     "onnx": "model.onnx model.json text.json tokens.txt tokens.model lexicon.txt lm.arpa",
-    "sherpa": "model.onnx tokens.txt",
-    "transformers": "model.safetensors config.json vocab.json tokenizer_config.json README.md",
+    "sherpa": "model.onnx encoder.onnx decoder.onnx joiner.onnx tokens.txt",
+    "transformers": (
+        "model.safetensors config.json vocab.json tokenizer.json tokenizer_config.json README.md"
+    ),
 }
 _FLAGS = (
     flags.output_format(list(_FILES)),

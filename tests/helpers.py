@@ -365,3 +365,59 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+PIECES = ["▁", "a", "b", "c", "A", "B", ".", "1", "ab", "▁ab", "▁b", "▁ba", "▁A"]
+_TINY_CONFORMER = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
+
+
+def save_published(folder, family, **settings):
+    """A tiny Parakeet (`CTC`, `RNNT` or `TDT`) or `Granite`, with its pieces and its features."""
+    library, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    is_granite, sizes = family == "Granite", _TINY_CONFORMER | {"initializer_range": 0.3}
+    prefix, head = ("GraniteSpeech5", "CTC") if is_granite else ("Parakeet", family)
+    if not hasattr(library, "GraniteSpeech5ForCTC"):
+        pytest.skip("this version of transformers lacks Granite and Parakeet's transducers")
+    in_bytes = [f"<0x{byte:02X}>" for byte in "ň".encode()]
+    names = ["<unk>", "<|nospeech|>", *PIECES, *(in_bytes if is_granite else ["<blank>"])]
+    merges = [("a", "b"), ("▁", "ab"), ("▁", "b"), ("▁b", "a"), ("▁", "A")]
+    numbers = {name: number for number, name in enumerate(names)}
+    pieces = tokenizers.Tokenizer(
+        tokenizers.models.BPE(numbers, merges, unk_token="<unk>", byte_fallback=True)
+    )
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    steps = tokenizers.decoders.ByteFallback(), tokenizers.decoders.Metaspace()
+    pieces.decoder = tokenizers.decoders.Sequence(list(steps))
+    pieces.add_special_tokens(names[:2])
+    pieces.add_tokens(["1"])
+    blank = names[0 if is_granite else -1]
+    tokenizer = library.ParakeetTokenizer(tokenizer_object=pieces, pad_token=blank)
+    keys = {"vocab_size": len(names), "pad_token_id": numbers[blank]}
+    if is_granite:
+        pytest.importorskip("torchaudio")
+        sizes |= {"num_hidden_layers": 6, "context_size": 8, "max_position_embeddings": 12}
+        sizes |= {"num_mel_bins": 16, "vocab_size": len(names)}
+        features = library.GraniteSpeech5FeatureExtractor(16)
+        processor = library.GraniteSpeech5Processor(features, tokenizer)
+    else:
+        sizes |= {"num_hidden_layers": 2, "subsampling_conv_channels": 4, "num_mel_bins": 16}
+        features = library.ParakeetFeatureExtractor(16)
+        processor = library.ParakeetProcessor(features, tokenizer, blank, family.lower())
+    if head != "CTC":
+        keys |= {"decoder_hidden_size": 12, "blank_token_id": numbers[blank]}
+    torch.manual_seed(0)
+    config = getattr(library, f"{prefix}{head}Config")(encoder_config=sizes | settings, **keys)
+    model = getattr(library, f"{prefix}For{head}")(config).eval()
+    for name, tensor in model.state_dict().items():
+        if "running" in name:
+            tensor.uniform_(0.5, 1.5)
+        elif name.startswith(("joint.", "decoder.")):
+            tensor.normal_(0, 0.5)
+    if head != "CTC":
+        model.joint.head.bias.data[numbers[blank]] += 0.5
+        model.generation_config.decoder_start_token_id = numbers[blank]
+        outputs = model.joint.head.out_features
+        model.generation_config.suppress_tokens = list(range(len(names), outputs)) or None
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return model, processor

@@ -83,10 +83,11 @@ def test_only_the_run_folder_names_a_runs_files():
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and node.value in names
     }
-    others = {"asr.text.preprocessor", "asr.wordpieces", "asr.exports.sherpa"}
+    others = {"asr.text.preprocessor", "asr.text.published", "asr.models.pretrained.hub"}
+    others |= {"asr.wordpieces", "asr.exports.sherpa"}
     assert {module for module, _ in named} == {"asr.runs.folder", *others}
     of_others = {name for module, name in named if module in others}
-    assert of_others == {"text.json", "tokens.txt", "tokens.model", "lexicon.txt"}
+    assert of_others == {"text.json", "tokens.txt", "tokens.model", "lexicon.txt", "tokenizer.json"}
 
 
 def test_only_the_frame_task_and_its_users_assume_a_class_a_frame():
@@ -133,12 +134,15 @@ def test_the_manuals_links_lead_somewhere():
 
 def test_nothing_needs_torchaudio_or_a_compiler():
     """torchaudio imports only beside some builds of torch, and editdistance lacks wheels."""
-    files = [ROOT / "pyproject.toml", *ROOT.glob("asr/**/*.py"), *ROOT.glob("tools/*.py")]
-    assert [
-        path
-        for path in files
-        if re.search("torchaudio|editdistance", path.read_text(encoding="utf-8"))
-    ] == []
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    needs = [project["dependencies"], *(extras[k] for k in extras.keys() - {"bench", "granite"})]
+    assert not re.search("torchaudio|editdistance", str(needs))
+    files = [*ROOT.glob("asr/**/*.py"), *ROOT.glob("tools/*.py")]
+    texts = {path.name: path.read_text(encoding="utf-8") for path in files}
+    # One is a baseline, and the other exports Granite, whose features transformers takes from it.
+    users = {name for name, text in texts.items() if re.search("torchaudio|editdistance", text)}
+    assert users == {"bench_transducer.py", "pipeline.py"}
 
 
 def test_no_version_is_allowed_that_is_known_to_fail():

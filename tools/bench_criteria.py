@@ -1,4 +1,4 @@
-"""Time the criteria's forward and backward passes beside PyTorch's log_softmax plus ctc_loss."""
+"""Time the criteria's forward and backward passes beside those of other libraries."""
 
 import argparse
 import random
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
+import bench_transducer
 import torch
 import torch.nn.functional as F
 from benchmarking import Figure, hardware, median_seconds, report
@@ -15,6 +16,7 @@ from asr.criteria import Transducer, asg_loss, ctc_loss, transducer
 from asr.criteria.base import PackedTargets, padded_targets
 from asr.criteria.kernels import reference
 
+_PARTS = ("frames", "rnnt")
 # (batch, frames, classes, target length): the highest CPU ratios for CTC and for ASG.
 CPU_TARGETS = {
     (32, 250, 80, 44): (0.5, 0.6),
@@ -112,13 +114,19 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--output", type=Path, help="add the figures to this JSON lines file")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     device = torch.device(args.device)
-    figures = [figure for shape in CPU_TARGETS for figure in measure(shape, device, args.rounds)]
-    figures += [measure_transducer(ngram, device, args.rounds) for ngram in (0, 1, 2)]
-    report(f"(batch, frames, classes, target length) on {hardware(device)}", figures, args.output)
+    rounds, machine = args.rounds, hardware(device)
+    if "frames" in args.parts:
+        figures = [figure for shape in CPU_TARGETS for figure in measure(shape, device, rounds)]
+        figures += [measure_transducer(ngram, device, rounds) for ngram in (0, 1, 2)]
+        report(f"(batch, frames, classes, target length) on {machine}", figures, args.output)
+    if "rnnt" in args.parts:
+        figures = list(bench_transducer.measure(device, rounds if device.type == "cuda" else 3))
+        report(f"(batch, frames, labels, width) on {machine}", figures, args.output)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from flashlight.lib.text.dictionary import Dictionary
 
 from asr.config import Config
 from asr.config.load import as_overrides
-from asr.decoding.beam import BeamSearch
+from asr.decoding.beam import FrameBeam
 from asr.decoding.hotwords import spell_hotwords
 from asr.decoding.hypothesis import UtteranceScores
 from asr.decoding.lm.loading import open_lm
@@ -111,10 +111,10 @@ def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> lis
             counts.add_transcript(fitter.fit(row["text"]), text)
         return counts.summary()["wer"]
 
-    def runner(beam: BeamSearch) -> Run:
+    def runner(beam: FrameBeam) -> Run:
         return lambda: [found[0].text for found in beam.search_all(scores)]
 
-    def best_beam(closed: bool) -> BeamSearch:
+    def best_beam(closed: bool) -> FrameBeam:
         searched = TrainedRun.open(run, as_overrides({"decode.lexicon": closed, "decode.lm": lm}))
         beam = RunSearch(searched).beam(task)
         beams = (beam.with_settings(lm_weight=weight, word_score=score) for weight, score in GRID)

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from asr.criteria.kernels import MAX_LABELS, cuda
+from asr.criteria.kernels import MAX_LABELS, cuda, rnnt_parts
 from asr.criteria.lattice import Lattice, chain
 from asr.models import TDS, Conformer, Model
 
@@ -68,6 +68,16 @@ def run_criteria(classes: int, longest: int, dtype: torch.dtype) -> None:
     cuda.collapse(cuda.asg_viterbi(emissions.detach(), transitions.detach(), lengths), lengths, -1)
 
 
+def run_transducers(classes: int, longest: int, dtype: torch.dtype) -> None:
+    with torch.device("meta"):
+        shapes = (2, 3, 640), (2, longest, 640), (classes, 640), (classes,)
+        inputs = (torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes)
+        joiner = rnnt_parts.Joiner(*inputs)
+        labels, lengths = torch.empty(2, longest).long(), torch.empty(2).long()
+    for durations in (0, 5):
+        rnnt_parts.loss(cuda, joiner, labels, lengths, lengths, durations).sum().backward()
+
+
 def run_model(model: Model, dtype: torch.dtype) -> None:
     with AsOnAGpu(dtype):
         emissions = model.to("meta")(torch.empty(2, 80, 64, device="meta"))[0]
@@ -78,6 +88,7 @@ def main() -> None:
     with counting(compile_launch):
         for case in _CASES:
             run_criteria(*case)
+            run_transducers(*case)
         run_model(TDS(80, 30, [{"channels": 8, "num_blocks": 1}], 11, 0.1), torch.bfloat16)
         run_model(Conformer(80, 30, width=512, num_layers=1, num_heads=8), torch.bfloat16)
         run_model(Conformer(80, 30, width=144, num_layers=1, kernel_size=9), torch.float16)

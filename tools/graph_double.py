@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from asr.criteria import asg, base, ctc, transducer
+from asr.criteria import asg, base, ctc, rnnt, transducer
 from asr.criteria.kernels import reference
 from asr.distributed import device, graphs
 
@@ -108,7 +108,7 @@ def as_on_a_gpu() -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     stack.enter_context(mock.patch.object(graphs, "pool_for", lambda _: PoolDouble()))
     stack.enter_context(mock.patch.object(device, "pads_to_few_shapes", lambda *_: True))
-    for module in (asg, base, ctc, transducer):
+    for module in (asg, base, ctc, rnnt, transducer):
         stack.enter_context(mock.patch.object(module, "backend_for", lambda *_: reference))
     return stack
 

@@ -25,7 +25,8 @@ from asr.decoding.hypothesis import Hypothesis, seconds_at
 from asr.decoding.paths import Labels
 from asr.decoding.words import Letter, letters_of
 from asr.support.errors import InputError
-from asr.tasks.frames import frame_task
+from asr.tasks.frames import FrameTask
+from asr.tasks.rnnt import TransducerTask
 from asr.tasks.task import Task
 from asr.text import WORDSEP, Preprocessor
 
@@ -66,7 +67,10 @@ class Aligner:
     @classmethod
     def of(cls, task: Task) -> "Aligner":
         """Make a task's aligner, which computes on the host."""
-        task = frame_task(task, "Aligning a text")
+        if isinstance(task, TransducerTask) and task.head.ctc:
+            return cls(task.ctc, task.tokenizer, Labels.of(task.ctc, task.tokenizer.tokens))
+        if not isinstance(task, FrameTask):
+            raise task.unsupported("Aligning a text")
         return cls(copy.deepcopy(task.criterion).cpu(), task.tokenizer, task.labels)
 
     def force(self, emissions: RecordingEmissions, words: Sequence[KnownWord]) -> Match:

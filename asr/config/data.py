@@ -35,13 +35,18 @@ class TextConfig(Section):
     fold_case: bool = False
     """Write transcripts in lower case. ß, a final sigma and ligatures stay as they are."""
     language: str | None = None
-    """A language code such as `tr`. In Turkish and its relatives, the lower case of I is ı."""
+    """A language code. `en` has its own normalised scores, and in `tr` the lower case of I is ı."""
     remove_punctuation: bool = False
     """Remove punctuation from transcripts, except marks that are part of a word's spelling."""
     tags: Literal["token", "drop", "letters"] = "token"
     """Treat a tag such as `[noise]` or `<unk>` as one `token`, `drop` it, or keep its `letters`."""
 
     version: ClassVar[int] = 2  # The rules' version, which a tokeniser stores. It is not a key.
+
+    @property
+    def language_code(self) -> str:
+        """The language without its region or script, or "" if none is set."""
+        return re.split("[-_]", (self.language or "").lower())[0]
 
     def stored(self) -> dict[str, Any]:
         return self.model_dump() | {"version": self.version}
@@ -129,6 +134,8 @@ class DataConfig(CorpusConfig):
     """The number of mel bins."""
     centre_bins: bool = False
     """Remove each bin's own mean over the utterance, rather than one mean for all bins."""
+    sherpa_features: bool | None = None
+    """Use the filter banks that sherpa-onnx gives a transducer. By default, for RNN-T and TDT."""
     sample_rate: Annotated[int, Field(ge=1000, le=192_000)] = 16_000
     """Audio is mixed to mono and resampled to this rate."""
     tokens: AbsolutePath | None = None

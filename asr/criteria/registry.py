@@ -2,11 +2,11 @@
 
 from typing import ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from asr.config import Config
 from asr.config.load import validate_entry
-from asr.config.section import Entry, Plugin
+from asr.config.section import Condition, Entry, Plugin, Probability
 from asr.criteria import ASG, CTC, Criterion, Transducer
 from asr.support.errors import InputError
 from asr.support.imports import make_plugin
@@ -92,6 +92,55 @@ class TransducerConfig(CriterionEntry):
         return self
 
 
+class RNNTConfig(CriterionEntry):
+    """The keys of a transducer with a predictor and a joiner, which its task builds."""
+
+    free_keys: ClassVar[tuple[str, ...]] = ("dropout", "max_symbols", "sigma")
+    width: PositiveInt = 320
+    """The width of the predictor and of the joiner."""
+    predictor: Literal["lstm", "stateless"] = "lstm"
+    """An `lstm` sees all labels so far, and a `stateless` predictor only the last few."""
+    num_layers: PositiveInt = 1
+    """The number of layers in an LSTM predictor."""
+    context: PositiveInt = 2
+    """The number of labels that a stateless predictor sees."""
+    dropout: Probability = 0.1
+    """The dropout rate on the predictor's embeddings and before its projection."""
+    ctc_weight: Probability = 0.0
+    """The share of the loss that goes to a CTC head beside the joiner. That head can align."""
+    max_symbols: PositiveInt = 10
+    """The most labels that a decoder writes at one frame."""
+
+    def conditions(self) -> list[Condition]:
+        return [
+            Condition("num_layers", self.predictor == "lstm", "the predictor lstm"),
+            Condition("context", self.predictor == "stateless", "the predictor stateless"),
+        ]
+
+    @property
+    def num_durations(self) -> int:
+        return 0
+
+    @property
+    def step_cost(self) -> float:
+        return 0.0
+
+
+class TDTConfig(RNNTConfig):
+    longest_duration: PositiveInt = 4
+    """The most frames that a token or a blank may last."""
+    sigma: NonNegativeFloat = 0.0
+    """A cost on each step of a path in training, such as 0.02, which favours long durations."""
+
+    @property
+    def num_durations(self) -> int:
+        return self.longest_duration + 1
+
+    @property
+    def step_cost(self) -> float:
+        return self.sigma
+
+
 class PluginCriterion(Plugin, CriterionEntry):
     """A user's criterion. It gets plain lists, and may keep state that a loader worker lacks."""
 
@@ -111,6 +160,8 @@ CRITERIA: dict[str, type[CriterionEntry]] = {
     "ctc": CTCConfig,
     "asg": ASGConfig,
     "transducer": TransducerConfig,
+    "rnnt": RNNTConfig,
+    "tdt": TDTConfig,
 }
 
 

@@ -8,8 +8,8 @@ its audio is suspect as well.
 import itertools
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -17,15 +17,12 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from asr.alignment.aligner import Aligner
-from asr.alignment.emissions import RecordingEmissions
+from asr.curation.regret import judge_for
 from asr.data.audio.clips import encode_clip
 from asr.data.batching.examples import CorpusExamples, Example
 from asr.data.corpus import exclusion, identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.splits import EVERYTHING
-from asr.decoding.hypothesis import Passage
-from asr.decoding.words import WordTimer
 from asr.distributed.group import Group
 from asr.evaluation.scoring import Scorer
 from asr.inference.route import Decoded, InferenceOptions
@@ -34,7 +31,7 @@ from asr.runs.outputs import check_outputs
 from asr.runs.run import Run
 from asr.support.errors import InputError
 from asr.support.files import as_json, write_output, writing
-from asr.tasks.task import Wanted, Weights
+from asr.tasks.task import Weights
 from asr.text import mistakes
 
 CERTAIN = 1000.0  # The score of audio that cannot be read, or that is too short for its text.
@@ -77,15 +74,14 @@ class Audit:
         weights = group.prepare(self._check, lambda _: self.run.open_split(self.split))
         task = self.run.task(*weights).place_on(group.device)
         scorer = Scorer.for_run(self.run, self.split, self.options, group)
-        aligner, timer = Aligner.of(task), WordTimer(task.tokenizer.tokens)
-        plan, wanted = scorer.plan(self.split), Wanted(scores=True, emissions=True)
+        judge, plan = judge_for(task), scorer.plan(self.split)
         suspicions: list[Suspicion] = []
 
         def visit(example: Example, decoded: Decoded) -> None:
-            suspicions.append(_judge(example, decoded, aligner, timer))
+            suspicions.append(_suspicion(example, *judge(example, decoded)))
 
         with group.watched():
-            for example in scorer.decode(task, plan, visit, "Auditing", wanted=wanted):
+            for example in scorer.decode(task, plan, visit, "Auditing", wanted=judge.wanted):
                 names = example.position, example.reference, ""
                 suspicions.append(Suspicion(*names, CERTAIN, error=example.error or ""))
             gathered = list(itertools.chain(*group.gather(suspicions)))
@@ -141,22 +137,7 @@ def _row(suspicion: Suspicion, corpus: Corpus) -> dict[str, Any]:
     return row
 
 
-def _judge(example: Example, decoded: Decoded, aligner: Aligner, timer: WordTimer) -> Suspicion:
-    """Score one utterance's transcript, on the host."""
-    passages = []
-
-    def kept_without_frames() -> Iterator[Passage]:
-        for passage in decoded:
-            passages.append(replace(passage, hypothesis=replace(passage.hypothesis, frames=None)))
-            yield passage
-
-    with tempfile.TemporaryFile() as file:
-        emissions = RecordingEmissions(kept_without_frames(), aligner.labels, file)
-        if (whole := decoded.whole) and whole.loss:
-            regret = aligner.loss_regret(example.target, whole.passage.hypothesis)
-        else:
-            regret = aligner.aligned_regret(example.reference, emissions)
-    hypothesis = timer.transcript(passages).text
+def _suspicion(example: Example, regret: float, hypothesis: str) -> Suspicion:
     names = example.position, example.reference, hypothesis
     if not math.isfinite(regret):
         return Suspicion(*names, CERTAIN, error="The text is too long for the audio.")

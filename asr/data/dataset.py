@@ -26,6 +26,7 @@ from asr.text import Preprocessor
 from asr.text.normalise import WORDSEP
 from asr.text.pieces import train_pieces
 from asr.text.preprocessor import are_phones
+from asr.text.published import PublishedPieces, PublishedTokenizer
 from asr.text.scripts import TAG, has_words
 
 _SAMPLE_SIZE = 1000  # The training texts that a lexicon or a sentencepiece model is checked on.
@@ -50,7 +51,7 @@ class Data:
         frontend: Frontend | None = None,
         grapheme_targets: bool = False,
         history: History | None = None,
-        published: list[str] | None = None,
+        published: list[str] | PublishedPieces | None = None,
         evaluation: EvaluationConfig | None = None,
         holds_out: bool = True,
     ) -> None:
@@ -140,6 +141,10 @@ class Data:
         if not characters:
             self.splits.usable("train")
             raise InputError(f"The training texts in {config.data_path} are all empty.")
+        if isinstance(published, PublishedPieces):
+            extended = PublishedTokenizer.for_text(published, config, characters)
+            _log_published_head_changes(extended, published.tokens, characters)
+            return extended
         if published and are_phones(published):
             characters = self._training_phones(published)
         if config.num_pieces and not config.tokens:
@@ -247,8 +252,8 @@ def _log_published_head_changes(
     if other_case := sorted(tokenizer.aliases.keys() & set(units)):
         first = other_case[0]
         log.info(
-            f"The published head writes in one case, so {first!r} and its like count as "
-            f"{tokenizer.aliases[first]!r}, in targets and in scores."
+            f"The published head or the training text has one case, so {first!r} and its like "
+            f"count as {tokenizer.aliases[first]!r}, in targets and in scores."
         )
 
 

@@ -1,10 +1,9 @@
-"""Run a prefix beam search for any criterion, with or without a lexicon and a language model.
+"""Run a prefix beam search over the classes of frames, with any lexicon and language model.
 
 A hypothesis is a text with the label of its last frame, and its score sums all paths that give
 both. Texts are compared by their letters, so all ways to cut a word into pieces count together.
 """
 
-import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -20,17 +19,15 @@ from asr.config import DecodeConfig
 from asr.criteria import Criterion
 from asr.decoding import frame_search
 from asr.decoding.frame_search import NO_LABEL, Beam, Classes, Pruning, Scratch
-from asr.decoding.hotwords import Automaton, HotwordLists, build_automaton
 from asr.decoding.hypothesis import Hypothesis, UtteranceScores
 from asr.decoding.paths import Labels
-from asr.decoding.text_scores import HYPOTHESIS, Rules, Weights
+from asr.decoding.search import BeamSearch
+from asr.decoding.text_scores import HYPOTHESIS, Rules
 from asr.decoding.trie import code_points
 from asr.decoding.vocabulary import Vocabulary
 from asr.support.errors import InputError
 from asr.text import WORDSEP
 
-_FEWEST_TOKENS = 32  # A frame tries as many tokens as the beam is wide, but at least these.
-_MOST_LETTERS = 100  # More classes are pieces or the like, of which dozens are fairly likely.
 _NO_TRANSITIONS = np.empty((0, 0), np.float32)
 
 
@@ -40,7 +37,7 @@ class ScoredPath(NamedTuple):
     path: list[int]  # The class of each frame, on a likely path that spells the text.
 
 
-class BeamSearch:
+class FrameBeam(BeamSearch):
     def __init__(
         self,
         criterion: Criterion,
@@ -49,39 +46,13 @@ class BeamSearch:
         config: DecodeConfig,
         segmented: bool = True,
     ) -> None:
-        """Pass `segmented` if spaces divide the run's text into words."""
-        self.vocabulary, self.config = vocabulary, config
-        self.labels, self.segmented = Labels.of(criterion, tokens), segmented
+        super().__init__(tokens, vocabulary, config, segmented)
+        self.labels = Labels.of(criterion, tokens)
         self.classes = _classes(self.labels)
-        self.hotwords: HotwordLists = {}
-        self._shared_hotwords = self._no_hotwords = build_automaton([], segmented)
-
-    def with_settings(self, **settings: float) -> "BeamSearch":
-        changed = copy.copy(self)
-        changed.config = self.config.model_copy(update=settings)
-        return changed
-
-    def with_hotwords(self, lists: HotwordLists) -> "BeamSearch":
-        changed = copy.copy(self)
-        changed.hotwords = lists
-        changed._shared_hotwords = build_automaton(lists.get(None, []), self.segmented)
-        return changed
-
-    def hotwords_for(self, name: str) -> list[str]:
-        """Return the hotwords of the utterance with this id, or else those shared by all."""
-        return self.hotwords.get(name, self.hotwords.get(None, []))
-
-    @property
-    def needs_lm(self) -> bool:
-        """True if the search could give other results without its language model."""
-        config, vocabulary = self.config, self.vocabulary
-        counts_lm_units = bool(config.word_score) and not vocabulary.scores_words
-        return bool(vocabulary.lm and (config.lm_weight or vocabulary.closed or counts_lm_units))
 
     def best_hypotheses(
         self, greedy: Sequence[Hypothesis], ids: Sequence[str | None]
     ) -> Iterator[Hypothesis]:
-        """Search the frame scores that each greedy hypothesis carries."""
         scores = _scores_of(greedy)
         return map(self.as_hypothesis, self.search_all(scores, ids), scores)
 
@@ -113,31 +84,24 @@ class BeamSearch:
 
     def start(self, transitions: ndarray | None = None, name: str | None = None) -> "Search":
         """Start one utterance's search. `name` is its id, if it may have hotwords of its own."""
-        hotwords = self._shared_hotwords
-        if not self.config.hotword_score:
-            hotwords = self._no_hotwords
-        elif name is not None and name in self.hotwords:
-            hotwords = build_automaton(self.hotwords[name], self.segmented)
-        return Search(self, hotwords, transitions)
+        return Search(self, self.rules_for(name), transitions)
 
 
 class Search:
     """Searches one utterance. However its frames are cut into chunks, the result is the same."""
 
-    def __init__(self, owner: BeamSearch, hotwords: Automaton, transitions: ndarray | None) -> None:
+    def __init__(self, owner: FrameBeam, rules: Rules, transitions: ndarray | None) -> None:
         config, history = owner.config, owner.vocabulary.history
-        weights = Weights.of(config)
-        if len(hotwords.earned) == 1:  # There are no hotwords, so no label gains by them.
-            weights = weights._replace(hotword_score=0.0)
-        self._owner, self._rules = owner, Rules(owner.vocabulary.tables, hotwords, weights)
+        self._owner, self._rules = owner, rules
         self._transitions = _NO_TRANSITIONS
         if transitions is not None:
             self._transitions = np.ascontiguousarray(transitions, np.float32)
         self._pruning = _pruning(owner, self._transitions)
 
         width = config.beam_size
+        num_labels = 1 + min(len(owner.classes.separators), owner.most_tokens)
         try:
-            self._scratch = _scratch(width, len(owner.classes.separators), len(history))
+            self._scratch = _scratch(width, num_labels, len(history))
             self._beam = Beam(
                 np.zeros(width, HYPOTHESIS), np.empty((width, len(history)), np.int32)
             )
@@ -210,21 +174,19 @@ def _classes(labels: Labels) -> Classes:
     return Classes(*code_points(written), separators, silent, labels.num_replabels)
 
 
-def _pruning(search: BeamSearch, transitions: ndarray) -> Pruning:
+def _pruning(search: FrameBeam, transitions: ndarray) -> Pruning:
     """Widen the thresholds by the transitions' range, since tokens are pruned by frame scores."""
     config, has_lm = search.config, bool(search.vocabulary.lm)
-    share = 1 / 2 if len(search.labels.tokens) <= _MOST_LETTERS else 1 / 4
     spread = float(np.ptp(transitions)) if len(transitions) else 0.0
     return Pruning(
         float(config.beam_threshold),
-        (config.token_threshold or share * config.beam_threshold) + spread,
-        (config.blank_threshold or config.beam_threshold / 4) + spread,
+        search.token_threshold + spread,
+        search.blank_threshold + spread,
         drops_outranked=has_lm and config.lm_weight > 0 and config.nbest == 1,
     )
 
 
-def _scratch(width: int, num_classes: int, history_size: int) -> Scratch:
-    num_labels = 1 + min(num_classes, max(width, _FEWEST_TOKENS))
+def _scratch(width: int, num_labels: int, history_size: int) -> Scratch:
     most = width * num_labels
     return Scratch(
         np.empty(num_labels, np.int64),

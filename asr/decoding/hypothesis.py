@@ -40,6 +40,7 @@ class Hypothesis:
     frame_log_probabilities: ndarray | None = None
     frames: Frames | None = None
     nbest: Sequence[tuple[str, float]] = ()  # Texts and scores, after a beam search.
+    states: ndarray | None = None  # [frames, width]: a transducer's, for its beam search.
 
     def between(self, first: int, last: int) -> "Hypothesis":
         """Keep the tokens that start in these frames, and count frames from `first`."""
@@ -56,6 +57,7 @@ class Hypothesis:
             None if by_frame is None else by_frame[span],
             frames,
             self.nbest,
+            None if self.states is None else self.states[span],
         )
 
 

@@ -14,7 +14,7 @@ from asr.criteria.lattice import best_states
 from asr.decoding.hypothesis import Hypothesis, UtteranceScores
 from asr.support.errors import InputError
 from asr.support.runs import run_starts
-from asr.text.normalise import as_words
+from asr.text.normalise import written_words
 
 
 @torch.no_grad()
@@ -96,4 +96,4 @@ class Labels:
             yield written
 
     def text_of(self, path: Sequence[int]) -> str:
-        return as_words("".join(self.texts_of_runs(path)))
+        return written_words("".join(self.texts_of_runs(path)))

@@ -11,9 +11,11 @@ from asr.decoding.confidence import Calibration, Evidence, confidences
 from asr.decoding.hypothesis import Hypothesis, Passage, seconds_at
 from asr.support.runs import run_starts
 from asr.text import WORDSEP
+from asr.text.normalise import FIRST_BYTE, written_words
 from asr.text.scripts import is_spaceless, needs_space, units_of
 from asr.text.transcripts import Transcript, Word, join_words
 
+_FIRST_BYTE = chr(FIRST_BYTE)
 _CONTEXT_WORDS = 40  # Enough to show whether the model cuts a script without spaces into words.
 
 
@@ -107,6 +109,20 @@ def words_of(hypothesis: Hypothesis, tokens: Sequence[str]) -> list[FramedWord]:
 
 
 def letters_of(hypothesis: Hypothesis, tokens: Sequence[str]) -> Iterator[Letter]:
+    """Yield the letters that the tokens write. Tokens for bytes write them together."""
+    letters = _code_points_of(hypothesis, tokens)
+    for are_bytes, group in itertools.groupby(letters, lambda letter: letter.text >= _FIRST_BYTE):
+        if not are_bytes:
+            yield from group
+            continue
+        parts = list(group)
+        first, last, score = parts[0], parts[-1], min(part.log_probability for part in parts)
+        frames = first.token_frames[0], last.token_frames[1]
+        for text in written_words("".join(part.text for part in parts)).replace(" ", WORDSEP):
+            yield Letter(text, first.start, last.end, score, frames)
+
+
+def _code_points_of(hypothesis: Hypothesis, tokens: Sequence[str]) -> Iterator[Letter]:
     columns = hypothesis.tokens, hypothesis.starts, hypothesis.ends, hypothesis.log_probabilities
     for token, first, last, score in zip(*(column.tolist() for column in columns)):
         for number, letter in enumerate(written := tokens[token]):

@@ -18,6 +18,7 @@ from asr.runs.outputs import ResultFiles
 from asr.support.errors import InputError
 from asr.support.files import as_json, read_json, write_atomically, writing
 from asr.text import mistakes
+from asr.text.normalised import KEY, normaliser_for
 
 FORMAT_VERSION = 1
 
@@ -75,7 +76,11 @@ def write_results(
     scored["content"] = content_hash(data, split, tally)
     basis |= {"trained_on": num_trained, "data": scored}
     analysis = {"version": FORMAT_VERSION, "split": scored["split"], "beam": "decode" in scores}
-    analysis |= basis | mistakes.analyse(rows, _WORST)
+    apply, part = normaliser_for(scores[KEY]["language"]).apply, scores[KEY]
+    plain = [row | {key: apply(row[key]) for key in ("reference", "hypothesis")} for row in rows]
+    analysis |= basis | mistakes.analyse(plain if part["is_headline"] else rows, _WORST)
+    analysis["is_normalised"] = part["is_headline"]
+    scores = scores | {KEY: part | mistakes.intervals(plain)}
     summary = scores | {"skipped_entries": data.rejected(split)} | basis
     hypotheses: list[dict[str, Any]] = [transcript.as_row() for transcript in transcripts]
     if scores.get("decode", {}).get("nbest", 1) > 1:

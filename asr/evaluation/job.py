@@ -16,9 +16,9 @@ from numpy import ndarray
 from asr.config.load import Overrides, as_overrides
 from asr.data.corpus.splits import EVERYTHING, label
 from asr.data.hashing import digest
-from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Calibration, Evidence, confidences, quality
 from asr.decoding.hotwords import read_hotwords
+from asr.decoding.search import BeamSearch
 from asr.distributed.group import Group
 from asr.distributed.launcher import cluster_for_call, launch, restoring_process_state
 from asr.evaluation import tuning
@@ -160,6 +160,8 @@ class _Evaluation:
             self.output, self.run.data, self.split, tally, scores, self._tuning
         )
         print(f"{analysis['split']}: {lines.scores(tally.counts)}")
+        if line := lines.normalised(scores, "the rest is of normalised text"):
+            print(line)
         for caveat in lines.caveats(analysis):
             print(f"This score is flattered: {caveat}.")
         for name in self.scorer.metrics:

@@ -20,8 +20,8 @@ from asr.data.corpus.splits import label
 from asr.data.dataset import Data
 from asr.data.epochs import plan_evaluation, plan_updates, seconds_limit
 from asr.data.hashing import digest
-from asr.decoding.beam import BeamSearch
 from asr.decoding.confidence import Evidence
+from asr.decoding.search import BeamSearch
 from asr.decoding.words import WordTimer
 from asr.distributed.device import reader_threads
 from asr.distributed.group import DataFault, Group, Stopped
@@ -38,7 +38,9 @@ from asr.support.log import log
 from asr.support.progress import with_progress
 from asr.tasks.building import build_task
 from asr.tasks.task import Task, Wanted, Weights
+from asr.text import normalised
 from asr.text.counts import ErrorCounts
+from asr.text.normalised import alphabet_of, differ_in_style
 
 Scores = dict[str, Any]
 Metric = Callable[[list[str], list[str]], float]
@@ -127,7 +129,7 @@ def load_metrics(config: Config) -> dict[str, Metric]:
         metrics[name] = plugin() if isinstance(plugin, type) else plugin
         if not callable(metrics[name]):
             raise InputError(f"{key}: {reference} must be callable with references and hypotheses.")
-        if name in ErrorCounts().summary():
+        if name in (*ErrorCounts().summary(), normalised.KEY):
             raise InputError(f"{key} has the name of a built-in count. Rename it.")
     return metrics
 
@@ -190,7 +192,7 @@ class Scorer:
         else:
             names, limit = config.evaluation.validation_sets, config.evaluation.max_batches
             tallies = {name: self.score(task, self.plan(name, limit)) for name in names}
-        return tallies, {name: self.summary(tally) for name, tally in tallies.items()}
+        return tallies, {name: self.summary(tally, True) for name, tally in tallies.items()}
 
     def conditions(self, tallies: dict[str, Tally]) -> list[Any]:
         """Return all that a validation's monitored score depends on, except the weights."""
@@ -203,22 +205,38 @@ class Scorer:
                 for row in tally.transcripts
             ]
             unreadable = [error.partition(": ")[0] for error in tally.unreadable]  # Their origins.
-            route = self._window_seconds, self.config.optim.precision
+            route: tuple[object, ...] = self._window_seconds, self.config.optim.precision
+            if self._normalised_decides(tally):
+                route += (normalised.normaliser_for(self.config.data.text.language)[:2],)
             fingerprint = digest(sorted(utterances), sorted(unreadable), route)
         metric = keys.metrics.get(keys.monitor)
         return [keys.monitor, keys.direction, metric, self.group.broadcast(fingerprint)]
+
+    def _normalised_decides(self, tally: Tally) -> bool:
+        references = (row.reference for row in tally.transcripts)
+        return differ_in_style(references, alphabet_of(self.data.tokenizer.tokens))
 
     def plan(self, split: str, limit: int | None = None) -> Updates:
         """Plan this rank's share of a split. Every utterance is scored once, on one rank."""
         group = self.group
         return plan_evaluation(self.data, self.config, split, limit, group.rank, group.size)
 
-    def summary(self, tally: Tally) -> Scores:
-        """Return the counts and rates, with the user's metrics as rank 0 computes them."""
+    def summary(self, tally: Tally, compares_weights: bool = False) -> Scores:
+        """Return the counts and rates, and the normalised ones and the user's as rank 0 finds them.
+
+        The normalised ones lead if the hypotheses are in another style than the references. With
+        `compares_weights`, what the tokens can write decides that, so that it stays the same.
+        """
         references = [row.reference for row in tally.transcripts]
         texts = references, [row.hypothesis for row in tally.transcripts]
-        metrics = self.metrics if self.group.rank == 0 else {}
-        values = {name: float(metric(*map(list, texts))) for name, metric in metrics.items()}
+        values: Scores = {}
+        if self.group.rank == 0:
+            values = {
+                name: float(metric(*map(list, texts))) for name, metric in self.metrics.items()
+            }
+            leads = self._normalised_decides(tally) if compares_weights else differ_in_style(*texts)
+            language = self.config.data.text.language
+            values[normalised.KEY] = normalised.normalised_scores(zip(*texts), language, leads)
         return tally.counts.summary() | self.group.broadcast(values)
 
     def score(

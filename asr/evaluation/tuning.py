@@ -1,6 +1,7 @@
-"""Tune a beam search's weights over all ranks, on frame scores that wait in a temporary file."""
+"""Tune a beam search's weights over all ranks, on outputs that wait in a temporary file."""
 
 import contextlib
+import functools
 import itertools
 import math
 import pickle
@@ -12,8 +13,8 @@ from rapidfuzz.distance import Levenshtein
 
 from asr.config import DecodeConfig
 from asr.data.batching.examples import Example
-from asr.decoding.beam import BeamSearch
 from asr.decoding.hypothesis import Hypothesis
+from asr.decoding.search import BeamSearch
 from asr.decoding.text_scores import Weights
 from asr.distributed.group import Group
 from asr.evaluation.scoring import Scorer
@@ -23,6 +24,7 @@ from asr.support.log import log
 from asr.support.progress import with_progress
 from asr.tasks.task import Task, Wanted
 from asr.text.counts import ErrorCounts
+from asr.text.normalised import alphabet_of, differ_in_style, normaliser_for
 from asr.text.scripts import join_texts
 
 FORMAT_VERSION = 1
@@ -44,10 +46,11 @@ class SpooledUtterance(NamedTuple):
 
 
 class Spool:
-    """This rank's frame scores, in a file with no name, so that no one else writes the pickles."""
+    """This rank's outputs, in a file with no name, so that no one else writes the pickles."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
+        self.rewrite: Callable[[str], str] = str  # Applied to both sides before they are compared.
         self._utterances: list[SpooledUtterance] = []
         with writing_temporary_file():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -83,6 +86,9 @@ class Spool:
         gain, squares = map(sum, zip(*self._group.all_gather((gain, squares))))
         return gain > math.sqrt(squares)
 
+    def all_references(self) -> Iterator[str]:
+        return itertools.chain(*self._group.all_gather([row.reference for row in self._utterances]))
+
     def count_hotwords(self, beam: BeamSearch) -> int:
         """Count the hotwords that occur in this rank's references."""
         gap = " " if beam.segmented else ""
@@ -97,7 +103,7 @@ class Spool:
         group, results = self._group, [self._best_texts(beam) for beam in beams]
         for _, reference, offsets in self._utterances:
             texts = (itertools.islice(result, len(offsets)) for result in results)
-            yield [reference, *map(join_texts, texts)]
+            yield list(map(self.rewrite, [reference, *map(join_texts, texts)]))
             group.arrive()
         group.stop.raise_if_agreed(group.start_sum(group.stop.votes())())
 
@@ -130,7 +136,9 @@ def tune(
 
     with contextlib.closing(Spool(group)) as spool:
         title = f"Running {split}"
-        scorer.decode(task, scorer.plan(split), spool.add, title, wanted=Wanted(scores=True))
+        scorer.decode(task, scorer.plan(split), spool.add, title, wanted=Wanted(search=True))
+        if differ_in_style(spool.all_references(), alphabet_of(beam.tokens)):
+            spool.rewrite = functools.cache(normaliser_for(scorer.config.data.text.language).apply)
         has_hotwords = sum(group.all_gather(spool.count_hotwords(beam))) >= _FEWEST_HOTWORDS
         steps = _fine_steps(beam, has_hotwords)
         moved = {"lm_weight", *(name for step in steps for name in step)}

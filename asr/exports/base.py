@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,13 +10,15 @@ from numpy import ndarray
 from torch import Tensor
 
 from asr.config import DecodeConfig
-from asr.exports.graphs import ChunkGraph
+from asr.exports.graphs import ChunkGraph, as_exported
 from asr.runs import tuned
 from asr.runs.folder import RunFolder
 from asr.runs.run import Run
 from asr.runs.weights import fingerprint
 from asr.support.errors import InputError
-from asr.tasks.frames import frame_task
+from asr.tasks.frames import FrameTask
+from asr.tasks.rnnt import TransducerTask
+from asr.text.normalise import as_words
 
 Transcriber = Callable[[ndarray], str]  # Turns samples at the model's rate into text.
 ScorePairs = Iterator[tuple[ndarray, ndarray]]  # The export's scores, and PyTorch's.
@@ -28,7 +30,10 @@ class SourceRun:
     def __init__(self, run: Run, best: bool, chunk_seconds: float | None, offline: bool) -> None:
         self.run = run
         task = run.task(*run.weights(best)).place_on(torch.device("cpu"))
-        self.task, self.tokenizer = frame_task(task, "An export"), run.tokenizer
+        if not isinstance(task, FrameTask | TransducerTask):
+            raise task.unsupported("An export")
+        self.task: Any = task
+        self.tokenizer, self.is_transducer = run.tokenizer, isinstance(task, TransducerTask)
         self.weights, self.sample_rate = fingerprint(task.state_dict()), task.frontend.sample_rate
         self.streams = chunk_seconds is not None or bool(task.chunking and not offline)
         if self.streams:
@@ -52,10 +57,16 @@ class SourceRun:
         return decode.model_copy(update={"lm": name})
 
     def scores(self, samples: ndarray) -> ndarray:
-        """Compute one utterance's path scores, [frames, classes], in PyTorch."""
+        """Compute one utterance's path scores, or a transducer's states, in PyTorch."""
         features = self.task.frontend.utterance_features(samples)[None]
         emissions, lengths = self.task.model(features, torch.tensor(features.shape[2:]))
-        return self.task.criterion.path_scores(emissions, lengths).frames[0].numpy()
+        return as_exported(self.task, emissions, lengths)[0].numpy()
+
+    def as_words(self, text: str) -> str:
+        """Tidy a runtime's transcript, which may spell out a published model's control tokens."""
+        for name, token in zip(self.tokenizer.names, self.tokenizer.tokens):
+            text = text if token else text.replace(name, "")
+        return as_words(text)
 
     def transitions(self) -> Tensor | None:
         one_frame = torch.zeros(1, 1, self.task.criterion.num_outputs), torch.tensor([1])
@@ -73,6 +84,7 @@ class Export:
 
     runtime: ClassVar[str]
     main_file: ClassVar[str] = "model.onnx"  # Moved into place last.
+    other_graphs: ClassVar[tuple[str, ...]] = ()  # The ONNX files beside the main one.
 
     def __init__(self, source: SourceRun) -> None:
         self.source = source

@@ -1,14 +1,21 @@
 """Wrap a task as modules from audio to path scores, which include all feature extraction."""
 
-import torch
 from torch import Tensor, nn
 
 from asr.data.features.frontend import LogMel
-from asr.data.features.live import LiveLogMel
+from asr.data.features.kaldi import KaldiFrames
 from asr.data.features.waveform import Waveform
 from asr.inference.stream import ChunkStep
 from asr.models.base import zero_padding
+from asr.support.spectra import mirrored
 from asr.tasks.frames import FrameTask
+from asr.tasks.task import Task
+
+
+def as_exported(task: Task, outputs: Tensor, lengths: Tensor) -> Tensor:
+    """Return the path scores of a model's outputs. A transducer's stay as they are."""
+    is_by_frame = isinstance(task, FrameTask)
+    return task.criterion.path_scores(outputs, lengths).frames if is_by_frame else outputs
 
 
 class WholeGraph(nn.Module):
@@ -22,24 +29,24 @@ class WholeGraph(nn.Module):
         frontend = self.task.frontend
         if isinstance(frontend, LogMel):
             half = frontend.fft_size // 2
-            audio = _mirrored(audio, lengths, half, half, repeats_edge=False)
+            audio = mirrored(audio, lengths, half, half, repeats_edge=False)
             lengths = 1 + (lengths - frontend.fft_size % 2) // frontend.hop
-        elif isinstance(frontend, LiveLogMel):
-            audio = _mirrored(audio, lengths, frontend.lead, frontend.span, repeats_edge=True)
+        elif isinstance(frontend, KaldiFrames):
+            audio = mirrored(audio, lengths, frontend.lead, frontend.span, repeats_edge=True)
             lengths = (lengths + frontend.hop // 2) // frontend.hop
         else:
             assert isinstance(frontend, Waveform)
             audio = _standardised(audio, lengths) if frontend.normalise else audio
         emissions, lengths = self.task.model(frontend(audio, lengths), lengths)
-        return self.task.criterion.path_scores(emissions, lengths).frames, lengths
+        return as_exported(self.task, emissions, lengths), lengths
 
 
 class ChunkGraph(nn.Module):
     """Maps each stream's window, its chunk's length and its state to scores and the next state."""
 
-    def __init__(self, task: FrameTask, chunk_seconds: float | None) -> None:
+    def __init__(self, task: Task, chunk_seconds: float | None) -> None:
         super().__init__()
-        self.step, self.criterion = ChunkStep(task, chunk_seconds), task.criterion
+        self.step, self.task = ChunkStep(task, chunk_seconds), task
 
     def forward(self, audio: Tensor, lengths: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         frontend = self.step.frontend
@@ -49,17 +56,7 @@ class ChunkGraph(nn.Module):
     def from_banks(self, banks: Tensor, lengths: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         emissions, state = self.step(banks, lengths, state)
         lengths = self.step.model.output_lengths(lengths)
-        return self.criterion.path_scores(emissions, lengths).frames, lengths, state
-
-
-def _mirrored(
-    audio: Tensor, lengths: Tensor, before: int, after: int, repeats_edge: bool
-) -> Tensor:
-    """Pad each row with its reflection at its start and at its own length."""
-    indices, last = torch.arange(-before, audio.shape[1] + after), lengths[:, None] - 1
-    indices = torch.where(indices < 0, -indices - int(repeats_edge), indices)
-    indices = torch.where(indices > last, 2 * last - indices + int(repeats_edge), indices)
-    return audio.gather(1, indices.clamp_min(0))
+        return as_exported(self.task, emissions, lengths), lengths, state
 
 
 def _standardised(audio: Tensor, lengths: Tensor) -> Tensor:

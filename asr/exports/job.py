@@ -18,20 +18,22 @@ from asr.evaluation.scoring import Scorer, Scores
 from asr.exports.base import Export, SourceRun, Transcriber, noise
 from asr.exports.onnx_files import to_int8
 from asr.exports.onnx_format import StreamingOnnx, WholeOnnx
-from asr.exports.pipeline import TransformersFolder
+from asr.exports.pipeline import PublishedFolder, Wav2Vec2Folder
 from asr.exports.sherpa import StreamingSherpa, WholeSherpa
+from asr.exports.sherpa_transducer import StreamingTransducer, WholeTransducer
 from asr.inference.route import Decoded, InferenceOptions
 from asr.runs.folder import RunFolder
 from asr.runs.outputs import check_outputs
-from asr.support.errors import RunError
+from asr.support.errors import InputError, RunError
 from asr.support.files import writing
+from asr.text.published import PublishedTokenizer
 from asr.text.scripts import join_texts
 
 # Each format's export of whole utterances, and that of a stream.
 _FORMATS: dict[str, tuple[type[Export], type[Export]]] = {
     "onnx": (WholeOnnx, StreamingOnnx),
     "sherpa": (WholeSherpa, StreamingSherpa),
-    "transformers": (TransformersFolder, TransformersFolder),
+    "transformers": (Wav2Vec2Folder, Wav2Vec2Folder),
 }
 _TOLERANCE = 5e-3
 _CHECKED_UTTERANCES = 8
@@ -86,7 +88,7 @@ def export(
     source: SourceRun, form: str, int8: bool, output: Path, speech: Speech | None, overwrite: bool
 ) -> str:
     """Export the run, check it on `speech` if there is any, and return what to tell the user."""
-    target = _FORMATS[form][source.streams](source)
+    target = _export_class(source, form)(source)
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output) as scratch:
@@ -102,6 +104,18 @@ def export(
             ]
             _move_in(folder, output, target.main_file, source.run.folder, overwrite)
     return "\n".join(filter(None, lines))
+
+
+def _export_class(source: SourceRun, form: str) -> type[Export]:
+    if form == "transformers" and isinstance(source.tokenizer, PublishedTokenizer):
+        return PublishedFolder
+    if form == "onnx" and source.is_transducer:
+        raise InputError(
+            "A transducer is three ONNX graphs, which --format sherpa writes. Use that format."
+        )
+    if form == "sherpa" and source.is_transducer:
+        return StreamingTransducer if source.streams else WholeTransducer
+    return _FORMATS[form][source.streams]
 
 
 def _check_scores(target: Export, folder: Path) -> float:
@@ -133,7 +147,8 @@ def _shrink(target: Export, folder: Path, speech: Speech | None) -> str:
         return megabytes, speech.rates(target.transcriber(folder), title=title) if speech else {}
 
     size, before = measure("Scoring float32")
-    to_int8(folder / target.main_file)
+    for name in target.main_file, *target.other_graphs:
+        to_int8(folder / name)
     new_size, after = measure("Scoring int8")
     line = f"In int8 it takes {new_size:,.2f} MB, {new_size / size:.0%} of {size:,.2f} MB."
     if not speech:

@@ -1,35 +1,23 @@
-"""The `transformers` format: a folder for its pipeline, whose model card names no local path."""
+"""The `transformers` format: a folder for that library's pipeline."""
 
-import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import yaml
+import torch
 
 from asr.exports.base import Export, ScorePairs, SourceRun, Transcriber, noise
+from asr.exports.model_card import model_card
 from asr.models.pretrained.hub import quiet_transformers
 from asr.models.registry import model_entry
-from asr.reporting import EvaluationFolder, Record
-from asr.reporting.lines import caveats
-from asr.runs.run import Run
-from asr.runs.scores import RunScores
 from asr.support.errors import InputError
-from asr.support.files import as_json, read_json
+from asr.support.files import as_json
 from asr.support.imports import import_extra
 from asr.text import WORDSEP
-from asr.text.normalise import as_words, is_punctuation
-from asr.text.scripts import TAG
+from asr.text.published import PublishedTokenizer
 
 FORMAT_VERSION = 1
-_USAGE = """```python
-from transformers import pipeline
-
-recognizer = pipeline("automatic-speech-recognition", "PATH_OR_NAME")
-print(recognizer("speech.wav")["text"])
-```"""
-_TABLE_HEAD = "| Corpus | Split | Utterances | Decoder | CER % | WER % |\n" + "| --- " * 6 + "|"
 
 
 class TransformersFolder(Export):
@@ -38,30 +26,26 @@ class TransformersFolder(Export):
     def __init__(self, source: SourceRun) -> None:
         super().__init__(source)
         self._entry = model_entry(source.run.config)
-        self._model = self._entry.for_transformers(source.task.model)
-        criterion = source.task.criterion
-        is_blank_last = criterion.silent in (-1, criterion.num_outputs - 1)
-        if not (source.has_plain_ctc_paths() and is_blank_last):
-            raise InputError(
-                "transformers decodes plain CTC, and this run's criterion has transitions, repeat "
-                "labels or no blank. Use --format onnx, or train with criterion_type ctc."
-            )
         self._library = import_extra("transformers", "transformers", "--format transformers")
+        head = source.task.head if source.is_transducer else None
+        self._model = self._entry.for_transformers(source.task.model, head)
+        if not head:
+            criterion = source.task.criterion
+            is_blank_last = criterion.silent in (-1, criterion.num_outputs - 1)
+            if not (source.has_plain_ctc_paths() and is_blank_last):
+                raise InputError(
+                    "transformers decodes plain CTC, and this run's criterion has transitions, "
+                    "repeat labels or no blank. Use --format onnx, or train with criterion_type "
+                    "ctc."
+                )
 
     def write(self, folder: Path) -> None:
-        source, config = self.source, self._model.config
-        config.asr_export_version = FORMAT_VERSION
+        self._model.config.asr_export_version = FORMAT_VERSION
         with quiet_transformers():
             self._model.save_pretrained(folder)
-        raw_audio = self._entry.raw_audio()
-        self._library.Wav2Vec2FeatureExtractor(
-            sampling_rate=source.sample_rate,
-            do_normalize=bool(raw_audio and raw_audio.normalise),
-            return_attention_mask=config.feat_extract_norm == "layer",
-        ).save_pretrained(folder)
-        self._write_tokenizer(folder)
-        source.write_search(folder)
-        (folder / "README.md").write_text(_model_card(source), encoding="utf-8")
+            self._write_processor(folder)
+        self.source.write_search(folder)
+        (folder / "README.md").write_text(model_card(self.source), encoding="utf-8")
         # safetensors lets only the owner read it, and a server often runs as another user.
         shutil.copymode(folder / "README.md", folder / self.main_file)
 
@@ -70,19 +54,45 @@ class TransformersFolder(Export):
         for seconds in (0.53, 4.207):
             (samples,), _ = noise([seconds], rate)
             inputs = pipeline.feature_extractor(samples, sampling_rate=rate, return_tensors="pt")
-            scores = pipeline.model(**inputs).logits[0].log_softmax(-1).numpy()
-            yield scores, self.source.scores(samples)
+            expected = self.source.scores(samples)
+            if self.source.is_transducer:
+                yield self._joiner_scores(pipeline.model, inputs, torch.from_numpy(expected))
+            else:
+                logits = pipeline.model(**inputs).logits[0, : self._num_frames(pipeline, inputs)]
+                yield logits.log_softmax(-1).numpy(), expected
+
+    def _num_frames(self, pipeline: Any, inputs: Any) -> int | None:
+        """Return how many of the library's frames are audio, or None if all are."""
+        return None
+
+    def _joiner_scores(self, model: Any, inputs: Any, states: torch.Tensor) -> tuple[Any, Any]:
+        """Return the library's logits and ours for all frames, at the start and after a label."""
+        head, label = self.source.task.head, torch.zeros(1, 1, dtype=torch.long)
+        found = model(**inputs, decoder_input_ids=torch.tensor([[head.blank, 0]])).logits[0]
+        expected = head.join(states[:, None], head.predict(label, torch.tensor([1])))
+        return found[: len(states)].numpy(), torch.cat(expected, 2).numpy()
+
+    def _write_processor(self, folder: Path) -> None:
+        raise NotImplementedError
 
     def transcriber(self, folder: Path) -> Transcriber:
         pipeline = self._pipeline(folder)
-        return lambda samples: as_words(pipeline(samples)["text"])
+        return lambda samples: self.source.as_words(pipeline(samples)["text"])
 
     def _pipeline(self, folder: Path) -> Any:
         with quiet_transformers():
             return self._library.pipeline("automatic-speech-recognition", str(folder), device="cpu")
 
-    def _write_tokenizer(self, folder: Path) -> None:
+
+class Wav2Vec2Folder(TransformersFolder):
+    def _write_processor(self, folder: Path) -> None:
         """Put spaces in the pieces, since transformers converts only a separator that is alone."""
+        raw_audio = self._entry.raw_audio()
+        self._library.Wav2Vec2FeatureExtractor(
+            sampling_rate=self.source.sample_rate,
+            do_normalize=bool(raw_audio and raw_audio.normalise),
+            return_attention_mask=self._model.config.feat_extract_norm == "layer",
+        ).save_pretrained(folder)
         tokens = self.source.tokenizer.tokens
         separator = WORDSEP if "|" in tokens else "|"
         blank = "<blank>" if "<pad>" in tokens else "<pad>"
@@ -100,72 +110,30 @@ class TransformersFolder(Export):
             ).save_pretrained(folder)
 
 
-def _model_card(source: SourceRun) -> str:
-    """Write the card's Markdown. It shows only the scores of the exported weights."""
-    run, config, base = source.run, source.run.config, source.run.config.model["name"]
-    is_on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", base)) and not Path(base).exists()
-    header = {"library_name": "transformers", "pipeline_tag": "automatic-speech-recognition"}
-    header |= {"base_model": base} if is_on_hub else {}
-    header |= {"language": config.data.text.language} if config.data.text.language else {}
-    scores = RunScores(run.folder)
-    parts = [
-        f"---\n{yaml.safe_dump(header | {'metrics': ['cer', 'wer']})}---",
-        f"# {_escaped(run.folder.path.resolve().name)}",
-        f"A CTC speech recogniser for audio at {config.data.sample_rate:,} Hz, made from "
-        f"{_escaped(base if is_on_hub else Path(base).name)}.",
-        _USAGE,
-        "## Data",
-        _describe_training(run, scores.records),
-        "## Scores",
-        _score_table(run, source.weights, scores.validation(source.weights)),
-    ]
-    return "\n\n".join(parts) + "\n"
+class PublishedFolder(TransformersFolder):
+    """Parakeet or Granite under its own head, with its word pieces and any added letters."""
 
+    def _num_frames(self, pipeline: Any, inputs: Any) -> int:
+        return int(pipeline.model._get_subsampling_output_length(inputs.attention_mask.sum()))
 
-def _describe_training(run: Run, records: list[Record]) -> str:
-    config, words = run.config, run.text.counts
-    if not (records or words):
-        return "It has its base model's weights, untrained since."
-    corpora = (_escaped(Path(corpus.data_path).name) for corpus in (config.data, *config.data.mix))
-    amounts = [
-        f" for {record['epoch']:,} epochs of {record['train']['utterances']:,} utterances"
-        for record in records
-        if record["event"] == "epoch"
-    ]
-    sentence = f"It was trained on {', '.join(corpora)}{''.join(amounts[-1:])}."
-    return f"{sentence} {_describe_style(TAG.sub('', ' '.join(words)))}" if words else sentence
-
-
-def _describe_style(text: str) -> str:
-    """Describe the text's case and punctuation, ignoring apostrophes and hyphens within words."""
-    kinds = {"upper": str.isupper, "lower": str.islower}
-    cases = [name for name, is_of_case in kinds.items() if any(map(is_of_case, set(text)))]
-    case = {0: "no case", 1: f"only {''.join(cases)} case", 2: "upper and lower case"}[len(cases)]
-    marks = set(re.sub(r"['’]|\b-\b", "", text))
-    has_punctuation = any(map(is_punctuation, marks))
-    return f"Its transcripts have {case}, and {'' if has_punctuation else 'no '}punctuation."
-
-
-def _score_table(run: Run, weights: str, validation: Record | None) -> str:
-    rows = []
-    if validation and not run.config.data.train_on_validation:
-        when = f", in epoch {validation['epoch']}" if validation["epoch"] else ""
-        rows.append(_row(run.config.data.data_path, f"validation{when}", validation["validation"]))
-    for folder in sorted(run.folder.evaluations.glob("*/")):
-        path = EvaluationFolder(folder).summary
-        if path.exists() and (summary := read_json(path)).get("weights") == weights:
-            split = ", ".join([summary["data"]["split"], *caveats(summary)])
-            rows.append(_row(summary["data"]["path"], split, summary))
-    return "\n".join([_TABLE_HEAD, *rows]) if rows else "It has not been scored."
-
-
-def _row(corpus_path: str, split: str, scores: dict[str, Any]) -> str:
-    decoder = "Beam search, which the pipeline does not do" if "decode" in scores else "Best path"
-    names = f"{_escaped(Path(corpus_path).name)} | {_escaped(split)}"
-    rates = f"{scores['cer']:.2f} | {scores['wer']:.2f}"
-    return f"| {names} | {scores['utterances']:,} | {decoder} | {rates} |"
-
-
-def _escaped(text: str) -> str:
-    """Escape the text so that Markdown shows it as it is."""
-    return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))
+    def _write_processor(self, folder: Path) -> None:
+        library, config, ours = self._library, self._model.config, self.source.tokenizer
+        assert isinstance(ours, PublishedTokenizer)
+        blank, bins = ours.source.names[-1], config.encoder_config.num_mel_bins
+        tokenizer = library.ParakeetTokenizer(
+            tokenizer_object=ours.source.library_tokenizer(),
+            pad_token=blank,
+            unk_token=ours.source.content["model"]["unk_token"],
+            clean_up_tokenization_spaces=False,
+        )
+        if config.model_type.startswith("parakeet"):
+            extractor, kind = (
+                library.ParakeetFeatureExtractor(bins),
+                config.model_type.removeprefix("parakeet_"),
+            )
+            processor = library.ParakeetProcessor(extractor, tokenizer, blank, kind)
+        else:
+            import_extra("torchaudio", "granite", "transformers' own features for Granite")
+            extractor = library.GraniteSpeech5FeatureExtractor(bins)
+            processor = library.GraniteSpeech5Processor(extractor, tokenizer)
+        processor.save_pretrained(folder)

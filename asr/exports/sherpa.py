@@ -1,13 +1,11 @@
 """The `sherpa` format. sherpa-onnx takes tensors by position, and decodes plain CTC greedily."""
 
-import math
 import operator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor, nn
 
@@ -15,10 +13,10 @@ from asr.data.audio.resampling import resample
 from asr.exports.base import Export, ScorePairs, SourceRun, Transcriber, noise
 from asr.exports.graphs import WholeGraph
 from asr.exports.onnx_files import BATCH, load_graph, write_graph
+from asr.exports.resampler import PolyphaseResampler
 from asr.support.errors import InputError, shortlist
 from asr.support.imports import import_extra
 from asr.tasks.frames import FrameTask
-from asr.text.normalise import as_words
 
 FORMAT_VERSION = 1
 
@@ -26,16 +24,16 @@ _BLANK = "<blk>"
 # sherpa-onnx feeds raw audio at this rate and unit variance, and assumes frames 20 ms apart.
 _RATE = 16_000
 _SPEECH_RMS = 0.05  # The graph scales that audio back to this level.
-_REACH = 128  # soxr's filter has died away after this many samples at the lower rate.
 
 
-class _Sherpa(Export):
+class Sherpa(Export):
     runtime = "sherpa-onnx"
+    rate = _RATE  # That of the audio which its reader of whole utterances takes.
     loader: str  # The function of `sherpa_onnx` that loads this export.
 
     def __init__(self, source: SourceRun) -> None:
         super().__init__(source)
-        if not source.has_plain_ctc_paths():
+        if not (source.is_transducer or source.has_plain_ctc_paths()):
             raise InputError(
                 "sherpa-onnx takes each frame's best class and drops a blank, and this run's "
                 "criterion has transitions, repeat labels or no blank. Use --format onnx, or train "
@@ -49,11 +47,14 @@ class _Sherpa(Export):
         self._library = import_extra("sherpa_onnx", "sherpa", "--format sherpa")
 
     def write(self, folder: Path) -> None:
-        symbols = list(self.source.tokenizer.tokens)
-        symbols.insert((self.source.task.criterion.silent or 0) % (len(symbols) + 1), _BLANK)
+        source, tokenizer = self.source, self.source.tokenizer
+        symbols = list(tokenizer.names)
+        blank = -1 if source.is_transducer else source.task.criterion.silent or 0
+        symbols.insert(blank % (len(symbols) + 1), _BLANK)
         # With this highest byte, sherpa-onnx takes the tokens for byte pairs and garbles them.
         if max("".join(symbols).replace("▁", "").encode()) == 0xC6:
-            symbols.append("<∅>")
+            symbols.insert(len(symbols) - source.is_transducer, "<∅>")
+        self.num_symbols = len(symbols)
         lines = (f"{symbol} {number}\n" for number, symbol in enumerate(symbols))
         (folder / "tokens.txt").write_bytes("".join(lines).encode())
         self._write_graph(folder / self.main_file)
@@ -62,12 +63,26 @@ class _Sherpa(Export):
     def _write_graph(self, path: Path) -> None:
         raise NotImplementedError
 
+    def _metadata(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION}
+
     def _arguments(self, folder: Path) -> dict[str, Any]:
         return {"model": str(folder / self.main_file), "tokens": str(folder / "tokens.txt")}
 
     def _recognizer(self, folder: Path, num_threads: int = 1) -> Any:
         load = operator.attrgetter(self.loader)(self._library)
         return load(**self._arguments(folder), num_threads=num_threads)
+
+    def transcriber(self, folder: Path) -> Transcriber:
+        recognizer = self._recognizer(folder, torch.get_num_threads())
+
+        def transcribe(samples: ndarray) -> str:
+            stream = recognizer.create_stream()
+            stream.accept_waveform(self.rate, resample(samples, self.source.sample_rate, self.rate))
+            recognizer.decode_stream(stream)
+            return self.source.as_words(stream.result.text)
+
+        return transcribe
 
     def usage(self, folder: Path) -> str:
         arguments = ", ".join(f"{key}={value!r}" for key, value in self._arguments(folder).items())
@@ -94,7 +109,7 @@ class _RawAudioGraph(nn.Module):
         return torch.arange((num_frames * self.hundredths + 1) // 2) * 2 // self.hundredths
 
 
-class WholeSherpa(_Sherpa):
+class WholeSherpa(Sherpa):
     loader = "OfflineRecognizer.from_omnilingual_asr_ctc"
 
     def score_pairs(self, folder: Path) -> ScorePairs:
@@ -107,20 +122,9 @@ class WholeSherpa(_Sherpa):
             count = max(len(scores), len(module.repeats(len(expected))))
             yield scores, expected.take(module.repeats(count)[:count].numpy(), 0, mode="clip")
 
-    def transcriber(self, folder: Path) -> Transcriber:
-        recognizer = self._recognizer(folder, torch.get_num_threads())
-
-        def transcribe(samples: ndarray) -> str:
-            stream = recognizer.create_stream()
-            stream.accept_waveform(_RATE, resample(samples, self.source.sample_rate, _RATE))
-            recognizer.decode_stream(stream)
-            return as_words(stream.result.text)
-
-        return transcribe
-
     def _write_graph(self, path: Path) -> None:
         inputs = {"audio": (noise([1.0], _RATE)[0], {1: "samples"})}
-        metadata = {"model_type": "omnilingual-asr", "version": FORMAT_VERSION}
+        metadata = {"model_type": "omnilingual-asr", **self._metadata()}
         graph = _RawAudioGraph(self.source.task)
         write_graph(graph, inputs, {"scores": {1: "frames"}}, path, metadata)
 
@@ -130,16 +134,17 @@ class _NemoGraph(nn.Module):
 
     def __init__(self, source: SourceRun) -> None:
         super().__init__()
-        self.chunk = source.chunk_graph
+        self.chunk, self.is_transducer = source.chunk_graph, source.is_transducer
 
     def forward(
         self, banks: Tensor, lengths: Tensor, state: Tensor, spare: Tensor, count: Tensor
     ) -> tuple[Tensor, ...]:
         scores, lengths, after = self.chunk.from_banks(banks.mT, lengths, state.flatten(1))
+        scores = scores.mT if self.is_transducer else scores
         return scores, lengths, after[:, None, None], spare + 1, count + lengths
 
 
-class StreamingSherpa(_Sherpa):
+class StreamingSherpa(Sherpa):
     loader = "OnlineRecognizer.from_nemo_ctc"
 
     def score_pairs(self, folder: Path) -> ScorePairs:
@@ -155,7 +160,7 @@ class StreamingSherpa(_Sherpa):
         chunk_scores = []
         for chunk in banks:
             scores, _, *caches = graph(chunk.transpose(0, 2, 1), lengths, *caches)
-            chunk_scores.append(scores[0])
+            chunk_scores.append(scores[0].T if self.source.is_transducer else scores[0])
         yield np.concatenate(chunk_scores), self.source.scores(samples)
 
     def transcriber(self, folder: Path) -> Transcriber:
@@ -169,7 +174,7 @@ class StreamingSherpa(_Sherpa):
             stream.input_finished()
             while recognizer.is_ready(stream):
                 recognizer.decode_stream(stream)
-            return as_words(recognizer.get_result(stream))
+            return self.source.as_words(recognizer.get_result(stream))
 
         return transcribe
 
@@ -200,36 +205,7 @@ class StreamingSherpa(_Sherpa):
             "vocab_size": len(self.source.tokenizer.tokens),
             "sample_rate": self.source.sample_rate,
             "feature_dim": step.frontend.num_features,
-            "version": FORMAT_VERSION,
+            **self._metadata(),
         }
         inputs = {name: (example, BATCH) for name, example in examples}
         write_graph(_NemoGraph(self.source), inputs, dict.fromkeys(outputs, BATCH), path, metadata)
-
-
-class PolyphaseResampler:
-    """Turns every `down` input samples into `up` output samples, with a filter for each output.
-
-    soxr treats the first few samples in a way of its own, and may round the length the other way.
-    """
-
-    def __init__(self, rate: int, new_rate: int) -> None:
-        # A rate such as 44,101 has so many phases that their filters would take gigabytes. Rounding
-        # it to 25 Hz changes the speed by about 0.1% at most.
-        if rate * new_rate // math.gcd(rate, new_rate) ** 2 > 2**22:
-            rate, new_rate = round(rate / 25), round(new_rate / 25)
-        common = math.gcd(rate, new_rate)
-        self.down, self.up = down, up = rate // common, new_rate // common
-        periods = -(-_REACH // min(down, up))
-        self.reach = periods * down
-        # The weight of an input sample is what an impulse there leaves in the middle period.
-        impulses = np.eye(2 * self.reach + down, dtype=np.float32)
-        weights = [resample(row, down, up)[periods * up :][:up] for row in impulses]
-        self.filters = torch.from_numpy(np.stack(weights, 1))[:, None]
-
-    def __call__(self, audio: Tensor) -> Tensor:
-        """Resample [batch, samples]."""
-        count = (2 * audio.shape[1] * self.up + self.down) // (2 * self.down)
-        padded = F.pad(audio, (self.reach, self.reach + self.down))
-        phases = F.conv1d(padded[:, None], self.filters, stride=self.down)
-        # PyTorch 2.11 cannot tell the length of a slice here when it exports.
-        return phases.transpose(1, 2).flatten(1).index_select(1, torch.arange(count))

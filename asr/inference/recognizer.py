@@ -18,9 +18,9 @@ from asr.alignment.known_text import KnownWord, known_words
 from asr.config.load import Overrides, as_overrides
 from asr.data.audio.resampling import HIGHEST_RATE, LOWEST_RATE
 from asr.data.hashing import digest
-from asr.decoding.beam import BeamSearch
 from asr.decoding.hotwords import read_hotwords, spell_hotwords
 from asr.decoding.hypothesis import Passage
+from asr.decoding.search import BeamSearch
 from asr.decoding.words import WordTimer
 from asr.distributed.cluster import check_cards
 from asr.distributed.device import reader_threads

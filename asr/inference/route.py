@@ -20,8 +20,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from asr.decoding.beam import BeamSearch
 from asr.decoding.hypothesis import Passage
+from asr.decoding.search import BeamSearch
 from asr.decoding.words import WordFinder
 from asr.inference.review import Review, join_frame, mean_confidence
 from asr.inference.sources import ReadyWindow, WindowCutter, WindowSource
@@ -112,7 +112,7 @@ class Route:
         heartbeat: Callable[[], None] = lambda: None,
     ) -> Generator[Decoded, None, None]:
         """Decode each source in turn. `heartbeat` is called often, and may raise to cancel."""
-        wanted = (wanted or Wanted())._replace(scores=bool(beam or (wanted and wanted.scores)))
+        wanted = wanted or Wanted(search=bool(beam))
         encode = functools.partial(self._encoder.start, wanted=wanted, before_batch=heartbeat)
         readers = ((_read(source), max(source.seconds, _LEAST_SECONDS)) for source in sources)
         windows = read_ahead(readers, _seconds_of, 2 * self._pool_seconds, num_workers)

@@ -19,6 +19,7 @@ from asr.tasks.task import Task, Wanted
 
 # A GPU needs large batches. A CPU is fastest while a batch's activations stay in its caches.
 _BATCH_SECONDS = {"cuda": 600.0, "cpu": 24.0}
+_UNPADDED_SECONDS = 64.0  # A model that skips padding is large, and its weights cost more to fetch.
 
 
 class BatchLimits(NamedTuple):
@@ -53,12 +54,18 @@ PendingRows = Callable[[], list[EncodedRow]]  # Waits for the device, and return
 
 
 class WindowEncoder:
-    """Pads each window by its own length alone, so that its batch changes no rounding."""
+    """Pads each window by its own length alone, so that its batch changes no rounding.
+
+    If the model skips padding, windows of any lengths share a batch.
+    """
 
     def __init__(self, task: Task, limits: BatchLimits) -> None:
         self._task, self._frame_seconds = task, task.frame_seconds()
         self._most_rows = limits.rows or math.inf
         usual = _BATCH_SECONDS.get(task.device.type, _BATCH_SECONDS["cuda"])
+        is_plain = task.device.type == "cpu" and task.dtype == torch.float32
+        self._mixes_lengths = is_plain and task.model.runs_unpadded
+        usual = _UNPADDED_SECONDS if self._mixes_lengths else usual
         self._most_seconds = min(usual, limits.seconds or math.inf)
 
     def start(
@@ -66,16 +73,17 @@ class WindowEncoder:
     ) -> PendingRows:
         """Queue the passes over these rows on the device."""
         buckets, passes = collections.defaultdict(list), []
-        for number, row in enumerate(rows):
-            step = self._task.frontend.step_frames(row.stage)
-            steps = bucket_steps(-(-row.example.num_frames // step))
-            buckets[steps, steps * step, row.stage.value, row.has_target].append(number)
+        frontend, steps = self._task.frontend, list(map(self._padded_steps, rows))
+        for number in sorted(range(len(rows)), key=lambda number: -steps[number]):
+            size = 0 if self._mixes_lengths else steps[number]
+            buckets[size, rows[number].stage, rows[number].has_target].append(number)
         # Autocast keeps the weights that it has converted until its outermost block ends.
         with torch.autocast(self._task.device.type, enabled=False):
-            for (steps, frames, *_), waiting in sorted(buckets.items(), reverse=True):
-                row_seconds = steps * self._task.frontend.step_seconds
+            for (_, stage, _), waiting in buckets.items():
                 while waiting:
                     before_batch()
+                    row_seconds = steps[waiting[0]] * frontend.step_seconds
+                    frames = steps[waiting[0]] * frontend.step_frames(stage)
                     taken = waiting[: self._num_rows(len(waiting), row_seconds)]
                     try:
                         passes.append((taken, self._pass([rows[n] for n in taken], frames, wanted)))
@@ -89,10 +97,15 @@ class WindowEncoder:
 
         return results
 
+    def _padded_steps(self, row: Row) -> int:
+        steps = -(-row.example.num_frames // self._task.frontend.step_frames(row.stage))
+        return steps if self._mixes_lengths else bucket_steps(steps)
+
     def _num_rows(self, waiting: int, row_seconds: float) -> int:
         count = max(int(min(waiting, self._most_rows, self._most_seconds / row_seconds)), 1)
         # A CPU generates code for each shape, and gains nothing from filler rows.
-        return 1 << count.bit_length() - 1 if self._task.device.type == "cpu" else count
+        is_rounded = self._task.device.type == "cpu" and not self._mixes_lengths
+        return 1 << count.bit_length() - 1 if is_rounded else count
 
     def _shrink_batches(self, error: BaseException, num_rows: int, row_seconds: float) -> None:
         if not memory.is_out_of_memory(error):
@@ -108,7 +121,8 @@ class WindowEncoder:
     def _pass(self, rows: list[Row], num_frames: int, wanted: Wanted) -> PendingRows:
         task = self._task
         examples, stage = [row.example for row in rows], rows[0].stage
-        batch = Batch(examples, task.frontend, stage, rounded=True, least_frames=num_frames)
+        rounded = not self._mixes_lengths
+        batch = Batch(examples, task.frontend, stage, rounded, least_frames=num_frames)
         lengths, weights, losses = task.output_lengths(batch), [], None
         if rows[0].has_target:
             batch.packed = task.pack(batch)

@@ -1,5 +1,6 @@
 """What models share: their base class, the protocols of encoders, lengths and dropout masks."""
 
+import collections
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -33,6 +34,8 @@ class Model(nn.Module):
     # If True, the model takes its lengths on the device and reads no value on the host, so that a
     # CUDA graph can replay its passes.
     replayable = False
+    # If True, inference on a CPU in float32 skips the padding, so a batch may mix any lengths.
+    runs_unpadded = False
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map [batch, bins, frames] to outputs [batch, frames', width] and their lengths.
@@ -127,10 +130,11 @@ class RawAudio(NamedTuple):
 class CachingEncoder(Protocol):
     """A model that takes `RawAudio` has a frozen part, whose states a cache can hold."""
 
-    encoder: nn.Module
+    def cacheable_weights(self) -> dict[str, Tensor]:
+        """Return the weights that the cached states depend on."""
 
     def cacheable_settings(self) -> list[str]:
-        """Return whatever decides the cached states besides the encoder's weights."""
+        """Return whatever else decides the cached states."""
 
     def cacheable_states(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """Map audio [batch, 1, samples] to the states to cache, [batch, width, frames]."""
@@ -171,14 +175,17 @@ def zero_padding(hidden: Tensor, lengths: Tensor, time_axis: int) -> Tensor:
     return hidden.masked_fill(padding.view(shape), 0)
 
 
-def with_new_classes(rows: Tensor, indices: list[int], num_classes: int) -> Tensor:
-    """Grow a last layer's weight or bias: its tokens' rows go to `indices`, its blank's last.
+def with_new_tokens(rows: Tensor, old: Sequence[object], new: Sequence[object]) -> Tensor:
+    """Give a layer with a row for each `old` token one for each `new` one. Further rows stay last.
 
-    A new class gets the mean row. It scores the others' mean, and so changes no best path at first.
+    A new token gets the mean row. It scores the others' mean, and so changes no best path at first.
     """
-    result = rows.mean(0).expand(num_classes, *rows.shape[1:]).clone()
-    result[[*indices, -1]] = rows
-    return result
+    places = collections.defaultdict(list)  # Several tokens may write the same.
+    for row, token in reversed(list(enumerate(old))):
+        places[token].append(row)
+    order = [places[token].pop() if places[token] else len(rows) for token in new]
+    mean = rows[: len(old) + 1].mean(0, keepdim=True)
+    return torch.cat([rows, mean])[[*order, *range(len(old), len(rows))]]
 
 
 class Mask(NamedTuple):

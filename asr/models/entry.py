@@ -8,7 +8,9 @@ from pydantic import AfterValidator, PositiveInt
 from asr.config import DataConfig
 from asr.config.section import Entry
 from asr.models.base import Model, RawAudio
+from asr.models.transducer import TransducerHead
 from asr.support.errors import InputError
+from asr.text.published import PublishedPieces
 
 
 class ModelEntry(Entry):
@@ -37,16 +39,23 @@ class ModelEntry(Entry):
         """Return True if a CUDA graph can hold the passes of the model that this entry built."""
         return model.replayable
 
-    def published_tokens(self) -> list[str] | None:
-        """Return the tokens of the model's own CTC head, which the run's tokens must start with."""
+    def has_published_head(self) -> bool:
+        return False
+
+    def published_tokens(self) -> list[str] | PublishedPieces | None:
+        """Return the tokens of the model's own head, which the run's tokens must start with."""
         return None
 
-    def for_transformers(self, model: Model) -> Any:
-        """Convert the model that this entry built to a transformers model."""
+    def published_criterion(self) -> tuple[str, dict[str, Any]]:
+        """Return the `criterion_type` of the model's own head, and the keys that it decides."""
+        return "ctc", {}
+
+    def for_transformers(self, model: Model, transducer: TransducerHead | None = None) -> Any:
+        """Convert the model that this entry built, and any transducer, to a transformers model."""
         raise InputError(
-            "transformers holds a wav2vec 2.0, XLS-R, MMS, HuBERT or WavLM encoder whose one layer "
-            "a linear or published head reads, and this run's model is another. Use --format onnx "
-            "or sherpa."
+            "transformers holds Parakeet or Granite under its published head, or a wav2vec 2.0, "
+            "XLS-R, MMS, HuBERT or WavLM encoder whose one layer a linear or published CTC head "
+            "reads, and this run's model is another. Use --format onnx or sherpa."
         )
 
     def schedule_of(self, parameter: str) -> tuple[float, float]:

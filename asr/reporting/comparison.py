@@ -1,8 +1,9 @@
-"""Compare two evaluations of the same utterances."""
+"""Compare two systems' transcripts of the same utterances."""
 
 import json
 import math
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,14 @@ from asr.reporting.tables import as_columns
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, read_lines
 from asr.text.mistakes import Row, Splitter
+from asr.text.normalised import differ_in_style, normaliser_for
 from asr.text.scripts import has_words
 from asr.text.significance import FEWEST_BLOCKS, paired_bootstrap
 
 FORMAT_VERSION = 1
+
+# Returns the text that a file or a folder of another system has for each of these ids.
+OtherReader = Callable[[Path, Collection[str]], dict[str, str]]
 
 _SPLITTERS: dict[str, Splitter] = {"wer": str.split, "cer": list}
 _TRN_SPEAKER = re.compile(r"\(([^\s()-]+)-[^\s()]*\)\s*$")
@@ -69,31 +74,87 @@ def _read_basis(folder: Path) -> dict[str, Any]:
     summary = read_json(path) if has_summary and path.is_file() else {}
     try:
         basis = {key: summary.get(key) for key in ("weights", "tuned_on_this_data", "trained_on")}
+        basis["language"] = summary.get("normalised", {}).get("language")
         return basis | {"content": summary.get("data", {}).get("content")}
     except AttributeError:
         raise InputError(f"{path} is no summary of an evaluation. Evaluate again.") from None
 
 
-def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
-    old, new = read_evaluation(first), read_evaluation(second)
+def is_evaluation(path: Path) -> bool:
+    """Say whether this holds references too. Otherwise it has another system's transcripts."""
+    transcripts = files_of(path)[0]
+    if not path.is_file():
+        return transcripts.exists() or not any(path.glob("*.txt")) or any(path.glob("*.checkpoint"))
+    first_line = next(read_lines(path), (0, ""))[1]
+    is_ours = '"reference"' in first_line and '"hypothesis"' in first_line
+    return is_ours or path == EvaluationFolder(path.parent).hypotheses
+
+
+def _read_both(
+    first: Path, second: Path, read_other: OtherReader | None
+) -> tuple[dict[str, Row], dict[str, Row]]:
+    if not read_other or (is_evaluation(first) and is_evaluation(second)):
+        return read_evaluation(first), read_evaluation(second)
+    ours, theirs = (first, second) if is_evaluation(first) else (second, first)
+    if not is_evaluation(ours):
+        raise InputError(
+            f"Neither {first} nor {second} has references. Give a folder that asr.evaluate wrote "
+            "as one of them."
+        )
+    rows = read_evaluation(ours)
+    others = {k: rows[k] | {"hypothesis": text} for k, text in read_other(theirs, rows).items()}
+    return (rows, others) if ours == first else (others, rows)
+
+
+def _differ_in_style(old: dict[str, Row], new: dict[str, Row]) -> bool:
+    """Say whether the references differ, or a side's hypotheses are in another style than they."""
+    references = [row["reference"] for row in old.values()]
+    return references != [new[name]["reference"] for name in old] or any(
+        differ_in_style(references, (row["hypothesis"] for row in side.values()))
+        for side in (old, new)
+    )
+
+
+def compare(
+    first: Path,
+    second: Path,
+    num_changed: int,
+    normalised: bool | None = None,
+    language: str | None = None,
+    read_other: OtherReader | None = None,
+) -> dict[str, Any]:
+    """Compare as written, unless `normalised`. With None, normalise if the styles may differ."""
+    old, new = _read_both(first, second, read_other)
     if strays := sorted(old.keys() ^ new.keys()):
         raise InputError(
             f"{first} and {second} are not of the same utterances: only one has "
             f"{shortlist(strays)}. Evaluate both on the same split."
         )
     names = sorted(old)
-    if others := [name for name in names if old[name]["reference"] != new[name]["reference"]]:
+    alike = str if normalised is False else normaliser_for(None).apply
+    if others := [n for n in names if alike(old[n]["reference"]) != alike(new[n]["reference"])]:
         raise InputError(
             f"{first} and {second} have different references for {shortlist(others)}, such as "
             f"{old[others[0]]['reference']!r} and {new[others[0]]['reference']!r}. Compare runs "
             "that normalise their text alike."
         )
     scored = {"first": _read_basis(first), "second": _read_basis(second)}
-    if len({basis["content"] for basis in scored.values()} - {None}) > 1:
+    # The hash of the content covers the references as they are written.
+    is_alike = all(old[name]["reference"] == new[name]["reference"] for name in names)
+    if is_alike and len({basis["content"] for basis in scored.values()} - {None}) > 1:
         raise InputError(
             f"{first} and {second} have the same ids, but are not of the same audio. Evaluate both "
             "on the same data."
         )
+    if normalised is None:
+        normalised = not (is_evaluation(first) and is_evaluation(second)) or _differ_in_style(
+            old, new
+        )
+    languages = [language, *(basis.pop("language") for basis in scored.values())]
+    normaliser = normaliser_for(next(filter(None, languages), None)) if normalised else None
+    if normaliser:
+        for row in [*old.values(), *new.values()]:
+            row |= {key: normaliser.apply(row[key]) for key in ("reference", "hypothesis")}
     references = [old[name]["reference"] for name in names]
     speakers = [old[name]["speaker"] or new[name]["speaker"] for name in names]
     headline = "wer" if has_words(references) else "cer"
@@ -106,6 +167,7 @@ def compare(first: Path, second: Path, num_changed: int) -> dict[str, Any]:
         "utterances": len(names),
         "speakers": len(set(speakers) - {""}),
         "headline": headline,
+        "normalised": normaliser and normaliser.rules,
     }
     errors = {}
     for rate, split in _SPLITTERS.items():
@@ -165,6 +227,9 @@ def describe(result: dict[str, Any]) -> str:
         f"By {result['headline'].upper()}, at the 5% level: {verdict(headline)}. The bootstrap is "
         f"over {headline['blocks']:,} {headline['resampled']}.",
     ]
+    if rules := result["normalised"]:
+        english = ", by the rules for English" if rules == "english" else ""
+        lines.append(f"Both sides are without case and punctuation{english}.")
     if 0 < result["speakers"] < FEWEST_BLOCKS:
         lines.append(
             f"There are fewer than {FEWEST_BLOCKS} speakers, so this says nothing of other ones."

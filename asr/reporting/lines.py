@@ -41,6 +41,16 @@ def validation(counts: ErrorCounts, best: Mapping[str, float]) -> str:
     return f"Validation Set: {scores(counts)}, {_format_scores(best, 'Best ')}"
 
 
+def normalised(scores: Mapping[str, Any], effect: str) -> str | None:
+    """Show the normalised rates if they differ or lead. `effect` says what their lead means."""
+    part = scores["normalised"]
+    if not part["is_headline"] and all(part[key] == scores[key] for key in ("cer", "wer")):
+        return None
+    rates = f"Without case and punctuation: CER {part['cer']:.3f}, WER {part['wer']:.3f}."
+    lead = f" The model and the references differ in those, so {effect}."
+    return rates + lead * part["is_headline"]
+
+
 def timing(milliseconds: Mapping[str, float]) -> str:
     return "Timing Info: " + ", ".join(f"{name} : {ms:.2f}ms" for name, ms in milliseconds.items())
 

@@ -42,7 +42,9 @@ def scalars(record: Record) -> Iterator[tuple[str, float]]:
     }
     for group, values in groups.items():
         for name, value in (values or {}).items():
-            if value is not None and name not in _COUNTS:
+            if isinstance(value, dict):  # The normalised scores.
+                yield from ((f"{group}/{name}_{rate}", value[rate]) for rate in ("cer", "wer"))
+            elif value is not None and name not in _COUNTS:
                 yield f"{group}/{name}", value
     if event in ("step", "epoch"):
         yield f"{'step' if event == 'step' else 'train'}/learning_rate", record["learning_rate"]

@@ -1,6 +1,5 @@
 """Save and load checkpoints, each a folder that appears atomically. docs/runs.md has the format."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -14,7 +13,7 @@ from asr.runs.weights import (
     load_safely,
     read_encoder,
     read_weights,
-    serialise,
+    save_atomically,
     usable_weights,
     without_encoder,
     write_weights,
@@ -93,17 +92,12 @@ def publish(folder: RunFolder, state: dict[str, Any]) -> Path:
     for name, best in trimmed.get("best_weights", {}).items():
         if name in last and best.equal(last[name]):  # One copy serves both.
             last[name] = best
-    content = serialise(state | trimmed | encoder)
-    manifest = {
-        "version": FORMAT_VERSION,
-        **encoder,
-        "position": progress["position"],
-        "sha256": hashlib.sha256(content).hexdigest(),
-    }
+    manifest = {"version": FORMAT_VERSION, **encoder, "position": progress["position"]}
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        write_atomically(partial / "state.pt", content)
+        save_atomically(partial / "state.pt", state | trimmed | encoder)
+        manifest["sha256"] = file_checksum(partial / "state.pt")
         write_atomically(partial / "manifest.json", json.dumps(manifest))
         flush_folder(partial)
         partial.rename(final)

@@ -17,9 +17,11 @@ from asr.support.files import writing
 from asr.support.log import log
 from asr.tasks.building import build_task, parse_config, resolve
 from asr.text import WORDSEP, Preprocessor
+from asr.text.published import PublishedPieces, PublishedTokenizer
 from asr.text.scripts import has_words
 
 _LONGEST_SECONDS = 30.0  # Such models are usually trained on utterances of up to about this.
+_WITHOUT_SPACES = {"ja", "zh", "th", "lo", "km", "my", "bo"}
 
 
 def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> list[Path]:
@@ -58,22 +60,30 @@ def _mean(paths: list[Path]) -> dict[str, Tensor]:
     return newest | {name: (sums[name] / len(paths)).to(newest[name].dtype) for name in sums}
 
 
-def convert(name: str, output: Path, overrides: Sequence[str], overwrite: bool) -> Preprocessor:
+def convert(
+    name: str, output: Path, overrides: Sequence[str], overwrite: bool, language: str | None = None
+) -> Preprocessor:
     folder = RunFolder(output)
     if output.resolve() == Path(name).resolve():
         raise InputError(f"{output} holds the model itself. Choose another --output.")
     _check_output(folder, overwrite)
 
     # A config must name a corpus. This one is not there, so a command that reads it asks for one.
-    raw = fine_tuning_config(name, str(output / "your-corpus"))
+    raw = fine_tuning_config(name, str(output / "your-corpus"), language)
     config = resolve(parse_config(raw, overrides, "--override"))
-    if not (tokens := model_entry(config).published_tokens()):
+    if not (published := model_entry(config).published_tokens()):
         raise InputError(
             "--override: asr.convert keeps the model's head, so leave model.head alone."
         )
-    tokenizer = Preprocessor.from_config(config.data, (), published=tokens)
-    task = build_task(config, tokenizer, download=True)
+    tokenizer = (
+        PublishedTokenizer.for_text(published, config.data, {})
+        if isinstance(published, PublishedPieces)
+        else Preprocessor.from_config(config.data, (), published=published)
+    )
+    task, tokens = build_task(config, tokenizer, download=True), tokenizer.tokens
     segmented = WORDSEP in "".join(tokens) and has_words(tokens)
+    if isinstance(published, PublishedPieces):  # These may be the pieces of many languages.
+        segmented = config.data.text.language_code not in _WITHOUT_SPACES
     text = training_text.TrainingText({}, _LONGEST_SECONDS, None, segmented)
     files = tokenizer.files() | text.files(folder) | lineage.trained_file(folder)
 

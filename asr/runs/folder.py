@@ -31,6 +31,7 @@ class RunFolder:
         self._usual_config, self._other_config = path / "config.json", path / "config.resolved.json"
         self.tokenizer, self.tokens = path / "text.json", path / "tokens.txt"
         self.pieces, self.lexicon = path / "tokens.model", path / "lexicon.txt"
+        self.published_pieces = path / "tokenizer.json"
         self.vocabulary, self.lm = path / "vocabulary.json", path / "lm.arpa"
         self.holdout, self.trained = path / "holdout.json", path / "trained.npz"
         self.checkpoints, self.encoder = path / "checkpoints", self.weights("encoder")
@@ -45,12 +46,18 @@ class RunFolder:
         self._description = [
             *(self._usual_config, self._other_config, self.tokenizer, self.tokens, self.pieces),
             *(self.lexicon, self.vocabulary, self.lm, self.holdout, self.trained),
+            self.published_pieces,
         ]
         self._training_results = [
             *(self.checkpoints, self.weights("*"), self.weights("*", best=True), self.metrics),
             *(self.provenance, self.best_score, self.worst, self.tensorboard, self.wandb),
             *(self.search, self.tuned_lm("*"), self.calibration),
         ]
+
+    @classmethod
+    def of(cls, source: Path) -> "RunFolder":
+        """Return this folder, or the one that holds this file."""
+        return cls(source.parent if source.is_file() else source)
 
     def __str__(self) -> str:
         return str(self.path)

@@ -7,6 +7,7 @@ from typing import Any
 
 from asr.config import Config
 from asr.text.counts import ErrorCounts
+from asr.text.normalised import headline_of
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Progress:
 
     def note_validation(self, scores: dict[str, Any], config: Config) -> bool:
         """Keep the best scores, and say whether these weights are now the best."""
-        value = scores[config.evaluation.monitor]
+        value = headline_of(scores)[config.evaluation.monitor]
         improved = self._note_scores(scores, config) or config.data.train_on_validation
         is_best = improved
         if self.later_best is not None and not config.data.train_on_validation:
@@ -88,7 +89,7 @@ class Progress:
         for key, best in self.best.items():
             if scores[key] is not None and scores[key] < best:
                 self.best[key] = scores[key]
-        value = scores[config.evaluation.monitor]
+        value = headline_of(scores)[config.evaluation.monitor]
         if improved := is_better(value, self.best_monitored, config):
             self.best_monitored = value
         return improved

@@ -17,12 +17,12 @@ from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
 from asr.models.registry import model_entry
 from asr.runs import checkpoints, training_text
-from asr.runs.folder import REASSURANCE
+from asr.runs.folder import REASSURANCE, RunFolder
 from asr.runs.outputs import check_outputs
 from asr.runs.progress import Progress
 from asr.runs.run import Run
 from asr.runs.scores import RunScores, save_best_validation
-from asr.runs.weights import load_weights, read_weights, write_encoder
+from asr.runs.weights import load_weights, read_weights, share_encoder, write_encoder
 from asr.support.errors import InputError, shortlist
 from asr.support.files import write_atomically, writing
 from asr.support.log import log
@@ -37,6 +37,7 @@ _FIXED = (
     "criterion_type",
     "data.num_features",
     "data.centre_bins",
+    "data.sherpa_features",
     "data.sample_rate",
     "data.num_pieces",
     "data.piece_algorithm",
@@ -101,13 +102,15 @@ class Start:
         for reason in ("replaced", "damaged", "imported"):
             self._set_aside(reason)
 
-    def commit(self) -> Path:
+    def commit(self, init_from: Path | None = None) -> Path:
         """Make the start the folder's newest checkpoint, and return its path."""
         folder = self.folder
         self.state = describe(self.config, self.data) | self.state
         with writing(folder.checkpoints):
             if self._is_new and (frozen := self._frozen_encoder()):
-                write_encoder(folder, frozen)
+                parent = init_from and RunFolder.of(init_from)
+                if not (parent and share_encoder(folder, parent, frozen, self.task)):
+                    write_encoder(folder, frozen)
             source = self._source or checkpoints.publish(folder, self.state)
         self._set_aside("rewound")  # Only now, so that the folder is never without a checkpoint.
         self.has_other_best = checkpoints.has_other_best(folder, self.state)
@@ -123,10 +126,13 @@ class Start:
 
     def _frozen_encoder(self) -> State:
         entry = model_entry(self.config)
+        is_pretrained = bool(entry.raw_audio())
+        fixed = {name for name, weight in self.task.named_parameters() if not weight.requires_grad}
         return {
             name: tensor
             for name, tensor in self.state["weights"].items()
             if entry.schedule_of(name.removeprefix("model."))[1] == math.inf
+            or (name in fixed and name.startswith("model.encoder.") and is_pretrained)
         }
 
     def _set_aside(self, reason: str) -> None:

@@ -31,6 +31,7 @@ from asr.support.log import log, silenced
 from asr.tasks.building import build_task, open_data, parse_config, resolve
 from asr.tasks.task import Task, Weights
 from asr.text import Preprocessor
+from asr.text.published import load_tokenizer
 
 DATA_ADVICE = "To score all of another corpus, give it as --data."
 
@@ -80,7 +81,7 @@ class Run:
 
     def continued_config(self, config: Config) -> Config:
         """Fill a config with what this run fixed at its start: its architecture and text rules."""
-        config = resolve(config, self._stored_config)
+        config = resolve(config, self.stored_config)
         rules = None
         with contextlib.suppress(InputError):  # A checkpoint is enough to continue from.
             rules = self.stored_tokenizer.text_config if self.stored_tokenizer else None
@@ -96,7 +97,7 @@ class Run:
     @functools.cached_property
     def stored_tokenizer(self) -> Preprocessor | None:
         """The tokeniser in the folder. A folder from gtn_applications has none."""
-        return Preprocessor.load(self.folder.path) if self.folder.tokenizer.exists() else None
+        return load_tokenizer(self.folder.path) if self.folder.tokenizer.exists() else None
 
     @property
     def tokenizer(self) -> Preprocessor:
@@ -169,7 +170,7 @@ class Run:
         """Say whether the flags or the config choose other utterances than the run's own."""
         if self.is_new_corpus or "/" in split:
             return True
-        stored = self._stored_config
+        stored = self.stored_config
         return bool(stored and differ_in(SPLIT_SELECTION_KEYS, stored.data, self.config.data))
 
     def scoring_config(self) -> Config:
@@ -190,7 +191,7 @@ class Run:
                 self._trust_note(self.config).touch()
 
     @functools.cached_property
-    def _stored_config(self) -> Config | None:
+    def stored_config(self) -> Config | None:
         with contextlib.suppress(InputError):
             return load_config(self.folder.config)
         state = self._newest_state()
@@ -228,7 +229,7 @@ class Run:
 
 def inherited_history(source: Path) -> History:
     """Return the history of a new run that starts from this run folder, or from a file in one."""
-    folder = RunFolder(source.parent if source.is_file() else source)
+    folder = RunFolder.of(source)
     if _lacks_trained_file(folder):
         try:
             return History(None, _training_split(folder))

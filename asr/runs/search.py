@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from asr.decoding.beam import BeamSearch
 from asr.decoding.lm.loading import open_lm
 from asr.decoding.matching import match_vocabulary, writable_words
+from asr.decoding.search import BeamSearch
 from asr.decoding.vocabulary import Vocabulary
 from asr.runs import training_text
 from asr.runs.run import Run

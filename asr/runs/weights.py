@@ -4,8 +4,8 @@ A folder may also hold a frozen encoder, once. Its other files then leave out ea
 the same there.
 """
 
+import contextlib
 import hashlib
-import io
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,17 +17,18 @@ from torch import Tensor, nn
 from asr.runs import migrate
 from asr.runs.folder import RunFolder
 from asr.support.errors import InputError, shortlist
-from asr.support.files import write_atomically
+from asr.support.files import replacing
 from asr.tasks.task import PARTS, Weights
 
 _SAMPLED = 1024  # How many values of each tensor go into a fingerprint.
 
 
-def serialise(state: Any) -> memoryview:
-    # Writing to a file itself, torch.save would hide a full disk behind an error of its own.
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    return buffer.getbuffer()
+def save_atomically(path: Path, state: Any) -> None:
+    with replacing(path) as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:  # torch.save hides a full disk behind an error of its own.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
@@ -57,7 +58,21 @@ def load_safely(path: Path, mapped: bool = False) -> Any:
 
 
 def write_encoder(folder: RunFolder, weights: Weights) -> None:
-    write_atomically(folder.encoder, serialise(_part_of(weights, "model")))
+    save_atomically(folder.encoder, _part_of(weights, "model"))
+
+
+def share_encoder(folder: RunFolder, parent: RunFolder, frozen: Weights, task: nn.Module) -> bool:
+    """Link to the parent's encoder if that has these weights and fits the task. Return if it did.
+
+    No run changes that file in place, and either folder can be moved or deleted by itself.
+    """
+    with contextlib.suppress(InputError, OSError):
+        stored, shapes = read_encoder(parent), {k: v.shape for k, v in task.state_dict().items()}
+        fits = all(shapes.get(name) == tensor.shape for name, tensor in stored.items())
+        if fits and all(name in stored and stored[name].equal(frozen[name]) for name in frozen):
+            folder.encoder.hardlink_to(parent.encoder)
+            return True
+    return False
 
 
 def read_encoder(folder: RunFolder) -> Weights:
@@ -81,7 +96,7 @@ def write_weights(folder: RunFolder, weights: Weights, best: bool) -> None:
     weights = without_encoder(folder, weights)
     for part in PARTS:
         if (tensors := _part_of(weights, part)) or part != "head":
-            write_atomically(folder.weights(part, best), serialise(tensors))
+            save_atomically(folder.weights(part, best), tensors)
 
 
 def _part_of(weights: Weights, part: str) -> Weights:

@@ -12,7 +12,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from asr.support.errors import InputError, RunError
 
@@ -124,10 +124,17 @@ def as_bytes(content: Content) -> bytes | memoryview:
 
 
 def write_atomically(path: Path, content: Content | Iterator[Content]) -> None:
+    with replacing(path) as file:
+        file.writelines(_parts(content))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.writelines(_parts(content))
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

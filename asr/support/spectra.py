@@ -14,6 +14,15 @@ def frames_of(audio: Tensor, size: int, hop: int) -> Tensor:
     return audio[:, starts[:, None] + torch.arange(size)]
 
 
+def mirrored(audio: Tensor, lengths: Tensor, before: int, after: int, repeats_edge: bool) -> Tensor:
+    """Pad each row with its reflection at its start and at its own length."""
+    indices = torch.arange(-before, audio.shape[1] + after, device=audio.device)
+    last = lengths[:, None] - 1
+    indices = torch.where(indices < 0, -indices - int(repeats_edge), indices)
+    indices = torch.where(indices > last, 2 * last - indices + int(repeats_edge), indices)
+    return audio.gather(1, indices.clamp_min(0))
+
+
 def power_spectrum(frames: Tensor, fft_size: int) -> Tensor:
     if torch.onnx.is_in_onnx_export():
         phases = torch.outer(torch.arange(frames.shape[-1]), torch.arange(fft_size // 2 + 1))

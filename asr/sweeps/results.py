@@ -16,6 +16,7 @@ from asr.runs.folder import RunFolder
 from asr.runs.outputs import ResultFiles
 from asr.runs.scores import RunScores
 from asr.sweeps.grid import Trial
+from asr.text.normalised import headline_of
 
 Row = dict[str, Any]
 Settings = tuple[tuple[str, str], ...]
@@ -100,9 +101,10 @@ def _scores(run: Path, names: list[str]) -> tuple[Row, str | None]:
     measured = RunScores(RunFolder(run))
     if not (best := measured.validation()):
         return {}, None
-    scores = {"best_epoch": best["epoch"]} | {name: best["validation"].get(name) for name in names}
+    validation = headline_of(best["validation"])
+    scores = {"best_epoch": best["epoch"]} | {name: validation.get(name) for name in names}
     for split, test in measured.tests().items():
-        scores |= {f"{split}_{name}": test.get(name) for name in names}
+        scores |= {f"{split}_{name}": headline_of(test).get(name) for name in names}
     return scores, best.get("data")
 
 

@@ -9,7 +9,7 @@ import torch
 
 from asr.config import Config
 from asr.config.load import flatten, idle_keys, validate_config
-from asr.criteria.registry import PluginCriterion, criterion_entry
+from asr.criteria.registry import PluginCriterion, RNNTConfig, criterion_entry
 from asr.data.corpus.holdout import History
 from asr.data.dataset import Data
 from asr.data.protocol import open_dataset
@@ -17,8 +17,10 @@ from asr.models.registry import model_entry
 from asr.support.errors import InputError
 from asr.support.imports import import_plugin, make_plugin
 from asr.tasks.frames import FrameTask
+from asr.tasks.rnnt import TransducerTask
 from asr.tasks.task import PARTS, Setup, Task, make_frontend
 from asr.text import Preprocessor, Tokenizer
+from asr.text.published import PublishedPieces
 
 
 def parse_config(
@@ -56,7 +58,7 @@ def _validated(
 ) -> tuple[Config, dict[str, tuple[Any, str]]]:
     config = validate_config(raw, overrides, source)
     model, criterion = model_entry(config, source), criterion_entry(config, source)
-    idle = [*idle_keys(config), *idle_keys(model, "model.")]
+    idle = [*idle_keys(config), *idle_keys(model, "model."), *idle_keys(criterion, "criterion.")]
     settings = {"model": model.settings(), "criterion": criterion.settings()}
     return config.model_copy(update=settings), {key: (default, need) for key, default, need in idle}
 
@@ -64,11 +66,25 @@ def _validated(
 def resolve(config: Config, stored: Config | None = None) -> Config:
     """Fill in what a config leaves to its run's start, from the `stored` config if there is one."""
     model = model_entry(config).resolved(config.data, stored.model if stored else {})
-    if model.published_tokens() and not criterion_entry(config).takes_published_head:
+    config = config.model_copy(update={"model": model.settings()})
+    return _with_published_criterion(config) if model.has_published_head() else config
+
+
+def _with_published_criterion(config: Config) -> Config:
+    """Give the criterion the shape of the published head, or refuse one that has another."""
+    (kind, keys), entry = model_entry(config).published_criterion(), criterion_entry(config)
+    if not (config.criterion_type == kind or (kind == "ctc" and entry.takes_published_head)):
         raise InputError(
-            "A published head was trained with CTC. Remove criterion_type, or model.head."
+            f"The published head was trained with {kind.upper()}. Set criterion_type to {kind}, or "
+            "remove model.head."
         )
-    return config.model_copy(update={"model": model.settings()})
+    settings, fields = dict(config.criterion), type(entry).model_fields
+    for key, value in keys.items():
+        if settings[key] == fields[key].default:
+            settings[key] = value
+        elif settings[key] != value and key not in entry.changeable_keys():
+            raise InputError(f"criterion.{key} is {value} in the published head. Remove it.")
+    return config.model_copy(update={"criterion": settings})
 
 
 def build_task(config: Config, tokenizer: Tokenizer, download: bool = False) -> Task:
@@ -84,19 +100,28 @@ def build_task(config: Config, tokenizer: Tokenizer, download: bool = False) -> 
         if isinstance(kind, type) and issubclass(kind, Task):
             task = make_plugin(config.criterion_type, key, Task, setup, **config.criterion)
         else:
-            task = FrameTask(setup)
+            task = TransducerTask(setup) if isinstance(entry, RNNTConfig) else FrameTask(setup)
     if stray := [name for name in task.state_dict() if name.partition(".")[0] not in PARTS]:
         raise InputError(f"{key}: a run would not store {stray[0]}. Put that layer in self.head.")
     if config.data.augment.consistency_weight and not isinstance(task, FrameTask):
-        raise task.unsupported("data.augment.consistency_weight")
+        raise InputError(
+            "data.augment.consistency_weight needs a class for each frame, as criterion_type ctc "
+            "has. Remove it."
+        )
     task.share_dropout_keys()
     return task
 
 
 def open_data(
-    config: Config, tokenizer: Preprocessor | None = None, history: History | None = None
+    config: Config,
+    tokenizer: Preprocessor | None = None,
+    history: History | None = None,
+    pieces: PublishedPieces | None = None,
 ) -> Data:
-    """Open the data with the model's front end. By default the training text gives the tokens."""
+    """Open the data with the model's front end. By default the training text gives the tokens.
+
+    `pieces` stand in for those of a published head, which would otherwise be downloaded.
+    """
     data = open_dataset(
         config.data,
         config.seed,
@@ -104,7 +129,7 @@ def open_data(
         frontend=make_frontend(config),
         grapheme_targets=criterion_entry(config).grapheme_targets,
         history=history,
-        published=model_entry(config).published_tokens(),
+        published=None if tokenizer else pieces or model_entry(config).published_tokens(),
         evaluation=config.evaluation,
         holds_out=not config.debug.overfit,  # That run validates on its training batches.
     )

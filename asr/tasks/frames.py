@@ -13,18 +13,18 @@ from asr.criteria import Criterion
 from asr.criteria.base import PackedTargets, labels_of
 from asr.criteria.registry import criterion_entry
 from asr.data.batching.batch import Batch
-from asr.decoding.beam import BeamSearch, Search
+from asr.decoding.beam import FrameBeam, Search
+from asr.decoding.endpoints import Endpoints
 from asr.decoding.hypothesis import Frames, Hypothesis, UtteranceScores
 from asr.decoding.paths import Labels, best_paths, path_scores
+from asr.decoding.search import BeamSearch
 from asr.decoding.vocabulary import Vocabulary
 from asr.distributed.device import HostCopy
-from asr.models.base import WeightedOutputs, with_new_classes
+from asr.models.base import WeightedOutputs, with_new_tokens
 from asr.models.registry import model_entry
 from asr.support.native.gpu import to_device
 from asr.tasks.task import Setup, Task, Wanted, Weights
-from asr.text import WORDSEP, Preprocessor
-
-_LONGEST_SECONDS = 20  # A stream's utterance then ends before its next word, or at twice this.
+from asr.text import Preprocessor
 
 
 class FrameTask(Task):
@@ -42,7 +42,7 @@ class FrameTask(Task):
         self.packs_ahead = entry.packs_ahead
         self.is_replayable = self.model_is_replayable and entry.is_replayable()
         self._consistency_weight = setup.config.data.augment.consistency_weight
-        self._has_published_head = bool(model_entry(setup.config).published_tokens())
+        self._has_published_head = model_entry(setup.config).has_published_head()
 
     def losses(self, states: Tensor, num_frames: Tensor, targets: PackedTargets) -> Tensor:
         return self.criterion(states, targets, num_frames, "none")
@@ -84,58 +84,55 @@ class FrameTask(Task):
         self, states: Tensor, num_frames: Tensor, wanted: Wanted
     ) -> Callable[[], list[Hypothesis]]:
         with self.autocast(enabled=False):
-            scores, moves = self.criterion.path_scores(states, to_device(num_frames, states.device))
-            paths = best_paths(self.criterion, states, num_frames)
-        paths = paths.long().clamp(0, scores.shape[2] - 1)
-        on_path = scores.gather(2, paths[..., None])[..., 0] - scores.logsumexp(2)
-        tensors = {"paths": paths, "on_path": on_path}
-        if wanted.scores:
-            tensors |= {"scores": scores} | ({} if moves is None else {"moves": moves})
-        if wanted.emissions:
-            tensors["emissions"] = states.float()
-        copy = HostCopy(**tensors)
-
-        def hypothesis(row: int, length: int) -> Hypothesis:
-            arrays, frames = copy.get(), (row, slice(length))
-            best = self.labels.hypothesis(arrays["paths"][frames], arrays["on_path"][frames])
-            if not wanted.scores:
-                return best
-            scores = UtteranceScores(arrays["scores"][frames], arrays.get("moves"))
-            emissions = arrays["emissions"][frames] if wanted.emissions else None
-            return replace(best, frames=Frames(arrays["paths"][frames], scores, emissions))
-
-        return lambda: [hypothesis(*entry) for entry in enumerate(num_frames.tolist())]
+            return start_best_paths(self.criterion, self.labels, states, num_frames, wanted)
 
     def beam_search(
         self, vocabulary: Vocabulary, config: DecodeConfig, segmented: bool
     ) -> BeamSearch:
-        return BeamSearch(self.criterion, self.tokenizer.tokens, vocabulary, config, segmented)
+        return FrameBeam(self.criterion, self.tokenizer.tokens, vocabulary, config, segmented)
 
     def live_decoder(self, beam: BeamSearch | None, pause_seconds: float) -> "LiveFrameDecoder":
-        endpoints = Endpoints(self.labels, self.frame_seconds(), pause_seconds)
-        return LiveFrameDecoder(self, beam, endpoints)
+        assert beam is None or isinstance(beam, FrameBeam)
+        return LiveFrameDecoder(self, beam, Endpoints(self.frame_seconds(), pause_seconds))
 
     def weights_for_new_tokens(self, weights: Weights, old_tokens: list[str]) -> Weights:
         """Drop the layers with a row for each class, but keep a published head's known rows."""
         shapes = {name: tensor.shape for name, tensor in self.model.state_dict().items()}
         last = [name for name in shapes if shapes[name][:1] == (self.criterion.num_outputs,)][-1:]
         head = tuple(f"model.{name}".rpartition(".")[0] + "." for name in last)
-        index, kept = self.tokenizer.tokens_to_index, {}
-        rows = [row for row, token in enumerate(old_tokens) if token in index]
+        tokens, kept = (old_tokens, self.tokenizer.tokens), {}
         for name, tensor in super().weights_for_new_tokens(weights, old_tokens).items():
             if not name.startswith(head) and ".conditioning." not in name:
                 kept[name] = tensor
             elif self._has_published_head and len(tensor) == len(old_tokens) + 1:
-                classes = [index[old_tokens[row]] for row in rows]
-                kept[name] = with_new_classes(tensor[[*rows, -1]], classes, len(index) + 1)
+                kept[name] = with_new_tokens(tensor, *tokens)
         return kept
 
 
-def frame_task(task: Task, purpose: str) -> FrameTask:
-    """Return the task, or refuse `purpose` if the task has no class for each frame."""
-    if not isinstance(task, FrameTask):
-        raise task.unsupported(purpose)
-    return task
+def start_best_paths(
+    criterion: Criterion, labels: Labels, emissions: Tensor, num_frames: Tensor, wanted: Wanted
+) -> Callable[[], list[Hypothesis]]:
+    """Start decoding each frame's class on the device, and return a function that waits for it."""
+    scores, moves = criterion.path_scores(emissions, to_device(num_frames, emissions.device))
+    paths = best_paths(criterion, emissions, num_frames).long().clamp(0, scores.shape[2] - 1)
+    on_path = scores.gather(2, paths[..., None])[..., 0] - scores.logsumexp(2)
+    tensors, with_scores = {"paths": paths, "on_path": on_path}, wanted.scores or wanted.search
+    if with_scores:
+        tensors |= {"scores": scores} | ({} if moves is None else {"moves": moves})
+    if wanted.emissions:
+        tensors["emissions"] = emissions.float()
+    copy = HostCopy(**tensors)
+
+    def hypothesis(row: int, length: int) -> Hypothesis:
+        arrays, frames = copy.get(), (row, slice(length))
+        best = labels.hypothesis(arrays["paths"][frames], arrays["on_path"][frames])
+        if not with_scores:
+            return best
+        scores = UtteranceScores(arrays["scores"][frames], arrays.get("moves"))
+        emitted = arrays["emissions"][frames] if wanted.emissions else None
+        return replace(best, frames=Frames(arrays["paths"][frames], scores, emitted))
+
+    return lambda: [hypothesis(*entry) for entry in enumerate(num_frames.tolist())]
 
 
 def consistency_loss(first: Tensor, second: Tensor, lengths: Tensor) -> Tensor:
@@ -153,14 +150,15 @@ def consistency_loss(first: Tensor, second: Tensor, lengths: Tensor) -> Tensor:
 class LiveFrameDecoder:
     """Decodes a stream's emissions as they come, and ends an utterance at each endpoint."""
 
-    def __init__(self, task: FrameTask, beam: BeamSearch | None, endpoints: "Endpoints") -> None:
+    def __init__(self, task: FrameTask, beam: FrameBeam | None, endpoints: Endpoints) -> None:
         self._task, self._beam, self._endpoints = task, beam, endpoints
         self._emissions: list[Tensor] = []  # Those of the open utterance.
         self._search: Search | None = None
+        self._last: int | None = None  # The best class of the frame before.
 
     def feed(self, states: Tensor) -> Iterator[tuple[Hypothesis, int]]:
         scores, done = self._scores(states), 0
-        for end in self._endpoints.within(scores.frames.argmax(1).tolist()):
+        for end in self._ends_within(scores.frames.argmax(1).tolist()):
             self._add(states, scores, slice(done, end))
             yield self.current()
             self._emissions, self._search, done = [], None, end
@@ -176,6 +174,16 @@ class LiveFrameDecoder:
         paths = best_paths(self._task.criterion, emissions[None], torch.tensor([length]))
         return self._task.labels.scored_hypothesis(paths[0].numpy(force=True), scores), length
 
+    def _ends_within(self, best_classes: Sequence[int]) -> Iterator[int]:
+        """Yield each index into these frames at which a new utterance starts."""
+        for index, label in enumerate(best_classes):
+            frame = self._task.labels.write(label, "?")[0], label != self._last
+            self._last = label
+            if self._endpoints.ends_before(*frame):
+                yield index
+            if self._endpoints.ends_after(*frame):
+                yield index + 1
+
     def _add(self, emissions: Tensor, scores: UtteranceScores, frames: slice) -> None:
         if not len(emissions[frames]):
             return
@@ -186,32 +194,3 @@ class LiveFrameDecoder:
 
     def _scores(self, emissions: Tensor) -> UtteranceScores:
         return path_scores(self._task.criterion, emissions[None], torch.tensor([len(emissions)]))[0]
-
-
-class Endpoints:
-    """An utterance ends after `pause_seconds` without a new letter, whether it has any or not."""
-
-    def __init__(self, labels: Labels, frame_seconds: float, pause_seconds: float) -> None:
-        self._labels = labels
-        self._pause = max(round(pause_seconds / frame_seconds), 1)
-        self._longest = round(_LONGEST_SECONDS / frame_seconds)
-        self._length = self._quiet = 0  # In frames.
-        self._last: int | None = None
-
-    def within(self, best_classes: Sequence[int]) -> Iterator[int]:
-        """Yield each index into these frames at which a new utterance starts."""
-        for index, label in enumerate(best_classes):
-            is_new, self._last = label != self._last, label
-            written = self._labels.write(label, "?")[0]
-            starts_word = is_new and written.startswith(WORDSEP)
-            may_end = starts_word or (is_new and self._length >= 2 * self._longest)
-            if may_end and self._length >= self._longest:
-                self._length = self._quiet = 0
-                yield index
-            self._length += 1
-            self._quiet = 0 if is_new and written.strip(WORDSEP) else self._quiet + 1
-            # A letter that is held is one letter, so no utterance ends inside it but by force.
-            is_held = bool(written.strip(WORDSEP)) and self._length < 2 * self._longest
-            if self._quiet >= self._pause and not is_held:
-                self._length = self._quiet = 0
-                yield index + 1

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from asr.config import Config, DecodeConfig
 from asr.criteria.base import PackedTargets
+from asr.criteria.registry import RNNTConfig, criterion_entry
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import Example
 from asr.data.features.frontend import Frontend, LogMel, Stage
+from asr.data.features.kaldi import SherpaLogMel
 from asr.data.features.live import LiveLogMel
 from asr.data.features.waveform import Waveform
-from asr.decoding.beam import BeamSearch
 from asr.decoding.hypothesis import Hypothesis
+from asr.decoding.search import BeamSearch
 from asr.decoding.vocabulary import Vocabulary
 from asr.distributed.device import compute_dtype
 from asr.models.base import CachingEncoder, Chunking, WeightedOutputs
@@ -28,8 +30,12 @@ from asr.text import Tokenizer
 
 Phase = Callable[[str], contextlib.AbstractContextManager[object]]  # Times a block under a name.
 Weights = dict[str, Tensor]
-Seconds = TypeVar("Seconds", float, ndarray)
+Amount = TypeVar("Amount", float, ndarray)
 PARTS = ("model", "head", "criterion")  # The attributes of a task that may hold weights.
+ALIGNING_MODELS = (
+    "a run whose criterion_type is ctc or asg, such as asr.convert makes of "
+    "ibm-granite/granite-speech-5.0-470m-turboctc or nvidia/parakeet-ctc-0.6b"
+)
 _TAIL_SECONDS = 0.24
 
 
@@ -46,10 +52,11 @@ class Output(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """What a hypothesis should carry as its `frames`, for alignment or a beam search."""
+    """What a hypothesis should carry beside its tokens."""
 
-    scores: bool = False
-    emissions: bool = False
+    scores: bool = False  # Its `frames`, for alignment.
+    emissions: bool = False  # The emissions among those.
+    search: bool = False  # Whatever the task's beam search reads.
 
 
 class LiveDecoder(Protocol):
@@ -114,8 +121,8 @@ class Task(nn.Module):
         """Prepare targets on the host. With `rounded`, pad them to one of a few widths."""
         return PackedTargets(targets, rounded=rounded)
 
-    def cost(self, seconds: Seconds) -> Seconds:
-        """Price a row of a batch with this much padded audio, for `optim.max_seconds_per_rank`."""
+    def cost(self, seconds: Amount, labels: Amount) -> Amount:
+        """Price a padded row of a batch in seconds, for balancing ranks and limiting a pass."""
         return seconds
 
     def blocks(self) -> list[nn.Module]:
@@ -279,13 +286,21 @@ class Task(nn.Module):
 
     def unsupported(self, purpose: str) -> InputError:
         return InputError(
-            f"{purpose} needs a class for each frame, and this run's task, {type(self).__name__}, "
-            "has none. Use a run whose criterion_type is ctc or asg."
+            f"{purpose} does not work with this run's task, {type(self).__name__}. Use a run "
+            "whose criterion_type is ctc, asg, rnnt or tdt."
         )
 
 
 def make_frontend(config: Config) -> Frontend:
     if raw_audio := model_entry(config).raw_audio():
         return Waveform(*raw_audio)
-    kind = LiveLogMel if model_entry(config).streams() else LogMel
-    return kind(config.data.num_features, config.data.sample_rate, config.data.centre_bins)
+    kind = SherpaLogMel if takes_sherpa_features(config) else LogMel
+    sizes = config.data.num_features, config.data.sample_rate, config.data.centre_bins
+    return LiveLogMel(*sizes) if model_entry(config).streams() else kind(*sizes)
+
+
+def takes_sherpa_features(config: Config) -> bool:
+    """Say whether a model of whole utterances gets sherpa-onnx's filter banks, and not our own."""
+    model, asked = model_entry(config), config.data.sherpa_features
+    is_wanted = isinstance(criterion_entry(config), RNNTConfig) if asked is None else asked
+    return is_wanted and not (model.streams() or model.raw_audio())

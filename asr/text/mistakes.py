@@ -96,12 +96,18 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
         "headline": "cer" if counted is list else "wer",
         **_totals(rows),
         **kinds(_pairs(rows, counted)),
-        "wer_interval": interval(*_counts(rows, str.split)),
-        "cer_interval": interval(*_counts(rows, list)),
+        **intervals(rows),
         "by_speaker": {name: _totals(group) for name, group in sorted(by_speaker.items()) if name},
         "by_duration": {name: _totals(group) for name, group in by_duration.items() if group},
         "confusions": confusions(rows, shown),
         "worst": worst(rows, num_worst, counted, shown),
+    }
+
+
+def intervals(rows: Sequence[Row]) -> dict[str, Any]:
+    return {
+        "wer_interval": interval(*_counts(rows, str.split)),
+        "cer_interval": interval(*_counts(rows, list)),
     }
 
 

@@ -11,6 +11,9 @@ from asr.config import TextConfig
 from asr.text.scripts import TAG, is_spaceless, joins_without_space
 
 WORDSEP = "▁"
+# A token for one byte of a character writes this private code point, plus that byte.
+FIRST_BYTE = 0x10FE00
+_BYTES = re.compile(f"[{chr(FIRST_BYTE)}-{chr(FIRST_BYTE + 255)}]+")
 
 # Controls, soft hyphens, zero-width spaces, marks of direction, and variation selectors.
 INVISIBLE = re.compile(
@@ -65,7 +68,7 @@ def lower(text: str, config: TextConfig) -> str:
         return text.casefold()
     # Python would keep the dot of İ as a character of its own.
     text = text.replace("İ", "i").replace("I\u0307", "i")
-    if re.split("[-_]", (config.language or "").lower())[0] in _LANGUAGES_WITH_DOTLESS_I:
+    if config.language_code in _LANGUAGES_WITH_DOTLESS_I:
         text = re.sub("I(?![\u0300-\u036f])", "ı", text)
     return text.lower()
 
@@ -78,6 +81,15 @@ def without_invisible(text: str) -> str:
 
 def as_words(text: str, wordsep: str = WORDSEP) -> str:
     return " ".join(text.replace(wordsep, " ").split())
+
+
+def written_words(letters: str) -> str:
+    """Turn the letters of joined tokens into words separated by single spaces."""
+    return as_words(_BYTES.sub(_decoded, letters))
+
+
+def _decoded(match: re.Match[str]) -> str:
+    return bytes(ord(letter) - FIRST_BYTE for letter in match[0]).decode(errors="replace")
 
 
 def _neighbours(match: re.Match[str]) -> tuple[str, str]:

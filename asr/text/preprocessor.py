@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from asr.text.pieces import PieceModel
 from asr.text.scripts import TAG, letters_and_tags
 from asr.text.tokens import TokenTable, extend_tokens, read_lexicon, read_tokens
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 APOSTROPHES = "'’ʼ‘"
 Sampling = tuple[float, random.Random]  # The exponent and generator of subword sampling.
@@ -132,6 +132,11 @@ class Preprocessor:
         return cls(table, sorted(graphemes), lexicon, pieces, *settings)
 
     @property
+    def names(self) -> list[str]:
+        """The tokens as a file lists them."""
+        return self.tokens
+
+    @property
     def num_tokens(self) -> int:
         return len(self.tokens)
 
@@ -199,7 +204,16 @@ class Preprocessor:
 
     def files(self) -> dict[str, str | bytes]:
         """Return the files that `load` needs, and plain lists of tokens and words for others."""
-        settings = {
+        files: dict[str, str | bytes] = {"tokens.txt": "".join(f"{t}\n" for t in self.names)}
+        if self.lexicon:
+            lines = (f"{word} {' '.join(spelling)}\n" for word, spelling in self.lexicon.items())
+            files["lexicon.txt"] = "".join(lines)
+        if self.pieces:
+            files["tokens.model"] = self.pieces.serialised
+        return files | {"text.json": json.dumps(self.settings(), ensure_ascii=False)}
+
+    def settings(self) -> dict[str, Any]:
+        return {
             "version": FORMAT_VERSION,
             "tokens": self.tokens,
             "aliases": self.aliases,
@@ -211,13 +225,6 @@ class Preprocessor:
             "grapheme_targets": self.grapheme_targets,
             "normalisation": self.text_config.stored(),
         }
-        files: dict[str, str | bytes] = {"tokens.txt": "".join(f"{t}\n" for t in self.tokens)}
-        if self.lexicon:
-            lines = (f"{word} {' '.join(spelling)}\n" for word, spelling in self.lexicon.items())
-            files["lexicon.txt"] = "".join(lines)
-        if self.pieces:
-            files["tokens.model"] = self.pieces.serialised
-        return files | {"text.json": json.dumps(settings, ensure_ascii=False)}
 
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":

@@ -14,6 +14,7 @@ from asr.support.errors import RunError
 from asr.support.files import writing
 from asr.support.log import log
 from asr.tasks.task import Weights
+from asr.text.normalised import headline_of
 
 
 @dataclass
@@ -48,13 +49,14 @@ class Best:
         progress, config, folder = self.progress, self.scorer.config, self.folder
         monitor, saved = config.evaluation.monitor, read_weights(folder, best=True)
         scores, conditions, data = self._validate(saved)
+        score = headline_of(scores)[monitor]
         self.rescore_under(conditions)
-        if is_better(scores[monitor], progress.score_of_best_weights(), config) or not self.weights:
-            self.weights, progress.later_best = saved, scores[monitor]
+        if is_better(score, progress.score_of_best_weights(), config) or not self.weights:
+            self.weights, progress.later_best = saved, score
             self._record(saved, scores, data)
             log.info(
                 f"{folder.weights(best=True)}, with {monitor} "
-                f"{_formatted(scores[monitor])}, is better than the best of the checkpoint that "
+                f"{_formatted(score)}, is better than the best of the checkpoint that "
                 "continues, and stays the best."
             )
         elif self.scorer.group.rank == 0:

@@ -14,6 +14,7 @@ import torch
 
 from asr.config import Config
 from asr.data.batching.loader import Feeder, Loader, update_refs
+from asr.data.batching.plan import audio_cost
 from asr.data.batching.worker import FORKS
 from asr.data.dataset import Data
 from asr.data.epochs import plan_updates, training_examples
@@ -129,7 +130,9 @@ class Trainer:
         first = next(epochs)
         refs = itertools.tee(update_refs(itertools.chain([first], epochs), self.progress.position))
         # A worker that is not forked cannot take the task along.
-        worker_plan = first if task.packs_ahead and FORKS else replace(first, pack=None, cost=float)
+        worker_plan = first
+        if not (task.packs_ahead and FORKS):
+            worker_plan = replace(first, pack=None, cost=audio_cost)
         if (workers := config.num_workers) is None:
             workers = min(device.default_workers(group.device, group.cores), len(first))
         with (

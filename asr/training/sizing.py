@@ -15,6 +15,7 @@ from asr.support.log import log
 from asr.tasks.task import Task
 
 _CLOSE_ENOUGH = 1.03
+_SAMPLED = 32
 _ROUNDING = 1.25  # About the most that rounding its shape adds to a batch.
 
 
@@ -74,8 +75,15 @@ class _Trials:
         self.task, self.examples = task, updates.examples
         self.device, self._baseline = task.device, memory.in_use(task.device)
         self._order = updates.seconds.argsort(kind="stable")
-        self._seconds = task.cost(np.maximum(updates.seconds[self._order], 0.01))
-        self._most_rows, most_seconds = updates.largest_share(task.cost)
+        # The labels are taken to come as densely as in the longest utterances.
+        longest = self._order[-_SAMPLED:].tolist()
+        density = max(map(self.examples.count_labels, longest)) / updates.seconds.max()
+
+        def cost(seconds: np.ndarray) -> np.ndarray:
+            return task.cost(seconds, density * seconds)
+
+        self._seconds = cost(np.maximum(updates.seconds[self._order], 0.01))
+        self._most_rows, most_seconds = updates.largest_share(cost)
         self.longest = float(self._seconds[-1])
         self.ceiling = _ROUNDING * max(most_seconds, self.longest)
 

@@ -23,16 +23,18 @@ from asr.distributed.cluster import launch_name
 from asr.distributed.device import compute_dtype
 from asr.distributed.group import Group
 from asr.evaluation.scoring import check_loss_can_be_monitored, load_metrics
+from asr.models.registry import model_entry
 from asr.runs import lineage, provenance, training_text
 from asr.runs.restore import Start
 from asr.runs.run import Run, inherited_history
-from asr.runs.transfer import task_from_run
+from asr.runs.transfer import Parent, task_from_run
 from asr.support.errors import InputError
 from asr.support.files import writing
 from asr.tasks.building import build_task, open_data, resolve
 from asr.tasks.target_fit import check_short_enough, check_some_target_fits
 from asr.tasks.task import Task
 from asr.text import Preprocessor
+from asr.text.published import PublishedTokenizer
 from asr.training.parameters import rules_for
 
 
@@ -55,7 +57,7 @@ class Prepared(NamedTuple):
     run: Run
     checkpoint: Path
     has_other_best: bool
-    pieces: Preprocessor | None  # Pieces are learned once in a run's life.
+    pieces: Preprocessor | None  # Pieces are learned or downloaded once in a run's life.
     history: History
     cache_key: object
 
@@ -82,7 +84,11 @@ def prepare(
         with folder.locked():
             folder.note_launch("")
     continues = mode in ("restore", "resume") and folder.holds_a_run()
-    run.config = config = run.continued_config(run.config) if continues else resolve(run.config)
+    if continues:
+        run.config = config = run.continued_config(run.config)
+    else:
+        parent = Parent.at(options.init_from, run.config) if options.init_from else None
+        run.config = config = resolve(run.config, parent.config_of_same_model() if parent else None)
     data, task = _check_input(run, continues, options.init_from)
 
     stack.enter_context(folder.locked())
@@ -102,31 +108,33 @@ def prepare(
     folder.write_description(files)
     if not continues:  # A restart must never find this run's checkpoint without the note.
         folder.note_launch(launch)
-    checkpoint = start.commit()
+    checkpoint = start.commit(options.init_from)
     folder.note_launch(launch)
     with writing(folder.path):
         provenance.record(folder, config, data, options.command)
     run.remember_trust()
-    pieces = data.tokenizer if config.data.num_pieces else None
+    has_pieces = config.data.num_pieces or isinstance(data.tokenizer, PublishedTokenizer)
+    pieces = data.tokenizer if has_pieces else None
     shared = pieces, data.history._replace(holdout=data.holdout), data.frontend.cache_key
     return Prepared(Run(folder.path, config), checkpoint, start.has_other_best, *shared), data
 
 
 def _check_input(run: Run, continues: bool, init_from: Path | None) -> tuple[Data, Task]:
     """Open the data, and build the task that a new run would start from."""
-    config, pieces, history = run.config, None, None
+    config, pieces, history, parent = run.config, None, None, None
     if continues:
         history = run.history
-        if config.data.num_pieces and run.folder.pieces.exists():
+        has_pieces = run.folder.pieces.exists() or run.folder.published_pieces.exists()
+        if has_pieces and (config.data.num_pieces or model_entry(config).has_published_head()):
             pieces = copy.copy(run.tokenizer)
             pieces.text_config = config.data.text
     elif init_from:
-        history = inherited_history(init_from)
+        history, parent = inherited_history(init_from), Parent.at(init_from, config)
     load_metrics(config)
-    data = open_data(config, pieces, history)
+    data = open_data(config, pieces, history, parent and parent.pieces(config))
     data.check_validation_splits(config.evaluation.validation_sets)
-    if init_from and not continues:
-        task = task_from_run(init_from, config, data.tokenizer)
+    if parent:
+        task = task_from_run(parent, config, data.tokenizer)
     else:
         task = build_task(config, data.tokenizer, download=not continues)
     rules_for(task, config)
@@ -169,12 +177,14 @@ def _encoding_for_cache(
         yield
         return
     checksum = hashlib.sha256()  # A name may come to mean other weights.
-    for name, tensor in model.encoder.state_dict().items():
+    for name, tensor in model.cacheable_weights().items():
         checksum.update(name.encode() + tensor.numpy().tobytes())
     is_half = dtype != torch.float32
     settings = model.cacheable_settings() + ([str(dtype)] if is_half else [])
     frontend.cache_key = ["encoder", frontend.normalise, checksum.hexdigest(), *settings]
-    encoder, threads = copy.deepcopy(model).to(device).eval(), torch.get_num_threads()
+    is_as_it_is = device.type == "cpu" and not is_half  # A copy could take gigabytes.
+    encoder = (model if is_as_it_is else copy.deepcopy(model)).to(device).eval()
+    threads = torch.get_num_threads()
     for layer in encoder.modules():
         if isinstance(layer, nn.Linear):  # Or autocast would convert it for each utterance.
             layer.to(dtype)

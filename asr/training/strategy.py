@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -112,7 +113,14 @@ class Strategy:
 
     def weights(self) -> Tensors:
         """Copy the whole state dict to rank 0's host. All ranks must call this."""
-        return self.gather_parameters(self.task.state_dict())
+        state = self.task.state_dict()
+        # A frozen encoder may take gigabytes, and on the host it needs no copy.
+        frozen = (name for name, rule in self.rules.items() if rule.frozen_for == math.inf)
+        fixed = {
+            name for name in frozen if name.startswith("model.encoder.") and state[name].is_cpu
+        }
+        copies = self.gather_parameters({k: v for k, v in state.items() if k not in fixed})
+        return state | copies if self.group.rank == 0 else {}
 
     def fingerprint(self) -> str:
         """Return the weights' fingerprint on rank 0. All ranks must call this."""

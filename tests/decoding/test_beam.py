@@ -10,7 +10,7 @@ import torch
 from asr.config import DecodeConfig
 from asr.criteria import ASG, CTC, Transducer
 from asr.criteria.lattice import best_states
-from asr.decoding.beam import BeamSearch
+from asr.decoding.beam import FrameBeam
 from asr.decoding.lm.arpa import as_arpa, read_arpa
 from asr.decoding.lm.estimate import estimate
 from asr.decoding.lm.units import characters, into_pieces
@@ -66,7 +66,7 @@ def test_an_unlikely_token_is_tried_among_letters_and_not_among_pieces(num_token
     tokens, frame = [chr(0x4E00 + n) for n in range(num_tokens)], np.full(num_tokens + 1, -20.0)
     frame[:2] = 0, -9
     no_words, config = Vocabulary({}, None, False), DecodeConfig(nbest=9)
-    found = BeamSearch(ctc_over(tokens), tokens, no_words, config).search(frame[None])
+    found = FrameBeam(ctc_over(tokens), tokens, no_words, config).search(frame[None])
     assert (tokens[1] in [hypothesis.text for hypothesis in found]) == is_tried
 
 
@@ -94,7 +94,7 @@ def assert_best(found, totals):
 @pytest.mark.parametrize("name", CRITERIA)
 def test_a_wide_beam_finds_the_transcripts_that_brute_force_finds(name, seed):
     criterion, labels, scored = case(name, seed)
-    found = BeamSearch(
+    found = FrameBeam(
         criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE)
     ).search(*scored)
     assert_best(found, brute_force(criterion, labels, scored))
@@ -146,7 +146,7 @@ def test_so_it_does_with_a_language_model_and_a_lexicon(tmp_path, name, closed):
     weights = {"lm_weight": 0.7, "word_score": 0.4, "unknown_score": -2.0, "spelling_weight": 0.0}
     config = DecodeConfig(**WIDE, **weights)
     vocabulary = Vocabulary({word: word for word in lm.words}, lm, closed)
-    assert_best(BeamSearch(criterion, labels.tokens, vocabulary, config).search(*scored), totals)
+    assert_best(FrameBeam(criterion, labels.tokens, vocabulary, config).search(*scored), totals)
 
 
 WEIGHTS = {"lm_weight": 0.7, "word_score": 0.4, "unknown_score": -1.0, "spelling_weight": 0.8}
@@ -161,7 +161,7 @@ def every_text(name):
 
 def assert_as_brute_force(name, vocabulary, config, score_text, hotwords=(), segmented=True):
     criterion, labels, scored, totals = every_text(name)
-    beam = BeamSearch(criterion, labels.tokens, vocabulary, config, segmented)
+    beam = FrameBeam(criterion, labels.tokens, vocabulary, config, segmented)
     found = beam.with_hotwords({None: list(hotwords)}).search(*scored)
     assert_best(found, {text: score + score_text(text) for text, score in totals.items()})
 
@@ -245,7 +245,7 @@ def test_the_usual_pruning_finds_what_the_plain_search_finds(tmp_path, name):
     for seed in range(2):
         frames = spiky(labels, criterion.num_outputs, seed, 25)
         totals = plain.plain_search(labels, frames, transitions, score_text, 256)
-        beam = BeamSearch(criterion, labels.tokens, vocabulary, config)
+        beam = FrameBeam(criterion, labels.tokens, vocabulary, config)
         found, alone = (beam.with_settings(nbest=n).search(frames, transitions)[0] for n in (2, 1))
         assert found.text == alone.text == max(totals, key=totals.get)
         assert found.score == pytest.approx(totals[found.text], abs=0.01)
@@ -256,7 +256,7 @@ def test_the_usual_pruning_finds_what_the_plain_search_finds(tmp_path, name):
 def test_chunks_and_threads_change_nothing(tmp_path, name, monkeypatch):
     config = DecodeConfig(**WEIGHTS, beam_size=6, nbest=3)
     criterion, labels, (_, transitions) = case(name, 2)
-    beam = BeamSearch(criterion, labels.tokens, word_model(tmp_path, config)[0], config)
+    beam = FrameBeam(criterion, labels.tokens, word_model(tmp_path, config)[0], config)
     beam = beam.with_hotwords({None: HOTWORDS})
     utterances = [(spiky(labels, criterion.num_outputs, seed), transitions) for seed in range(8)]
     alone = [beam.search(*utterance) for utterance in utterances]
@@ -273,7 +273,7 @@ def test_chunks_and_threads_change_nothing(tmp_path, name, monkeypatch):
 
 def test_a_narrow_beam_finds_more_when_it_need_not_keep_alternatives(tmp_path):
     config = DecodeConfig(**WEIGHTS, beam_size=8)
-    beam = BeamSearch(ctc_over(LETTERS), LETTERS, word_model(tmp_path, config)[0], config)
+    beam = FrameBeam(ctc_over(LETTERS), LETTERS, word_model(tmp_path, config)[0], config)
     utterances = [spiky(beam.labels, 4, seed, 150) for seed in range(30)]
     best, alone, with_alternatives = (
         [search.search(frames)[0].text for frames in utterances]
@@ -294,7 +294,7 @@ def test_a_language_model_does_not_glue_unknown_words(tmp_path):
     sentences = map(str.split, ["ab ba abc dab cad", "bad cab ab ab dad"])
     lm = read_arpa(write_text(tmp_path / "lm", arpa_of(sentences, 2)))
     vocabulary = Vocabulary({word: word for word in lm.words}, lm, False)
-    beam = BeamSearch(ctc_over(tokens), tokens, vocabulary, DecodeConfig())
+    beam = FrameBeam(ctc_over(tokens), tokens, vocabulary, DecodeConfig())
     scores = logits.log_softmax(-1).numpy()
     assert beam.search(scores)[0].text == "cdcd dcdc cdc"
     flat = beam.with_settings(lm_weight=0.5, spelling_weight=0.0, unknown_score=-10.0)
@@ -304,7 +304,7 @@ def test_a_language_model_does_not_glue_unknown_words(tmp_path):
 def test_an_utterance_has_its_own_hotwords_and_a_begun_one_stays_in_a_narrow_beam():
     logits = torch.tensor([[2, 0, -9, -9], [-9, -9, -9, 9], [2, 0, -9, -9], [-9, -9, -9, 9.0]])
     config = DecodeConfig(beam_size=1, hotword_score=3.0)
-    beam = BeamSearch(ctc_over(LETTERS), LETTERS, Vocabulary({}, None, False), config)
+    beam = FrameBeam(ctc_over(LETTERS), LETTERS, Vocabulary({}, None, False), config)
     beam = beam.with_hotwords({"one": ["bb"], "two": ["ab"]})
     scores = path_scores(ctc_over(LETTERS), logits.expand(3, 4, 4), torch.tensor([4] * 3))
     found = beam.search_all(scores, ["one", "two", "three"])
@@ -315,7 +315,7 @@ def test_an_utterance_has_its_own_hotwords_and_a_begun_one_stays_in_a_narrow_bea
 @pytest.mark.parametrize("name", CRITERIA)
 def test_scores_that_are_not_finite_and_no_frames_still_give_a_path(name, value):
     criterion, labels, (frames, transitions) = case(name, 0)
-    beam = BeamSearch(criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig())
+    beam = FrameBeam(criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig())
     assert beam.search(frames[:0], transitions)[0][:3] == ("", 0.0, [])
     for spoiled in (0, 2):
         frames[spoiled] = value
@@ -325,7 +325,7 @@ def test_scores_that_are_not_finite_and_no_frames_still_give_a_path(name, value)
 
 def test_a_beam_that_ends_inside_a_word_still_gives_a_transcript():
     scores = np.log(np.array([[0.97, 0.01, 0.01, 0.01]] * 2))
-    beam = BeamSearch(
+    beam = FrameBeam(
         ctc_over(LETTERS),
         LETTERS,
         Vocabulary({"abb": "abb"}, None, True),
@@ -342,7 +342,7 @@ def test_both_decoders_give_each_utterance_of_a_batch_its_best(name):
     def to_words(tokens):
         return as_words("".join(labels.tokens[token] for token in tokens))
 
-    beam = BeamSearch(criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE))
+    beam = FrameBeam(criterion, labels.tokens, Vocabulary({}, None, False), DecodeConfig(**WIDE))
     best_classes = best_paths(criterion, emissions, lengths).tolist()
     rows = path_scores(criterion, emissions, lengths)
     for scored, classes, nbest in zip(rows, best_classes, beam.search_all(rows), strict=True):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ import torch
 
 import asr
 from asr.data import audio
+from asr.decoding.endpoints import Endpoints
 from asr.decoding.paths import Labels
 from asr.inference.stream import ChunkEncoder
-from asr.tasks.frames import Endpoints
+from asr.tasks.frames import LiveFrameDecoder
 from tests.helpers import CONFORMER, ROOT, load_task, read_rows, texts_and_samples, write_text
 
 # Random weights write much, where a few updates would leave only blanks.
@@ -187,8 +189,9 @@ def test_asg_streams_with_its_transitions(project, corpus):
     ids=["pauses", "a held letter", "the next word", "no words", "one letter"],
 )
 def test_an_utterance_ends_at_a_pause_or_when_it_is_too_long(path, ends):
-    endpoints = Endpoints(Labels("▁ab", silent=3), frame_seconds=1, pause_seconds=3)
-    assert list(endpoints.within(["▁ab_".index(label) for label in path])) == ends
+    task = SimpleNamespace(labels=Labels("▁ab", silent=3))
+    decoder = LiveFrameDecoder(task, None, Endpoints(frame_seconds=1, pause_seconds=3))
+    assert list(decoder._ends_within(["▁ab_".index(label) for label in path])) == ends
 
 
 def test_evaluation_in_chunks_scores_what_a_stream_hears(project, corpus):

@@ -137,7 +137,7 @@ def test_the_pages_task_learns_and_is_evaluated_and_transcribed(project, attenti
         ("audit", *flags, *output),
         ("export",),
     ]:
-        assert "needs a class for each frame" in project.call(command, *run, *words, status=2)
+        assert "does not work with this run's task" in project.call(command, *run, *words, status=2)
 
 
 def test_a_task_that_would_lose_a_layer_is_refused(project, attention):

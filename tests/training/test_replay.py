@@ -266,3 +266,17 @@ def test_a_users_model_replays_only_if_its_own_class_says_so(assemble, double, t
     source = f"from asr.models import Conformer\nclass Mine(Conformer): {body}"
     model = [f"model_type={write_text(tmp_path / f'mine{declares}.py', source)}:Mine", CONFORMER[1]]
     assert_replays_as_eager(assemble, *model, replays=7 * declares)
+
+
+@pytest.mark.parametrize("where", ["double", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "settings",
+    [["criterion_type=rnnt", "criterion.predictor=stateless"], ["criterion_type=tdt"]],
+    ids=["rnnt", "tdt"],
+)
+def test_a_transducer_replays_as_it_runs_eagerly(assemble, request, settings, where):
+    if where == "double":
+        request.getfixturevalue("double")
+    settings = [*CHANGING, *settings, "criterion.width=16", "criterion.ctc_weight=0.3"]
+    how = {"atol": 1e-4, "use_cuda": True} if where == "gpu" else {}
+    assert_replays_as_eager(assemble, *settings, updates=4, replays=3, **how)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from asr.criteria import CTC
 from asr.distributed import device
 from asr.support.native import gpu
-from tests.helpers import CONFORMER, IN_CHUNKS, RNN, save_encoder
+from tests.helpers import CONFORMER, IN_CHUNKS, RNN, save_encoder, save_published
 
 
 class HostRead(Exception):
@@ -57,6 +57,19 @@ def test_the_step_with_the_triton_kernels_reads_nothing_on_the_host(assemble, re
         trainer.step(updates[1], 2, [])
 
 
+@pytest.mark.parametrize("family", ["TDT", "Granite"])
+def test_a_published_model_steps_on_tensors_without_data(assemble, tmp_path, family):
+    save_published(tmp_path / "source", family)
+    keys = {"name": str(tmp_path / "source"), "head": "published", "frozen": False}
+    settings = ["model_type=pretrained", f"model={json.dumps(keys)}"]
+    trainer, ((batch,), *_) = assemble(*settings, *["criterion_type=tdt"] * (family == "TDT"))
+    task = trainer.strategy.task.to("meta")
+    losses = task(batch).losses
+    losses.backward(torch.ones_like(losses))
+    assert task.is_replayable and not gpu.fallbacks
+    assert all(weight.grad is not None for weight in task.parameters() if weight.requires_grad)
+
+
 @pytest.mark.parametrize("family", [None, "Whisper", "Wav2Vec2Bert"])
 def test_muon_with_two_views_reads_nothing_on_the_host(assemble, tmp_path, family):
     model = [*CONFORMER, "model.self_conditioning=true"]
@@ -72,7 +85,7 @@ def test_muon_with_two_views_reads_nothing_on_the_host(assemble, tmp_path, famil
     assert any(map(torch.any, trainer.optimizer.state_dict()["muon_momentum"].values()))
 
 
-@pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
+@pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer", "rnnt", "tdt"])
 @pytest.mark.parametrize("model", [[], RNN, CONFORMER, IN_CHUNKS])
 def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
     """This catches `.cpu()`, `.tolist()` and `.numpy()` too, which cost nothing on a CPU."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from asr.criteria.kernels import cpu, reference, self_check
+from asr.criteria.kernels.rnnt_parts import Joiner
 from asr.criteria.lattice import PackedLattice
 from asr.support.native import gpu, jit
 
@@ -39,6 +40,12 @@ class Backend(Protocol):
         self, scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: Tensor
     ) -> Tensor:
         """Return the log-sum-exp of a lattice's paths, or -inf. `arcs` scores its `sources`."""
+
+    def joiner(self, inputs: Joiner, labels: Tensor, exists: Tensor, classes: int) -> Tensor:
+        """Return the scores of a transducer's cells. Those that do not exist have no meaning."""
+
+    def rnnt_sweep(self, arcs: Tensor, num_blanks: int, counts: Tensor, lengths: Tensor) -> Tensor:
+        """Sum over the paths to and from each cell, as `rnnt_parts.Sweep` describes."""
 
     def asg_viterbi(self, emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor: ...
 

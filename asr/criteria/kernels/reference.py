@@ -1,4 +1,4 @@
-"""Compute the criteria in plain PyTorch, as float64 log-domain recursions under autograd.
+"""Compute the criteria in plain PyTorch, as float64 log-domain recursions.
 
 They run on any device and never read a value on the host.
 """
@@ -6,12 +6,15 @@ They run on any device and never read a value on the host.
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from asr.criteria.kernels.rnnt_parts import Joiner, arc_steps
 from asr.criteria.lattice import NONE, PackedLattice
 from asr.support.native.gpu import to_device
 
 # Stands in for -inf, whose log-sum-exp has a NaN gradient.
 _IMPOSSIBLE = -1e100
+_TILE_LOGITS = 2**24
 
 
 def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int) -> Tensor:
@@ -81,6 +84,47 @@ def sum_lattice(scores: Tensor, arcs: Tensor, lattice: PackedLattice, lengths: T
         alpha = torch.where(frame < lengths[:, None], emission + arriving, alpha)
     total = alpha.masked_fill(~ends, _IMPOSSIBLE).logsumexp(1) + emitted[:, :0].sum((1, 2))
     return total.masked_fill((total < _IMPOSSIBLE / 2) | (lengths == 0), -torch.inf)
+
+
+def joiner(inputs: Joiner, labels: Tensor, exists: Tensor, classes: int) -> Tensor:
+    """Score all cells, a few frames at a time. The backward pass runs each tile again."""
+    dtype = torch.promote_types(inputs.frames.dtype, torch.float32)
+    frames, predictions, weight, bias = (tensor.to(dtype) for tensor in inputs)
+    frames = frames.masked_fill(~exists.any(2)[..., None], 0)
+    predictions = predictions.masked_fill(~exists.any(1)[..., None], 0)
+    picks = torch.stack([torch.full_like(labels, classes - 1), labels], 2)[:, None]
+
+    def scores(part: Tensor) -> Tensor:
+        logits = F.linear((part[:, :, None] + predictions[:, None]).relu(), weight, bias)
+        log_probs = logits[..., :classes].log_softmax(3)
+        picked = log_probs.gather(3, picks.expand(-1, part.shape[1], -1, -1))
+        return torch.cat([picked, logits[..., classes:]], 3)
+
+    parts = frames.split(max(_TILE_LOGITS // max(labels.numel() * len(weight), 1), 1), 1)
+    tiles = [checkpoint(scores, x, use_reentrant=False, preserve_rng_state=False) for x in parts]
+    return torch.cat(tiles, 1)
+
+
+def rnnt_sweep(arcs: Tensor, num_blanks: int, counts: Tensor, lengths: Tensor) -> Tensor:
+    """Each arc leads to a later diagonal of cells, so all of a diagonal is summed at once."""
+    batch, size, steps, num_arcs = arcs.shape
+    u, rows = torch.arange(steps, device=arcs.device), torch.arange(batch, device=arcs.device)
+    diagonals = torch.arange(size + 1, device=arcs.device)[:, None] + u
+    total, moves = size + steps, arc_steps(num_arcs, num_blanks)
+    skewed = arcs.new_full((batch, total, steps, num_arcs), -torch.inf, dtype=torch.float64)
+    skewed[:, diagonals[:-1], u] = arcs.double()
+    sums = skewed.new_full((2, batch, total + num_arcs, steps + 1), -torch.inf)
+    before, after = sums
+    before[:, 0, 0].zero_()
+    after[rows, lengths + counts, counts] = sums.new_zeros(())
+    for n in range(total):
+        back = total - 1 - n
+        for arc, (frames, labels) in enumerate(moves):
+            columns, ahead = slice(labels, labels + steps), frames + labels
+            reached, left = before[:, n + ahead, columns], after[:, back, :steps]
+            reached.copy_(reached.logaddexp(before[:, n, :steps] + skewed[:, n, :, arc]))
+            left.copy_(left.logaddexp(after[:, back + ahead, columns] + skewed[:, back, :, arc]))
+    return sums[:, :, diagonals, u]
 
 
 def asg_viterbi(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:

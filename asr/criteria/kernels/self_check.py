@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asr.criteria.kernels import reference
+from asr.criteria.kernels import reference, rnnt_parts
 from asr.criteria.lattice import Lattice, chain
 from asr.support.native.gpu import assert_matches
 
@@ -34,7 +34,7 @@ def _results(
     name: str, backend: Any, like: Tensor, width: int, device: torch.device, backward: bool
 ) -> list[Tensor]:
     generator, classes = torch.Generator().manual_seed(0), like.shape[2] if like.dim() > 2 else 3
-    has_moves = name not in ("ctc", "sum_lattice", "collapse")
+    has_moves = name not in ("ctc", "rnnt", "sum_lattice", "collapse")
     max_labels = min(width, 2 if has_moves and classes > _MANY_CLASSES else _LABELS)
     frames = 2 * max_labels + 3
 
@@ -56,6 +56,12 @@ def _results(
         return [backend.asg_viterbi(*(tensor.detach() for tensor in inputs), lengths)]
     if name == "ctc":
         sums = backend.ctc(*inputs, *targets, lengths, classes - 1)
+    elif name == "rnnt":  # The third axis is the joiner's width. Its weight has as many classes.
+        shapes = (3, width, classes), (classes + 4, classes), (classes + 4,)
+        inputs += [normal(*shape, dtype=like.dtype) for shape in shapes]
+        joiner = rnnt_parts.Joiner(inputs[0], inputs[1], inputs[2] / classes**0.5, inputs[3])
+        cells = targets[0], targets[1].clamp(max=width - 1), lengths
+        sums = sum(rnnt_parts.loss(backend, joiner, *cells, durations) for durations in (0, 3))
     elif name == "asg":
         sums = backend.asg(*inputs, *targets, lengths)
     elif name == "sum_paths":

@@ -86,6 +86,10 @@ class Examples(Protocol):
     def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
         """Load one example. `content` is its encoded audio, if `content_of` has returned that."""
 
+    def count_labels(self, position: int) -> int:
+        """Count a target's labels without loading its audio. Return 0 if that is not possible."""
+        return 0
+
     def read_encoded_audio(self, position: int, row_groups: RowGroups) -> bytes | None:
         """Read an utterance's encoded audio from Parquet. Return None if `load` must find it."""
         return None
@@ -163,6 +167,10 @@ class CorpusExamples(Examples):
         if self.seed is not None and self.config.augment.pause_probability:
             pauses = draw_pauses(keys, self.config.augment, self.seed, epoch)
         return speed_indices, pauses
+
+    def count_labels(self, position: int) -> int:
+        utterance = self.corpus[self.copies.positions[position] if self.copies else position]
+        return len(self.tokenizer.encode(utterance.text))
 
     def why_absent(self, position: int) -> str | None:
         utterance = self.corpus[position]

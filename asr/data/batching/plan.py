@@ -8,11 +8,10 @@ import bisect
 import functools
 import heapq
 import math
-import operator
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -32,7 +31,13 @@ _LONGEST_PAUSE_SECONDS = 1.5
 
 # An utterance that follows another in a join: its slot, and the seconds of pause before it.
 Follower = tuple[int, float]
+# Prices a padded row by its seconds and its labels, which are both numbers or both arrays.
+RowCost = Callable[[Any, Any], Any]
 LONGEST_WINDOW_SECONDS = 40
+
+
+def audio_cost(seconds: Any, labels: Any) -> Any:
+    return seconds
 
 
 @dataclass(frozen=True)
@@ -168,22 +173,28 @@ def share_out(
     seconds: ndarray,
     num_ranks: int,
     max_seconds: float | None = None,
-    padded_seconds: Callable[[float, int], float] = operator.mul,
+    price: Callable[[float, float, int], float] = lambda seconds, labels, rows: seconds * rows,
     in_stretches: bool = False,
+    labels: ndarray | None = None,
+    row_cost: RowCost = audio_cost,
 ) -> list[list[list[int]]]:
     """Split a batch into micro-batches for each rank. All get equally many, some maybe empty.
 
-    `padded_seconds` prices a micro-batch by its longest utterance and their number. With
+    Ranks are balanced by `row_cost`. `labels` counts those of the batch's own utterances. `price`
+    takes a micro-batch's longest audio, its most labels and its number of rows. With
     `in_stretches`, ranks take equally many utterances in the batch's order, whatever their lengths.
     """
-    shares: list[list[int]] = [[] for _ in range(num_ranks)]
+    shares: list[list[int]] = [[] for _ in range(num_ranks)]  # Indices into the batch.
     loads = [(0.0, rank) for rank in range(num_ranks)]
-    longest_first = (-seconds[batch]).argsort(kind="stable")
-    positions, lengths = batch.tolist(), seconds[batch].tolist()
-    for index in longest_first.tolist():
+    lengths, labels = seconds[batch], np.zeros(len(batch)) if labels is None else labels
+    costs = row_cost(lengths, labels).tolist()
+    for index in (-lengths).argsort(kind="stable").tolist():
         load, rank = loads[0]
-        shares[index * num_ranks // len(batch) if in_stretches else rank].append(positions[index])
-        heapq.heapreplace(loads, (load + lengths[index], rank))
+        shares[index * num_ranks // len(batch) if in_stretches else rank].append(index)
+        heapq.heapreplace(loads, (load + costs[index], rank))
+
+    def price_of(share: list[int], count: int) -> float:
+        return price(float(lengths[share[0]]), float(labels[share[:count]].max()), count)
 
     def cut(share: list[int], fewest: int) -> list[list[int]]:
         """Cut a share into `fewest` even pieces, or into more if those would be too large."""
@@ -191,9 +202,9 @@ def share_out(
         while share:
             count = -(-len(share) // max(fewest - len(pieces), 1))
             if max_seconds:
-                price = functools.partial(padded_seconds, float(seconds[share[0]]))
-                count = 1 + bisect.bisect(range(2, count + 1), max_seconds, key=price)
-            pieces.append(sorted(share[:count]))  # Archives are read front to back.
+                key = functools.partial(price_of, share)
+                count = 1 + bisect.bisect(range(2, count + 1), max_seconds, key=key)
+            pieces.append(sorted(batch[share[:count]].tolist()))  # Archives are read front to back.
             share = share[count:]
         return pieces + [[] for _ in range(fewest - len(pieces))]
 
@@ -283,13 +294,13 @@ def window_seconds_for(longest_seconds: float | None) -> float:
 
 
 def batch_cost(
-    row_cost: Callable[[float], float], step_seconds: float | None, longest: float, rows: int
+    row_cost: RowCost, step_seconds: float | None, longest: float, labels: float, rows: int
 ) -> float:
-    """Price a batch by its longest utterance. With `step_seconds`, its shape is rounded first."""
+    """Price a batch by its longest audio and target. With `step_seconds`, its shape is rounded."""
     if step_seconds is None:
-        return rows * row_cost(longest)
+        return rows * row_cost(longest, labels)
     steps = rounded_steps(math.floor(longest / step_seconds) + 1)
-    return rounded_rows(rows) * row_cost(steps * step_seconds)
+    return rounded_rows(rows) * row_cost(steps * step_seconds, labels)
 
 
 def _round_up(count: int, significant_bits: int) -> int:

@@ -12,7 +12,7 @@ from numpy import ndarray
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import CorpusExamples, Example, Examples
-from asr.data.batching.plan import Follower, Joins, Plan, batch_cost, share_out
+from asr.data.batching.plan import Follower, Joins, Plan, RowCost, audio_cost, batch_cost, share_out
 from asr.data.features.frontend import Frontend
 
 _BATCHES_AHEAD = 32  # A row group stays in memory while one of this many batches has a part of it.
@@ -43,7 +43,7 @@ class Updates:
     joins: Joins | None = None
     rounded: bool = False  # If True, batches are padded to one of a few shapes.
     pack: Callable[[Batch], Packed] | None = None
-    cost: Callable[[float], float] = float  # The price of a row with this much padded audio.
+    cost: RowCost = audio_cost
 
     def __len__(self) -> int:
         return -(-len(self.plan) // self.accumulate)
@@ -98,9 +98,22 @@ class Updates:
         in_stretches = self.plan.offsets is not None
         sharing = self.seconds, self.num_ranks, self.max_seconds, price, in_stretches
         numbers = range(len(self.plan))[update * self.accumulate :][: self.accumulate]
-        return [
-            positions for n in numbers for positions in share_out(self.plan[n], *sharing)[self.rank]
-        ]
+        shares = (
+            share_out(batch, *sharing, self.label_counts(batch), self.cost)[self.rank]
+            for batch in map(self.plan.__getitem__, numbers)
+        )
+        return list(itertools.chain(*shares))
+
+    def label_counts(self, slots: ndarray) -> ndarray:
+        """Count the labels of these slots and of their joins, or give zeros if labels are free."""
+        is_shared_out = self.num_ranks > 1 or self.max_seconds
+        if not (is_shared_out and self.cost(1.0, 1.0) != self.cost(1.0, 0.0)):
+            return np.zeros(len(slots))
+        return np.array(list(map(self.count_labels, slots.tolist())))
+
+    def count_labels(self, slot: int) -> int:
+        followers = self.joins.followers(slot) if self.joins else []
+        return sum(map(self.examples.count_labels, [slot, *(other for other, _ in followers)]))
 
     def largest_share(self, cost: Callable[[ndarray], ndarray] = np.asarray) -> tuple[int, float]:
         """Estimate the most utterances, and the most padded audio, that a rank gets of a batch."""

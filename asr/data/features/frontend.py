@@ -44,8 +44,8 @@ class Frontend(nn.Module):
         return num_frames, self.num_features
 
     def step_frames(self, stage: Stage) -> int:
-        """Return the frame multiple that batches are padded to. Only audio counts in samples."""
-        return self.frame_multiple if stage is Stage.AUDIO else Frontend.frame_multiple
+        """Return the frame multiple that batches are padded to. Raw audio counts in samples."""
+        return self.frame_multiple
 
     @property
     def step_seconds(self) -> float:
@@ -102,19 +102,23 @@ class LogMel(Frontend):
         """Map prepared audio [batch, samples] to zero-padded features [batch, bins, frames]."""
         frames = frames_of(audio, self.fft_size, self.hop)
         power = power_spectrum(frames * self.window, self.fft_size)
-        features = (power @ self.filters).add_(1e-6).log_()
-        lengths = lengths.to(power.device, non_blocking=True)[:, None, None]
-        padding = torch.arange(features.shape[1], device=power.device)[:, None] >= lengths
-        count = lengths * self.num_features
-        # Relative to one of its own values, silence is exactly zero, not a rounding error that the
-        # division would blow up.
-        features = (features - features[:, :1, :1]).masked_fill_(padding, 0)
-        mean = features.sum(1, keepdim=True) / lengths
-        if not self.centre_bins:
-            mean = mean.mean(2, keepdim=True)
-        centred = features.sub_(mean).masked_fill_(padding, 0)
-        variance = centred.square().sum((1, 2), keepdim=True) / (count - 1).clamp_min(1)
-        return centred.div_(variance.sqrt() + 1e-6).transpose(1, 2)
+        return standardised((power @ self.filters).add_(1e-6).log_(), lengths, self.centre_bins)
+
+
+def standardised(features: Tensor, lengths: Tensor, centre_bins: bool) -> Tensor:
+    """Standardise each utterance of [batch, frames, bins]. Return [batch, bins, frames]."""
+    lengths = lengths.to(features.device, non_blocking=True)[:, None, None]
+    padding = torch.arange(features.shape[1], device=features.device)[:, None] >= lengths
+    count = lengths * features.shape[2]
+    # Relative to one of its own values, silence is exactly zero, not a rounding error that the
+    # division would blow up.
+    features = (features - features[:, :1, :1]).masked_fill_(padding, 0)
+    mean = features.sum(1, keepdim=True) / lengths
+    if not centre_bins:
+        mean = mean.mean(2, keepdim=True)
+    centred = features.sub_(mean).masked_fill_(padding, 0)
+    variance = centred.square().sum((1, 2), keepdim=True) / (count - 1).clamp_min(1)
+    return centred.div_(variance.sqrt() + 1e-6).transpose(1, 2)
 
 
 def _mel_filters(num_frequencies: int, highest_hz: int, num_bins: int) -> Tensor:

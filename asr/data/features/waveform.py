@@ -10,6 +10,8 @@ from torch import Tensor
 from asr.data.features.frontend import Frontend, Stage
 from asr.support.errors import InputError
 
+_STEP_SECONDS = 0.16  # Batches are padded to a multiple of about this, or of 8 shorter frames.
+
 
 class Waveform(Frontend):
     """`steps` are the sizes and strides of the encoder's windows, and `width` is its state size."""
@@ -25,7 +27,8 @@ class Waveform(Frontend):
         for kernel, stride in steps:
             self.span, self.hop = self.span + (kernel - 1) * self.hop, self.hop * stride
         self.dummy_frames = self.span + 16 * self.hop
-        self.frame_multiple = 8 * self.hop
+        self._step_states = min(max(round(_STEP_SECONDS * sample_rate / self.hop), 1), 8)
+        self.frame_multiple = self._step_states * self.hop
         # If set, this maps audio to a frozen encoder's outputs, which the cache then holds.
         self.encode: Callable[[Tensor], Tensor] | None = None
 
@@ -42,6 +45,9 @@ class Waveform(Frontend):
         if stage is Stage.STATES:
             return num_frames, self.width
         return super().row_shape(stage, num_frames)
+
+    def step_frames(self, stage: Stage) -> int:
+        return self._step_states if stage is Stage.STATES else self.frame_multiple
 
     def mask_shape(self, inputs: ndarray, num_frames: int) -> tuple[int, int]:
         """Return the encoder's channels and frames, which is where the masks apply."""

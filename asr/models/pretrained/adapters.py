@@ -27,18 +27,19 @@ class LowRankLinear(nn.Module):
         return F.linear(hidden, self.weight, self.bias) + self.lora_up(self.lora_down(hidden))
 
 
-def add_low_rank(encoder: Encoder, rank: int) -> None:
-    for part in encoder.low_rank_parts():
+def add_low_rank(encoder: Encoder, rank: int, first: int | None) -> None:
+    """Add adapters to the layers from the `first` on, or with None wherever they can go."""
+    for part in encoder.low_rank_parts() if first is None else list(encoder.layers)[first:]:
         for name, layer in list(part.named_modules()):
             if isinstance(layer, nn.Linear) and not is_bottleneck(name):
                 part.set_submodule(name, LowRankLinear(layer, rank))
 
 
-def add_bottlenecks(encoder: Encoder) -> None:
+def add_bottlenecks(encoder: Encoder, first: int | None) -> None:
     """Add a bottleneck (Pratap et al., 2023) to each layer without one. It adds zero at first."""
     library = importlib.import_module("transformers.models.wav2vec2.modeling_wav2vec2")
     sizes = SimpleNamespace(adapter_attn_dim=_BOTTLENECK_WIDTH, hidden_size=encoder.width)
-    for layer in encoder.layers:
+    for layer in list(encoder.layers)[first:]:
         if not hasattr(layer, _BOTTLENECK):
             raise InputError(
                 "model.adapters is for encoders of the shape of MMS and XLS-R. For this one, set "

@@ -22,7 +22,12 @@ class Encoder(nn.Module):
     takes_raw_samples: ClassVar[bool] = False  # If not, it computes its own spectra from them.
     replayable: ClassVar[bool] = True  # This means what `Model.replayable` does.
     unused_settings: ClassVar[dict[str, Any]] = {}  # Config values that omit what is never run.
+    runs_unpadded: ClassVar[bool] = False  # This means what `Model.runs_unpadded` does.
+    resumes: ClassVar[bool] = True  # If True, its upper layers can run without the lower ones.
+    # The settings of the model's feature extractor that `embed` takes for granted.
+    extractor_settings: ClassVar[dict[str, Any]] = {}
     layers: nn.ModuleList
+    last_norm: nn.Module
 
     def __init__(self, source: Any, depth: int) -> None:
         super().__init__()
@@ -34,12 +39,20 @@ class Encoder(nn.Module):
         """Return the windows that lead from a number of samples to a number of frames."""
         raise NotImplementedError
 
+    @staticmethod
+    def depth_of(config: Any) -> int:
+        return config.num_hidden_layers
+
     def embed(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """Map zero-padded [batch, 1, samples] to [batch, frames, width], without positions."""
         raise NotImplementedError
 
-    def transform(self, hidden: Tensor, is_audio: Tensor) -> list[Tensor]:
-        """Return the first layer's input and each one's output. `is_audio` is [batch, frames]."""
+    def before_layers(self, hidden: Tensor) -> Tensor:
+        """Turn the zero-padded result of `embed` into the first layer's input."""
+        return hidden
+
+    def run_layers(self, hidden: Tensor, is_audio: Tensor, span: slice) -> list[Tensor]:
+        """Return `hidden` and the output of each layer in `span`. `is_audio` is [batch, frames]."""
         raise NotImplementedError
 
     def low_rank_parts(self) -> Iterable[nn.Module]:
@@ -47,7 +60,11 @@ class Encoder(nn.Module):
         return self.layers
 
     def forward(
-        self, audio: Tensor, lengths: Tensor, augment: Augment | None = None
+        self,
+        audio: Tensor,
+        lengths: Tensor,
+        augment: Augment | None = None,
+        stop: int | None = None,
     ) -> list[Tensor]:
         """Map [batch, 1, samples] to the states of `transform`, each [batch, frames, width]."""
         lengths = lengths.to(audio.device, non_blocking=True)
@@ -55,12 +72,22 @@ class Encoder(nn.Module):
         if augment:
             hidden = augment(hidden.transpose(1, 2)).transpose(1, 2)
         lengths = self.output_lengths(lengths)
-        return self.transform(zero_padding(hidden, lengths, 1), within(hidden, lengths))
+        return self.transform(zero_padding(hidden, lengths, 1), within(hidden, lengths), stop)
 
-    def run_layers(self, start: Tensor, **arguments: Any) -> list[Tensor]:
-        """Return `start` and each layer's output. Every layer gets `arguments`."""
-        states = [start]
-        for layer in self.layers:
+    def transform(self, hidden: Tensor, is_audio: Tensor, stop: int | None = None) -> list[Tensor]:
+        """Return the first layer's input, and the output of each or of the first `stop` layers."""
+        *inner, last = self.run_layers(self.before_layers(hidden), is_audio, slice(stop))
+        return [*inner, self.last_norm(last) if stop is None else last]
+
+    def resume(self, hidden: Tensor, lengths: Tensor, start: int) -> Tensor:
+        """Map the output of the first `start` layers to that of the last one."""
+        states = self.run_layers(hidden, within(hidden, lengths), slice(start, None))
+        return self.last_norm(states[-1])
+
+    def chain(self, hidden: Tensor, span: slice, **arguments: Any) -> list[Tensor]:
+        """Run the layers in `span`, and give each of them `arguments`."""
+        states = [hidden]
+        for layer in list(self.layers)[span]:
             states.append(first_of(layer(states[-1], **arguments)))
         return states
 

@@ -12,8 +12,10 @@ from asr.models.entry import ModelEntry, Odd
 from asr.models.pretrained.adapters import is_bottleneck
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.model import Pretrained
-from asr.models.pretrained.publishing import for_ctc
+from asr.models.pretrained.publishing import for_ctc, with_published_head
+from asr.models.transducer import TransducerHead
 from asr.support.errors import InputError
+from asr.text.published import PublishedPieces
 
 _NOT_MODULE_KEYS = {"name", "language", "frozen", "unfreeze_after", "rate_ratio", "architecture"}
 
@@ -21,13 +23,13 @@ _NOT_MODULE_KEYS = {"name", "language", "frozen", "unfreeze_after", "rate_ratio"
 class PretrainedConfig(ModelEntry):
     free_keys = ("dropout", "name", "frozen", "unfreeze_after", "rate_ratio")
     name: Annotated[str, Field(min_length=1)]
-    """The Hugging Face name or the folder of a Whisper, w2v-BERT or wav2vec 2.0 family model."""
+    """The Hugging Face name or the folder of a model of [a known family](pretrained.md)."""
     language: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     """The language whose adapters an MMS model takes, such as `quy`."""
     layer: NonNegativeInt | Literal["last", "weighted"] = "last"
     """The head's input: `last`, a layer's number (0 is the first one's input) or `weighted`."""
     head: Literal["linear", "blstm", "conformer", "published"] = "linear"
-    """The head: a new `linear`, `blstm` or `conformer`, or the model's `published` CTC head."""
+    """The head: a new `linear`, `blstm` or `conformer`, or the model's own `published` one."""
     hidden_size: PositiveInt = 256
     """The BLSTM head's hidden units in each direction, or the conformer head's width."""
     num_layers: PositiveInt = 2
@@ -43,9 +45,11 @@ class PretrainedConfig(ModelEntry):
     dropout: Probability = 0.1
     """The dropout rate in the head, and in the encoder if that is trained."""
     frozen: bool = True
-    """Do not train the encoder's own weights. Its first convolutions are never trained."""
+    """Do not train the encoder's own weights."""
     unfreeze_after: PositiveInt | None = None
     """Keep the encoder frozen for this many updates, and then train it."""
+    top_blocks: PositiveInt | None = None
+    """Let only this many of the encoder's last blocks, or their adapters, learn."""
     lora_rank: PositiveInt | None = None
     """Train low-rank adapters of this rank beside the linear layers of the encoder's blocks."""
     adapters: bool = False
@@ -59,6 +63,8 @@ class PretrainedConfig(ModelEntry):
     def _check(self) -> Self:
         if self.head == "published" and self.layer != "last":
             raise ValueError("the published head reads the last layer, so remove model.layer")
+        if self.top_blocks and self.layer == "weighted":
+            raise ValueError("top_blocks hands on one layer's output, so layer cannot be weighted")
         if self.head == "conformer" and self.hidden_size % (2 * self.num_heads):
             raise ValueError(
                 f"hidden_size must be a multiple of {2 * self.num_heads}, twice num_heads"
@@ -66,13 +72,13 @@ class PretrainedConfig(ModelEntry):
         return self
 
     def conditions(self) -> list[Condition]:
-        is_conformer = self.head == "conformer"
+        is_conformer, learns = self.head == "conformer", self._encoder_learns()
         has_layers = is_conformer or self.head == "blstm"
         return [
             Condition("hidden_size num_layers", has_layers, "the head blstm or conformer"),
             Condition("num_heads expansion kernel_size", is_conformer, "the head conformer"),
             Condition("subsampling", is_conformer, "the head conformer"),
-            Condition("rate_ratio", self._encoder_learns(), "an encoder or adapters that learn"),
+            Condition("rate_ratio top_blocks", learns, "an encoder or adapters that learn"),
         ]
 
     def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
@@ -84,15 +90,18 @@ class PretrainedConfig(ModelEntry):
         known = self.architecture or saved_keys.get("architecture")
         stored, with_head = known and Architecture.from_json(known), self.head == "published"
         # A config that was copied from a run may now name another head or language.
-        if not stored or stored.language != self.language or (with_head and not stored.tokens):
+        lacks_head = with_head and stored and not (stored.tokens or stored.has_pieces)
+        if not stored or stored.language != self.language or lacks_head:
             known = Architecture.fetch(self.name, self.language, with_head).to_json()
         entry = self.model_copy(update={"architecture": known})
         if (rate := entry._architecture().sample_rate) != data.sample_rate:
             raise InputError(f"{self.name} takes audio at {rate} Hz. Set data.sample_rate to that.")
-        if data.cache_features and (self._encoder_learns() or self.layer == "weighted"):
+        is_cacheable = self.top_blocks or not (self._encoder_learns() or self.layer == "weighted")
+        if data.cache_features and not is_cacheable:
             raise InputError(
-                "data.cache_features keeps one layer of an encoder that stays frozen. Turn it off "
-                "to train the encoder or adapters in it, or to learn a weighted sum of its layers."
+                "data.cache_features keeps one layer of an encoder that stays frozen. Set "
+                "model.top_blocks, or turn the cache off to train the whole encoder or adapters in "
+                "it, or to learn a weighted sum of its layers."
             )
         for key in ("pause_probability", "join_probability"):
             if data.cache_features and getattr(data.augment, key):
@@ -104,19 +113,30 @@ class PretrainedConfig(ModelEntry):
 
     def raw_audio(self) -> RawAudio:
         architecture = self._architecture()
-        config = architecture.config()
+        config = architecture.encoder_config()
         steps = architecture.encoder.steps_of(config)
         return RawAudio(architecture.sample_rate, architecture.normalise, steps, config.hidden_size)
 
-    def published_tokens(self) -> list[str] | None:
-        return self._architecture().tokens if self.head == "published" else None
+    def has_published_head(self) -> bool:
+        return self.head == "published"
 
-    def for_transformers(self, model: Model) -> Any:
+    def published_tokens(self) -> list[str] | PublishedPieces | None:
+        if self.head != "published":
+            return None
         architecture = self._architecture()
-        is_linear = self.head in ("linear", "published") and self.layer != "weighted"
-        if not (is_linear and architecture.encoder.takes_raw_samples):
-            return super().for_transformers(model)
+        return architecture.pieces(self.name) if architecture.has_pieces else architecture.tokens
+
+    def published_criterion(self) -> tuple[str, dict[str, Any]]:
+        return self._architecture().criterion_type(), self._architecture().transducer_keys()
+
+    def for_transformers(self, model: Model, transducer: TransducerHead | None = None) -> Any:
         assert isinstance(model, Pretrained)
+        architecture = self._architecture()
+        if architecture.has_pieces and self.head == "published":
+            return with_published_head(model, transducer, architecture)
+        is_linear = self.head in ("linear", "published") and self.layer != "weighted"
+        if transducer or not (is_linear and architecture.encoder.takes_raw_samples):
+            return super().for_transformers(model)
         return for_ctc(model, architecture)
 
     def schedule_of(self, parameter: str) -> tuple[float, float]:
@@ -135,10 +155,14 @@ class PretrainedConfig(ModelEntry):
         return Architecture.from_json(self.architecture or "")
 
 
-def fine_tuning_config(name: str, data_path: str) -> dict[str, Any]:
+def fine_tuning_config(name: str, data_path: str, language: str | None) -> dict[str, Any]:
     """Return the config of a converted model, which fine-tunes it gently once it has a corpus."""
+    architecture = Architecture.fetch(name)
+    has_adapters = bool(architecture.settings.get("adapter_attn_dim"))
     return {
+        "criterion_type": architecture.criterion_type(),
         "data": {
+            "text": {"language": None if has_adapters else language},
             "dataset": "auto",
             "data_path": data_path,
             "augment": {
@@ -151,6 +175,7 @@ def fine_tuning_config(name: str, data_path: str) -> dict[str, Any]:
         "model_type": "pretrained",
         "model": {
             "name": name,
+            "language": language if has_adapters else None,
             "head": "published",
             "frozen": False,
             "rate_ratio": 0.1,

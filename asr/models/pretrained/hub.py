@@ -4,12 +4,15 @@ import contextlib
 import importlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from asr.models.pretrained.encoder import Encoder
+from asr.models.pretrained.granite import Granite
+from asr.models.pretrained.parakeet import Parakeet
 from asr.models.pretrained.spectral import SAMPLE_RATE
 from asr.models.pretrained.w2v_bert import W2vBert
 from asr.models.pretrained.wav2vec2 import Wav2Vec2, WavLM
@@ -18,18 +21,30 @@ from asr.support.errors import InputError, shortlist
 from asr.support.files import check_version
 from asr.support.imports import import_extra
 from asr.text import WORDSEP
+from asr.text.published import PublishedPieces
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _PHONE_TOKENIZER = "Wav2Vec2PhonemeCTCTokenizer"
 
-# Each family's prefix in transformers' class names and our encoder, by the `model_type` in a
-# config.json. XLS-R and MMS have the type of wav2vec 2.0.
-FAMILIES: dict[str, tuple[str, type[Encoder]]] = {
-    "wav2vec2": ("Wav2Vec2", Wav2Vec2),
-    "hubert": ("Hubert", Wav2Vec2),
-    "wavlm": ("WavLM", WavLM),
-    "wav2vec2-bert": ("Wav2Vec2Bert", W2vBert),
-    "whisper": ("Whisper", Whisper),
+
+class Family(NamedTuple):
+    prefix: str  # That of its classes' names in transformers.
+    encoder: type[Encoder]
+    # If it comes only with its head and word pieces, that head's part of the classes' names.
+    head: str | None = None
+
+
+# These go by the `model_type` in a config.json. XLS-R and MMS have the type of wav2vec 2.0.
+FAMILIES = {
+    "parakeet_ctc": Family("Parakeet", Parakeet, "CTC"),
+    "parakeet_rnnt": Family("Parakeet", Parakeet, "RNNT"),
+    "parakeet_tdt": Family("Parakeet", Parakeet, "TDT"),
+    "granite_speech5_ctc": Family("GraniteSpeech5", Granite, "CTC"),
+    "wav2vec2": Family("Wav2Vec2", Wav2Vec2),
+    "hubert": Family("Hubert", Wav2Vec2),
+    "wavlm": Family("WavLM", WavLM),
+    "wav2vec2-bert": Family("Wav2Vec2Bert", W2vBert),
+    "whisper": Family("Whisper", Whisper),
 }
 
 
@@ -62,6 +77,7 @@ class Architecture:
     language: str | None = None  # The language of its adapters, if it has a set per language.
     tokens: list[str] | None = None  # Its own head's tokens, less the blank, if that head is kept.
     blank: int = 0  # The blank's class in that head as it was published.
+    revisions: dict[str, str] = field(default_factory=dict)  # Its commit, by its name on the hub.
 
     @classmethod
     def fetch(
@@ -72,19 +88,26 @@ class Architecture:
             settings, _ = library.PretrainedConfig.get_config_dict(name)
             if not settings:
                 raise OSError("it has no config.json")
+            # The hub's cache keeps each file in a folder that is named for its commit.
+            folder = Path(library.utils.cached_file(name, "config.json")).parent
+        revision = None if Path(name).is_dir() else folder.name
         family = settings.get("model_type")
         if family not in FAMILIES or settings.get("conv_pos_batch_norm"):
             raise InputError(
-                f"model.name: {name} is a {family} model. Choose a Whisper, w2v-BERT, wav2vec 2.0, "
-                "XLS-R, MMS, HuBERT or WavLM one without batch norm."
+                f"model.name: {name} is a {family} model. Choose a Parakeet, Granite TurboCTC, "
+                "Whisper, w2v-BERT, wav2vec 2.0, XLS-R, MMS, HuBERT or WavLM one, the last five "
+                "without batch norm."
             )
         if language and not settings.get("adapter_attn_dim"):
             raise InputError(f"model.language: {name} has no adapters for languages. Remove it.")
-        _, encoder = FAMILIES[family]
-        rate, normalise = _input_of(name) if encoder.takes_raw_samples else (SAMPLE_RATE, False)
-        architecture = cls(family, settings, rate, normalise, language=language)
+        takes_samples = FAMILIES[family].encoder.takes_raw_samples
+        rate, normalise = _input_of(name, revision) if takes_samples else (SAMPLE_RATE, False)
+        pinned = {name: revision} if revision else {}
+        architecture = cls(family, settings, rate, normalise, language=language, revisions=pinned)
         with _fetching(name, "its config.json as it was published"):
             architecture.config()  # The library checks the values.
+        if architecture.has_pieces:
+            return architecture._checked(name)
         return architecture._with_tokens(name) if with_head else architecture
 
     @classmethod
@@ -101,36 +124,97 @@ class Architecture:
 
     @property
     def encoder(self) -> type[Encoder]:
-        return FAMILIES[self.family][1]
+        return FAMILIES[self.family].encoder
+
+    @property
+    def has_pieces(self) -> bool:
+        """True if the model has a head whose tokens are in a `tokenizer.json`."""
+        return bool(FAMILIES[self.family].head)
 
     @quiet_transformers()
     def config(self, dropout: float = 0.0) -> Any:
         kind = self.library_class("Config")
-        # Other keys, such as an attention implementation, can name code to download.
-        plain = kind().to_dict().keys()
-        settings = {k: v for k, v in self.settings.items() if k in plain and k[0] != "_"}
-        dropouts = dict.fromkeys(self.encoder.dropout_keys, float(dropout))
-        return kind(**settings | dropouts | self.encoder.unused_settings)
+        plain, dropouts = kind().to_dict(), dict.fromkeys(self.encoder.dropout_keys, float(dropout))
+        settings, changes = _known(self.settings, plain), dropouts | self.encoder.unused_settings
+        if not self.has_pieces:
+            return kind(**settings | changes)
+        inner = _known(settings.get("encoder_config") or {}, plain["encoder_config"])
+        inner["model_type"] = plain["encoder_config"]["model_type"]
+        return kind(**settings | {"encoder_config": inner | changes})
+
+    def encoder_config(self) -> Any:
+        return self.config().encoder_config if self.has_pieces else self.config()
+
+    def depth(self) -> int:
+        return self.encoder.depth_of(self.encoder_config())
+
+    def stack_of(self, model: Any) -> Any:
+        """Return the part of a transformers model that our encoder is made from."""
+        return model.encoder if self.has_pieces else model.base_model
+
+    def transducer_keys(self) -> dict[str, Any]:
+        """Return the keys of `criterion` that a published transducer's weights decide, if any."""
+        if (head := FAMILIES[self.family].head) not in ("RNNT", "TDT"):
+            return {}
+        config = self.config()
+        keys = {"width": config.decoder_hidden_size, "predictor": "lstm"}
+        keys |= {
+            "num_layers": config.num_decoder_layers,
+            "max_symbols": config.max_symbols_per_step,
+        }
+        return keys | ({"longest_duration": config.durations[-1]} if head == "TDT" else {})
+
+    def criterion_type(self) -> str:
+        """Name the criterion that the model's own head was trained with."""
+        return (FAMILIES[self.family].head or "CTC").lower()
+
+    def pieces(self, name: str) -> PublishedPieces:
+        with _fetching(name, "a tokenizer.json"):
+            path = _library().utils.cached_file(name, "tokenizer.json", **self._pin(name))
+        return PublishedPieces.read(Path(path), self.config().vocab_size, self.blank)
 
     @quiet_transformers()
     def build(self, dropout: float, weights_from: str | None, with_head: bool = False) -> Any:
-        """Build the transformers model, with the weights of this name or folder, or random ones."""
+        """Build the transformers model, with the weights of this name or folder, or unset ones."""
         # A language's file of adapters holds its head too.
         kind = self.library_class("ForCTC" if with_head or self.language else "Model")
         config = self.config(dropout)
         if weights_from is None:
             config.vocab_size = len(self.tokens) + 1 if self.tokens else config.vocab_size
-            return kind(config)
+            return without_initialising(kind, config)
+        pin = self._pin(weights_from)
         with _fetching(weights_from):
             model, loading = kind.from_pretrained(
-                weights_from, config=config, output_loading_info=True
+                weights_from, config=config, output_loading_info=True, dtype=torch.float32, **pin
             )
         if missing := sorted(k for k in loading["missing_keys"] if "masked_spec_embed" not in k):
             raise InputError(f"model.name: {weights_from} lacks {shortlist(missing, 2)}. Fetch it.")
         if self.language:
             with _fetching(weights_from, f"adapter.{self.language}.safetensors"):
-                model.load_adapter(self.language)
+                model.load_adapter(self.language, **pin)
         return model.to(torch.float32)
+
+    def _pin(self, name: str) -> dict[str, str]:
+        return {"revision": self.revisions[name]} if name in self.revisions else {}
+
+    def _checked(self, name: str) -> "Architecture":
+        """Refuse a variant that our features or our joiner would get wrong, and find its blank."""
+        with _fetching(name, "the settings of its feature extractor"):
+            read = _library().FeatureExtractionMixin.get_feature_extractor_dict
+            given, _ = read(name, **self._pin(name))
+        config, needed = self.config(), dict(self.encoder.extractor_settings)
+        blank = config.pad_token_id
+        if self.transducer_keys():
+            given, blank = given | config.to_dict(), config.blank_token_id
+            needed |= {"hidden_act": "relu", "blank_token_id": config.vocab_size - 1}
+            needed["durations"] = list(range(max(len(given.get("durations", ())), 2)))
+        for key, value in needed.items():
+            if (found := given.get(key, value)) != value:
+                raise InputError(
+                    f"model.name: {name} has {key} {found}, and only {value} is supported. Choose "
+                    "another model."
+                )
+        return replace(self, blank=blank)
 
     def _with_tokens(self, name: str) -> "Architecture":
         if not any(kind.endswith("ForCTC") for kind in self.settings.get("architectures") or []):
@@ -138,11 +222,11 @@ class Architecture:
                 f"model.name: {name} has no CTC head. Train a new one on it, with model.head set "
                 "to linear or conformer (docs/first_model.md)."
             )
-        choice = {"target_lang": self.language} if self.language else {}
+        choice, pin = {"target_lang": self.language} if self.language else {}, self._pin(name)
         with _fetching(name, "a vocab.json" + (f" that has {self.language}" if choice else "")):
-            tokenizer = _library().Wav2Vec2CTCTokenizer.from_pretrained(name, **choice)
+            tokenizer = _library().Wav2Vec2CTCTokenizer.from_pretrained(name, **choice, **pin)
             auto = importlib.import_module("transformers.models.auto.tokenization_auto")
-            configs = self.settings, auto.get_tokenizer_config(name)
+            configs = self.settings, auto.get_tokenizer_config(name, **pin)
         size = self._language_head_size(name) if self.language else self.config().vocab_size
         is_numbered = all(isinstance(number, int) for number in tokenizer.encoder.values())
         are_phones = any(config.get("tokenizer_class") == _PHONE_TOKENIZER for config in configs)
@@ -156,13 +240,33 @@ class Architecture:
         files = [f"adapter.{self.language}.{suffix}" for suffix in ("safetensors", "bin")]
         with _fetching(name, files[0]):
             try:
-                path = _library().utils.cached_file(name, files[0])
+                path = _library().utils.cached_file(name, files[0], **self._pin(name))
             except OSError:
-                path = _library().utils.cached_file(name, files[1])
+                path = _library().utils.cached_file(name, files[1], **self._pin(name))
             return len(_library().modeling_utils.load_state_dict(path)["lm_head.weight"])
 
     def library_class(self, suffix: str) -> Any:
-        return getattr(_library(), FAMILIES[self.family][0] + suffix)
+        """Return the family's `Config`, its bare `Model`, or its model with a head, `ForCTC`."""
+        prefix, _, head = FAMILIES[self.family]
+        if head:
+            suffix = f"{head}Config" if suffix == "Config" else f"For{head}"
+        if not hasattr(library := _library(), prefix + suffix):
+            raise InputError(
+                f"transformers {library.__version__} has no {self.family} models. Upgrade it with "
+                "pip install --upgrade transformers."
+            )
+        return getattr(library, prefix + suffix)
+
+
+def without_initialising(kind: Any, config: Any) -> Any:
+    """Build a model whose weights are about to be loaded. Drawing them would take many seconds."""
+    with importlib.import_module("transformers.initialization").no_init_weights():
+        return kind(config)
+
+
+def _known(settings: dict[str, Any], plain: dict[str, Any]) -> dict[str, Any]:
+    # Other keys, such as an attention implementation, can name code to download.
+    return {key: value for key, value in settings.items() if key in plain and key[0] != "_"}
 
 
 def _tokens_of(tokenizer: Any, num_classes: int, are_phones: bool) -> tuple[list[str], int | None]:
@@ -188,11 +292,11 @@ def _tokens_of(tokenizer: Any, num_classes: int, are_phones: bool) -> tuple[list
     return list(tokens), blank
 
 
-def _input_of(name: str) -> tuple[int, bool]:
+def _input_of(name: str, revision: str | None) -> tuple[int, bool]:
     kind = _library().Wav2Vec2FeatureExtractor
     with _fetching(name, "a whole preprocessor_config.json"):
         try:
-            extractor = kind.from_pretrained(name)
+            extractor = kind.from_pretrained(name, revision=revision or "main")
         except OSError as error:
             if isinstance(error.__context__, ValueError):  # The file is there, and is not JSON.
                 raise

@@ -12,7 +12,7 @@ from asr.models.base import (
     WeightedOutputs,
     compilable,
     lengths_or_full,
-    with_new_classes,
+    with_new_tokens,
     zero_padding,
 )
 from asr.models.conformer import Conformer
@@ -21,6 +21,7 @@ from asr.models.layers import Dropout
 from asr.models.pretrained.adapters import add_bottlenecks, add_low_rank
 from asr.models.pretrained.encoder import Steps, attention_bias, first_of, lengths_after, within
 from asr.models.pretrained.hub import Architecture
+from asr.models.pretrained.names import transducer_weights
 from asr.models.recurrent import as_onnx, run_recurrent
 from asr.support.errors import InputError
 
@@ -28,8 +29,9 @@ from asr.support.errors import InputError
 class Pretrained(Model):
     """An encoder and a head over audio [batch, 1, samples], normalised as `architecture` says.
 
-    `name` is where the encoder's weights come from; with None they are random, for a state dict
-    to fill. An encoder none of whose parameters needs a gradient runs without dropout.
+    `name` is where the encoder's weights come from; with None they are left for a state dict to
+    fill. An encoder none of whose parameters needs a gradient runs without dropout. With
+    `top_blocks`, all below those is frozen, and is the part that a cache can stand in for.
     """
 
     def __init__(
@@ -44,51 +46,67 @@ class Pretrained(Model):
         dropout: float = 0.1,
         lora_rank: int | None = None,
         adapters: bool = False,
+        top_blocks: int | None = None,
         **conformer_keys: Any,
     ) -> None:
         super().__init__()
-        available = architecture.config().num_hidden_layers
+        available = architecture.depth()
         depth = layer if isinstance(layer, int) else available
         if depth > available:
             raise InputError(f"model.layer is {depth}, and the encoder has {available}. Lower it.")
+        if (top_blocks or 0) > depth:
+            raise InputError(f"model.top_blocks is {top_blocks}, and there are {depth}. Lower it.")
+        if top_blocks and not architecture.encoder.resumes:
+            raise InputError("model.top_blocks does not work with WavLM. Use optim.freeze.")
+        self._first_top = depth - top_blocks if top_blocks else None
+        self._is_published = head == "published"
         with torch.random.fork_rng([]):  # The head starts alike, wherever the encoder comes from.
-            source = architecture.build(dropout, name, with_head=head == "published")
-        self.encoder = architecture.encoder(source.base_model, depth)
-        self.replayable = self.encoder.replayable
+            source = architecture.build(dropout, name, with_head=self._is_published)
+        self.encoder = architecture.encoder(architecture.stack_of(source), depth)
+        self.replayable, self.runs_unpadded = self.encoder.replayable, self.encoder.runs_unpadded
         self.layer_weights = nn.Parameter(torch.zeros(depth + 1)) if layer == "weighted" else None
         widths = [self.encoder.width] + [2 * hidden_size] * (num_layers if head == "blstm" else 0)
         self.recurrent = nn.ModuleList(BLSTM(width, hidden_size) for width in widths[:-1])
         self.dropout = Dropout(dropout)
-        self.length_adapter = LengthAdapter(source.base_model) if head == "published" else None
+        self.length_adapter = LengthAdapter(source.base_model) if self._is_published else None
         self.conformer: ConformerHead | None = None
         if head == "conformer":
             sizes = self.encoder.width, output_size, hidden_size, num_layers
             self.conformer = ConformerHead(*sizes, dropout=dropout, **conformer_keys)
-        elif head == "published":
-            self.linear = _take_head(source.lm_head, architecture.blank, output_size)
+        elif self._is_published and architecture.transducer_keys():
+            self.linear = source.encoder_projector
+            # The task takes these away, since it owns the predictor and the joiner.
+            self.published_transducer = name and transducer_weights(source)
+        elif self._is_published:
+            published = source.ctc_head if architecture.has_pieces else source.lm_head
+            self.linear = _take_head(published, architecture.blank, output_size)
         else:
             self.linear = nn.Linear(widths[-1], output_size)
         if adapters:
-            add_bottlenecks(self.encoder)
+            add_bottlenecks(self.encoder, self._first_top)
         if lora_rank:
-            add_low_rank(self.encoder, lora_rank)
+            add_low_rank(self.encoder, lora_rank, self._first_top)
+        if top_blocks:
+            cached = self.cacheable_weights()
+            for key, weight in self.encoder.named_parameters():
+                weight.requires_grad_(weight.requires_grad and key not in cached)
 
     def forward(
         self, features: Tensor, lengths: Tensor | None = None, augment: Augment | None = None
     ) -> tuple[Tensor, Tensor]:
         """Run the model. `augment` masks the input of the first part that learns."""
         lengths = lengths_or_full(features, lengths)
-        learns = self._encoder_learns()
-        self.encoder.train(self.training and learns)
-        encoded = self.cacheable_states(features, lengths, augment if learns else None)
-        if augment and not learns:
+        self._set_encoder_mode()
+        masks_early = self._first_top is None and self._encoder_learns()
+        encoded = self.cacheable_states(features, lengths, augment if masks_early else None)
+        if augment and not masks_early:
             encoded = augment(encoded)
         lengths = self.encoder.output_lengths(lengths)
         return self.outputs_from_states(encoded, lengths), self.lengths_from_states(lengths)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.encoder.train(mode and self._encoder_learns())
+        self._set_encoder_mode()
         return self
 
     def outputs_by_term(
@@ -97,24 +115,40 @@ class Pretrained(Model):
         return {"final": (1.0, self(features, lengths, augment)[0])}
 
     def cacheable_settings(self) -> list[str]:
-        return ["as published"] if self.length_adapter else []
+        if self._first_top is not None:
+            return ["below the top blocks"]
+        return ["as published"] if self._is_published else []
+
+    def cacheable_weights(self) -> dict[str, Tensor]:
+        above: tuple[str, ...] = ()
+        if self._first_top is not None:
+            numbers = range(self._first_top, len(self.encoder.layers))
+            above = "last_norm.", *(f"layers.{number}." for number in numbers)
+        return {k: v for k, v in self.encoder.state_dict().items() if not k.startswith(above)}
 
     def cacheable_states(
         self, audio: Tensor, lengths: Tensor, augment: Augment | None = None
     ) -> Tensor:
-        """Return the head's input [batch, width, frames], normalised as layers differ in scale."""
-        states = self.encoder(audio, lengths, augment)
-        shape = [self.encoder.width]
-        if self.length_adapter:
-            return states[-1].transpose(1, 2)
-        if self.layer_weights is None:
-            return F.layer_norm(states[-1], shape).transpose(1, 2)
-        normalised = torch.stack([F.layer_norm(state, shape) for state in states], -1)
-        return (normalised * self.layer_weights.softmax(0)).sum(-1).transpose(1, 2)
+        """Return the input of the top blocks, or else the head's, as [batch, width, frames]."""
+        states = self.encoder(audio, lengths, augment, self._first_top)
+        return (self._head_input(states) if self._first_top is None else states[-1]).transpose(1, 2)
 
     def outputs_from_states(self, states: Tensor, lengths: Tensor) -> Tensor:
         lengths = lengths.to(states.device, non_blocking=True)
         hidden = zero_padding(states.transpose(1, 2), lengths, time_axis=1)
+        if self._first_top is not None:
+            self._set_encoder_mode()
+            hidden = self._head_input([self.encoder.resume(hidden, lengths, self._first_top)])
+            hidden = zero_padding(hidden, lengths, time_axis=1)
+        return self._run_head(hidden, lengths)
+
+    def outputs_from_embedded(self, hidden: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the rest of the model on the result of the encoder's `embed`, for an export."""
+        states = self.encoder.transform(zero_padding(hidden, lengths, 1), within(hidden, lengths))
+        hidden = zero_padding(self._head_input(states), lengths, 1)
+        return self._run_head(hidden, lengths), self.lengths_from_states(lengths)
+
+    def _run_head(self, hidden: Tensor, lengths: Tensor) -> Tensor:
         if self.conformer:
             return self.conformer(self.dropout(hidden, lengths).transpose(1, 2), lengths)[0]
         if self.length_adapter:
@@ -145,6 +179,23 @@ class Pretrained(Model):
     def speed_warnings(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         warnings = self.conformer.speed_warnings(device, dtype) if self.conformer else []
         return [warning.replace("model.width", "model.hidden_size") for warning in warnings]
+
+    def _head_input(self, states: list[Tensor]) -> Tensor:
+        """Choose among the layers' states. A new head gets them normalised, as they differ."""
+        shape = [self.encoder.width]
+        if self._is_published:
+            return states[-1]
+        if self.layer_weights is None:
+            return F.layer_norm(states[-1], shape)
+        normalised = torch.stack([F.layer_norm(state, shape) for state in states], -1)
+        return (normalised * self.layer_weights.softmax(0)).sum(-1)
+
+    def _set_encoder_mode(self) -> None:
+        """Give dropout only to the part that learns, which may change while a run goes on."""
+        learns = self.training and self._encoder_learns()
+        self.encoder.train(learns and self._first_top is None)
+        for layer in list(self.encoder.layers)[self._first_top :]:
+            layer.train(learns)
 
     def _encoder_learns(self) -> bool:
         return any(weight.requires_grad for weight in self.encoder.parameters())
@@ -202,12 +253,14 @@ class ConformerHead(Conformer):
     subsampling_class = FrameStacking
 
 
-def _take_head(head: nn.Linear, blank: int, num_classes: int) -> nn.Linear:
+def _take_head(head: nn.Module, blank: int, num_classes: int) -> nn.Linear:
     """Copy a head with its blank last, as in our CTC, and rows for any new tokens before that."""
-    order = [*(row for row in range(head.out_features) if row != blank), blank]
-    tokens, copy = list(range(head.out_features - 1)), nn.Linear(head.in_features, num_classes)
-    for name, rows in head.state_dict().items():
-        copy.state_dict()[name].copy_(with_new_classes(rows[order], tokens, num_classes))
+    weight, bias = (tensor.detach() for tensor in head.parameters())
+    order = [*(row for row in range(len(bias)) if row != blank), blank]
+    tokens = range(len(bias) - 1), range(num_classes - 1)
+    copy = nn.Linear(weight.shape[1], num_classes)
+    for parameter, rows in zip(copy.parameters(), [weight.flatten(1), bias]):
+        parameter.detach().copy_(with_new_tokens(rows[order], *tokens))
     return copy
 
 

@@ -1,16 +1,20 @@
-"""Convert a model of the wav2vec 2.0 family to the equivalent transformers class for CTC."""
+"""Convert a pretrained model to the equivalent class of transformers, with LoRA merged."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asr.models.pretrained.adapters import LowRankLinear
-from asr.models.pretrained.hub import Architecture
+from asr.models.pretrained.granite import Granite
+from asr.models.pretrained.hub import Architecture, without_initialising
 from asr.models.pretrained.model import Pretrained
+from asr.models.pretrained.names import TRANSDUCER_NAMES, renamed
+from asr.models.transducer import TransducerHead
 from asr.support.errors import InputError
 
-# Our names for a model's parts, and the library's.
+# Our names for the parts of a wav2vec 2.0 model, and the library's.
 _NAMES = {
     "encoder.convs.": "feature_extractor.conv_layers.",
     "encoder.projection.": "feature_projection.",
@@ -35,7 +39,7 @@ def for_ctc(model: Pretrained, architecture: Architecture) -> Any:
     config.num_hidden_layers, config.vocab_size = depth, model.linear.out_features
     config.pad_token_id = config.vocab_size - 1
     config.bos_token_id = config.eos_token_id = None
-    weights, head = _base_weights(model), model.linear.state_dict()
+    weights, head = renamed(_merged_weights(model), _NAMES), model.linear.state_dict()
     bottlenecks = [value for key, value in weights.items() if "adapter_layer.linear_1.b" in key]
     if bottlenecks:
         config.adapter_attn_dim = len(bottlenecks[0])
@@ -59,18 +63,61 @@ def for_ctc(model: Pretrained, architecture: Architecture) -> Any:
     return result.eval()
 
 
-def _base_weights(model: Pretrained) -> dict[str, Tensor]:
+def with_published_head(
+    model: Pretrained, transducer: TransducerHead | None, architecture: Architecture
+) -> Any:
+    """Convert Parakeet or Granite. Its blank is last, after any tokens that a run has added."""
+    config, weights = architecture.config(), _merged_weights(model)
+    size = config.vocab_size = transducer.blank + 1 if transducer else model.linear.out_features
+    config.pad_token_id = size - 1
+    names = {"encoder.": "encoder.", "linear.": "encoder_projector." if transducer else "ctc_head."}
+    weights = renamed(weights, names)
+    if transducer:
+        config.blank_token_id, config.max_symbols_per_step = size - 1, transducer.max_symbols
+        weights |= renamed(transducer.state_dict(), TRANSDUCER_NAMES)
+    elif isinstance(model.encoder, Granite):
+        config.tie_word_embeddings, config.encoder_config.vocab_size = False, size
+        weights = _as_granite(weights, model.encoder, size)
+    else:
+        weights["ctc_head.weight"] = weights["ctc_head.weight"][..., None]
+
+    result = without_initialising(architecture.library_class("ForCTC"), config)
+    missing, unused = result.load_state_dict(weights, strict=False, assign=True)
+    assert not unused and all(name.endswith("num_batches_tracked") for name in missing)
+    if transducer:
+        generation, outputs = result.generation_config, transducer.joiner.out_features
+        generation.decoder_start_token_id = generation.pad_token_id = size - 1
+        generation.suppress_tokens = list(range(size, outputs)) or None
+    return result.eval()
+
+
+def _as_granite(weights: dict[str, Tensor], encoder: Granite, size: int) -> dict[str, Tensor]:
+    """Number the blocks as the library does, and give the middle classifier the head's size."""
+    first = len(encoder.subsampling)
+    names = {
+        f"encoder.layers.{n}.": f"encoder.layers.{first + n}." for n in range(len(encoder.layers))
+    }
+    names["encoder.subsampling."] = "encoder.layers."
+    others = {name: value for name, value in weights.items() if not name.startswith(tuple(names))}
+    added = size - encoder.out.out_features
+    return (
+        others
+        | renamed(weights, names)
+        | {
+            "encoder.out.weight": F.pad(encoder.out.weight, (0, 0, 0, added)),
+            "encoder.out.bias": F.pad(encoder.out.bias, (0, added), value=-1e4),
+            "encoder.out_mid.weight": F.pad(encoder.out_mid.weight, (0, added)),
+        }
+    )
+
+
+def _merged_weights(model: Pretrained) -> dict[str, Tensor]:
     weights = model.state_dict()
     for name, layer in model.named_modules():
         if isinstance(layer, LowRankLinear):
             update = weights.pop(f"{name}.lora_up.weight") @ weights.pop(f"{name}.lora_down.weight")
             weights[f"{name}.weight"] = layer.weight.detach() + update
-    return {
-        library_prefix + name.removeprefix(our_prefix): value
-        for name, value in weights.items()
-        for our_prefix, library_prefix in _NAMES.items()
-        if name.startswith(our_prefix)
-    }
+    return weights
 
 
 def _normalise_in_adapter(

@@ -1,4 +1,4 @@
-"""The mel filter bank of the encoders that compute their own spectra from samples."""
+"""The mel filter bank and its scalings, for the encoders that compute their own spectra."""
 
 import importlib
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asr.models.base import zero_padding
+from asr.models.pretrained.encoder import within
 from asr.support.spectra import power_spectrum
 
 SAMPLE_RATE = 16_000
 WINDOW, HOP = 400, 160
+DECADES = 8  # The range of power that `compressed` keeps, below the utterance's loudest bin.
 
 
 class FilterBank(nn.Module):
@@ -33,3 +36,19 @@ class FilterBank(nn.Module):
             return power @ self.filters
         with torch.autocast(power.device.type, enabled=False):
             return power @ self.filters
+
+
+def compressed(power: Tensor, lengths: Tensor) -> Tensor:
+    """Take the logarithm of [batch, frames, bins], floored and scaled as Whisper does."""
+    levels = power.clamp_min(1e-10).log10()
+    unpadded = levels.masked_fill(~within(levels, lengths)[..., None], -torch.inf)
+    return torch.maximum(levels, unpadded.amax((1, 2), keepdim=True) - DECADES) / 4 + 1
+
+
+def centred_bins(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Centre each bin over the utterance's own frames. Return the bins' variances too."""
+    counts = lengths[:, None, None]
+    # Relative to its first frame, silence is exactly zero, and a division leaves it so.
+    features = zero_padding(features - features[:, :1], lengths, time_axis=1)
+    centred = zero_padding(features - features.sum(1, keepdim=True) / counts, lengths, 1)
+    return centred, centred.square().sum(1, keepdim=True) / (counts - 1).clamp_min(1)

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from asr.models.base import zero_padding
 from asr.models.pretrained.encoder import Encoder, Steps, attention_bias, first_of
-from asr.models.pretrained.spectral import HOP, WINDOW, FilterBank
+from asr.models.pretrained.spectral import HOP, WINDOW, FilterBank, centred_bins
 from asr.support.spectra import frames_of
 
 _KALDI_FFT_SIZE, _PRE_EMPHASIS = 512, 0.97
@@ -31,7 +30,7 @@ class W2vBert(Encoder):
         self.projection = source.feature_projection
         self.positions = stack.embed_positions  # None where attention has its own, as in 2.0.
         self.layers = stack.layers[:depth]
-        self.dropout = stack.dropout
+        self.dropout, self.last_norm = stack.dropout, nn.Identity()
 
     @staticmethod
     def steps_of(config: Any) -> Steps:
@@ -42,24 +41,20 @@ class W2vBert(Encoder):
         frames = frames - frames.mean(2, keepdim=True)
         before = torch.cat([frames[..., :1], frames[..., :-1]], 2)
         features = self.filter_bank(frames - _PRE_EMPHASIS * before).clamp_min(_KALDI_FLOOR).log()
-        features = _standardised(features, (lengths - WINDOW) // HOP + 1)
+        centred, variances = centred_bins(features, (lengths - WINDOW) // HOP + 1)
+        features = centred * (variances + 1e-7).rsqrt()
         count = features.shape[1] // 2
         pairs = torch.cat([features[:, 0 : 2 * count : 2], features[:, 1 : 2 * count : 2]], 2)
         return first_of(self.projection(pairs))
 
-    def transform(self, hidden: Tensor, is_audio: Tensor) -> list[Tensor]:
-        return self.run_layers(
-            self.dropout(hidden),
+    def before_layers(self, hidden: Tensor) -> Tensor:
+        return self.dropout(hidden)
+
+    def run_layers(self, hidden: Tensor, is_audio: Tensor, span: slice) -> list[Tensor]:
+        return self.chain(
+            hidden,
+            span,
             attention_mask=attention_bias(is_audio[:, None], hidden.dtype),
             relative_position_embeddings=self.positions and self.positions(hidden),
             conv_attention_mask=is_audio,
         )
-
-
-def _standardised(features: Tensor, lengths: Tensor) -> Tensor:
-    """Standardise each bin over the utterance's own frames."""
-    counts = lengths[:, None, None]
-    # Relative to its first frame, silence is exactly zero, and the division leaves it so.
-    features = zero_padding(features - features[:, :1], lengths, time_axis=1)
-    centred = zero_padding(features - features.sum(1, keepdim=True) / counts, lengths, 1)
-    return centred * (centred.square().sum(1, keepdim=True) / (counts - 1) + 1e-7).rsqrt()

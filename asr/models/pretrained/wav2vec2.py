@@ -51,13 +51,12 @@ class Wav2Vec2(Encoder):
                 hidden = layer(hidden)
         return first_of(self.projection(hidden.transpose(1, 2)))
 
-    def transform(self, hidden: Tensor, is_audio: Tensor) -> list[Tensor]:
-        start = self.dropout(self.first_norm(hidden + self.positions(hidden)))
-        *inner, last = self._run_masked(start, is_audio)
-        return [*inner, self.last_norm(last)]
+    def before_layers(self, hidden: Tensor) -> Tensor:
+        return self.dropout(self.first_norm(hidden + self.positions(hidden)))
 
-    def _run_masked(self, start: Tensor, is_audio: Tensor) -> list[Tensor]:
-        return self.run_layers(start, attention_mask=attention_bias(is_audio[:, None], start.dtype))
+    def run_layers(self, hidden: Tensor, is_audio: Tensor, span: slice) -> list[Tensor]:
+        bias = attention_bias(is_audio[:, None], hidden.dtype)
+        return self.chain(hidden, span, attention_mask=bias)
 
 
 def _normalised_convolution(layer: Any, audio: Tensor, counts: Tensor) -> Tensor:
@@ -81,14 +80,15 @@ def _normalised_convolution(layer: Any, audio: Tensor, counts: Tensor) -> Tensor
 
 class WavLM(Wav2Vec2):
     replayable = False  # Its attention computes relative positions on the host.
+    resumes = False  # Its first layer computes them for all the others.
 
     def low_rank_parts(self) -> Iterable[nn.Module]:
         # Its attention reads the weights of its linear layers, and never calls them.
         return [layer.get_submodule("feed_forward") for layer in self.layers]
 
-    def _run_masked(self, start: Tensor, is_audio: Tensor) -> list[Tensor]:
-        states, bias = [start], None
-        for layer in self.layers:
+    def run_layers(self, hidden: Tensor, is_audio: Tensor, span: slice) -> list[Tensor]:
+        states, bias = [hidden], None
+        for layer in list(self.layers)[span]:
             hidden, bias = layer(states[-1], attention_mask=is_audio, position_bias=bias)[:2]
             states.append(hidden)
         return states

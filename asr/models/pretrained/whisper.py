@@ -7,11 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr.models.base import zero_padding
-from asr.models.pretrained.encoder import Encoder, Steps, attention_bias, within
-from asr.models.pretrained.spectral import HOP, WINDOW, FilterBank
+from asr.models.pretrained.encoder import Encoder, Steps, attention_bias
+from asr.models.pretrained.spectral import HOP, WINDOW, FilterBank, compressed
 from asr.support.spectra import frames_of
-
-_DECADES = 8  # The range of power that Whisper keeps, below the utterance's loudest bin.
 
 
 class Whisper(Encoder):
@@ -39,19 +37,19 @@ class Whisper(Encoder):
         # As in its training, the start is reflected and silence follows the end.
         half, lengths = WINDOW // 2, lengths // HOP
         padded = F.pad(F.pad(audio, (0, half)), (half, 0), "reflect")[..., :-HOP]
-        hidden = self.filter_bank(frames_of(padded[:, 0], WINDOW, HOP)).clamp_min(1e-10).log10()
-        unpadded = hidden.masked_fill(~within(hidden, lengths)[..., None], -torch.inf)
-        floor = unpadded.amax((1, 2), keepdim=True) - _DECADES
-        hidden = (torch.maximum(hidden, floor) / 4 + 1).transpose(1, 2)
+        power = self.filter_bank(frames_of(padded[:, 0], WINDOW, HOP))
+        hidden = compressed(power, lengths).transpose(1, 2)
         for conv in self.convs:
             hidden = F.gelu(conv(zero_padding(hidden, lengths, time_axis=2)))
         return hidden.transpose(1, 2)
 
-    def transform(self, hidden: Tensor, is_audio: Tensor) -> list[Tensor]:
+    def before_layers(self, hidden: Tensor) -> Tensor:
+        frames = torch.arange(hidden.shape[1], device=hidden.device)
+        return self.dropout(hidden + self.positions(frames % self.positions.num_embeddings))
+
+    def run_layers(self, hidden: Tensor, is_audio: Tensor, span: slice) -> list[Tensor]:
         """Run the layers. Positions cover 30 seconds, so attention stays within each 30."""
         frames = torch.arange(hidden.shape[1], device=hidden.device)
         size = self.positions.num_embeddings
-        start = self.dropout(hidden + self.positions(frames % size))
         is_visible = is_audio[:, None] & (frames[:, None] // size == frames // size)
-        states = self.run_layers(start, attention_mask=attention_bias(is_visible, hidden.dtype))
-        return [*states[:-1], self.last_norm(states[-1])]
+        return self.chain(hidden, span, attention_mask=attention_bias(is_visible, hidden.dtype))

@@ -18,6 +18,7 @@ from asr.reporting import Record, comparison, lines
 from asr.reporting.page import RunReport, SplitErrors, Transitions, fill
 from asr.reporting.timing import PHASES, fallbacks
 from asr.support.errors import InputError
+from asr.text import normalised
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # Text stays text, so that the browser's fonts draw any script.
@@ -49,6 +50,8 @@ def render(runs: Sequence[RunReport]) -> str:
         heat_map=heat_map,
         colour=colour,
         remarks=_remarks,
+        headline_of=normalised.headline_of,
+        is_normalised=normalised.is_headline,
         validation_differs=len({best.get("data") for best in bests} - {None}) > 1,
         # Where a third of the words are wrong, their letters show better what happened.
         by_characters=min((best["validation"]["wer"] for best in bests), default=0) > 100 / 3,
@@ -58,7 +61,8 @@ def render(runs: Sequence[RunReport]) -> str:
 def _remarks(split: SplitErrors) -> list[str]:
     """List what a reader must know about an evaluation's scores."""
     whose = [] if split.weights == "best" else [lines.WEIGHTS_PHRASES[split.weights]]
-    return whose + lines.caveats(split.analysis or {})
+    style = ["without case and punctuation"] if (split.analysis or {}).get("is_normalised") else []
+    return whose + style + lines.caveats(split.analysis or {})
 
 
 def _differences(runs: Sequence[RunReport]) -> dict[str, list[str]]:

@@ -91,6 +91,9 @@ class Reporter(Callback):
                 log.info(f"Validation on {name}: {lines.scores(tally.counts)}")
             else:
                 log.info(lines.validation(tally.counts, trainer.progress.best))
+            effect = "these rates lead" if number else "these rates choose the best weights"
+            if line := lines.normalised(validation.scores[name], effect):
+                log.info(line)
             if metrics := trainer.scorer.metrics:
                 values = (f"{key} {validation.scores[name][key]:.3f}" for key in metrics)
                 log.info(f"Metrics on {name}: {', '.join(values)}")

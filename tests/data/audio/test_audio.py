@@ -7,7 +7,7 @@ import torch
 
 from asr.data import Audio, audio
 from asr.data.audio.resampling import Resampler
-from asr.exports.sherpa import PolyphaseResampler
+from asr.exports.resampler import PolyphaseResampler
 from asr.support.errors import InputError
 
 SHAPES = {

@@ -17,6 +17,7 @@ from asr.data.batching.batch import Batch
 from asr.data.batching.loader import Loader, update_refs
 from asr.data.batching.plan import (
     Plan,
+    audio_cost,
     batch_cost,
     plan_epoch,
     rounded_rows,
@@ -217,12 +218,29 @@ def test_centred_bins_lose_a_channels_colour():
 def test_rounded_micro_batches_stay_within_the_limit_and_are_even(seed):
     rng = np.random.default_rng(seed)
     seconds, limit = rng.uniform(11, 12, rng.integers(100, 900)), rng.uniform(200, 900)
-    price = functools.partial(batch_cost, float, 0.08)
+    price = functools.partial(batch_cost, audio_cost, 0.08)
     for share in share_out(np.arange(len(seconds)), seconds, 3, limit, price):
         assert max(map(len, share)) - min(map(len, share)) <= 0.15 * max(map(len, share)) + 1
         for piece in share:
             steps = math.ceil((100 * seconds[piece].max() + 1) // 1 / 8)
             assert rounded_rows(len(piece)) * rounded_steps(steps) * 0.08 <= limit
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_labels_that_cost_balance_the_ranks_and_limit_a_pass(seed):
+    rng = np.random.default_rng(seed)
+    seconds, labels = rng.uniform(4, 5, 60), rng.integers(1, 100, 60)
+
+    def cost(seconds, labels):
+        return seconds * (1 + labels / 10)
+
+    price = functools.partial(batch_cost, cost, None)
+    shares = share_out(np.arange(60), seconds, 3, 150, price, labels=labels, row_cost=cost)
+    loads = [sum(cost(seconds[piece], labels[piece]).sum() for piece in share) for share in shares]
+    assert max(loads) - min(loads) <= cost(5, 100)
+    pieces = [piece for share in shares for piece in share if piece]
+    assert all(len(p) * cost(seconds[p].max(), labels[p].max()) <= 150 for p in pieces)
+    assert sorted(position for piece in pieces for position in piece) == list(range(60))
 
 
 def test_the_largest_share_is_that_of_the_batches(corpus, open_data):

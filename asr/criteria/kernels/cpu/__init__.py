@@ -8,11 +8,22 @@ from asr.criteria.kernels.cpu import asg_all, asg_products
 from asr.criteria.kernels.cpu.asg_target import sum_target
 from asr.criteria.kernels.cpu.ctc_paths import CTCLoss
 from asr.criteria.kernels.cpu.lattice_paths import LatticeSum
+from asr.criteria.kernels.cpu.rnnt_joiner import joiner
+from asr.criteria.kernels.cpu.rnnt_paths import rnnt_sweep
 from asr.criteria.kernels.cpu.viterbi import asg_viterbi, collapse
 from asr.criteria.lattice import PackedLattice
 from asr.support.native import gpu
 
-__all__ = ["asg", "asg_viterbi", "collapse", "ctc", "sum_lattice", "sum_paths"]
+__all__ = [
+    "asg",
+    "asg_viterbi",
+    "collapse",
+    "ctc",
+    "joiner",
+    "rnnt_sweep",
+    "sum_lattice",
+    "sum_paths",
+]
 
 
 def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int) -> Tensor:

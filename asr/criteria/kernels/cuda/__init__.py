@@ -1,7 +1,7 @@
 """Compute the criteria with Triton kernels, each behind a `torch.library` operator.
 
 No kernel uses atomics, so every run gives the same bits. Recursions keep their state in registers
-and shift it with `tl.gather`; only Viterbi and `asg_wide` share values through memory.
+and shift it with `tl.gather`; Viterbi, `asg_wide` and RNN-T share values through memory.
 """
 
 from torch import Tensor
@@ -10,10 +10,21 @@ from asr.criteria.kernels import asg_parts
 from asr.criteria.kernels.cuda import asg_all, asg_wide, ctc_paths, viterbi
 from asr.criteria.kernels.cuda.asg_target import sum_target
 from asr.criteria.kernels.cuda.lattice_paths import LatticeSum
+from asr.criteria.kernels.cuda.rnnt_joiner import joiner
+from asr.criteria.kernels.cuda.rnnt_paths import rnnt_sweep
 from asr.criteria.kernels.cuda.viterbi import collapse
 from asr.criteria.lattice import PackedLattice
 
-__all__ = ["asg", "asg_viterbi", "collapse", "ctc", "sum_lattice", "sum_paths"]
+__all__ = [
+    "asg",
+    "asg_viterbi",
+    "collapse",
+    "ctc",
+    "joiner",
+    "rnnt_sweep",
+    "sum_lattice",
+    "sum_paths",
+]
 
 
 def ctc(logits: Tensor, labels: Tensor, counts: Tensor, lengths: Tensor, blank: int) -> Tensor:
