@@ -202,6 +202,32 @@ def test_a_run_of_checkpoint_version_3_scores_as_it_did_and_continues(
     assert project.epochs()[-1]["train"]["loss"] < stored["train"]["loss"]
 
 
+def test_a_stored_parakeet_scores_as_it_did_continues_and_runs_in_sherpa(project):
+    """It has version 3 of `text.json` and of the architecture, and an added letter."""
+    sherpa = pytest.importorskip("sherpa_onnx")
+    if not hasattr(pytest.importorskip("transformers"), "ParakeetForTDT"):
+        pytest.skip("this version of transformers lacks Parakeet's transducers")
+    corpus = project.own_corpus()
+    for path in corpus.glob("*.json"):
+        write_rows(path, [row | {"text": row["text"].replace("c", "č")} for row in read_rows(path)])
+    run = shutil.copytree(ROOT / "tests/fixtures/published-transducer-1", project.folder / "run")
+    project.config, data = run / "config.json", f"data.data_path={corpus}"
+    (stored,) = project.epochs()
+    summary, _ = project.evaluate("--override", data)
+    for key in "loss", "cer":
+        assert summary[key] == pytest.approx(stored["validation"][key], rel=1e-4)
+    project.train("--restore", data, "optim.epochs=2")
+    assert project.epochs()[-1]["train"]["loss"] < stored["train"]["loss"]
+
+    names = "encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt"
+    files = (str(run / "export-sherpa" / name) for name in names)
+    recognizer = sherpa.OfflineRecognizer.from_transducer(*files, model_type="nemo_transducer")
+    stream = recognizer.create_stream()
+    stream.accept_waveform(16000, texts_and_samples(corpus)[1][0])
+    recognizer.decode_stream(stream)
+    assert stream.result.text == "<unk> ab"
+
+
 def test_a_stored_export_of_version_2_gives_its_runs_scores(corpus):
     runtime, run = pytest.importorskip("onnxruntime"), ROOT / "tests/fixtures/run-format-3"
     assert read_json(run / "export/model.json")["version"] == 2

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from asr.criteria.base import checked_lengths, padded_targets
+from asr.criteria.base import PackedTargets, checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for, rnnt_parts
 
 
@@ -69,7 +69,8 @@ def _loss(
             f"classes, and its bias, not {list(weight.shape)} and {list(bias.shape)}."
         )
     labels, counts = padded_targets(frames.new_empty(batch, 0, classes), targets, classes - 1)
-    needed = max(map(len, targets), default=0) + 1
+    sizes = targets.sizes if isinstance(targets, PackedTargets) else map(len, targets)
+    needed = max(sizes, default=0) + 1
     if predictions.dim() != 3 or predictions.shape[::2] != (batch, width):
         raise ValueError(f"predictions must be [{batch}, labels + 1, {width}].")
     if predictions.shape[1] < needed:

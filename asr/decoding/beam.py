@@ -46,9 +46,11 @@ class FrameBeam(BeamSearch):
         config: DecodeConfig,
         segmented: bool = True,
     ) -> None:
-        super().__init__(tokens, vocabulary, config, segmented)
         self.labels = Labels.of(criterion, tokens)
-        self.classes = _classes(self.labels)
+        super().__init__(tokens, vocabulary, config, segmented)
+
+    def tabulate(self) -> None:
+        self.classes = _classes(replace(self.labels, tokens=self.spellings))
 
     def best_hypotheses(
         self, greedy: Sequence[Hypothesis], ids: Sequence[str | None]

@@ -67,7 +67,9 @@ def _match_case(
     """
     best: tuple[dict[str, str], float] = {}, 0.0
     tried: list[list[str]] = []
-    for change_case in (str, str.lower, str.upper):
+    # The first wins a tie, and a model that can write both cases mostly writes small letters.
+    is_in_capitals = "".join(lm.words).isupper()
+    for change_case in (str.lower, str) if is_in_capitals else (str, str.lower, str.upper):
         if (changed := list(map(change_case, lm.words))) in tried:
             continue
         tried.append(changed)

@@ -9,6 +9,10 @@ from asr.decoding.hotwords import HotwordLists, build_automaton
 from asr.decoding.hypothesis import Hypothesis
 from asr.decoding.text_scores import Rules, Weights
 from asr.decoding.vocabulary import Vocabulary
+from asr.text.normalise import WORDSEP, is_punctuation
+from asr.text.normalised import alphabet_of
+from asr.text.preprocessor import APOSTROPHES
+from asr.text.scripts import TAG
 
 _FEWEST_TOKENS = 32  # A step tries as many tokens as the beam is wide, but at least these.
 _MOST_LETTERS = 100  # More tokens are pieces or the like, of which dozens are fairly likely.
@@ -23,6 +27,7 @@ class BeamSearch:
         self.config, self.segmented = config, segmented
         self.hotwords: HotwordLists = {}
         self._shared_hotwords = self._no_hotwords = build_automaton([], segmented)
+        self._spell_tokens()
 
     def best_hypotheses(
         self, greedy: Sequence[Hypothesis], ids: Sequence[str | None]
@@ -42,6 +47,7 @@ class BeamSearch:
         changed = copy.copy(self)
         changed.hotwords = lists
         changed._shared_hotwords = build_automaton(lists.get(None, []), self.segmented)
+        changed._spell_tokens()
         return changed
 
     def hotwords_for(self, name: str) -> list[str]:
@@ -65,6 +71,24 @@ class BeamSearch:
         if len(hotwords.earned) == 1:  # There are no hotwords, so no label gains by them.
             weights = weights._replace(hotword_score=0.0)
         return Rules(self.vocabulary.tables, hotwords, weights)
+
+    def _spell_tokens(self) -> None:
+        """Let each mark that no known word or hotword has end a word, as a space does.
+
+        A model that punctuates would otherwise miss every such word before a comma.
+        """
+        phrases = {phrase for phrases in self.hotwords.values() for phrase in phrases}
+        known = {*APOSTROPHES, *self.vocabulary.letters, *"".join(phrases)}
+        marks = filter(is_punctuation, alphabet_of(self.tokens) - known)
+        table = dict.fromkeys(
+            map(ord, marks if phrases or self.vocabulary.letters else ()), WORDSEP
+        )
+        self.spellings = [t if TAG.fullmatch(t) else t.translate(table) for t in self.tokens]
+        self.tabulate()
+
+    def tabulate(self) -> None:
+        """Build the kernels' tables of the letters in `spellings`."""
+        raise NotImplementedError
 
     @property
     def most_tokens(self) -> int:

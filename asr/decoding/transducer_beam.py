@@ -48,7 +48,10 @@ class TransducerBeam(BeamSearch):
     ) -> None:
         """The head runs inside `computing`, which sets its precision."""
         super().__init__(tokens, vocabulary, config, segmented)
-        self.head, self.computing, self.letters = head, computing, code_points(tokens)
+        self.head, self.computing = head, computing
+
+    def tabulate(self) -> None:
+        self.letters = code_points(self.spellings)
 
     def best_hypotheses(
         self, greedy: Sequence[Hypothesis], ids: Sequence[str | None]

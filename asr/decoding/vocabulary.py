@@ -77,6 +77,7 @@ class Vocabulary:
         `units` maps units in the same way, for a model whose units have no separator between them.
         """
         self.lm, self.closed, self.scores_words = lm, closed, bool(lm and not units)
+        self.letters = set("".join([*words, *(units or ())]))
         self.num_words, lm = len(words), lm or _empty_model()
         word_lookup = _lookup(words, lm if self.scores_words else None)
         known = lm.arrays.unigrams[[lm.numbers[word] for word in lm.words], 0]

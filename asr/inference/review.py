@@ -195,7 +195,9 @@ def _pause_probabilities(
         by_frame = passage.hypothesis.frame_log_probabilities
         pauses = np.ones(len(passage)) if by_frame is None else np.exp(np.nan_to_num(by_frame))
         pauses = pauses.clip(min=_LEAST_PAUSE)
-        for first, last in find_words(passage.hypothesis)[0].tolist():
-            pauses[first], pauses[first + 1 : last] = _LEAST_PAUSE, 0
+        spans = find_words(passage.hypothesis)[0]
+        pauses[spans[:, 0]] = _LEAST_PAUSE
+        for first, last in spans.tolist():  # A transducer may start a word in the last one's frame.
+            pauses[first + 1 : last] = 0
         probabilities[is_covered] = pauses[frames[is_covered]]
     return probabilities

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from asr.config import DecodeConfig
-from asr.criteria import rnnt_loss
+from asr.criteria import CTC, rnnt_loss
+from asr.decoding.beam import FrameBeam
 from asr.decoding.greedy import Emission, GreedySearch, as_hypothesis
 from asr.decoding.hypothesis import Hypothesis
 from asr.decoding.lm.estimate import estimate
@@ -153,3 +154,22 @@ def test_tokens_for_bytes_write_one_letter():
     starts = np.arange(5)
     words = words_of(Hypothesis(np.array([0, 1, 2, 3, 0]), starts, starts + 1, np.zeros(5)), tokens)
     assert [word[:3] for word in words] == [("ař", 0, 3), ("a", 4, 5)]
+
+
+def test_a_mark_ends_a_hotword_or_a_known_word_in_both_searches():
+    tokens, config = ["a", "b", ","], DecodeConfig(hotword_score=2.0, lm_weight=0.0)
+    head, frames = random_head(0), torch.zeros(3, 6)
+    # Frame by frame, the model writes a, then rather a than b, then a comma.
+    logits = torch.tensor([[9.0, 0, 0, 0], [9, 8, 0, 0], [0, 0, 9, 0]])
+    head.max_symbols, head.join = (
+        1,
+        lambda frame, rows: (frame[:4].expand(len(rows), 4), rows[:, :0]),
+    )
+    frames[:, :4] = logits
+    criterion = CTC(blank=3)
+    criterion.num_outputs = 4
+    for words, hotwords in [(NO_WORDS, ["ab"]), (Vocabulary({"ab": "ab"}, None, True), [])]:
+        beam = TransducerBeam(head, contextlib.nullcontext, tokens, words, config)
+        assert searched(beam.with_hotwords({None: hotwords}), frames).nbest[0][0] == "ab,"
+        beam = FrameBeam(criterion, tokens, words, config).with_hotwords({None: hotwords})
+        assert beam.search(logits.log_softmax(1).numpy())[0].text == "ab,"
