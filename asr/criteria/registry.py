@@ -95,7 +95,7 @@ class TransducerConfig(CriterionEntry):
 class RNNTConfig(CriterionEntry):
     """The keys of a transducer with a predictor and a joiner, which its task builds."""
 
-    free_keys: ClassVar[tuple[str, ...]] = ("dropout", "max_symbols", "sigma")
+    free_keys: ClassVar[tuple[str, ...]] = ("dropout", "max_symbols", "blank_penalty", "sigma")
     width: PositiveInt = 320
     """The width of the predictor and of the joiner."""
     predictor: Literal["lstm", "stateless"] = "lstm"
@@ -110,6 +110,8 @@ class RNNTConfig(CriterionEntry):
     """The share of the loss that goes to a CTC head beside the joiner. That head can align."""
     max_symbols: PositiveInt = 10
     """The most labels that a decoder writes at one frame."""
+    blank_penalty: float = 0.0
+    """What decoders and exports take off the blank's logit. Raise it if words are left out."""
 
     def conditions(self) -> list[Condition]:
         return [

@@ -24,6 +24,7 @@ from asr.models.transducer import TransducerHead
 from asr.support.errors import InputError
 
 _DECODER, _JOINER = "decoder.onnx", "joiner.onnx"
+_NEVER = -1e4
 
 
 class _DecoderGraph(nn.Module):
@@ -40,17 +41,22 @@ class _DecoderGraph(nn.Module):
 
 
 class _JoinerGraph(nn.Module):
-    def __init__(self, head: TransducerHead, num_symbols: int) -> None:
+    """With `always_advances`, RNN-T poses as a TDT whose every duration is one frame."""
+
+    def __init__(self, head: TransducerHead, num_symbols: int, always_advances: bool) -> None:
         super().__init__()
         self.model, self.num_fillers = head, num_symbols - head.blank - 1
+        self.always_advances = always_advances
 
     def forward(self, frames: Tensor, predictions: Tensor) -> Tensor:
         logits, durations = self.model.join(frames[:, :, 0], predictions[:, :, 0])
         scores = logits.log_softmax(1)
-        parts = [F.pad(scores[:, :-1], (0, self.num_fillers), value=-1e4), scores[:, -1:]]
-        return torch.cat([*parts, durations] if self.model.num_durations else parts, 1)[
-            :, None, None
-        ]
+        parts = [F.pad(scores[:, :-1], (0, self.num_fillers), value=_NEVER), scores[:, -1:]]
+        if self.model.num_durations:
+            parts.append(durations)
+        elif self.always_advances:
+            parts.append(F.pad(torch.zeros_like(scores[:, :1]), (1, 0), value=_NEVER))
+        return torch.cat(parts, 1)[:, None, None]
 
 
 class _Transducer(Sherpa):
@@ -70,7 +76,7 @@ class _Transducer(Sherpa):
         write_graph(_DecoderGraph(head), inputs, outputs, folder / _DECODER)
         names, shape = ("encoder_outputs", "decoder_outputs"), (2, head.joiner.in_features, 1)
         inputs = {name: (np.zeros(shape, np.float32), BATCH) for name in names}
-        joiner = _JoinerGraph(head, self.num_symbols)
+        joiner = _JoinerGraph(head, self.num_symbols, self._always_advances())
         write_graph(joiner, inputs, {"outputs": BATCH}, folder / _JOINER)
 
     def score_pairs(self, folder: Path) -> ScorePairs:
@@ -88,20 +94,26 @@ class _Transducer(Sherpa):
                 (found,) = joiner(states[:1, :, None], prediction)[0][0, 0]
                 logits, durations = head.join(torch.from_numpy(expected[0]), wanted)
                 found = np.delete(found, range(head.blank, self.num_symbols - 1))
-                yield found, torch.cat([logits.log_softmax(0), durations]).numpy()
+                scores = torch.cat([logits.log_softmax(0), durations]).numpy()
+                yield found[: len(scores)], scores
 
     def _state_pairs(self, folder: Path) -> ScorePairs:
         raise NotImplementedError
 
+    def _always_advances(self) -> bool:
+        """sherpa-onnx has its own limit on the labels of a frame, and only TDT can lower it."""
+        return self.source.task.head.max_symbols == 1 and not self.source.streams
+
     def _metadata(self) -> dict[str, Any]:
         head = self.source.task.head
+        has_durations = head.num_durations or self._always_advances()
         return super()._metadata() | {
             "model_type": "EncDecRNNTBPEModel",
             "vocab_size": self.num_symbols - 1,
             "normalize_type": "NA",
             "pred_rnn_layers": 1,
             "pred_hidden": head.predictor.state_size,
-            "url": "tdt" if head.num_durations else "rnnt",  # This is how sherpa-onnx tells them.
+            "url": "tdt" if has_durations else "rnnt",  # This is how sherpa-onnx tells them.
         }
 
     def _arguments(self, folder: Path) -> dict[str, Any]:
@@ -125,6 +137,8 @@ class _EncoderGraph(nn.Module):
     def forward(self, banks: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if self.is_parakeet:
             banks = (banks.mT.exp() @ self.filters + GUARD).log()
+            # Kaldi's frames lie half a step later than Parakeet's.
+            banks = (banks + torch.cat([banks[:, :1], banks[:, :-1]], 1)) / 2
             hidden, lengths = self.model.encoder.embed_banks(banks, lengths)
             states, lengths = self.model.outputs_from_embedded(hidden, lengths)
         else:

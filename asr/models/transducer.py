@@ -88,6 +88,8 @@ class TransducerHead(nn.Module):
     A decoder writes at most `max_symbols` labels at one frame. `ctc` is an optional second head.
     """
 
+    blank_penalty = 0.0  # `join` takes this off the blank's logit, and the loss does not.
+
     def __init__(
         self, predictor: Predictor, num_durations: int, max_symbols: int, with_ctc: bool
     ) -> None:
@@ -111,4 +113,10 @@ class TransducerHead(nn.Module):
     def join(self, frames: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits of the classes and those of the durations, in float32."""
         logits = self.joiner((frames + predictions).relu()).float()
+        if self.blank_penalty:
+            logits = logits - self.penalties()
         return logits[..., : self.blank + 1], logits[..., self.blank + 1 :]
+
+    def penalties(self) -> Tensor:
+        outputs = torch.arange(self.joiner.out_features, device=self.joiner.bias.device)
+        return (outputs == self.blank) * self.blank_penalty

@@ -56,6 +56,7 @@ class TransducerTask(Task):
         self.head = TransducerHead(
             predictor, keys.num_durations, keys.max_symbols, with_ctc=bool(keys.ctc_weight)
         )
+        self.head.blank_penalty = keys.blank_penalty
         self.ctc = CTC(blank=self.head.blank)
         self.ctc.num_outputs = sizes[0]
         self._ctc_weight, self._sigma = keys.ctc_weight, keys.step_cost

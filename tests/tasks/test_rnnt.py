@@ -161,6 +161,15 @@ def test_an_audit_ranks_wrong_transcripts_first_also_of_long_recordings(project,
     assert set(sorted(regrets, key=regrets.get)[-2:]) == {"test3", "wrong"}
 
 
+def test_a_blank_penalty_makes_the_decoder_write_more_and_changes_no_loss(project):
+    project.train(*RNNT, "optim.epochs=1")
+    (plain, few), (penalised, many) = (
+        project.evaluate("--override", f"criterion.blank_penalty={penalty}") for penalty in (0, 20)
+    )
+    assert penalised["loss"] == plain["loss"]
+    assert all(len(a["hypothesis"]) < len(b["hypothesis"]) for a, b in zip(few, many))
+
+
 def test_a_search_is_tuned_on_the_encoders_states(project, tdt):
     flags = ["--checkpoint_path", tdt[0], "--output", project.folder / "scored", "--beam_size", 4]
     output = project.call("evaluate", *flags, "--tune", "--override", f"data.data_path={tdt[1]}")

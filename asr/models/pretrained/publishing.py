@@ -75,6 +75,7 @@ def with_published_head(
     if transducer:
         config.blank_token_id, config.max_symbols_per_step = size - 1, transducer.max_symbols
         weights |= renamed(transducer.state_dict(), TRANSDUCER_NAMES)
+        weights["joint.head.bias"] = weights["joint.head.bias"] - transducer.penalties()
     elif isinstance(model.encoder, Granite):
         config.tie_word_embeddings, config.encoder_config.vocab_size = False, size
         weights = _as_granite(weights, model.encoder, size)

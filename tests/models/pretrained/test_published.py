@@ -157,7 +157,8 @@ def test_a_fine_tuned_model_goes_back_to_transformers(project, family):
     transformers = pytest.importorskip("transformers")
     converted(project, family)
     corpus = with_texts(project, lambda text: text.replace("c", "č"))
-    fine_tune(project, corpus, "model.frozen=true", "model.lora_rank=2", "optim.learning_rate=0.01")
+    settings = ["model.frozen=true", "model.lora_rank=2", "optim.learning_rate=0.01"]
+    fine_tune(project, corpus, *settings, *["criterion.blank_penalty=1"] * (family == "TDT"))
     run = project.folder / "run"
     assert "within" in project.call("export", "--checkpoint_path", run, "--format", "transformers")
     folder, task = run / "export-transformers", load_task(run)
