@@ -52,12 +52,11 @@ class Case:
         frames, predictions, weight, bias = self.rnnt_inputs()
         logits = F.linear((frames[:, :, None] + predictions[:, None]).relu(), weight, bias)
         counts = self.targets.padded, self.lengths, self.targets.counts
-        integers = (tensor.int().to(self.device) for tensor in counts)
+        integers = (tensor.int() for tensor in counts)
         return torchaudio.functional.rnnt_loss(logits, *integers, reduction="none")
 
     def both_passes(self, losses: Callable[[], Tensor]) -> tuple[Tensor, ...]:
-        # A GPU multiplies in fp16, which is the one half precision that torchaudio takes.
-        with torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
+        with torch.autocast(self.device.type, torch.bfloat16, self.device.type == "cuda"):
             total = losses().sum()
         return total.detach(), *torch.autograd.grad(total, self.inputs)
 
@@ -85,7 +84,8 @@ class Case:
 def measure(device: torch.device, rounds: int) -> Iterator[Figure]:
     case, on_cpu = Case(device), device.type == "cpu"
     contenders = {"RNN-T": case.ours, "TDT": case.ours_with_durations}
-    if importlib.util.find_spec("torchaudio"):
+    # At the GPU's shape, the logits of all cells would have over three billion elements.
+    if on_cpu and importlib.util.find_spec("torchaudio"):
         contenders["torchaudio"] = case.theirs
     for state, speed in ("random", 1.7), ("fitted", 3.0):
         if state == "fitted":
@@ -99,7 +99,7 @@ def measure(device: torch.device, rounds: int) -> Iterator[Figure]:
             yield Figure(f"{name}'s milliseconds {where}", 1e3 * seconds[name], "both passes", most)
         if "torchaudio" in contenders:
             ratio = seconds["torchaudio"] / seconds["RNN-T"]
-            yield Figure(f"torchaudio / RNN-T {where}", ratio, "", None, speed if on_cpu else None)
+            yield Figure(f"torchaudio / RNN-T {where}", ratio, "", None, speed)
             ours, theirs = case.peak_bytes(case.ours), case.peak_bytes(case.theirs)
             detail = f"{ours / 1e6:,.0f} MB / {theirs / 1e6:,.0f} MB"
             yield Figure(f"RNN-T's memory / torchaudio's {where}", ours / theirs, detail, 0.2)

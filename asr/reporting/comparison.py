@@ -147,9 +147,8 @@ def compare(
             "on the same data."
         )
     if normalised is None:
-        normalised = not (is_evaluation(first) and is_evaluation(second)) or _differ_in_style(
-            old, new
-        )
+        are_ours = is_evaluation(first) and is_evaluation(second)
+        normalised = not are_ours or _differ_in_style(old, new)
     languages = [language, *(basis.pop("language") for basis in scored.values())]
     normaliser = normaliser_for(next(filter(None, languages), None)) if normalised else None
     if normaliser:

@@ -132,8 +132,12 @@ def load(checkpoint: Path) -> dict[str, Any]:
     """Load a checkpoint's state, with the folder's frozen encoder put back into its weights."""
     state = load_safely(checkpoint / "state.pt")
     if state.pop("encoder_sha256", None):
-        encoder = read_encoder(RunFolder(checkpoint.parents[1]))
-        state |= {key: encoder | state[key] for key in _WEIGHTS if state[key] is not None}
+        # Each gets its own mapping, or the best weights would keep the pages that the others read.
+        folder, keys = (
+            RunFolder(checkpoint.parents[1]),
+            [k for k in _WEIGHTS if state[k] is not None],
+        )
+        state |= {key: read_encoder(folder) | state[key] for key in keys}
     return migrate.checkpoint(state, checkpoint)
 
 

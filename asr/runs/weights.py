@@ -21,6 +21,7 @@ from asr.support.files import replacing
 from asr.tasks.task import PARTS, Weights
 
 _SAMPLED = 1024  # How many values of each tensor go into a fingerprint.
+_MAPPED_BYTES = 2**28
 
 
 def save_atomically(path: Path, state: Any) -> None:
@@ -80,11 +81,18 @@ def read_encoder(folder: RunFolder) -> Weights:
 
 
 def without_encoder(folder: RunFolder, weights: Weights) -> Weights:
+    kept: Weights = {}
     try:
-        stored = read_encoder(folder)
+        stored, num_compared = read_encoder(folder), 0
+        for name, tensor in weights.items():
+            if num_compared > _MAPPED_BYTES:  # A new mapping lets go of the pages that were read.
+                stored, num_compared = read_encoder(folder), 0
+            if not (name in stored and tensor.equal(stored[name])):
+                kept[name] = tensor
+            num_compared += tensor.nbytes * (name in stored)
     except InputError:  # Then the weights are kept whole.
         return weights
-    return {k: v for k, v in weights.items() if not (k in stored and v.equal(stored[k]))}
+    return kept
 
 
 def usable_weights(state: dict[str, Any]) -> Weights:

@@ -100,7 +100,7 @@ def test_the_passes_run_on_tensors_without_data(assemble, criterion, model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer"])
+@pytest.mark.parametrize("criterion", ["ctc", "asg", "transducer", "rnnt", "tdt"])
 def test_the_step_never_synchronises_a_gpu(assemble, criterion, precision):
     trainer, updates = assemble(
         f"criterion_type={criterion}", f"optim.precision={precision}", use_cuda=True

@@ -17,6 +17,8 @@ from asr.support.processes import run_detached
 from asr.training.callbacks import Callback
 from asr.training.loop import EpochResult, Trainer, Validation
 
+_LARGE_BYTES = 2**28
+
 
 class Saver(Callback):
     def __init__(self, folder: RunFolder, description: dict[str, Any], progress: Progress) -> None:
@@ -85,8 +87,14 @@ class Saver(Callback):
             run_detached(write)
         else:
             self._writing = self._writer.submit(write)
+            if trainer.group.device.type == "cpu" and _learned_bytes(trainer) > _LARGE_BYTES:
+                self._finish_writing()  # Or its copy would add to the next step's peak of memory.
 
     def _finish_writing(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
+
+
+def _learned_bytes(trainer: Trainer) -> int:
+    return sum(weight.nbytes for weight in trainer.system.parameters() if weight.requires_grad)
