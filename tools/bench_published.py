@@ -54,12 +54,14 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="a folder that asr.convert wrote")
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--utterances", type=int, default=100, help="spread over the manifest")
-    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[4, 16], help="beside 1")
+    parser.add_argument("--max_seconds", type=float, help="leave out rows of a longer duration")
+    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[8, 16], help="beside 1")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--output", type=Path, help="add the figures to this JSON lines file")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     rows, device = read_rows(args.manifest), torch.device(args.device)
+    rows = [row for row in rows if not args.max_seconds or row["duration"] <= args.max_seconds]
     rows = [rows[n] for n in np.linspace(0, len(rows) - 1, args.utterances).astype(int)]
     clips = [audio.load(Audio(str(args.manifest.parent / row["audio"])), _RATE) for row in rows]
 

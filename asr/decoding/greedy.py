@@ -14,7 +14,6 @@ from torch import Tensor
 
 from asr.decoding.hypothesis import Hypothesis
 from asr.models.transducer import TransducerHead
-from asr.text.normalise import is_punctuation
 
 # RNN-T moves by one frame at each blank, so the joiner looks this far ahead in one call.
 _FRAMES_AHEAD = 6
@@ -95,11 +94,8 @@ class GreedySearch:
 def as_hypothesis(
     emissions: Sequence[Emission], num_frames: int, tokens: Sequence[str]
 ) -> Hypothesis:
-    """Give each token its frames. A mark may be written long after its word, and takes no time."""
     table = np.array(emissions, np.float64).reshape(-1, len(Emission._fields))
     labels, starts, durations = table[:, :3].astype(int).T
     ends = (starts + durations.clip(min=1)).clip(max=num_frames)
-    for index, label in enumerate(labels.tolist()):
-        if index and all(map(is_punctuation, tokens[label])):
-            starts[index], ends[index] = starts[index - 1], ends[index - 1]
-    return Hypothesis(labels, starts, ends, table[:, 3].astype(np.float32))
+    scores = table[:, 3].astype(np.float32)
+    return Hypothesis(labels, starts, ends, scores).with_marks_attached(tokens)

@@ -1,5 +1,6 @@
 """Represent a decoder's output: tokens with their frames and scores, placed in a recording."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy import ndarray
+
+from asr.text.normalise import WORDSEP, is_punctuation
 
 
 class UtteranceScores(NamedTuple):
@@ -41,6 +44,15 @@ class Hypothesis:
     frames: Frames | None = None
     nbest: Sequence[tuple[str, float]] = ()  # Texts and scores, after a beam search.
     states: ndarray | None = None  # [frames, width]: a transducer's, for its beam search.
+
+    def with_marks_attached(self, tokens: Sequence[str]) -> "Hypothesis":
+        """Give a mark the frames of the token before it, as it may come long after its word."""
+        starts, ends = self.starts.copy(), self.ends.copy()
+        written = [tokens[token] for token in self.tokens.tolist()]
+        for index, (before, text) in enumerate(itertools.pairwise(written), 1):
+            if not before.endswith(WORDSEP) and all(map(is_punctuation, text)):
+                starts[index], ends[index] = starts[index - 1], ends[index - 1]
+        return replace(self, starts=starts, ends=ends)
 
     def between(self, first: int, last: int) -> "Hypothesis":
         """Keep the tokens that start in these frames, and count frames from `first`."""

@@ -77,7 +77,8 @@ class Labels:
         return Hypothesis(tokens, starts[kept], ends[kept], peaks[kept], log_probabilities)
 
     def scored_hypothesis(self, path: ndarray, scores: UtteranceScores) -> Hypothesis:
-        return self.hypothesis(path, scores.log_probabilities()[np.arange(len(path)), path])
+        on_path = scores.log_probabilities()[np.arange(len(path)), path]
+        return self.hypothesis(path, on_path).with_marks_attached(self.tokens)
 
     def write(self, label: int, repeatable: str) -> tuple[str, str]:
         """Return the text that entering a class writes, and what a repeat label then repeats."""

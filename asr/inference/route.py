@@ -100,6 +100,7 @@ class Route:
         self.cutter = WindowCutter(task, window_seconds, vad)
         self._encoder = WindowEncoder(task, limits or BatchLimits())
         self._find_words = WordFinder(task.tokenizer.tokens)
+        self._is_robust = task.model.is_robust
         is_cpu = task.device.type == "cpu"
         self._pool_seconds = _POOL_SECONDS_ON_CPU if is_cpu else _POOL_SECONDS_ON_GPU
 
@@ -154,7 +155,9 @@ class Route:
                     continue
                 review = Review(row.passage, clip.sound, self._find_words)
                 # A short recording keeps its pauses, as the training utterances did.
-                spans = review.parts_to_repeat(cuts_at_pauses=not work.window.is_whole)
+                is_whole = work.window.is_whole
+                is_final = is_whole and self._is_robust
+                spans = [] if is_final else review.parts_to_repeat(cuts_at_pauses=not is_whole)
                 parts = [part for span in spans if (part := self.cutter.part(clip, *span))]
                 checks.append((work, review, parts))
 

@@ -36,6 +36,8 @@ class Model(nn.Module):
     replayable = False
     # If True, inference on a CPU in float32 skips the padding, so a batch may mix any lengths.
     runs_unpadded = False
+    # If True, it has heard so much speech that quiet words beside loud ones do not mislead it.
+    is_robust = False
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map [batch, bins, frames] to outputs [batch, frames', width] and their lengths.

@@ -126,6 +126,7 @@ def start_best_paths(
     def hypothesis(row: int, length: int) -> Hypothesis:
         arrays, frames = copy.get(), (row, slice(length))
         best = labels.hypothesis(arrays["paths"][frames], arrays["on_path"][frames])
+        best = best.with_marks_attached(labels.tokens)
         if not with_scores:
             return best
         scores = UtteranceScores(arrays["scores"][frames], arrays.get("moves"))

@@ -12,8 +12,9 @@ from asr.config import DecodeConfig
 from asr.criteria import CTC, rnnt_loss
 from asr.decoding.beam import FrameBeam
 from asr.decoding.greedy import Emission, GreedySearch, as_hypothesis
-from asr.decoding.hypothesis import Hypothesis
+from asr.decoding.hypothesis import Hypothesis, UtteranceScores
 from asr.decoding.lm.estimate import estimate
+from asr.decoding.paths import Labels
 from asr.decoding.transducer_beam import TransducerBeam, TransducerSearch
 from asr.decoding.vocabulary import Vocabulary
 from asr.decoding.words import words_of
@@ -147,6 +148,12 @@ def test_a_late_mark_does_not_stretch_its_word():
     emissions = [Emission(0, 2, 3, -0.1), Emission(1, 30, 4, -0.2), Emission(0, 38, 4, -0.3)]
     words = words_of(as_hypothesis(emissions, 40, tokens := ["▁no", "."]), tokens)
     assert [word[:3] for word in words] == [("no.", 2, 5), ("no", 38, 40)]
+
+
+def test_nor_does_it_on_a_path_of_frames_but_an_opening_mark_keeps_its_time():
+    labels, path = Labels(tokens := ["a", "▁", "¿", "?"], silent=4), np.array([1, 4, 2, 0, 4, 4, 3])
+    best = labels.scored_hypothesis(path, UtteranceScores(np.zeros((7, 5), np.float32), None))
+    assert [word[:3] for word in words_of(best, tokens)] == [("¿a?", 2, 4)]
 
 
 def test_tokens_for_bytes_write_one_letter():

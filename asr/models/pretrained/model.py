@@ -64,6 +64,7 @@ class Pretrained(Model):
             source = architecture.build(dropout, name, with_head=self._is_published)
         self.encoder = architecture.encoder(architecture.stack_of(source), depth)
         self.replayable, self.runs_unpadded = self.encoder.replayable, self.encoder.runs_unpadded
+        self.is_robust = self._is_published and architecture.has_pieces
         self.layer_weights = nn.Parameter(torch.zeros(depth + 1)) if layer == "weighted" else None
         widths = [self.encoder.width] + [2 * hidden_size] * (num_layers if head == "blstm" else 0)
         self.recurrent = nn.ModuleList(BLSTM(width, hidden_size) for width in widths[:-1])

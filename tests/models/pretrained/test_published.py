@@ -257,6 +257,15 @@ def test_a_variant_that_would_be_misread_is_refused(project, name, old, new, mes
     assert message in project.call("convert", *flags, status=2)
 
 
+def test_a_short_recording_is_never_run_again_in_parts(project, corpus, monkeypatch):
+    """Quiet speech beside loud speech does not mislead these models, and cutting it would."""
+    converted(project, "CTC")
+    monkeypatch.setattr("asr.inference.review.Review.parts_to_repeat", lambda *_, **__: [(0, 2)])
+    recognizer, clip = asr.Recognizer.load(project.folder / "base"), texts_and_samples(corpus)[1][0]
+    monkeypatch.setattr(recognizer.cutter, "part", lambda *_: pytest.fail("it was cut"))
+    assert recognizer.transcribe(clip)
+
+
 def test_a_transducer_without_a_ctc_head_names_models_that_align(project, corpus):
     converted(project, "RNNT")
     recognizer = asr.Recognizer.load(project.folder / "base")
