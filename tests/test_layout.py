@@ -84,7 +84,7 @@ def test_only_the_run_folder_names_a_runs_files():
         if isinstance(node, ast.Constant) and node.value in names
     }
     others = {"asr.text.preprocessor", "asr.text.published", "asr.models.pretrained.hub"}
-    others |= {"asr.wordpieces", "asr.exports.sherpa"}
+    others |= {"asr.wordpieces", "asr.exports.sherpa", "asr.exports.sherpa_transducer"}
     assert {module for module, _ in named} == {"asr.runs.folder", *others}
     of_others = {name for module, name in named if module in others}
     assert of_others == {"text.json", "tokens.txt", "tokens.model", "lexicon.txt", "tokenizer.json"}

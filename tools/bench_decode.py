@@ -117,6 +117,7 @@ def measure(run: Path, manifest: Path, lm: Path, limit: int, rounds: int) -> lis
     def best_beam(closed: bool) -> FrameBeam:
         searched = TrainedRun.open(run, as_overrides({"decode.lexicon": closed, "decode.lm": lm}))
         beam = RunSearch(searched).beam(task)
+        assert isinstance(beam, FrameBeam)
         beams = (beam.with_settings(lm_weight=weight, word_score=score) for weight, score in GRID)
         return min(beams, key=lambda beam: wer(runner(beam)))
 

@@ -73,7 +73,7 @@ class Case:
                 tensor.grad = gradient
             optimizer.step()
 
-    def peak_bytes(self, losses: Callable[[], Tensor]) -> int:
+    def peak_bytes(self, losses: Callable[[], Tensor]) -> float:
         memory.restore_heap()
         memory.start_measuring(self.device)
         before = memory.in_use(self.device)

@@ -82,7 +82,9 @@ def test_every_recipe_builds_its_model_and_survives_being_saved(path):
     if config.model_type != "pretrained":  # That one needs a download, and has its own tests.
         letters = list("abc")
         task = build_task(config, Preprocessor(TokenTable(letters), letters))
-        assert task.model.linear.out_features in (4, 5)
+        transducer = config.criterion_type in ("rnnt", "tdt")
+        output = task.head.joiner if transducer else task.model.linear
+        assert output.out_features in (4, 5)
 
 
 def test_the_reference_page_is_the_schemas():

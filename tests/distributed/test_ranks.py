@@ -22,6 +22,11 @@ from tests.helpers import CONFORMER, read_rows
 COUNTS = ("utterances", "words", "word_errors", "characters", "character_errors")
 
 
+def assert_same_scores(ours, theirs):
+    assert ours.pop("normalised", None) == theirs.pop("normalised", None)
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("criterion", ["ctc", "asg"])
 def test_more_ranks_train_the_same_weights(project, criterion, ranks):
@@ -34,7 +39,7 @@ def test_more_ranks_train_the_same_weights(project, criterion, ranks):
     assert all(tensor.any() for tensor in project.weights().values())
     for ours, single in zip(project.epochs(), project.epochs("one"), strict=True):
         for split in ("train", "validation"):
-            assert ours[split] == pytest.approx(single[split], rel=1e-4)
+            assert_same_scores(ours[split], single[split])
 
 
 def test_more_ranks_train_the_same_weights_with_dropout_too(project):
@@ -160,9 +165,7 @@ def test_a_run_passes_from_strategy_to_strategy_and_matches_ddp(project):
         for run in ("run", "plain")
     ]
     torch.testing.assert_close(*momenta, rtol=0, atol=1e-4)
-    assert project.epochs()[1]["validation"] == pytest.approx(
-        project.epochs("plain")[1]["validation"], rel=1e-4
-    )
+    assert_same_scores(project.epochs()[1]["validation"], project.epochs("plain")[1]["validation"])
 
 
 def test_a_slow_dataset_on_one_rank_is_named_and_the_phases_add_up(project):

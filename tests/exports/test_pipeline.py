@@ -94,9 +94,9 @@ def test_the_card_has_the_data_and_scores_and_no_path(project):
 @pytest.mark.parametrize(
     ("family", "shape", "keys", "message"),
     [
-        ("Wav2Vec2", {}, {"head": "blstm", "hidden_size": 4}, "linear or published head"),
+        ("Wav2Vec2", {}, {"head": "blstm", "hidden_size": 4}, "linear or published CTC head"),
         ("Wav2Vec2", {}, {"layer": "weighted"}, "one layer"),
-        ("Whisper", {}, {}, "holds a wav2vec 2.0"),
+        ("Whisper", {}, {}, "or a wav2vec 2.0"),
         ("Hubert", LARGE, {}, "model.layer"),
     ],
 )

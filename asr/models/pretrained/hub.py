@@ -89,7 +89,7 @@ class Architecture:
             if not settings:
                 raise OSError("it has no config.json")
             # The hub's cache keeps each file in a folder that is named for its commit.
-            folder = Path(library.utils.cached_file(name, "config.json")).parent
+            folder = Path(library.utils.cached_file(name, library.CONFIG_NAME)).parent
         revision = None if Path(name).is_dir() else folder.name
         family = settings.get("model_type")
         if family not in FAMILIES or settings.get("conv_pos_batch_norm"):
