@@ -2,19 +2,15 @@
 
 import argparse
 import json
-import multiprocessing
 import resource
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soundfile
 import torch
-from benchmarking import Figure, hardware, median_seconds, report
+from benchmarking import Figure, hardware, in_new_process, median_seconds, report
 
 from asr.config import Config
 from asr.data.dataset import Data
@@ -85,11 +81,6 @@ def open_split(config: Config) -> tuple[float, float, float]:
     assert all(corpus[position].text for position in updates.plan.order[::10])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return seconds, private_mb() - before, peak
-
-
-def in_new_process(function: Callable[[Config], Any], config: Config) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, config).result()
 
 
 def index_figures(folder: Path, seconds: list[float], lines: int, factor: int) -> list[Figure]:

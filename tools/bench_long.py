@@ -9,17 +9,15 @@ import argparse
 import functools
 import itertools
 import math
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import soundfile
 import torch
-from benchmarking import Figure, hardware, report
+from benchmarking import Figure, hardware, in_new_process, report
 from numpy import ndarray
 
 from asr import Recognizer
@@ -106,8 +104,7 @@ def growth(run: Path, recording: np.ndarray) -> list[Figure]:
             with soundfile.SoundFile(file.name, "w", _RATE, 1) as sound:
                 for _ in range(copies):
                     sound.write(recording)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-                costs.append(pool.submit(cost, run, Path(file.name)).result())
+            costs.append(in_new_process(cost, run, Path(file.name)))
     (short, small), (long, large) = costs
     length = f"{least * len(recording) / _RATE / 60:.1f} minutes"
     return [

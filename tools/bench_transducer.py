@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from benchmarking import Figure, median_seconds
+from benchmarking import Figure, in_new_process, median_seconds
 from torch import Tensor
 
 from asr.criteria import rnnt_loss, tdt_loss
@@ -74,8 +74,7 @@ class Case:
             optimizer.step()
 
     def peak_bytes(self, losses: Callable[[], Tensor]) -> float:
-        memory.restore_heap()
-        memory.start_measuring(self.device)
+        """Call it in a new process. What the first call loads, such as kernels, counts too."""
         before = memory.in_use(self.device)
         self.both_passes(losses)
         return memory.peak(self.device) - before
@@ -100,7 +99,7 @@ def measure(device: torch.device, rounds: int) -> Iterator[Figure]:
         if "torchaudio" in contenders:
             ratio = seconds["torchaudio"] / seconds["RNN-T"]
             yield Figure(f"torchaudio / RNN-T {where}", ratio, "", None, speed)
-            ours, theirs = case.peak_bytes(case.ours), case.peak_bytes(case.theirs)
+            ours, theirs = (in_new_process(case.peak_bytes, f) for f in (case.ours, case.theirs))
             detail = f"{ours / 1e6:,.0f} MB / {theirs / 1e6:,.0f} MB"
             yield Figure(f"RNN-T's memory / torchaudio's {where}", ours / theirs, detail, 0.2)
         _, *skipping = case.both_passes(case.ours)

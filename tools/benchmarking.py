@@ -2,12 +2,14 @@
 
 import inspect
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -76,6 +78,12 @@ def hold_device(timers: Timers) -> None:
         start(name)
 
     timers._start = held  # type: ignore[method-assign]
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function in a process whose peak memory owes nothing to this one's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def run_python(words: list[str], threads: int) -> str:
