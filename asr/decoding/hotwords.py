@@ -88,12 +88,19 @@ def spell_hotwords(
     return list(filter(None, phrases))
 
 
-def build_automaton(phrases: Iterable[str], segmented: bool) -> Automaton:
-    """Build an automaton that matches whole words, or anywhere if the text is not `segmented`."""
-    patterns = sorted({_pattern(phrase, segmented) for phrase in phrases})
+def build_automaton(phrases: Iterable[str], segmented: bool, marks: str = "") -> Automaton:
+    """Build an automaton that matches whole words, or anywhere if the text is not `segmented`.
+
+    A whole word may be followed by one of the `marks`, which earns nothing.
+    """
+    exact = {_pattern(phrase, segmented) for phrase in phrases}
+    points = {pattern: len(pattern) - pattern.count(WORDSEP) for pattern in exact}
+    words = [pattern for pattern in exact if pattern.endswith(WORDSEP)]
+    points = {f"{w[:-1]}{mark}{WORDSEP}": points[w] for w in words for mark in marks} | points
+    patterns = sorted(points)
     trie, nodes = build_trie(patterns)
     earned, pending = np.zeros((2, len(trie.letters)), np.int32)
-    earned[nodes] = [len(pattern) - pattern.count(WORDSEP) for pattern in patterns]
+    earned[nodes] = [points[pattern] for pattern in patterns]
     automaton = Automaton(trie, np.zeros_like(trie.parents), earned, pending)
     _link(automaton)
     return automaton

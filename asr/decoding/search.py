@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from asr.config import DecodeConfig
-from asr.decoding.hotwords import HotwordLists, build_automaton
+from asr.decoding.hotwords import Automaton, HotwordLists, build_automaton
 from asr.decoding.hypothesis import Hypothesis
 from asr.decoding.text_scores import Rules, Weights
 from asr.decoding.vocabulary import Vocabulary
@@ -46,8 +46,8 @@ class BeamSearch:
     def with_hotwords(self, lists: HotwordLists) -> Self:
         changed = copy.copy(self)
         changed.hotwords = lists
-        changed._shared_hotwords = build_automaton(lists.get(None, []), self.segmented)
         changed._spell_tokens()
+        changed._shared_hotwords = changed._automaton(lists.get(None, []))
         return changed
 
     def hotwords_for(self, name: str) -> list[str]:
@@ -67,10 +67,13 @@ class BeamSearch:
         if not self.config.hotword_score:
             hotwords = self._no_hotwords
         elif name is not None and name in self.hotwords:
-            hotwords = build_automaton(self.hotwords[name], self.segmented)
+            hotwords = self._automaton(self.hotwords[name])
         if len(hotwords.earned) == 1:  # There are no hotwords, so no label gains by them.
             weights = weights._replace(hotword_score=0.0)
         return Rules(self.vocabulary.tables, hotwords, weights)
+
+    def _automaton(self, phrases: list[str]) -> Automaton:
+        return build_automaton(phrases, self.segmented, self._marks_in_words)
 
     def _spell_tokens(self) -> None:
         """Let each mark that no known word or hotword has end a word, as a space does.
@@ -78,11 +81,10 @@ class BeamSearch:
         A model that punctuates would otherwise miss every such word before a comma.
         """
         phrases = {phrase for phrases in self.hotwords.values() for phrase in phrases}
-        known = {*APOSTROPHES, *self.vocabulary.letters, *"".join(phrases)}
-        marks = filter(is_punctuation, alphabet_of(self.tokens) - known)
-        table = dict.fromkeys(
-            map(ord, marks if phrases or self.vocabulary.letters else ()), WORDSEP
-        )
+        known = {*self.vocabulary.letters, *"".join(phrases)}
+        marks = set(filter(is_punctuation, alphabet_of(self.tokens))) - set(APOSTROPHES)
+        self._marks_in_words = "".join(sorted(marks & known))
+        table = dict.fromkeys(map(ord, marks - known if known else ()), WORDSEP)
         self.spellings = [t if TAG.fullmatch(t) else t.translate(table) for t in self.tokens]
         self.tabulate()
 

@@ -175,7 +175,10 @@ def test_a_mark_ends_a_hotword_or_a_known_word_in_both_searches():
     frames[:, :4] = logits
     criterion = CTC(blank=3)
     criterion.num_outputs = 4
-    for words, hotwords in [(NO_WORDS, ["ab"]), (Vocabulary({"ab": "ab"}, None, True), [])]:
+    cases = [(NO_WORDS, ["ab"]), (Vocabulary({"ab": "ab"}, None, True), [])]
+    # The comma is a letter of another hotword, or of a known word.
+    cases += [(NO_WORDS, ["ab", "b,b"]), (Vocabulary({"b,": "b,"}, None, True), ["ab"])]
+    for words, hotwords in cases:
         beam = TransducerBeam(head, contextlib.nullcontext, tokens, words, config)
         assert searched(beam.with_hotwords({None: hotwords}), frames).nbest[0][0] == "ab,"
         beam = FrameBeam(criterion, tokens, words, config).with_hotwords({None: hotwords})
