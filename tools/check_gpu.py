@@ -124,7 +124,7 @@ def main() -> int:
         checks.deadline = report.started + _RESULTS_SECONDS
         everything = {"the GPU tests": partial(run_tests, checks)} | checks.all()
         chosen = {name: check for name, check in everything.items() if args.only in name}
-        with ThreadPoolExecutor(min(max(available_cores() // 2, 2), 10)) as pool:
+        with ThreadPoolExecutor(min(max(available_cores() * 3 // 4, 2), 12)) as pool:
             list(pool.map(report.check, chosen, chosen.values()))
         checks.deadline = report.started + _ALL_SECONDS
         if args.device == "cuda" and args.only in "speed":

@@ -40,6 +40,18 @@ _MODELS: dict[str, dict[str, Any]] = {
         "model_type": "conformer",
         "model": {"width": 64, "num_layers": 2, "num_heads": 2, "streaming": True},
     },
+    "RNN-T": {
+        "model_type": "conformer",
+        "model": {"width": 64, "num_layers": 2, "num_heads": 2, "streaming": True},
+        "criterion_type": "rnnt",
+        "criterion": {"width": 32, "predictor": "stateless", "ctc_weight": 0.3},
+    },
+    "TDT": {
+        "model_type": "conformer",
+        "model": {"width": 64, "num_layers": 2, "num_heads": 2},
+        "criterion_type": "tdt",
+        "criterion": {"width": 32},
+    },
     "rnn": {
         "model": {
             "cell_type": "LSTM",
@@ -168,7 +180,7 @@ class Checks:
         for precision, model in itertools.product(_TOLERANCES, _MODELS):
             checks[f"{model} in {precision}"] = partial(self._precision, model, precision)
         backend = "NCCL" if self.device == "cuda" else "gloo"
-        shared = ["rnn", "conformer", "whisper with Muon"]
+        shared = ["rnn", "conformer", "TDT", "whisper with Muon"]
         for strategy, model in itertools.product(["ddp", "zero", "fsdp"], shared):
             checks[f"{model} under {strategy}, on {backend}"] = partial(
                 self._strategy, model, strategy

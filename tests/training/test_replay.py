@@ -9,7 +9,7 @@ from graph_double import PoolDouble, as_on_a_gpu
 from asr.data.batching.batch import Batch
 from asr.reporting import timing
 from asr.support.native import gpu
-from tests.helpers import CONFORMER, IN_CHUNKS, RNN, ROOT, save_encoder, write_text
+from tests.helpers import CONFORMER, IN_CHUNKS, RNN, ROOT, save_encoder, save_published, write_text
 
 CHANGING = [
     *CONFORMER,
@@ -156,6 +156,13 @@ def pretrained(folder, family, **keys):
     return ["model_type=pretrained", f"model={json.dumps(keys)}", "optim.learning_rate=0.002"]
 
 
+def published(folder, family):
+    save_published(folder / "source", family)
+    keys = {"name": str(folder / "source"), "head": "published", "frozen": False}
+    settings = ["model_type=pretrained", f"model={json.dumps(keys)}", "optim.learning_rate=0.002"]
+    return settings + ["criterion_type=tdt"] * (family == "TDT")
+
+
 KINDS = {
     "tds with asg": lambda _: [
         "criterion_type=asg",
@@ -169,6 +176,8 @@ KINDS = {
     "wav2vec 2.0": lambda folder: pretrained(folder, "Wav2Vec2", frozen=False, head="blstm"),
     "whisper": lambda folder: pretrained(folder, "Whisper", lora_rank=2, head="conformer"),
     "w2v-bert": lambda folder: pretrained(folder, "Wav2Vec2Bert", frozen=False),
+    "parakeet": lambda folder: published(folder, "TDT"),
+    "granite": lambda folder: published(folder, "Granite"),
 }
 
 

@@ -94,6 +94,22 @@ def test_a_converted_model_writes_the_librarys_transcripts(project, corpus, fami
     assert texts == [their_text(model, processor, clip) for clip in clips] and any(texts)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("beam", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gpu_writes_the_transcripts_of_a_cpu(project, corpus, family, beam):
+    converted(project, family)
+    how = {"beam": beam, "precision": "fp32", "overrides": ["optim.tf32=false"]}
+    on_gpu, on_cpu = (
+        list(recognizer.transcribe_many(texts_and_samples(corpus)[1]))
+        for recognizer in (
+            asr.Recognizer.load(project.folder / "base", device=name, **how)
+            for name in ("cuda", "cpu")
+        )
+    )
+    assert on_gpu == on_cpu and any(on_cpu)
+
+
 @pytest.mark.parametrize("family", ["TDT", "Granite"])
 def test_added_letters_keep_every_trained_row_and_the_statistics_stay(project, family):
     converted(project, family)
