@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from asr.config import Config, OptimConfig
 from asr.data.dataset import Data
-from asr.distributed.device import compute_dtype, default_workers
+from asr.distributed.device import compute_dtype, default_workers, without_cudnn_attention
 from asr.runs.run import load_config
 from asr.support.parallel import available_cores
 from asr.training.timers import Timers
@@ -159,4 +159,6 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--hold_last_epoch", action="store_true", help="for the busy share")
     args = parser.parse_args()
-    train(load_config(args.config, args.override), torch.device(args.device), args.hold_last_epoch)
+    with without_cudnn_attention():  # Or it would compile for each batch of the first epoch.
+        config = load_config(args.config, args.override)
+        train(config, torch.device(args.device), args.hold_last_epoch)

@@ -90,7 +90,10 @@ def main() -> None:
             run_criteria(*case)
             run_transducers(*case)
         run_model(TDS(80, 30, [{"channels": 8, "num_blocks": 1}], 11, 0.1), torch.bfloat16)
-        run_model(Conformer(80, 30, width=512, num_layers=1, num_heads=8), torch.bfloat16)
+        run_model(
+            Conformer(80, 30, width=512, num_layers=1, num_heads=8, depthwise_subsampling=True),
+            torch.bfloat16,
+        )
         run_model(Conformer(80, 30, width=144, num_layers=1, kernel_size=9), torch.float16)
 
 

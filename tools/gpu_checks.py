@@ -48,7 +48,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     },
     "TDT": {
         "model_type": "conformer",
-        "model": {"width": 64, "num_layers": 2, "num_heads": 2},
+        "model": {"width": 64, "num_layers": 2, "num_heads": 2, "depthwise_subsampling": True},
         "criterion_type": "tdt",
         "criterion": {"width": 32},
     },

@@ -21,6 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 from triton.runtime.jit import KernelInterface
 
+from asr.support.native import gpu
+
 aten = torch.ops.aten
 Launch = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
@@ -51,6 +53,15 @@ class AsOnAGpu(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
+        self._products = mock.patch.object(gpu, "product_dtype", lambda _: dtype)
+
+    def __enter__(self) -> Any:
+        self._products.start()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._products.stop()
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asr.criteria.base import PackedTargets, checked_lengths, padded_targets
 from asr.criteria.kernels import backend_for, rnnt_parts
+from asr.support.native import gpu
 
 
 def rnnt_loss(
@@ -77,9 +78,8 @@ def _loss(
         raise ValueError(f"predictions has {predictions.shape[1]} steps, and needs {needed}.")
     labels = torch.nn.functional.pad(labels, (0, predictions.shape[1] - labels.shape[1]))
 
-    device = "cpu" if frames.is_meta else frames.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else frames.dtype
-    with torch.autocast(device, enabled=False):
+    dtype = gpu.product_dtype(frames)
+    with torch.autocast("cpu" if frames.is_meta else frames.device.type, enabled=False):
         frames, predictions, weight = (x.to(dtype) for x in (frames, predictions, weight))
         joiner = rnnt_parts.Joiner(frames, predictions, weight, bias)
         backend = backend_for("rnnt", frames, labels.shape[1])

@@ -70,6 +70,17 @@ def using_tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """PyTorch prefers it on an H100, but it takes seconds to compile for each shape and thread."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+@contextlib.contextmanager
 def debugging(deterministic: bool, detect_anomaly: bool) -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled()
     with torch.autograd.set_detect_anomaly(detect_anomaly), contextlib.ExitStack() as restoring:

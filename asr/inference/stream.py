@@ -13,7 +13,7 @@ from asr.data.audio.resampling import Resampler
 from asr.data.features.live import LiveLogMel
 from asr.decoding.hypothesis import Hypothesis, Passage
 from asr.decoding.words import WordTimer
-from asr.distributed.device import using_tf32
+from asr.distributed.device import using_tf32, without_cudnn_attention
 from asr.inference.recordings import as_piece
 from asr.models.base import StreamingEncoder
 from asr.support.errors import InputError
@@ -92,7 +92,7 @@ class ChunkEncoder:
         step, lengths = self._step, torch.tensor([num_frames])
         window = self._held[: step.window_samples]
         audio = torch.from_numpy(np.pad(window, (0, step.window_samples - len(window))))
-        with using_tf32(self._task.tf32):
+        with using_tf32(self._task.tf32), without_cudnn_attention():
             banks = self._frontend.filter_banks(audio[None].to(self._state.device))
             with self._task.autocast():
                 emissions, self._state = step(banks, lengths, self._state)

@@ -13,9 +13,9 @@ from asr.data.batching.plan import bucket_steps
 from asr.data.features.frontend import Stage
 from asr.decoding.hypothesis import Passage
 from asr.distributed import memory
-from asr.distributed.device import HostCopy, using_tf32
+from asr.distributed.device import HostCopy, using_tf32, without_cudnn_attention
 from asr.support.errors import RunError
-from asr.tasks.task import Task, Wanted
+from asr.tasks.task import StartDecoding, Task, Wanted
 
 # A GPU needs large batches. A CPU is fastest while a batch's activations stay in its caches.
 _BATCH_SECONDS = {"cuda": 600.0, "cpu": 24.0}
@@ -77,6 +77,7 @@ class WindowEncoder:
         for number in sorted(range(len(rows)), key=lambda number: -steps[number]):
             size = 0 if self._mixes_lengths else steps[number]
             buckets[size, rows[number].stage, rows[number].has_target].append(number)
+        decode = self._task.pool_decoder(wanted)
         # Autocast keeps the weights that it has converted until its outermost block ends.
         with torch.autocast(self._task.device.type, enabled=False):
             for (_, stage, _), waiting in buckets.items():
@@ -86,7 +87,7 @@ class WindowEncoder:
                     frames = steps[waiting[0]] * frontend.step_frames(stage)
                     taken = waiting[: self._num_rows(len(waiting), row_seconds)]
                     try:
-                        passes.append((taken, self._pass([rows[n] for n in taken], frames, wanted)))
+                        passes.append((taken, self._pass([rows[n] for n in taken], frames, decode)))
                         waiting = waiting[len(taken) :]
                     except (RuntimeError, MemoryError) as error:
                         self._shrink_batches(error, len(taken), row_seconds)
@@ -118,7 +119,7 @@ class WindowEncoder:
         self._most_seconds = num_rows * row_seconds / 2
 
     @torch.no_grad()
-    def _pass(self, rows: list[Row], num_frames: int, wanted: Wanted) -> PendingRows:
+    def _pass(self, rows: list[Row], num_frames: int, decode: StartDecoding) -> PendingRows:
         task = self._task
         examples, stage = [row.example for row in rows], rows[0].stage
         rounded = not self._mixes_lengths
@@ -129,14 +130,14 @@ class WindowEncoder:
             weights = batch.packed.weights
         if task.device.type == "cuda":
             batch = batch.pin_memory()
-        with using_tf32(task.tf32):
+        with using_tf32(task.tf32), without_cudnn_attention():
             batch = batch.to(task.device)
             features = batch.features(task.frontend, task.device)
             with task.autocast():
                 outputs = task.encode(batch, features)
                 if weights:
                     losses = HostCopy(**task.loss_terms(batch, outputs))
-                decoded = task.start_decoding(outputs["final"][1][: len(rows)], lengths, wanted)
+                decoded = decode(outputs["final"][1][: len(rows)], lengths)
 
         def results() -> list[EncodedRow]:
             terms, encoded = losses.get() if losses else {}, []

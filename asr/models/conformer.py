@@ -18,7 +18,7 @@ from asr.models.conformer_layers import ConformerBlock, Subsampling
 from asr.models.layers import Dropout
 from asr.support.stream_state import Shapes, StreamState
 
-_HEAD_BYTES = 16  # cuDNN's and the memory-efficient attention need a multiple of this.
+_HEAD_BYTES = 16  # The memory-efficient attention needs a multiple of this.
 _MASKED = -3e4  # A score whose weight is exactly zero, and which is finite even in fp16.
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from asr.models import kernels
 from asr.models.base import NO_MASK, Mask
+from asr.support.native import gpu
 
 
 @dataclass
@@ -95,9 +96,12 @@ def convolve(
     Channels-last is the native layout of oneDNN and of tensor cores, and that of the linear layers
     in between, so the permutations here move no data.
     """
+    padding = (weight.shape[2] // 2 if time_padding is None else time_padding, weight.shape[3] // 2)
+    is_depthwise = weight.shape[1:] == (1, 3, 3) and hidden.shape[3] in (1, weight.shape[0])
+    if is_depthwise and gpu.takes_triton(hidden) and hidden.dtype != torch.float64:
+        return kernels.depthwise(hidden, weight.squeeze(1), bias, stride, padding[0])
     if weight.shape[1] == 1:  # Or the gradient's stride on that axis differs, and DDP warns of it.
         weight = weight.squeeze(1).unsqueeze(1)
-    padding = (weight.shape[2] // 2 if time_padding is None else time_padding, weight.shape[3] // 2)
     planes, groups = hidden.permute(0, 3, 1, 2), hidden.shape[3] // weight.shape[1]
     return F.conv2d(planes, weight, bias, stride, padding, groups=groups).permute(0, 2, 3, 1)
 

@@ -44,7 +44,10 @@ PHASES = tuple(phase for phases in TIMERS.values() for phase in phases)
 _ADVICE = {
     "ds_fetch": ("waits for data", "raise data.num_workers"),
     "features": ("prepares features", "set data.cache_features, or raise optim.batch_size"),
-    "crit_fwd": ("runs the criterion", "use a larger stride or fewer tokens"),
+    "crit_fwd": (
+        "runs the criterion",
+        "a new head would be faster with a larger stride or fewer tokens",
+    ),
     "optim": ("updates the weights", "raise optim.batch_size or optim.accumulate"),
     "metrics": ("decodes for the meters", "use a larger stride or fewer tokens"),
     "callbacks": ("saves and logs", "raise checkpoint.every_steps or log.every_steps"),
@@ -131,6 +134,13 @@ def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
     share, number, phase = max(
         (row[phase], -number, phase) for number, row in enumerate(shares) for phase in _ADVICE
     )
+    # A graph is recorded between the phases.
+    recording = max(100 - sum(row.values()) for row in shares)
+    if recording >= _NOTABLE_SHARE and any(rank["replayed_share"] for rank in ranks):
+        return "recording", (
+            f"Bottleneck: recording CUDA graphs takes up to {recording:.0f}% of the epoch. It ends "
+            "once each shape of batch has been met twice."
+        )
     starved, slowest = max((rank["starved_share"], -n) for n, rank in enumerate(ranks))
     # Waiting for launches swells every phase on the device, but for the wait for data.
     if starved >= _STARVED_SHARE and not (phase == "ds_fetch" and share >= _NOTABLE_SHARE):

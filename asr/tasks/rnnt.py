@@ -1,12 +1,14 @@
 """The task of RNN-T and TDT: a joiner scores each frame together with the labels so far."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from asr.config import DecodeConfig
 from asr.criteria import CTC, rnnt_loss, tdt_loss
@@ -26,11 +28,12 @@ from asr.models.transducer import LSTMPredictor, StatelessPredictor, TransducerH
 from asr.support.errors import InputError
 from asr.support.native.gpu import to_device
 from asr.tasks.frames import start_best_paths
-from asr.tasks.task import ALIGNING_MODELS, Amount, Setup, Task, Wanted, Weights
+from asr.tasks.task import ALIGNING_MODELS, Amount, Setup, StartDecoding, Task, Wanted, Weights
 from asr.text import Preprocessor
 
 # These have a row for each token, and then those of the blank and of any durations.
 _BY_TOKEN = "head.predictor.embedding.", "head.joiner.", "head.ctc."
+_MOST_SEARCHED = 256  # The utterances in one greedy search, which pads them to the longest.
 
 
 class TransducerTask(Task):
@@ -108,19 +111,19 @@ class TransducerTask(Task):
         tokens = self.tokenizer.tokens
         return [as_hypothesis(search.emissions(n), size, tokens) for n, size in enumerate(lengths)]
 
-    def start_decoding(
-        self, states: Tensor, num_frames: Tensor, wanted: Wanted
-    ) -> Callable[[], list[Hypothesis]]:
+    def pool_decoder(self, wanted: Wanted) -> StartDecoding:
+        """Search a pool's utterances together, as a step takes hardly longer for more of them."""
         if wanted.scores:
-            assert self.head.ctc
-            emissions, labels = self.head.ctc(states), Labels.of(self.ctc, self.tokenizer.tokens)
-            with self.autocast(enabled=False):
-                return start_best_paths(self.ctc, labels, emissions, num_frames, wanted)
-        hypotheses = self.decode(states, num_frames)
-        if wanted.search:
-            rows = zip(hypotheses, states.float().numpy(force=True), num_frames.tolist())
-            hypotheses = [replace(best, states=row[:length]) for best, row, length in rows]
-        return hypotheses.copy
+            return functools.partial(self._start_ctc_paths, wanted=wanted)
+        rows: list[Tensor] = []
+        searched = functools.cache(lambda: list(self._searched(rows, wanted)))
+
+        def start(states: Tensor, num_frames: Tensor) -> Callable[[], list[Hypothesis]]:
+            span = slice(len(rows), len(rows) + len(states))
+            rows.extend(row[:length] for row, length in zip(states, num_frames.tolist()))
+            return lambda: searched()[span]
+
+        return start
 
     def beam_search(
         self, vocabulary: Vocabulary, config: DecodeConfig, segmented: bool
@@ -153,6 +156,22 @@ class TransducerTask(Task):
         """Run the head in this block as a pass of the task would, but without gradients."""
         with torch.no_grad(), using_tf32(self.tf32), self.autocast():
             yield
+
+    def _searched(self, rows: list[Tensor], wanted: Wanted) -> Iterator[Hypothesis]:
+        for first in range(0, len(rows), _MOST_SEARCHED):
+            group = rows[first : first + _MOST_SEARCHED]
+            with self.computing():
+                found = self.decode(pad_sequence(group, True), torch.tensor(list(map(len, group))))
+            for best, row in zip(found, group):
+                yield replace(best, states=row.float().numpy(force=True)) if wanted.search else best
+
+    def _start_ctc_paths(
+        self, states: Tensor, num_frames: Tensor, wanted: Wanted
+    ) -> Callable[[], list[Hypothesis]]:
+        assert self.head.ctc
+        emissions, labels = self.head.ctc(states), Labels.of(self.ctc, self.tokenizer.tokens)
+        with self.autocast(enabled=False):
+            return start_best_paths(self.ctc, labels, emissions, num_frames, wanted)
 
     def _predictions(self, targets: PackedTargets, num_rows: int) -> Tensor:
         """Run the predictor on the batch's filler rows too, since dropout has a key for each."""

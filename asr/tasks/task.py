@@ -1,6 +1,7 @@
 """The base class of tasks. A task is the one module that the ranks keep in step."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
 
@@ -37,6 +38,9 @@ ALIGNING_MODELS = (
     "ibm-granite/granite-speech-5.0-470m-turboctc or nvidia/parakeet-ctc-0.6b"
 )
 _TAIL_SECONDS = 0.24
+
+# Takes states and their numbers of frames, and returns a function that waits for the hypotheses.
+StartDecoding = Callable[[Tensor, Tensor], Callable[[], list[Hypothesis]]]
 
 
 class Setup(NamedTuple):
@@ -145,6 +149,10 @@ class Task(nn.Module):
     ) -> Callable[[], list[Hypothesis]]:
         """Start `decode`, and return a function that waits for its result."""
         return self.decode(states, num_frames).copy
+
+    def pool_decoder(self, wanted: Wanted) -> StartDecoding:
+        """Return what starts to decode each pass of a pool. All start before any is waited for."""
+        return functools.partial(self.start_decoding, wanted=wanted)
 
     def beam_search(
         self, vocabulary: Vocabulary, config: DecodeConfig, segmented: bool

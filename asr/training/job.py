@@ -42,6 +42,7 @@ def train(run: Run, options: TrainingOptions, given: Sequence[Callback], group: 
             for number, entry in enumerate(run.config.callbacks)
         ]
         opened: list[Data] = []
+        stack.enter_context(device.without_cudnn_attention())
 
         def lead() -> Prepared:
             prepared, data = prepare(run, options, group, stack)
@@ -108,10 +109,10 @@ def assemble(
     best = Best(state["best_weights"], progress, scorer, folder)
     if prepared.has_other_best:
         best.compare_with_saved()
-    task.load_state_dict(state["weights"])
+    task.load_state_dict(state.pop("weights"))  # Popped, to be freed before the first pass.
     with group.watched(_WARM_UP_SECONDS):  # NCCL connects anew for each kind of collective.
         strategy = distribute(task, config, group, rules, progress.updates, bool(pool))
         trainer = Trainer(config, data, strategy, progress, callbacks, flops, best, pool)
-        trainer.optimizer.load_state_dict(state["optimizer"])
+        trainer.optimizer.load_state_dict(state.pop("optimizer"))
         trainer.warm_up()
     return trainer

@@ -91,6 +91,7 @@ def test_the_large_conformer_emits_every_80_ms_for_little_work_before_its_blocks
         model.to("meta").subsampling(
             torch.empty(SHAPE, device="meta"), torch.empty(80, dtype=torch.long, device="meta")
         )
+    assert count.names["depthwise._forward"] == 3 and not count.names["convolution"]
     assert count.flops < 0.02 * trace_model(model, SHAPE, torch.bfloat16)["forward"].flops
 
 
@@ -167,7 +168,7 @@ def test_inference_compiles_no_backward_kernel_and_training_still_checks_them(
         ):
             CTC()(model(torch.zeros(1, 16, 40))[0], [torch.arange(3)])
         backward = {name for name in launched if name.endswith("_backward")}
-        assert len(backward) == (5 if learns else 0) and launched
+        assert len(backward) == (6 if learns else 0) and launched
 
 
 def variant(kernel, values, options):

@@ -19,6 +19,8 @@ def rank(**shares):
         ([rank(bwd=50, wait=40), rank(bwd=90, wait=2)], "the others wait for rank 1"),
         ([rank(wait=30), rank(wait=33)], "exchanging gradients takes 30%"),
         ([rank(model_fwd=30, bwd=60, optim=10)], "the model takes 90%"),
+        ([rank(bwd=16) | {"replayed_share": 97}], "recording CUDA graphs takes up to 84%"),
+        ([rank(bwd=96) | {"replayed_share": 97}], "the model takes 96%"),
     ],
 )
 def test_the_bottleneck_is_the_cause_and_not_the_wait_that_it_causes(ranks, sentence):

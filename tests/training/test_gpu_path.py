@@ -113,6 +113,21 @@ def test_tf32_is_on_unless_turned_off_and_is_put_back(project, settings, expecte
     assert not torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
 
 
+def test_no_pass_may_take_cudnns_attention_and_the_setting_is_put_back(project, corpus, encoder):
+    allowed = []
+
+    def note(module, _):
+        if type(module).__name__.endswith("Attention"):
+            allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        project.train(*encoder[1], "data.cache_features=true", "optim.max_steps=1")
+        in_training = len(allowed)
+        project.call("transcribe", "--checkpoint_path", project.folder / "run", corpus)
+    assert 0 < in_training < len(allowed) and not any(allowed)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.parametrize(("width", "warns"), [(144, True), (160, False)])
 def test_heads_that_reach_no_fused_attention_are_named(width, warns):
     model = Conformer(8, 5, width, 1)

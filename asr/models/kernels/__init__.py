@@ -1,7 +1,7 @@
 """Fuse the models' memory-bound layers: numba on a CPU, Triton on a GPU, else the reference.
 
-Each function takes [batch, frames, channels], with `lengths` as a long tensor on the same device.
-It computes in float32 whatever the type, never reads the padding, and writes zeros there.
+All but `depthwise` take [batch, frames, channels], with `lengths` as a long tensor on the same
+device. They compute in float32 whatever the type, never read the padding, and write zeros there.
 `reference.py` says in plain PyTorch what each computes.
 """
 
@@ -62,6 +62,18 @@ def gated_convolution(hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Ten
     """Convolve GLU(hidden + bias) over time with `weight` [channels / 2, kernel frames]."""
     inputs = hidden, bias, weight, lengths
     return _call(operators.gated_convolution, reference.gated_convolution, *inputs)
+
+
+def depthwise(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, strides: tuple[int, int], padding: int
+) -> Tensor:
+    """Convolve each channel of [batch, frames, height, channels or 1] with its 3 x 3 weight.
+
+    Only a GPU has this kernel, which reads the padding too. cuDNN would compile one of its own for
+    each shape of batch, which takes a second. `padding` is that in time.
+    """
+    arguments = hidden, weight, bias, *strides, padding, gpu.product_dtype(hidden)
+    return _call(operators.depthwise, reference.depthwise, *arguments)
 
 
 def rotary(

@@ -43,7 +43,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     _save(ctx, *inputs)
 
 
-def _if_needed(ctx: Any, *gradients: Tensor) -> Gradients:
+def _if_needed(ctx: Any, *gradients: Tensor | None) -> Gradients:
     """Return a gradient for each input, given those of the first, with None where unneeded."""
     padded = [*gradients, *[None] * len(ctx.needs_input_grad)]
     return tuple(
@@ -210,6 +210,51 @@ def _gated_convolution_gradients(ctx: Any, gradient: Tensor) -> Gradients:
 
 
 gated_convolution.register_autograd(_gated_convolution_gradients, setup_context=_save_inputs)
+
+
+@operator(lambda *args: _backend(args).depthwise.convolve(*args))
+def depthwise(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    time_stride: int,
+    stride: int,
+    padding: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    batch, frames, height, _ = hidden.shape
+    sizes = (frames + 2 * padding - 3) // time_stride + 1, (height - 1) // stride + 1
+    return hidden.new_empty(batch, *sizes, weight.shape[0], dtype=dtype)
+
+
+@operator(lambda *args: _backend(args).depthwise.input_gradient(*args))
+def depthwise_input_gradient(
+    gradient: Tensor, hidden: Tensor, weight: Tensor, time_stride: int, stride: int, padding: int
+) -> Tensor:
+    return _like(hidden)
+
+
+@operator(lambda *args: _backend(args).depthwise.parameter_gradients(*args))
+def depthwise_parameter_gradients(
+    gradient: Tensor, hidden: Tensor, time_stride: int, stride: int, padding: int
+) -> Tensor:
+    """Allocate `sums`, with a row for each of the nine taps, and then the bias's."""
+    return _floats(hidden, 10, gradient.shape[3])
+
+
+def _depthwise_gradients(ctx: Any, gradient: Tensor) -> Gradients:
+    (hidden, weight, _), steps, gradient = (
+        ctx.saved_tensors,
+        ctx.settings[:3],
+        gradient.contiguous(),
+    )
+    sums = depthwise_parameter_gradients(gradient, hidden, *steps)
+    is_needed = ctx.needs_input_grad[0]  # That of the features seldom is.
+    grad_hidden = depthwise_input_gradient(gradient, hidden, weight, *steps) if is_needed else None
+    return _if_needed(ctx, grad_hidden, sums[:9].T.reshape(weight.shape).contiguous(), sums[9])
+
+
+depthwise.register_autograd(_depthwise_gradients, setup_context=_save_inputs)
 
 
 @operator(lambda *args: _backend(args).positions.rotary(*args))

@@ -75,6 +75,21 @@ def gated_convolution(hidden: Tensor, bias: Tensor, weight: Tensor, lengths: Ten
     return zero_padding(mixed.transpose(1, 2), lengths, 1).to(hidden.dtype)
 
 
+def depthwise(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    time_stride: int,
+    stride: int,
+    padding: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    planes, groups = hidden.permute(0, 3, 1, 2).float(), hidden.shape[3]
+    parameters = weight[:, None].float(), None if bias is None else bias.float()
+    mixed = F.conv2d(planes, *parameters, (time_stride, stride), (padding, 1), groups=groups)
+    return mixed.permute(0, 2, 3, 1).to(dtype)
+
+
 def rotary(
     hidden: Tensor, bias: Tensor, angles: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:

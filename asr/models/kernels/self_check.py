@@ -21,7 +21,7 @@ _UNSPECIALISED = ("lengths", "seeds", "dropout", "scale")  # Their values compil
 
 def variant_of(plain: Layer, values: tuple[Any, ...]) -> Hashable:
     return tuple(
-        (value.dtype, value.shape[-1]) if isinstance(value, Tensor) else value
+        (value.dtype, value.shape[2:] or value.shape[-1]) if isinstance(value, Tensor) else value
         for key, value in zip(_parameter_names(plain), values)
         if key not in _UNSPECIALISED
     )
@@ -52,8 +52,9 @@ def _example(arguments: dict[str, Any]) -> dict[str, Any]:
         if name in fixed:
             value = fixed[name]
         elif name in ("hidden", "residual") and value is not None:
-            rows = torch.randn(len(lengths), max(_LENGTHS), value.shape[2], generator=generator)
-            rows[torch.arange(max(_LENGTHS)) >= lengths[:, None]] = math.nan
+            rows = torch.randn(len(lengths), max(_LENGTHS), *value.shape[2:], generator=generator)
+            if "lengths" in arguments:
+                rows[torch.arange(max(_LENGTHS)) >= lengths[:, None]] = math.nan
             value = rows.to(value.dtype)
         elif isinstance(value, Tensor):
             shape = (max(_LENGTHS), value.shape[1]) if name == "angles" else value.shape

@@ -194,9 +194,10 @@ class Pretrained(Model):
     def _set_encoder_mode(self) -> None:
         """Give dropout only to the part that learns, which may change while a run goes on."""
         learns = self.training and self._encoder_learns()
-        self.encoder.train(learns and self._first_top is None)
-        for layer in list(self.encoder.layers)[self._first_top :]:
-            layer.train(learns)
+        modes = [(self.encoder, learns and self._first_top is None)]
+        for part, mode in modes + [(top, learns) for top in self.encoder.layers[self._first_top :]]:
+            if part.training != mode:  # Each pass comes here, and a walk takes milliseconds.
+                part.train(mode)
 
     def _encoder_learns(self) -> bool:
         return any(weight.requires_grad for weight in self.encoder.parameters())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from asr.models.base import zero_padding
+from asr.models.layers import convolve
 from asr.models.pretrained.conformer_blocks import (
     FixedBatchNorm,
     by_distance,
@@ -70,14 +71,18 @@ class Parakeet(Encoder):
         return F.pad(hidden, (0, 0, 0, size - hidden.shape[1]))
 
     def _subsampled(self, features: Tensor, lengths: Tensor | None) -> Tensor:
-        # With the channels last, the convolution libraries transpose nothing between layers.
-        hidden = features[..., None].permute(0, 3, 1, 2)
+        hidden = features[..., None]
         for layer in self.subsampling.layers:
-            if lengths is not None and isinstance(layer, nn.Conv2d) and layer.stride[0] > 1:
-                hidden = zero_padding(hidden.permute(0, 2, 3, 1), lengths, 1).permute(0, 3, 1, 2)
-                lengths = (lengths - 1) // layer.stride[0] + 1
-            hidden = hidden.relu_() if isinstance(layer, nn.ReLU) else layer(hidden)
-        return hidden.transpose(1, 2).flatten(2)
+            if isinstance(layer, nn.ReLU):
+                hidden = hidden.relu_()
+            elif isinstance(layer, nn.Conv2d):
+                stride = layer.stride[0]
+                if lengths is not None and stride > 1:
+                    hidden, lengths = zero_padding(hidden, lengths, 1), (lengths - 1) // stride + 1
+                hidden = convolve(hidden, layer.weight, layer.bias, (stride, stride))
+            else:
+                hidden = layer(hidden)
+        return hidden.transpose(2, 3).flatten(2)
 
     def before_layers(self, hidden: Tensor) -> Tensor:
         return self.dropout(hidden)

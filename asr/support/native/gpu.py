@@ -22,6 +22,12 @@ def takes_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda or tensor.is_meta
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the type in which autocast would multiply this tensor."""
+    device = "cpu" if tensor.is_meta else tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Make the tensor's GPU current, as Triton launches there. Its interpreter needs no GPU."""
     is_elsewhere = tensor.is_cuda and tensor.get_device() != torch.cuda.current_device()

@@ -171,6 +171,36 @@ def test_nan_in_an_utterance_is_never_hidden_and_stays_there(device, name):
     assert output.isnan().flatten(1).any(1).tolist() == [False, False, True, False]
 
 
+@pytest.mark.parametrize("device", BACKENDS[1:], indirect=True)  # A CPU has no such kernel.
+@pytest.mark.parametrize(
+    ("shape", "strides", "padding", "dtype"),
+    [
+        ((2, 9, 8, 20), (2, 2), 1, torch.float32),
+        ((3, 10, 7, 1), (3, 2), 1, torch.float32),
+        ((2, 6, 5, 20), (1, 2), 0, torch.bfloat16),
+        ((1, 4, 1, 1), (2, 1), 0, torch.float16),
+    ],
+)
+def test_the_depthwise_convolution_is_pytorchs(device, monkeypatch, shape, strides, padding, dtype):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("asr.models.kernels.cuda.depthwise._SHARES", 2)
+    monkeypatch.setattr("asr.models.kernels.cuda.depthwise._TILE_SIZE", 256)
+    torch.manual_seed(0)
+    inputs = torch.randn(shape).to(dtype), torch.randn(20, 3, 3), torch.randn(20)
+    ours = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
+    output = kernels.depthwise(*ours, strides, padding)
+    weights = torch.randn(output.shape).to(output)
+    results = [output, *torch.autograd.grad(output, ours, weights)]
+
+    hidden, weight, bias = exact = [tensor.double().requires_grad_() for tensor in inputs]
+    settings = strides, (padding, 1), 1, shape[3]
+    wanted = F.conv2d(hidden.movedim(3, 1), weight[:, None], bias, *settings).movedim(1, 3)
+    expected = [wanted, *torch.autograd.grad(wanted, exact, weights.cpu().double())]
+    assert output.dtype == dtype
+    for result, value in zip(results, expected, strict=True):
+        assert (result.cpu() - value).abs().max() <= TOLERANCES[dtype] * value.abs().max()
+
+
 @pytest.mark.parametrize("taps", [1, 3, 15])
 def test_the_convolution_is_seamless_over_many_tiles_of_frames(device, taps):
     torch.manual_seed(taps)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asr.criteria.kernels.cuda import rnnt_tiles as kernels
 from asr.criteria.kernels.rnnt_parts import Joiner, cells_that_matter
-from asr.support.native.gpu import tiles
+from asr.support.native.gpu import power_of_two, tiles
 from asr.support.native.operators import operator
 
 _CHUNK_BYTES = 2**28  # The size of each buffer for a chunk's rows.
@@ -28,7 +28,6 @@ class _Cells:
     def __init__(self, inputs: Joiner, chosen: Tensor, row_size: int) -> None:
         self._inputs, frames = inputs, inputs.frames
         self.tile = 64 if frames.dtype == torch.float32 else 128
-        self.options = {"num_warps": self.tile // 16}
         self.ranks = chosen.flatten().cumsum(0)  # The chosen cells up to each cell.
         self.total = self.ranks[-1:].clone()
         numbers = torch.arange(1, len(self.ranks) + 1, device=frames.device)
@@ -51,11 +50,12 @@ def _forward(*arguments: Any) -> None:
     inputs = Joiner(*tensors)
     cells = _Cells(inputs, exists, inputs.frames.shape[2])
     given = cells.hidden, inputs.weight, inputs.bias, labels, cells.indices, cells.total
-    sizes = *exists.shape[1:], classes, *inputs.weight.shape, cells.tile
+    last = power_of_two(max(len(inputs.weight) - classes + 1, 16))
+    sizes = *exists.shape[1:], classes, *inputs.weight.shape, last, cells.tile
     scores.zero_()
     for first in cells.firsts:
         cells.fill_hidden(first)
-        kernels.score[cells.num_tiles,](*given, scores, normalisers, first, *sizes, **cells.options)
+        kernels.score[cells.num_tiles,](*given, scores, normalisers, first, *sizes)
 
 
 @operator(_forward)
@@ -78,11 +78,12 @@ def _backward(*arguments: Any) -> None:
     (batch, frames, steps), (outputs, width) = chosen.shape, inputs.weight.shape
     padded = tiles(outputs, 128) * 128
     cells = _Cells(inputs, chosen, max(padded, width))
-    tile, hidden, total, options = cells.tile, cells.hidden, cells.total, cells.options
+    tile, hidden, total = cells.tile, cells.hidden, cells.total
     of_logits, of_hidden = hidden.new_empty(len(hidden), padded), torch.empty_like(hidden)
     grid = padded // tile, tiles(width, tile)
-    splits = min(max(_PROGRAMS // (grid[0] * grid[1]), 1), cells.num_tiles)
-    of_weight, of_bias = (whole.new_zeros(splits, *whole.shape) for whole in sums[2:])
+    shares = min(max(_PROGRAMS // (grid[0] * grid[1]), 1), cells.num_tiles)
+    of_weight = sums.weight.new_zeros(shares, outputs, width)
+    of_bias = sums.bias.new_zeros(cells.num_tiles, padded)
     given = hidden, inputs.weight, inputs.bias, labels, cells.indices, total, normalisers, gradient
     sizes = outputs, padded, width, tile
     ends = cells.ranks[frames * steps - 1 :: frames * steps].contiguous()
@@ -90,20 +91,20 @@ def _backward(*arguments: Any) -> None:
     torch._foreach_zero_([sums.frames, sums.predictions])
     for first in cells.firsts:
         cells.fill_hidden(first)
-        kernels.logits_gradient[cells.num_tiles, grid[0]](
-            *given, of_logits, first, frames, steps, classes, *sizes, **options
+        kernels.logits_gradient[grid[0], cells.num_tiles](
+            *given, of_logits, of_bias, first, frames, steps, classes, *sizes
         )
-        kernels.hidden_gradient[cells.num_tiles, grid[1]](
-            of_logits, inputs.weight, hidden, total, of_hidden, first, *sizes, **options
+        kernels.hidden_gradient[grid[1], cells.num_tiles](
+            of_logits, inputs.weight, hidden, total, of_hidden, first, *sizes
         )
-        kernels.weight_gradient[(*grid, splits)](
-            of_logits, hidden, total, of_weight, of_bias, first, len(hidden), *sizes, **options
+        kernels.weight_gradient[(*grid, shares)](
+            of_logits, hidden, total, of_weight, first, len(hidden), *sizes
         )
         chunk = of_hidden, ranks, ends, first, len(hidden)
         kernels.add_cells[frames, batch](*chunk, sums.frames, steps, steps, 1, width)
         kernels.add_cells[steps, batch](*chunk, sums.predictions, frames, 1, steps, width)
     torch.sum(of_weight, 0, out=sums.weight)
-    torch.sum(of_bias, 0, out=sums.bias)
+    torch.sum(of_bias[:, :outputs], 0, out=sums.bias)
 
 
 @operator(_backward)

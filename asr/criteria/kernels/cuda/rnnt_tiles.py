@@ -2,6 +2,9 @@
 
 `first` is the chunk's place in the list, and `total` points to the list's length. A buffer has a
 row for each cell of the chunk. `outputs` counts classes and durations, and `padded` rounds that up.
+
+A program computes a square of a product, in steps of half its side. A grid's first axis runs over
+the weight, so that the programs which run together find their cells in the cache.
 """
 
 import triton
@@ -33,18 +36,23 @@ def _logits(
     bias: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    outputs: tl.tensor,
-    width: tl.tensor,
-    tile: tl.constexpr,
+    end: tl.tensor,
+    width: tl.constexpr,
+    deep: tl.constexpr,
 ) -> tl.tensor:
-    logits = tl.zeros((tile, tile), tl.float32)
-    for start in range(0, width, tile // 2):
-        k = start + tl.arange(0, tile // 2)
-        left = tl.load(hidden + rows[:, None] * width + k[None, :], (k < width)[None, :], 0.0)
-        inside = (k < width)[:, None] & (columns < outputs)[None, :]
-        right = tl.load(weight + columns[None, :] * width + k[:, None], inside, 0.0)
+    """The columns from `end` on get minus infinity."""
+    k = tl.arange(0, deep)
+    hidden += rows[:, None] * width + k[None, :]
+    weight += tl.minimum(columns, end - 1)[None, :] * width + k[:, None]
+    logits = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for start in range(0, width, deep):
+        if width % deep == 0:
+            left, right = tl.load(hidden + start), tl.load(weight + start)
+        else:
+            left = tl.load(hidden + start, (start + k < width)[None, :], 0.0)
+            right = tl.load(weight + start, (start + k < width)[:, None], 0.0)
         logits = _add_product(left, right, logits)
-    return logits + tl.load(bias + columns, columns < outputs, 0.0)[None, :]
+    return logits + tl.load(bias + columns, columns < end, NEVER)[None, :]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -88,32 +96,39 @@ def score(
     steps: tl.tensor,
     classes: tl.tensor,
     outputs: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
+    last: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Reduce each cell's logits to its scores, as the tiles of them come."""
+    """Reduce each cell's logits to its scores, as the tiles of them come.
+
+    The blank and the durations have a tile of their own, of `last` columns.
+    """
     count = tl.load(total) - first
     if tl.program_id(0) * tile >= count:
         return
     rows = tl.program_id(0) * tile + tl.arange(0, tile)
     live = rows < count
     cells = tl.load(indices + first + rows, live, 0)
-    label = tl.load(labels + _step_of(cells, frames, steps))
-    scores += cells * (2 + outputs - classes)
+    label = tl.load(labels + _step_of(cells, frames, steps)).to(tl.int32)
     peak, mass = tl.full((tile,), -1e30, tl.float32), tl.zeros((tile,), tl.float32)
-    of_label, of_blank = tl.zeros((tile,), tl.float32), tl.zeros((tile,), tl.float32)
-    for start in range(0, outputs, tile):
+    of_label = tl.zeros((tile,), tl.float32)
+    for start in range(0, classes - 1, tile):
         columns = start + tl.arange(0, tile)
-        logits = _logits(hidden, weight, bias, rows, columns, outputs, width, tile)
+        logits = _logits(hidden, weight, bias, rows, columns, classes - 1, width, tile // 2)
         of_label += tl.sum(tl.where(columns[None, :] == label[:, None], logits, 0.0), 1)
-        if start + tile >= classes:
-            of_blank += tl.sum(tl.where((columns == classes - 1)[None, :], logits, 0.0), 1)
-            is_duration = live[:, None] & ((columns >= classes) & (columns < outputs))[None, :]
-            tl.store(scores[:, None] + (2 + columns - classes)[None, :], logits, is_duration)
-        logits = tl.where((columns < classes)[None, :], logits, NEVER)
         higher = tl.maximum(peak, tl.max(logits, 1))
         mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
         peak = higher
+
+    places = tl.arange(0, last)
+    logits = _logits(hidden, weight, bias, rows, classes - 1 + places, outputs, width, tile // 2)
+    of_blank = tl.sum(tl.where((places == 0)[None, :], logits, 0.0), 1)
+    higher = tl.maximum(peak, of_blank)
+    mass, peak = mass * tl.exp(peak - higher) + tl.exp(of_blank - higher), higher
+    scores += cells * (2 + outputs - classes)
+    is_duration = live[:, None] & ((places > 0) & (places <= outputs - classes))[None, :]
+    tl.store(scores[:, None] + 1 + places[None, :], logits, is_duration)
     tl.store(scores, of_blank - peak - tl.log(mass), live)
     tl.store(scores + 1, of_label - peak - tl.log(mass), live)
     tl.store(normalisers + cells, peak + tl.log(mass), live)
@@ -130,34 +145,39 @@ def logits_gradient(
     normalisers: tl.tensor,
     of_scores: tl.tensor,
     of_logits: tl.tensor,
+    of_bias: tl.tensor,
     first: tl.tensor,
     frames: tl.tensor,
     steps: tl.tensor,
     classes: tl.tensor,
     outputs: tl.tensor,
     padded: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """Compute it, and add its sum over the cells to this tile's row of `of_bias`."""
     count = tl.load(total) - first
-    if tl.program_id(0) * tile >= count:
+    if tl.program_id(1) * tile >= count:
         return
-    rows = tl.program_id(0) * tile + tl.arange(0, tile)
-    columns, live = tl.program_id(1) * tile + tl.arange(0, tile), rows < count
-    logits = _logits(hidden, weight, bias, rows, columns, outputs, width, tile)
+    rows, start = tl.program_id(1) * tile + tl.arange(0, tile), tl.program_id(0) * tile
+    columns, live = start + tl.arange(0, tile), rows < count
     cells = tl.load(indices + first + rows, live, 0)
-    label = tl.load(labels + _step_of(cells, frames, steps))
+    label = tl.load(labels + _step_of(cells, frames, steps)).to(tl.int32)
     of_scores += cells * (2 + outputs - classes)
     of_blank, of_label = tl.load(of_scores, live, 0.0), tl.load(of_scores + 1, live, 0.0)
-    log_probabilities = logits - tl.load(normalisers + cells, live, 0.0)[:, None]
-    is_class = live[:, None] & (columns < classes)[None, :]
-    result = -(of_blank + of_label)[:, None] * tl.exp(tl.where(is_class, log_probabilities, NEVER))
+    normaliser = tl.load(normalisers + cells, live, -NEVER)
+    logits = _logits(hidden, weight, bias, rows, columns, classes, width, tile // 2)
+    result = -(of_blank + of_label)[:, None] * tl.exp(logits - normaliser[:, None])
     result += tl.where(columns[None, :] == label[:, None], of_label[:, None], 0.0)
-    result += tl.where((columns == classes - 1)[None, :], of_blank[:, None], 0.0)
-    is_duration = live[:, None] & ((columns >= classes) & (columns < outputs))[None, :]
-    result += tl.load(of_scores[:, None] + (2 + columns - classes)[None, :], is_duration, 0.0)
+    if start + tile >= classes:
+        for column in range(classes - 1, outputs):
+            place = tl.where(column < classes, 0, 2 + column - classes)
+            own = tl.load(of_scores + place, live, 0.0)
+            result += tl.where((columns == column)[None, :], own[:, None], 0.0)
     offsets = rows[:, None] * padded + columns[None, :]
     tl.store(of_logits + offsets, result.to(of_logits.dtype.element_ty))
+    of_bias += tl.program_id(1) * padded + columns
+    tl.store(of_bias, tl.load(of_bias) + tl.sum(result, 0))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -170,14 +190,14 @@ def hidden_gradient(
     first: tl.tensor,
     outputs: tl.tensor,
     padded: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """Compute the gradient of the hidden layer before its ReLU."""
-    if first + tl.program_id(0) * tile >= tl.load(total):
+    if first + tl.program_id(1) * tile >= tl.load(total):
         return
-    rows = tl.program_id(0) * tile + tl.arange(0, tile)
-    k = tl.program_id(1) * tile + tl.arange(0, tile)
+    rows = tl.program_id(1) * tile + tl.arange(0, tile)
+    k = tl.program_id(0) * tile + tl.arange(0, tile)
     result = tl.zeros((tile, tile), tl.float32)
     for start in range(0, outputs, tile // 2):
         columns = start + tl.arange(0, tile // 2)
@@ -196,33 +216,28 @@ def weight_gradient(
     hidden: tl.tensor,
     total: tl.tensor,
     of_weight: tl.tensor,
-    of_bias: tl.tensor,
     first: tl.tensor,
     chunk: tl.tensor,
     outputs: tl.tensor,
     padded: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Add a share of the chunk's cells to that share's own sums, [shares, outputs, ...]."""
+    """Add a share of the chunk's cells to that share's own sums, [shares, outputs, width]."""
     count, share = tl.minimum(tl.load(total) - first, chunk).to(tl.int32), tl.program_id(2)
     if share * (tile // 2) >= count:
         return
     columns = tl.program_id(0) * tile + tl.arange(0, tile)
     k = tl.program_id(1) * tile + tl.arange(0, tile)
-    result, summed = tl.zeros((tile, tile), tl.float32), tl.zeros((tile,), tl.float32)
+    result = tl.zeros((tile, tile), tl.float32)
     for start in range(share * (tile // 2), count, tl.num_programs(2) * (tile // 2)):
         rows = start + tl.arange(0, tile // 2)
         left = tl.load(of_logits + rows[None, :] * padded + columns[:, None])
         right = tl.load(hidden + rows[:, None] * width + k[None, :], (k < width)[None, :], 0.0)
         result = _add_product(left, right, result)
-        summed += tl.sum(left.to(tl.float32), 1)
-    at = share * outputs + columns
-    pointers = of_weight + at[:, None] * width + k[None, :]
+    pointers = of_weight + (share * outputs + columns)[:, None] * width + k[None, :]
     inside = (columns < outputs)[:, None] & (k < width)[None, :]
     tl.store(pointers, tl.load(pointers, inside, 0.0) + result, inside)
-    is_mine = (columns < outputs) & (tl.program_id(1) == 0)
-    tl.store(of_bias + at, tl.load(of_bias + at, is_mine, 0.0) + summed, is_mine)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "size", "stride", "cell_stride"])

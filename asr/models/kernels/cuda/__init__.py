@@ -4,6 +4,13 @@ None uses atomics: each program writes partial sums for the parameters' gradient
 added in a fixed order. Masked loads and stores keep the padding out.
 """
 
-from asr.models.kernels.cuda import activation, convolution, frame_norm, positions, utterance_norm
+from asr.models.kernels.cuda import (
+    activation,
+    convolution,
+    depthwise,
+    frame_norm,
+    positions,
+    utterance_norm,
+)
 
-__all__ = ["activation", "convolution", "frame_norm", "positions", "utterance_norm"]
+__all__ = ["activation", "convolution", "depthwise", "frame_norm", "positions", "utterance_norm"]

@@ -18,7 +18,7 @@ _SECOND_FACTOR = tl.constexpr(base.SECOND_FACTOR)
 
 # These arguments change from batch to batch, or may lie anywhere in a larger buffer.
 _UNSPECIALISED = (
-    *("frames", "threshold", "lengths", "seeds"),
+    *("batch", "frames", "out_frames", "threshold", "lengths", "seeds"),
     *("bias", "weight", "norm_weight", "norm_bias"),
 )
 
