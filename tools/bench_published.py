@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -60,6 +61,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="add the figures to this JSON lines file")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", "Using the model-agnostic default `max_length`")
+    torch.backends.cudnn.allow_tf32 = False
     rows, device = read_rows(args.manifest), torch.device(args.device)
     rows = [row for row in rows if not args.max_seconds or row["duration"] <= args.max_seconds]
     rows = [rows[n] for n in np.linspace(0, len(rows) - 1, args.utterances).astype(int)]

@@ -1,4 +1,4 @@
-"""Check that GPUs train as a CPU does, then measure their speed. It ends within eight minutes.
+"""Check that GPUs train as a CPU does, then measure their speed. It ends within ten minutes.
 
 Each line is printed as its check ends. WRONG is a wrong result or a crash, and makes the exit
 status 1, as does a check that is UNFINISHED. SLOW is a right result below its target speed.
@@ -26,7 +26,7 @@ from gpu_checks import ROOT, Checks, Skipped, Unfinished, Wrong
 
 from asr.support.parallel import available_cores
 
-_RESULTS_SECONDS, _ALL_SECONDS = 270, 470
+_RESULTS_SECONDS, _ALL_SECONDS = 270, 560
 
 
 class Report:

@@ -127,10 +127,14 @@ class PublishedFolder(TransformersFolder):
             clean_up_tokenization_spaces=False,
         )
         if config.model_type.startswith("parakeet"):
-            extractor, kind = (
-                library.ParakeetFeatureExtractor(bins),
-                config.model_type.removeprefix("parakeet_"),
-            )
+            try:
+                extractor = library.ParakeetFeatureExtractor(bins)
+            except ImportError:
+                raise InputError(
+                    f"transformers {library.__version__} needs librosa for Parakeet's features. "
+                    "Upgrade it with: pip install --upgrade transformers"
+                ) from None
+            kind = config.model_type.removeprefix("parakeet_")
             processor = library.ParakeetProcessor(extractor, tokenizer, blank, kind)
         else:
             import_extra("torchaudio", "granite", "transformers' own features for Granite")
