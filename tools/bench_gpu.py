@@ -4,9 +4,6 @@ Each trains in a process of its own, with its loader, on FLAC files of noise wit
 lengths. The first epochs warm up, and the median of the next three counts. In one more epoch the
 device is held back while the host launches, so that CUDA events time its own work alone. The busy
 share is that time over an ordinary epoch's. The targets are an H100's.
-
-The part `parakeet` needs transformers. It trains all of Parakeet TDT's encoder, predictor and
-joiner from random weights, in eager steps with a third of the audio.
 """
 
 import argparse
@@ -32,7 +29,7 @@ from benchmarking import (
 from asr import Callback, Trainer
 from asr.reporting.timing import RankTime, audio_speed
 
-_PARTS = ["graphs", "eager", "stock", "tds", "parakeet", "ranks"]
+_PARTS = ["graphs", "eager", "stock", "tds", "ranks"]
 _STEPS = 50  # In an epoch.
 _TIMED_EPOCHS = 3
 _WARM_EPOCHS = 4  # By then a rank has met nearly all shapes twice.
@@ -59,16 +56,16 @@ def busy_share(ordinary: RankTime, held: RankTime) -> float:
 
 
 def measure(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
-    def recipe(name: str, epochs: int, *settings: str, loads: float = 1) -> list[str]:
-        seconds = args.seconds_a_gpu * loads
-        corpus = librispeech_like(folder / f"corpus{seconds:.0f}", _STEPS * seconds)
+    def recipe(name: str, epochs: int, *settings: str, ranks: int = 1) -> list[str]:
+        seconds = args.seconds_a_gpu * ranks
+        corpus = librispeech_like(folder / f"corpus{ranks}", _STEPS * seconds)
         settings += (f"optim.batch_seconds={seconds}", f"optim.epochs={epochs}", *corpus)
         settings += ("evaluation.every_epochs=null", "checkpoint.every_epochs=null", *args.override)
         return ["--config", f"librispeech/{name}", "--override", *settings]
 
     def ours(name: str, *settings: str, ranks: int = 1) -> list[list[RankTime]]:
         settings += (callback_flag(HoldLastEpoch), "log.timing_table=true")  # That counts FLOPs.
-        flags = recipe(name, _WARM_EPOCHS + _TIMED_EPOCHS + 1, *settings, loads=ranks)
+        flags = recipe(name, _WARM_EPOCHS + _TIMED_EPOCHS + 1, *settings, ranks=ranks)
         with tempfile.TemporaryDirectory() as run:
             records = our_epochs(flags, Path(run), ranks, threads=1)
         if fallbacks := records[-1]["ranks"][0]["fallbacks"]:
@@ -94,11 +91,6 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[Figure]:
     if "tds" in args.parts:
         epoch = median_epoch([first for (first,) in ours("tds_ctc")])
         yield Figure("TDS: audio hours a GPU hour", audio_speed([epoch]), "")
-    if "parakeet" in args.parts:
-        flags = recipe("conformer_ctc", 2, *parakeet_settings(folder / "parakeet"), loads=1 / 3)
-        (epoch,) = our_epochs(flags, folder / "run", 1, threads=1)[-1]["ranks"]
-        detail = f"{epoch['peak_memory_mb']:,.0f} MB at the peak"
-        yield Figure("Parakeet TDT: audio hours a GPU hour", audio_speed([epoch]), detail)
     if "ranks" in args.parts and "graphs" in speeds and (ranks := torch.cuda.device_count()) > 1:
         by_rank = zip(*ours("conformer_ctc", "optim.cuda_graphs=true", ranks=ranks))
         together = audio_speed([median_epoch(list(epochs)) for epochs in by_rank])
@@ -119,21 +111,6 @@ def figures_of(name: str, epochs: list[RankTime], counted: RankTime | None) -> I
         yield Figure(f"{name}: % of the card's peak", share, f"of {peak / 1e12:.0f} TFLOP/s")
     busy, detail = busy_share(epoch, epochs[-1]), f"of {epoch['train_ms'] / 1e3:.2f} s an epoch"
     yield Figure(f"{name}: % of the time busy", busy, detail, at_least=least_busy)
-
-
-def parakeet_settings(folder: Path) -> list[str]:
-    """Save a random encoder of Parakeet's size, and return the overrides that train it."""
-    import transformers
-
-    encoder = {"num_hidden_layers": 24, "num_mel_bins": 128}
-    transformers.ParakeetForCTC(
-        transformers.ParakeetCTCConfig(encoder_config=encoder)
-    ).save_pretrained(folder)
-    transformers.ParakeetFeatureExtractor(encoder["num_mel_bins"]).save_pretrained(folder)
-    model = {"name": str(folder), "frozen": False, "dropout": 0}
-    settings = ["model_type=pretrained", f"model={json.dumps(model)}", "criterion_type=tdt"]
-    settings += ['criterion={"width":640,"num_layers":2}', "data.centre_bins=false"]
-    return [*settings, "optim.ema_decay=null", "optim.max_seconds_per_rank=null"]
 
 
 def librispeech_like(folder: Path, total_seconds: float) -> list[str]:

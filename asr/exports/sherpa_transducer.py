@@ -14,7 +14,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from asr.data.features.frontend import standardised
-from asr.data.features.kaldi import SherpaLogMel, slaney_corners
+from asr.data.features.kaldi import SherpaLogMel
 from asr.exports.base import ScorePairs, SourceRun, noise
 from asr.exports.onnx_files import BATCH, load_graph, write_graph
 from asr.exports.sherpa import Sherpa, StreamingSherpa
@@ -126,36 +126,21 @@ class _Transducer(Sherpa):
 class _EncoderGraph(nn.Module):
     """Maps sherpa-onnx's filter banks [batch, bins, frames] to states [batch, width, frames]."""
 
-    filters: Tensor
-
     def __init__(self, model: Any, frontend: SherpaLogMel) -> None:
         super().__init__()
         self.model, self.centre_bins = model, frontend.centre_bins
         self.is_parakeet = isinstance(model, Pretrained)
-        self.register_buffer("filters", _to_parakeets_bins(frontend))
 
     def forward(self, banks: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if self.is_parakeet:
-            banks = (banks.mT.exp() @ self.filters + GUARD).log()
-            # Kaldi's frames lie half a step later than Parakeet's.
-            banks = (banks + torch.cat([banks[:, :1], banks[:, :-1]], 1)) / 2
+            # These filters end 400 Hz below Parakeet's, and the frames lie half a step later.
+            # Interpolating either smooths the features, which costs more errors than it saves.
+            banks = (banks.mT.exp() + GUARD).log()
             hidden, lengths = self.model.encoder.embed_banks(banks, lengths)
             states, lengths = self.model.outputs_from_embedded(hidden, lengths)
         else:
             states, lengths = self.model(standardised(banks.mT, lengths, self.centre_bins), lengths)
         return states.mT, lengths
-
-
-def _to_parakeets_bins(frontend: SherpaLogMel) -> Tensor:
-    """Interpolate the energies of sherpa-onnx's filters at the centres of Parakeet's.
-
-    The former end 400 Hz lower, so each lies a little below the filter of the same number.
-    """
-    bins = frontend.num_features
-    given, wanted = (
-        slaney_corners(hz, bins)[1:-1] for hz in (frontend.highest_hz, frontend.sample_rate / 2)
-    )
-    return torch.tensor(np.array([np.interp(wanted, given, row) for row in np.eye(bins)])).float()
 
 
 class WholeTransducer(_Transducer):

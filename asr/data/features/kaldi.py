@@ -30,7 +30,7 @@ class KaldiFrames(Frontend):
         self.fft_size = 1 << (self.span - 1).bit_length()
         self.centre_bins = centre_bins
         hz = torch.linspace(0, sample_rate / 2, self.fft_size // 2 + 1, dtype=torch.float64)
-        corners = slaney_corners(highest_hz, num_features)
+        corners = _slaney_corners(highest_hz, num_features)
         filters = triangular_filters(hz, corners) * 2 / (corners[2:] - corners[:-2])
         self.register_buffer("filters", filters.float(), persistent=False)
 
@@ -59,8 +59,7 @@ class SherpaLogMel(KaldiFrames):
     """The filter banks for a transducer of whole utterances, standardised as `LogMel`'s are."""
 
     def __init__(self, num_features: int, sample_rate: int, centre_bins: bool = False) -> None:
-        self.highest_hz = sample_rate / 2 - _UNUSED_HZ
-        super().__init__(num_features, sample_rate, centre_bins, self.highest_hz)
+        super().__init__(num_features, sample_rate, centre_bins, sample_rate / 2 - _UNUSED_HZ)
         self.cache_key = ["sherpa log-mel", num_features, centre_bins]
         povey_window = torch.hann_window(self.span, periodic=False) ** 0.85
         self.register_buffer("window", povey_window, persistent=False)
@@ -72,7 +71,7 @@ class SherpaLogMel(KaldiFrames):
         return self.energies(audio).clamp_min(_FLOOR).log()
 
 
-def slaney_corners(highest_hz: float, num_bins: int) -> Tensor:
+def _slaney_corners(highest_hz: float, num_bins: int) -> Tensor:
     """Return the filters' corners in Hz, spaced linearly to 1 kHz and logarithmically above."""
     step = math.log(6.4) / 27
     top = 15 + math.log(highest_hz / 1000) / step if highest_hz > 1000 else highest_hz * 0.015
