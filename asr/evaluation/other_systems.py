@@ -37,6 +37,8 @@ def read_transcripts(path: Path, ids: Collection[str]) -> dict[str, str]:
             f"{path} has no transcript for {shortlist(missing)}.{others} Give each utterance one "
             "under its id, also where it is empty."
         )
+    if not any(texts.values()):
+        raise InputError(f"{path} has ids, but no text. Put each transcript beside its id.")
     return texts
 
 
@@ -62,6 +64,8 @@ def _entries(path: Path) -> Iterator[_Entry]:
         if not isinstance(name, str | int) or not isinstance(text, str):
             raise InputError(f"{origin}: it needs an `id` or an `audio` file, and a `text`.")
         yield origin, str(name), text
+    if source.findings:
+        raise InputError(str(source.findings[0]))
 
 
 def _text_column(cells: list[str]) -> str | None:

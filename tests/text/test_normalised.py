@@ -146,6 +146,8 @@ def test_another_systems_transcripts_are_normalised_as_ours_are(project, ours, f
         ("u0 a\nu1 b\nu2 c\nu1.wav d\n", "line 4: u1 has a transcript already"),
         ('{"id": "u0", "words": "a"}\n', "line 1: it needs an `id`"),
         ("", "no transcript for u0"),
+        ("id\nu0\nu1\nu2\n", "has ids, but no text"),
+        ('{"id": "u0", "text": "a"}\n{"id": "u1", "text": "b",}\n', "line 2: not "),
     ],
 )
 def test_faulty_transcripts_of_another_system_are_named(project, ours, content, message):
