@@ -149,9 +149,10 @@ def _diagnose(ranks: Sequence[RankTime]) -> tuple[str, str]:
         more = " With log.timing_table=true, this line says how much."
         if flops:
             more = _batch_advice(ranks, _FULL_SHARE_OF_PEAK * peak / flops)
+        graphs = "" if rank["replayed_share"] else "set optim.cuda_graphs=true, or "
         return "launches", (
             f"Bottleneck: the GPU of rank {-slowest} waits for the host's launches in "
-            f"{starved:.0f}% of the passes: give each pass more audio, with a higher "
+            f"{starved:.0f}% of the passes: {graphs}give each pass more audio, with a higher "
             "optim.batch_seconds (or batch_size) and optim.max_seconds_per_rank=auto."
             f"{more}"
         )

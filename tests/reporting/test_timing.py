@@ -52,7 +52,7 @@ def test_a_starved_gpu_is_not_called_healthy_unless_it_waits_for_data():
     starved = {"starved_share": 90} | FED
     sentence = timing.bottleneck([rank(bwd=90), rank(bwd=70, optim=20) | starved])
     assert "GPU of rank 1 waits for the host's launches in 90%" in sentence
-    assert "optim.batch_seconds" in sentence
+    assert "optim.batch_seconds" in sentence and "optim.cuda_graphs=true" in sentence
     assert "waits for data" in timing.bottleneck([rank(bwd=60, ds_fetch=40) | starved])
 
 

@@ -13,6 +13,7 @@ from asr.data.features.waveform import Waveform
 from asr.models.pretrained.hub import Architecture
 from asr.runs.run import Run
 from asr.support.errors import InputError
+from asr.tasks import rnnt
 from tests.helpers import (
     assert_export_matches,
     load_task,
@@ -92,6 +93,25 @@ def test_a_converted_model_writes_the_librarys_transcripts(project, corpus, fami
         hypotheses = task.decode(*task.model(audio, torch.tensor(list(map(len, clips)))))
     texts = [task.tokenizer.decode(hypothesis.tokens) for hypothesis in hypotheses]
     assert texts == [their_text(model, processor, clip) for clip in clips] and any(texts)
+
+
+def test_utterances_of_several_passes_share_a_search_and_keep_their_own_words(
+    project, corpus, monkeypatch
+):
+    converted(project, "TDT")
+    recognizer = asr.Recognizer.load(project.folder / "base", device="cpu", precision="fp32")
+    clips, sizes, decode = texts_and_samples(corpus)[1], [], rnnt.TransducerTask.decode
+    alone = [recognizer.transcribe(clip) for clip in clips]
+
+    def counted(task, states, lengths):
+        sizes.append(len(states))
+        return decode(task, states, lengths)
+
+    monkeypatch.setattr(rnnt.TransducerTask, "decode", counted)
+    monkeypatch.setattr(rnnt, "_MOST_SEARCHED", 3)
+    recognizer._route._encoder._most_rows = 1
+    assert list(recognizer.transcribe_many(clips)) == alone and len(set(alone)) > 1
+    assert sizes == [3, 1]
 
 
 @pytest.mark.gpu
