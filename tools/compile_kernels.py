@@ -88,7 +88,8 @@ def main() -> None:
     with counting(compile_launch):
         for case in _CASES:
             run_criteria(*case)
-            run_transducers(*case)
+        run_transducers(30, 20, torch.float32)
+        run_transducers(1000, MAX_LABELS, torch.bfloat16)
         run_model(TDS(80, 30, [{"channels": 8, "num_blocks": 1}], 11, 0.1), torch.bfloat16)
         run_model(
             Conformer(80, 30, width=512, num_layers=1, num_heads=8, depthwise_subsampling=True),

@@ -223,7 +223,8 @@ class Checks:
         """torchrun makes a group of even one rank, and so wraps the model."""
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher.append(f"--nproc-per-node={self.num_ranks}")
-        settings = [f"distributed.strategy={strategy}", "optim.precision=bf16"]
+        precision = "bf16" if self.device == "cuda" else "auto"  # Most CPUs only emulate bf16.
+        settings = [f"distributed.strategy={strategy}", f"optim.precision={precision}"]
         run = self._train([*self._flags(model), *settings], launcher=launcher)
         return self._compare(run, model, _TOLERANCES["bf16"])
 

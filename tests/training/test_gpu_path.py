@@ -121,7 +121,8 @@ def test_no_pass_may_take_cudnns_attention_and_the_setting_is_put_back(project, 
             allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        project.train(*encoder[1], "data.cache_features=true", "optim.max_steps=1")
+        cache = ["data.cache_features=true", f"data.cache_dir={project.folder / 'cache'}"]
+        project.train(*encoder[1], *cache, "optim.max_steps=1")
         in_training = len(allowed)
         project.call("transcribe", "--checkpoint_path", project.folder / "run", corpus)
     assert 0 < in_training < len(allowed) and not any(allowed)
