@@ -23,7 +23,7 @@ from asr.distributed.device import HostCopy
 from asr.models.base import WeightedOutputs, with_new_tokens
 from asr.models.registry import model_entry
 from asr.support.native.gpu import to_device
-from asr.tasks.task import Setup, Task, Wanted, Weights
+from asr.tasks.task import Setup, StartDecoding, Task, Wanted, Weights
 from asr.text import Preprocessor
 
 
@@ -78,13 +78,14 @@ class FrameTask(Task):
         return self.criterion.unpack(labels)
 
     def decode(self, states: Tensor, num_frames: Tensor) -> list[Hypothesis]:
-        return self.start_decoding(states, num_frames, Wanted())()
+        return self.pool_decoder(Wanted())(states, num_frames)()
 
-    def start_decoding(
-        self, states: Tensor, num_frames: Tensor, wanted: Wanted
-    ) -> Callable[[], list[Hypothesis]]:
-        with self.autocast(enabled=False):
-            return start_best_paths(self.criterion, self.labels, states, num_frames, wanted)
+    def pool_decoder(self, wanted: Wanted) -> StartDecoding:
+        def start(states: Tensor, num_frames: Tensor) -> Callable[[], list[Hypothesis]]:
+            with self.autocast(enabled=False):
+                return start_best_paths(self.criterion, self.labels, states, num_frames, wanted)
+
+        return start
 
     def beam_search(
         self, vocabulary: Vocabulary, config: DecodeConfig, segmented: bool

@@ -1,7 +1,6 @@
 """The base class of tasks. A task is the one module that the ranks keep in step."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
 
@@ -144,15 +143,9 @@ class Task(nn.Module):
         """Convert one row of `training_labels` to tokens."""
         return labels
 
-    def start_decoding(
-        self, states: Tensor, num_frames: Tensor, wanted: Wanted
-    ) -> Callable[[], list[Hypothesis]]:
-        """Start `decode`, and return a function that waits for its result."""
-        return self.decode(states, num_frames).copy
-
     def pool_decoder(self, wanted: Wanted) -> StartDecoding:
         """Return what starts to decode each pass of a pool. All start before any is waited for."""
-        return functools.partial(self.start_decoding, wanted=wanted)
+        return lambda states, num_frames: self.decode(states, num_frames).copy
 
     def beam_search(
         self, vocabulary: Vocabulary, config: DecodeConfig, segmented: bool
