@@ -243,11 +243,8 @@ def depthwise_parameter_gradients(
 
 
 def _depthwise_gradients(ctx: Any, gradient: Tensor) -> Gradients:
-    (hidden, weight, _), steps, gradient = (
-        ctx.saved_tensors,
-        ctx.settings[:3],
-        gradient.contiguous(),
-    )
+    (hidden, weight, _), steps = ctx.saved_tensors, ctx.settings[:3]
+    gradient = gradient.contiguous()  # Or each of the two operators would copy it.
     sums = depthwise_parameter_gradients(gradient, hidden, *steps)
     is_needed = ctx.needs_input_grad[0]  # That of the features seldom is.
     grad_hidden = depthwise_input_gradient(gradient, hidden, weight, *steps) if is_needed else None

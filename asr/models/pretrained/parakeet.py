@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from asr.models.base import zero_padding
+from asr.models.base import convolved_size, zero_padding
 from asr.models.layers import convolve
 from asr.models.pretrained.conformer_blocks import (
     FixedBatchNorm,
@@ -78,7 +78,8 @@ class Parakeet(Encoder):
             elif isinstance(layer, nn.Conv2d):
                 stride = layer.stride[0]
                 if lengths is not None and stride > 1:
-                    hidden, lengths = zero_padding(hidden, lengths, 1), (lengths - 1) // stride + 1
+                    hidden = zero_padding(hidden, lengths, 1)
+                    lengths = convolved_size(lengths, 3, stride)
                 hidden = convolve(hidden, layer.weight, layer.bias, (stride, stride))
             else:
                 hidden = layer(hidden)
