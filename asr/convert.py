@@ -8,7 +8,8 @@ _FLAGS = (
     ),
     flags.output("the run folder to write", required=True, metavar="RUN"),
     flags.option(
-        "--language", "a code such as en: that of the text, or of MMS's adapters and head"
+        "--language",
+        "a code such as en: that of the text, which Whisper is told, or of MMS's adapters",
     ),
     flags.OVERRIDE,
 )

@@ -1,4 +1,4 @@
-"""Read Kaldi data directories: `wav.scp`, `text`, and any `segments`, `utt2spk` and `utt2dur`."""
+"""Read Kaldi data directories: `wav.scp`, `text`, and any `segments` and `utt2...` tables."""
 
 import math
 import re
@@ -20,6 +20,7 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
         _read_table(source, folder / file, required=file in ("text", "wav.scp"))
         for file in ("text", "wav.scp", "segments", "utt2spk", "utt2dur", "reco2dur")
     )
+    languages = _read_table(source, folder / "utt2lang", required=False)
     listing, entries = ("segments", segments) if segments else ("wav.scp", recordings)
     audios: dict[str, Audio | None] = {}
 
@@ -47,7 +48,8 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
         if audio:
             speaker = speakers.get(identifier, (0, ""))[1]
             seconds = as_seconds(durations.get(identifier, (0, ""))[1])
-            yield Utterance(identifier, audio, texts[identifier][1], speaker, seconds, origin)
+            text, language = texts[identifier][1], languages.get(identifier, (0, ""))[1]
+            yield Utterance(identifier, audio, text, speaker, seconds, origin, language=language)
 
     for identifier, (number, _) in texts.items():
         if identifier not in entries:

@@ -93,8 +93,9 @@ def _utterance(
         audio = audio._replace(
             offset_seconds=audio.offset_seconds + start, duration_seconds=duration
         )
-        speaker = as_name(entry.get("speaker"))
-        yield Utterance(as_name(entry["id"]), audio, entry["text"], speaker, origin=origin)
+        name, speaker = as_name(entry["id"]), as_name(entry.get("speaker"))
+        language = as_name(entry.get("language"))
+        yield Utterance(name, audio, entry["text"], speaker, origin=origin, language=language)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

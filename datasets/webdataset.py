@@ -55,7 +55,8 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
         speaker, seconds = as_name(details.get("speaker")), as_seconds(details.get("duration"))
         kind = utterance_class(details.get("labelled_by"))
         name, identity = as_name(details.get("id", key)), as_name(details.get("identity"))
-        yield kind(name, where, text, speaker, seconds, origin, identity)
+        language = as_name(details.get("language"))
+        yield kind(name, where, text, speaker, seconds, origin, identity, language=language)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -421,3 +421,39 @@ def save_published(folder, family, **settings):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor
+
+
+def save_whisper(folder, is_multilingual=True):
+    """A tiny Whisper with windows of 4 s and 64 tokens, as it is published, and its processor."""
+    library = pytest.importorskip("transformers")
+    alphabet = sorted(pytest.importorskip("tokenizers").pre_tokenizers.ByteLevel.alphabet())
+    merges = [("a", "b"), ("Ġ", "ab"), ("b", "a"), ("Ġ", "A")]
+    controls = "endoftext startoftranscript en cs es translate transcribe startoflm startofprev"
+    controls = [f"<|{name}|>" for name in [*controls.split(), "nospeech", "notimestamps"]]
+    vocabulary = {name: n for n, name in enumerate([*alphabet, *map("".join, merges), controls[0]])}
+    tokenizer = library.WhisperTokenizer(vocabulary, merges, extra_special_tokens=controls[1:])
+    number, end = tokenizer.convert_tokens_to_ids, len(vocabulary) - 1
+    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], end)
+    ids["decoder_start_token_id"] = end + 1
+    sizes = {"max_source_positions": 200, "max_target_positions": 64, "decoder_layers": 2}
+    sizes["vocab_size"] = (
+        len(tokenizer) + 201
+    )  # The tokeniser lacks the timestamps, as old ones do.
+    model = save_encoder(folder, "Whisper", "ForConditionalGeneration", **sizes, **ids)
+    languages = {name: number(name) for name in controls[2:5]}
+    tasks = {name: number(f"<|{name}|>") for name in ("transcribe", "translate")}
+    model.generation_config = library.GenerationConfig(
+        **ids,
+        **({"lang_to_id": languages, "task_to_id": tasks} if is_multilingual else {}),
+        is_multilingual=is_multilingual,
+        no_timestamps_token_id=number("<|notimestamps|>"),
+        suppress_tokens=[number(":"), number("#"), *range(end + 1, sizes["vocab_size"])],
+        begin_suppress_tokens=[number("Ġ"), end],
+        alignment_heads=[[1, 0], [1, 1]],
+        max_length=64,
+    )
+    model.save_pretrained(folder)
+    extractor = library.WhisperFeatureExtractor(chunk_length=4)
+    for part in (extractor, tokenizer):
+        part.save_pretrained(folder)
+    return model.eval(), library.WhisperProcessor(extractor, tokenizer)

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -27,7 +28,8 @@ from asr.distributed import memory
 from asr.runs.folder import RunFolder
 from asr.runs.run import load_config
 from asr.support import flags
-from asr.text.counts import ErrorCounts
+from asr.tasks.task import make_frontend
+from asr.text.normalised import normalised_scores
 
 _RATE = 16_000
 _FILLS_BUFFERS_SECONDS = 1800  # The route holds up to this much audio on a CPU, however long it is.
@@ -69,11 +71,9 @@ def under_pink_noise(clips: list[ndarray]) -> list[ndarray]:
     return np.split(noisy, np.cumsum([len(clip) for clip in clips])[:-1])
 
 
-def wer(references: Iterable[str], hypotheses: Iterable[str]) -> float:
-    counts = ErrorCounts()
-    for reference, hypothesis in zip(references, hypotheses, strict=True):
-        counts.add_transcript(reference, hypothesis)
-    return counts.summary()["wer"]
+def rates(references: list[str], hypotheses: Iterable[str], language: str | None) -> dict[str, Any]:
+    """The error rates without case and punctuation."""
+    return normalised_scores(zip(references, hypotheses, strict=True), language, True)
 
 
 def in_recordings(utterances: list[Utterance]) -> list[list[Utterance]]:
@@ -137,18 +137,22 @@ def main() -> None:
     texts = [" ".join(utterance.text for utterance in group) for group in groups]
 
     recognizer, figures = Recognizer.load(args.run, device="cpu", vad=args.vad), []
-    uncut = Recognizer.load(args.run, device="cpu", window_seconds=3600)
+    longest = make_frontend(config).window_seconds or 3600
+    uncut = Recognizer.load(args.run, device="cpu", window_seconds=longest)
+
+    def wer(hypotheses: Iterable[str]) -> float:
+        return rates(texts, hypotheses, config.data.text.language)["wer"]
 
     @functools.cache
     def one_by_one(is_noisy: bool) -> tuple[list[list[ndarray]], float]:
         heard = list(map(under_pink_noise, clips)) if is_noisy else clips
         transcripts = map(str, uncut.transcribe_many(itertools.chain(*heard), _RATE))
-        return heard, wer(texts, (" ".join(itertools.islice(transcripts, len(g))) for g in heard))
+        return heard, wer(" ".join(itertools.islice(transcripts, len(g))) for g in heard)
 
     print(f"{len(texts)} recordings, {sum(len(text.split()) for text in texts):,} words")
     for name in args.joins:
         heard, alone = one_by_one(name.startswith("pink"))
-        together = wer(texts, map(str, recognizer.transcribe_many(map(JOINS[name], heard), _RATE)))
+        together = wer(map(str, recognizer.transcribe_many(map(JOINS[name], heard), _RATE)))
         detail = f"{together:.2f}% joined, {alone:.2f}% one by one"
         print(f"{name}: {detail}", flush=True)
         figures.append(Figure(f"WER points lost, with {name}", together - alone, detail, 1.5))

@@ -32,6 +32,9 @@ def library_transcribers(
     model = kind.from_pretrained(name, revision=revision, dtype=torch.float32).to(device)
     processor = transformers.AutoProcessor.from_pretrained(name, revision=revision)
 
+    language = run.config.data.text.language
+    told = {"language": language} if run.config.criterion_type == "seq2seq" and language else {}
+
     def at(size: int) -> Transcriber:
         @torch.inference_mode()
         def transcribe(clips: Sequence[np.ndarray]) -> list[str]:
@@ -39,8 +42,9 @@ def library_transcribers(
             texts: dict[int, str] = {}
             for start in range(0, len(order), size):
                 chosen = order[start : start + size]
-                inputs = processor([clips[n] for n in chosen], sampling_rate=_RATE).to(device)
-                output = model.generate(**inputs)
+                batch = [clips[n] for n in chosen]
+                inputs = processor(batch, sampling_rate=_RATE, return_tensors="pt").to(device)
+                output = model.generate(**inputs, **told)
                 tokens = getattr(output, "sequences", output)
                 texts |= dict(zip(chosen, processor.batch_decode(tokens, skip_special_tokens=True)))
             return [" ".join(texts[number].split()) for number in range(len(clips))]
@@ -57,6 +61,7 @@ def main() -> None:
     parser.add_argument("--utterances", type=int, default=100, help="spread over the manifest")
     parser.add_argument("--max_seconds", type=float, help="leave out rows of a longer duration")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[8, 16], help="beside 1")
+    parser.add_argument("--only_batches", action="store_true", help="time nothing one by one")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--output", type=Path, help="add the figures to this JSON lines file")
     args = parser.parse_args()
@@ -70,10 +75,12 @@ def main() -> None:
 
     overrides = ["optim.tf32=false"]
     recognizer = asr.Recognizer.load(args.run, device=device, precision="fp32", overrides=overrides)
-    contenders = library_transcribers(Run.open(args.run), device, [1, *args.batch_sizes])
+    sizes = args.batch_sizes if args.only_batches else [1, *args.batch_sizes]
+    contenders = library_transcribers(Run.open(args.run), device, sizes)
     baselines = list(contenders)
     contenders["ours"] = lambda clips: list(map(str, recognizer.transcribe_many(clips)))
-    contenders["ours alone"] = lambda clips: [str(recognizer.transcribe(clip)) for clip in clips]
+    if not args.only_batches:
+        contenders["ours alone"] = lambda clips: list(map(str, map(recognizer.transcribe, clips)))
     texts, seconds = {}, {}
     for name, transcribe in contenders.items():
         transcribe(clips[:2])

@@ -15,7 +15,17 @@ from pydantic import (
 from asr.config.section import AbsolutePath, Condition, Names, Reference, Section, Share, Words
 
 Role = Literal[
-    "audio", "text", "id", "speaker", "duration", "offset", "start", "end", "channel", "split"
+    "audio",
+    "text",
+    "id",
+    "speaker",
+    "language",
+    "duration",
+    "offset",
+    "start",
+    "end",
+    "channel",
+    "split",
 ]
 # The keys of `data` that decide which utterances a split has.
 SPLIT_SELECTION_KEYS = (
@@ -35,7 +45,7 @@ class TextConfig(Section):
     fold_case: bool = False
     """Write transcripts in lower case. ß, a final sigma and ligatures stay as they are."""
     language: str | None = None
-    """A language code. `en` has its own normalised scores, and in `tr` the lower case of I is ı."""
+    """A language code, which Whisper is told. `en` has its own normalised scores, `tr` its case."""
     remove_punctuation: bool = False
     """Remove punctuation from transcripts, except marks that are part of a word's spelling."""
     tags: Literal["token", "drop", "letters"] = "token"

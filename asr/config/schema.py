@@ -257,7 +257,7 @@ class Config(Section):
     model: dict[str, Any] = {}
     """The settings of the model that `model_type` names."""
     criterion_type: Reference = "ctc"
-    """`ctc`, `asg`, `transducer`, `rnnt`, `tdt`, or your criterion or task as `file.py:Name`."""
+    """`ctc`, `asg`, `transducer`, `rnnt`, `tdt`, `seq2seq`, or your own as `file.py:Name`."""
     criterion: dict[str, Any] = {}
     """The settings of the criterion that `criterion_type` names."""
     optim: OptimConfig

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_valida
 
 from asr.config import Config
 from asr.config.load import validate_entry
-from asr.config.section import Condition, Entry, Plugin, Probability
+from asr.config.section import Condition, Entry, Plugin, Probability, Share
 from asr.criteria import ASG, CTC, Criterion, Transducer
 from asr.support.errors import InputError
 from asr.support.imports import make_plugin
@@ -143,6 +143,16 @@ class TDTConfig(RNNTConfig):
         return self.sigma
 
 
+class Seq2SeqConfig(CriterionEntry):
+    """The keys of Whisper's own decoder, which its task builds."""
+
+    free_keys = "short_share", "borrowed_language"
+    short_share: Share = 0.2
+    """The share of training windows that hold one utterance. Others are filled with several."""
+    borrowed_language: str | None = None
+    """The language whose token stands in for any that Whisper lacks, such as `es` for Kichwa."""
+
+
 class PluginCriterion(Plugin, CriterionEntry):
     """A user's criterion. It gets plain lists, and may keep state that a loader worker lacks."""
 
@@ -164,6 +174,7 @@ CRITERIA: dict[str, type[CriterionEntry]] = {
     "transducer": TransducerConfig,
     "rnnt": RNNTConfig,
     "tdt": TDTConfig,
+    "seq2seq": Seq2SeqConfig,
 }
 
 

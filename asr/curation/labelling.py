@@ -89,6 +89,7 @@ class LabelJob(ManifestJob):
                 "text": join_words(words[span], spaced[span]),
                 "score": round(score, 4),
                 "labelled_by": "model",
+                **(transcript.language.as_row() if transcript.language else {}),
             }
 
     def left_out(self, counts: Counts) -> Iterator[str]:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from asr.alignment.aligner import Aligner
 from asr.alignment.emissions import RecordingEmissions
-from asr.criteria.base import PackedTargets
 from asr.data.batching.examples import Example
 from asr.decoding.hypothesis import Passage
 from asr.decoding.words import WordTimer
 from asr.inference.route import Decoded
 from asr.tasks.rnnt import TransducerTask
+from asr.tasks.seq2seq import Seq2SeqTask
 from asr.tasks.task import Task, Wanted
 from asr.text.mistakes import align
 from asr.text.normalised import normaliser_for
@@ -52,18 +52,18 @@ class FrameJudge:
         return regret, self._timer.transcript(passages).text
 
 
-class TransducerJudge:
+class LossJudge:
     """A long recording's text is shared among its passages, by matching its words with theirs."""
 
     wanted = Wanted(search=True)
 
-    def __init__(self, task: TransducerTask) -> None:
+    def __init__(self, task: TransducerTask | Seq2SeqTask) -> None:
         self._task, self._timer = task, WordTimer(task.tokenizer.tokens)
 
     def __call__(self, example: Example, decoded: Decoded) -> tuple[float, str]:
         passages, encode = list(decoded), self._task.tokenizer.encode
         if (whole := decoded.whole) and whole.loss:
-            regret = self._regret(example.target, whole.passage) if whole.loss.fits else math.inf
+            regret = self._regret(example.target, whole.passage) if whole.loss.weight else math.inf
         elif passages:
             heard = [self._timer.transcript([passage]).text for passage in passages]
             targets = map(encode, _shared_out(example.reference, heard))
@@ -76,15 +76,12 @@ class TransducerJudge:
         task, best = self._task, passage.hypothesis
         if not task.weight(target, len(passage)):
             return _UNHEARD_TOKEN * len(target)
-        states = torch.as_tensor(best.states, device=task.device).expand(2, -1, -1)
-        targets = PackedTargets([target, torch.from_numpy(best.tokens)])
-        with task.computing():
-            given, own = task.losses(states, torch.tensor([len(passage)] * 2), targets).tolist()
+        given, own = task.losses_given(passage, [target, torch.from_numpy(best.tokens)])
         return max(given - own, 0)
 
 
-def judge_for(task: Task) -> FrameJudge | TransducerJudge:
-    return TransducerJudge(task) if isinstance(task, TransducerTask) else FrameJudge(task)
+def judge_for(task: Task) -> FrameJudge | LossJudge:
+    return LossJudge(task) if isinstance(task, TransducerTask | Seq2SeqTask) else FrameJudge(task)
 
 
 def _shared_out(reference: str, heard: list[str]) -> list[str]:

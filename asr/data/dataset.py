@@ -12,6 +12,7 @@ from numpy import ndarray
 from asr.config import DataConfig, EvaluationConfig
 from asr.data.batching.examples import CorpusExamples, Examples
 from asr.data.batching.plan import LONGEST_WINDOW_SECONDS
+from asr.data.batching.windows import WindowExamples, WindowPlan
 from asr.data.cache import cache_root
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.holdout import History, Holdout
@@ -24,6 +25,7 @@ from asr.support.errors import InputError, shortlist
 from asr.support.log import log
 from asr.text import Preprocessor
 from asr.text.normalise import WORDSEP
+from asr.text.normalised import lacking_in
 from asr.text.pieces import train_pieces
 from asr.text.preprocessor import are_phones
 from asr.text.published import PublishedPieces, PublishedTokenizer
@@ -42,6 +44,7 @@ class Data:
 
     is_thread_safe = True
     rewrites_tokens = False  # If True, only `decode` gives a hypothesis the references' form.
+    window_plan: WindowPlan | None = None  # Set for a model whose windows have a fixed length.
 
     def __init__(
         self,
@@ -144,6 +147,7 @@ class Data:
         if isinstance(published, PublishedPieces):
             extended = PublishedTokenizer.for_text(published, config, characters)
             _log_published_head_changes(extended, published.tokens, characters)
+            _warn_of_unteaching(characters, published.tokens)
             return extended
         if published and are_phones(published):
             characters = self._training_phones(published)
@@ -191,7 +195,10 @@ class Data:
             root = cache_root(config.cache_dir)
             cache = open_feature_cache(corpus, self.frontend, speeds, root, longest)
         seed = self.seed if training else None
-        return CorpusExamples(corpus, self.tokenizer, self.frontend, config, seed, cache)
+        arguments = corpus, self.tokenizer, self.frontend, config, seed, cache
+        if training and self.window_plan:
+            return WindowExamples(self.window_plan, *arguments)
+        return CorpusExamples(*arguments)
 
     def _check_spelling(self, corpus: Corpus) -> None:
         tokenizer, config = self.tokenizer, self.config
@@ -226,7 +233,7 @@ class Data:
             letters.add(tokenizer.wordsep)
         aliases = {} if tokenizer.grapheme_targets else tokenizer.aliases
         # Reading every text takes minutes in a large corpus, and the alphabet usually spares it.
-        if letters <= {*tokenizer.producible, *aliases}:
+        if tokenizer.spells_anything or letters <= {*tokenizer.producible, *aliases}:
             return
         for utterance in corpus:
             if unknown := tokenizer.unknown(utterance.text):
@@ -254,6 +261,14 @@ def _log_published_head_changes(
         log.info(
             f"The published head or the training text has one case, so {first!r} and its like "
             f"count as {tokenizer.aliases[first]!r}, in targets and in scores."
+        )
+
+
+def _warn_of_unteaching(characters: collections.Counter[str], published: list[str]) -> None:
+    if lacking := " or ".join(lacking_in(characters, published)):
+        log.warning(
+            f"The training texts have no {lacking}, so fine-tuning will teach the model to write "
+            "none. If you want it kept, restore it in the texts before you train."
         )
 
 

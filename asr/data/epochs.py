@@ -19,7 +19,7 @@ def plan_updates(
     joins = examples.joins(epoch)
     seconds = joins.seconds if joins else examples.seconds(epoch)
     plan = plan_epoch(
-        seconds,
+        seconds.clip(min=data.frontend.window_seconds or 0),
         optim.batch_size,
         optim.batch_seconds,
         data.seed,

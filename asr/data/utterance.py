@@ -27,6 +27,7 @@ class Utterance(NamedTuple):
     origin: str = ""  # The file and line that describe it, for messages.
     identity: str = ""  # The corpus may state it, in the form of `corpus/identity.py`.
     split: str = ""  # The value in the list's split column.
+    language: str = ""  # As the corpus writes it. Only a model that is told the language reads it.
 
 
 class ModelLabelled(Utterance):

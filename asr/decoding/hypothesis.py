@@ -11,6 +11,7 @@ import torch
 from numpy import ndarray
 
 from asr.text.normalise import WORDSEP, is_punctuation
+from asr.text.transcripts import Language
 
 
 class UtteranceScores(NamedTuple):
@@ -31,6 +32,15 @@ class Frames(NamedTuple):
     emissions: ndarray | None = None
 
 
+class Writing(NamedTuple):
+    """An attention decoder adds these facts, which hold for its whole window, to a hypothesis."""
+
+    language: Language
+    no_speech: float  # The probability that the model gives to the window's having no speech.
+    is_cut_short: bool  # True if it began to loop, or ran out of tokens.
+    states: ndarray | None = None  # [frames, width], with those of the padding.
+
+
 @dataclass(frozen=True)
 class Hypothesis:
     """Holds the tokens that a decoder found in one utterance, in order. Each array is [tokens]."""
@@ -44,6 +54,7 @@ class Hypothesis:
     frames: Frames | None = None
     nbest: Sequence[tuple[str, float]] = ()  # Texts and scores, after a beam search.
     states: ndarray | None = None  # [frames, width]: a transducer's, for its beam search.
+    writing: Writing | None = None
 
     def with_marks_attached(self, tokens: Sequence[str]) -> "Hypothesis":
         """Give a mark the frames of the token before it, as it may come long after its word."""
@@ -70,6 +81,7 @@ class Hypothesis:
             frames,
             self.nbest,
             None if self.states is None else self.states[span],
+            self.writing,
         )
 
 

@@ -19,6 +19,8 @@ _MOST_LETTERS = 100  # More tokens are pieces or the like, of which dozens are f
 
 
 class BeamSearch:
+    has_weights = True  # If True, `--tune` can choose how much its scores of text count.
+
     def __init__(
         self, tokens: list[str], vocabulary: Vocabulary, config: DecodeConfig, segmented: bool
     ) -> None:

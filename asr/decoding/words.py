@@ -1,5 +1,6 @@
 """Turn hypotheses of tokens into words, with their times, confidences and spaces."""
 
+import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from asr.support.runs import run_starts
 from asr.text import WORDSEP
 from asr.text.normalise import FIRST_BYTE, written_words
 from asr.text.scripts import is_spaceless, needs_space, units_of
-from asr.text.transcripts import Transcript, Word, join_words
+from asr.text.transcripts import Language, Transcript, Word, join_words
 
 _FIRST_BYTE = chr(FIRST_BYTE)
 _CONTEXT_WORDS = 40  # Enough to show whether the model cuts a script without spaces into words.
@@ -52,6 +53,7 @@ class WordTimer:
         words = before.words[-_CONTEXT_WORDS:] if before else []
         spaced = before.spaced[-_CONTEXT_WORDS:] if before else []
         num_before, nbest, count = len(words), [], 0
+        languages: collections.Counter[Language] = collections.Counter()
         for passage in passages:
             framed = words_of(passage.hypothesis, self._tokens)
             rows, times, first = [word.evidence for word in framed], passage.times, len(words)
@@ -64,7 +66,13 @@ class WordTimer:
             if evidence is not None:
                 evidence += rows
             nbest, count = list(passage.hypothesis.nbest), count + 1
-        return Transcript(words[num_before:], nbest if count == 1 else (), spaced[num_before:])
+            if writing := passage.hypothesis.writing:
+                languages[writing.language] += len(framed)
+        transcript = Transcript(
+            words[num_before:], nbest if count == 1 else (), spaced[num_before:]
+        )
+        transcript.language = max(languages, key=languages.__getitem__, default=None)
+        return transcript
 
 
 class WordFinder:

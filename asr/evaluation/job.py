@@ -1,5 +1,6 @@
 """Evaluate a trained run on a split, for `asr.evaluate` and `asr.score`."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -128,6 +129,8 @@ class _Evaluation:
             self._search, path = RunSearch(run, may_estimate=True), options.hotwords
             hotwords = read_hotwords(path, TextFitter(run.tokenizer)) if path else {}
             self.beam = self._search.beam(task).with_hotwords(hotwords)
+            if options.tune and not self.beam.has_weights:
+                raise task.unsupported("The search that --tune tunes")
             if hotwords and None not in hotwords:
                 self._check_hotword_ids(set(hotwords))
         self._basis = {"weights": fingerprint(weights[0]), "tuned_on_this_data": self._is_fitted()}
@@ -147,6 +150,9 @@ class _Evaluation:
             self._calibrate(tally if is_validation else self._tally(self.validation))
         if self.calibration:
             settings["confidence"] = _confidence_quality(self.calibration, *_judged_words(tally))
+        if languages := collections.Counter(r.language for r in tally.transcripts if r.language):
+            counted = languages.most_common()
+            settings["languages"] = [name.as_row() | {"utterances": n} for name, n in counted]
         known = {key: value for key, value in settings.items() if value is not None}
         return tally, self.scorer.summary(tally) | known
 
@@ -162,6 +168,9 @@ class _Evaluation:
         print(f"{analysis['split']}: {lines.scores(tally.counts)}")
         if line := lines.normalised(scores, "the rest is of normalised text"):
             print(line)
+        if languages := scores.get("languages"):
+            named = "{language} ({language_source}) for {utterances:,}".format_map
+            print(f"Languages: {shortlist(map(named, languages))}.")
         for caveat in lines.caveats(analysis):
             print(f"This score is flattered: {caveat}.")
         for name in self.scorer.metrics:

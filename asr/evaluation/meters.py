@@ -15,6 +15,7 @@ from asr.data.batching.examples import Example
 from asr.distributed.device import HostCopy, make_current
 from asr.tasks.task import Output, Task
 from asr.text.counts import ErrorCounts
+from asr.text.transcripts import Language
 
 # How far the host may run ahead of the scoring, in batches.
 _MAX_BACKLOG = 256
@@ -27,9 +28,11 @@ class ScoredUtterance(NamedTuple):
     hypothesis: str
     nbest: Sequence[tuple[str, float]] = ()  # Texts and scores, after a beam search.
     evidence: ndarray | None = None  # For the confidence of each word, if that is measured.
+    language: Language | None = None
 
     def as_row(self) -> dict[str, Any]:
-        return {"id": self.id, "reference": self.reference, "hypothesis": self.hypothesis}
+        row = {"id": self.id, "reference": self.reference, "hypothesis": self.hypothesis}
+        return row | (self.language.as_row() if self.language else {})
 
 
 @dataclass
@@ -113,8 +116,8 @@ class Meter:
                 counts.too_long += batch.num_utterances[row]
                 tally.too_long.append(identifier)
             elif math.isfinite(loss):
-                parts = {name: float(term[row]) / weights[row] for name, term in terms.items()}
-                counts.add_loss(loss, parts)
+                parts = {name: float(term[row]) for name, term in terms.items()}
+                counts.add_loss(float(losses[row]), parts, weights[row])
                 before = loss if math.isnan(self.recent_loss) else self.recent_loss
                 self.recent_loss = 0.98 * before + 0.02 * loss
             is_cause = weights[row] and not math.isfinite(loss)

@@ -65,11 +65,12 @@ class SplitSources:
         for number in range(len(updates)):
             request = updates.request(number, row_groups)
             for position in itertools.chain(*request.positions):
-                name = (
-                    examples.corpus[position].id if isinstance(examples, CorpusExamples) else None
-                )
                 windows = self._checked_windows(position, request.contents.get(position))
-                yield WindowSource(windows, float(updates.seconds[position]), name)
+                source = WindowSource(windows, float(updates.seconds[position]))
+                if isinstance(examples, CorpusExamples):
+                    utterance = examples.corpus[position]
+                    source = source._replace(id=utterance.id, language=utterance.language)
+                yield source
 
     def _checked_windows(
         self, position: int, content: bytes | None
@@ -113,7 +114,7 @@ class SplitSources:
 def _with_target(window: ReadyWindow, labelled: Example, examples: CorpusExamples) -> ReadyWindow:
     """Add the target for the loss, and take the inputs from the cache if it has them."""
     (clip,) = window.clips
-    example = replace(clip.row.example, id=labelled.id, target=labelled.target)
+    example = replace(clip.row.example, target=labelled.target)
     row = clip.row._replace(example=example, has_target=True)
     if examples.cache and (cached := examples.cache.get(labelled.position, 0)) is not None:
         example.inputs, example.num_frames = cached, len(cached)
@@ -137,7 +138,7 @@ def load_metrics(config: Config) -> dict[str, Metric]:
 def check_loss_can_be_monitored(config: Config, data: Data) -> None:
     """Refuse to monitor the loss if no utterance fits one window, since only those have one."""
     if config.evaluation.monitor == "loss" and not config.debug.overfit:
-        window = window_seconds_for(training_text.longest_seconds(data))
+        window = _window_seconds_in_training(data)
         split = config.evaluation.validation_sets[0]
         if len(seconds := data.seconds(split)) and (seconds > window).all():
             raise InputError(
@@ -181,8 +182,7 @@ class Scorer:
             rows = optim.batch_size and math.ceil(optim.batch_size / group.size)
             share = optim.batch_seconds and optim.batch_seconds / group.size
             limits = BatchLimits(rows, min(filter(None, [share, limits.seconds]), default=None))
-        window_seconds = window_seconds_for(training_text.longest_seconds(data))
-        return cls(config, data, group, window_seconds, limits)
+        return cls(config, data, group, _window_seconds_in_training(data), limits)
 
     def validate(self, task: Task) -> tuple[dict[str, Tally], dict[str, Scores]]:
         config, group = self.config, self.group
@@ -206,6 +206,8 @@ class Scorer:
             ]
             unreadable = [error.partition(": ")[0] for error in tally.unreadable]  # Their origins.
             route: tuple[object, ...] = self._window_seconds, self.config.optim.precision
+            if self.data.window_plan:
+                route += self.config.data.text.language, self.config.criterion["borrowed_language"]
             if self._normalised_decides(tally):
                 route += (normalised.normaliser_for(self.config.data.text.language)[:2],)
             fingerprint = digest(sorted(utterances), sorted(unreadable), route)
@@ -265,9 +267,10 @@ class Scorer:
             if whole and self.data.rewrites_tokens and not beam:
                 text = self.data.decode(whole.passage.hypothesis.tokens.tolist())
             rows = np.array(evidence, np.float32) if with_evidence else None
-            tally.add_transcript(ScoredUtterance(*names, text, transcript.nbest, rows))
-            if whole and whole.loss and whole.loss.fits:
-                tally.counts.add_loss(whole.loss.total, whole.loss.terms)
+            details = transcript.nbest, rows, transcript.language
+            tally.add_transcript(ScoredUtterance(*names, text, *details))
+            if whole and whole.loss and whole.loss.weight:
+                tally.counts.add_loss(*whole.loss)
             elif whole and whole.loss:
                 tally.counts.too_long += 1
                 tally.too_long.append(example.id)
@@ -325,6 +328,10 @@ class Scorer:
         task = build_task(self.config, self.data.tokenizer)
         task.load_state_dict(weights)
         return task.place_on(self.group.device)
+
+
+def _window_seconds_in_training(data: Data) -> float:
+    return data.frontend.window_seconds or window_seconds_for(training_text.longest_seconds(data))
 
 
 def _batch_limits(config: Config, num_ranks: int) -> BatchLimits:

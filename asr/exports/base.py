@@ -18,6 +18,7 @@ from asr.runs.weights import fingerprint
 from asr.support.errors import InputError
 from asr.tasks.frames import FrameTask
 from asr.tasks.rnnt import TransducerTask
+from asr.tasks.seq2seq import Seq2SeqTask
 from asr.text.normalise import as_words
 
 Transcriber = Callable[[ndarray], str]  # Turns samples at the model's rate into text.
@@ -30,7 +31,7 @@ class SourceRun:
     def __init__(self, run: Run, best: bool, chunk_seconds: float | None, offline: bool) -> None:
         self.run = run
         task = run.task(*run.weights(best)).place_on(torch.device("cpu"))
-        if not isinstance(task, FrameTask | TransducerTask):
+        if not isinstance(task, FrameTask | TransducerTask | Seq2SeqTask):
             raise task.unsupported("An export")
         self.task: Any = task
         self.tokenizer, self.is_transducer = run.tokenizer, isinstance(task, TransducerTask)

@@ -21,11 +21,13 @@ from asr.exports.onnx_format import StreamingOnnx, WholeOnnx
 from asr.exports.pipeline import PublishedFolder, Wav2Vec2Folder
 from asr.exports.sherpa import StreamingSherpa, WholeSherpa
 from asr.exports.sherpa_transducer import StreamingTransducer, WholeTransducer
+from asr.exports.whisper import WhisperFolder
 from asr.inference.route import Decoded, InferenceOptions
 from asr.runs.folder import RunFolder
 from asr.runs.outputs import check_outputs
 from asr.support.errors import InputError, RunError
 from asr.support.files import writing
+from asr.tasks.seq2seq import Seq2SeqTask
 from asr.text.published import PublishedTokenizer
 from asr.text.scripts import join_texts
 
@@ -107,6 +109,13 @@ def export(
 
 
 def _export_class(source: SourceRun, form: str) -> type[Export]:
+    if isinstance(source.task, Seq2SeqTask):
+        if form != "transformers":
+            raise InputError(
+                "Whisper is exported with --format transformers, from which faster-whisper and "
+                "other runtimes convert it."
+            )
+        return WhisperFolder
     if form == "transformers" and isinstance(source.tokenizer, PublishedTokenizer):
         return PublishedFolder
     if form == "onnx" and source.is_transducer:

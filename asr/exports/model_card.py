@@ -22,6 +22,7 @@ from transformers import pipeline
 recognizer = pipeline("automatic-speech-recognition", "PATH_OR_NAME")
 print(recognizer("speech.wav")["text"])
 ```"""
+_KINDS = {"rnnt": "transducer", "tdt": "TDT", "seq2seq": "Whisper"}
 _TABLE_HEAD = "| Corpus | Split | Utterances | Decoder | CER % | WER % |\n" + "| --- " * 6 + "|"
 
 
@@ -33,7 +34,7 @@ def model_card(source: SourceRun) -> str:
     header |= {"base_model": base} if is_on_hub else {}
     header |= {"language": config.data.text.language} if config.data.text.language else {}
     scores = RunScores(run.folder)
-    kind = {"rnnt": "transducer", "tdt": "TDT"}.get(config.criterion_type, "CTC")
+    kind = _KINDS.get(config.criterion_type, "CTC")
     parts = [
         f"---\n{yaml.safe_dump(header | {'metrics': ['cer', 'wer']})}---",
         f"# {_escaped(run.folder.path.resolve().name)}",

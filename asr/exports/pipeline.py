@@ -29,8 +29,7 @@ class TransformersFolder(Export):
         self._library = import_extra("transformers", "transformers", "--format transformers")
         head = source.task.head if source.is_transducer else None
         self._model = self._entry.for_transformers(source.task.model, head)
-        if not head:
-            criterion = source.task.criterion
+        if criterion := source.task.criterion:
             is_blank_last = criterion.silent in (-1, criterion.num_outputs - 1)
             if not (source.has_plain_ctc_paths() and is_blank_last):
                 raise InputError(

@@ -3,11 +3,12 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -110,10 +111,18 @@ class Recognizer:
         return cls(Run.open(**args.run), options, "cpu" if args.disable_cuda else None)
 
     def transcribe(
-        self, recording: Recording, sample_rate: int | None = None, hotwords: Hotwords = None
+        self,
+        recording: Recording,
+        sample_rate: int | None = None,
+        hotwords: Hotwords = None,
+        *,
+        language: str | None = None,
     ) -> Transcript:
-        """Transcribe a file, or samples at `sample_rate` (default: the model's), to a `str`."""
-        (result,) = self.transcribe_many([recording], sample_rate, hotwords)
+        """Transcribe a file, or samples at `sample_rate` (default: the model's), to a `str`.
+
+        Whisper is told the `language`, in place of the run's. Other models have no use for it.
+        """
+        (result,) = self.transcribe_many([recording], sample_rate, hotwords, language=language)
         if isinstance(result, InputError):
             raise result
         return result
@@ -123,11 +132,19 @@ class Recognizer:
         recordings: Iterable[Recording] | Recording,
         sample_rate: int | None = None,
         hotwords: Hotwords = None,
+        *,
+        language: str | Iterable[str | None] | None = None,
     ) -> Iterator[Transcript | InputError]:
-        """Transcribe in batches, and yield in order. An unreadable recording yields its error."""
+        """Transcribe in batches, and yield in order. An unreadable recording yields its error.
+
+        `language` is one for all recordings, or one for each.
+        """
         if isinstance(recordings, str | os.PathLike) or getattr(recordings, "ndim", 2) == 1:
             recordings = [cast(Recording, recordings)]
-        sources = (self.cutter.source(recording, sample_rate) for recording in recordings)
+        sources = (
+            self.cutter.source(recording, sample_rate)._replace(language=code)
+            for recording, code in _with_languages(recordings, language)
+        )
         outcomes = self.transcribe_sources(sources, hotwords)
         return (outcome if isinstance(outcome, InputError) else outcome[0] for outcome in outcomes)
 
@@ -244,8 +261,11 @@ class Recognizer:
         is_beam = bool(self._usual_beam)
         settings = self._run.search_settings.model_dump() if is_beam else None
         calibration = load_calibration(self._run.folder, self._task, is_beam, quietly=True)
-        weights = parameter_hash(self._task)
-        return digest(weights, settings, calibration, self.cutter.grid.window_seconds, self._vad)
+        weights, config = parameter_hash(self._task), self._run.config
+        route: list[object] = [self.cutter.grid.window_seconds, self._vad]
+        if self._task.frontend.window_seconds:
+            route += [config.data.text.language, config.criterion["borrowed_language"]]
+        return digest(weights, settings, calibration, *route)
 
     def input_hashes(self) -> dict[str, str]:
         """Hash each input that `fingerprint` does not cover, for a resumed job to check."""
@@ -290,3 +310,16 @@ class Recognizer:
                     "The recording holds no speech, only silence or steady noise. Check it."
                 )
             yield emissions, words
+
+
+def _with_languages(
+    recordings: Iterable[Recording], language: str | Iterable[str | None] | None
+) -> Iterator[tuple[Recording, str]]:
+    if language is None or isinstance(language, str):
+        yield from zip(recordings, itertools.repeat(language or ""))
+        return
+    absent: Any = object()
+    for recording, code in itertools.zip_longest(recordings, language, fillvalue=absent):
+        if recording is absent or not isinstance(code, str | None):
+            raise InputError("language must be one code, or a list with one for each recording.")
+        yield recording, code or ""

@@ -62,14 +62,22 @@ class Review:
         rhythms = [self._sound.rhythm(start, end) for start, end in steps.tolist()]
         return np.add(rhythms, np.log(confidence / (1 - confidence)))
 
-    def passages(self) -> list[Passage]:
-        """Return the passage without its invented words, cut wherever a word spans a pause."""
+    def is_lively(self) -> ndarray:
+        """Mark the steps of the sound that stand out from its floor, and are in no pause."""
+        is_lively = self._levels > _floor(self._levels) + _AUDIBLE_DB
+        for first, last in self._pauses:
+            is_lively[first:last] = False
+        return is_lively
+
+    def passages(self, cuts_words: bool = True) -> list[Passage]:
+        """Return the passage without its invented words, and cut those that span a pause."""
         passage, start = self._passage, self._passage.first_frame
         if self._pauses == [(0, len(self._levels))]:
             return []
         invented = runs_of(self._is_invented)
         holes = [(self._spans[first, 0], self._spans[last - 1, 1]) for first, last in invented]
-        parts = _outside(sorted(holes + [(frame, frame) for frame in self._breaks]), len(passage))
+        holes += [(frame, frame) for frame in self._breaks if cuts_words]
+        parts = _outside(sorted(holes), len(passage))
         return [passage.between(start + first, start + last) for first, last in parts]
 
     def parts_to_repeat(self, cuts_at_pauses: bool) -> list[Span]:

@@ -3,7 +3,8 @@
 1. Worker threads decode each recording, and cut it into overlapping windows.
 2. The windows of many recordings fill a pool, which the model runs in batches.
 3. A review drops the words that the model has invented. Where it shows that long pauses or loud
-   speech have misled the model, the parts of that window are run again, each by itself.
+   speech have misled the model, the parts of that window are run again, each by itself. An
+   attention decoder's text is proofread instead, for loops and for passages that it left out.
 4. Each window is joined to the next in a pause.
 5. A beam, if there is one, searches each passage.
 
@@ -23,6 +24,7 @@ from typing import NamedTuple
 from asr.decoding.hypothesis import Passage
 from asr.decoding.search import BeamSearch
 from asr.decoding.words import WordFinder
+from asr.inference.proofreading import Draft, Proofreader
 from asr.inference.review import Review, join_frame, mean_confidence
 from asr.inference.sources import ReadyWindow, WindowCutter, WindowSource
 from asr.inference.vad import Silero
@@ -100,6 +102,7 @@ class Route:
         self.cutter = WindowCutter(task, window_seconds, vad)
         self._encoder = WindowEncoder(task, limits or BatchLimits())
         self._find_words = WordFinder(task.tokenizer.tokens)
+        self._proofreader = Proofreader(self.cutter, self._find_words)
         self._is_robust = task.model.is_robust
         is_cpu = task.device.type == "cpu"
         self._pool_seconds = _POOL_SECONDS_ON_CPU if is_cpu else _POOL_SECONDS_ON_GPU
@@ -113,7 +116,7 @@ class Route:
         heartbeat: Callable[[], None] = lambda: None,
     ) -> Generator[Decoded, None, None]:
         """Decode each source in turn. `heartbeat` is called often, and may raise to cancel."""
-        wanted = wanted or Wanted(search=bool(beam))
+        wanted = wanted or Wanted(search=bool(beam), beam=beam)
         encode = functools.partial(self._encoder.start, wanted=wanted, before_batch=heartbeat)
         readers = ((_read(source), max(source.seconds, _LEAST_SECONDS)) for source in sources)
         windows = read_ahead(readers, _seconds_of, 2 * self._pool_seconds, num_workers)
@@ -145,13 +148,16 @@ class Route:
 
     def _review(self, pool: _Pool, pending: PendingRows, encode: _Encode) -> _Pool:
         """Keep each clip's first pass, or a second pass over its parts if that is surer."""
-        first_pass, checks = iter(pending()), []
+        first_pass, checks, written = iter(pending()), [], []
         for work in _work_in(pool):
             for clip, row in zip(work.window.clips, first_pass):
                 if work.window.is_whole and not work.whole:
                     work.whole = row
                 if not clip.sound:
                     work.passages.append(row.passage)
+                    continue
+                if row.passage.hypothesis.writing:
+                    written.append(Draft(clip, row.passage, work.passages, work.window.is_whole))
                     continue
                 review = Review(row.passage, clip.sound, self._find_words)
                 # A short recording keeps its pauses, as the training utterances did.
@@ -167,6 +173,7 @@ class Route:
             repeats = [Review(row.passage, p.sound, self._find_words) for p, row in rows if p.sound]
             for surer in max([review], repeats, key=mean_confidence):
                 work.passages += surer.passages()
+        self._proofreader.settle(written, lambda rows: encode(rows)())
         return pool
 
     def _joined(self, pools: Iterable[_Pool]) -> Iterator[_Pool]:
@@ -178,7 +185,9 @@ class Route:
             joined: _Pool = []
             for item in pool:
                 end = sys.maxsize
-                if waiting and isinstance(item, _Work):
+                if waiting and isinstance(item, _Work) and item.window.join is not None:
+                    end = item.window.join
+                elif waiting and isinstance(item, _Work):
                     first = item.window.first_frame
                     overlap = range(first, first + self.cutter.grid.overlap_frames)
                     end = join_frame(waiting.passages, item.passages, overlap, self._find_words)
@@ -198,6 +207,8 @@ def _read(source: WindowSource) -> Generator[_Work | _End, None, None]:
     try:
         with contextlib.closing(source.windows) as windows:
             for window in windows:
+                for example in (clip.row.example for clip in window.clips):
+                    example.id, example.language = source.id or "", source.language
                 yield _Work(window, source.id)
     except InputError as error:
         yield _End(error)

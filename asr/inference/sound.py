@@ -17,6 +17,7 @@ _SMOOTHING_STEPS = 5
 # Sound is steady where no band leaves a range of so many dB for so many steps.
 _STEADY_DB, _STEADY_STEPS = 5.0, 20
 _SYLLABLE_STEPS = 5
+_PAUSE_DB = 60  # Sound that is this far below the loudest is as good a pause as any.
 
 
 class Sound(NamedTuple):
@@ -46,6 +47,14 @@ class Sound(NamedTuple):
         inside = ([max(start, first) - first, min(end, last) - first] for start, end in self.steady)
         steady = [[start, end] for start, end in inside if end - start >= _STEADY_STEPS]
         return Sound(self.bands[:, first:last], self.levels[first:last], steady)
+
+    def quietest_seconds(self, first: int = 0, last: int | None = None) -> float:
+        """Return the middle of the likeliest pause in these steps: a quiet one in a quiet place."""
+        levels = self.levels[first:last].clip(min=self.levels[first:last].max() - _PAUSE_DB)
+        reach = _STEADY_STEPS // 2
+        padded = np.pad(levels, reach, constant_values=levels.max())
+        around = _sliding(np.add, padded[None], 2 * reach + 1)[0] / (2 * reach + 1)
+        return (first + int((levels + 2 * around).argmin()) + 0.5) * STEP_SECONDS
 
     def rhythm(self, first: int, last: int) -> float:
         """Measure, in standard deviations, how much these steps vary like syllables, not noise.

@@ -15,6 +15,7 @@ from asr.inference.recordings import Recording, open_recording
 from asr.inference.sound import Sound
 from asr.inference.vad import Silero
 from asr.inference.window_encoder import Row
+from asr.support.errors import InputError
 from asr.tasks.task import Task
 
 _OVERLAP_SHARE, _LONGEST_OVERLAP_SECONDS = 1 / 3, 4.0
@@ -99,6 +100,7 @@ class ReadyWindow(NamedTuple):
     first_frame: int = 0
     is_whole: bool = True  # True if the window is all of its recording.
     is_context: bool = False  # True if it is run only to find where it joins its neighbour.
+    join: int | None = None  # The frame at which it takes over, if it has been cut there.
 
 
 class WindowSource(NamedTuple):
@@ -107,6 +109,7 @@ class WindowSource(NamedTuple):
     windows: Generator[ReadyWindow, None, None]
     seconds: float  # An estimate.
     id: str | None = None  # Selects the hotwords, if they differ by utterance.
+    language: str = ""  # The language that is given for this recording, if any.
 
 
 class WindowCutter:
@@ -114,6 +117,11 @@ class WindowCutter:
         self._frontend, self.vad = task.frontend, vad
         self.grid = Grid(task.frontend.sample_rate, task.frame_seconds(), window_seconds)
         self._tail = task.tail_samples
+        if window_seconds > (longest := task.frontend.window_seconds or math.inf):
+            raise InputError(
+                f"window_seconds is {window_seconds:g}, and this model takes {longest:g} s at "
+                "once. Lower it, or leave it out."
+            )
 
     def source(self, recording: Recording | Audio, sample_rate: int | None = None) -> WindowSource:
         """Make a recording's source. `sample_rate` is an array's rate, by default the model's."""
@@ -157,7 +165,11 @@ class WindowCutter:
             start, end = _faint_start(samples[:reach]), _faint_start(samples[::-1][:reach])
             samples = samples[start : len(samples) - end]
         sound = clip.sound.between(first * grid.frame_seconds, last * grid.frame_seconds)
-        return self._clip(samples, clip.row.first_frame + first, sound) if len(samples) else None
+        if not len(samples):
+            return None
+        part, whole = self._clip(samples, clip.row.first_frame + first, sound), clip.row.example
+        part.row.example.id, part.row.example.language = whole.id, whole.language
+        return part
 
     def _clip(self, samples: ndarray, first_frame: int, sound: Sound) -> Clip:
         frontend, rate = self._frontend, self.grid.sample_rate
@@ -168,10 +180,50 @@ class WindowCutter:
         return Clip(Row(example, Stage.AUDIO, first_frame, end_seconds), samples, sound)
 
     def _ready(self, window: Window) -> ReadyWindow:
-        grid, sound = self.grid, Sound.of(window.samples, self.grid.sample_rate)
-        clips = [whole := self._clip(window.samples, window.first_frame, sound)]
+        if self._frontend.window_seconds:
+            return self._as_one_clip(window)
+        whole = self._whole(window)
+        spans = self._speech_in(window) if self.vad else None
+        clips = [whole] if spans is None else [self.part(whole, *span) for span in spans]
+        return ReadyWindow(list(filter(None, clips)), window.first_frame, window.is_whole)
+
+    def _whole(self, window: Window) -> Clip:
+        sound = Sound.of(window.samples, self.grid.sample_rate)
+        return self._clip(window.samples, window.first_frame, sound)
+
+    def _speech_in(self, window: Window) -> list[list[int]]:
+        assert self.vad
+        seconds = self.vad.speech_in(window.samples, self.grid.sample_rate)
+        return np.divide(seconds, self.grid.frame_seconds).round().astype(int).tolist()
+
+    def _as_one_clip(self, window: Window) -> ReadyWindow:
+        """Prepare a window for a model to which a part of it would cost as much as the whole."""
+        first, last = self._own_frames(window)
+        join, clip = window.first_frame + first, None
         if self.vad:
-            seconds = self.vad.speech_in(window.samples, grid.sample_rate)
-            spans = np.divide(seconds, grid.frame_seconds).round().astype(int).tolist()
-            clips = [part for span in spans if (part := self.part(whole, *span))]
-        return ReadyWindow(clips, window.first_frame, window.is_whole)
+            speech = np.zeros_like(window.samples)
+            for span in self._speech_in(window):
+                kept = slice(*map(self.grid.sample_at, span))
+                speech[kept] = window.samples[kept]
+            window = window._replace(samples=speech)
+        if not self.vad or window.samples.any():
+            whole = self._whole(window)
+            clip = whole if window.is_whole else self.part(whole, first, last)
+        return ReadyWindow([clip] if clip else [], window.first_frame, window.is_whole, join=join)
+
+    def _own_frames(self, window: Window) -> tuple[int, int]:
+        """Cut a window at the quietest place of each overlap, which its neighbour finds too.
+
+        An attention decoder misreads a window that starts within a word, and its times are too
+        rough to join two windows by.
+        """
+        grid = self.grid
+
+        def cut_from(frame: int) -> int:
+            samples = window.samples[grid.sample_at(frame) :][: grid.sample_at(grid.overlap_frames)]
+            seconds = Sound.of(samples, grid.sample_rate).quietest_seconds()
+            return frame + round(seconds / grid.frame_seconds)
+
+        end = math.ceil(grid.window_seconds / grid.frame_seconds)
+        first = cut_from(0) if window.first_frame else 0
+        return first, end if window.is_last else cut_from(grid.hop_frames)

@@ -20,6 +20,7 @@ from asr.tasks.task import StartDecoding, Task, Wanted
 # A GPU needs large batches. A CPU is fastest while a batch's activations stay in its caches.
 _BATCH_SECONDS = {"cuda": 600.0, "cpu": 24.0}
 _UNPADDED_SECONDS = 64.0  # A model that skips padding is large, and its weights cost more to fetch.
+_WINDOWS_ON_CPU = 8  # A decoder fetches its weights for each token, once for all rows of a batch.
 
 
 class BatchLimits(NamedTuple):
@@ -40,9 +41,9 @@ class Row(NamedTuple):
 
 
 class Loss(NamedTuple):
-    fits: bool  # False if the target is too long for the frames.
     total: float
     terms: dict[str, float]  # Empty if the loss has a single term.
+    weight: int  # 0 if the target is too long for the frames.
 
 
 class EncodedRow(NamedTuple):
@@ -56,7 +57,7 @@ PendingRows = Callable[[], list[EncodedRow]]  # Waits for the device, and return
 class WindowEncoder:
     """Pads each window by its own length alone, so that its batch changes no rounding.
 
-    If the model skips padding, windows of any lengths share a batch.
+    If the model skips padding, or pads all inputs alike, windows of any lengths share a batch.
     """
 
     def __init__(self, task: Task, limits: BatchLimits) -> None:
@@ -64,8 +65,10 @@ class WindowEncoder:
         self._most_rows = limits.rows or math.inf
         usual = _BATCH_SECONDS.get(task.device.type, _BATCH_SECONDS["cuda"])
         is_plain = task.device.type == "cpu" and task.dtype == torch.float32
-        self._mixes_lengths = is_plain and task.model.runs_unpadded
-        usual = _UNPADDED_SECONDS if self._mixes_lengths else usual
+        self._window_seconds = task.frontend.window_seconds or 0
+        self._mixes_lengths = bool(self._window_seconds) or (is_plain and task.model.runs_unpadded)
+        if self._mixes_lengths and task.device.type == "cpu":
+            usual = _WINDOWS_ON_CPU * self._window_seconds or _UNPADDED_SECONDS
         self._most_seconds = min(usual, limits.seconds or math.inf)
 
     def start(
@@ -83,7 +86,7 @@ class WindowEncoder:
             for (_, stage, _), waiting in buckets.items():
                 while waiting:
                     before_batch()
-                    row_seconds = steps[waiting[0]] * frontend.step_seconds
+                    row_seconds = self._window_seconds or steps[waiting[0]] * frontend.step_seconds
                     frames = steps[waiting[0]] * frontend.step_frames(stage)
                     taken = waiting[: self._num_rows(len(waiting), row_seconds)]
                     try:
@@ -137,16 +140,16 @@ class WindowEncoder:
                 outputs = task.encode(batch, features)
                 if weights:
                     losses = HostCopy(**task.loss_terms(batch, outputs))
-                decoded = decode(outputs["final"][1][: len(rows)], lengths)
+                decoded = decode(outputs["final"][1][: len(rows)], lengths, examples)
 
         def results() -> list[EncodedRow]:
             terms, encoded = losses.get() if losses else {}, []
             for n, (row, length, hypothesis) in enumerate(zip(rows, lengths.tolist(), decoded())):
                 loss = None
                 if row.has_target:
-                    row_terms = {name: float(t[n]) / (weights[n] or 1) for name, t in terms.items()}
+                    row_terms = {name: float(term[n]) for name, term in terms.items()}
                     total = sum(row_terms.values())
-                    loss = Loss(bool(weights[n]), total, row_terms if len(terms) > 1 else {})
+                    loss = Loss(total, row_terms if len(terms) > 1 else {}, weights[n])
                 span = row.first_frame, length, self._frame_seconds, row.end_seconds
                 encoded.append(EncodedRow(Passage(hypothesis, *span), loss))
             return encoded

@@ -127,6 +127,7 @@ class RawAudio(NamedTuple):
     normalise: bool
     steps: list[tuple[int, int]]  # The size and stride of each window on the way to its frames.
     width: int  # The width of the encoder's states.
+    window_seconds: float | None = None  # The length that it pads each input to, if it has one.
 
 
 class CachingEncoder(Protocol):

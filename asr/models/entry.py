@@ -53,9 +53,10 @@ class ModelEntry(Entry):
     def for_transformers(self, model: Model, transducer: TransducerHead | None = None) -> Any:
         """Convert the model that this entry built, and any transducer, to a transformers model."""
         raise InputError(
-            "transformers holds Parakeet or Granite under its published head, or a wav2vec 2.0, "
-            "XLS-R, MMS, HuBERT or WavLM encoder whose one layer a linear or published CTC head "
-            "reads, and this run's model is another. Use --format onnx or sherpa."
+            "transformers holds Parakeet, Granite or Whisper under its published head, or a "
+            "wav2vec 2.0, XLS-R, MMS, HuBERT or WavLM encoder whose one layer a linear or "
+            "published CTC head reads, and this run's model is another. Use --format onnx or "
+            "sherpa."
         )
 
     def schedule_of(self, parameter: str) -> tuple[float, float]:

@@ -34,6 +34,7 @@ def as_json_line(result: TranscribedFile) -> str:
 
 
 def _json_line(row: dict[str, object], transcript: Transcript, with_nbest: bool = True) -> str:
+    row |= transcript.language.as_row() if transcript.language else {}
     row["words"] = [word._asdict() for word in transcript.words]
     if with_nbest and len(transcript.nbest) > 1:
         row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
@@ -147,6 +148,9 @@ class Delivery:
                 print(f"error: {named}{result}", file=sys.stderr)
                 status = 2
                 continue
+            language = result.transcript.language
+            if language and language.source == "detected" and self.format is not FORMATS["json"]:
+                log.info(f"{result.path}: the language is detected as {language.code}.")
             rendered = self.format.render(result._replace(name=self.names[number]))
             # Write UTF-8 in any locale, and keep the bytes of a file name that is not UTF-8.
             content = rendered.encode(errors="surrogateescape")

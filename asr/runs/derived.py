@@ -22,6 +22,7 @@ from asr.text.scripts import has_words
 
 _LONGEST_SECONDS = 30.0  # Such models are usually trained on utterances of up to about this.
 _WITHOUT_SPACES = {"ja", "zh", "th", "lo", "km", "my", "bo"}
+_SHARED = "model.encoder.", "model.decoder."  # Runs in which these stay frozen link to them.
 
 
 def average_run(run: Path, output: Path, last: int | None, overwrite: bool) -> list[Path]:
@@ -89,7 +90,7 @@ def convert(
 
     with _replacing_run(folder, state := task.state_dict()):
         folder.write_description(files | folder.config_file(config.model_dump()))
-        write_encoder(folder, {k: v for k, v in state.items() if k.startswith("model.encoder.")})
+        write_encoder(folder, {k: v for k, v in state.items() if k.startswith(_SHARED)})
     return tokenizer
 
 

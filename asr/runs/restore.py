@@ -322,6 +322,7 @@ def describe(config: Config, data: Data) -> State:
             *(["in windows"] if spans_shards and examples.row_groups is not None else []),
             *(["varied"] if examples.copies else []),
             *(["joined", joining] if (joining := config.data.augment.join_probability) else []),
+            *(["windows", *data.window_plan] if data.window_plan else []),
         ],
         "order": identity.fingerprint(data.identities("train", not config.debug.overfit), True),
         "audio": data.count_audio(["train", *config.evaluation.validation_sets]),

@@ -29,9 +29,9 @@ from asr.runs.weights import load_weights, read_weights
 from asr.support.errors import InputError
 from asr.support.log import log, silenced
 from asr.tasks.building import build_task, open_data, parse_config, resolve
-from asr.tasks.task import Task, Weights
+from asr.tasks.task import Task, Weights, make_frontend
 from asr.text import Preprocessor
-from asr.text.published import load_tokenizer
+from asr.text.loading import load_tokenizer
 
 DATA_ADVICE = "To score all of another corpus, give it as --data."
 
@@ -109,7 +109,9 @@ class Run:
 
     @property
     def window_seconds(self) -> float:
-        return window_seconds_for(self.text.longest_seconds)
+        return make_frontend(self.config).window_seconds or window_seconds_for(
+            self.text.longest_seconds
+        )
 
     @functools.cached_property
     def tuned_search(self) -> DecodeConfig | None:

@@ -82,9 +82,14 @@ def parse_for_run(parser: argparse.ArgumentParser, argv: list[str] | None) -> ar
         parser.error("--no_beam rules out the other flags of the beam search. Remove it or them")
     args.beam = True if asks_for_beam else False if values.get("no_beam", True) else None
     args.inputs = _possible_inputs(args)
+    overrides = [*args.override, *search, *precision_overrides(values.get("precision"))]
+    if language := values.get("language"):
+        overrides.append(
+            f"data.text.language={json.dumps(None if language == 'auto' else language)}"
+        )
     args.run = {
         "path": run_folder(args.checkpoint_path, args.config),
-        "overrides": [*args.override, *search, *precision_overrides(values.get("precision"))],
+        "overrides": overrides,
         **{key: values.get(key) for key in ("config", "trust_code", "data")},
     }
     return args

@@ -93,8 +93,12 @@ INFERENCE = together(
     ),
     seconds(
         "--window_seconds",
-        "the most audio in one pass (default: 1.5 times the longest training utterance)",
+        "the most audio in one pass (default: 1.5 times the longest training utterance, and 30 for "
+        "Whisper)",
         lowest=4,
+    ),
+    option(
+        "--language", "a code such as cs for Whisper, or auto to detect it (default: the run's)"
     ),
     option("--vad", "skip music and noise with this voice activity detector", choices=["silero"]),
 )

@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from asr.config import Config
 from asr.config.load import flatten, idle_keys, validate_config
-from asr.criteria.registry import PluginCriterion, RNNTConfig, criterion_entry
+from asr.criteria.registry import PluginCriterion, criterion_entry
 from asr.data.corpus.holdout import History
 from asr.data.dataset import Data
 from asr.data.protocol import open_dataset
@@ -18,9 +18,16 @@ from asr.support.errors import InputError
 from asr.support.imports import import_plugin, make_plugin
 from asr.tasks.frames import FrameTask
 from asr.tasks.rnnt import TransducerTask
+from asr.tasks.seq2seq import Seq2SeqTask, window_plan
 from asr.tasks.task import PARTS, Setup, Task, make_frontend
 from asr.text import Preprocessor, Tokenizer
 from asr.text.published import PublishedPieces
+
+_TASKS: dict[str, Callable[[Setup], Task]] = {
+    "rnnt": TransducerTask,
+    "tdt": TransducerTask,
+    "seq2seq": Seq2SeqTask,
+}
 
 
 def parse_config(
@@ -67,7 +74,14 @@ def resolve(config: Config, stored: Config | None = None) -> Config:
     """Fill in what a config leaves to its run's start, from the `stored` config if there is one."""
     model = model_entry(config).resolved(config.data, stored.model if stored else {})
     config = config.model_copy(update={"model": model.settings()})
-    return _with_published_criterion(config) if model.has_published_head() else config
+    if model.has_published_head():
+        return _with_published_criterion(config)
+    if config.criterion_type == "seq2seq":
+        raise InputError(
+            "criterion_type seq2seq needs Whisper's own decoder. Set model_type to pretrained, "
+            "model.name to a Whisper and model.head to published."
+        )
+    return config
 
 
 def _with_published_criterion(config: Config) -> Config:
@@ -100,7 +114,7 @@ def build_task(config: Config, tokenizer: Tokenizer, download: bool = False) -> 
         if isinstance(kind, type) and issubclass(kind, Task):
             task = make_plugin(config.criterion_type, key, Task, setup, **config.criterion)
         else:
-            task = TransducerTask(setup) if isinstance(entry, RNNTConfig) else FrameTask(setup)
+            task = _TASKS.get(config.criterion_type, FrameTask)(setup)
     if stray := [name for name in task.state_dict() if name.partition(".")[0] not in PARTS]:
         raise InputError(f"{key}: a run would not store {stray[0]}. Put that layer in self.head.")
     if config.data.augment.consistency_weight and not isinstance(task, FrameTask):
@@ -133,6 +147,9 @@ def open_data(
         evaluation=config.evaluation,
         holds_out=not config.debug.overfit,  # That run validates on its training batches.
     )
+    if config.criterion_type == "seq2seq":
+        data.utterance_splits("Whisper")
+        data.window_plan = window_plan(config)
     if model_entry(config).streams():
         data.utterance_splits("A model that streams")
     return data

@@ -78,10 +78,10 @@ class FrameTask(Task):
         return self.criterion.unpack(labels)
 
     def decode(self, states: Tensor, num_frames: Tensor) -> list[Hypothesis]:
-        return self.pool_decoder(Wanted())(states, num_frames)()
+        return self.pool_decoder(Wanted())(states, num_frames, ())()
 
     def pool_decoder(self, wanted: Wanted) -> StartDecoding:
-        def start(states: Tensor, num_frames: Tensor) -> Callable[[], list[Hypothesis]]:
+        def start(states: Tensor, num_frames: Tensor, _: object) -> Callable[[], list[Hypothesis]]:
             with self.autocast(enabled=False):
                 return start_best_paths(self.criterion, self.labels, states, num_frames, wanted)
 

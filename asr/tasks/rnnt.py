@@ -1,8 +1,7 @@
 """The task of RNN-T and TDT: a joiner scores each frame together with the labels so far."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,12 +16,11 @@ from asr.criteria.registry import RNNTConfig, criterion_entry
 from asr.data.batching.batch import Batch
 from asr.decoding.endpoints import Endpoints
 from asr.decoding.greedy import GreedySearch, as_hypothesis
-from asr.decoding.hypothesis import Hypothesis
+from asr.decoding.hypothesis import Hypothesis, Passage
 from asr.decoding.paths import Labels
 from asr.decoding.search import BeamSearch
 from asr.decoding.transducer_beam import TransducerBeam, TransducerSearch
 from asr.decoding.vocabulary import Vocabulary
-from asr.distributed.device import using_tf32
 from asr.models.base import WeightedOutputs, with_new_tokens
 from asr.models.transducer import LSTMPredictor, StatelessPredictor, TransducerHead
 from asr.support.errors import InputError
@@ -102,6 +100,14 @@ class TransducerTask(Task):
             f"frames, and criterion.max_symbols is {self.head.max_symbols}"
         )
 
+    def losses_given(self, passage: Passage, targets: Sequence[Tensor]) -> list[float]:
+        """Return each target's loss, given the states that a passage's hypothesis carries."""
+        states = torch.as_tensor(passage.hypothesis.states, device=self.device)
+        lengths = torch.tensor([len(passage)] * len(targets))
+        with self.computing():
+            rows = states.expand(len(targets), -1, -1)
+            return self.losses(rows, lengths, PackedTargets(targets)).tolist()
+
     def cost(self, seconds: Amount, labels: Amount) -> Amount:
         return seconds * (1 + self._label_share * labels)
 
@@ -118,7 +124,7 @@ class TransducerTask(Task):
         rows: list[Tensor] = []
         searched = functools.cache(lambda: list(self._searched(rows, wanted)))
 
-        def start(states: Tensor, num_frames: Tensor) -> Callable[[], list[Hypothesis]]:
+        def start(states: Tensor, num_frames: Tensor, _: object) -> Callable[[], list[Hypothesis]]:
             span = slice(len(rows), len(rows) + len(states))
             rows.extend(row[:length] for row, length in zip(states, num_frames.tolist()))
             return lambda: searched()[span]
@@ -151,12 +157,6 @@ class TransducerTask(Task):
             f"Train one beside it with criterion.ctc_weight, or use {ALIGNING_MODELS}."
         )
 
-    @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
-        """Run the head in this block as a pass of the task would, but without gradients."""
-        with torch.no_grad(), using_tf32(self.tf32), self.autocast():
-            yield
-
     def _searched(self, rows: list[Tensor], wanted: Wanted) -> Iterator[Hypothesis]:
         for first in range(0, len(rows), _MOST_SEARCHED):
             group = rows[first : first + _MOST_SEARCHED]
@@ -166,7 +166,7 @@ class TransducerTask(Task):
                 yield replace(best, states=row.float().numpy(force=True)) if wanted.search else best
 
     def _start_ctc_paths(
-        self, states: Tensor, num_frames: Tensor, wanted: Wanted
+        self, states: Tensor, num_frames: Tensor, _: object, wanted: Wanted
     ) -> Callable[[], list[Hypothesis]]:
         assert self.head.ctc
         emissions, labels = self.head.ctc(states), Labels.of(self.ctc, self.tokenizer.tokens)

@@ -13,6 +13,7 @@ from asr.criteria.base import PackedTargets
 from asr.criteria.registry import RNNTConfig, criterion_entry
 from asr.data.batching.batch import Batch, Packed
 from asr.data.batching.examples import Example
+from asr.data.dataset import Data
 from asr.data.features.frontend import Frontend, LogMel, Stage
 from asr.data.features.kaldi import SherpaLogMel
 from asr.data.features.live import LiveLogMel
@@ -20,7 +21,7 @@ from asr.data.features.waveform import Waveform
 from asr.decoding.hypothesis import Hypothesis
 from asr.decoding.search import BeamSearch
 from asr.decoding.vocabulary import Vocabulary
-from asr.distributed.device import compute_dtype
+from asr.distributed.device import compute_dtype, using_tf32
 from asr.models.base import CachingEncoder, Chunking, WeightedOutputs
 from asr.models.layers import Dropout, DropoutKeys
 from asr.models.registry import model_entry
@@ -38,8 +39,9 @@ ALIGNING_MODELS = (
 )
 _TAIL_SECONDS = 0.24
 
-# Takes states and their numbers of frames, and returns a function that waits for the hypotheses.
-StartDecoding = Callable[[Tensor, Tensor], Callable[[], list[Hypothesis]]]
+# Takes states, their numbers of frames and their examples. It returns a function that waits for the
+# hypotheses.
+StartDecoding = Callable[[Tensor, Tensor, Sequence[Example]], Callable[[], list[Hypothesis]]]
 
 
 class Setup(NamedTuple):
@@ -60,6 +62,7 @@ class Wanted(NamedTuple):
     scores: bool = False  # Its `frames`, for alignment.
     emissions: bool = False  # The emissions among those.
     search: bool = False  # Whatever the task's beam search reads.
+    beam: BeamSearch | None = None  # That search, for a task that runs it as it decodes.
 
 
 class LiveDecoder(Protocol):
@@ -120,6 +123,13 @@ class Task(nn.Module):
         """Say why the target of the utterance `name` has a weight of 0."""
         return f"the target of {name} does not fit its {num_frames} frames"
 
+    def targets_of(self, batch: Batch, weights: list[int]) -> list[Tensor]:
+        """Return the targets to pack, with any tokens that the task puts around their text."""
+        return batch.targets
+
+    def check_data(self, data: Data, scored: Sequence[str]) -> None:
+        """Refuse what would later stop a training that scores these splits."""
+
     def pack_targets(self, targets: Sequence[Tensor], rounded: bool) -> Any:
         """Prepare targets on the host. With `rounded`, pad them to one of a few widths."""
         return PackedTargets(targets, rounded=rounded)
@@ -145,7 +155,7 @@ class Task(nn.Module):
 
     def pool_decoder(self, wanted: Wanted) -> StartDecoding:
         """Return what starts to decode each pass of a pool. All start before any is waited for."""
-        return lambda states, num_frames: self.decode(states, num_frames).copy
+        return lambda states, num_frames, _: self.decode(states, num_frames).copy
 
     def beam_search(
         self, vocabulary: Vocabulary, config: DecodeConfig, segmented: bool
@@ -195,9 +205,9 @@ class Task(nn.Module):
 
     def pack(self, batch: Batch, rounded: bool = False) -> Packed:
         """Do the host's work on a batch's targets. With `rounded`, filler rows get empty ones."""
-        targets: Any = batch.targets
         lengths = self.output_lengths(batch)
-        weights = list(map(self.weight, targets, lengths.tolist())) if batch.ids else [0]
+        weights = list(map(self.weight, batch.targets, lengths.tolist())) if batch.ids else [0]
+        targets: Any = self.targets_of(batch, weights)
         if self.packs_ahead:
             if num_fillers := len(batch.inputs) - len(weights) if rounded else 0:
                 targets = [*targets, *[targets[0][:0]] * num_fillers]
@@ -238,6 +248,12 @@ class Task(nn.Module):
         if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.dtype, enabled)
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Run the head in this block as a pass of the task would, but without gradients."""
+        with torch.no_grad(), using_tf32(self.tf32), self.autocast():
+            yield
 
     def share_dropout_keys(self) -> None:
         for layer in self.modules():

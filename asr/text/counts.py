@@ -31,10 +31,11 @@ class ErrorCounts:
         self.characters += len(reference)
         self.character_errors += Levenshtein.distance(reference, hypothesis)
 
-    def add_loss(self, loss: float, terms: dict[str, float]) -> None:
+    def add_loss(self, loss: float, terms: dict[str, float], weight: int) -> None:
+        """Add an utterance's loss, and its weight to the number that the total is divided by."""
         self.loss_total += loss
-        self.loss_count += 1
-        self.terms = _summed(self.terms, {name: [term, 1] for name, term in terms.items()})
+        self.loss_count += weight
+        self.terms = _summed(self.terms, {name: [term, weight] for name, term in terms.items()})
 
     def __add__(self, other: "ErrorCounts") -> "ErrorCounts":
         sums = {

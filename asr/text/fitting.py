@@ -30,7 +30,7 @@ class TextFitter:
 
     def fit(self, text: str) -> str:
         text = normalise(text, self._tokenizer.text_config)
-        if self._seen.issuperset(text) and not self._table:
+        if self._tokenizer.spells_anything or (self._seen.issuperset(text) and not self._table):
             return text
         text = _INNER_APOSTROPHE.sub(lambda mark: self._tokenizer.unify_apostrophes(mark[0]), text)
         parts = TAG.split(text)
@@ -43,7 +43,7 @@ class TextFitter:
 
     def lacking(self, written: str) -> list[str]:
         """Return the characters of a written text that no token has."""
-        if self._letters.issuperset(written):
+        if self._tokenizer.spells_anything or self._letters.issuperset(written):
             return []
         rest = "".join(part for part in TAG.split(written) if part not in self._tags)
         return [letter for letter in dict.fromkeys(rest) if letter not in self._letters | {" "}]

@@ -70,12 +70,28 @@ def differ_in_style(first: Iterable[str], second: Iterable[str]) -> bool:
     return None not in styles and styles[0] != styles[1]
 
 
+def lacking_in(characters: Mapping[str, int], tokens: Iterable[str]) -> list[str]:
+    """Name what these tokens can write, and a text with these counts of characters never has."""
+    has = _style_of_counts(
+        collections.Counter({c: n for c, n in characters.items() if len(c) == 1})
+    )
+    writes = _style_of(alphabet_of(tokens))
+    if not (has and writes):
+        return []
+    has_case = has[0] and has[1] if has[0] or has[1] else True  # Some scripts have no case.
+    lacks = {"case": writes[0] and not has_case, "punctuation": writes[2] and not has[2]}
+    return [kind for kind, is_lacking in lacks.items() if is_lacking]
+
+
 def alphabet_of(tokens: Iterable[str]) -> set[str]:
     return {letter for token in tokens for letter in TAG.sub("", token)}
 
 
 def _style_of(texts: Iterable[str]) -> tuple[bool, ...] | None:
-    counts = collections.Counter(TAG.sub("", "\n".join(texts)))
+    return _style_of_counts(collections.Counter(TAG.sub("", "\n".join(texts))))
+
+
+def _style_of_counts(counts: collections.Counter[str]) -> tuple[bool, ...] | None:
     for mark in f"{APOSTROPHES}-":  # These are part of the spelling of words.
         del counts[mark]
     letters, *kinds = (

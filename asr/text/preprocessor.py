@@ -18,6 +18,7 @@ from asr.text.scripts import TAG, letters_and_tags
 from asr.text.tokens import TokenTable, extend_tokens, read_lexicon, read_tokens
 
 FORMAT_VERSION = 3
+SETTINGS_FILE = "text.json"
 
 APOSTROPHES = "'’ʼ‘"
 Sampling = tuple[float, random.Random]  # The exponent and generator of subword sampling.
@@ -49,6 +50,7 @@ class Preprocessor:
     """
 
     wordsep = WORDSEP
+    spells_anything = False  # If True, it has a token for each byte.
 
     def __init__(
         self,
@@ -210,7 +212,7 @@ class Preprocessor:
             files["lexicon.txt"] = "".join(lines)
         if self.pieces:
             files["tokens.model"] = self.pieces.serialised
-        return files | {"text.json": json.dumps(self.settings(), ensure_ascii=False)}
+        return files | {SETTINGS_FILE: json.dumps(self.settings(), ensure_ascii=False)}
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -228,7 +230,7 @@ class Preprocessor:
 
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
-        with stored_json(folder / "text.json", FORMAT_VERSION) as saved:
+        with stored_json(folder / SETTINGS_FILE, FORMAT_VERSION) as saved:
             lexicon = saved["lexicon"] or None
             if lexicon and saved["version"] == 1:
                 rows = (line.split() for _, line in read_lines(folder / "lexicon.txt"))

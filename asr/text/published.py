@@ -12,13 +12,13 @@ from torch import Tensor
 
 from asr.config import DataConfig, TextConfig
 from asr.support.errors import InputError
-from asr.support.files import read_json, stored_json
+from asr.support.files import read_json
 from asr.support.imports import import_extra
 from asr.text.normalise import FIRST_BYTE, WORDSEP, as_words, lower, written_words
-from asr.text.preprocessor import FORMAT_VERSION, Preprocessor, Sampling
+from asr.text.preprocessor import Preprocessor, Sampling
 from asr.text.tokens import TokenTable
 
-_FILE = "tokenizer.json"
+PIECES_FILE = "tokenizer.json"
 _CONTROL, _BYTE = re.compile(r"<\|.*\|>"), re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -65,6 +65,9 @@ class PublishedPieces:
         new = sorted(set(letters) - set(self.names))
         return PublishedPieces(self.content, [*self.names[:-1], *new, self.names[-1]])
 
+    def tokenizer(self, rules: TextConfig, lower_case: bool) -> "PublishedTokenizer":
+        return PublishedTokenizer(self, rules, lower_case)
+
     def encoder(self) -> Any:
         """Build a tokenizer in which no text is a control token."""
         return self.library_tokenizer(added_tokens=[], padding=None, truncation=None)
@@ -83,9 +86,9 @@ class PublishedTokenizer(Preprocessor):
         super().__init__(TokenTable(source.tokens, aliases), [], text_config=rules)
         self.source, self.lower_case, self._encoder = source, lower_case, source.encoder()
 
-    @classmethod
+    @staticmethod
     def for_text(
-        cls, source: PublishedPieces, config: DataConfig, characters: Mapping[str, int]
+        source: PublishedPieces, config: DataConfig, characters: Mapping[str, int]
     ) -> "PublishedTokenizer":
         """Add a piece for each of the training text's characters that has none."""
         keys = "tokens", "num_pieces", "lexicon", "subword_sampling", "prepend_wordsep"
@@ -100,9 +103,9 @@ class PublishedTokenizer(Preprocessor):
             cases[unit.isupper()] += count * (unit.upper() != unit.lower() and len(unit) == 1)
         has_capitals = any(token != token.lower() for token in source.tokens if len(token) > 1)
         lower_case = not has_capitals or (cases[True] > 0 and not cases[False])
-        written = map(cls(source, config.text, lower_case).reference, characters)
+        written = map(source.tokenizer(config.text, lower_case).reference, characters)
         letters = {letter for text in written for letter in text} - {" "}
-        return cls(source.with_letters(letters), config.text, lower_case)
+        return source.with_letters(letters).tokenizer(config.text, lower_case)
 
     @property
     def names(self) -> list[str]:
@@ -131,25 +134,13 @@ class PublishedTokenizer(Preprocessor):
         return written_words(self.tokens_to_text(indices))
 
     def files(self) -> dict[str, str | bytes]:
-        return super().files() | {_FILE: json.dumps(self.source.content, ensure_ascii=False)}
+        return super().files() | {PIECES_FILE: json.dumps(self.source.content, ensure_ascii=False)}
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"published": {"lower_case": self.lower_case}}
 
     def _writes(self, number: int) -> bool:
         return number < len(self.tokens) and bool(self.tokens[number])
-
-
-def load_tokenizer(folder: Path) -> Preprocessor:
-    """Load the tokeniser that a run keeps, whichever kind it is."""
-    with stored_json(folder / "text.json", FORMAT_VERSION) as saved:
-        if published := saved.get("published"):
-            count, rules = len(saved["tokens"]), TextConfig.from_stored(saved["normalisation"])
-            source = PublishedPieces.read(folder / _FILE, count + 1, blank=count)
-            if source.tokens != saved["tokens"]:
-                raise InputError(f"{folder / _FILE} is another run's. Copy the run folder again.")
-            return PublishedTokenizer(source, rules, published["lower_case"])
-    return Preprocessor.load(folder)
 
 
 def _is_control(name: str) -> bool:

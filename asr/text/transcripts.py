@@ -1,7 +1,7 @@
 """Represent a transcript together with the times of its words."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 
 class Word(NamedTuple):
@@ -16,6 +16,16 @@ class Word(NamedTuple):
         return self._replace(start=start, end=max(self.end, round(start + 0.001, 3)))
 
 
+class Language(NamedTuple):
+    """The language in which a model was told to write."""
+
+    code: str
+    source: Literal["set", "given", "detected"]  # For the run, for this audio, or by the model.
+
+    def as_row(self) -> dict[str, str]:
+        return {"language": self.code, "language_source": self.source}
+
+
 class Transcript(str):
     """A transcript is a string with `words`, and with `nbest` after a one-window beam search.
 
@@ -26,6 +36,7 @@ class Transcript(str):
     words: list[Word]
     nbest: list[tuple[str, float]]
     spaced: list[bool]
+    language: Language | None = None  # Only Whisper names one.
 
     def __new__(
         cls,

@@ -72,12 +72,12 @@ class _Trials:
     """Measures the worst batches of a size: the longest utterances, and the most utterances."""
 
     def __init__(self, task: Task, updates: Updates) -> None:
-        self.task, self.examples = task, updates.examples
+        self.task, self.updates = task, updates
         self.device, self._baseline = task.device, memory.in_use(task.device)
         self._order = updates.seconds.argsort(kind="stable")
         # The labels are taken to come as densely as in the longest utterances.
         longest = self._order[-_SAMPLED:].tolist()
-        density = max(map(self.examples.count_labels, longest)) / updates.seconds.max()
+        density = max(map(updates.count_labels, longest)) / updates.seconds.max()
 
         def cost(seconds: np.ndarray) -> np.ndarray:
             return task.cost(seconds, density * seconds)
@@ -96,12 +96,12 @@ class _Trials:
     def _measure(self, index: int, seconds: float) -> float:
         """Run copies of the `index`th shortest utterance, or of the next shorter readable one."""
         for position in self._order[index::-1]:
-            if not (example := self.examples.load(int(position), 0)).error:
+            if not (example := self.updates.examples_at(int(position))[0]).error:
                 break
         rows = [example] * math.ceil(seconds / self._seconds[index] - 1e-6)
         memory.start_measuring(self.device)
         try:
-            losses = self.task(self.task.batch_of(rows, self.examples.stage)).losses
+            losses = self.task(self.task.batch_of(rows, self.updates.examples.stage)).losses
             if losses.requires_grad:
                 losses.backward(torch.ones_like(losses))
             return memory.peak(self.device) - self._baseline

@@ -142,6 +142,7 @@ def _check_input(run: Run, continues: bool, init_from: Path | None) -> tuple[Dat
         check_short_enough(data)
     if not (config.data.cache_features and data.frontend.cached_stage is Stage.STATES):
         _open_splits(data, config)  # That cache must wait for the weights that the run starts from.
+    task.check_data(data, config.evaluation.validation_sets + config.evaluation.test_sets)
     check_some_target_fits(data, task)
     check_loss_can_be_monitored(config, data)
     return data, task

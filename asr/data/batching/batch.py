@@ -57,6 +57,7 @@ class Batch:
         rows = [example for example in examples if not example.error]
         self.ids = [row.id for row in rows]
         self.positions = [row.position for row in rows]
+        self.languages = [row.language for row in rows]
         self.references = [row.reference for row in rows]
         self.num_utterances = [row.num_utterances for row in rows]
         self.seconds = sum(row.seconds for row in rows)
@@ -69,7 +70,8 @@ class Batch:
         if rounded:
             steps, num_rows = rounded_steps(steps), rounded_rows(num_rows)
         frames = steps * step
-        self.padded_seconds = self.seconds * num_rows * frames / sum(lengths)
+        row_seconds = frontend.window_seconds or self.seconds * frames / sum(lengths)
+        self.padded_seconds = num_rows * row_seconds
 
         views = [[row.masks for row in rows]]
         if second := [row.second_masks for row in rows if row.second_masks is not None]:

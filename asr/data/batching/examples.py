@@ -48,6 +48,7 @@ class Example:
     error: str | None = None  # Why the example has no inputs.
     is_absent: bool = False  # True if the storage failed to deliver audio that it had at first.
     num_utterances: int = 1  # A join has more than one.
+    language: str = ""  # The language that the corpus or the caller gives, if any.
 
 
 class Copies(NamedTuple):
@@ -111,6 +112,14 @@ class _Draw(NamedTuple):
     pause_seconds: float
 
 
+class Member(NamedTuple):
+    """One utterance of a join."""
+
+    draw: _Draw
+    pause_seconds: float  # The pause before it.
+    samples: ndarray
+
+
 class CorpusExamples(Examples):
     """The examples of a corpus of utterances. They are augmented if a seed is given."""
 
@@ -154,11 +163,14 @@ class CorpusExamples(Examples):
     def joins(self, epoch: int) -> Joins | None:
         if self.seed is None or not (probability := self.config.augment.join_probability):
             return None
-        kinds = [kind for kind in (self.shards, self.weights) if kind is not None]
         longest = window_seconds_for(float(self.corpus.seconds.max()))
         longest = min(longest, self.config.max_duration or math.inf)
         rng = random.Random(f"{self.seed}/{epoch}/joins")
-        return draw_joins(self._keys, self.seconds(epoch), kinds, probability, longest, rng)
+        return draw_joins(self._keys, self.seconds(epoch), self._kinds(), probability, longest, rng)
+
+    def _kinds(self) -> list[ndarray]:
+        """Return what the utterances of a join must agree in, as arrays by slot."""
+        return [kind for kind in (self.shards, self.weights) if kind is not None]
 
     def _draw_speeds_and_pauses(self, keys: ndarray, epoch: int) -> tuple[ndarray, ndarray]:
         speed_indices, pauses = np.zeros(1, np.intp), np.zeros(1)
@@ -219,19 +231,17 @@ class CorpusExamples(Examples):
         contents: Mapping[int, bytes | None],
     ) -> list[Example]:
         """Return the joined example, then a failed one for each utterance that cannot be read."""
-        draws, clips, pauses, failures = [], [], [], []
+        members, failures = [], []
         for slot, pause_seconds in [(position, 0.0), *followers]:
             draw = self._draw(slot, epoch)
             try:
-                clips.append(self._samples(draw, contents.get(slot)))
+                members.append(Member(draw, pause_seconds, self._samples(draw, contents.get(slot))))
             except audio.AudioError as error:
                 example = self.example_without_inputs(draw.position, draw.utterance)
                 failures.append(failed(example, draw.utterance, error))
-            else:
-                draws.append(draw)
-                pauses.append(pause_seconds)
-        if not draws:
+        if not members:
             return failures
+        draws = [member.draw for member in members]
         utterances, rng = [draw.utterance for draw in draws], draws[0].rng
         assert rng
         text = join_texts(utterance.text for utterance in utterances)
@@ -241,10 +251,15 @@ class CorpusExamples(Examples):
         )
         example.num_utterances = len(draws)
         try:
-            self._fill_inputs(example, self._noise.join(clips, pauses, rng))
+            self._fill_inputs(example, self._join(members, example, rng))
         except audio.AudioError as error:  # A recording of noise could not be read.
             return [failed(example, utterances[0], error), *failures]
         return [self._with_masks(example, rng), *failures]
+
+    def _join(self, members: list[Member], example: Example, rng: random.Random) -> ndarray:
+        """Return the samples of a join, whose `example` has the text of all its members."""
+        _, pauses, clips = zip(*members)
+        return self._noise.join(list(clips), list(pauses), rng)
 
     def example_without_inputs(
         self, position: int, utterance: Utterance, rng: random.Random | None = None
@@ -252,7 +267,8 @@ class CorpusExamples(Examples):
         """Return an example with the utterance's reference and target, and no inputs yet."""
         tokenizer, exponent = self.tokenizer, self.config.subword_sampling
         target = tokenizer.encode(utterance.text, (exponent, rng) if rng and exponent else None)
-        return Example(position, utterance.id, tokenizer.reference(utterance.text), target)
+        reference = tokenizer.reference(utterance.text)
+        return Example(position, utterance.id, reference, target, language=utterance.language)
 
     def _draw(self, slot: int, epoch: int) -> _Draw:
         key, position, copy = self._keys[slot : slot + 1], slot, 0

@@ -241,15 +241,18 @@ def draw_joins(
     probability: float,
     longest_seconds: float,
     rng: random.Random,
+    longest_pause: float = _LONGEST_PAUSE_SECONDS,
+    label_shares: ndarray | None = None,
 ) -> Joins:
     """Shuffle the chosen utterances, and join neighbours for as long as they fit the limit.
 
     Only utterances that agree in each of `kinds` are joined. These are their shards, so that a
     join is read from one shard, and their weights, so that each keeps its share of the epoch.
+    `label_shares` are what each takes of the labels that a join has room for.
     """
     shares = draw_shares(keys, rng)
     pauses = (draw_shares(keys, rng) - _NO_PAUSE_SHARE).clip(min=0) / (1 - _NO_PAUSE_SHARE)
-    pauses *= _LONGEST_PAUSE_SECONDS
+    pauses *= longest_pause
     chosen = np.flatnonzero(shares < probability)
     chosen = chosen[np.lexsort([shares[chosen], *(kind[chosen] for kind in kinds)])]
     is_like_last = np.arange(len(chosen)) > 0
@@ -257,14 +260,16 @@ def draw_joins(
         is_like_last[1:] &= kind[chosen[1:]] == kind[chosen[:-1]]
 
     joins = Joins(np.full(len(keys), -1), pauses, seconds.copy(), np.ones(len(keys), bool))
-    first = last = 0
-    added = (pauses + seconds)[chosen].tolist()
-    for slot, may_follow, extra in zip(chosen.tolist(), is_like_last.tolist(), added):
-        if may_follow and joins.seconds[first] + extra <= longest_seconds:
+    first, last, filled = 0, 0, 0.0
+    needed = np.zeros(len(keys)) if label_shares is None else label_shares
+    columns = chosen, is_like_last, (pauses + seconds)[chosen], needed[chosen]
+    for slot, may_follow, extra, share in zip(*(column.tolist() for column in columns)):
+        filled += share
+        if may_follow and joins.seconds[first] + extra <= longest_seconds and filled <= 1:
             joins.seconds[first] += extra
             joins.following[last], joins.is_first[slot] = slot, False
         else:
-            first = slot
+            first, filled = slot, share
         last = slot
     return joins
 

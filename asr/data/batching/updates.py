@@ -75,8 +75,14 @@ class Updates:
             batches.append(Batch(rows, self.frontend, self.examples.stage, self.rounded, compact))
         return self.packed(batches)
 
+    def examples_at(self, position: int) -> list[Example]:
+        """Load the utterance or the join that is planned under this position."""
+        followers = {position: self.joins.followers(position)} if self.joins else {}
+        return self._rows(position, Request(self.epoch, [], {}, followers))
+
     def _rows(self, position: int, request: Request) -> list[Example]:
-        if followers := request.followers.get(position):
+        followers = request.followers.get(position, [])
+        if followers or (self.joins and self.frontend.window_seconds):
             assert isinstance(self.examples, CorpusExamples)
             return self.examples.load_joined(position, followers, request.epoch, request.contents)
         return [self.examples.load(position, request.epoch, request.contents.get(position))]

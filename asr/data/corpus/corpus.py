@@ -89,6 +89,14 @@ class Corpus:
         return self._column([index.speakers for index in self.indexes])
 
     @property
+    def languages(self) -> ndarray:
+        """Return a number for each utterance, which is the same where its language is."""
+        names = [index.meta["languages"] for index in self.indexes]
+        numbers = {name: number for number, name in enumerate(sorted(set().union(*names)))}
+        tables = [np.array([numbers[name] for name in part], int) for part in names]
+        return self._column([table[index.languages] for table, index in zip(tables, self.indexes)])
+
+    @property
     def shards(self) -> ndarray:
         return self._column([index.shards for index in self.indexes])
 

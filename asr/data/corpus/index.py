@@ -11,6 +11,7 @@ speakers.npy  a hash of its speaker, or 0
 shards.npy    a hash of the archive that holds its audio, or 0
 labelled.npy  whether a model wrote its text
 marked.npy    what its list's split column says, as an index into the `splits` of index.json
+languages.npy its language, as an index into the `languages` of index.json
 tags.json     the tags of each text that has any, as it was written
 index.json    the version, what it was built from, the alphabet and the findings
 """
@@ -29,7 +30,7 @@ from asr.data.readers.split_names import split_named_in
 from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.errors import Finding
 
-VERSION = 4
+VERSION = 5
 
 
 def key_of(identifier: str) -> int:
@@ -91,6 +92,7 @@ class Index(Records):
         )
         self.identities = np.load(folder / "identities.npy", mmap_mode="r")
         self.model_labelled = np.load(folder / "labelled.npy", mmap_mode="r")
+        self.languages = np.load(folder / "languages.npy", mmap_mode="r")
         self.meta = json.loads((folder / "index.json").read_bytes())
         self.characters: dict[str, int] = self.meta["characters"]
         self.findings = [Finding(*fields) for fields in self.meta["findings"]]
@@ -100,7 +102,11 @@ class Index(Records):
         if self.model_labelled[position]:
             utterance = ModelLabelled(*utterance)
         suffix = f"-{position + 1}" if self._flags[position] else ""
-        return utterance._replace(id=utterance.id + suffix, seconds=float(self.seconds[position]))
+        return utterance._replace(
+            id=utterance.id + suffix,
+            seconds=float(self.seconds[position]),
+            language=self.meta["languages"][self.languages[position]],
+        )
 
     def split_mask(self, name: str) -> np.ndarray | None:
         """Return a mask of the rows that the split column gives to a subset, or None without one.

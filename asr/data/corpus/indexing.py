@@ -103,6 +103,7 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
     np.save(folder / "shards.npy", columns.shards)
     np.save(folder / "labelled.npy", np.array(columns.model_labelled, bool))
     np.save(folder / "marked.npy", columns.marked)
+    np.save(folder / "languages.npy", columns.spoken)
     (folder / "tags.json").write_text(json.dumps(columns.tags), encoding="ascii")
     meta = {
         "version": VERSION,
@@ -110,6 +111,7 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
         "consulted": source.consulted,
         "variables": source.variables,
         "splits": list(columns.splits),
+        "languages": list(columns.languages),
         "characters": columns.characters,
         "findings": source.findings,
         "rejected": rejected,
@@ -169,6 +171,8 @@ class _Columns:
         self.names = bytearray()
         self.splits: dict[str, int] = {}  # Numbers the distinct values of the split column.
         self.marked = array.array("I")
+        self.languages: dict[str, int] = {}  # Numbers the distinct languages.
+        self.spoken = array.array("I")
         self.starts = array.array("d")
         self.channels = array.array("q")
         self.stated_identities: dict[int, str] = {}  # The keys are positions.
@@ -218,6 +222,8 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
             if utterance.identity and identity.is_identity(utterance.identity):
                 columns.stated_identities[position] = utterance.identity
             columns.marked.append(columns.splits.setdefault(utterance.split, len(columns.splits)))
+            languages = columns.languages
+            columns.spoken.append(languages.setdefault(utterance.language, len(languages)))
             columns.starts.append(where.offset_seconds)
             channel = identity.ALL_CHANNELS if where.channel is None else where.channel
             columns.channels.append(min(channel, _MOST_CHANNELS))

@@ -89,6 +89,8 @@ def _encode(corpus: Corpus, position: int) -> dict[str, bytes] | str:
         suffix, content = _encode_losslessly(samples, rate)
     details = {"id": utterance.id, "speaker": utterance.speaker, "duration": len(samples) / rate}
     details["identity"] = identity.as_text(corpus.identity_of(position))
+    if utterance.language:
+        details["language"] = utterance.language
     if isinstance(utterance, ModelLabelled):
         details["labelled_by"] = "model"
     return {suffix: content, ".txt": utterance.text.encode(), ".json": json.dumps(details).encode()}

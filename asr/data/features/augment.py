@@ -121,12 +121,8 @@ class Noise:
 
         The noise is added before the levels change, or it would drown the quieter clips.
         """
-        parts = []
-        for clip, seconds in zip(clips, pauses):
-            parts += [self._pause(clip, seconds, rng) if seconds else clip[:0], clip]
-        joined = self.add(np.concatenate(parts), rng)
-        ends = np.cumsum([len(part) for part in parts])[1::2]
-        for clip, end in zip(clips, ends.tolist()):
+        joined, ends = self.chain(clips, pauses, rng)
+        for clip, end in zip(clips, ends):
             placed = joined[end - len(clip) : end]
             if rng.random() < _QUIETER_SHARE:
                 placed *= 10 ** (-rng.uniform(0, _QUIETER_DB) / 20)
@@ -135,6 +131,16 @@ class Noise:
                 click = _scale_to_snr(clip, _white_noise(size, rng), rng.uniform(*_CLICK_SNR_DB))
                 placed[-size:] += click[: len(clip)]
         return joined
+
+    def chain(
+        self, clips: list[ndarray], pauses: list[float], rng: random.Random
+    ) -> tuple[ndarray, list[int]]:
+        """Put each clip after its pause, and add noise. Return the samples and each clip's end."""
+        parts = []
+        for clip, seconds in zip(clips, pauses):
+            parts += [self._pause(clip, seconds, rng) if seconds else clip[:0], clip]
+        ends = np.cumsum([len(part) for part in parts])[1::2]
+        return self.add(np.concatenate(parts), rng), ends.tolist()
 
     def _pause(self, speech: ndarray, seconds: float, rng: random.Random) -> ndarray:
         """Return zeros, or noise from faint to nearly as loud as the speech."""

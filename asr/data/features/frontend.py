@@ -26,6 +26,7 @@ class Frontend(nn.Module):
     frame_multiple = 8  # Convolution libraries plan for each new shape, so shapes should be few.
     cache_key: object = None  # It holds every setting that affects the result of `to_cache`.
     cached_stage = Stage.FEATURES
+    window_seconds: float | None = None  # The length that the model pads each input to, if any.
 
     def __init__(self, num_features: int, sample_rate: int) -> None:
         super().__init__()

@@ -19,10 +19,15 @@ class Waveform(Frontend):
     cached_stage = Stage.STATES
 
     def __init__(
-        self, sample_rate: int, normalise: bool, steps: Sequence[tuple[int, int]], width: int
+        self,
+        sample_rate: int,
+        normalise: bool,
+        steps: Sequence[tuple[int, int]],
+        width: int,
+        window_seconds: float | None = None,
     ) -> None:
         super().__init__(1, sample_rate)
-        self.normalise, self.width = normalise, width
+        self.normalise, self.width, self.window_seconds = normalise, width, window_seconds
         self.hop = self.span = 1  # The samples between the encoder's frames, and in one of them.
         for kernel, stride in steps:
             self.span, self.hop = self.span + (kernel - 1) * self.hop, self.hop * stride

@@ -24,6 +24,7 @@ _NAMES = {
     "text": "wrd text sentence transcript transcription normalized_text words",
     "id": "id utt_id utterance_id utt key",
     "speaker": "speaker speaker_id spk_id spk speaker_name client_id label",
+    "language": "language lang locale",
     "duration": "duration length seconds",
     "offset": "offset",
     "start": "start start_time",
@@ -36,7 +37,7 @@ _ROWS_LOOKED_AT = 50  # This many rows tell a list of utterances from another fi
 _HEADERLESS_DELIMITERS = "|\t"  # Commas and semicolons may be part of a text.
 _HEADERLESS_ROWS = 20  # This many rows decide the layout of a list without a header.
 _LEAST_SIMILARITY = 60  # A text and its normalised form are at least this similar, in percent.
-_EMBEDDED_ROLES = ("audio", "text", "id", "speaker", "duration", "labelled_by", "split")
+_ROLES_OF_SEGMENTS = ("offset", "start", "end", "channel")  # Embedded audio is never cut.
 
 
 def _plain(name: str) -> str:
@@ -130,8 +131,8 @@ def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterat
             name, speaker = as_name(cells.get("id")), as_name(cells.get("speaker"))
             seconds = as_seconds(cells.get("duration"))
             kind = utterance_class(cells.get("labelled_by"))
-            split = as_name(cells.get("split"))
-            yield kind(name, where, str(text), speaker, seconds, origin, split=split)
+            split, language = as_name(cells.get("split")), as_name(cells.get("language"))
+            yield kind(name, where, str(text), speaker, seconds, origin, "", split, language)
     cutter.note()
     if untranscribed:
         source.note(
@@ -212,7 +213,9 @@ class EmbeddedRows:
                 "hold the audio and the text."
             )
         self._source, self._path, self._number = source, path, 0
-        self.layout = {role: layout[role] for role in _EMBEDDED_ROLES if role in layout}
+        self.layout = {
+            role: name for role, name in layout.items() if role not in _ROLES_OF_SEGMENTS
+        }
         self.columns = list(dict.fromkeys(self.layout.values()))
 
     def utterance(self, row: dict[str, Any], embedded: Audio | None) -> Utterance | None:
@@ -244,5 +247,6 @@ class EmbeddedRows:
                 origin,
                 of_whole_recording(mark_of_content(content)) if content else "",
                 as_name(cells.get("split")),
+                as_name(cells.get("language")),
             )
         return None

@@ -1,6 +1,7 @@
 """Adapters are small layers that learn inside a frozen encoder: LoRA, and MMS's bottlenecks."""
 
 import importlib
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import torch.nn.functional as F
@@ -27,9 +28,12 @@ class LowRankLinear(nn.Module):
         return F.linear(hidden, self.weight, self.bias) + self.lora_up(self.lora_down(hidden))
 
 
-def add_low_rank(encoder: Encoder, rank: int, first: int | None) -> None:
-    """Add adapters to the layers from the `first` on, or with None wherever they can go."""
-    for part in encoder.low_rank_parts() if first is None else list(encoder.layers)[first:]:
+def add_low_rank(
+    encoder: Encoder, rank: int, first: int | None, others: Iterable[nn.Module] = ()
+) -> None:
+    """Add adapters to `others`, and to the layers from the `first` on or wherever they can go."""
+    parts = encoder.low_rank_parts() if first is None else list(encoder.layers)[first:]
+    for part in [*parts, *others]:
         for name, layer in list(part.named_modules()):
             if isinstance(layer, nn.Linear) and not is_bottleneck(name):
                 part.set_submodule(name, LowRankLinear(layer, rank))

@@ -1,5 +1,6 @@
 """The keys of `model` for a pretrained encoder."""
 
+import dataclasses
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -10,11 +11,13 @@ from asr.config.section import Condition, Probability
 from asr.models.base import Model, RawAudio
 from asr.models.entry import ModelEntry, Odd
 from asr.models.pretrained.adapters import is_bottleneck
+from asr.models.pretrained.encoder_decoder import EncoderDecoder
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.model import Pretrained
-from asr.models.pretrained.publishing import for_ctc, with_published_head
+from asr.models.pretrained.publishing import for_ctc, with_decoder, with_published_head
 from asr.models.transducer import TransducerHead
 from asr.support.errors import InputError
+from asr.text.byte_pieces import TIMESTAMP_SECONDS
 from asr.text.published import PublishedPieces
 
 _NOT_MODULE_KEYS = {"name", "language", "frozen", "unfreeze_after", "rate_ratio", "architecture"}
@@ -51,7 +54,7 @@ class PretrainedConfig(ModelEntry):
     top_blocks: PositiveInt | None = None
     """Let only this many of the encoder's last blocks, or their adapters, learn."""
     lora_rank: PositiveInt | None = None
-    """Train low-rank adapters of this rank beside the linear layers of the encoder's blocks."""
+    """Train low-rank adapters of this rank in the encoder's blocks, and in Whisper's decoder."""
     adapters: bool = False
     """Train MMS's own bottleneck adapters, or new ones in an encoder such as XLS-R."""
     rate_ratio: NonNegativeFloat = 1.0
@@ -82,20 +85,25 @@ class PretrainedConfig(ModelEntry):
         ]
 
     def build(self, num_features: int, num_classes: int, download: bool = False) -> Model:
+        architecture, weights_from = self._architecture(), self.name if download else None
+        if architecture.generation:
+            tuning = self.dropout, self.lora_rank, self.top_blocks
+            return EncoderDecoder(architecture, weights_from, *tuning)
         keys = self.model_dump(exclude=_NOT_MODULE_KEYS)
-        weights_from = self.name if download else None
-        return Pretrained(self._architecture(), weights_from, num_classes, **keys)
+        return Pretrained(architecture, weights_from, num_classes, **keys)
 
     def resolved(self, data: DataConfig, saved_keys: dict[str, Any]) -> Self:
         known = self.architecture or saved_keys.get("architecture")
         stored, with_head = known and Architecture.from_json(known), self.head == "published"
         # A config that was copied from a run may now name another head or language.
-        lacks_head = with_head and stored and not (stored.tokens or stored.has_pieces)
+        lacks_head = with_head and stored and not stored.has_head
         if not stored or stored.language != self.language or lacks_head:
             known = Architecture.fetch(self.name, self.language, with_head).to_json()
         entry = self.model_copy(update={"architecture": known})
         if (rate := entry._architecture().sample_rate) != data.sample_rate:
             raise InputError(f"{self.name} takes audio at {rate} Hz. Set data.sample_rate to that.")
+        if entry._architecture().generation:
+            self._check_whisper(data)
         is_cacheable = self.top_blocks or not (self._encoder_learns() or self.layer == "weighted")
         if data.cache_features and not is_cacheable:
             raise InputError(
@@ -115,7 +123,16 @@ class PretrainedConfig(ModelEntry):
         architecture = self._architecture()
         config = architecture.encoder_config()
         steps = architecture.encoder.steps_of(config)
-        return RawAudio(architecture.sample_rate, architecture.normalise, steps, config.hidden_size)
+        audio = RawAudio(
+            architecture.sample_rate, architecture.normalise, steps, config.hidden_size
+        )
+        if not architecture.generation:
+            return audio
+        return audio._replace(window_seconds=config.max_source_positions * TIMESTAMP_SECONDS)
+
+    def most_tokens(self) -> int:
+        """Return the length of the longest sequence that Whisper's decoder takes."""
+        return self._architecture().config().max_target_positions
 
     def has_published_head(self) -> bool:
         return self.head == "published"
@@ -124,14 +141,16 @@ class PretrainedConfig(ModelEntry):
         if self.head != "published":
             return None
         architecture = self._architecture()
-        return architecture.pieces(self.name) if architecture.has_pieces else architecture.tokens
+        return architecture.tokens or architecture.pieces(self.name)
 
     def published_criterion(self) -> tuple[str, dict[str, Any]]:
         return self._architecture().criterion_type(), self._architecture().transducer_keys()
 
     def for_transformers(self, model: Model, transducer: TransducerHead | None = None) -> Any:
-        assert isinstance(model, Pretrained)
         architecture = self._architecture()
+        if isinstance(model, EncoderDecoder):
+            return with_decoder(model, architecture)
+        assert isinstance(model, Pretrained)
         if architecture.has_pieces and self.head == "published":
             return with_published_head(model, transducer, architecture)
         is_linear = self.head in ("linear", "published") and self.layer != "weighted"
@@ -140,10 +159,27 @@ class PretrainedConfig(ModelEntry):
         return for_ctc(model, architecture)
 
     def schedule_of(self, parameter: str) -> tuple[float, float]:
+        if parameter.startswith("decoder.") and self.lora_rank and ".lora_" not in parameter:
+            return 1.0, self._frozen_for()
         if not parameter.startswith("encoder."):
             return super().schedule_of(parameter)
         is_adapter = ".lora_" in parameter or (self.adapters and is_bottleneck(parameter))
         return self.rate_ratio, 0 if is_adapter else self._frozen_for()
+
+    def _check_whisper(self, data: DataConfig) -> None:
+        refused = {
+            "data.cache_features": (data.cache_features, "its windows change with each epoch"),
+            "data.augment.join_probability": (
+                data.augment.join_probability,
+                "criterion.short_share decides how it joins utterances",
+            ),
+            "model.adapters": (self.adapters, "its adapters are those of model.lora_rank"),
+        }
+        for key, (is_set, reason) in refused.items():
+            if is_set:
+                raise InputError(
+                    f"{key} does not work with Whisper's decoder: {reason}. Remove it."
+                )
 
     def _encoder_learns(self) -> bool:
         return bool(self._frozen_for() < math.inf or self.lora_rank or self.adapters)
@@ -152,14 +188,15 @@ class PretrainedConfig(ModelEntry):
         return self.unfreeze_after or (math.inf if self.frozen else 0)
 
     def _architecture(self) -> Architecture:
-        return Architecture.from_json(self.architecture or "")
+        stored = Architecture.from_json(self.architecture or "")
+        return stored if self.head == "published" else dataclasses.replace(stored, generation=None)
 
 
 def fine_tuning_config(name: str, data_path: str, language: str | None) -> dict[str, Any]:
     """Return the config of a converted model, which fine-tunes it gently once it has a corpus."""
     architecture = Architecture.fetch(name)
     has_adapters = bool(architecture.settings.get("adapter_attn_dim"))
-    return {
+    config: dict[str, Any] = {
         "criterion_type": architecture.criterion_type(),
         "data": {
             "text": {"language": None if has_adapters else language},
@@ -192,3 +229,11 @@ def fine_tuning_config(name: str, data_path: str, language: str | None) -> dict[
             "precision": "auto",
         },
     }
+    if architecture.criterion_type() == "seq2seq":
+        config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
+        config["model"]["rate_ratio"] = 1.0
+        # Wider models need lower rates: 1e-4 for base, and 1.6e-5 for large.
+        rate = 1e-4 * min(512 / architecture.config().d_model, 1) ** 2
+        config["optim"] |= {"learning_rate": float(f"{rate:.2g}"), "warmup_steps": 15}
+        config |= {"evaluation": {"batch_size": 16}, "decode": {"beam_size": 5}}
+    return config

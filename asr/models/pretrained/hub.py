@@ -16,15 +16,17 @@ from asr.models.pretrained.parakeet import Parakeet
 from asr.models.pretrained.spectral import SAMPLE_RATE
 from asr.models.pretrained.w2v_bert import W2vBert
 from asr.models.pretrained.wav2vec2 import Wav2Vec2, WavLM
-from asr.models.pretrained.whisper import Whisper
+from asr.models.pretrained.whisper import PaddedWhisper, Whisper
 from asr.support.errors import InputError, shortlist
 from asr.support.files import check_version
 from asr.support.imports import import_extra
 from asr.text import WORDSEP
+from asr.text.byte_pieces import TIMESTAMP_SECONDS, BytePieces
 from asr.text.published import PublishedPieces
 
 FORMAT_VERSION = 3
 _PHONE_TOKENIZER = "Wav2Vec2PhonemeCTCTokenizer"
+_ENGLISH_WHISPER_TOKENS = 51_864
 
 
 class Family(NamedTuple):
@@ -78,6 +80,7 @@ class Architecture:
     tokens: list[str] | None = None  # Its own head's tokens, less the blank, if that head is kept.
     blank: int = 0  # The blank's class in that head as it was published.
     revisions: dict[str, str] = field(default_factory=dict)  # Its commit, by its name on the hub.
+    generation: dict[str, Any] | None = None  # How Whisper's decoder writes, if that is kept.
 
     @classmethod
     def fetch(
@@ -108,6 +111,8 @@ class Architecture:
             architecture.config()  # The library checks the values.
         if architecture.has_pieces:
             return architecture._checked(name)
+        if with_head and architecture.criterion_type() == "seq2seq":
+            return architecture._with_decoder(name)
         return architecture._with_tokens(name) if with_head else architecture
 
     @classmethod
@@ -124,12 +129,16 @@ class Architecture:
 
     @property
     def encoder(self) -> type[Encoder]:
-        return FAMILIES[self.family].encoder
+        return PaddedWhisper if self.generation else FAMILIES[self.family].encoder
 
     @property
     def has_pieces(self) -> bool:
         """True if the model has a head whose tokens are in a `tokenizer.json`."""
         return bool(FAMILIES[self.family].head)
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self.tokens or self.has_pieces or self.generation)
 
     @quiet_transformers()
     def config(self, dropout: float = 0.0) -> Any:
@@ -166,9 +175,13 @@ class Architecture:
 
     def criterion_type(self) -> str:
         """Name the criterion that the model's own head was trained with."""
+        if self.family == "whisper":
+            return "seq2seq"
         return (FAMILIES[self.family].head or "CTC").lower()
 
     def pieces(self, name: str) -> PublishedPieces:
+        if self.generation:
+            return self._byte_pieces(name)
         with _fetching(name, "a tokenizer.json"):
             path = _library().utils.cached_file(name, "tokenizer.json", **self._pin(name))
         return PublishedPieces.read(Path(path), self.config().vocab_size, self.blank)
@@ -177,7 +190,8 @@ class Architecture:
     def build(self, dropout: float, weights_from: str | None, with_head: bool = False) -> Any:
         """Build the transformers model, with the weights of this name or folder, or unset ones."""
         # A language's file of adapters holds its head too.
-        kind = self.library_class("ForCTC" if with_head or self.language else "Model")
+        headed = "ForConditionalGeneration" if self.generation else "ForCTC"
+        kind = self.library_class(headed if with_head or self.language else "Model")
         config = self.config(dropout)
         if weights_from is None:
             config.vocab_size = len(self.tokens) + 1 if self.tokens else config.vocab_size
@@ -215,6 +229,47 @@ class Architecture:
                     "another model."
                 )
         return replace(self, blank=blank)
+
+    def _with_decoder(self, name: str) -> "Architecture":
+        """Take what decoding needs from the generation config, which older fine-tunings lack."""
+        config, given = self.config(), dict(self.settings)
+        if not config.tie_word_embeddings:
+            raise InputError(
+                f"model.name: {name} does not tie its last layer to its embeddings, as Whisper "
+                "does. Choose another model."
+            )
+        with _fetching(name, "a whole generation_config.json"):
+            library, pin = _library(), self._pin(name)
+            optional = {"_raise_exceptions_for_missing_entries": False}
+            if path := library.utils.cached_file(name, "generation_config.json", **optional, **pin):
+                given |= json.loads(Path(path).read_bytes())
+        layers, heads = self.settings["decoder_layers"], config.decoder_attention_heads
+        usual = {
+            "is_multilingual": config.vocab_size != _ENGLISH_WHISPER_TOKENS,
+            "alignment_heads": [[n, h] for n in range(layers // 2, layers) for h in range(heads)],
+            "suppress_tokens": [],
+            "begin_suppress_tokens": [],
+        }
+        generation = {key: usual[key] if given.get(key) is None else given[key] for key in usual}
+        # A distilled model may still list the heads of its teacher.
+        if not all(
+            layer < layers and head < heads for layer, head in generation["alignment_heads"]
+        ):
+            generation["alignment_heads"] = usual["alignment_heads"]
+        return replace(self, generation=generation)
+
+    def _byte_pieces(self, name: str) -> BytePieces:
+        size = self.config().vocab_size
+        with _fetching(name, "Whisper's tokeniser"):
+            tokenizer = _library().WhisperTokenizer.from_pretrained(name, **self._pin(name))
+            # Older tokenisers end before the timestamps.
+            first = tokenizer.get_vocab()["<|notimestamps|>"] + 1
+            seconds = (TIMESTAMP_SECONDS * (n - first) for n in range(len(tokenizer), size))
+            tokenizer.add_tokens([f"<|{time:.2f}|>" for time in seconds])
+            pieces = BytePieces(json.loads(tokenizer.backend_tokenizer.to_str()))
+            if len(pieces.names) != size:
+                raise OSError(f"its tokeniser has {len(pieces.names):,} tokens, and not {size:,}")
+        return pieces
 
     def _with_tokens(self, name: str) -> "Architecture":
         if not any(kind.endswith("ForCTC") for kind in self.settings.get("architectures") or []):

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from asr.models.pretrained.adapters import LowRankLinear
+from asr.models.pretrained.encoder_decoder import EncoderDecoder
 from asr.models.pretrained.granite import Granite
 from asr.models.pretrained.hub import Architecture, without_initialising
 from asr.models.pretrained.model import Pretrained
@@ -25,6 +26,14 @@ _NAMES = {
     "length_adapter.projection.0.": "adapter.proj.",
     "length_adapter.projection.1.": "adapter.proj_layer_norm.",
     "length_adapter.layers.": "adapter.layers.",
+}
+_WHISPER_NAMES = {
+    "encoder.convs.0.": "encoder.conv1.",
+    "encoder.convs.1.": "encoder.conv2.",
+    "encoder.positions.": "encoder.embed_positions.",
+    "encoder.layers.": "encoder.layers.",
+    "encoder.last_norm.": "encoder.layer_norm.",
+    "decoder.": "decoder.",
 }
 
 
@@ -92,6 +101,16 @@ def with_published_head(
     return result.eval()
 
 
+def with_decoder(model: EncoderDecoder, architecture: Architecture) -> Any:
+    """Convert Whisper."""
+    result = without_initialising(
+        architecture.library_class("ForConditionalGeneration"), architecture.config()
+    )
+    result.model.load_state_dict(renamed(_merged_weights(model), _WHISPER_NAMES), assign=True)
+    result.proj_out.weight = result.model.decoder.embed_tokens.weight
+    return result.eval()
+
+
 def _as_granite(weights: dict[str, Tensor], encoder: Granite, size: int) -> dict[str, Tensor]:
     """Number the blocks as the library does, and give the middle classifier the head's size."""
     first = len(encoder.subsampling)
@@ -112,7 +131,7 @@ def _as_granite(weights: dict[str, Tensor], encoder: Granite, size: int) -> dict
     )
 
 
-def _merged_weights(model: Pretrained) -> dict[str, Tensor]:
+def _merged_weights(model: nn.Module) -> dict[str, Tensor]:
     weights = model.state_dict()
     for name, layer in model.named_modules():
         if isinstance(layer, LowRankLinear):

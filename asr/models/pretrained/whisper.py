@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.base import zero_padding
+from asr.models.base import Augment, zero_padding
 from asr.models.pretrained.encoder import Encoder, Steps, attention_bias
 from asr.models.pretrained.spectral import HOP, WINDOW, FilterBank, compressed
 from asr.support.spectra import frames_of
@@ -53,3 +53,22 @@ class Whisper(Encoder):
         size = self.positions.num_embeddings
         is_visible = is_audio[:, None] & (frames[:, None] // size == frames // size)
         return self.chain(hidden, span, attention_mask=attention_bias(is_visible, hidden.dtype))
+
+
+class PaddedWhisper(Whisper):
+    """The encoder as its own decoder knows it: silence fills each input up to a whole window."""
+
+    unused_settings: ClassVar[dict[str, Any]] = {"decoder_layerdrop": 0.0}
+
+    def __init__(self, source: Any, depth: int) -> None:
+        super().__init__(source, depth)
+        self.convs.requires_grad_(True)
+
+    def window_states(self, audio: Tensor, lengths: Tensor, augment: Augment | None) -> Tensor:
+        """Map [batch, 1, samples] to the states of all of a window's frames."""
+        size = 2 * HOP * self.positions.num_embeddings
+        padded = F.pad(zero_padding(audio, lengths, time_axis=2), (0, size - audio.shape[2]))
+        return self(padded, torch.full_like(lengths, size), augment)[-1]
+
+    def run_layers(self, hidden: Tensor, is_audio: Tensor, span: slice) -> list[Tensor]:
+        return self.chain(hidden, span, attention_mask=None)
