@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,11 +66,10 @@ class Writer:
 
         hypotheses = []
         for row, (tokens, is_cut_short, nbest) in sorted(texts.items()):
-            *columns, no_speech = self._measure(states[row], num_frames[row], prefixes[row], tokens)
+            measured, no_speech = self._measure(states[row], num_frames[row], prefixes[row], tokens)
             kept = states[row].float().numpy(force=True) if keeps_states else None
             writing = Writing(languages[row], no_speech, is_cut_short, kept)
-            written = np.array(tokens, int)
-            hypotheses.append(Hypothesis(written, *columns, nbest=nbest, writing=writing))
+            hypotheses.append(replace(measured, nbest=nbest, writing=writing))
         return hypotheses
 
     def _languages(self, states: Tensor, given: Sequence[tuple[str, str]]) -> list[Language]:
@@ -108,19 +108,18 @@ class Writer:
                 pad_token_id=source.end,
             )
         rows = [[t for t in row if t != source.end] for row in output.sequences[:, start:].tolist()]
-        room = self._prompts.most_tokens - start
+        room, as_words = self._prompts.most_tokens - start, self._prompts.tokenizer.decode
         for number, limit in enumerate(num_frames):
             span = slice(number * count, (number + 1) * count)
-            texts = [(without_runaway(row, limit), row) for row in rows[span]]
-            best, whole = texts[0]
-            written = (self._prompts.tokenizer.decode(tokens) for tokens, _ in texts)
+            texts = [without_runaway(row, limit) for row in rows[span]]
+            is_cut_short = texts[0] != rows[span][0] or len(texts[0]) >= room
             scores = output.sequences_scores[span].tolist() if count > 1 else []
-            yield _Text(best, len(best) < len(whole) or len(whole) >= room, list(zip(written, scores)))
+            yield _Text(texts[0], is_cut_short, list(zip(map(as_words, texts), scores)))
 
     def _measure(
         self, states: Tensor, num_frames: int, prefix: list[int], text: list[int]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-        """Read a text again. Return its tokens' starts, ends and scores, and that of no speech."""
+    ) -> tuple[Hypothesis, float]:
+        """Read a text again for its times and scores. Return the probability of no speech too."""
         model, source = self._model, self._source
         tokens = torch.tensor(prefix + text, device=states.device)
         with model.watching_alignment() as heads:
@@ -128,11 +127,13 @@ class Writer:
         no_speech = model.logits(hidden[prefix.index(source.start)]).softmax(0)[source.no_speech]
         first = len(prefix) - 1  # The position that predicts the first token of the text.
         scores = model.logits(hidden[first:-1], slice(source.end + 1)).log_softmax(1)
-        scores = scores.gather(1, tokens[first + 1 :, None])[:, 0].numpy(force=True)
+        scores = scores.gather(1, tokens[first + 1 :, None])[:, 0]
         by_layer = [(q[:, first:] @ k[:, :num_frames].mT).softmax(2).sum(0) for q, k in heads]
         attention = torch.stack(by_layer).float().sum(0) / sum(len(queries) for queries, _ in heads)
         is_spoken = np.array([_is_spoken(source.tokens[token]) for token in text], bool)
-        return *token_frames(attention.numpy(force=True), is_spoken), scores, float(no_speech)
+        starts, ends = token_frames(attention.numpy(force=True), is_spoken)
+        hypothesis = Hypothesis(np.array(text, int), starts, ends, scores.numpy(force=True))
+        return hypothesis, float(no_speech)
 
 
 def _is_spoken(token: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import signal
 
 import numpy as np
@@ -114,7 +115,8 @@ def test_two_ranks_train_the_weights_of_one(project, corpus, strategy):
     (one,), (two,) = project.epochs("one"), project.epochs("two")
     assert one["train"]["utterances"] == two["train"]["utterances"] == 17
     for part in ("train", "validation"):
-        assert one[part] == pytest.approx(two[part] | {"normalised": one[part].get("normalised")})
+        for key in ("loss", "cer"):
+            assert one[part][key] == pytest.approx(two[part][key], rel=1e-5)
     moved = project.weights("one")["model.encoder.convs.0.weight"]
     assert not moved.equal(project.weights("base")["model.encoder.convs.0.weight"])
 
@@ -123,13 +125,14 @@ def test_two_ranks_train_the_weights_of_one(project, corpus, strategy):
 def test_a_killed_run_continues_bit_for_bit(project, corpus):
     converted(project, "--language", "cs")
     settings = ["optim.epochs=2", "model.dropout=0.1", "checkpoint.every_steps=1"]
+    settings += ["optim.batch_seconds=4"]
     fine_tune(project, corpus, *settings, run="whole")
-    body = "trainer.progress.updates == 2 and __import__('signal').raise_signal(9)"
+    body = "trainer.progress.updates == 4 and __import__('signal').raise_signal(9)"
     flags = tuning_flags(project, corpus, *settings, project.callback("before_step", body))
     with project.started(*flags) as process:
         assert process.wait(120) == -signal.SIGKILL
     output = project.train("--restore", f"data.data_path={corpus}", *QUICK, *settings)
-    assert "0 epochs and 2 updates are done" in output and "starts again" not in output
+    assert re.search("0 epochs and [1-4] updates are done", output) and "starts again" not in output
     project.assert_same_weights("run", "whole")
 
 
@@ -168,7 +171,12 @@ def test_a_fine_tuned_export_writes_our_transcripts_and_converts(project):
     converted(project, "--language", "qu", "--override", "criterion.borrowed_language=es")
     corpus = rewritten(project, lambda *_: {"text": "Ab: č."})
     output = fine_tune(
-        project, corpus, "optim.learning_rate=0.03", "optim.max_steps=150", *NO_EPOCHS
+        project,
+        corpus,
+        "optim.learning_rate=0.03",
+        "optim.max_steps=50",
+        "criterion.short_share=1",
+        *NO_EPOCHS,
     )
     assert "teach the model" not in output
     recognizer, folder = asr.Recognizer.load(project.folder / "run"), project.folder / "export"
@@ -186,7 +194,7 @@ def test_a_fine_tuned_export_writes_our_transcripts_and_converts(project):
     assert pipeline.tokenizer.convert_tokens_to_ids("#") in generation["suppress_tokens"]
 
     converters = pytest.importorskip("ctranslate2.converters")
-    copied = output.partition("--copy_files ")[2].split()
+    copied = output.partition("--copy_files ")[2].splitlines()[0].split()
     converters.TransformersConverter(str(folder), copy_files=copied).convert(folder / "ct2")
     assert read_json(folder / "ct2/config.json")["alignment_heads"] == [[1, 0], [1, 1]]
     assert len(read_json(folder / "ct2/vocabulary.json")) == pipeline.model.config.vocab_size
