@@ -228,6 +228,19 @@ def test_a_stored_parakeet_scores_as_it_did_continues_and_runs_in_sherpa(project
     assert stream.result.text == "<unk> ab"
 
 
+def test_a_stored_whisper_scores_as_it_did_and_continues(project):
+    """Its architecture has the `generation`, and its `text.json` the `letters`."""
+    pytest.importorskip("transformers")
+    run = shutil.copytree(ROOT / "tests/fixtures/whisper-1", project.folder / "run")
+    data = f"data.data_path={project.own_corpus()}"
+    project.config, (stored,) = run / "config.json", project.epochs()
+    summary, _ = project.evaluate("--override", data)
+    for key in "loss", "cer":
+        assert summary[key] == pytest.approx(stored["validation"][key], rel=1e-4)
+    project.train("--restore", data, "optim.epochs=2")
+    assert project.epochs()[-1]["validation"]["loss"] < stored["validation"]["loss"]
+
+
 def test_a_stored_export_of_version_2_gives_its_runs_scores(corpus):
     runtime, run = pytest.importorskip("onnxruntime"), ROOT / "tests/fixtures/run-format-3"
     assert read_json(run / "export/model.json")["version"] == 2

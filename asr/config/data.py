@@ -83,7 +83,7 @@ class FirstTextRules(TextConfig):
 
 class AugmentConfig(Section):
     frequency_masks: NonNegativeInt = 2
-    """The number of frequency bands that SpecAugment masks."""
+    """The number of frequency bands that SpecAugment masks. Whisper gets no masks by default."""
     frequency_width: NonNegativeInt | None = None
     """The widest frequency mask, in bins. By default 27 of every 80."""
     time_masks: NonNegativeInt = 2

@@ -170,7 +170,7 @@ class EarlyStoppingConfig(Section):
 
 class DecodeConfig(Section):
     beam_size: PositiveInt = 32
-    """The number of hypotheses that the beam search keeps at each frame."""
+    """The number of hypotheses that the beam search keeps. For Whisper, 5 by default."""
     beam_threshold: PositiveFloat = 25.0
     """Drop hypotheses whose log score is this far below the best."""
     token_threshold: PositiveFloat | None = None

@@ -11,7 +11,7 @@ from asr.data.hashing import digest
 from asr.inference.sources import WindowSource
 from asr.support.errors import InputError
 from asr.support.files import read_text
-from asr.text.transcripts import Transcript, join_words
+from asr.text.transcripts import Transcript, join_words, most_common
 
 # A long recording is done in parts of about this length. Each part runs two windows of its
 # neighbours too, and is the most that a kill costs.
@@ -83,13 +83,14 @@ class LabelJob(ManifestJob):
         for span, start, end in cut(words, continues, ends, bounds, self.options.max_seconds):
             letters = sum(len(word.word) for word in words[span])
             score = sum(len(word.word) * word.confidence for word in words[span]) / letters
+            language = most_common(transcript.languages[span])
             yield {
                 "offset": start,
                 "duration": round(end - start, 3),
                 "text": join_words(words[span], spaced[span]),
                 "score": round(score, 4),
                 "labelled_by": "model",
-                **(transcript.language.as_row() if transcript.language else {}),
+                **(language.as_row() if language else {}),
             }
 
     def left_out(self, counts: Counts) -> Iterator[str]:

@@ -133,7 +133,7 @@ class _Surveyor:
         if split.name == "train" and (reason := target_fit.overlength(measured, self.data.config)):
             self._report("overlong audio", utterance, f"{reason}.")
         if self.task and (reason := target_fit.misfit(measured, self.data, self.task)):
-            self._report("target too long", utterance, f"{reason}. {target_fit.ADVICE}")
+            self._report("target too long", utterance, f"{reason}. {self.task.misfit_advice}")
 
     def _inspect_text(self, utterance: Utterance, split: str) -> None:
         if not utterance.text:

@@ -1,6 +1,5 @@
 """Turn hypotheses of tokens into words, with their times, confidences and spaces."""
 
-import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -53,7 +52,7 @@ class WordTimer:
         words = before.words[-_CONTEXT_WORDS:] if before else []
         spaced = before.spaced[-_CONTEXT_WORDS:] if before else []
         num_before, nbest, count = len(words), [], 0
-        languages: collections.Counter[Language] = collections.Counter()
+        languages: list[Language] = []
         for passage in passages:
             framed = words_of(passage.hypothesis, self._tokens)
             rows, times, first = [word.evidence for word in framed], passage.times, len(words)
@@ -67,11 +66,11 @@ class WordTimer:
                 evidence += rows
             nbest, count = list(passage.hypothesis.nbest), count + 1
             if writing := passage.hypothesis.writing:
-                languages[writing.language] += len(framed)
+                languages += [writing.language] * len(framed)
         transcript = Transcript(
             words[num_before:], nbest if count == 1 else (), spaced[num_before:]
         )
-        transcript.language = max(languages, key=languages.__getitem__, default=None)
+        transcript.languages = languages
         return transcript
 
 

@@ -75,7 +75,8 @@ def resolve(config: Config, stored: Config | None = None) -> Config:
     model = model_entry(config).resolved(config.data, stored.model if stored else {})
     config = config.model_copy(update={"model": model.settings()})
     if model.has_published_head():
-        return _with_published_criterion(config)
+        config = _with_published_criterion(config)
+        return _with_whispers_defaults(config) if config.criterion_type == "seq2seq" else config
     if config.criterion_type == "seq2seq":
         raise InputError(
             "criterion_type seq2seq needs Whisper's own decoder. Set model_type to pretrained, "
@@ -99,6 +100,17 @@ def _with_published_criterion(config: Config) -> Config:
         elif settings[key] != value and key not in entry.changeable_keys():
             raise InputError(f"criterion.{key} is {value} in the published head. Remove it.")
     return config.model_copy(update={"criterion": settings})
+
+
+def _with_whispers_defaults(config: Config) -> Config:
+    """Each beam of a decoder holds its own attention, and masked words teach it to invent them."""
+    decode, augment = config.decode, config.data.augment
+    if "beam_size" not in decode.model_fields_set:
+        decode = decode.model_copy(update={"beam_size": 5})
+    if not any(key.startswith(("frequency_", "time_")) for key in augment.model_fields_set):
+        augment = augment.model_copy(update={"frequency_masks": 0, "time_masks": 0})
+    data = config.data.model_copy(update={"augment": augment})
+    return config.model_copy(update={"decode": decode, "data": data})
 
 
 def build_task(config: Config, tokenizer: Tokenizer, download: bool = False) -> Task:

@@ -10,8 +10,6 @@ from asr.support.errors import InputError, shortlist
 from asr.support.log import clock
 from asr.tasks.task import Task
 
-ADVICE = "Use a smaller stride or word pieces, turn ASG's garbage off, or correct the transcript."
-
 # The memory of attention and of the loss grows with the square of an utterance's length.
 _LONGEST_SECONDS = 120
 
@@ -50,5 +48,5 @@ def check_some_target_fits(data: Data, task: Task) -> None:
     if len(corpus) and all(misfit(utterance, data, task) for utterance in corpus):
         raise InputError(
             f"No training target fits its frames. At {corpus[0].origin}, "
-            f"{misfit(corpus[0], data, task)}. {ADVICE}"
+            f"{misfit(corpus[0], data, task)}. {task.misfit_advice}"
         )

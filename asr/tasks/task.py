@@ -85,6 +85,9 @@ class Task(nn.Module):
     )
     packs_ahead = True  # If True, a loader worker may call `pack`.
     is_replayable = False  # If True, `forward` reads nothing on the host, and fits a CUDA graph.
+    misfit_advice = (
+        "Use a smaller stride or word pieces, turn ASG's garbage off, or correct the transcript."
+    )
 
     def __init__(self, setup: Setup, width: int, criterion: nn.Module | None = None) -> None:
         super().__init__()

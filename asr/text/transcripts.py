@@ -1,6 +1,7 @@
 """Represent a transcript together with the times of its words."""
 
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 
@@ -36,7 +37,7 @@ class Transcript(str):
     words: list[Word]
     nbest: list[tuple[str, float]]
     spaced: list[bool]
-    language: Language | None = None  # Only Whisper names one.
+    languages: Sequence[Language] = ()  # Each word's, if the model names one, as Whisper does.
 
     def __new__(
         cls,
@@ -52,6 +53,10 @@ class Transcript(str):
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.words, self.nbest, self.spaced
+
+    @property
+    def language(self) -> Language | None:
+        return most_common(self.languages)
 
     @property
     def text(self) -> str:
@@ -92,6 +97,10 @@ def _live(
     transcript.words, transcript.spaced, transcript.nbest = words, spaced, []
     transcript.utterances, transcript.partial = finals, partial
     return transcript
+
+
+def most_common(languages: Sequence[Language]) -> Language | None:
+    return statistics.mode(languages) if languages else None
 
 
 def join_words(words: Iterable[Word], spaced: Iterable[bool]) -> str:

@@ -26,7 +26,6 @@ from asr.reporting.timing import RankTime
 from asr.runs.progress import Progress
 from asr.support.errors import InputError, RunError, shortlist
 from asr.support.log import log
-from asr.tasks import target_fit
 from asr.training.best import Best
 from asr.training.optim.optimizer import Optimizer, rate_factor
 from asr.training.step import Step
@@ -196,7 +195,8 @@ class Trainer:
             raise InputError("No training audio could be read. Run asr.check to see why.")
         if progress.train.too_long == progress.train.utterances:
             names = shortlist(progress.too_long)
-            raise InputError(f"No training target fits its frames ({names}). {target_fit.ADVICE}")
+            advice = self.system.misfit_advice
+            raise InputError(f"No training target fits its frames ({names}). {advice}")
         if self._validation_is_due(ending_epoch=progress.epoch + 1):
             with self.timers.phase("test_total"):
                 validation = self._validate()

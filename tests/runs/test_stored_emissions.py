@@ -19,7 +19,7 @@ CHIRP_AND_NOISE = 0.3 * np.sin(TIME**2 / 2500) + 0.05 * np.sin(TIME**3 % 1009)
 def test_every_stored_run_is_pinned():
     runs = {str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("checkpoints")}
     # The runs with a head have no emissions, so test_released.py pins their validation losses.
-    assert runs == PINNED.keys() | {"task-head-1", "published-transducer-1"}
+    assert runs == PINNED.keys() | {"task-head-1", "published-transducer-1", "whisper-1"}
 
 
 @pytest.mark.parametrize("name", PINNED)

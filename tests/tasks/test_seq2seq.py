@@ -277,13 +277,15 @@ def test_what_cannot_be_learned_is_said_before_the_first_step(project, corpus):
     czech = "data.text.language=cs"
     for setting in ["data.cache_features=true", "data.augment.join_probability=0.5"]:
         assert "does not work with Whisper" in fine_tune(project, corpus, czech, setting, status=2)
+    config = Run.open(project.folder / "base").config
+    assert (config.decode.beam_size, config.data.augment.time_masks) == (5, 0)
     assert "needs Whisper's own" in fine_tune(project, corpus, "model.head=linear", status=2)
     assert not (project.folder / "run").exists()
 
     long = rewritten(project, lambda n, row: {"text": "c" * 60 if n == 1 else row["text"]})
     output = fine_tune(project, long, czech, "optim.max_seconds_per_rank=auto")
     assert output.index("have no case or punctuation") < output.index("Training pretrained")
-    assert project.epochs()[0]["train"]["too_long"] == 1 and "train1" in output
+    assert project.epochs()[0]["train"]["too_long"] == 1 and "train1. Cut long" in output
 
 
 def test_any_text_is_spelled_and_stays_text(project):
@@ -297,3 +299,25 @@ def test_any_text_is_spelled_and_stays_text(project):
     write_text(project.folder / "base/tokenizer.json", "{}")
     with pytest.raises(InputError, match="Copy it again"):
         asr.Recognizer.load(project.folder / "base")
+
+
+def test_a_step_reads_nothing_from_its_device(project, corpus):
+    """A tensor on the meta device has no values, so reading one raises."""
+    converted(project, "--language", "cs")
+    task = load_task(project.folder / "base").train()
+    rows = [example_of(task, *pair) for pair in zip(*texts_and_samples(corpus))]
+    task.to("meta")(task.batch_of(rows, Stage.AUDIO)).losses.sum().backward()
+    assert [name for name, weight in task.named_parameters() if weight.grad is None] == [
+        "model.encoder.positions.weight"
+    ]
+
+
+def test_it_trains_in_half_precision_with_muon_and_an_average(project, corpus):
+    converted(project, "--language", "cs")
+    settings = ["optim.precision=bf16", "optim.optimizer=muon", "optim.ema_decay=0.5"]
+    settings += ["optim.learning_rate=0.02", "optim.epochs=2", "log.timing_table=true"]
+    fine_tune(project, corpus, *settings, "data.num_workers=1")
+    first, second = project.epochs()
+    assert second["validation"]["loss"] < first["validation"]["loss"]
+    project.call("report", project.folder / "run", "--output", project.folder / "report.html")
+    assert "validation" in (project.folder / "report.html").read_text(encoding="utf-8")

@@ -173,6 +173,10 @@ class PretrainedConfig(ModelEntry):
                 data.augment.join_probability,
                 "criterion.short_share decides how it joins utterances",
             ),
+            "data.augment.pause_probability": (
+                data.augment.pause_probability,
+                "its windows have pauses of their own",
+            ),
             "model.adapters": (self.adapters, "its adapters are those of model.lora_rank"),
         }
         for key, (is_set, reason) in refused.items():
@@ -230,10 +234,10 @@ def fine_tuning_config(name: str, data_path: str, language: str | None) -> dict[
         },
     }
     if architecture.criterion_type() == "seq2seq":
-        config["data"]["augment"] = {"frequency_masks": 0, "time_masks": 0}
+        del config["data"]["augment"]
         config["model"]["rate_ratio"] = 1.0
         # Wider models need lower rates: 1e-4 for base, and 1.6e-5 for large.
         rate = 1e-4 * min(512 / architecture.config().d_model, 1) ** 2
         config["optim"] |= {"learning_rate": float(f"{rate:.2g}"), "warmup_steps": 15}
-        config |= {"evaluation": {"batch_size": 16}, "decode": {"beam_size": 5}}
+        config["evaluation"] = {"batch_size": 16}
     return config

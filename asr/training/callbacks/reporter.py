@@ -12,7 +12,6 @@ from asr.reporting import lines, timing
 from asr.runs.progress import Progress
 from asr.support.errors import shortlist
 from asr.support.log import clock, log
-from asr.tasks import target_fit
 from asr.training.callbacks import Callback
 from asr.training.loop import EpochResult, Trainer, Validation
 
@@ -56,7 +55,7 @@ class Reporter(Callback):
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
         done, config = result.progress, trainer.config
-        self._log_too_long(done.too_long)
+        self._log_too_long(done.too_long, trainer.system.misfit_advice)
         if result.epoch % config.log.every_epochs and result.epoch != config.optim.epochs:
             return
         rate = done.learning_rate
@@ -98,13 +97,11 @@ class Reporter(Callback):
                 values = (f"{key} {validation.scores[name][key]:.3f}" for key in metrics)
                 log.info(f"Metrics on {name}: {', '.join(values)}")
 
-    def _log_too_long(self, too_long: list[str]) -> None:
+    def _log_too_long(self, too_long: list[str], advice: str) -> None:
         if too_long:
             new = sorted(set(too_long) - self._reported_too_long)
             self._reported_too_long.update(new)
-            detail = (
-                f": {shortlist(new, 20)}. {target_fit.ADVICE} asr.check lists all" if new else ""
-            )
+            detail = f": {shortlist(new, 20)}. {advice} asr.check lists all" if new else ""
             log.warning(
                 f"{len(too_long)} training targets were too long for their frames, and left out of "
                 f"the loss{detail}."
