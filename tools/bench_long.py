@@ -29,7 +29,8 @@ from asr.runs.folder import RunFolder
 from asr.runs.run import load_config
 from asr.support import flags
 from asr.tasks.task import make_frontend
-from asr.text.normalised import normalised_scores
+from asr.text.mistakes import intervals
+from asr.text.normalised import normalised_scores, normaliser_for
 
 _RATE = 16_000
 _FILLS_BUFFERS_SECONDS = 1800  # The route holds up to this much audio on a CPU, however long it is.
@@ -146,7 +147,11 @@ def main() -> None:
     @functools.cache
     def one_by_one(is_noisy: bool) -> tuple[list[list[ndarray]], float]:
         heard = list(map(under_pink_noise, clips)) if is_noisy else clips
-        transcripts = map(str, uncut.transcribe_many(itertools.chain(*heard), _RATE))
+        found = list(map(str, uncut.transcribe_many(itertools.chain(*heard), _RATE)))
+        transcripts, plain = iter(found), normaliser_for(config.data.text.language).apply
+        pairs = zip(itertools.chain(*groups), found)
+        rows = [{"reference": plain(said.text), "hypothesis": plain(text)} for said, text in pairs]
+        print(f"One by one, the 95% intervals are {intervals(rows)}.", flush=True)
         return heard, wer(" ".join(itertools.islice(transcripts, len(g))) for g in heard)
 
     print(f"{len(texts)} recordings, {sum(len(text.split()) for text in texts):,} words")

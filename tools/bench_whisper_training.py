@@ -1,4 +1,4 @@
-"""Time an epoch of a Whisper recipe beside one of transformers' usual recipe on the same corpus.
+"""Train a Whisper recipe, and time its first epoch beside one of transformers' usual recipe.
 
 That recipe pads each utterance to 30 s. Here it gets its features ready made, a fused optimiser and
 no activation checkpointing, which all favour it. Its steps have one shape but for their few tokens,
@@ -57,17 +57,19 @@ def main() -> None:
     parser.add_argument("--config", default="fillets/whisper")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[16], help="the usual one's")
     parser.add_argument("--utterances", type=int, help="the usual one's sample; default: all")
+    parser.add_argument("--run", type=Path, help="keep our run in this folder, replacing any")
     flags.OVERRIDE(parser)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     torch.backends.cudnn.allow_tf32 = False
-    overrides = [*args.override, "optim.epochs=1", "optim.precision=fp32", "optim.tf32=false"]
+    overrides = [*args.override, "optim.precision=fp32", "optim.tf32=false"]
     config = load_config(args.config, overrides)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    started, ours = time.perf_counter(), ["--config", args.config, "--override", *overrides]
     with tempfile.TemporaryDirectory() as folder:
-        ours = ["--config", args.config, "--override", *overrides, "evaluation.max_batches=1"]
-        (epoch,) = our_epochs(ours, Path(folder, "run"), 1, torch.get_num_threads())
-    seconds = epoch["timing"][0]["train_ms"] / 1000
+        epochs = our_epochs(ours, args.run or Path(folder, "run"), 1, torch.get_num_threads())
+    print(f"The whole recipe took {(time.perf_counter() - started) / 60:.1f} minutes.", flush=True)
+    seconds = epochs[0]["timing"][0]["train_ms"] / 1000
 
     corpus = Data(config.data, config.seed).splits.usable("train", training=True)
     sample = [corpus[n] for n in np.random.default_rng(0).permutation(len(corpus))]

@@ -4,25 +4,39 @@ The usual dynamic time warping gives every frame to some token, so a word takes 
 it, and a passage that the decoder skipped. Here a frame may belong to no token.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy import ndarray
 
 _LEAST_ATTENTION = 0.01  # A token gains by a frame that has more than this share of its attention.
 _USUAL_SHARE = 0.3  # A frame's usual attention is what all but this share of the tokens exceed.
+# A spoken token has a fifth to a half of its attention on its own frames, even under noise. An
+# invented one has a hundredth, and parks the rest on frames that get many times the mean.
+_LEAST_HEARD, _PARKED = 0.08, 10
 
 
-def token_frames(attention: ndarray, is_spoken: ndarray) -> tuple[ndarray, ndarray]:
-    """Return each token's first frame, and the frame after its last.
+class TokenFrames(NamedTuple):
+    starts: ndarray
+    ends: ndarray  # The frame after each token's last.
+    is_unheard: bool  # True if the tokens have no frames of their own, as in an invented text.
 
-    `attention` is [tokens + 1, frames], with the end token's last. There are no more tokens than
-    frames. A token that is not spoken, such as a comma, gets the frames of its neighbour.
+
+def token_frames(attention: ndarray, is_spoken: ndarray, num_frames: int) -> TokenFrames:
+    """Place the tokens in the first `num_frames` frames, of which there is one for each at least.
+
+    `attention` is [tokens + 1, the window's frames], with the end token's last. A token that is
+    not spoken, such as a comma, gets the frames of its neighbour.
     """
     rows = np.flatnonzero(is_spoken) if is_spoken.any() else np.arange(len(is_spoken))
     # Heads park their spare attention on a few frames, whichever token they write.
     usual = np.quantile(attention, _USUAL_SHARE, axis=0, method="lower")
-    spans = best_spans(attention[rows].astype(float) - usual - _LEAST_ATTENTION)
+    own = (attention[rows].astype(float) - usual)[:, :num_frames]
+    spans = best_spans(own - _LEAST_ATTENTION)
+    heard = sum(row[first:last].sum() for row, (first, last) in zip(own, spans))
+    is_unheard = heard < _LEAST_HEARD * len(rows) and usual.max() > _PARKED * attention.mean()
     owners = (rows.searchsorted(np.arange(len(is_spoken)), "right") - 1).clip(min=0)
-    return spans[owners, 0], spans[owners, 1]
+    return TokenFrames(spans[owners, 0], spans[owners, 1], bool(is_unheard))
 
 
 def best_spans(gains: ndarray) -> ndarray:

@@ -37,6 +37,7 @@ class Writing(NamedTuple):
 
     language: Language
     no_speech: float  # The probability that the model gives to the window's having no speech.
+    is_unheard: bool  # True if its attention shows that the text does not come from the audio.
     is_cut_short: bool  # True if it began to loop, or ran out of tokens.
     states: ndarray | None = None  # [frames, width], with those of the padding.
 

@@ -13,7 +13,7 @@ from asr.support.runs import run_starts
 from asr.text import WORDSEP
 from asr.text.normalise import FIRST_BYTE, written_words
 from asr.text.scripts import is_spaceless, needs_space, units_of
-from asr.text.transcripts import Language, Transcript, Word, join_words
+from asr.text.transcripts import Language, Transcript, Word, join_words, most_common
 
 _FIRST_BYTE = chr(FIRST_BYTE)
 _CONTEXT_WORDS = 40  # Enough to show whether the model cuts a script without spaces into words.
@@ -52,7 +52,7 @@ class WordTimer:
         words = before.words[-_CONTEXT_WORDS:] if before else []
         spaced = before.spaced[-_CONTEXT_WORDS:] if before else []
         num_before, nbest, count = len(words), [], 0
-        languages: list[Language] = []
+        languages, told = list[Language](), None
         for passage in passages:
             framed = words_of(passage.hypothesis, self._tokens)
             rows, times, first = [word.evidence for word in framed], passage.times, len(words)
@@ -66,11 +66,12 @@ class WordTimer:
                 evidence += rows
             nbest, count = list(passage.hypothesis.nbest), count + 1
             if writing := passage.hypothesis.writing:
-                languages += [writing.language] * len(framed)
+                told = writing.language
+                languages += [told] * len(framed)
         transcript = Transcript(
             words[num_before:], nbest if count == 1 else (), spaced[num_before:]
         )
-        transcript.languages = languages
+        transcript.languages, transcript.language = languages, most_common(languages) or told
         return transcript
 
 

@@ -2,14 +2,13 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asr.decoding.attention_times import token_frames
+from asr.decoding.attention_times import TokenFrames, token_frames
 from asr.decoding.hypothesis import Hypothesis, Writing
 from asr.decoding.prompts import Prompts
 from asr.decoding.search import BeamSearch
@@ -33,6 +32,9 @@ class Writer:
         self._model, self._prompts = model, prompts
         self._source = source = prompts.tokenizer.source
         self.suppressed = source.still_suppressed(model.generation["suppress_tokens"])
+        # Without a list of the few heads that follow the speech, half of all heads stand in.
+        num_heads = model.config.decoder_layers * model.config.decoder_attention_heads
+        self._follows_speech = len(model.generation["alignment_heads"]) < num_heads / 2
 
     @torch.no_grad()
     def detect_languages(self, states: Tensor) -> Tensor:
@@ -65,11 +67,14 @@ class Writer:
             texts.update(zip(rows, self._generate(states[rows], lengths, started, search)))
 
         hypotheses = []
-        for row, (tokens, is_cut_short, nbest) in sorted(texts.items()):
-            measured, no_speech = self._measure(states[row], num_frames[row], prefixes[row], tokens)
+        for row, text in sorted(texts.items()):
+            read = states[row], num_frames[row], prefixes[row], text.tokens
+            (starts, ends, is_unheard), scores, no_speech = self._measure(*read)
             kept = states[row].float().numpy(force=True) if keeps_states else None
-            writing = Writing(languages[row], no_speech, is_cut_short, kept)
-            hypotheses.append(replace(measured, nbest=nbest, writing=writing))
+            doubts = no_speech, is_unheard and self._follows_speech, text.is_cut_short
+            columns = np.array(text.tokens, int), starts, ends, scores
+            writing = Writing(languages[row], *doubts, kept)
+            hypotheses.append(Hypothesis(*columns, nbest=text.nbest, writing=writing))
         return hypotheses
 
     def _languages(self, states: Tensor, given: Sequence[tuple[str, str]]) -> list[Language]:
@@ -118,7 +123,7 @@ class Writer:
 
     def _measure(
         self, states: Tensor, num_frames: int, prefix: list[int], text: list[int]
-    ) -> tuple[Hypothesis, float]:
+    ) -> tuple[TokenFrames, np.ndarray, float]:
         """Read a text again for its times and scores. Return the probability of no speech too."""
         model, source = self._model, self._source
         tokens = torch.tensor(prefix + text, device=states.device)
@@ -128,12 +133,11 @@ class Writer:
         first = len(prefix) - 1  # The position that predicts the first token of the text.
         scores = model.logits(hidden[first:-1], slice(source.end + 1)).log_softmax(1)
         scores = scores.gather(1, tokens[first + 1 :, None])[:, 0]
-        by_layer = [(q[:, first:] @ k[:, :num_frames].mT).softmax(2).sum(0) for q, k in heads]
+        by_layer = [(q[:, first:] @ k.mT).softmax(2).sum(0) for q, k in heads]
         attention = torch.stack(by_layer).float().sum(0) / sum(len(queries) for queries, _ in heads)
         is_spoken = np.array([_is_spoken(source.tokens[token]) for token in text], bool)
-        starts, ends = token_frames(attention.numpy(force=True), is_spoken)
-        hypothesis = Hypothesis(np.array(text, int), starts, ends, scores.numpy(force=True))
-        return hypothesis, float(no_speech)
+        frames = token_frames(attention.numpy(force=True), is_spoken, num_frames)
+        return frames, scores.numpy(force=True), float(no_speech)
 
 
 def _is_spoken(token: str) -> bool:

@@ -64,10 +64,8 @@ class Proofreader:
         may_halve = may_repeat and len(sound.levels) * STEP_SECONDS >= _SHORTEST_HALVED_SECONDS
         if draft.writing.is_cut_short and may_halve and is_lively.any():
             return self._parts(draft, self._halves(draft), draft.was_skipped)
-        if _is_invented(draft):
-            return []
 
-        passages = review.passages(cuts_words=False)
+        passages = [] if _is_invented(draft) else review.passages(cuts_words=False)
         # A short recording is taken as the model's makers take it, and as it was trained.
         is_final = draft.is_whole or not may_repeat
         gaps = [] if is_final else list(self._gaps(passage, passages, is_lively))
@@ -115,8 +113,8 @@ def _rewritten(part: Draft, passage: Passage) -> Draft:
 
 
 def _is_invented(draft: Draft) -> bool:
-    """Apply Whisper's own test for silence. Where a pass has heard nothing, either half decides."""
+    """Judge a whole text. Where one pass has written nothing, either of OpenAI's limits decides."""
     scores = draft.passage.hypothesis.log_probabilities
     is_unsure = not len(scores) or scores.mean() < _UNSURE
     doubts = draft.writing.no_speech > _NO_SPEECH, is_unsure
-    return any(doubts) if draft.was_skipped else all(doubts)
+    return draft.writing.is_unheard or (any(doubts) if draft.was_skipped else all(doubts))

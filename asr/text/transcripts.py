@@ -37,7 +37,8 @@ class Transcript(str):
     words: list[Word]
     nbest: list[tuple[str, float]]
     spaced: list[bool]
-    languages: Sequence[Language] = ()  # Each word's, if the model names one, as Whisper does.
+    language: Language | None = None  # The commonest, if the model names one, as Whisper does.
+    languages: Sequence[Language] = ()  # Each word's.
 
     def __new__(
         cls,
@@ -53,10 +54,6 @@ class Transcript(str):
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.words, self.nbest, self.spaced
-
-    @property
-    def language(self) -> Language | None:
-        return most_common(self.languages)
 
     @property
     def text(self) -> str:

@@ -54,7 +54,9 @@ def transcribe(project, monkeypatch):
             language = Language(
                 example.language or "cs", "given" if example.language else "detected"
             )
-            writing = Writing(language, changes.get("no_speech", 0), changes.get("loops", False))
+            writing = Writing(
+                language, *(changes.get(key, 0) for key in ("no_speech", "unheard", "loops"))
+            )
             columns = np.array(words, int).reshape(-1, 3).T
             return Hypothesis(
                 *columns, np.full(len(words), changes.get("score", -0.3)), writing=writing
@@ -78,6 +80,7 @@ def test_a_long_recording_has_each_word_once_whatever_the_decoder_skips(transcri
         lambda words, seconds: (words[:-7] if len(words) > 9 else words, {}),
         lambda words, seconds: (words[7:] if len(words) > 9 else words, {}),
         lambda words, seconds: ([] if seconds > 7.9 else words, {}),
+        lambda words, seconds: (words[:1] * 3, {"unheard": True}) if seconds > 7.9 else (words, {}),
         lambda words, seconds: (words[:1], {"loops": True}) if seconds > 4 else (words, {}),
     ]
     for seed, mistake in enumerate(mistakes):
@@ -121,3 +124,9 @@ def test_whisper_tiny_reads_a_long_recording_and_nothing_in_its_pause(project, s
     assert not [word for word in transcript.words if start + 0.2 < word.end < start + 45]
     after = next(word for word in transcript.words if word.end > start + 45)
     assert after.word.upper() == rows[3]["text"].split()[0] and 0 < after.start - start - 44.9 < 0.8
+    time = np.arange(9 * RATE)
+    melody = sum(
+        np.sin(time * pitch) * np.sin(time / 900 + 9 * pitch) ** 8 for pitch in (0.1, 0.15)
+    )
+    bursts = 9 * hiss[: len(time)] * (np.sin(time / 2500) > 0.3)
+    assert list(recognizer.transcribe_many([melody / 5, bursts], language="cs")) == ["", ""]
