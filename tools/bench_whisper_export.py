@@ -49,10 +49,11 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("--split", default="validation")
     parser.add_argument("--beam_size", type=int, default=1, help="faster-whisper's")
+    parser.add_argument("--utterances", type=int, help="the split's first; default: all")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     run = Run.open(args.run)
-    groups = in_recordings(list(run.data.utterances(args.split)))
+    groups = in_recordings(list(run.data.utterances(args.split))[: args.utterances])
     clips = [[audio.load(utterance.audio, _RATE) for utterance in group] for group in groups]
     cases = {
         "one by one": (list(itertools.chain(*clips)), [u.text for g in groups for u in g]),

@@ -69,7 +69,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         epochs = our_epochs(ours, args.run or Path(folder, "run"), 1, torch.get_num_threads())
     print(f"The whole recipe took {(time.perf_counter() - started) / 60:.1f} minutes.", flush=True)
-    seconds = epochs[0]["timing"][0]["train_ms"] / 1000
+    seconds = epochs[0]["ranks"][0]["train_ms"] / 1000
 
     corpus = Data(config.data, config.seed).splits.usable("train", training=True)
     sample = [corpus[n] for n in np.random.default_rng(0).permutation(len(corpus))]

@@ -44,6 +44,8 @@ class Prompts:
 
     def language_of(self, given: str, origin: str) -> Language | None:
         """Return the language of audio that was `given` one or not, or None to detect it."""
+        if given == "auto":
+            return None if self.language_tokens else self._usual
         return Language(self._checked(given, origin), "given") if given else self._usual
 
     def token_of(self, code: str) -> int:
@@ -52,10 +54,9 @@ class Prompts:
     def prefix(self, code: str | None, is_timed: bool = False) -> list[int]:
         """Return the tokens that start a text. The start token stands in for a missing language."""
         source = self.tokenizer.source
-        task = [self.token_of(code) if code else source.start, source.transcribe]
-        return [source.start, *(task if self.language_tokens else [])] + [source.untimed] * (
-            not is_timed
-        )
+        told = [self.token_of(code) if code else source.start, source.transcribe]
+        timing = [] if is_timed else [source.untimed]
+        return [source.start, *(told if self.language_tokens else []), *timing]
 
     def of_hotwords(self, phrases: Sequence[str]) -> list[int]:
         """Write hotwords as the text before the window, which may take half of all tokens."""

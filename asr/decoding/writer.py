@@ -14,7 +14,6 @@ from asr.decoding.prompts import Prompts
 from asr.decoding.search import BeamSearch
 from asr.models.pretrained.encoder_decoder import EncoderDecoder
 from asr.models.pretrained.hub import quiet_transformers
-from asr.text.normalise import WORDSEP, is_punctuation
 from asr.text.transcripts import Language
 
 # A text loops once it ends in this many copies of some tokens, which together are this many.
@@ -135,13 +134,9 @@ class Writer:
         scores = scores.gather(1, tokens[first + 1 :, None])[:, 0]
         by_layer = [(q[:, first:] @ k.mT).softmax(2).sum(0) for q, k in heads]
         attention = torch.stack(by_layer).float().sum(0) / sum(len(queries) for queries, _ in heads)
-        is_spoken = np.array([_is_spoken(source.tokens[token]) for token in text], bool)
-        frames = token_frames(attention.numpy(force=True), is_spoken, num_frames)
+        written = [source.tokens[token] for token in text]
+        frames = token_frames(attention.numpy(force=True), written, num_frames)
         return frames, scores.numpy(force=True), float(no_speech)
-
-
-def _is_spoken(token: str) -> bool:
-    return not all(letter == WORDSEP or is_punctuation(letter) for letter in token)
 
 
 def _groups(prefixes: list[list[int]], num_beams: int) -> Iterator[list[int]]:

@@ -173,7 +173,8 @@ class Route:
             repeats = [Review(row.passage, p.sound, self._find_words) for p, row in rows if p.sound]
             for surer in max([review], repeats, key=mean_confidence):
                 work.passages += surer.passages()
-        self._proofreader.settle(written, lambda rows: encode(rows)())
+        if written:
+            self._proofreader.settle(written, lambda rows: encode(rows)())
         return pool
 
     def _joined(self, pools: Iterable[_Pool]) -> Iterator[_Pool]:
@@ -208,7 +209,7 @@ def _read(source: WindowSource) -> Generator[_Work | _End, None, None]:
         with contextlib.closing(source.windows) as windows:
             for window in windows:
                 for example in (clip.row.example for clip in window.clips):
-                    example.id, example.language = source.id or "", source.language
+                    example.id, example.language = source.id or example.id, source.language
                 yield _Work(window, source.id)
     except InputError as error:
         yield _End(error)

@@ -40,14 +40,15 @@ def test_a_pause_and_a_frame_that_all_tokens_attend_to_belong_to_no_word():
     attention[:, 30] = 0.4
     for row, (first, last) in enumerate([(50, 60), (60, 66), (66, 160), (150, 160), (160, 200)]):
         attention[row, first:last] = 0.6 / (last - first)
-    is_spoken = np.array([True, True, False, True])
-    starts, ends, is_unheard = token_frames(attention, is_spoken, 190)
+    opening = token_frames(attention, ["▁Sí", "▁no", "▁¿", "Qué"], 190)
+    assert opening.starts.tolist() == [50, 60, 150, 150]
+    starts, ends, is_unheard = token_frames(attention, ["▁Sí", "▁no", ".", "▁Qué"], 190)
     assert (starts.tolist(), ends.tolist()) == ([50, 60, 60, 150], [60, 66, 66, 160])
-    assert not is_unheard and not len(token_frames(attention[:1], is_spoken[:0], 190).starts)
+    assert not is_unheard and not len(token_frames(attention[:1], [], 190).starts)
 
 
 def test_a_text_is_unheard_if_all_its_tokens_attend_to_the_same_frames():
     attention = np.random.default_rng(0).dirichlet(np.full(1500, 20), 9)
-    assert not token_frames(attention, np.ones(8, bool), 300).is_unheard  # An untrained model's.
+    assert not token_frames(attention, ["a"] * 8, 300).is_unheard  # An untrained model's.
     attention[:, [40, 1490]] = 1
-    assert token_frames(attention / 3, np.ones(8, bool), 300).is_unheard
+    assert token_frames(attention / 3, ["a"] * 8, 300).is_unheard

@@ -223,9 +223,9 @@ def test_every_command_takes_it_and_says_which_language_it_was_told(project):
     row = json.loads(project.call("transcribe", *run, file, "--format", "json", "--language", "es"))
     assert (row["language"], row["language_source"]) == ("es", "set")
     assert all(0 <= w["start"] < w["end"] and 0 <= w["confidence"] <= 1 for w in row["words"])
-    recognizer = asr.Recognizer.load(project.folder / "base")
-    results = recognizer.transcribe_many([file] * 2, language=["en", None])
-    assert [result.language.source for result in results] == ["given", "detected"]
+    recognizer = asr.Recognizer.load(project.folder / "base", overrides=["data.text.language=es"])
+    results = recognizer.transcribe_many([file] * 3, language=["en", None, "auto"])
+    assert [result.language.source for result in results] == ["given", "set", "detected"]
     with pytest.raises(InputError, match="one for each recording"):
         list(recognizer.transcribe_many([file] * 2, language=["en"]))
 
@@ -321,3 +321,15 @@ def test_it_trains_in_half_precision_with_muon_and_an_average(project, corpus):
     assert second["validation"]["loss"] < first["validation"]["loss"]
     project.call("report", project.folder / "run", "--output", project.folder / "report.html")
     assert "validation" in (project.folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_folder_without_a_generation_config_gets_whispers_usual_one(project, corpus):
+    converted(project)
+    source, flags = project.folder / "source", ["--output", project.folder / "run", "--overwrite"]
+    write_text(source / "generation_config.json", '{"alignment_heads": ')
+    assert "whole generation_config" in project.call("convert", "--model", source, *flags, status=2)
+    (source / "generation_config.json").unlink()
+    project.call("convert", "--model", source, *flags)
+    generation = load_task(project.folder / "run").model.generation
+    assert generation["alignment_heads"] == [[1, 0], [1, 1]] and generation["is_multilingual"]
+    assert asr.Recognizer.load(project.folder / "run").transcribe(corpus / "test0.wav").language

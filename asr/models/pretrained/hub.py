@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from asr.models.pretrained import whisper_files
 from asr.models.pretrained.encoder import Encoder
 from asr.models.pretrained.granite import Granite
 from asr.models.pretrained.parakeet import Parakeet
@@ -21,12 +22,10 @@ from asr.support.errors import InputError, shortlist
 from asr.support.files import check_version
 from asr.support.imports import import_extra
 from asr.text import WORDSEP
-from asr.text.byte_pieces import TIMESTAMP_SECONDS, BytePieces
 from asr.text.published import PublishedPieces
 
 FORMAT_VERSION = 3
 _PHONE_TOKENIZER = "Wav2Vec2PhonemeCTCTokenizer"
-_ENGLISH_WHISPER_TOKENS = 51_864
 
 
 class Family(NamedTuple):
@@ -181,7 +180,8 @@ class Architecture:
 
     def pieces(self, name: str) -> PublishedPieces:
         if self.generation:
-            return self._byte_pieces(name)
+            with _fetching(name, "Whisper's tokeniser"):
+                return whisper_files.byte_pieces(name, self._pin(name), self.config().vocab_size)
         with _fetching(name, "a tokenizer.json"):
             path = _library().utils.cached_file(name, "tokenizer.json", **self._pin(name))
         return PublishedPieces.read(Path(path), self.config().vocab_size, self.blank)
@@ -231,45 +231,15 @@ class Architecture:
         return replace(self, blank=blank)
 
     def _with_decoder(self, name: str) -> "Architecture":
-        """Take what decoding needs from the generation config, which older fine-tunings lack."""
-        config, given = self.config(), dict(self.settings)
-        if not config.tie_word_embeddings:
+        if not (config := self.config()).tie_word_embeddings:
             raise InputError(
                 f"model.name: {name} does not tie its last layer to its embeddings, as Whisper "
                 "does. Choose another model."
             )
+        config.decoder_layers = self.settings.get("decoder_layers", type(config)().decoder_layers)
         with _fetching(name, "a whole generation_config.json"):
-            library, pin = _library(), self._pin(name)
-            optional = {"_raise_exceptions_for_missing_entries": False}
-            if path := library.utils.cached_file(name, "generation_config.json", **optional, **pin):
-                given |= json.loads(Path(path).read_bytes())
-        layers, heads = self.settings["decoder_layers"], config.decoder_attention_heads
-        usual = {
-            "is_multilingual": config.vocab_size != _ENGLISH_WHISPER_TOKENS,
-            "alignment_heads": [[n, h] for n in range(layers // 2, layers) for h in range(heads)],
-            "suppress_tokens": [],
-            "begin_suppress_tokens": [],
-        }
-        generation = {key: usual[key] if given.get(key) is None else given[key] for key in usual}
-        # A distilled model may still list the heads of its teacher.
-        if not all(
-            layer < layers and head < heads for layer, head in generation["alignment_heads"]
-        ):
-            generation["alignment_heads"] = usual["alignment_heads"]
-        return replace(self, generation=generation)
-
-    def _byte_pieces(self, name: str) -> BytePieces:
-        size = self.config().vocab_size
-        with _fetching(name, "Whisper's tokeniser"):
-            tokenizer = _library().WhisperTokenizer.from_pretrained(name, **self._pin(name))
-            # Older tokenisers end before the timestamps.
-            first = tokenizer.get_vocab()["<|notimestamps|>"] + 1
-            seconds = (TIMESTAMP_SECONDS * (n - first) for n in range(len(tokenizer), size))
-            tokenizer.add_tokens([f"<|{time:.2f}|>" for time in seconds])
-            pieces = BytePieces(json.loads(tokenizer.backend_tokenizer.to_str()))
-            if len(pieces.names) != size:
-                raise OSError(f"its tokeniser has {len(pieces.names):,} tokens, and not {size:,}")
-        return pieces
+            given = self.settings | whisper_files.generation_config(name, self._pin(name))
+            return replace(self, generation=whisper_files.generation_settings(given, config))
 
     def _with_tokens(self, name: str) -> "Architecture":
         if not any(kind.endswith("ForCTC") for kind in self.settings.get("architectures") or []):
