@@ -83,7 +83,7 @@ def main() -> None:
         contenders["ours alone"] = lambda clips: list(map(str, map(recognizer.transcribe, clips)))
     texts, seconds = {}, {}
     for name, transcribe in contenders.items():
-        transcribe(clips[:2])
+        transcribe(clips[:1])
         started = time.perf_counter()
         texts[name] = transcribe(clips)
         seconds[name] = time.perf_counter() - started

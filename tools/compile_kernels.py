@@ -9,7 +9,6 @@ import re
 from typing import Any
 
 os.environ.pop("TRITON_INTERPRET", None)
-os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # Only a profiler reads it.
 
 import torch
 import triton

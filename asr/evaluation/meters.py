@@ -75,6 +75,7 @@ class Meter:
 
     def __init__(self, task: Task, to_words: Callable[[list[int]], str]) -> None:
         self._tokens_of, self._to_words = task.tokens_of, to_words
+        self._reported = task.reported
         self._thread = ThreadPoolExecutor(1, "meter", make_current, (task.device,))
         self._backlog: collections.deque[Future[None]] = collections.deque()
         self._tally = Tally()
@@ -117,7 +118,7 @@ class Meter:
                 tally.too_long.append(identifier)
             elif math.isfinite(loss):
                 parts = {name: float(term[row]) for name, term in terms.items()}
-                counts.add_loss(float(losses[row]), parts, weights[row])
+                counts.add_loss(*self._reported(parts or {"": float(losses[row])}, weights[row]))
                 before = loss if math.isnan(self.recent_loss) else self.recent_loss
                 self.recent_loss = 0.98 * before + 0.02 * loss
             is_cause = weights[row] and not math.isfinite(loss)

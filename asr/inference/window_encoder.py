@@ -15,7 +15,7 @@ from asr.decoding.hypothesis import Passage
 from asr.distributed import memory
 from asr.distributed.device import HostCopy, using_tf32, without_cudnn_attention
 from asr.support.errors import RunError
-from asr.tasks.task import StartDecoding, Task, Wanted
+from asr.tasks.task import Loss, StartDecoding, Task, Wanted
 
 # A GPU needs large batches. A CPU is fastest while a batch's activations stay in its caches.
 _BATCH_SECONDS = {"cuda": 600.0, "cpu": 24.0}
@@ -38,12 +38,6 @@ class Row(NamedTuple):
     first_frame: int
     end_seconds: float
     has_target: bool = False
-
-
-class Loss(NamedTuple):
-    total: float
-    terms: dict[str, float]  # Empty if the loss has a single term.
-    weight: int  # 0 if the target is too long for the frames.
 
 
 class EncodedRow(NamedTuple):
@@ -148,8 +142,7 @@ class WindowEncoder:
                 loss = None
                 if row.has_target:
                     row_terms = {name: float(term[n]) for name, term in terms.items()}
-                    total = sum(row_terms.values())
-                    loss = Loss(total, row_terms if len(terms) > 1 else {}, weights[n])
+                    loss = task.reported(row_terms, weights[n])
                 span = row.first_frame, length, self._frame_seconds, row.end_seconds
                 encoded.append(EncodedRow(Passage(hypothesis, *span), loss))
             return encoded

@@ -52,6 +52,7 @@ class Seq2SeqTask(Task):
 
     model: EncoderDecoder
     tokenizer: ByteTokenizer
+    reports_by_weight = True
     misfit_advice = "Cut long utterances to fit Whisper's window, with asr.segment and a CTC model."
 
     def __init__(self, setup: Setup) -> None:

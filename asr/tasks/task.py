@@ -56,6 +56,12 @@ class Output(NamedTuple):
     decoded: tuple[Tensor, Tensor] | None  # The result of `Task.training_labels`.
 
 
+class Loss(NamedTuple):
+    total: float
+    terms: dict[str, float]  # Empty if the loss has a single term.
+    weight: int  # 0 if the target is too long for the frames.
+
+
 class Wanted(NamedTuple):
     """What a hypothesis should carry beside its tokens."""
 
@@ -85,6 +91,7 @@ class Task(nn.Module):
     )
     packs_ahead = True  # If True, a loader worker may call `pack`.
     is_replayable = False  # If True, `forward` reads nothing on the host, and fits a CUDA graph.
+    reports_by_weight = False  # If False, each utterance counts once in the loss that is reported.
     misfit_advice = (
         "Use a smaller stride or word pieces, turn ASG's garbage off, or correct the transcript."
     )
@@ -218,6 +225,12 @@ class Task(nn.Module):
                 weights += [0] * num_fillers
             targets = self.pack_targets(targets, rounded)
         return Packed(targets, lengths, torch.tensor(weights) > 0, weights)
+
+    def reported(self, terms: dict[str, float], weight: int) -> Loss:
+        """Turn an utterance's summed terms into what it adds to the reported loss."""
+        count = weight if self.reports_by_weight else min(weight, 1)
+        parts = {name: term / (weight // count if count else 1) for name, term in terms.items()}
+        return Loss(sum(parts.values()), parts if len(parts) > 1 else {}, count)
 
     def batch_of(self, examples: Sequence[Example], stage: Stage) -> Batch:
         """Make a batch for a pass that no loader feeds."""

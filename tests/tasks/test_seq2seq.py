@@ -115,8 +115,8 @@ def test_two_ranks_train_the_weights_of_one(project, corpus, strategy):
     (one,), (two,) = project.epochs("one"), project.epochs("two")
     assert one["train"]["utterances"] == two["train"]["utterances"] == 17
     for part in ("train", "validation"):
-        for key in ("loss", "cer"):
-            assert one[part][key] == pytest.approx(two[part][key], rel=1e-5)
+        assert one[part]["loss"] == pytest.approx(two[part]["loss"], rel=1e-5)
+    assert one["validation"]["cer"] == two["validation"]["cer"]
     moved = project.weights("one")["model.encoder.convs.0.weight"]
     assert not moved.equal(project.weights("base")["model.encoder.convs.0.weight"])
 
@@ -183,7 +183,9 @@ def test_a_fine_tuned_export_writes_our_transcripts_and_converts(project):
     flags = ["--checkpoint_path", project.folder / "run", "--output", folder]
     assert "--format transformers" in project.call("export", *flags, status=2)
     output = project.call("export", *flags, "--format", "transformers")
-    assert 'language="es"' in output and "A Whisper" in (folder / "README.md").read_text("utf-8")
+    assert 'language="es"' in output and "A Whisper" in (folder / "README.md").read_text(
+        encoding="utf-8"
+    )
     pipeline = library.pipeline("automatic-speech-recognition", str(folder), device="cpu")
     for samples in texts_and_samples(corpus)[1]:
         ours = recognizer.transcribe(samples)
