@@ -218,6 +218,21 @@ class Project:
     def train(self, *words, status=0, **where):
         return self.call("train", *self.flags(*words, **where), status=status)
 
+    def convert(self, save, *flags, **settings):
+        """Convert the tiny model that `save` writes to the run `base`, and take up its config."""
+        published = save(self.folder / "source", **settings)
+        folders = ["--model", self.folder / "source", "--output", self.folder / "base"]
+        self.call("convert", *folders, *flags)
+        self.config = self.folder / "base/config.json"
+        return published
+
+    def tuning_flags(self, corpus, *settings, parent="base"):
+        quick = ["optim.warmup_steps=0", "optim.batch_seconds=4", "optim.precision=fp32"]
+        return ["--init_from", self.folder / parent, f"data.data_path={corpus}", *quick, *settings]
+
+    def fine_tune(self, corpus, *settings, parent="base", **where):
+        return self.train(*self.tuning_flags(corpus, *settings, parent=parent), **where)
+
     @contextlib.contextmanager
     def started(self, *words, prefix=(sys.executable,), env=None, name="output", **where):
         """A training job in a session of its own, which is killed whole at the end."""

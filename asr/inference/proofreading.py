@@ -13,7 +13,7 @@ import numpy as np
 
 from asr.decoding.hypothesis import Passage, Writing
 from asr.decoding.words import WordFinder
-from asr.inference.review import Review
+from asr.inference.review import Review, Span
 from asr.inference.sound import STEP_SECONDS
 from asr.inference.sources import Clip, WindowCutter
 from asr.inference.window_encoder import EncodedRow, Row
@@ -22,9 +22,8 @@ _MOST_REPEATS = 3  # How often a stretch of audio is decoded again.
 _NO_SPEECH, _UNSURE = 0.6, -1.0  # OpenAI's limits on that probability, and on a mean log one.
 _SHORTEST_HALVED_SECONDS = 4.0
 _LEAST_SKIPPED_SECONDS = 1.0  # So much sound without a word may be speech, and not just a breath.
+_LEAST_AFTER_A_LOOP_SECONDS = 0.2  # A loop is known to have cut the text, so a word's length does.
 _MARGIN_SECONDS = 0.1  # A word's times may be off by this much.
-
-Span = tuple[int, int]
 
 
 class Draft(NamedTuple):
@@ -67,8 +66,8 @@ class Proofreader:
 
         passages = [] if _is_invented(draft) else review.passages(cuts_words=False)
         # A short recording is taken as the model's makers take it, and as it was trained.
-        is_final = draft.is_whole or not may_repeat
-        gaps = [] if is_final else list(self._gaps(passage, passages, is_lively))
+        is_final = not may_repeat or (draft.is_whole and not draft.writing.is_cut_short)
+        gaps = [] if is_final else list(self._gaps(draft, passages, is_lively))
         if gaps == [(0, len(passage))]:  # The same audio would give the same silence.
             gaps = self._halves(draft) if may_halve and not draft.was_skipped else []
         edges = passage.first_frame + np.array([0, *itertools.chain(*gaps), len(passage)])
@@ -76,8 +75,10 @@ class Proofreader:
             draft.kept.extend(filter(len, [part.between(*span)]))
         return self._parts(draft, gaps, was_skipped=True)
 
-    def _gaps(self, whole: Passage, kept: list[Passage], is_lively: np.ndarray) -> Iterator[Span]:
+    def _gaps(self, draft: Draft, kept: list[Passage], is_lively: np.ndarray) -> Iterator[Span]:
         """Yield the frames between two words, wherever they have sound enough to hide speech."""
+        whole, is_cut_short = draft.passage, draft.writing.is_cut_short
+        least = _LEAST_AFTER_A_LOOP_SECONDS if is_cut_short else _LEAST_SKIPPED_SECONDS
         margin = round(_MARGIN_SECONDS / whole.frame_seconds)
         edges = [0]
         for part in kept:
@@ -85,7 +86,7 @@ class Proofreader:
             edges += (spans + np.array([-margin, margin])).ravel().tolist()
         for first, last in zip(edges[::2], [*edges[1::2], len(whole)]):
             steps = (round(max(n, 0) * whole.frame_seconds / STEP_SECONDS) for n in (first, last))
-            if is_lively[slice(*steps)].sum() * STEP_SECONDS >= _LEAST_SKIPPED_SECONDS:
+            if is_lively[slice(*steps)].sum() * STEP_SECONDS >= least:
                 yield first, last
 
     def _halves(self, draft: Draft) -> list[Span]:

@@ -13,8 +13,7 @@ from asr.inference.sound import Sound
 from asr.support.runs import runs_of
 from asr.text.normalised import normalised_scores
 from asr.text.transcripts import Language
-from tests.helpers import load_task, read_rows
-from tests.tasks.test_seq2seq import converted
+from tests.helpers import load_task, read_rows, save_whisper
 
 RATE = 16000
 
@@ -41,7 +40,7 @@ def heard(samples):
 @pytest.fixture
 def transcribe(project, monkeypatch):
     """Runs the route with a decoder that hears the tones, and then makes a given mistake."""
-    converted(project)
+    project.convert(save_whisper)
     task = load_task(project.folder / "base")
     monkeypatch.setattr(task.frontend, "window_seconds", 12.0)
     tokens = [f"▁{n}" for n in range(100)]
@@ -100,6 +99,15 @@ def test_a_second_pass_must_be_sure_and_a_short_recording_gets_one_only_for_a_lo
     assert transcribe(speech(16, rng), lambda w, _: (w, {"loops": len(w) > 15})) == list(range(16))
     assert transcribe(speech(16, rng), lambda w, _: (w, {"no_speech": 0.9, "score": -1.5})) == []
     assert len(transcribe(speech(16, rng), lambda w, _: (w, {"no_speech": 0.9}))) == 16
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 7])
+def test_the_words_after_a_loop_are_kept_in_a_clip_too_short_to_halve(transcribe, count):
+    def looping(words, seconds):
+        assert seconds < 4
+        return (words[:1], {"loops": True}) if words[0][0] == 0 else (words, {})
+
+    assert transcribe(speech(count, np.random.default_rng(0)), looping) == list(range(count))
 
 
 @pytest.mark.parametrize("level", [0, 1e-3, 0.1])

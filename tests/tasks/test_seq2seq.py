@@ -11,6 +11,7 @@ import torch
 
 import asr
 from asr.data.batching.examples import Example
+from asr.data.epochs import plan_updates
 from asr.data.features.frontend import Stage
 from asr.runs.run import Run
 from asr.support.errors import InputError
@@ -25,25 +26,7 @@ from tests.helpers import (
     write_text,
 )
 
-QUICK = ["optim.warmup_steps=0", "optim.batch_seconds=8", "optim.precision=fp32"]
 NO_EPOCHS = ["optim.epochs=null", "evaluation.every_epochs=null", "checkpoint.every_epochs=null"]
-
-
-def converted(project, *flags, **settings):
-    """Convert a tiny Whisper to the run `base`, whose config the project then trains with."""
-    published = save_whisper(project.folder / "source", **settings)
-    folders = ["--model", project.folder / "source", "--output", project.folder / "base"]
-    project.call("convert", *folders, *flags)
-    project.config = project.folder / "base/config.json"
-    return published
-
-
-def tuning_flags(project, corpus, *settings):
-    return ["--init_from", project.folder / "base", f"data.data_path={corpus}", *QUICK, *settings]
-
-
-def fine_tune(project, corpus, *settings, **where):
-    return project.train(*tuning_flags(project, corpus, *settings), **where)
 
 
 def rewritten(project, change):
@@ -62,7 +45,7 @@ def example_of(task, text, samples, language=""):
 def test_a_batch_gets_the_librarys_tokens_and_losses_for_each_utterance(project, corpus, language):
     is_multilingual = language != "English only"
     flags = ["--language", language] if language == "cs" else []
-    model, processor = converted(project, *flags, is_multilingual=is_multilingual)
+    model, processor = project.convert(save_whisper, *flags, is_multilingual=is_multilingual)
     task, pairs = load_task(project.folder / "base"), zip(*texts_and_samples(corpus))
     pairs = [
         (text, np.tile(samples, 9)[: 40_000 + 999 * n]) for n, (text, samples) in enumerate(pairs)
@@ -103,15 +86,18 @@ def test_a_batch_gets_the_librarys_tokens_and_losses_for_each_utterance(project,
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
 def test_two_ranks_train_the_weights_of_one(project, corpus, strategy):
-    """The last batch has one window, so a rank is idle, and the windows' tokens differ widely."""
-    converted(project, "--language", "cs")
+    """The windows' tokens differ widely, and a rank is idle in some pass."""
+    project.convert(save_whisper, "--language", "cs")
     settings = ["optim.optimizer=sgd", "optim.learning_rate=0.1", "criterion.short_share=0.5"]
-    settings += ["optim.batch_seconds=null", "optim.batch_size=4"]
-    fine_tune(project, corpus, *settings, run="one")
+    settings += ["optim.batch_seconds=null", "optim.batch_size=3"]
+    project.fine_tune(corpus, *settings, run="one")
     settings += [f"distributed.strategy={strategy}", "optim.max_seconds_per_rank=4"]
     settings += [f"distributed.activation_checkpointing={json.dumps(strategy == 'fsdp')}"]
-    fine_tune(project, corpus, *settings, run="two", ranks=2)
+    project.fine_tune(corpus, *settings, run="two", ranks=2)
     project.assert_same_weights("one", "two", 2e-6)
+    run = Run.open(project.folder / "two")
+    plans = [plan_updates(run.data, run.config, 0, rank, 2) for rank in (0, 1)]
+    assert any(not part for plan in plans for n in range(len(plan)) for part in plan.positions(n))
     (one,), (two,) = project.epochs("one"), project.epochs("two")
     assert one["train"]["utterances"] == two["train"]["utterances"] == 17
     for part in ("train", "validation"):
@@ -123,15 +109,14 @@ def test_two_ranks_train_the_weights_of_one(project, corpus, strategy):
 
 @pytest.mark.slow
 def test_a_killed_run_continues_bit_for_bit(project, corpus):
-    converted(project, "--language", "cs")
+    project.convert(save_whisper, "--language", "cs")
     settings = ["optim.epochs=2", "model.dropout=0.1", "checkpoint.every_steps=1"]
-    settings += ["optim.batch_seconds=4"]
-    fine_tune(project, corpus, *settings, run="whole")
+    project.fine_tune(corpus, *settings, run="whole")
     body = "trainer.progress.updates == 4 and __import__('signal').raise_signal(9)"
-    flags = tuning_flags(project, corpus, *settings, project.callback("before_step", body))
+    flags = project.tuning_flags(corpus, *settings, project.callback("before_step", body))
     with project.started(*flags) as process:
         assert process.wait(120) == -signal.SIGKILL
-    output = project.train("--restore", f"data.data_path={corpus}", *QUICK, *settings)
+    output = project.fine_tune(corpus, "--restore", *settings)
     assert re.search("0 epochs and [1-4] updates are done", output) and "starts again" not in output
     project.assert_same_weights("run", "whole")
 
@@ -151,8 +136,8 @@ def test_a_killed_run_continues_bit_for_bit(project, corpus):
 def test_only_the_chosen_part_learns_and_the_export_has_it(
     project, corpus, settings, learns, stays
 ):
-    converted(project, "--language", "cs")
-    fine_tune(project, corpus, "optim.learning_rate=0.01", *settings)
+    project.convert(save_whisper, "--language", "cs")
+    project.fine_tune(corpus, "optim.learning_rate=0.01", *settings)
     before, after = project.weights("base"), project.weights()
     changed = [name[len("model.") :] for name in before if not before[name].equal(after[name])]
     assert all(any(name.startswith(part) for name in changed) for part in learns)
@@ -168,10 +153,11 @@ def test_only_the_chosen_part_learns_and_the_export_has_it(
 def test_a_fine_tuned_export_writes_our_transcripts_and_converts(project):
     """The texts have a colon, which the published model must never write."""
     library = pytest.importorskip("transformers")
-    converted(project, "--language", "qu", "--override", "criterion.borrowed_language=es")
+    project.convert(
+        save_whisper, "--language", "qu", "--override", "criterion.borrowed_language=es"
+    )
     corpus = rewritten(project, lambda *_: {"text": "Ab: č."})
-    output = fine_tune(
-        project,
+    output = project.fine_tune(
         corpus,
         "optim.learning_rate=0.03",
         "optim.max_steps=50",
@@ -206,7 +192,7 @@ def test_a_fine_tuned_export_writes_our_transcripts_and_converts(project):
 
 
 def test_every_command_takes_it_and_says_which_language_it_was_told(project):
-    converted(project)
+    project.convert(save_whisper)
     given = ["Czech", "es-MX", "", "cs"]
     corpus = rewritten(project, lambda n, _: {"locale": given[n % 4]})
     run = ["--checkpoint_path", project.folder / "base"]
@@ -254,7 +240,7 @@ def test_every_command_takes_it_and_says_which_language_it_was_told(project):
 
 
 def test_hotwords_are_the_librarys_prompt_under_its_beam(project, corpus):
-    model, processor = converted(project, "--language", "cs")
+    model, processor = project.convert(save_whisper, "--language", "cs")
     overrides = ["decode.beam_size=3", "decode.nbest=2"]
     recognizer = asr.Recognizer.load(project.folder / "base", overrides=overrides)
     samples = np.tile(texts_and_samples(corpus)[1][0], 9)[:50_000]
@@ -271,27 +257,27 @@ def test_hotwords_are_the_librarys_prompt_under_its_beam(project, corpus):
 
 
 def test_what_cannot_be_learned_is_said_before_the_first_step(project, corpus):
-    converted(project)
-    assert "Set data.text.language" in fine_tune(project, corpus, status=2)
+    project.convert(save_whisper)
+    assert "Set data.text.language" in project.fine_tune(corpus, status=2)
     odd = rewritten(project, lambda n, _: {"language": "qu" if n == 2 else "cs"})
-    output = fine_tune(project, odd, status=2)
+    output = project.fine_tune(odd, status=2)
     assert "train.json, line 3" in output and "criterion.borrowed_language" in output
     czech = "data.text.language=cs"
     for setting in ["data.cache_features=true", "data.augment.join_probability=0.5"]:
-        assert "does not work with Whisper" in fine_tune(project, corpus, czech, setting, status=2)
+        assert "does not work with Whisper" in project.fine_tune(corpus, czech, setting, status=2)
     config = Run.open(project.folder / "base").config
     assert (config.decode.beam_size, config.data.augment.time_masks) == (5, 0)
-    assert "needs Whisper's own" in fine_tune(project, corpus, "model.head=linear", status=2)
+    assert "needs Whisper's own" in project.fine_tune(corpus, "model.head=linear", status=2)
     assert not (project.folder / "run").exists()
 
     long = rewritten(project, lambda n, row: {"text": "c" * 60 if n == 1 else row["text"]})
-    output = fine_tune(project, long, czech, "optim.max_seconds_per_rank=auto")
+    output = project.fine_tune(long, czech, "optim.max_seconds_per_rank=auto")
     assert output.index("have no case or punctuation") < output.index("Training pretrained")
     assert project.epochs()[0]["train"]["too_long"] == 1 and "train1. Cut long" in output
 
 
 def test_any_text_is_spelled_and_stays_text(project):
-    converted(project)
+    project.convert(save_whisper)
     tokenizer, rng = Run.open(project.folder / "base").tokenizer, np.random.default_rng(0)
     units = [*"abA čů北京ಕನ್ನಡ😀ʼ:", "<|endoftext|>", "<|cs|>", "<|1.00|>"]
     for _ in range(200):
@@ -305,7 +291,7 @@ def test_any_text_is_spelled_and_stays_text(project):
 
 def test_a_step_reads_nothing_from_its_device(project, corpus):
     """A tensor on the meta device has no values, so reading one raises."""
-    converted(project, "--language", "cs")
+    project.convert(save_whisper, "--language", "cs")
     task = load_task(project.folder / "base").train()
     rows = [example_of(task, *pair) for pair in zip(*texts_and_samples(corpus))]
     task.to("meta")(task.batch_of(rows, Stage.AUDIO)).losses.sum().backward()
@@ -315,10 +301,10 @@ def test_a_step_reads_nothing_from_its_device(project, corpus):
 
 
 def test_it_trains_in_half_precision_with_muon_and_an_average(project, corpus):
-    converted(project, "--language", "cs")
+    project.convert(save_whisper, "--language", "cs")
     settings = ["optim.precision=bf16", "optim.optimizer=muon", "optim.ema_decay=0.5"]
     settings += ["optim.learning_rate=0.02", "optim.epochs=2", "log.timing_table=true"]
-    fine_tune(project, corpus, *settings, "data.num_workers=1")
+    project.fine_tune(corpus, *settings, "data.num_workers=1")
     first, second = project.epochs()
     assert second["validation"]["loss"] < first["validation"]["loss"]
     project.call("report", project.folder / "run", "--output", project.folder / "report.html")
@@ -326,7 +312,7 @@ def test_it_trains_in_half_precision_with_muon_and_an_average(project, corpus):
 
 
 def test_a_folder_without_a_generation_config_gets_whispers_usual_one(project, corpus):
-    converted(project)
+    project.convert(save_whisper)
     source, flags = project.folder / "source", ["--output", project.folder / "run", "--overwrite"]
     write_text(source / "generation_config.json", '{"alignment_heads": ')
     assert "whole generation_config" in project.call("convert", "--model", source, *flags, status=2)

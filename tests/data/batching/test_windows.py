@@ -8,13 +8,12 @@ import pytest
 from asr.data.epochs import plan_updates
 from asr.runs.run import load_config
 from asr.tasks.building import open_data
-from tests.helpers import read_rows, write_corpus, write_rows
-from tests.tasks.test_seq2seq import converted
+from tests.helpers import read_rows, save_whisper, write_corpus, write_rows
 
 
 @pytest.fixture
 def opened(project):
-    converted(project, "--language", "cs")
+    project.convert(save_whisper, "--language", "cs")
     corpus = write_corpus(project.folder / "corpus", (120, 2, 2))
     rows = [
         row | {"language": "es" * (n % 3 == 0)}

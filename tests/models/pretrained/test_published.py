@@ -26,21 +26,6 @@ from tests.helpers import (
 )
 
 FAMILIES = ["CTC", "RNNT", "TDT", "Granite"]
-QUICK = ["optim.warmup_steps=0", "optim.batch_seconds=4", "optim.precision=fp32"]
-
-
-def converted(project, family, **settings):
-    """Convert a tiny model to the run `base`, whose config the project then trains with."""
-    published = save_published(project.folder / "source", family, **settings)
-    output = ["--output", project.folder / "base"]
-    project.call("convert", "--model", project.folder / "source", *output)
-    project.config = project.folder / "base/config.json"
-    return published
-
-
-def fine_tune(project, corpus, *settings, parent="base", **where):
-    flags = ["--init_from", project.folder / parent, f"data.data_path={corpus}", *QUICK]
-    return project.train(*flags, *settings, **where)
 
 
 def their_text(model, processor, samples):
@@ -66,7 +51,7 @@ def with_texts(project, rewrite):
 @pytest.mark.parametrize("is_inference", [False, True])
 def test_any_batch_gives_the_librarys_outputs_for_each_utterance(project, family, is_inference):
     """Inference skips the padding, and training runs the library's own blocks."""
-    model, processor = converted(project, family)
+    model, processor = project.convert(save_published, family=family)
     task = load_task(project.folder / "base").train(not is_inference)
     lengths = [1440, 1599, 1600, *np.random.default_rng(0).integers(1600, 30_000, 6).tolist()]
     audio = torch.randn(len(lengths), 1, 30_100) * torch.logspace(-1, -5, 30_100)
@@ -85,7 +70,7 @@ def test_any_batch_gives_the_librarys_outputs_for_each_utterance(project, family
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_converted_model_writes_the_librarys_transcripts(project, corpus, family):
-    model, processor = converted(project, family)
+    model, processor = project.convert(save_published, family=family)
     shutil.rmtree(project.folder / "source")
     task, clips = load_task(project.folder / "base"), texts_and_samples(corpus)[1]
     audio = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, clips)), True)[:, None]
@@ -98,7 +83,7 @@ def test_a_converted_model_writes_the_librarys_transcripts(project, corpus, fami
 def test_utterances_of_several_passes_share_a_search_and_keep_their_own_words(
     project, corpus, monkeypatch
 ):
-    converted(project, "TDT")
+    project.convert(save_published, family="TDT")
     recognizer = asr.Recognizer.load(project.folder / "base", device="cpu", precision="fp32")
     clips, sizes, decode = texts_and_samples(corpus)[1], [], rnnt.TransducerTask.decode
     alone = [recognizer.transcribe(clip) for clip in clips]
@@ -118,7 +103,7 @@ def test_utterances_of_several_passes_share_a_search_and_keep_their_own_words(
 @pytest.mark.parametrize("beam", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gpu_writes_the_transcripts_of_a_cpu(project, corpus, family, beam):
-    converted(project, family)
+    project.convert(save_published, family=family)
     how = {"beam": beam, "precision": "fp32", "overrides": ["optim.tf32=false"]}
     on_gpu, on_cpu = (
         list(recognizer.transcribe_many(texts_and_samples(corpus)[1]))
@@ -132,10 +117,10 @@ def test_a_gpu_writes_the_transcripts_of_a_cpu(project, corpus, family, beam):
 
 @pytest.mark.parametrize("family", ["TDT", "Granite"])
 def test_added_letters_keep_every_trained_row_and_the_statistics_stay(project, family):
-    converted(project, family)
+    project.convert(save_published, family=family)
     corpus = with_texts(project, lambda text: text.replace("c", "č"))
     shutil.rmtree(project.folder / "source")
-    assert "gains 1 tokens: 'č'" in fine_tune(project, corpus, "optim.learning_rate=0", run="same")
+    assert "gains 1 tokens: 'č'" in project.fine_tune(corpus, "optim.learning_rate=0", run="same")
     base, same = project.weights("base"), project.weights("same")
     count = len(Run.open(project.folder / "base").tokenizer.tokens)
     grown = [name for name in base if base[name].shape != same[name].shape]
@@ -145,7 +130,7 @@ def test_added_letters_keep_every_trained_row_and_the_statistics_stay(project, f
     torch.testing.assert_close(same, base, rtol=0, atol=0)
 
     corpus = with_texts(project, lambda text: text.replace("c", "ä"))
-    fine_tune(project, corpus, "optim.learning_rate=0.01", parent="same")
+    project.fine_tune(corpus, "optim.learning_rate=0.01", parent="same")
     assert Run.open(project.folder / "run").tokenizer.tokens[count:] == ["č", "ä"]
     tuned = project.weights()
     unchanged = {name for name in base if name not in grown and base[name].equal(tuned[name])}
@@ -159,11 +144,11 @@ def test_added_letters_keep_every_trained_row_and_the_statistics_stay(project, f
 def test_top_blocks_learn_alike_over_a_cache_and_the_rest_is_stored_once(
     project, corpus, family, settings
 ):
-    converted(project, family)
+    project.convert(save_published, family=family)
     settings = [*settings, "model.top_blocks=1", "optim.optimizer=sgd", "optim.learning_rate=0.1"]
-    fine_tune(project, corpus, *settings, run="direct")
+    project.fine_tune(corpus, *settings, run="direct")
     cached = [*settings, "data.cache_features=true"]
-    fine_tune(project, corpus, *cached)
+    project.fine_tune(corpus, *cached)
     project.assert_same_weights("direct", "run", 1e-4)
     run, top = project.folder / "run", f"encoder.layers.{3 if family == 'Granite' else 1}."
     stored = [name for name in torch.load(run / "model.checkpoint") if "encoder" in name]
@@ -174,27 +159,27 @@ def test_top_blocks_learn_alike_over_a_cache_and_the_rest_is_stored_once(
     project.config = shutil.copy(project.config, project.folder / "kept.json")
     for folder in ("source", "base"):
         shutil.rmtree(project.folder / folder)
-    output = fine_tune(project, corpus, *cached, "optim.epochs=2", "--resume")
+    output = project.fine_tune(corpus, *cached, "optim.epochs=2", "--resume")
     assert "Epoch 2 complete" in output and "Caching" not in output
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_fine_tune_parakeet_as_one_does(project, corpus, strategy):
-    converted(project, "TDT")
+    project.convert(save_published, family="TDT")
     settings = ["optim.optimizer=sgd", "optim.learning_rate=0.05"]
-    fine_tune(project, corpus, *settings, run="one")
-    fine_tune(project, corpus, *settings, f"distributed.strategy={strategy}", ranks=2)
+    project.fine_tune(corpus, *settings, run="one")
+    project.fine_tune(corpus, *settings, f"distributed.strategy={strategy}", ranks=2)
     project.assert_same_weights("one", "run", 1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fine_tuned_model_goes_back_to_transformers(project, family):
     transformers = pytest.importorskip("transformers")
-    converted(project, family)
+    project.convert(save_published, family=family)
     corpus = with_texts(project, lambda text: text.replace("c", "č"))
     settings = ["model.frozen=true", "model.lora_rank=2", "optim.learning_rate=0.01"]
-    fine_tune(project, corpus, *settings, *["criterion.blank_penalty=1"] * (family == "TDT"))
+    project.fine_tune(corpus, *settings, *["criterion.blank_penalty=1"] * (family == "TDT"))
     run = project.folder / "run"
     assert "within" in project.call("export", "--checkpoint_path", run, "--format", "transformers")
     folder, task = run / "export-transformers", load_task(run)
@@ -211,7 +196,7 @@ def test_a_fine_tuned_model_goes_back_to_transformers(project, family):
 
 @pytest.mark.slow
 def test_granite_exports_to_onnx(project, corpus):
-    converted(project, "Granite", num_hidden_layers=2, subsample_layers=[0])
+    project.convert(save_published, family="Granite", num_hidden_layers=2, subsample_layers=[0])
     (project.folder / "base").rename(project.folder / "run")
     assert_export_matches(project, texts_and_samples(corpus)[1][0])
 
@@ -219,13 +204,13 @@ def test_granite_exports_to_onnx(project, corpus):
 @pytest.mark.slow
 def test_sherpa_runs_parakeet(project, corpus):
     pytest.importorskip("sherpa_onnx")
-    converted(project, "TDT")
+    project.convert(save_published, family="TDT")
     flags = ["--checkpoint_path", project.folder / "base", "--format", "sherpa"]
     assert "from_transducer" in project.call("export", *flags)
 
 
 def test_pieces_spell_text_as_text(project):
-    converted(project, "Granite")
+    project.convert(save_published, family="Granite")
     tokenizer = Run.open(project.folder / "base").tokenizer
     for text, written in [("ab 11 ba.", "ab 11 ba."), ("aň", "aň"), ("a<|nospeech|>b", "acb")]:
         assert tokenizer.decode(tokenizer.encode(text).tolist()) == written
@@ -233,8 +218,8 @@ def test_pieces_spell_text_as_text(project):
 
 
 def test_a_corpus_in_capitals_is_learned_and_scored_without_them(project):
-    converted(project, "TDT")
-    output = fine_tune(project, with_texts(project, str.upper))
+    project.convert(save_published, family="TDT")
+    output = project.fine_tune(with_texts(project, str.upper))
     assert "choose the best weights" in output and "gains" not in output
     assert {row["reference"].islower() for row in project.evaluate()[1]} == {True}
 
@@ -273,8 +258,8 @@ def test_a_hub_models_revision_is_pinned_and_used(project, monkeypatch, tmp_path
     ],
 )
 def test_what_a_published_head_cannot_do_is_named(project, corpus, settings, message):
-    converted(project, "TDT")
-    assert message in fine_tune(project, corpus, *settings, status=2)
+    project.convert(save_published, family="TDT")
+    assert message in project.fine_tune(corpus, *settings, status=2)
 
 
 @pytest.mark.parametrize(
@@ -295,7 +280,7 @@ def test_a_variant_that_would_be_misread_is_refused(project, name, old, new, mes
 
 def test_a_short_recording_is_never_run_again_in_parts(project, corpus, monkeypatch):
     """Quiet speech beside loud speech does not mislead these models, and cutting it would."""
-    converted(project, "CTC")
+    project.convert(save_published, family="CTC")
     monkeypatch.setattr("asr.inference.review.Review.parts_to_repeat", lambda *_, **__: [(0, 2)])
     recognizer, clip = asr.Recognizer.load(project.folder / "base"), texts_and_samples(corpus)[1][0]
     monkeypatch.setattr(recognizer.cutter, "part", lambda *_: pytest.fail("it was cut"))
@@ -303,7 +288,7 @@ def test_a_short_recording_is_never_run_again_in_parts(project, corpus, monkeypa
 
 
 def test_a_transducer_without_a_ctc_head_names_models_that_align(project, corpus):
-    converted(project, "RNNT")
+    project.convert(save_published, family="RNNT")
     recognizer = asr.Recognizer.load(project.folder / "base")
     with pytest.raises(InputError, match=r"criterion\.ctc_weight.*granite-speech"):
         recognizer.align(corpus / "test0.wav", "ab")
