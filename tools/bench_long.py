@@ -29,8 +29,9 @@ from asr.runs.folder import RunFolder
 from asr.runs.run import load_config
 from asr.support import flags
 from asr.tasks.task import make_frontend
+from asr.text.counts import ErrorCounts
 from asr.text.mistakes import intervals
-from asr.text.normalised import normalised_scores, normaliser_for
+from asr.text.normalised import normaliser_for
 
 _RATE = 16_000
 _FILLS_BUFFERS_SECONDS = 1800  # The route holds up to this much audio on a CPU, however long it is.
@@ -72,9 +73,15 @@ def under_pink_noise(clips: list[ndarray]) -> list[ndarray]:
     return np.split(noisy, np.cumsum([len(clip) for clip in clips])[:-1])
 
 
-def rates(references: list[str], hypotheses: Iterable[str], language: str | None) -> dict[str, Any]:
-    """The error rates without case and punctuation."""
-    return normalised_scores(zip(references, hypotheses, strict=True), language, True)
+def rates(
+    references: Iterable[str], hypotheses: Iterable[str], plain: Callable[[str], str]
+) -> dict[str, Any]:
+    """The error rates of the texts in the form that `plain` gives them, with their intervals."""
+    counts, rows = ErrorCounts(), []
+    for reference, hypothesis in zip(map(plain, references), map(plain, hypotheses), strict=True):
+        counts.add_transcript(reference, hypothesis)
+        rows.append({"reference": reference, "hypothesis": hypothesis})
+    return counts.summary() | intervals(rows)
 
 
 def in_recordings(utterances: list[Utterance]) -> list[list[Utterance]]:
@@ -128,6 +135,7 @@ def main() -> None:
     parser.add_argument("--joins", nargs="+", choices=JOINS, default=list(JOINS))
     parser.add_argument("--utterances", type=int, help="the first of each recording; default: all")
     parser.add_argument("--vad", choices=["silero"])
+    parser.add_argument("--normalised", action="store_true", help="score without case or marks")
     parser.add_argument("--only_errors", action="store_true", help="leave out time and memory")
     flags.OVERRIDE(parser)
     args = parser.parse_args()
@@ -141,17 +149,19 @@ def main() -> None:
     longest = make_frontend(config).window_seconds or 3600
     uncut = Recognizer.load(args.run, device="cpu", window_seconds=longest)
 
+    plain = normaliser_for(config.data.text.language).apply if args.normalised else str
+
     def wer(hypotheses: Iterable[str]) -> float:
-        return rates(texts, hypotheses, config.data.text.language)["wer"]
+        return rates(texts, hypotheses, plain)["wer"]
 
     @functools.cache
     def one_by_one(is_noisy: bool) -> tuple[list[list[ndarray]], float]:
         heard = list(map(under_pink_noise, clips)) if is_noisy else clips
         found = list(map(str, uncut.transcribe_many(itertools.chain(*heard), _RATE)))
-        transcripts, plain = iter(found), normaliser_for(config.data.text.language).apply
-        pairs = zip(itertools.chain(*groups), found)
-        rows = [{"reference": plain(said.text), "hypothesis": plain(text)} for said, text in pairs]
-        print(f"One by one, the 95% intervals are {intervals(rows)}.", flush=True)
+        alone = rates((utterance.text for utterance in itertools.chain(*groups)), found, plain)
+        low, high = alone["wer_interval"]
+        print(f"Each scored by itself: {alone['wer']:.2f}% ({low:.1f}-{high:.1f})", flush=True)
+        transcripts = iter(found)
         return heard, wer(" ".join(itertools.islice(transcripts, len(g))) for g in heard)
 
     print(f"{len(texts)} recordings, {sum(len(text.split()) for text in texts):,} words")

@@ -22,6 +22,7 @@ from asr import Recognizer
 from asr.data import audio
 from asr.runs.run import Run
 from asr.support.files import read_json
+from asr.text.normalised import normaliser_for
 
 _RATE = 16_000
 
@@ -62,6 +63,7 @@ def main() -> None:
             [" ".join(u.text for u in g) for g in groups],
         ),
     }
+    plain = normaliser_for(run.config.data.text.language).apply
     recognizer, figures = Recognizer.load(args.run, device="cpu", precision="fp32"), []
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--checkpoint_path", str(args.run), "--format", "transformers", "--output", folder]
@@ -75,10 +77,7 @@ def main() -> None:
         between = time.perf_counter()
         theirs, falls = zip(*map(transcribe, recordings))
         seconds = time.perf_counter() - between, between - started
-        cers = [
-            rates(references, texts, run.config.data.text.language)["cer"]
-            for texts in (theirs, ours)
-        ]
+        cers = [rates(references, texts, plain)["cer"] for texts in (theirs, ours)]
         detail = "{:.2f} in {:.0f} s, ours {:.2f} in {:.0f} s".format(
             *itertools.chain(*zip(cers, seconds))
         )
