@@ -13,7 +13,7 @@ from torch import Tensor
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
 from asr.distributed.device import HostCopy, make_current
-from asr.tasks.task import Output, Task
+from asr.tasks.task import Loss, Output, Task
 from asr.text.counts import ErrorCounts
 from asr.text.transcripts import Language
 
@@ -74,8 +74,7 @@ class Meter:
     """A meter scores the best paths and the losses of the training passes."""
 
     def __init__(self, task: Task, to_words: Callable[[list[int]], str]) -> None:
-        self._tokens_of, self._to_words = task.tokens_of, to_words
-        self._reported = task.reported
+        self._task, self._to_words = task, to_words
         self._thread = ThreadPoolExecutor(1, "meter", make_current, (task.device,))
         self._backlog: collections.deque[Future[None]] = collections.deque()
         self._tally = Tally()
@@ -109,7 +108,7 @@ class Meter:
             if labels is None or num_labels is None:
                 counts.utterances, counts.undecoded = counts.utterances + 1, counts.undecoded + 1
             else:
-                tokens = self._tokens_of(labels[row, : num_labels[row]].tolist())
+                tokens = self._task.tokens_of(labels[row, : num_labels[row]].tolist())
                 counts.add_transcript(batch.references[row], self._to_words(tokens))
             counts.utterances += batch.num_utterances[row] - 1
             loss = float(losses[row]) / (weights[row] or 1)
@@ -118,7 +117,7 @@ class Meter:
                 tally.too_long.append(identifier)
             elif math.isfinite(loss):
                 parts = {name: float(term[row]) for name, term in terms.items()}
-                counts.add_loss(*self._reported(parts or {"": float(losses[row])}, weights[row]))
+                counts.add_loss(*self._task.reported(Loss(float(losses[row]), parts, weights[row])))
                 before = loss if math.isnan(self.recent_loss) else self.recent_loss
                 self.recent_loss = 0.98 * before + 0.02 * loss
             is_cause = weights[row] and not math.isfinite(loss)

@@ -37,6 +37,7 @@ from asr.support.imports import import_plugin
 from asr.support.log import log
 from asr.support.progress import with_progress
 from asr.tasks.building import build_task
+from asr.tasks.seq2seq import language_settings
 from asr.tasks.task import Task, Wanted, Weights
 from asr.text import normalised
 from asr.text.counts import ErrorCounts
@@ -206,8 +207,7 @@ class Scorer:
             ]
             unreadable = [error.partition(": ")[0] for error in tally.unreadable]  # Their origins.
             route: tuple[object, ...] = self._window_seconds, self.config.optim.precision
-            if self.data.window_plan:
-                route += self.config.data.text.language, self.config.criterion["borrowed_language"]
+            route += tuple(language_settings(self.config))
             if self._normalised_decides(tally):
                 route += (normalised.normaliser_for(self.config.data.text.language)[:2],)
             fingerprint = digest(sorted(utterances), sorted(unreadable), route)
@@ -331,7 +331,7 @@ class Scorer:
 
 
 def _window_seconds_in_training(data: Data) -> float:
-    return data.frontend.window_seconds or window_seconds_for(training_text.longest_seconds(data))
+    return window_seconds_for(data.frontend, training_text.longest_seconds(data))
 
 
 def _batch_limits(config: Config, num_ranks: int) -> BatchLimits:

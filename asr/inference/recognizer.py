@@ -40,6 +40,7 @@ from asr.support.files import file_checksum
 from asr.support.log import log
 from asr.support.native import jit
 from asr.support.parallel import available_cores
+from asr.tasks.seq2seq import language_settings
 from asr.tasks.task import Wanted
 from asr.text.fitting import TextFitter
 from asr.text.transcripts import Transcript
@@ -261,11 +262,8 @@ class Recognizer:
         is_beam = bool(self._usual_beam)
         settings = self._run.search_settings.model_dump() if is_beam else None
         calibration = load_calibration(self._run.folder, self._task, is_beam, quietly=True)
-        weights, config = parameter_hash(self._task), self._run.config
-        route: list[object] = [self.cutter.grid.window_seconds, self._vad]
-        if self._task.frontend.window_seconds:
-            route += [config.data.text.language, config.criterion["borrowed_language"]]
-        return digest(weights, settings, calibration, *route)
+        route = self.cutter.grid.window_seconds, self._vad, *language_settings(self._run.config)
+        return digest(parameter_hash(self._task), settings, calibration, *route)
 
     def input_hashes(self) -> dict[str, str]:
         """Hash each input that `fingerprint` does not cover, for a resumed job to check."""

@@ -141,8 +141,9 @@ class WindowEncoder:
             for n, (row, length, hypothesis) in enumerate(zip(rows, lengths.tolist(), decoded())):
                 loss = None
                 if row.has_target:
-                    row_terms = {name: float(term[n]) for name, term in terms.items()}
-                    loss = task.reported(row_terms, weights[n])
+                    parts = {name: float(term[n]) for name, term in terms.items()}
+                    total = sum(parts.values())
+                    loss = task.reported(Loss(total, parts if len(parts) > 1 else {}, weights[n]))
                 span = row.first_frame, length, self._frame_seconds, row.end_seconds
                 encoded.append(EncodedRow(Passage(hypothesis, *span), loss))
             return encoded

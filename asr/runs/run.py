@@ -109,9 +109,7 @@ class Run:
 
     @property
     def window_seconds(self) -> float:
-        return make_frontend(self.config).window_seconds or window_seconds_for(
-            self.text.longest_seconds
-        )
+        return window_seconds_for(make_frontend(self.config), self.text.longest_seconds)
 
     @functools.cached_property
     def tuned_search(self) -> DecodeConfig | None:

@@ -168,3 +168,10 @@ class Seq2SeqTask(Task):
 def window_plan(config: Config) -> WindowPlan:
     most_tokens = cast(PretrainedConfig, model_entry(config)).most_tokens()
     return WindowPlan(most_tokens, cast(Seq2SeqConfig, criterion_entry(config)).short_share)
+
+
+def language_settings(config: Config) -> list[str | None]:
+    """Return the settings that change what Whisper is told, and so writes. Others have none."""
+    if not isinstance(entry := criterion_entry(config), Seq2SeqConfig):
+        return []
+    return [config.data.text.language, entry.borrowed_language]

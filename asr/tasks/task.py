@@ -226,11 +226,12 @@ class Task(nn.Module):
             targets = self.pack_targets(targets, rounded)
         return Packed(targets, lengths, torch.tensor(weights) > 0, weights)
 
-    def reported(self, terms: dict[str, float], weight: int) -> Loss:
-        """Turn an utterance's summed terms into what it adds to the reported loss."""
-        count = weight if self.reports_by_weight else min(weight, 1)
-        parts = {name: term / (weight // count if count else 1) for name, term in terms.items()}
-        return Loss(sum(parts.values()), parts if len(parts) > 1 else {}, count)
+    def reported(self, loss: Loss) -> Loss:
+        """Turn an utterance's loss into what it adds to the reported one."""
+        total, terms, weight = loss
+        if self.reports_by_weight or not weight:
+            return loss
+        return Loss(total / weight, {name: term / weight for name, term in terms.items()}, 1)
 
     def batch_of(self, examples: Sequence[Example], stage: Stage) -> Batch:
         """Make a batch for a pass that no loader feeds."""

@@ -1,6 +1,7 @@
 """Spell text with Whisper's pieces of bytes, which its control and timestamp tokens follow."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from asr.config import TextConfig
 from asr.text.normalise import FIRST_BYTE, WORDSEP
 from asr.text.preprocessor import Sampling
-from asr.text.published import PublishedPieces, PublishedTokenizer
+from asr.text.published import PublishedPieces, PublishedTokenizer, numbers_in, reading_pieces
 from asr.text.scripts import is_spaceless
 
 TIMESTAMP_SECONDS = 0.02
@@ -29,15 +30,21 @@ class BytePieces(PublishedPieces):
 
     def __init__(self, content: dict[str, Any], letters: Iterable[str] = ()) -> None:
         self.content, self.letters = content, "".join(sorted(set(letters)))
-        added = {token["content"]: token["id"] for token in content["added_tokens"]}
-        numbers = content["model"]["vocab"] | added
-        self.names = sorted(numbers, key=numbers.get)
+        numbers = numbers_in(content)
+        self.names = sorted(numbers, key=numbers.__getitem__)
         self.end, self.start = numbers["<|endoftext|>"], numbers["<|startoftranscript|>"]
         self.translate, self.transcribe = numbers["<|translate|>"], numbers["<|transcribe|>"]
         self.previous, self.untimed = numbers["<|startofprev|>"], numbers["<|notimestamps|>"]
         self.no_speech = self.untimed - 1  # Its name differs between versions.
         self.languages = {self.names[n][2:-2]: n for n in range(self.start + 1, self.translate)}
         self.tokens = [_written(name) if n < self.end else "" for n, name in enumerate(self.names)]
+
+    @classmethod
+    def read_stored(cls, path: Path, letters: str) -> "BytePieces":
+        with reading_pieces(path, "Whisper's tokens") as content:
+            pieces = cls(content, letters)
+            pieces.encoder()
+            return pieces
 
     def with_letters(self, letters: Iterable[str]) -> "BytePieces":
         return BytePieces(self.content, [*self.letters, *letters])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from asr.config import TextConfig
 from asr.support.errors import InputError
-from asr.support.files import read_json, stored_json
+from asr.support.files import stored_json
 from asr.text.byte_pieces import BytePieces
 from asr.text.preprocessor import FORMAT_VERSION, SETTINGS_FILE, Preprocessor
 from asr.text.published import PIECES_FILE, PublishedPieces
@@ -15,7 +15,7 @@ def load_tokenizer(folder: Path) -> Preprocessor:
         if published := saved.get("published"):
             path, count = folder / PIECES_FILE, len(saved["tokens"])
             source = (
-                _read_byte_pieces(path, published["letters"])
+                BytePieces.read_stored(path, published["letters"])
                 if "letters" in published
                 else PublishedPieces.read(path, count + 1, blank=count)
             )
@@ -24,15 +24,3 @@ def load_tokenizer(folder: Path) -> Preprocessor:
             rules = TextConfig.from_stored(saved["normalisation"])
             return source.tokenizer(rules, published["lower_case"])
     return Preprocessor.load(folder)
-
-
-def _read_byte_pieces(path: Path, letters: str) -> PublishedPieces:
-    content = read_json(path)
-    try:
-        pieces = BytePieces(content, letters)
-        pieces.encoder()
-    except InputError:
-        raise
-    except Exception:  # tokenizers raises no narrower kind.
-        raise InputError(f"{path} does not have Whisper's tokens. Copy it again.") from None
-    return pieces

@@ -1,9 +1,10 @@
 """Spell text with a published model's own word pieces, and with any letters that those lack."""
 
 import collections
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,25 +42,16 @@ class PublishedPieces:
     @classmethod
     def read(cls, path: Path, num_classes: int, blank: int) -> "PublishedPieces":
         """Read the file of a model with this many classes, of which one is the blank."""
-        content = read_json(path)
-        try:
-            numbers = content["model"]["vocab"] | {
-                token["content"]: token["id"] for token in content["added_tokens"]
-            }
-            names = sorted(numbers, key=numbers.get)
+        with reading_pieces(path, f"the {num_classes:,} word pieces of its model") as content:
+            numbers = numbers_in(content)
+            names = sorted(numbers, key=numbers.__getitem__)
             is_whole = [numbers[name] for name in names] == list(range(num_classes))
-            if is_whole and content["model"]["type"] == "BPE" and WORDSEP in names:
-                names.append(names.pop(blank))
-                pieces = cls(content, names)
-                pieces.encoder()
-                return pieces
-        except InputError:
-            raise
-        except Exception:  # tokenizers raises no narrower kind.
-            pass
-        raise InputError(
-            f"{path} does not have the {num_classes:,} word pieces of its model. Copy it again."
-        )
+            if not (is_whole and content["model"]["type"] == "BPE" and WORDSEP in names):
+                raise ValueError
+            names.append(names.pop(blank))
+            pieces = cls(content, names)
+            pieces.encoder()
+            return pieces
 
     def with_letters(self, letters: Iterable[str]) -> "PublishedPieces":
         new = sorted(set(letters) - set(self.names))
@@ -141,6 +133,23 @@ class PublishedTokenizer(Preprocessor):
 
     def _writes(self, number: int) -> bool:
         return number < len(self.tokens) and bool(self.tokens[number])
+
+
+@contextlib.contextmanager
+def reading_pieces(path: Path, expected: str) -> Iterator[dict[str, Any]]:
+    """Give the content of a `tokenizer.json`, and blame that file for a failure in the block."""
+    content = read_json(path)
+    try:
+        yield content
+    except InputError:
+        raise
+    except Exception:  # tokenizers raises no narrower kind.
+        raise InputError(f"{path} does not have {expected}. Copy it again.") from None
+
+
+def numbers_in(content: dict[str, Any]) -> dict[str, int]:
+    added = {token["content"]: token["id"] for token in content["added_tokens"]}
+    return content["model"]["vocab"] | added
 
 
 def _is_control(name: str) -> bool:

@@ -92,7 +92,7 @@ def test_the_meters_thread_takes_its_ranks_gpu(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "set_device", lambda d: calls.append((d, threading.current_thread()))
     )
-    meter = Meter(SimpleNamespace(tokens_of=None, device=CUDA), str)
+    meter = Meter(SimpleNamespace(device=CUDA), str)
     meter.end_update(1, torch.zeros(()))
     meter.take()
     assert [(where, thread.name) for where, thread in calls] == [(CUDA, "meter_0")]

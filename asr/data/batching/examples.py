@@ -123,6 +123,8 @@ class Member(NamedTuple):
 class CorpusExamples(Examples):
     """The examples of a corpus of utterances. They are augmented if a seed is given."""
 
+    _joins_a_lone_utterance = False
+
     def __init__(
         self,
         corpus: Corpus,
@@ -163,7 +165,7 @@ class CorpusExamples(Examples):
     def joins(self, epoch: int) -> Joins | None:
         if self.seed is None or not (probability := self.config.augment.join_probability):
             return None
-        longest = window_seconds_for(float(self.corpus.seconds.max()))
+        longest = window_seconds_for(self.frontend, float(self.corpus.seconds.max()))
         longest = min(longest, self.config.max_duration or math.inf)
         rng = random.Random(f"{self.seed}/{epoch}/joins")
         return draw_joins(self._keys, self.seconds(epoch), self._kinds(), probability, longest, rng)
@@ -231,6 +233,8 @@ class CorpusExamples(Examples):
         contents: Mapping[int, bytes | None],
     ) -> list[Example]:
         """Return the joined example, then a failed one for each utterance that cannot be read."""
+        if not (followers or self._joins_a_lone_utterance):
+            return [self.load(position, epoch, contents.get(position))]
         members, failures = [], []
         for slot, pause_seconds in [(position, 0.0), *followers]:
             draw = self._draw(slot, epoch)

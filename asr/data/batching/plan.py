@@ -17,6 +17,7 @@ import numpy as np
 from numpy import ndarray
 
 from asr.data.features.augment import draw_shares
+from asr.data.features.frontend import Frontend
 
 # Lengths are jittered by this share before sorting, so that batches differ between epochs.
 _JITTER = 0.025
@@ -289,13 +290,14 @@ def bucket_steps(count: int) -> int:
     return _round_up(count, significant_bits=3)
 
 
-def window_seconds_for(longest_seconds: float | None) -> float:
+def window_seconds_for(frontend: Frontend, longest_seconds: float | None) -> float:
     """Return the most audio that a model gets at once, from its longest training utterance.
 
     That utterance's length may be unknown. Longer recordings are recognised in windows of the
-    returned length, and training joins utterances up to it.
+    returned length, and training joins utterances up to it. A front end may fix that length.
     """
-    return min(max(1.5 * (longest_seconds or 16), 6), LONGEST_WINDOW_SECONDS)
+    fitted = min(max(1.5 * (longest_seconds or 16), 6), LONGEST_WINDOW_SECONDS)
+    return frontend.window_seconds or fitted
 
 
 def batch_cost(

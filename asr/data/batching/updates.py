@@ -81,8 +81,7 @@ class Updates:
         return self._rows(position, Request(self.epoch, [], {}, followers))
 
     def _rows(self, position: int, request: Request) -> list[Example]:
-        followers = request.followers.get(position, [])
-        if followers or (self.joins and self.frontend.window_seconds):
+        if (followers := request.followers.get(position)) is not None:
             assert isinstance(self.examples, CorpusExamples)
             return self.examples.load_joined(position, followers, request.epoch, request.contents)
         return [self.examples.load(position, request.epoch, request.contents.get(position))]

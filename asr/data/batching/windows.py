@@ -33,6 +33,7 @@ class WindowExamples(CorpusExamples):
     """
 
     tokenizer: ByteTokenizer
+    _joins_a_lone_utterance = True  # It may get timestamps too.
 
     def __init__(self, plan: WindowPlan, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -62,12 +63,12 @@ class WindowExamples(CorpusExamples):
     def _join(self, members: list[Member], example: Example, rng: random.Random) -> ndarray:
         clips, pauses = [m.samples for m in members], [m.pause_seconds for m in members]
         rate, tokenizer = self.config.sample_rate, self.tokenizer
-        texts = [tokenizer.encode(member.draw.utterance.text).tolist() for member in members]
         size = round(self._window_seconds * rate)
         room = size - sum(map(len, clips)) - round(sum(pauses) * rate)
+        timed = members if rng.random() < _TIMESTAMPED_SHARE else []
+        texts = [tokenizer.encode(member.draw.utterance.text).tolist() for member in timed]
         num_tokens = sum(len(text) + 2 for text in texts) + _SPARE_TOKENS
-        fits = room >= 0 and num_tokens <= self._plan.most_tokens and any(texts)
-        if rng.random() >= _TIMESTAMPED_SHARE or not fits:
+        if not any(texts) or room < 0 or num_tokens > self._plan.most_tokens:
             return self._noise.chain(clips, pauses, rng)[0]
 
         longest = max((clip for clip, text in zip(clips, texts) if text), key=len)

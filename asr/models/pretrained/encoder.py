@@ -1,4 +1,4 @@
-"""The base class of the encoder families, and helpers that keep padding out of their passes."""
+"""The base classes of the pretrained families, and helpers that keep padding out of a pass."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -6,9 +6,26 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from asr.models.base import Augment, zero_padding
+from asr.models.base import Augment, Model, WeightedOutputs, zero_padding
+from asr.support.errors import InputError
 
 Steps = list[tuple[int, int]]  # The size and stride of each window. The windows do not pad.
+
+
+class AudioModel(Model):
+    """A model of raw audio. Its `forward` also takes `augment`, which masks frames inside it."""
+
+    def outputs_by_term(
+        self, features: Tensor, lengths: Tensor, augment: Augment
+    ) -> WeightedOutputs:
+        return {"final": (1.0, self(features, lengths, augment)[0])}
+
+
+def first_top_block(depth: int, top_blocks: int | None) -> int | None:
+    """Return the number of the first block that learns, or None if the blocks are not divided."""
+    if (top_blocks or 0) > depth:
+        raise InputError(f"model.top_blocks is {top_blocks}, and there are {depth}. Lower it.")
+    return depth - top_blocks if top_blocks else None
 
 
 class Encoder(nn.Module):

@@ -9,15 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr.models.base import Augment, Model, WeightedOutputs, compilable, lengths_or_full
+from asr.models.base import Augment, compilable, lengths_or_full
 from asr.models.pretrained.adapters import add_low_rank
-from asr.models.pretrained.encoder import first_of
+from asr.models.pretrained.encoder import AudioModel, first_of, first_top_block
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.whisper import PaddedWhisper
-from asr.support.errors import InputError
 
 
-class EncoderDecoder(Model):
+class EncoderDecoder(AudioModel):
     """Maps audio [batch, 1, samples] to the states of a whole window, which the decoder reads.
 
     The output lengths count only the frames of the audio. `name` is where the weights come from;
@@ -33,8 +32,7 @@ class EncoderDecoder(Model):
         top_blocks: int | None = None,
     ) -> None:
         super().__init__()
-        if (top_blocks or 0) > (depth := architecture.depth()):
-            raise InputError(f"model.top_blocks is {top_blocks}, and there are {depth}. Lower it.")
+        first_top = first_top_block(depth := architecture.depth(), top_blocks)
         with torch.random.fork_rng([]):  # The adapters start alike, wherever the weights come from.
             source = architecture.build(dropout, name, with_head=True)
         self.config, self.generation = source.config, architecture.generation or {}
@@ -42,7 +40,6 @@ class EncoderDecoder(Model):
         source.proj_out = _TiedOutput(self.decoder)
         source.generation_config = type(source.generation_config)()
         vars(self)["_source"] = source  # It shares all its layers, so it must not be a child.
-        first_top = depth - top_blocks if top_blocks else None
         if lora_rank:
             add_low_rank(self.encoder, lora_rank, first_top, self.decoder.layers)
         if top_blocks:
@@ -62,11 +59,6 @@ class EncoderDecoder(Model):
         else:
             states = encoder.window_states(features, lengths, augment)
         return states, self.output_lengths(lengths)
-
-    def outputs_by_term(
-        self, features: Tensor, lengths: Tensor, augment: Augment
-    ) -> WeightedOutputs:
-        return {"final": (1.0, self(features, lengths, augment)[0])}
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return self.encoder.output_lengths(lengths)

@@ -128,7 +128,7 @@ class Architecture:
 
     @property
     def encoder(self) -> type[Encoder]:
-        return PaddedWhisper if self.generation else FAMILIES[self.family].encoder
+        return FAMILIES[self.family].encoder if self.generation is None else PaddedWhisper
 
     @property
     def has_pieces(self) -> bool:
@@ -231,12 +231,11 @@ class Architecture:
         return replace(self, blank=blank)
 
     def _with_decoder(self, name: str) -> "Architecture":
-        if not (config := self.config()).tie_word_embeddings:
+        if not (config := replace(self, generation={}).config()).tie_word_embeddings:
             raise InputError(
                 f"model.name: {name} does not tie its last layer to its embeddings, as Whisper "
                 "does. Choose another model."
             )
-        config.decoder_layers = self.settings.get("decoder_layers", type(config)().decoder_layers)
         with _fetching(name, "a whole generation_config.json"):
             given = self.settings | whisper_files.generation_config(name, self._pin(name))
             return replace(self, generation=whisper_files.generation_settings(given, config))

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from asr.models.base import (
     Augment,
-    Model,
-    WeightedOutputs,
     compilable,
     lengths_or_full,
     with_new_tokens,
@@ -19,14 +17,22 @@ from asr.models.conformer import Conformer
 from asr.models.conformer_layers import project
 from asr.models.layers import Dropout
 from asr.models.pretrained.adapters import add_bottlenecks, add_low_rank
-from asr.models.pretrained.encoder import Steps, attention_bias, first_of, lengths_after, within
+from asr.models.pretrained.encoder import (
+    AudioModel,
+    Steps,
+    attention_bias,
+    first_of,
+    first_top_block,
+    lengths_after,
+    within,
+)
 from asr.models.pretrained.hub import Architecture
 from asr.models.pretrained.names import transducer_weights
 from asr.models.recurrent import as_onnx, run_recurrent
 from asr.support.errors import InputError
 
 
-class Pretrained(Model):
+class Pretrained(AudioModel):
     """An encoder and a head over audio [batch, 1, samples], normalised as `architecture` says.
 
     `name` is where the encoder's weights come from; with None they are left for a state dict to
@@ -54,11 +60,9 @@ class Pretrained(Model):
         depth = layer if isinstance(layer, int) else available
         if depth > available:
             raise InputError(f"model.layer is {depth}, and the encoder has {available}. Lower it.")
-        if (top_blocks or 0) > depth:
-            raise InputError(f"model.top_blocks is {top_blocks}, and there are {depth}. Lower it.")
         if top_blocks and not architecture.encoder.resumes:
             raise InputError("model.top_blocks does not work with WavLM. Use optim.freeze.")
-        self._first_top = depth - top_blocks if top_blocks else None
+        self._first_top = first_top_block(depth, top_blocks)
         self._is_published = head == "published"
         with torch.random.fork_rng([]):  # The head starts alike, wherever the encoder comes from.
             source = architecture.build(dropout, name, with_head=self._is_published)
@@ -109,11 +113,6 @@ class Pretrained(Model):
         super().train(mode)
         self._set_encoder_mode()
         return self
-
-    def outputs_by_term(
-        self, features: Tensor, lengths: Tensor, augment: Augment
-    ) -> WeightedOutputs:
-        return {"final": (1.0, self(features, lengths, augment)[0])}
 
     def cacheable_settings(self) -> list[str]:
         if self._first_top is not None:
