@@ -35,6 +35,7 @@ from asr.tasks.task import Task, Wanted
 
 _POOL_SECONDS_ON_CPU, _POOL_SECONDS_ON_GPU = 240.0, 2400.0
 _LEAST_SECONDS = 1.0  # A shorter window counts as this long in a pool.
+_LEAST_SHARE = 0.25  # If the model pads its inputs to one length, each counts as this share of it.
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,8 @@ class Route:
         self._is_robust = task.model.is_robust
         is_cpu = task.device.type == "cpu"
         self._pool_seconds = _POOL_SECONDS_ON_CPU if is_cpu else _POOL_SECONDS_ON_GPU
+        padded_seconds = task.frontend.window_seconds or 0
+        self._least_seconds = max(_LEAST_SECONDS, _LEAST_SHARE * padded_seconds)
 
     def run(
         self,
@@ -118,8 +121,8 @@ class Route:
         """Decode each source in turn. `heartbeat` is called often, and may raise to cancel."""
         wanted = wanted or Wanted(search=bool(beam), beam=beam)
         encode = functools.partial(self._encoder.start, wanted=wanted, before_batch=heartbeat)
-        readers = ((_read(source), max(source.seconds, _LEAST_SECONDS)) for source in sources)
-        windows = read_ahead(readers, _seconds_of, 2 * self._pool_seconds, num_workers)
+        readers = ((_read(source), max(source.seconds, self._least_seconds)) for source in sources)
+        windows = read_ahead(readers, self._seconds_of, 2 * self._pool_seconds, num_workers)
         with contextlib.closing(windows):
             pools = self._joined(self._reviewed(self._pools(windows), encode))
             items = (item for pool in pools for item in _searched(pool, beam, heartbeat))
@@ -128,11 +131,16 @@ class Route:
                 with contextlib.suppress(InputError):  # The caller may have left some passages.
                     collections.deque(decoded, maxlen=0)
 
+    def _seconds_of(self, item: _Work | _End) -> float:
+        if isinstance(item, _End):
+            return _LEAST_SECONDS if item.error else 0.0
+        return max(sum(clip.row.example.seconds for clip in item.window.clips), self._least_seconds)
+
     def _pools(self, windows: Iterable[_Work | _End]) -> Iterator[_Pool]:
         pool, seconds = [], 0.0
         for item in windows:
             pool.append(item)
-            if (seconds := seconds + _seconds_of(item)) >= self._pool_seconds:
+            if (seconds := seconds + self._seconds_of(item)) >= self._pool_seconds:
                 yield pool
                 pool, seconds = [], 0.0
         yield pool
@@ -219,12 +227,6 @@ def _read(source: WindowSource) -> Generator[_Work | _End, None, None]:
 
 def _work_in(pool: _Pool) -> list[_Work]:
     return [item for item in pool if isinstance(item, _Work)]
-
-
-def _seconds_of(item: _Work | _End) -> float:
-    if isinstance(item, _End):
-        return _LEAST_SECONDS if item.error else 0.0
-    return max(sum(clip.row.example.seconds for clip in item.window.clips), _LEAST_SECONDS)
 
 
 def _searched(

@@ -36,13 +36,15 @@ def _as_bar(items: Iterable[Item], description: str, total: int | None) -> Itera
 
 
 def _as_lines(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
-    started = logged = time.monotonic()
+    started = logged = before = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
         if (now := time.monotonic()) - logged >= _LOG_SECONDS:
             logged = now
-            if total:
-                left = clock((now - started) / done * (total - done))
+            if total and done > 1:
+                # Items may come in bursts, so the wait for this one may have paid for many more.
+                left = clock((before - started) / (done - 1) * (total - done))
                 log.info(f"{description}: {done:,} of {total:,}, {left} left.")
             else:
                 log.info(f"{description}: {done:,} so far.")
+        before = now
