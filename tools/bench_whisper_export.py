@@ -6,9 +6,8 @@ faster-whisper gets each utterance by itself, and then the utterances joined int
 import argparse
 import itertools
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -25,31 +24,33 @@ from asr.support.files import read_json
 from asr.text.normalised import normaliser_for
 
 _RATE = 16_000
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "its defaults": {},
+    "one beam": {"beam_size": 1},
+    "one beam and no prompt": {"beam_size": 1, "condition_on_previous_text": False},
+}
 
 
-def faster_whisper(export: Path, beam_size: int) -> Callable[[ndarray], tuple[str, int]]:
-    """Return what gives a recording's text, and how many of its segments' times fall."""
-    copied, converted = ["tokenizer.json", "preprocessor_config.json"], str(export / "ct2")
-    TransformersConverter(str(export), copy_files=copied).convert(converted)
-    model = WhisperModel(
-        converted, "cpu", compute_type="float32", cpu_threads=torch.get_num_threads()
-    )
-    language = read_json(export / "generation_config.json").get("language")
+class FasterWhisper:
+    def __init__(self, export: Path) -> None:
+        copied, converted = ["tokenizer.json", "preprocessor_config.json"], str(export / "ct2")
+        TransformersConverter(str(export), copy_files=copied).convert(converted)
+        threads = torch.get_num_threads()
+        self._model = WhisperModel(converted, "cpu", compute_type="float32", cpu_threads=threads)
+        self._language = read_json(export / "generation_config.json").get("language")
 
-    def transcribe(samples: ndarray) -> tuple[str, int]:
-        segments = list(model.transcribe(samples, language, beam_size=beam_size)[0])
+    def transcribe(self, samples: ndarray, settings: dict[str, Any]) -> tuple[str, int]:
+        """Return a recording's text, and how many of its segments' times fall."""
+        segments = list(self._model.transcribe(samples, self._language, **settings)[0])
         times = [time for segment in segments for time in (segment.start, segment.end)]
         falls = sum(later < earlier - 1e-6 for earlier, later in itertools.pairwise(times))
         return "".join(segment.text for segment in segments).strip(), falls
-
-    return transcribe
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--split", default="validation")
-    parser.add_argument("--beam_size", type=int, default=1, help="faster-whisper's")
     parser.add_argument("--utterances", type=int, help="the split's first; default: all")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -69,22 +70,19 @@ def main() -> None:
         flags = ["--checkpoint_path", str(args.run), "--format", "transformers", "--output", folder]
         run_python(["-m", "asr.export", *flags], torch.get_num_threads())
         pipeline = transformers.pipeline("automatic-speech-recognition", folder, device="cpu")
-        transcribe = faster_whisper(Path(folder), args.beam_size)
+        converted = FasterWhisper(Path(folder))
 
     for name, (recordings, references) in cases.items():
-        started = time.perf_counter()
         ours = list(map(str, recognizer.transcribe_many(recordings)))
-        between = time.perf_counter()
-        theirs, falls = zip(*map(transcribe, recordings))
-        seconds = time.perf_counter() - between, between - started
-        cers = [rates(references, texts, plain)["cer"] for texts in (theirs, ours)]
-        detail = "{:.2f} in {:.0f} s, ours {:.2f} in {:.0f} s".format(
-            *itertools.chain(*zip(cers, seconds))
-        )
-        figures.append(
-            Figure(f"faster-whisper's normalised CER - ours, {name}", cers[0] - cers[1], detail, 1)
-        )
-        figures.append(Figure(f"its times that fall, {name}", sum(falls), "", 0))
+        our_cer = rates(references, ours, plain)["cer"]
+        for label, settings in _SETTINGS.items():
+            if name == "one by one" and "condition_on_previous_text" in settings:
+                continue  # A single window has no text before it.
+            theirs, falls = zip(*(converted.transcribe(clip, settings) for clip in recordings))
+            cer, case = rates(references, theirs, plain)["cer"], f"{name}, with {label}"
+            detail = f"{cer:.2f}, ours {our_cer:.2f}"
+            figures.append(Figure(f"faster-whisper's CER - ours, {case}", cer - our_cer, detail, 1))
+            figures.append(Figure(f"its times that fall, {case}", sum(falls), "", 0))
         if name == "one by one":
             piped = (" ".join(row["text"].split()) for row in pipeline(recordings))
             pairs = [pair for pair in zip(piped, ours) if pair[0] != pair[1]]
