@@ -15,6 +15,7 @@ from tests import forked_ranks, helpers
 # Triton reads this when a kernel is defined. Without a GPU, its kernels run in its interpreter.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Or it compiles a probe for each instruction set.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 log_to_console()

@@ -386,6 +386,11 @@ PIECES = ["▁", "a", "b", "c", "A", "B", ".", "1", "ab", "▁ab", "▁b", "▁b
 _TINY_CONFORMER = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
 
 
+def skip_without_published_transducers():
+    if not hasattr(pytest.importorskip("transformers"), "ParakeetForTDT"):
+        pytest.skip("this version of transformers lacks Parakeet's transducers")
+
+
 def save_published(folder, family, **settings):
     """A tiny Parakeet (`CTC`, `RNNT` or `TDT`) or `Granite`, with its pieces and its features."""
     library, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")

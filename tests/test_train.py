@@ -288,9 +288,9 @@ def test_a_wheel_trains_a_bundled_recipe_from_another_folder(tmp_path):
     script = "import asr.__main__ as m; assert '/site/' in m.__file__; m.main()"
     command = [sys.executable, "-c", script, "train", "--config", "digits", "--disable_cuda"]
     command += ["--override", "optim.epochs=1", "data.num_samples=32"]
-    subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True
-    )
+    # This copy compiles its kernels anew, and need not make them fast.
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "NUMBA_OPT": "0"}
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
     assert read_rows(tmp_path / "runs/digits/metrics.jsonl")[0]["train"]["utterances"] == 32
     manifests = (
         read_rows(tmp_path / f"data/digits/{name}.json") for name in ("train", "validation")

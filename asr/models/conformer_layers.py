@@ -223,6 +223,9 @@ class ConformerBlock(nn.Module):
         """Run the block. Products use `attention_bias`'s dtype, and residuals `hidden`'s."""
         layers, dtype = self._linear_layers(), attention_bias.dtype
         weights = dict(zip(layers, cast_together([layer.weight for layer in layers], dtype)))
+        # Under torch.export, each access to a layer may give a new object, which is no key above.
+        first_in, first_out, attention_in, attention_out = layers[:4]
+        convolution_in, convolution_out, second_in, second_out = layers[4:]
 
         def product(layer: nn.Linear, inputs: Tensor) -> Tensor:
             return F.linear(inputs, weights[layer])
@@ -242,18 +245,18 @@ class ConformerBlock(nn.Module):
         attention, convolution = self.attention, self.convolution
         hidden, normed = kernels.layer_norm(hidden, None, None, first.input_norm, lengths, dtype)
 
-        inner = feed_forward(first.intermediate, normed, masks[0])
-        hidden, normed = add(first.output, inner, masks[1], 0.5, attention.norm)
+        inner = feed_forward(first_in, normed, masks[0])
+        hidden, normed = add(first_out, inner, masks[1], 0.5, attention.norm)
 
-        projected = product(attention.inputs, normed)
+        projected = product(attention_in, normed)
         inner = attention(projected, lengths, attention_bias, rotary_angles, state)
-        hidden, normed = add(attention.output, inner, masks[2], 1.0, convolution.gated.input_norm)
+        hidden, normed = add(attention_out, inner, masks[2], 1.0, convolution.gated.input_norm)
 
-        inner = convolution(product(convolution.gated.linear, normed), lengths, chunk_frames, state)
-        hidden, normed = add(convolution.output.linear, inner, masks[3], 1.0, second.input_norm)
+        inner = convolution(product(convolution_in, normed), lengths, chunk_frames, state)
+        hidden, normed = add(convolution_out, inner, masks[3], 1.0, second.input_norm)
 
-        inner = feed_forward(second.intermediate, normed, masks[4])
-        return add(second.output, inner, masks[5], 0.5, self.norm)[1]
+        inner = feed_forward(second_in, normed, masks[4])
+        return add(second_out, inner, masks[5], 0.5, self.norm)[1]
 
     def state_shapes(self, left_frames: int) -> Shapes:
         width, _, size = self.convolution.depthwise.weight.shape

@@ -17,7 +17,7 @@ AlignedPair = tuple[str | None, str | None]
 Row = dict[str, Any]  # Its keys are id, reference, hypothesis, speaker and seconds.
 Splitter = Callable[[str], list[str]]
 
-_RESAMPLES = 2000
+_RESAMPLES, _DRAWS_AT_ONCE = 2000, 100_000
 _DURATION_BOUNDS = (0, 1, 2, 4, 8, 16, 32, math.inf)
 _CONFUSIONS = 20
 _TOTALS = ("wer", "cer", "utterances", "words", "word_errors", "characters", "character_errors")
@@ -61,8 +61,11 @@ def kinds(pairs: Sequence[AlignedPair]) -> dict[str, int]:
 def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
     """Return an error rate's 95% interval by resampling utterances (Bisani and Ney, 2004)."""
     counts, rng = np.array([errors, words]), np.random.RandomState(0)
-    draws = (counts[:, rng.randint(len(errors), size=len(errors))] for _ in range(_RESAMPLES))
-    rates = [100 * wrong / max(total, 1) for wrong, total in (draw.sum(1) for draw in draws)]
+    rows, rates = _DRAWS_AT_ONCE // (len(errors) + 1) + 1, list[float]()
+    for done in range(0, _RESAMPLES, rows):
+        draws = rng.randint(len(errors), size=(min(rows, _RESAMPLES - done), len(errors)))
+        wrong, total = (row[draws].sum(1) for row in counts)
+        rates += (100 * wrong / total.clip(min=1)).tolist()
     return np.percentile(rates, [2.5, 97.5]).tolist()
 
 

@@ -267,10 +267,13 @@ def _shared_ids(records: Records, columns: _Columns, source: Source) -> ndarray:
 
 
 def _reader_key(module: ModuleType) -> str:
-    """Hash the code that reads a corpus, so that an upgrade never reuses a stale index."""
     path = Path(module.__file__ or "")
-    if not is_bundled(module):
-        return str(path)
+    return _hash_of_reading_code(path) if is_bundled(module) else str(path)
+
+
+@functools.cache
+def _hash_of_reading_code(path: Path) -> str:
+    """Hash the code that reads a corpus, so that an upgrade never reuses a stale index."""
     package = Path(__file__).parents[2]
     folders = [path.parent, package / "data", package / "text", package / "support"]
     sources = [source for folder in folders for source in sorted(folder.rglob("*.py"))]

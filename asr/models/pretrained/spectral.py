@@ -49,6 +49,6 @@ def centred_bins(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Centre each bin over the utterance's own frames. Return the bins' variances too."""
     counts = lengths[:, None, None]
     # Relative to its first frame, silence is exactly zero, and a division leaves it so.
-    features = zero_padding(features - features[:, :1], lengths, time_axis=1)
+    features = zero_padding(features - features[:, 0, None], lengths, time_axis=1)
     centred = zero_padding(features - features.sum(1, keepdim=True) / counts, lengths, 1)
     return centred, centred.square().sum(1, keepdim=True) / (counts - 1).clamp_min(1)

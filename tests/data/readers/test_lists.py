@@ -163,6 +163,8 @@ def test_an_index_is_built_again_by_other_reading_code(root, open_data, monkeypa
 
     before, read_text = identity(), Path.read_text
     monkeypatch.setattr(Path, "read_text", upgraded)
+    as_in_a_new_process = indexing._hash_of_reading_code.__wrapped__
+    monkeypatch.setattr(indexing, "_hash_of_reading_code", as_in_a_new_process)
     assert (identity() != before) == bool(edited)
 
 
