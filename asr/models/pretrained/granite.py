@@ -23,6 +23,7 @@ from asr.models.pretrained.spectral import (
     WINDOW,
     FilterBank,
     compressed,
+    in_pairs,
 )
 from asr.support.spectra import frames_of, mirrored
 
@@ -82,10 +83,8 @@ class Granite(Encoder):
         frames, last = torch.arange(banks.shape[1], device=banks.device), 2 * num_pairs[:, None] - 1
         later = banks.gather(1, torch.minimum(frames + 1, last)[..., None].expand_as(banks))
         features = torch.cat([banks, (later - banks[:, (frames - 1).clamp_min(0)]) / 2], 2)
-        count = features.shape[1] // 2
-        pairs = torch.cat([features[:, 0 : 2 * count : 2], features[:, 1 : 2 * count : 2]], 2)
 
-        hidden = zero_padding(self.input_linear(pairs), num_pairs, 1)
+        hidden = zero_padding(self.input_linear(in_pairs(features)), num_pairs, 1)
         for number, layer in enumerate(self.subsampling):
             hidden = self._run(number, layer, hidden, within(hidden, num_pairs))
             num_pairs = num_pairs // 2 if number in self._halving else num_pairs

@@ -52,3 +52,10 @@ def centred_bins(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     features = zero_padding(features - features[:, 0, None], lengths, time_axis=1)
     centred = zero_padding(features - features.sum(1, keepdim=True) / counts, lengths, 1)
     return centred, centred.square().sum(1, keepdim=True) / (counts - 1).clamp_min(1)
+
+
+def in_pairs(features: Tensor) -> Tensor:
+    """Put each two frames of [batch, frames, bins] side by side, and drop an odd last one."""
+    # With slices, PyTorch 2.11's export would lose track of the number of frames.
+    firsts = 2 * torch.arange(features.shape[1] // 2, device=features.device)
+    return torch.cat([features[:, firsts], features[:, firsts + 1]], 2)

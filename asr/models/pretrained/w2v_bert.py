@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from asr.models.pretrained.encoder import Encoder, Steps, attention_bias, first_of
-from asr.models.pretrained.spectral import HOP, WINDOW, FilterBank, centred_bins
+from asr.models.pretrained.spectral import HOP, WINDOW, FilterBank, centred_bins, in_pairs
 from asr.support.spectra import frames_of
 
 _KALDI_FFT_SIZE, _PRE_EMPHASIS = 512, 0.97
@@ -43,9 +43,7 @@ class W2vBert(Encoder):
         features = self.filter_bank(frames - _PRE_EMPHASIS * before).clamp_min(_KALDI_FLOOR).log()
         centred, variances = centred_bins(features, (lengths - WINDOW) // HOP + 1)
         features = centred * (variances + 1e-7).rsqrt()
-        count = features.shape[1] // 2
-        pairs = torch.cat([features[:, 0 : 2 * count : 2], features[:, 1 : 2 * count : 2]], 2)
-        return first_of(self.projection(pairs))
+        return first_of(self.projection(in_pairs(features)))
 
     def before_layers(self, hidden: Tensor) -> Tensor:
         return self.dropout(hidden)
