@@ -386,9 +386,9 @@ PIECES = ["▁", "a", "b", "c", "A", "B", ".", "1", "ab", "▁ab", "▁b", "▁b
 _TINY_CONFORMER = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
 
 
-def skip_without_published_transducers():
-    if not hasattr(pytest.importorskip("transformers"), "ParakeetForTDT"):
-        pytest.skip("this version of transformers lacks Parakeet's transducers")
+def skip_without_class(name):
+    if not hasattr(pytest.importorskip("transformers"), name):
+        pytest.skip(f"this version of transformers lacks {name}")
 
 
 def save_published(folder, family, **settings):
@@ -396,8 +396,7 @@ def save_published(folder, family, **settings):
     library, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     is_granite, sizes = family == "Granite", _TINY_CONFORMER | {"initializer_range": 0.3}
     prefix, head = ("GraniteSpeech5", "CTC") if is_granite else ("Parakeet", family)
-    if not hasattr(library, "GraniteSpeech5ForCTC"):
-        pytest.skip("this version of transformers lacks Granite and Parakeet's transducers")
+    skip_without_class("GraniteSpeech5ForCTC")
     in_bytes = [f"<0x{byte:02X}>" for byte in "ň".encode()]
     names = ["<unk>", "<|nospeech|>", *PIECES, *(in_bytes if is_granite else ["<blank>"])]
     merges = [("a", "b"), ("▁", "ab"), ("▁", "b"), ("▁b", "a"), ("▁", "A")]

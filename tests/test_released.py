@@ -18,7 +18,7 @@ from tests.helpers import (
     load_task,
     read_json,
     read_rows,
-    skip_without_published_transducers,
+    skip_without_class,
     texts_and_samples,
     write_corpus,
     write_rows,
@@ -206,7 +206,7 @@ def test_a_run_of_checkpoint_version_3_scores_as_it_did_and_continues(
 def test_a_stored_parakeet_scores_as_it_did_continues_and_runs_in_sherpa(project):
     """It has version 3 of `text.json` and of the architecture, and an added letter."""
     sherpa = pytest.importorskip("sherpa_onnx")
-    skip_without_published_transducers()
+    skip_without_class("ParakeetForTDT")
     corpus = project.own_corpus()
     for path in corpus.glob("*.json"):
         write_rows(path, [row | {"text": row["text"].replace("c", "č")} for row in read_rows(path)])

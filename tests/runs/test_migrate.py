@@ -9,7 +9,7 @@ import torch
 from asr.runs import checkpoints, migrate, tuned
 from asr.runs.run import Run, load_config
 from asr.tasks.building import build_task
-from tests.helpers import ROOT, contents, read_json, skip_without_published_transducers
+from tests.helpers import ROOT, contents, read_json, skip_without_class
 
 FIXTURES = ROOT / "tests/fixtures"
 RUNS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("checkpoints"))
@@ -22,7 +22,7 @@ def test_every_stored_tensor_finds_its_parameter_and_the_folder_stays_as_it_was(
     if read_json(FIXTURES / name / "config.json")["model_type"] == "pretrained":
         pytest.importorskip("transformers")
     if name == "published-transducer-1":
-        skip_without_published_transducers()
+        skip_without_class("ParakeetForTDT")
     before = contents(FIXTURES / name)
     run = Run.open(FIXTURES / name, trust_code=True)
     (checkpoint, *_) = checkpoints.newest_first(run.folder)

@@ -20,12 +20,19 @@ from tests.helpers import (
     read_json,
     read_rows,
     save_published,
+    save_whisper,
     texts_and_samples,
     write_rows,
     write_text,
 )
 
 FAMILIES = ["CTC", "RNNT", "TDT", "Granite"]
+
+
+def convert(project, family, *flags):
+    if family == "Whisper":
+        return project.convert(save_whisper, *flags)
+    return project.convert(save_published, *flags, family=family)
 
 
 def their_text(model, processor, samples):
@@ -101,9 +108,9 @@ def test_utterances_of_several_passes_share_a_search_and_keep_their_own_words(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("beam", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "Whisper"])
 def test_a_gpu_writes_the_transcripts_of_a_cpu(project, corpus, family, beam):
-    project.convert(save_published, family=family)
+    convert(project, family)
     how = {"beam": beam, "precision": "fp32", "overrides": ["optim.tf32=false"]}
     on_gpu, on_cpu = (
         list(recognizer.transcribe_many(texts_and_samples(corpus)[1]))
@@ -113,6 +120,26 @@ def test_a_gpu_writes_the_transcripts_of_a_cpu(project, corpus, family, beam):
         )
     )
     assert on_gpu == on_cpu and any(on_cpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("family", ["TDT", "Granite", "Whisper"])
+def test_a_gpu_fine_tunes_to_the_losses_of_a_cpu(project, corpus, family, precision):
+    convert(project, family, "--language", "cs")
+    settings = ["optim.epochs=3", "optim.learning_rate=0.005", "optim.tf32=false"]
+    project.fine_tune(corpus, *settings, run="cpu")
+    # A run in fp16 would skip updates until its loss scale fits.
+    settings.append(project.callback("on_start", "trainer.optimizer.loss_scale.clamp_(max=8)"))
+    flags = project.flags(*project.tuning_flags(corpus, *settings, f"optim.precision={precision}"))
+    flags.remove("--disable_cuda")
+    project.call("train", *flags)
+    on_gpu, on_cpu = (
+        [epoch[part]["loss"] for epoch in project.epochs(run) for part in ("train", "validation")]
+        for run in ("run", "cpu")
+    )
+    assert on_gpu == pytest.approx(on_cpu, rel=0.002 if precision == "fp32" else 0.03)
+    assert on_cpu[-1] < 0.95 * on_cpu[1]
 
 
 @pytest.mark.parametrize("family", ["TDT", "Granite"])
