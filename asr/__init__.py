@@ -7,6 +7,7 @@ from asr.support.errors import InputError, RunError
 
 # ruff: noqa: F401  # These imports show type checkers the names that `__getattr__` gives.
 if TYPE_CHECKING:
+    from asr.adaptation.job import AdaptResult, adapt_model
     from asr.decoding.hypothesis import Hypothesis
     from asr.evaluation.job import score
     from asr.inference.recognizer import Recognizer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from asr.training.loop import EpochResult, Trainer, Validation
 
 _MODULE_OF = {
+    "AdaptResult": "asr.adaptation.job",
     "Callback": "asr.training.callbacks",
     "EpochResult": "asr.training.loop",
     "FitResult": "asr.training.fit",
@@ -24,6 +26,7 @@ _MODULE_OF = {
     "Task": "asr.tasks.task",
     "Trainer": "asr.training.loop",
     "Validation": "asr.training.loop",
+    "adapt_model": "asr.adaptation.job",
     "fit": "asr.training.fit",
     "score": "asr.evaluation.job",
 }

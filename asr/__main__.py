@@ -7,8 +7,8 @@ from asr.support.cli import run
 from asr.support.errors import InputError, suggest
 
 COMMANDS = (
-    *("check", "wordpieces", "pack", "train", "sweep", "report", "average", "convert", "lm"),
-    *("evaluate", "compare", "transcribe", "align", "segment", "label", "audit", "export"),
+    *("adapt", "check", "wordpieces", "pack", "train", "sweep", "report", "average", "convert"),
+    *("lm", "evaluate", "compare", "transcribe", "align", "segment", "label", "audit", "export"),
 )
 
 

@@ -1,6 +1,7 @@
 """Score a run's checkpoint on a split or a new corpus, and analyse its errors."""
 
 import functools
+import json
 
 from asr.support import cli, flags
 
@@ -8,6 +9,9 @@ _FLAGS = (
     flags.DATA,
     flags.split("validation"),
     flags.output("the folder for the results (default: under `eval` in the run)", metavar="FOLDER"),
+    flags.option(
+        "--by", "also score each value of these columns, such as age", nargs="+", metavar="COLUMN"
+    ),
     flags.switch("--calibrate", "first calibrate the run's word confidences on validation"),
     flags.CHUNK_SECONDS,
     flags.INFERENCE,
@@ -28,6 +32,8 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("--calibrate would fit the data that it scores. Give --split")
     if args.save and not args.tune:
         parser.error("--save keeps what --tune finds. Add --tune")
+    if args.by:
+        args.run["overrides"].append(f"data.score_by={json.dumps(args.by)}")
 
     from asr.distributed.launcher import launch_command
     from asr.evaluation.job import EvaluationOptions, evaluate

@@ -21,6 +21,13 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
         for file in ("text", "wav.scp", "segments", "utt2spk", "utt2dur", "reco2dur")
     )
     languages = _read_table(source, folder / "utt2lang", required=False)
+    by_utterance, by_speaker = (
+        {
+            column: _read_table(source, folder / f"{unit}2{column}", required=False)
+            for column in source.config.score_by
+        }
+        for unit in ("utt", "spk")
+    )
     listing, entries = ("segments", segments) if segments else ("wav.scp", recordings)
     audios: dict[str, Audio | None] = {}
 
@@ -49,7 +56,15 @@ def read_split(source: Source, name: str) -> Iterator[Utterance]:
             speaker = speakers.get(identifier, (0, ""))[1]
             seconds = as_seconds(durations.get(identifier, (0, ""))[1])
             text, language = texts[identifier][1], languages.get(identifier, (0, ""))[1]
-            yield Utterance(identifier, audio, text, speaker, seconds, origin, language=language)
+            columns = {
+                column: table[key][1]
+                for key, tables in [(speaker, by_speaker), (identifier, by_utterance)]
+                for column, table in tables.items()
+                if key in table
+            }
+            yield Utterance(
+                identifier, audio, text, speaker, seconds, origin, "", "", language, columns
+            )
 
     for identifier, (number, _) in texts.items():
         if identifier not in entries:

@@ -95,7 +95,9 @@ def _utterance(
         )
         name, speaker = as_name(entry["id"]), as_name(entry.get("speaker"))
         language = as_name(entry.get("language"))
-        yield Utterance(name, audio, entry["text"], speaker, origin=origin, language=language)
+        custom = entry["custom"] if isinstance(entry.get("custom"), dict) else {}
+        text, columns = entry["text"], custom | entry
+        yield Utterance(name, audio, text, speaker, None, origin, "", "", language, columns)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

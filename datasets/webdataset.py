@@ -56,7 +56,7 @@ def _read_shard(source: Source, path: Path, archive: tarfile.TarFile) -> Iterato
         kind = utterance_class(details.get("labelled_by"))
         name, identity = as_name(details.get("id", key)), as_name(details.get("identity"))
         language = as_name(details.get("language"))
-        yield kind(name, where, text, speaker, seconds, origin, identity, language=language)
+        yield kind(name, where, text, speaker, seconds, origin, identity, "", language, details)
 
 
 Preprocessor, Dataset = protocol_classes(read_split)

@@ -12,7 +12,16 @@ from pydantic import (
     model_validator,
 )
 
-from asr.config.section import AbsolutePath, Condition, Names, Reference, Section, Share, Words
+from asr.config.section import (
+    AbsolutePath,
+    Condition,
+    Names,
+    Reference,
+    Section,
+    Share,
+    Words,
+    explained,
+)
 
 Role = Literal[
     "audio",
@@ -35,8 +44,12 @@ SPLIT_SELECTION_KEYS = (
     "columns",
     "tiers",
     "num_samples",
+    "minutes",
     "fold",
 )
+
+
+_AMOUNT = explained('a positive number, or one for each split, as in {"train": 20}')
 
 
 class TextConfig(Section):
@@ -135,6 +148,8 @@ class CorpusConfig(Section):
     """Run the shell commands in a `wav.scp` or a Lhotse source."""
     duration_cuts: bool = True
     """In a NeMo manifest, a `duration` without an `offset` cuts a longer file, as in NeMo."""
+    score_by: Words = []
+    """Columns of the corpus, such as ["age", "accent"], for each of whose values to give scores."""
     weight: PositiveFloat = 1.0
     """How often an epoch sees each training utterance of this corpus; 0.5 is a random half."""
 
@@ -170,8 +185,10 @@ class DataConfig(CorpusConfig):
     """Further corpora to train on."""
     exclude: AbsolutePath | None = None
     """A file that lists utterances to leave out of training, such as `asr.audit` writes."""
-    num_samples: PositiveInt | None = None
-    """Use only this many utterances of each split, chosen at random."""
+    num_samples: Annotated[PositiveInt | dict[str, PositiveInt] | None, _AMOUNT] = None
+    """Use only this many random utterances of each split, or by split, as in {"train": 500}."""
+    minutes: Annotated[PositiveFloat | dict[str, PositiveFloat] | None, _AMOUNT] = None
+    """Use only this many random minutes of each split, or by split, as in {"train": 20}."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of training audio that is held out if the corpus has no validation split."""
     folds: Annotated[int, Field(ge=2)] | None = None
@@ -194,6 +211,14 @@ class DataConfig(CorpusConfig):
     """The precision in which a frozen encoder fills the cache. `auto` chooses by the hardware."""
     cache_dir: AbsolutePath | None = None
     """Where indexes and features are cached. By default `asr` in the user's cache folder."""
+
+    def limits_of(self, split: str) -> tuple[float | None, float | None]:
+        """Return the most utterances and the most minutes to use of a split."""
+        count, minutes = (
+            limit.get(split) if isinstance(limit, dict) else limit
+            for limit in (self.num_samples, self.minutes)
+        )
+        return count, minutes
 
     def conditions(self) -> list[Condition]:
         return [

@@ -57,12 +57,16 @@ def validate_config(raw: Any, overrides: Sequence[str], source: str) -> Config:
     if not isinstance(raw, dict):
         raise InputError(f"{source} must be a mapping with the keys data, model and optim.")
     _check_size(raw, source)
-    # A copy, without YAML's shared anchors.
+    _check_size(raw := with_overrides(raw, overrides), "--override")
+    return _validate(Config, raw, source, ())
+
+
+def with_overrides(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Return a changed copy, which lacks YAML's shared anchors."""
     raw = json.loads(json.dumps(raw, default=str), parse_float=_number)
     for override in overrides:
         _apply(raw, override)
-    _check_size(raw, "--override")
-    return _validate(Config, raw, source, ())
+    return raw
 
 
 def validate_entry(
@@ -261,9 +265,10 @@ def section_in(annotation: Any) -> type[Section] | None:
 def overrides_for_other_data(path: str) -> list[str]:
     """Point a config at another corpus, and reset the keys that read or sample the run's own."""
     if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
-        raise InputError(f"--data {path} does not exist. Check the path.")
+        raise InputError(f"The corpus {path} does not exist. Check the path.")
     keys = ["splits", "audio_root", "columns", "tiers", "allow_commands", "duration_cuts"]
-    keys += ["mix", "exclude", "num_samples", "folds", "fold", "cache_features"]
+    keys += ["mix", "exclude", "num_samples", "minutes", "score_by", "folds", "fold"]
+    keys += ["cache_features"]
     settings = {key: DataConfig.model_fields[key].default for key in keys}
     settings |= {"dataset": "auto", "data_path": path}
     return [f"data.{key}={json.dumps(value)}" for key, value in settings.items()]

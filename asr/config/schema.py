@@ -1,6 +1,5 @@
 """The whole config. Each setting's docstring is its entry in docs/config.md."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,8 +9,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
-    WrapValidator,
     model_validator,
 )
 
@@ -25,20 +22,12 @@ from asr.config.section import (
     Section,
     Share,
     Words,
+    explained,
 )
 from asr.support.errors import suggest
 
 SCORES = ("cer", "wer", "loss")
 _TYPE_ALONE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
-
-
-def _seconds_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
-    try:
-        return validate(value)
-    except ValidationError:
-        raise ValueError(
-            f'it must be a positive number of seconds or "auto", not {value}'
-        ) from None
 
 
 class OptimConfig(Section):
@@ -49,7 +38,7 @@ class OptimConfig(Section):
     accumulate: PositiveInt = 1
     """The number of batches whose gradients make one update."""
     max_seconds_per_rank: Annotated[
-        PositiveFloat | Literal["auto"] | None, WrapValidator(_seconds_or_auto)
+        PositiveFloat | Literal["auto"] | None, explained('a positive number of seconds or "auto"')
     ] = None
     """The most padded audio in one pass; larger shares are split. `auto` finds what fits."""
     epochs: PositiveInt | None = None
@@ -78,6 +67,8 @@ class OptimConfig(Section):
     """`step` and `plateau` cut the learning rate; `linear` and `cosine` lower it over the run."""
     warmup_steps: NonNegativeInt = 0
     """The number of updates over which the learning rate first rises, under any schedule."""
+    max_warmup_share: Share | None = None
+    """In a short run, end the warm-up after this share of the updates at the latest."""
     step_size: PositiveInt | None = None
     """The epochs between cuts under the `step` schedule. Without it, the rate is constant."""
     plateau_patience: PositiveInt = 3
@@ -270,6 +261,17 @@ class Config(Section):
     debug: DebugConfig = DebugConfig()
     callbacks: list[Annotated[CallbackConfig, _TYPE_ALONE]] = []
     """Your own callbacks. One without options may be given by its `type` alone."""
+
+    @model_validator(mode="after")
+    def _check_limited_splits(self) -> Self:
+        scored = [*self.evaluation.validation_sets, *self.evaluation.test_sets]
+        known = ["train", "validation", "test", *self.data.splits, *scored]
+        for key in ("num_samples", "minutes"):
+            limits = getattr(self.data, key)
+            for split in limits.keys() - known if isinstance(limits, dict) else ():
+                hint = suggest(split, set(known)).rstrip(".")
+                raise ValueError(f"data.{key} names {split}, which is no split. {hint}")
+        return self
 
     def without_feature_cache(self) -> Self:
         """Turn the feature cache off, for a command that reads the data only once."""

@@ -1,9 +1,19 @@
 """The base of every config section, and the kinds of value that they share."""
 
+import json
 import os
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+)
 
 
 class Condition(NamedTuple):
@@ -47,6 +57,19 @@ class Plugin(Entry):
 
     def settings(self) -> dict[str, Any]:
         return self.options
+
+
+def explained(allowed: str) -> WrapValidator:
+    """Give a key of several types one message, where pydantic would give one for each type."""
+
+    def validate(value: Any, as_typed: Callable[[Any], Any]) -> Any:
+        try:
+            return as_typed(value)
+        except ValidationError:
+            shown = value if isinstance(value, str) else json.dumps(value)
+            raise ValueError(f"it must be {allowed}, not {shown}") from None
+
+    return WrapValidator(validate)
 
 
 def _absolute(path: str) -> str:

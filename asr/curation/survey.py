@@ -66,7 +66,7 @@ def _used_part(splits: Splits, name: str) -> Corpus:
     """Return the part of a split that a run uses, with its faulty entries unless it is a sample."""
     if name != "train":
         return splits.selected(name)
-    if splits.config.num_samples:
+    if any(splits.config.limits_of(name)):
         return splits.selected(name, training=True)
     return splits.within_limits(splits.selected(name))
 

@@ -19,9 +19,10 @@ from asr.data.corpus.holdout import History, Holdout
 from asr.data.corpus.splits import Splits, label
 from asr.data.features.cache import open_feature_cache
 from asr.data.features.frontend import Frontend, LogMel, Stage
+from asr.data.readers.columns import find_column
 from asr.data.readers.modules import load_module
 from asr.data.utterance import Utterance
-from asr.support.errors import InputError, shortlist
+from asr.support.errors import InputError, shortlist, suggest
 from asr.support.log import log
 from asr.text import Preprocessor
 from asr.text.normalise import WORDSEP
@@ -179,6 +180,7 @@ class Data:
             self._check_spelling(corpus)
         else:
             corpus = self.splits.without_repeats(corpus, split)
+            self._check_columns(corpus, split)
             if count := corpus.model_labelled.sum():
                 log.warning(
                     f"A model labelled {count:,} texts of the {label(split)} split, so their "
@@ -199,6 +201,16 @@ class Data:
         if training and self.window_plan:
             return WindowExamples(self.window_plan, *arguments)
         return CorpusExamples(*arguments)
+
+    def _check_columns(self, corpus: Corpus, split: str) -> None:
+        names = {name for index in corpus.indexes for name in index.meta["columns"]}
+        for wanted in self.config.score_by:
+            if not find_column(wanted, names):
+                hint = suggest(wanted, names) if names else "Its layout has none."
+                raise InputError(
+                    f"data.score_by: the {label(split)} split of {self.config.data_path} has no "
+                    f"column {wanted}. {hint}"
+                )
 
     def _check_spelling(self, corpus: Corpus) -> None:
         tokenizer, config = self.tokenizer, self.config

@@ -170,7 +170,7 @@ class ModuleExamples(Examples):
                 width * _SECONDS_PER_FRAME if height > 1 and isinstance(width, int) else width
                 for width, height in sizes
             ]
-        self._chosen = random_subset(len(seconds), config.num_samples, seed).nonzero()[0]
+        self._chosen = random_subset(np.array(seconds, float), config, split, seed).nonzero()[0]
         self._seconds = np.array(seconds, float)[self._chosen]
         self.fingerprint = digest(self._seconds.round(2).tolist())
 

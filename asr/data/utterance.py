@@ -1,7 +1,8 @@
 """Define what a corpus reader produces: tuples without samples, which are cheap in bulk."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Audio(NamedTuple):
@@ -28,6 +29,8 @@ class Utterance(NamedTuple):
     identity: str = ""  # The corpus may state it, in the form of `corpus/identity.py`.
     split: str = ""  # The value in the list's split column.
     language: str = ""  # As the corpus writes it. Only a model that is told the language reads it.
+    # Its row's cells by their columns' names. An index keeps only those of `data.score_by`.
+    columns: Mapping[str, Any] | None = None
 
 
 class ModelLabelled(Utterance):

@@ -34,7 +34,7 @@ class Prompts:
             slice(source.start + 1, source.translate) if is_multilingual else None
         )
         self._known = source.languages if is_multilingual else {"en": source.start}
-        self._borrowed = borrowed and _code_of(borrowed)
+        self._borrowed = borrowed and code_of(borrowed)
         if self._borrowed and self._borrowed not in self._known:
             raise InputError(f"criterion.borrowed_language is {borrowed}. {self._choices()}")
         self._usual = None if is_multilingual else Language("en", "set")
@@ -69,7 +69,7 @@ class Prompts:
         return [self.tokenizer.source.previous, *tokens] if tokens else []
 
     def _checked(self, written: str, origin: str) -> str:
-        if (code := _code_of(written)) in self._known:
+        if (code := code_of(written)) in self._known:
             return code
         if not self._borrowed:
             raise InputError(
@@ -84,7 +84,7 @@ class Prompts:
         return f"Give one of these: {' '.join(sorted(self._known))}."
 
 
-def _code_of(written: str) -> str:
+def code_of(written: str) -> str:
     """Turn a language's name in English, or a code with or without a region, into a bare code."""
     library = importlib.import_module("transformers.models.whisper.tokenization_whisper")
     name = written.strip().lower()

@@ -137,6 +137,7 @@ def _describe(data: Data, split: str, transcript: ScoredUtterance) -> dict[str, 
         utterance = examples.corpus[transcript.position]
         row |= {"speaker": utterance.speaker, "seconds": utterance.seconds}
         row["audio"] = utterance.audio._asdict()
+        row |= {"columns": utterance.columns} if utterance.columns else {}
     return row
 
 

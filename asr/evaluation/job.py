@@ -82,14 +82,14 @@ def score(
 
 def evaluate(run: Run, options: EvaluationOptions, group: Group) -> Scores | None:
     """Score a split as one rank. Rank 0 writes the results, and returns the summary."""
-    evaluation = _Evaluation(run, options, group)
+    evaluation = Evaluation(run, options, group)
     group.prepare(evaluation.check, evaluation.load)
     with group.watched():
         tally, scores = evaluation.score()
     return evaluation.report(tally, scores) if group.rank == 0 else None
 
 
-class _Evaluation:
+class Evaluation:
     def __init__(self, run: Run, options: EvaluationOptions, group: Group) -> None:
         self.run, self.options, self.group = run, options, group
         self.split = options.split or (EVERYTHING if run.is_new_corpus else "validation")

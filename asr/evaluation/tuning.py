@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
@@ -26,6 +25,7 @@ from asr.tasks.task import Task, Wanted
 from asr.text.counts import ErrorCounts
 from asr.text.normalised import alphabet_of, differ_in_style, normaliser_for
 from asr.text.scripts import join_texts
+from asr.text.significance import standard_errors_gained
 
 FORMAT_VERSION = 1
 
@@ -79,12 +79,12 @@ class Spool:
 
         The best of dozens of trials is partly the luckiest, and its luck does not carry over.
         """
-        units, gain, squares = str.split if beam.segmented else list, 0, 0
-        for reference, *texts in self._search([other, beam]):
-            before, after = (Levenshtein.distance(units(reference), units(text)) for text in texts)
-            gain, squares = gain + before - after, squares + (before - after) ** 2
-        gain, squares = map(sum, zip(*self._group.all_gather((gain, squares))))
-        return gain > math.sqrt(squares)
+        units = str.split if beam.segmented else list
+        errors = [
+            [Levenshtein.distance(units(reference), units(text)) for text in texts]
+            for reference, *texts in self._search([other, beam])
+        ]
+        return standard_errors_gained(*zip(*itertools.chain(*self._group.all_gather(errors)))) > 1
 
     def all_references(self) -> Iterator[str]:
         return itertools.chain(*self._group.all_gather([row.reference for row in self._utterances]))

@@ -45,8 +45,9 @@ def model_card(source: SourceRun) -> str:
         _describe_training(run, scores.records),
         "## Scores",
         _score_table(run, source.weights, scores.validation(source.weights)),
+        _escaped(scores.gain(config, source.weights) or ""),
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _describe_training(run: Run, records: list[Record]) -> str:

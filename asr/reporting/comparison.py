@@ -14,7 +14,7 @@ from asr.reporting.lines import WEIGHTS_PHRASES, caveats
 from asr.reporting.tables import as_columns
 from asr.support.errors import InputError, shortlist
 from asr.support.files import read_json, read_lines
-from asr.text.mistakes import Row, Splitter
+from asr.text.mistakes import SPLITTERS, Row
 from asr.text.normalised import differ_in_style, normaliser_for
 from asr.text.scripts import has_words
 from asr.text.significance import FEWEST_BLOCKS, paired_bootstrap
@@ -24,7 +24,6 @@ FORMAT_VERSION = 1
 # Returns the text that a file or a folder of another system has for each of these ids.
 OtherReader = Callable[[Path, Collection[str]], dict[str, str]]
 
-_SPLITTERS: dict[str, Splitter] = {"wer": str.split, "cer": list}
 _TRN_SPEAKER = re.compile(r"\(([^\s()-]+)-[^\s()]*\)\s*$")
 
 
@@ -169,7 +168,7 @@ def compare(
         "normalised": normaliser and normaliser.rules,
     }
     errors = {}
-    for rate, split in _SPLITTERS.items():
+    for rate, split in SPLITTERS.items():
         units = list(map(split, references))
         lengths = list(map(len, units))
         hypotheses = ([split(rows[name]["hypothesis"]) for name in names] for rows in (old, new))
@@ -215,7 +214,7 @@ def _remarks(scored: dict[str, Any]) -> str:
 def describe(result: dict[str, Any]) -> str:
     headline = result[result["headline"]]
     table = [["", "first", "second", "difference", "95% interval", "p"]]
-    for name in sorted(_SPLITTERS, key=lambda name: name != result["headline"]):
+    for name in sorted(SPLITTERS, key=lambda name: name != result["headline"]):
         rate = result[name]
         numbers = [f"{rate['first']:.2f}", f"{rate['second']:.2f}", f"{rate['difference']:+.2f}"]
         table.append([name.upper(), *numbers, as_interval(rate), f"{rate['p_value']:.4f}"])

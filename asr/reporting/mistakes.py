@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from asr.reporting.tables import as_columns
 
-_SHOWN = 5
+_SHOWN, _MOST_VALUES = 5, 20
 
 
 def describe(analysis: dict[str, Any]) -> str:
@@ -26,6 +26,8 @@ def describe(analysis: dict[str, Any]) -> str:
     ]:
         if groups:
             lines.append(f"{title}: " + ", ".join(f"{k} {v[rate]:.1f}%" for k, v in groups))
+    for column, values in analysis["by_column"].items():
+        lines += [f"By {column}:", _scores_by_value(values, rate)]
     if confusions := analysis["confusions"][:_SHOWN]:
         shown = (
             f"{pair['reference'] or '*'} -> {pair['hypothesis'] or '*'} ({pair['count']})"
@@ -35,6 +37,18 @@ def describe(analysis: dict[str, Any]) -> str:
     for row in analysis["worst"][:3]:
         lines += [f"{row['id']}, {row['errors']} wrong:", _aligned(row["alignment"])]
     return "\n".join(lines)
+
+
+def _scores_by_value(values: dict[str, Any], rate: str) -> str:
+    """Tabulate a column's commonest values, in their own order."""
+    commonest = sorted(values, key=lambda value: -values[value]["utterances"])[:_MOST_VALUES]
+    rows = [
+        (f"  {value or '(empty)'}", f"{totals[rate]:.1f}%", f"{totals['utterances']:,} utterances")
+        for value, totals in values.items()
+        if value in commonest
+    ]
+    rest = len(values) - len(rows)
+    return as_columns(rows, justify="right") + f"\n  analysis.json has {rest:,} more." * (rest > 0)
 
 
 def describe_hotwords(rates: dict[str, Any]) -> str:

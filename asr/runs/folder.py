@@ -35,9 +35,12 @@ class RunFolder:
         self.vocabulary, self.lm = path / "vocabulary.json", path / "lm.arpa"
         self.holdout, self.trained = path / "holdout.json", path / "trained.npz"
         self.checkpoints, self.encoder = path / "checkpoints", self.weights("encoder")
+        self.start = self.weights("start")
+        self.adaptation, self.adapting = path / "adapt.json", path / "adapt"
         self.metrics, self.provenance = path / "metrics.jsonl", path / "provenance.json"
         self.best_score, self.worst = path / "best.json", path / "worst.json"
         self.evaluations, self.average = path / "eval", path / "average"
+        self.blend = path / "blend"
         self.search, self.calibration = path / "decode.json", path / "confidence.json"
         self.tensorboard, self.wandb = path / "tensorboard", path / "wandb"
         self.log, self.profile = path / "train.log", path / "profile"
@@ -51,7 +54,7 @@ class RunFolder:
         self._training_results = [
             *(self.checkpoints, self.weights("*"), self.weights("*", best=True), self.metrics),
             *(self.provenance, self.best_score, self.worst, self.tensorboard, self.wandb),
-            *(self.search, self.tuned_lm("*"), self.calibration),
+            *(self.search, self.tuned_lm("*"), self.calibration, self.adaptation),
         ]
 
     @classmethod
@@ -73,6 +76,9 @@ class RunFolder:
 
     def weights(self, part: str = "model", best: bool = False) -> Path:
         return self.path / (f"{part}.checkpoint.best" if best else f"{part}.checkpoint")
+
+    def holds_weights_in(self, path: Path) -> bool:
+        return any(path.match(self.weights("*", best).name) for best in (False, True))
 
     def tuned_lm(self, checksum: str) -> Path:
         return self.path / f"decode-{checksum[:12]}.lm"
@@ -106,7 +112,8 @@ class RunFolder:
         """List the results that a new run would replace, though the folder holds no run."""
         parts = "head", "criterion"
         weights = [self.weights(part, best) for part in parts for best in (False, True)]
-        return self._existing([self.metrics, self.provenance, self.worst, self.encoder, *weights])
+        weights += [self.encoder, self.start]
+        return self._existing([self.metrics, self.provenance, self.worst, *weights])
 
     def owns(self, name: str) -> bool:
         """Say whether a file is part of the run. Evaluations are not, as they can be redone."""

@@ -49,8 +49,11 @@ def read_trained(folder: RunFolder) -> ndarray:
         raise InputError(f"{path} is damaged ({error!r}). Copy it again.") from None
 
 
-def read_holdout(folder: RunFolder) -> Holdout | HeldByPosition:
+def read_holdout(folder: RunFolder) -> Holdout | HeldByPosition | None:
+    """Return None for a converted model, which holds out what a run that starts from it will."""
     if not folder.holdout.exists():
+        if folder.trained.exists() and not len(read_trained(folder)):
+            return None
         with contextlib.suppress(InputError, LookupError, TypeError):
             return HeldByPosition(migrate.validated_ids(read_records(folder)))
         return HeldByPosition(frozenset())

@@ -22,7 +22,7 @@ from asr.runs.outputs import check_outputs
 from asr.runs.progress import Progress
 from asr.runs.run import Run
 from asr.runs.scores import RunScores, save_best_validation
-from asr.runs.weights import load_weights, read_weights, share_encoder, write_encoder
+from asr.runs.weights import load_weights, read_weights, share_encoder, write_encoder, write_start
 from asr.support.errors import InputError, shortlist
 from asr.support.files import write_atomically, writing
 from asr.support.log import log
@@ -86,8 +86,8 @@ class Start:
             self._aside["overwritten"] = folder.results()
         else:
             self._aside["replaced"] = folder.rewritten()
-            # A start that was killed may have left its encoder.
-            others = [path for path in self._aside["replaced"] if path != folder.encoder]
+            left_by_a_kill = folder.encoder, folder.start
+            others = [path for path in self._aside["replaced"] if path not in left_by_a_kill]
             check_outputs(others, overwrite=mode == "overwrite")
         self._check_audio_is_there()
 
@@ -111,6 +111,9 @@ class Start:
                 parent = init_from and RunFolder.of(init_from)
                 if not (parent and share_encoder(folder, parent, frozen, self.task)):
                     write_encoder(folder, frozen)
+            if self._is_new and (init_from or model_entry(self.config).has_published_head()):
+                write_start(folder, self.state["weights"])
+                self.state["best_weights"] = self.state["weights"]
             source = self._source or checkpoints.publish(folder, self.state)
         self._set_aside("rewound")  # Only now, so that the folder is never without a checkpoint.
         self.has_other_best = checkpoints.has_other_best(folder, self.state)
@@ -262,6 +265,7 @@ class Start:
             if folder.weights(best=best).exists():
                 self.state[key] = read_weights(folder, best)
                 load_weights(self.task, self.state[key], folder.weights(best=best))
+        self.state["best_weights"] = self.state["best_weights"] or self.state["weights"]
         per_epoch = len(plan_updates(self.data, self.config, last_epoch))
         self.state["progress"] = Progress(last_epoch, updates=last_epoch * per_epoch).state_dict()
         self._aside["imported"] = [file for file in self.folder.results() if file.is_file()]

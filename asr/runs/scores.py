@@ -9,12 +9,15 @@ import json
 import time
 from typing import Any
 
+from asr.config import Config
 from asr.reporting import Record
 from asr.runs import migrate
 from asr.runs.folder import RunFolder
+from asr.runs.progress import is_better
 from asr.runs.weights import fingerprint, read_weights
 from asr.support.errors import InputError
 from asr.support.files import as_json, read_lines, stored_json, write_output
+from asr.text.normalised import headline_of, is_headline
 
 FORMAT_VERSION = 1
 
@@ -71,6 +74,30 @@ class RunScores:
         if weights and (scored := [r for r in self._validations if r.get("weights") == weights]):
             return max(scored, key=lambda r: r["time"]) | {"epoch": scored[0].get("epoch")}
         return migrate.best_validation(self.records) if weights == best else None
+
+    def gain(self, config: Config, weights: str | None = None) -> str | None:
+        """Say what these weights, by default the best, gain over the run's starting weights."""
+        start = next((record for record in self._validations if record.get("updates") == 0), None)
+        if not (start and (result := self.validation(weights))) or config.data.train_on_validation:
+            return None
+        monitor = config.evaluation.monitor
+        before, after = (headline_of(r["validation"]).get(monitor) for r in (start, result))
+        name = monitor.upper() if monitor in ("cer", "wer") else monitor
+        if name != monitor and is_headline(result["validation"]):
+            name += " without case and punctuation"
+        if result["weights"] == start["weights"]:
+            score = "" if after is None else f", with a validation {name} of {after:.2f}"
+            return f"Training has gained nothing. These are its starting weights{score}."
+        if result["data"] != start["data"] or before is None or after is None:
+            return (
+                f"The starting weights have no {name} on the validation data as it is now, so the "
+                "gain over them is not known."
+            )
+        change = f"from {before:.2f} with the starting weights to {after:.2f}"
+        if not is_better(after, before, config):
+            return f"Training has gained nothing. It takes the validation {name} {change}."
+        share = f", which is {abs(after / before - 1):.0%} better" if before else ""
+        return f"Training takes the validation {name} {change}{share}."
 
     def tests(self) -> dict[str, dict[str, Any]]:
         """Return the final test's scores by split, if it tested the weights that commands use."""

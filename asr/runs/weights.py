@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from asr.runs import migrate
 from asr.runs.folder import RunFolder
 from asr.support.errors import InputError, shortlist
-from asr.support.files import replacing
+from asr.support.files import check_version, replacing
 from asr.tasks.task import PARTS, Weights
+
+START_VERSION = 1
 
 _SAMPLED = 1024  # How many values of each tensor go into a fingerprint.
 _MAPPED_BYTES = 2**28
@@ -93,6 +95,25 @@ def without_encoder(folder: RunFolder, weights: Weights) -> Weights:
     except InputError:  # Then the weights are kept whole.
         return weights
     return kept
+
+
+def write_start(folder: RunFolder, weights: Weights) -> None:
+    stored = {"version": START_VERSION, "weights": without_encoder(folder, weights)}
+    save_atomically(folder.start, stored)
+
+
+def read_start(folder: RunFolder) -> Weights:
+    """Read the weights that a run has started from."""
+    if not folder.start.exists():
+        raise InputError(
+            f"{folder} has no {folder.start.name}, as a run from random weights has none. If it "
+            "started from another run, give that as --with."
+        )
+    stored = load_safely(folder.start, mapped=True)
+    if not (isinstance(stored, dict) and stored.keys() >= {"version", "weights"}):
+        raise InputError(f"{folder.start} does not hold starting weights. Copy it again.")
+    check_version(stored["version"], START_VERSION, folder.start)
+    return read_encoder(folder) | stored["weights"]
 
 
 def usable_weights(state: dict[str, Any]) -> Weights:

@@ -65,9 +65,10 @@ OVERRIDE = option(
 _config = functools.partial(option, "--config", "a JSON or YAML file, or a recipe such as digits")
 CONFIG = together(_config(required=True), OVERRIDE)
 RUN_FOLDER = option("--checkpoint_path", "the run folder (default: runs/<config name>)")
-_TRUST_CODE = switch("--trust_code", "allow the code that the run's config names to run")
-RUN = together(_config(), OVERRIDE, RUN_FOLDER, _TRUST_CODE)
+TRUST_CODE = switch("--trust_code", "allow the code that the run's config names to run")
+RUN = together(_config(), OVERRIDE, RUN_FOLDER, TRUST_CODE)
 DATA = option("--data", "use this corpus, in any layout, instead of the run's", metavar="PATH")
+KEEP = option("--keep", "a corpus of speech that must stay as good as it is", metavar="DATA")
 SPLITS = option("--splits", "the splits to read (default: all that the corpus has)", nargs="+")
 TEXT = option(
     "--text",
@@ -102,14 +103,21 @@ INFERENCE = together(
     ),
     option("--vad", "skip music and noise with this voice activity detector", choices=["silero"]),
 )
-RANKS = section(
-    "ranks",
-    option("--world_size", "ranks to start (default: 1, or as torchrun or srun says)", at_least(1)),
-    _DISABLE_CUDA,
-    option("--dist_url", "the address at which ranks meet (default: a free loopback port)"),
-    option("--dist_backend", "how ranks communicate (default: nccl on GPUs, gloo on CPUs)"),
-    seconds("--timeout", "stop if no rank progresses for this long", 1, defaults.TIMEOUT_SECONDS),
-)
+
+
+def ranks(default: str) -> Flag:
+    timeout = defaults.TIMEOUT_SECONDS
+    return section(
+        "ranks",
+        option("--world_size", f"ranks to start (default: {default})", at_least(1)),
+        _DISABLE_CUDA,
+        option("--dist_url", "the address at which ranks meet (default: a free loopback port)"),
+        option("--dist_backend", "how ranks communicate (default: nccl on GPUs, gloo on CPUs)"),
+        seconds("--timeout", "stop if no rank progresses for this long", 1, timeout),
+    )
+
+
+RANKS = ranks("1, or as torchrun or srun says")
 # Each of these keys of `decode` has a flag of its name, with this help and type.
 DECODE_KEYS = {
     "beam_size": ("the hypotheses to keep at each frame", at_least(1)),

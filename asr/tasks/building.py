@@ -162,6 +162,8 @@ def open_data(
     if config.criterion_type == "seq2seq":
         data.utterance_splits("Whisper")
         data.window_plan = window_plan(config)
+    if config.data.score_by:
+        data.utterance_splits("data.score_by")
     if model_entry(config).streams():
         data.utterance_splits("A model that streams")
     return data

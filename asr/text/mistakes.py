@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,15 +12,19 @@ from rapidfuzz.distance import Levenshtein
 
 from asr.text.counts import ErrorCounts
 from asr.text.scripts import has_words, units_of
+from asr.text.significance import shapes_of_draws
 
 # A pair is a reference word and a hypothesis word, with None for a gap.
 AlignedPair = tuple[str | None, str | None]
 Row = dict[str, Any]  # Its keys are id, reference, hypothesis, speaker and seconds.
 Splitter = Callable[[str], list[str]]
 
-_RESAMPLES, _DRAWS_AT_ONCE = 2000, 100_000
+SPLITTERS: dict[str, Splitter] = {"wer": str.split, "cer": list}
+
+_RESAMPLES = 2000
 _DURATION_BOUNDS = (0, 1, 2, 4, 8, 16, 32, math.inf)
 _CONFUSIONS = 20
+_NUMBER, _MOST_NUMBERS = re.compile(r"-?\d+(\.\d+)?"), 12
 _TOTALS = ("wer", "cer", "utterances", "words", "word_errors", "characters", "character_errors")
 
 
@@ -61,9 +66,9 @@ def kinds(pairs: Sequence[AlignedPair]) -> dict[str, int]:
 def interval(errors: Sequence[int], words: Sequence[int]) -> list[float]:
     """Return an error rate's 95% interval by resampling utterances (Bisani and Ney, 2004)."""
     counts, rng = np.array([errors, words]), np.random.RandomState(0)
-    rows, rates = _DRAWS_AT_ONCE // (len(errors) + 1) + 1, list[float]()
-    for done in range(0, _RESAMPLES, rows):
-        draws = rng.randint(len(errors), size=(min(rows, _RESAMPLES - done), len(errors)))
+    rates: list[float] = []
+    for shape in shapes_of_draws(_RESAMPLES, len(errors)):
+        draws = rng.randint(len(errors), size=shape)
         wrong, total = (row[draws].sum(1) for row in counts)
         rates += (100 * wrong / total.clip(min=1)).tolist()
     return np.percentile(rates, [2.5, 97.5]).tolist()
@@ -86,9 +91,11 @@ def worst(rows: Sequence[Row], count: int, counted: Splitter, shown: Splitter) -
 
 def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
     counted, shown = choose_splitters(row["reference"] for row in rows)
-    by_speaker = collections.defaultdict(list)
-    for row in rows:
-        by_speaker[row["speaker"]].append(row)
+    by_speaker = _grouped(rows, [row["speaker"] for row in rows])
+    by_column = {
+        name: _grouped(rows, [row.get("columns", {}).get(name, "") for row in rows], in_ranges=True)
+        for name in dict.fromkeys(name for row in rows for name in row.get("columns", ()))
+    }
     by_duration = {
         f"{low}-{high} s" if high < math.inf else f"over {low} s": [
             row for row in rows if row["seconds"] is not None and low <= row["seconds"] < high
@@ -100,11 +107,34 @@ def analyse(rows: Sequence[Row], num_worst: int) -> dict[str, Any]:
         **_totals(rows),
         **kinds(_pairs(rows, counted)),
         **intervals(rows),
-        "by_speaker": {name: _totals(group) for name, group in sorted(by_speaker.items()) if name},
+        "by_speaker": {name: _totals(group) for name, group in by_speaker.items() if name},
         "by_duration": {name: _totals(group) for name, group in by_duration.items() if group},
+        "by_column": {
+            column: {value: _totals(group) for value, group in groups.items()}
+            for column, groups in by_column.items()
+        },
         "confusions": confusions(rows, shown),
         "worst": worst(rows, num_worst, counted, shown),
     }
+
+
+def _grouped(
+    rows: Sequence[Row], values: list[str], in_ranges: bool = False
+) -> dict[str, list[Row]]:
+    """Group rows by their values. With `in_ranges`, many different numbers make four ranges."""
+    names = {value: value for value in sorted(set(values))}
+    numbers = [value for value in values if _NUMBER.fullmatch(value)]
+    if in_ranges and len(set(numbers)) > _MOST_NUMBERS:
+        numbers.sort(key=float)
+        quarter_of = {value: 4 * place // len(numbers) for place, value in enumerate(numbers)}
+        names = {value: value for value in names if value not in quarter_of}
+        for _, quarter in itertools.groupby(quarter_of, quarter_of.get):
+            members = list(quarter)
+            names |= dict.fromkeys(members, " to ".join(dict.fromkeys([members[0], members[-1]])))
+    groups: dict[str, list[Row]] = {name: [] for name in names.values()}
+    for row, value in zip(rows, values):
+        groups[names[value]].append(row)
+    return groups
 
 
 def intervals(rows: Sequence[Row]) -> dict[str, Any]:

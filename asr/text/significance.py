@@ -7,7 +7,7 @@ size. The interval holds the true differences that the same test would not rejec
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ FEWEST_BLOCKS = 5
 _RESAMPLES = 1999
 _LEVEL = 0.05
 _WEIGHTS = np.sqrt([0.5, 1, 1.5] * 2) * np.repeat([-1, 1], 3)  # Webb's six, for few blocks.
-_CELLS_AT_ONCE = 2**21
+_DRAWS_AT_ONCE = 2**17
 _HALVINGS = 30
 
 
@@ -63,6 +63,18 @@ def paired_bootstrap(
     )
 
 
+def standard_errors_gained(first: Sequence[int], second: Sequence[int]) -> float:
+    """Say by how many standard errors the second system is better, paired by utterance."""
+    gains = np.subtract(first, second)
+    return float(gains.sum() / max(np.linalg.norm(gains), 1))
+
+
+def shapes_of_draws(resamples: int, size: int) -> Iterator[tuple[int, int]]:
+    """Divide a bootstrap's draws [resamples, size] into parts that stay in a processor's cache."""
+    rows = _DRAWS_AT_ONCE // (size + 1) + 1
+    return ((min(rows, resamples - done), size) for done in range(0, resamples, rows))
+
+
 def _p_value_function(gains: ndarray, sizes: ndarray) -> Callable[[float], float]:
     """Return a function that gives the p-value of any supposed true difference.
 
@@ -72,10 +84,10 @@ def _p_value_function(gains: ndarray, sizes: ndarray) -> Callable[[float], float
     """
     linear = np.column_stack([gains, -sizes])
     quadratic = np.column_stack([gains**2, -2 * gains * sizes, sizes**2])
-    rng, rows = np.random.RandomState(0), max(_CELLS_AT_ONCE // len(gains), 1)
+    rng = np.random.RandomState(0)
     terms = [np.hstack([linear.sum(0), quadratic.sum(0)])]  # The first row is what was observed.
-    for done in range(0, _RESAMPLES, rows):
-        weights = rng.choice(_WEIGHTS, (min(rows, _RESAMPLES - done), len(gains)))
+    for shape in shapes_of_draws(_RESAMPLES, len(gains)):
+        weights = rng.choice(_WEIGHTS, shape)
         terms.append(np.hstack([weights @ linear, weights**2 @ quadratic]))
     sums, squares = np.hsplit(np.vstack(terms), [2])
 

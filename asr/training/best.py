@@ -25,6 +25,12 @@ class Best:
     progress: Progress
     scorer: Scorer
     folder: RunFolder
+    is_start: bool = False  # True if a run that has made no update yet starts from these weights.
+
+    def note_start(self, weights: Weights) -> None:
+        """Take the weights that training is about to start or continue from."""
+        if self.weights and not (self.progress.updates or self.progress.records):
+            self.is_start = fingerprint(self.weights) == fingerprint(weights)
 
     def rescore_under(self, conditions: list[Any]) -> None:
         """Score the best weights again if their score comes from other conditions than these."""

@@ -15,6 +15,7 @@ from asr.runs import checkpoints
 from asr.runs.progress import Progress
 from asr.runs.restore import describe, has_same_batches
 from asr.runs.run import Run
+from asr.runs.scores import RunScores
 from asr.support.imports import make_plugin
 from asr.support.log import log, log_to_file
 from asr.tasks.building import build_task
@@ -62,6 +63,8 @@ def train(run: Run, options: TrainingOptions, given: Sequence[Callback], group: 
             gc.freeze()  # Or each full collection would walk all of PyTorch's objects.
             with group.watched():
                 trainer.fit()
+            if group.rank == 0 and (gain := RunScores(run.folder).gain(run.config)):
+                log.info(gain)
         except Stopped as stopped:
             log.info(f"Stopped by {stopped.name}, {advice}")
             raise
@@ -107,6 +110,7 @@ def assemble(
         progress.start_epoch(progress.epoch)
     scorer = Scorer.for_training(config, data, group)
     best = Best(state["best_weights"], progress, scorer, folder)
+    best.note_start(state["weights"])
     if prepared.has_other_best:
         best.compare_with_saved()
     task.load_state_dict(state.pop("weights"))  # Popped, to be freed before the first pass.

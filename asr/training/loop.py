@@ -41,7 +41,7 @@ class Validation:
     scores: dict[str, dict[str, Any]]  # Each set's loss, rates, counts and the user's metrics.
     improved: bool  # Whether these are the best weights so far.
     tallies: dict[str, Tally]
-    in_mid_epoch: bool  # If not, `on_epoch_end` follows.
+    in_mid_epoch: bool  # True before the first update too. If False, `on_epoch_end` follows.
     weights: str = ""  # The weights' fingerprint, on rank 0.
 
 
@@ -91,6 +91,8 @@ class Trainer:
                 closing.callback(callback.close, self)
             try:
                 self._notify_and_agree("on_start")
+                if self.best.is_start:
+                    self._notify_and_agree("on_validation", self._validate())
                 with self._feed() as loader:
                     while not self._finished() or self.progress.position:
                         if not self._train_epoch(loader):
@@ -211,9 +213,12 @@ class Trainer:
             weights = self.strategy.fingerprint()
             with self.strategy.unsharded():
                 tallies, scores = self.scorer.validate(self.system)
-        self.best.rescore_under(self.scorer.conditions(tallies))
-        improved = self.progress.note_validation(next(iter(scores.values())), self.config)
-        in_mid_epoch = self.progress.position < self.updates_per_epoch
+        progress, conditions = self.progress, self.scorer.conditions(tallies)
+        if not progress.updates:  # These are the best weights, and so need no second scoring.
+            progress.best_monitored, progress.criteria = None, conditions
+        self.best.rescore_under(conditions)
+        improved = progress.note_validation(next(iter(scores.values())), self.config)
+        in_mid_epoch = not progress.updates or progress.position < self.updates_per_epoch
         return Validation(scores, improved, tallies, in_mid_epoch, weights)
 
     def _validation_is_due(self, ending_epoch: int = 0) -> bool:

@@ -122,7 +122,7 @@ class ModelFlops:
     """
 
     def __init__(self, task: Task, stage: Stage, rules: dict[str, Rule]) -> None:
-        self.peak = _peak_flops(task.device, task.dtype)
+        self.peak = peak_flops(task.device, task.dtype)
         step = task.frontend.step_frames(stage)
         lengths = [step * count for count in _STEPS]
         self._quadratics = {}
@@ -136,7 +136,7 @@ class ModelFlops:
         return batch.num_views * float(quadratic(batch.lengths.numpy()[: len(batch.ids)]).sum())
 
 
-def _peak_flops(where: torch.device, dtype: torch.dtype) -> float:
+def peak_flops(where: torch.device, dtype: torch.dtype) -> float:
     """Return the FLOPs per second of the fastest of a few large matrix products."""
     size = 4096 if where.type == "cuda" else 256
     matrix = torch.linspace(-1, 1, size * size, device=where).sin_().view(size, size).to(dtype)

@@ -12,6 +12,7 @@ shards.npy    a hash of the archive that holds its audio, or 0
 labelled.npy  whether a model wrote its text
 marked.npy    what its list's split column says, as an index into the `splits` of index.json
 languages.npy its language, as an index into the `languages` of index.json
+cells.npy     its values in the columns of `data.score_by`, as an index into index.json's `cells`
 tags.json     the tags of each text that has any, as it was written
 index.json    the version, what it was built from, the alphabet and the findings
 """
@@ -30,7 +31,7 @@ from asr.data.readers.split_names import split_named_in
 from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.errors import Finding
 
-VERSION = 5
+VERSION = 6
 
 
 def key_of(identifier: str) -> int:
@@ -93,6 +94,7 @@ class Index(Records):
         self.identities = np.load(folder / "identities.npy", mmap_mode="r")
         self.model_labelled = np.load(folder / "labelled.npy", mmap_mode="r")
         self.languages = np.load(folder / "languages.npy", mmap_mode="r")
+        self._cells = np.load(folder / "cells.npy", mmap_mode="r")
         self.meta = json.loads((folder / "index.json").read_bytes())
         self.characters: dict[str, int] = self.meta["characters"]
         self.findings = [Finding(*fields) for fields in self.meta["findings"]]
@@ -106,6 +108,7 @@ class Index(Records):
             id=utterance.id + suffix,
             seconds=float(self.seconds[position]),
             language=self.meta["languages"][self.languages[position]],
+            columns=dict(self.meta["cells"][self._cells[position]]) or None,
         )
 
     def split_mask(self, name: str) -> np.ndarray | None:

@@ -25,6 +25,7 @@ from asr.data.cache import cached
 from asr.data.corpus import identity
 from asr.data.corpus.index import VERSION, Index, Records, key_of, pack_record
 from asr.data.hashing import digest
+from asr.data.readers.columns import as_name, find_column
 from asr.data.readers.modules import is_bundled
 from asr.data.readers.source import Source
 from asr.data.utterance import Audio, ModelLabelled, Utterance
@@ -104,6 +105,7 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
     np.save(folder / "labelled.npy", np.array(columns.model_labelled, bool))
     np.save(folder / "marked.npy", columns.marked)
     np.save(folder / "languages.npy", columns.spoken)
+    np.save(folder / "cells.npy", columns.cell_numbers)
     (folder / "tags.json").write_text(json.dumps(columns.tags), encoding="ascii")
     meta = {
         "version": VERSION,
@@ -112,6 +114,8 @@ def _finish(folder: Path, columns: "_Columns", source: Source, subset: str) -> N
         "variables": source.variables,
         "splits": list(columns.splits),
         "languages": list(columns.languages),
+        "cells": list(columns.cells),
+        "columns": list(columns.column_names),
         "characters": columns.characters,
         "findings": source.findings,
         "rejected": rejected,
@@ -144,7 +148,8 @@ def _normalise_all(
         text = normalise(text, config)
         kind = ModelLabelled if isinstance(utterance, ModelLabelled) else Utterance
         origin = origin or identifier
-        yield kind(identifier, where, text, speaker, seconds, origin, *more), unnamed, tags
+        fields = identifier, where, text, speaker, seconds, origin, *more
+        yield kind._make(fields), unnamed, tags
     if with_invisible:
         source.note(
             f"Invisible marks, such as zero-width spaces, are dropped from {len(with_invisible):,} "
@@ -173,6 +178,9 @@ class _Columns:
         self.marked = array.array("I")
         self.languages: dict[str, int] = {}  # Numbers the distinct languages.
         self.spoken = array.array("I")
+        self.cells: dict[tuple[tuple[str, str], ...], int] = {}  # Numbers the distinct rows' cells.
+        self.cell_numbers = array.array("I")
+        self.column_names: dict[str, None] = {}
         self.starts = array.array("d")
         self.channels = array.array("q")
         self.stated_identities: dict[int, str] = {}  # The keys are positions.
@@ -196,6 +204,18 @@ class _Columns:
         rows["channel"] = np.maximum(self.channels, identity.ALL_CHANNELS)
         rows[list(self.stated_identities)] = identity.from_texts(self.stated_identities.values())
         return rows
+
+    def add_cells(self, utterance: Utterance, wanted: list[str]) -> None:
+        """Note an utterance's value in each of the `wanted` columns."""
+        cells: tuple[tuple[str, str], ...] = ()
+        if wanted:
+            roles = {"speaker": utterance.speaker, "language": utterance.language}
+            row = {name: value for name, value in roles.items() if value}
+            row |= utterance.columns or {}
+            self.column_names |= dict.fromkeys(filter(None, row))
+            found = ((name, find_column(name, row)) for name in wanted)
+            cells = tuple((name, as_name(column and row[column])) for name, column in found)
+        self.cell_numbers.append(self.cells.setdefault(cells, len(self.cells)))
 
     def count_characters(self, texts: list[str]) -> None:
         letters = lines = "\n".join(texts)
@@ -224,6 +244,7 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
             columns.marked.append(columns.splits.setdefault(utterance.split, len(columns.splits)))
             languages = columns.languages
             columns.spoken.append(languages.setdefault(utterance.language, len(languages)))
+            columns.add_cells(utterance, source.config.score_by)
             columns.starts.append(where.offset_seconds)
             channel = identity.ALL_CHANNELS if where.channel is None else where.channel
             columns.channels.append(min(channel, _MOST_CHANNELS))

@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from asr.data import audio
 from asr.data.corpus import identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.readers.source import MissingSplit, Source
-from asr.data.utterance import Audio, ModelLabelled
+from asr.data.utterance import Audio, ModelLabelled, Utterance
 from asr.support.errors import InputError
 from asr.support.files import stored_json, write_atomically
 from asr.support.log import log
@@ -22,18 +23,31 @@ FORMAT_VERSION = 1
 _LISTING = "shards.json"
 
 
-def write_split(corpus: Corpus, folder: Path, name: str, per_shard: int, skip: bool) -> list[Path]:
+def write_split(
+    corpus: Corpus,
+    folder: Path,
+    name: str,
+    per_shard: int,
+    skip: bool,
+    utterance_at: Callable[[int], Utterance] | None = None,
+) -> list[Path]:
     """Write a split's shards. Each shard is a random draw of utterances, sorted longest first.
 
-    A batch of similar lengths is then one stretch of one shard, and costs one seek.
+    A batch of similar lengths is then one stretch of one shard, and costs one seek. `utterance_at`
+    gives a position's utterance, if its text is to be another than the corpus has.
     """
+
+    def encode(position: int) -> dict[str, bytes] | str:
+        utterance = utterance_at(position) if utterance_at else corpus[position]
+        return _encode(utterance, corpus.identity_of(position))
+
     seconds = np.nan_to_num(corpus.seconds)
     shuffled = np.random.RandomState(0).permutation(len(corpus))
     paths = []
     for number, members in enumerate(np.array_split(shuffled, -(-len(corpus) // per_shard))):
         members = members[(-seconds[members]).argsort(kind="stable")]
         paths.append(folder / f"{name}-{number:06}.tar")
-        samples = parallel_map(lambda i: _encode(corpus, i), members, len(members), paths[-1].name)
+        samples = parallel_map(encode, members, len(members), paths[-1].name)
         with tarfile.open(paths[-1], "w", format=tarfile.USTAR_FORMAT) as archive:
             for position, sample in zip(members, samples):
                 if isinstance(sample, str):
@@ -73,9 +87,8 @@ def listed_shards(source: Source, name: str) -> list[Path] | None:
     return list(shards)
 
 
-def _encode(corpus: Corpus, position: int) -> dict[str, bytes] | str:
+def _encode(utterance: Utterance, identified: np.void) -> dict[str, bytes] | str:
     """Return one utterance's tar members by suffix, or the reason that it cannot be read."""
-    utterance = corpus[position]
     where = utterance.audio
     try:
         samples, rate = audio.decode(where)
@@ -88,7 +101,8 @@ def _encode(corpus: Corpus, position: int) -> dict[str, bytes] | str:
     else:
         suffix, content = _encode_losslessly(samples, rate)
     details = {"id": utterance.id, "speaker": utterance.speaker, "duration": len(samples) / rate}
-    details["identity"] = identity.as_text(corpus.identity_of(position))
+    details = {**(utterance.columns or {})} | details
+    details["identity"] = identity.as_text(identified)
     if utterance.language:
         details["language"] = utterance.language
     if isinstance(utterance, ModelLabelled):

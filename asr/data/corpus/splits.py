@@ -110,7 +110,7 @@ class Splits:
         if training:
             corpus = self.without_held_out(corpus.select(~np.isnan(corpus.seconds)))
             corpus = self.within_limits(corpus)
-        return corpus.select(random_subset(len(corpus), self.config.num_samples, self.seed))
+        return corpus.select(random_subset(corpus.seconds, self.config, split, self.seed))
 
     def shared_with_held_out(self, corpus: Corpus) -> dict[str, ndarray]:
         """For each held-out split, mark the utterances of `corpus` that share its audio."""
@@ -301,8 +301,12 @@ class Splits:
             log.info(message)
 
 
-def random_subset(size: int, count: int | None, seed: int) -> ndarray:
-    """Return a mask with `count` random entries set, or with all of them if `count` is None."""
-    if count is None or count >= size:
-        return np.ones(size, bool)
-    return np.random.default_rng(seed).permutation(size) < count
+def random_subset(seconds: ndarray, config: DataConfig, split: str, seed: int) -> ndarray:
+    """Mark the utterances that the config's limits leave of a split. A higher limit only adds."""
+    count, minutes = config.limits_of(split)
+    if not (len(seconds) and (count or minutes)):
+        return np.ones(len(seconds), bool)
+    ranks = np.random.default_rng(seed).permutation(len(seconds))
+    totals = np.nan_to_num(seconds)[ranks.argsort()].cumsum()
+    fitting = totals.searchsorted(60 * (minutes or np.inf), "right")
+    return ranks < min(count or np.inf, max(fitting, 1))

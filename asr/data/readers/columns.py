@@ -44,6 +44,11 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).lower()
 
 
+def find_column(wanted: str, names: Iterable[str]) -> str | None:
+    """Return the column of this name, whatever its case and its spaces."""
+    return next((name for name in names if name and _plain(name) == _plain(wanted)), None)
+
+
 def find_columns(names: Iterable[str], source: Source) -> dict[str, list[str]]:
     """Return the candidate columns for each role, best first."""
     by_plain = {_plain(name): name for name in names if name}
@@ -98,7 +103,7 @@ def read_subset(
 def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterator[Utterance]:
     """Read the utterances of a JSON or delimited list with an audio and a text column."""
 
-    def rows(reader: Source) -> Iterator[tuple[str, Layout, dict[str, Any]]]:
+    def rows(reader: Source) -> Iterator[tuple[str, Layout, dict[str, Any], dict[str, Any]]]:
         layouts: dict[tuple[str, ...], Layout] = {}
         for origin, row in _rows_of(reader, path):
             if (layout := layouts.get(names := tuple(row))) is None:
@@ -106,14 +111,14 @@ def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterat
             cells = {role: row[column] for role, column in layout.items()}
             if isinstance(cells.get("audio"), dict):
                 cells["audio"] = cells["audio"].get("path")
-            yield origin, layout, cells
+            yield origin, layout, cells, row
 
     def list_paths() -> Iterator[str]:
-        return (str(cells.get("audio")) for _, _, cells in rows(Source(source.config)))
+        return (str(cells.get("audio")) for _, _, cells, _ in rows(Source(source.config)))
 
     cutter = Cutter(source, str(path), duration_cuts, list_paths)
     untranscribed: list[str] = []
-    for origin, layout, cells in rows(source):
+    for origin, layout, cells, row in rows(source):
         written, text = cells.get("audio"), cells.get("text")
         if "split" in cells and not (as_name(cells["split"]) or as_name(text)):
             untranscribed.append(origin)
@@ -132,7 +137,7 @@ def read_list(source: Source, path: Path, duration_cuts: bool = False) -> Iterat
             seconds = as_seconds(cells.get("duration"))
             kind = utterance_class(cells.get("labelled_by"))
             split, language = as_name(cells.get("split")), as_name(cells.get("language"))
-            yield kind(name, where, str(text), speaker, seconds, origin, "", split, language)
+            yield kind(name, where, str(text), speaker, seconds, origin, "", split, language, row)
     cutter.note()
     if untranscribed:
         source.note(
@@ -216,7 +221,9 @@ class EmbeddedRows:
         self.layout = {
             role: name for role, name in layout.items() if role not in _ROLES_OF_SEGMENTS
         }
-        self.columns = list(dict.fromkeys(self.layout.values()))
+        scored_by = [find_column(name, names) for name in source.config.score_by]
+        self.columns = list(dict.fromkeys([*self.layout.values(), *filter(None, scored_by)]))
+        self._unread = dict.fromkeys(names)
 
     def utterance(self, row: dict[str, Any], embedded: Audio | None) -> Utterance | None:
         """Convert the next row, or return None if it is faulty. `embedded` locates its bytes."""
@@ -248,5 +255,6 @@ class EmbeddedRows:
                 of_whole_recording(mark_of_content(content)) if content else "",
                 as_name(cells.get("split")),
                 as_name(cells.get("language")),
+                self._unread | row,
             )
         return None

@@ -28,12 +28,12 @@ _GZIP = 16 + zlib.MAX_WBITS
 class LmOptions:
     """Holds the flags of `asr.lm`."""
 
-    unit: str | None
-    order: int | None
-    num_pieces: int | None
-    prune: Sequence[int]
-    text_weight: float | None
-    reads_files: bool  # True if any text is from outside the corpus.
+    unit: str | None = None
+    order: int | None = None
+    num_pieces: int | None = None
+    prune: Sequence[int] = (0,)
+    text_weight: float | None = None
+    reads_files: bool = False  # True if any text is from outside the corpus.
 
 
 def lines_of(paths: Sequence[Path]) -> Iterator[str]:

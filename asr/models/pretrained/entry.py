@@ -229,6 +229,7 @@ def fine_tuning_config(name: str, data_path: str, language: str | None) -> dict[
             "learning_rate": 1e-4,
             "schedule": "linear",
             "warmup_steps": 50,
+            "max_warmup_share": 0.15,
             "max_grad_norm": 1,
             "precision": "auto",
         },

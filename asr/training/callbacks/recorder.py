@@ -43,7 +43,8 @@ class Recorder(Callback):
             write_worst(self.folder, trainer.data, *next(iter(validation.tallies.items())))
         if validation.in_mid_epoch:
             fields = _validation_fields(trainer, validation)
-            self.record(trainer, "validation", trainer.progress.epoch + 1, **fields)
+            epoch = trainer.progress.epoch + 1 if trainer.progress.updates else 0
+            self.record(trainer, "validation", epoch, **fields)
 
     def on_epoch_end(self, trainer: Trainer, result: EpochResult) -> None:
         self.record(

@@ -88,8 +88,10 @@ class Reporter(Callback):
                 log_omissions(tally, name)
             if number:
                 log.info(f"Validation on {name}: {lines.scores(tally.counts)}")
-            else:
+            elif trainer.progress.updates:
                 log.info(lines.validation(tally.counts, trainer.progress.best))
+            else:
+                log.info(f"Before the first update: {lines.scores(tally.counts)}")
             effect = "these rates lead" if number else "these rates choose the best weights"
             if line := lines.normalised(validation.scores[name], effect):
                 log.info(line)
