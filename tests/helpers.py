@@ -48,9 +48,9 @@ IN_CHUNKS = [
 ]
 
 
-def write_corpus(folder, sizes=(17, 5, 4), in_folders=False, gap=0, words=WORDS):
+def write_corpus(folder, sizes=(17, 5, 4), in_folders=False, gap=0, words=WORDS, seed=0):
     """`gap` is the samples of quiet on each side of a tone."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     folder.mkdir(exist_ok=True)
     for split, size in zip(["train", "validation", "test"], sizes):
         rows = []

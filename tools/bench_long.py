@@ -74,14 +74,17 @@ def under_pink_noise(clips: list[ndarray]) -> list[ndarray]:
 
 
 def rates(
-    references: Iterable[str], hypotheses: Iterable[str], plain: Callable[[str], str]
+    references: Iterable[str],
+    hypotheses: Iterable[str],
+    plain: Callable[[str], str],
+    with_intervals: bool = False,
 ) -> dict[str, Any]:
-    """The error rates of the texts in the form that `plain` gives them, with their intervals."""
+    """The error rates of the texts in the form that `plain` gives them."""
     counts, rows = ErrorCounts(), []
     for reference, hypothesis in zip(map(plain, references), map(plain, hypotheses), strict=True):
         counts.add_transcript(reference, hypothesis)
         rows.append({"reference": reference, "hypothesis": hypothesis})
-    return counts.summary() | intervals(rows)
+    return counts.summary() | (intervals(rows) if with_intervals else {})
 
 
 def in_recordings(utterances: list[Utterance]) -> list[list[Utterance]]:
@@ -158,7 +161,8 @@ def main() -> None:
     def one_by_one(is_noisy: bool) -> tuple[list[list[ndarray]], float]:
         heard = list(map(under_pink_noise, clips)) if is_noisy else clips
         found = list(map(str, uncut.transcribe_many(itertools.chain(*heard), _RATE)))
-        alone = rates((utterance.text for utterance in itertools.chain(*groups)), found, plain)
+        said = (utterance.text for utterance in itertools.chain(*groups))
+        alone = rates(said, found, plain, with_intervals=True)
         low, high = alone["wer_interval"]
         print(f"Each scored by itself: {alone['wer']:.2f}% ({low:.1f}-{high:.1f})", flush=True)
         transcripts = iter(found)

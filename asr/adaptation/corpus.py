@@ -33,7 +33,9 @@ _STAND_IN = {
 _WANTED_VALIDATION_SECONDS, _HOLDOUT_RANGE = 300, (0.1, 0.25)
 _CHECKED_MINUTES_A_MINUTE = 10  # Decoding that much audio takes about 2% of the time.
 _SAMPLED_TEXTS = 500
+# Other kinds of finding are faulty entries, for which `data.on_error` decides.
 _FATAL_KINDS = {"overlong audio", "model-labelled"}
+_HARMLESS_KINDS = {"duplicate id", "empty text", "shared audio", "shared speaker", "silent audio"}
 _UNRELATED_KINDS = {"target too long", "unknown token"}  # These are about the stand-in.
 
 
@@ -102,7 +104,7 @@ class Corpus:
             message = f"{first}" + f" There are {len(rest):,} more like it." * bool(rest)
             if kind in _FATAL_KINDS:
                 raise InputError(message)
-            if kind.endswith("able audio") and config.data.on_error == "stop":
+            if kind not in _HARMLESS_KINDS and config.data.on_error == "stop":
                 raise InputError(f"{message}\n--override data.on_error=skip goes on anyway.")
             log.warning(message)
         log.info(

@@ -1,5 +1,6 @@
 """Choose the weights after training, and add a language model or calibration where they gain."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from asr.distributed.group import Group
 from asr.evaluation.blending import SHARES, Ends, ScoredSplit, stays_good
 from asr.runs.folder import RunFolder
 from asr.runs.run import Run
+from asr.runs.search import RunSearch
 from asr.support.errors import InputError
 from asr.support.log import log
 
@@ -86,7 +88,7 @@ def _is_allowed(trial: Trial, kept: Kept | None) -> bool:
 
 
 def settle_decoding(
-    stages: Stages, folder: RunFolder, plain: Scored, rate: str, pass_seconds: float
+    stages: Stages, folder: RunFolder, plain: Scored, rate: str, tries_lm: bool
 ) -> Scored:
     """Score the run in its folder, with the search and the calibration that it is left with."""
 
@@ -99,7 +101,8 @@ def settle_decoding(
         return stages.score(stage, run, stages.language, calibrate=True, **options)
 
     result = None
-    if lm := stages.journal.once("n-gram", lambda: _write_lm(stages, folder, pass_seconds)):
+    write = functools.partial(_write_lm, stages, folder, plain.seconds)
+    if tries_lm and (lm := stages.journal.once("n-gram", write)):
         searched = scored("search", lm, beam=True, tune=True, save=True)
         is_kept = searched.lead_over(plain, rate) > _CLEAR_GAIN
         log.info(
@@ -116,17 +119,19 @@ def settle_decoding(
 
 def _write_lm(stages: Stages, folder: RunFolder, pass_seconds: float) -> str | None:
     """Estimate an n-gram of the training text, if there is time to tune it for this run."""
-    run, path = open_run(folder.path, {"data.mix": []}), stages.folder / "transcripts.arpa"
+    run, path = open_run(folder.path, {}), stages.folder / "transcripts.arpa"
     passes = passes_to_tune(run.config.criterion_type)
     if passes * pass_seconds > stages.journal.left + 0.1 * stages.journal.budget:
         return None
     try:
         options = from_text.LmOptions()
         model, _ = from_text.estimate_lm([run.data.texts()], [], lambda: run.tokenizer, options)
+        from_text.write_lm(path, model)
+        run = open_run(folder.path, {"decode.lm": path})
+        RunSearch(run).beam(run.task(*run.weights()))  # The model may be unable to write its words.
     except InputError as error:
         log.info(f"No language model is tried: {error}")
         return None
-    from_text.write_lm(path, model)
     return str(path)
 
 

@@ -14,6 +14,7 @@ from asr.adaptation.baselines import Race, knows_language, sample_for
 from asr.adaptation.corpus import Corpus, is_about_corpus
 from asr.adaptation.errors import Scored, shared_by
 from asr.adaptation.finishing import Kept, Trial
+from asr.adaptation.installing import install_trained, install_untouched
 from asr.adaptation.journal import Journal
 from asr.adaptation.keeping import Keeping
 from asr.adaptation.models import Model
@@ -24,16 +25,12 @@ from asr.adaptation.training import Training
 from asr.config.load import Overrides
 from asr.distributed.cluster import Cluster
 from asr.distributed.launcher import cluster_for_call, restoring_process_state
-from asr.evaluation.blending import Ends
 from asr.runs import adapted
-from asr.runs.derived import copy_files
 from asr.runs.folder import RunFolder
-from asr.runs.scores import save_best_validation
-from asr.runs.weights import fingerprint, write_weights
 from asr.support import defaults
 from asr.support.errors import InputError
-from asr.support.files import writing
 from asr.support.imports import import_extra
+from asr.support.log import without_repeats
 from asr.text.normalised import lacking_in
 from asr.text.significance import FEWEST_BLOCKS
 
@@ -88,7 +85,7 @@ def adapt(
     folder = RunFolder(output)
     if output.resolve() in map(Path, filter(None, [request.data, request.keep, *request.models])):
         raise InputError(f"{output} is an input of this command. Choose another --output.")
-    with folder.locked():
+    with folder.locked(), without_repeats():
         journal = open_journal(folder, request, overwrite)
         if not folder.adaptation.exists():
             with models.offline_if_unreachable(request.models or [models.WHISPER]) as is_online:
@@ -131,19 +128,10 @@ class _Adaptation:
         self._remove_models_but([*(model.name for model in ranking[:1]), plan and plan.model])
 
         winner = self._train(plan) if plan else None
-        if plan and winner:
-            outcome.chosen, outcome.method, outcome.share = plan.model, plan.method, winner.share
-            plain, seconds = winner.validation, plan.validation_seconds
-            self.journal.once("weights", lambda: self._install_trained(winner))
-        elif ranking:
-            outcome.chosen, plain = ranking[0].name, scored[ranking[0].name]
-            seconds = plain.seconds
-            self.journal.once("weights", lambda: self._install_untouched(ranking[0], plain))
-        else:
-            raise InputError(f"No model has a head to score, and {outcome.why_untrained}.")
-        self._finish(
-            finishing.settle_decoding(self.stages, self.folder, plain, self.outcome.rate, seconds)
-        )
+        plain = self._install(plan, winner, next(iter(ranking), None))
+        # A language model of the new transcripts could harm the speech to keep.
+        decoding = self.stages, self.folder, plain, outcome.rate, not self.kept
+        self._finish(finishing.settle_decoding(*decoding))
 
     def _checked_corpora(self) -> tuple[Corpus, Corpus | None]:
         request, journal = self.request, self.journal
@@ -246,43 +234,31 @@ class _Adaptation:
         if not is_tuned:
             scored = stages.score("trained", lambda: open_run(folder, {}), stages.language)
             return [Trial(1, scored, None)]
-        arguments = (
-            open_run(folder, {}),
-            kept,
-            self.outcome.rate,
-            stages.language,
-            self.journal.left,
-        )
-        return [
-            Trial(share, Scored(*validation), guarded and Scored(*guarded))
-            for share, validation, guarded in stages.once(
-                "blends", finishing.try_blends, *arguments
-            )
-        ]
+        arguments = open_run(folder, {}), kept, self.outcome.rate, stages.language
+        trials = stages.once("blends", finishing.try_blends, *arguments, self.journal.left)
+        return [Trial(share, Scored(*new), old and Scored(*old)) for share, new, old in trials]
 
     def _beats(self, scored: Scored, baseline: Scored) -> bool:
         has_enough = len(shared_by(scored, baseline)) >= FEWEST_BLOCKS
         return has_enough and scored.lead_over(baseline, self.outcome.rate) > finishing.GAIN
 
-    def _install_trained(self, winner: Trial) -> None:
-        source, folder = RunFolder(self.training.folder), self.folder
-        results = [path for path in source.results() if path.is_file()]
-        with writing(folder.path):
-            copy_files([*source.description(), source.log, *results], folder)
-            if source.start.exists():
-                weights = Ends.of(open_run(source.path, {})).at(winner.share)
-                write_weights(folder, weights, best=True)
-                scores = dict(winner.validation.scores)
-                content = scores.pop("data")["content"]
-                save_best_validation(folder, fingerprint(weights), scores, content)
-
-    def _install_untouched(self, model: Model, scored: Scored) -> None:
-        settings = self.corpus.sampled(validation=len(scored.rows)) | self.language.settings(model)
-        run, folder = open_run(self.stages.converted(model.name), settings), self.folder
-        description = [path for path in run.folder.description() if path != run.folder.config]
-        with writing(folder.path):
-            copy_files([*description, *filter(Path.is_file, run.folder.results())], folder)
-        folder.write_description(folder.config_file(run.config.model_dump()))
+    def _install(self, plan: Plan | None, winner: Trial | None, best: Model | None) -> Scored:
+        """Put the winner, or else the best baseline, in the folder. Return its validation."""
+        outcome, journal, folder = self.outcome, self.journal, self.folder
+        if plan and winner:
+            outcome.method, outcome.share = plan.method, winner.share
+            outcome.chosen = journal.once("chosen", lambda: plan.model)
+            source = RunFolder(self.training.folder)
+            journal.once("weights", lambda: install_trained(source, winner, folder))
+            return winner.validation._replace(seconds=plan.validation_seconds)
+        if not best:
+            raise InputError(f"No model has a head to score, and {outcome.why_untrained}.")
+        outcome.chosen = journal.once("chosen", lambda: best.name)
+        scored = outcome.baselines[best.name]
+        settings = self.corpus.sampled(validation=len(scored.rows)) | self.language.settings(best)
+        run = open_run(self.stages.converted(best.name), settings)
+        journal.once("weights", lambda: install_untouched(run, folder))
+        return scored
 
     def _finish(self, result: Scored) -> None:
         folder, outcome, scores = self.folder, self.outcome, result.scores

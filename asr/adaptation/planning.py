@@ -32,7 +32,7 @@ def most_promising(
         model = min(encoders, key=lambda model: (model.has_head, model.encoder_weights))
         encoding = model.encoder_flops(1) / stages.scoring_speed(model)
         size = validation_size(stages, corpus, encoding * corpus.validation.seconds)
-        reserve = _reserve(stages, model, "ctc", encoding * size.seconds, passes=1)
+        reserve = _reserve(stages, model, encoding * size.seconds, 1 + passes_to_tune("ctc"))
         return recipes.new_head(stages, model, corpus, size, reserve)
     for model in tunable:
         size, replayed, before = sample_for(stages, corpus, model), 0.0, 0.0
@@ -40,7 +40,9 @@ def most_promising(
             stages.scoring_seconds(model, size),
             model.architecture.criterion_type(),
         )
-        reserve = _reserve(stages, model, criterion, scoring, passes=2)
+        # Two blends are scored, and then the run itself, with a search where that is cheap.
+        last = passes_to_tune(criterion) if criterion == "ctc" and not kept else 1
+        reserve = _reserve(stages, model, scoring, 2 + last)
         if kept:
             guard = Keeping(stages, kept, model, corpus)
             replayed, before = guard.weight * guard.replayed.seconds, 2 * guard.pass_seconds
@@ -52,7 +54,5 @@ def most_promising(
     return None
 
 
-def _reserve(stages: Stages, model: Model, criterion: str, scoring: float, passes: int) -> float:
-    """Return the time for these passes after training, and then for settling the decoding."""
-    last = passes_to_tune(criterion) if criterion == "ctc" else 1
-    return (passes + last) * (scoring + stages.loading_seconds(model))
+def _reserve(stages: Stages, model: Model, scoring: float, passes: float) -> float:
+    return passes * (scoring + stages.loading_seconds(model))

@@ -64,8 +64,7 @@ class Request:
 
 def open_journal(folder: RunFolder, request: Request, overwrite: bool) -> Journal:
     path, asked = folder.adapting / "journal.json", asdict(request)
-    existing = [*folder.results(), *folder.description()]
-    existing += filter(Path.exists, [folder.log, folder.adapting])
+    existing = [*folder.results(), *folder.description(), *filter(Path.exists, [folder.log])]
     if overwrite and existing:
         log.info(f"What was in {folder} is now in {folder.set_aside(existing, 'overwritten')}.")
     elif existing and not path.exists():
@@ -76,7 +75,7 @@ def open_journal(folder: RunFolder, request: Request, overwrite: bool) -> Journa
     journal = Journal(path, request.minutes)
     earlier = journal.stages.get("request", asked)
     if changed := [key for key in asked if asked[key] != earlier.get(key)]:
-        if journal.stages.keys() & {"timing", "weights"}:
+        if journal.stages.keys() & {"timing", "chosen"}:
             raise InputError(
                 f"{folder} was adapted with other {shortlist(changed)}. Undo that change to "
                 "continue it, choose another --output, or pass --overwrite to start afresh."

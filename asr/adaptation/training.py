@@ -33,6 +33,8 @@ _LOADS_A_RESTART, _LOADS_A_SAVE = 5, 1.5  # Their times, in those of loading the
 class Pace(NamedTuple):
     updates: int  # Those that are done.
     updates_per_epoch: int
+    fewest_updates: int  # The run's limits: its warm-up, and its epochs if it has a number of them.
+    most_updates: int | None
     update_seconds: float
     validation_seconds: float | None  # None if there has been no validation.
 
@@ -72,9 +74,11 @@ class _Stopwatch(Callback):
     def after_step(self, trainer: Trainer) -> None:
         if self._is_last:  # The first updates are slow, since each new shape has to be planned.
             times = [*self._starts[len(self._starts) // 3 :], time.monotonic()]
-            counts = trainer.progress.updates, trainer.updates_per_epoch
+            optim, per_epoch = trainer.config.optim, trainer.updates_per_epoch
+            counts = trainer.progress.updates, per_epoch
+            limits = optim.warmup_steps + 1, optim.epochs and optim.epochs * per_epoch
             seconds = (times[-1] - times[0]) / (len(times) - 1)
-            self._pace = Pace(*counts, seconds, self._validation)
+            self._pace = Pace(*counts, *limits, seconds, self._validation)
 
 
 class _Deadline(Callback):
@@ -92,7 +96,7 @@ class _Deadline(Callback):
     def on_finish(self, trainer: Trainer) -> None:
         progress, most = trainer.progress, trainer.config.optim.epochs
         epochs = progress.epoch + progress.position / max(trainer.updates_per_epoch, 1)
-        self.trained = Trained(epochs, epochs >= (most or math.inf))
+        self.trained = Trained(epochs, epochs >= (most or math.inf) - 0.5)
 
 
 class Training:
@@ -126,14 +130,14 @@ class Training:
         validation += _LOADS_A_SAVE * loading
         count = min(max(int(_VALIDATION_SHARE * journal.budget / validation), 1), _MOST_VALIDATIONS)
         seconds = journal.left - reserve - count * validation - _LOADS_A_RESTART * loading
-        most = self._plan.settings["optim.epochs"] * pace.updates_per_epoch
         steps = pace.updates + max(int(seconds / pace.update_seconds), 1)
-        steps = max(steps, self._plan.settings["optim.warmup_steps"] + 1)
+        steps = max(steps, pace.fewest_updates)
+        steps = min(steps, pace.most_updates or steps)
         log.info(
-            f"An update takes {pace.update_seconds:.2g} s, so there is time for "
+            f"An update takes {pace.update_seconds:.2g} s, and the run will have "
             f"{steps / pace.updates_per_epoch:,.1f} epochs."
         )
-        every = math.ceil(min(steps, most) / count)
+        every = math.ceil(steps / count)
         return {"optim.max_steps": steps, "evaluation.every_steps": every}
 
     def _train(self, init_from: Path | None, length: dict[str, int], callback: Callback) -> Any:

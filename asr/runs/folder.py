@@ -54,7 +54,7 @@ class RunFolder:
         self._training_results = [
             *(self.checkpoints, self.weights("*"), self.weights("*", best=True), self.metrics),
             *(self.provenance, self.best_score, self.worst, self.tensorboard, self.wandb),
-            *(self.search, self.tuned_lm("*"), self.calibration, self.adaptation),
+            *(self.search, self.tuned_lm("*"), self.calibration, self.adaptation, self.adapting),
         ]
 
     @classmethod

@@ -11,6 +11,7 @@ from asr.data.audio.clips import encode_clip
 from asr.data.utterance import Audio
 from asr.reporting import EvaluationFolder
 from asr.reporting.page import RunReport, SplitErrors, Transitions
+from asr.runs import adapted
 from asr.runs.folder import RunFolder
 from asr.runs.run import Run, load_config
 from asr.runs.scores import RunScores
@@ -39,6 +40,7 @@ def _summarise(folder: RunFolder, name: str, with_audio: bool) -> RunReport:
     config = load_config(folder.config)
     scores = RunScores(folder)
     run = RunReport(name, config.model_dump(), scores.records, scores.validation())
+    run.verdict = _verdict(folder, config, scores)
     run.transitions = _transitions(folder, config)
     try:
         run.splits = _splits(folder, config, scores)
@@ -51,6 +53,15 @@ def _summarise(folder: RunFolder, name: str, with_audio: bool) -> RunReport:
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{folder} has a damaged JSON file ({error!r}). Copy it again.") from None
     return run
+
+
+def _verdict(folder: RunFolder, config: Config, scores: RunScores) -> list[str]:
+    """Take the verdict of `asr.adapt`, unless training has gone on since."""
+    if folder.adaptation.exists():
+        stored = adapted.read(folder)
+        if scores.classify_weights(stored["result"].get("weights")) == "best":
+            return stored["verdict"]
+    return list(filter(None, [scores.gain(config)]))
 
 
 def _splits(folder: RunFolder, config: Config, scores: RunScores) -> list[SplitErrors]:

@@ -66,6 +66,23 @@ def silenced() -> Iterator[None]:
         log.disabled = was_disabled
 
 
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Log each line once in this block, where several jobs would make the same remarks."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > count
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 def log_to_file(path: Path | None) -> None:
     _handler.path = path
     _handler.flush()

@@ -106,10 +106,10 @@ class Seq2SeqTask(Task):
             f"window holds {limits}"
         )
 
-    def targets_of(self, batch: Batch, weights: list[int]) -> list[Tensor]:
+    def targets_of(self, batch: Batch, texts: list[Tensor], weights: list[int]) -> list[Tensor]:
         languages, names = batch.languages or [""], batch.ids or [""]
-        texts = (target if weight else target[:0] for target, weight in zip(batch.targets, weights))
-        return list(map(self._prefixed, texts, languages, names))
+        fitting = (text if weight else text[:0] for text, weight in zip(texts, weights))
+        return list(map(self._prefixed, fitting, languages, names))
 
     def pack_targets(self, targets: Sequence[Tensor], rounded: bool) -> PrefixedTargets:
         source, rows = self.tokenizer.source, [row if len(row) else targets[0] for row in targets]

@@ -133,9 +133,9 @@ class Task(nn.Module):
         """Say why the target of the utterance `name` has a weight of 0."""
         return f"the target of {name} does not fit its {num_frames} frames"
 
-    def targets_of(self, batch: Batch, weights: list[int]) -> list[Tensor]:
+    def targets_of(self, batch: Batch, texts: list[Tensor], weights: list[int]) -> list[Tensor]:
         """Return the targets to pack, with any tokens that the task puts around their text."""
-        return batch.targets
+        return texts
 
     def check_data(self, data: Data, scored: Sequence[str]) -> None:
         """Refuse what would later stop a training that scores these splits."""
@@ -216,8 +216,9 @@ class Task(nn.Module):
     def pack(self, batch: Batch, rounded: bool = False) -> Packed:
         """Do the host's work on a batch's targets. With `rounded`, filler rows get empty ones."""
         lengths = self.output_lengths(batch)
-        weights = list(map(self.weight, batch.targets, lengths.tolist())) if batch.ids else [0]
-        targets: Any = self.targets_of(batch, weights)
+        texts = batch.targets
+        weights = list(map(self.weight, texts, lengths.tolist())) if batch.ids else [0]
+        targets: Any = self.targets_of(batch, texts, weights)
         if self.packs_ahead:
             if num_fillers := len(batch.inputs) - len(weights) if rounded else 0:
                 targets = [*targets, *[targets[0][:0]] * num_fillers]

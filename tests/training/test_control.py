@@ -39,6 +39,9 @@ def test_the_schedules_have_their_shapes():
     assert factors(step_size=2, gamma=0.1) == [1] * 10 + [0.1] * 10
     rising = [0.25, 0.5, 0.75, 1]
     assert factors(schedule="linear", warmup_steps=4) == rising + [1 - n / 16 for n in range(16)]
+    short = factors(schedule="linear", warmup_steps=50, max_warmup_share=0.2)
+    assert short == factors(schedule="linear", warmup_steps=4, max_warmup_share=0.5)
+    assert short == factors(schedule="linear", warmup_steps=4)
     falling = [0.1 + 0.45 * (1 + math.cos(math.pi * n / 8)) for n in range(8)]
     cosine = factors(12, schedule="cosine", warmup_steps=4, max_steps=12, min_rate_ratio=0.1)
     assert cosine == pytest.approx(rising + falling)

@@ -51,6 +51,9 @@ class Example:
     language: str = ""  # The language that the corpus or the caller gives, if any.
 
 
+Contents = Mapping[int, bytes | None]  # Encoded audio that has been read ahead, by position.
+
+
 class Copies(NamedTuple):
     """An epoch's slots: one for each utterance, then one for each further copy of it."""
 
@@ -87,6 +90,12 @@ class Examples(Protocol):
     def load(self, position: int, epoch: int, content: bytes | None = None) -> Example:
         """Load one example. `content` is its encoded audio, if `content_of` has returned that."""
 
+    def load_planned(
+        self, position: int, followers: Sequence[Follower], epoch: int, contents: Contents
+    ) -> list[Example]:
+        """Load a row of a batch, which is a join if it has followers."""
+        return [self.load(position, epoch, contents.get(position))]
+
     def count_labels(self, position: int) -> int:
         """Count a target's labels without loading its audio. Return 0 if that is not possible."""
         return 0
@@ -122,8 +131,6 @@ class Member(NamedTuple):
 
 class CorpusExamples(Examples):
     """The examples of a corpus of utterances. They are augmented if a seed is given."""
-
-    _joins_a_lone_utterance = False
 
     def __init__(
         self,
@@ -225,16 +232,16 @@ class CorpusExamples(Examples):
                 return failed(example, draw.utterance, error)
         return self._with_masks(example, draw.rng)
 
+    def load_planned(
+        self, position: int, followers: Sequence[Follower], epoch: int, contents: Contents
+    ) -> list[Example]:
+        load = self.load_joined if followers else super().load_planned
+        return load(position, followers, epoch, contents)
+
     def load_joined(
-        self,
-        position: int,
-        followers: Sequence[Follower],
-        epoch: int,
-        contents: Mapping[int, bytes | None],
+        self, position: int, followers: Sequence[Follower], epoch: int, contents: Contents
     ) -> list[Example]:
         """Return the joined example, then a failed one for each utterance that cannot be read."""
-        if not (followers or self._joins_a_lone_utterance):
-            return [self.load(position, epoch, contents.get(position))]
         members, failures = [], []
         for slot, pause_seconds in [(position, 0.0), *followers]:
             draw = self._draw(slot, epoch)

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from asr.data.audio.parquet import RowGroups
 from asr.data.batching.batch import Batch, Packed
-from asr.data.batching.examples import CorpusExamples, Example, Examples
+from asr.data.batching.examples import Example, Examples
 from asr.data.batching.plan import Follower, Joins, Plan, RowCost, audio_cost, batch_cost, share_out
 from asr.data.features.frontend import Frontend
 
@@ -81,10 +81,8 @@ class Updates:
         return self._rows(position, Request(self.epoch, [], {}, followers))
 
     def _rows(self, position: int, request: Request) -> list[Example]:
-        if (followers := request.followers.get(position)) is not None:
-            assert isinstance(self.examples, CorpusExamples)
-            return self.examples.load_joined(position, followers, request.epoch, request.contents)
-        return [self.examples.load(position, request.epoch, request.contents.get(position))]
+        followers = request.followers.get(position, [])
+        return self.examples.load_planned(position, followers, request.epoch, request.contents)
 
     def dummies(self, update: int) -> list[Batch]:
         """Return as many micro-batches as this update has, each without an utterance."""

@@ -33,7 +33,7 @@ class WindowExamples(CorpusExamples):
     """
 
     tokenizer: ByteTokenizer
-    _joins_a_lone_utterance = True  # It may get timestamps too.
+    load_planned = CorpusExamples.load_joined  # A lone utterance may get timestamps too.
 
     def __init__(self, plan: WindowPlan, *arguments: Any) -> None:
         super().__init__(*arguments)

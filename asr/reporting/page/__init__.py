@@ -38,6 +38,7 @@ class RunReport:
     config: dict[str, Any]
     records: list[Record]
     best: Record | None = None  # The validation of its best weights.
+    verdict: list[str] = field(default_factory=list)  # What they gain over doing nothing.
     start: dict[str, Any] | None = None  # The last entry of its provenance.
     splits: list[SplitErrors] = field(default_factory=list)  # Validation splits come first.
     transitions: Transitions | None = None

@@ -118,6 +118,7 @@ def curves(runs: Sequence[RunReport]) -> list[tuple[str, str]]:
                             marker="." if len(points) < 15 else "",
                         )
             axes.set(title=title, xlabel="updates")
+            axes.set_xlim(left=-0.02 * axes.get_xlim()[1])
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             axes.grid(alpha=0.25)
             if key in ("loss", "cer", "wer"):
