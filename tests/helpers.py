@@ -103,7 +103,7 @@ def save_encoder(folder, family="Wav2Vec2", kind="Model", **settings):
 def save_ctc_model(folder, tokens, family="Wav2Vec2", **settings):
     """A tiny CTC model and its tokenizer, as they are published. Its blank is `<pad>`."""
     sizes = {"vocab_size": len(tokens), "pad_token_id": tokens.index("<pad>")}
-    model = save_encoder(folder, family, "ForCTC", initializer_range=0.3, **sizes, **settings)
+    model = save_encoder(folder, family, "ForCTC", **{"initializer_range": 0.3} | sizes | settings)
     vocabulary = json.dumps({token: number for number, token in enumerate(tokens)})
     library = pytest.importorskip("transformers")
     tokenizer = library.Wav2Vec2CTCTokenizer(str(write_text(folder / "vocab.json", vocabulary)))

@@ -8,12 +8,9 @@ import pytest
 import soundfile
 
 import asr
-from asr.adaptation.journal import Journal
 from asr.data.audio.resampling import resample, resample_blocks
 from asr.runs.folder import RunFolder
 from asr.runs.scores import RunScores
-from asr.runs.summary import summarise_runs
-from asr.runs.weights import fingerprint, read_weights
 from asr.text import Preprocessor
 from tests.helpers import (
     ROOT,
@@ -272,14 +269,3 @@ def test_a_tuned_search_and_its_calibration_of_version_1_open(project, released)
     words = asr.Recognizer.load(run).transcribe(project.folder / "corpus/test0.wav").words
     found = {word.word: word.confidence for word in words}
     assert found == pytest.approx({"ab": 0.7683, "ba": 0.4223}, abs=1e-3)
-
-
-def test_a_stored_adaptation_gives_its_verdict_and_its_starting_weights(project):
-    pytest.importorskip("transformers")
-    run = shutil.copytree(ROOT / "tests/fixtures/adapted-1", project.folder / "run")
-    folder, stored = RunFolder(run), read_json(run / "adapt.json")
-    assert summarise_runs([run], with_audio=False)[0].verdict == stored["verdict"]
-    assert Journal(folder.adapting / "journal.json", 60).stages["chosen"] == stored["chosen"]
-    project.call("average", "--checkpoint_path", run, "--start", "--share", 0)
-    start = fingerprint(read_weights(RunFolder(folder.blend), best=True))
-    assert start == read_rows(folder.metrics)[0]["weights"] != stored["result"]["weights"]

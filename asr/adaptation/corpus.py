@@ -11,10 +11,9 @@ from asr.config.load import as_overrides, flatten, validate_config
 from asr.curation.survey import survey
 from asr.data.corpus import identity
 from asr.data.corpus.corpus import Corpus as Split
-from asr.data.dataset import Data
 from asr.decoding.prompts import code_of
 from asr.support.errors import InputError
-from asr.support.log import log
+from asr.support.log import log, silenced
 from asr.tasks.building import open_data, parse_config
 from asr.text.scripts import has_words
 
@@ -59,14 +58,12 @@ class Corpus:
         self.settings = {f"data.{key}": value for key, value in keys.items() if key != "text"}
         self.settings |= {f"data.text.{key}": value for key, value in flatten(keys.get("text", {}))}
         self.settings["seed"], self._raw = given.seed, raw
-        self.data = self._open()
-        if self.data.holdout.unit and not keys.keys() & {"holdout", "folds"}:
-            wanted = _WANTED_VALIDATION_SECONDS / self.data.seconds("train", True).sum()
-            self.settings["data.holdout"] = holdout or float(
-                np.clip(wanted, *_HOLDOUT_RANGE).round(2)
-            )
-            self.data = self._open()
-        train, validation = self.data.splits.usable("train", True), self._validation()
+        if not keys.keys() & {"holdout", "folds"} and (seconds := self._seconds_to_divide()):
+            share = np.clip(_WANTED_VALIDATION_SECONDS / seconds, *_HOLDOUT_RANGE).round(2)
+            self.settings["data.holdout"] = holdout or float(share)
+        self.data = open_data(self._config())
+        splits = self.data.utterance_splits("asr.adapt")
+        train, validation = splits.usable("train", True), self._validation()
         self.train, self.validation = (
             Size(len(part), float(np.nansum(part.seconds))) for part in (train, validation)
         )
@@ -119,10 +116,13 @@ class Corpus:
     def _config(self, *more: str) -> Config:
         return parse_config(self._raw, [*as_overrides(self.settings), *more], "--override")
 
-    def _open(self) -> Data:
+    def _seconds_to_divide(self) -> float | None:
+        """Return the training speech's length, if the corpus has no validation split."""
         data = open_data(self._config())
-        data.utterance_splits("asr.adapt").usable("train", training=True)
-        return data
+        data.utterance_splits("asr.adapt").subsets.of("train")
+        with silenced():  # The holdout that this logs is not the one that will be used.
+            seconds = float(data.seconds("train", True).sum())
+        return seconds if data.holdout.unit else None
 
 
 def is_about_corpus(override: str) -> bool:
@@ -134,4 +134,5 @@ def is_about_corpus(override: str) -> bool:
 def describe(size: Size) -> str:
     minutes = size.seconds / 60
     length = f"{minutes:.1f} minutes" if minutes < 180 else f"{minutes / 60:,.0f} hours"
+    length = length if minutes >= 1 else f"{size.seconds:.0f} seconds"
     return f"{size.utterances:,} utterances ({length})"

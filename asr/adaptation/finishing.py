@@ -69,7 +69,7 @@ def try_blends(
         )
         has_helped = len(rates) == 1 or rates[-1] < rates[-2]
         is_late = group.broadcast(time.monotonic() > deadline)
-        if _is_allowed(last, kept) and (is_late or not has_helped):
+        if is_allowed(last, kept) and (is_late or not has_helped):
             break
     return trials
 
@@ -77,13 +77,13 @@ def try_blends(
 def best_blend(trials: Sequence[Trial], kept: Kept | None, rate: str) -> Trial | None:
     """Return the highest share that keeps what it must, unless a lower one is clearly better."""
     chosen = None
-    for trial in (trial for trial in trials if _is_allowed(trial, kept)):
+    for trial in (trial for trial in trials if is_allowed(trial, kept)):
         if not chosen or trial.validation.lead_over(chosen.validation, rate) > _CLEAR_GAIN:
             chosen = trial
     return chosen
 
 
-def _is_allowed(trial: Trial, kept: Kept | None) -> bool:
+def is_allowed(trial: Trial, kept: Kept | None) -> bool:
     return not (kept and trial.kept) or kept.allows(trial.kept)
 
 

@@ -221,7 +221,9 @@ class _Adaptation:
         kept = guard and before and Kept(guard.open(training.folder), before, guard.rate)
         trials = self._trials(is_tuned, kept or None)
         winner = finishing.best_blend(trials, kept or None, self.outcome.rate)
-        outcome.attempt, outcome.has_forgotten = (winner or trials[0]).validation, not winner
+        outcome.has_forgotten = not finishing.is_allowed(trials[0], kept or None)
+        attempt = winner if winner and not outcome.has_forgotten else trials[0]
+        outcome.attempt = attempt.validation
         baseline = next(iter(outcome.baselines.values()), None)
         if not winner or (baseline and not self._beats(winner.validation, baseline)):
             return None

@@ -111,8 +111,8 @@ def _what_learns(
 
 def new_head(
     stages: Stages, model: Model, corpus: Corpus, validation: Size, reserve: float
-) -> Plan:
-    """Plan a small conformer over the model's frozen encoder."""
+) -> Plan | None:
+    """Plan a small conformer over the model's frozen encoder, if there is time to train it."""
     speed, train = stages.training_speed(model), corpus.train.seconds
     seconds = stages.journal.left - reserve
     encoding = model.encoder_flops(1) / stages.scoring_speed(model)
@@ -151,7 +151,9 @@ def new_head(
         settings = {"data.cache_features": True, "data.cache_precision": "auto"}
         settings |= corpus.limited("minutes", {"train": round(train / 60, 1) or 0.1})
         seconds -= encoding * (train + validation.seconds)
-    settings |= _schedule(stages, _HEAD, train, max(seconds, 0) / step / train, 1)
+    if seconds / step < min(train, _FEWEST_SECONDS):
+        return None
+    settings |= _schedule(stages, _HEAD, train, seconds / step / train, 1)
     scoring = encoding * validation.seconds
     return Plan(model.name, NEW_HEAD, config, settings, validation.utterances, scoring, reserve)
 

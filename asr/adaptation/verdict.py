@@ -31,7 +31,7 @@ class Outcome:
     method: str = UNTOUCHED
     share: float = 1.0
     kept: dict[str, Any] | None = None
-    has_forgotten: bool = False  # True if each blend lost too much of the speech to keep.
+    has_forgotten: bool = False  # True if, unblended, they lose too much of the speech to keep.
     additions: list[str] = field(default_factory=list)
     unlearned: list[str] = field(default_factory=list)
 

@@ -226,7 +226,13 @@ def files_below(
     with os.scandir(folder) as listing:
         entries = [entry for entry in listing if is_visible(entry.name)]
     for entry in sorted(entries, key=lambda entry: entry.name):
-        if entry.is_dir():
-            yield from files_below(entry.path, on_folder, (*ancestors, real))
-        else:
+        if not entry.is_dir():
             yield entry.path
+        elif not _is_run_folder(Path(entry.path)):
+            yield from files_below(entry.path, on_folder, (*ancestors, real))
+
+
+def _is_run_folder(folder: Path) -> bool:
+    """A run may lie inside its corpus, where its tokens and shards must not pass for speech."""
+    is_described = (folder / ".written").exists() and (folder / "text.json").exists()
+    return is_described or (folder / "adapt/journal.json").exists()

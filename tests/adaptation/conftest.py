@@ -1,7 +1,14 @@
 import pytest
 import torch
 
-from tests.helpers import read_rows, save_ctc_model, texts_and_samples, write_corpus, write_rows
+from tests.helpers import (
+    LARGE,
+    read_rows,
+    save_ctc_model,
+    texts_and_samples,
+    write_corpus,
+    write_rows,
+)
 
 TOKENS = ["<pad>", "|", "a", "b", "c"]
 WORDS = "ab", "ba", "cab", "ac", "bc"
@@ -21,14 +28,14 @@ def home(tmp_path_factory):
     `foreign` has only new letters.
     """
     home = tmp_path_factory.mktemp("adaptation")
-    sizes = {"conv_dim": [32] * 3, "hidden_size": 32, "feat_extract_norm": "layer"}
+    sizes = {"conv_dim": [32] * 3, "conv_kernel": [80, 4, 4], "conv_stride": [40, 4, 4], **LARGE}
+    sizes |= {"hidden_size": 32, "initializer_range": 0.02}
     save_ctc_model(home / "ignorant", TOKENS, **sizes)
     model, tokenizer = save_ctc_model(home / "knowing", TOKENS, **sizes)
     texts, clips = texts_and_samples(write_corpus(home / "lessons", (0, 0, 16), words=WORDS))
     clips = [(clip - clip.mean()) / clip.std() for clip in map(torch.from_numpy, clips)]
-    model.init_weights()
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for text, clip in [*zip(texts, clips)] * 12:
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for text, clip in [*zip(texts, clips)] * 7:
         model(clip[None], labels=torch.tensor([tokenizer(text).input_ids])).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,9 @@ import torch
 
 import asr
 from asr.adaptation.journal import Journal
+from asr.runs.folder import RunFolder
+from asr.runs.summary import summarise_runs
+from asr.runs.weights import fingerprint, read_weights
 from tests.adaptation.conftest import WORDS
 from tests.helpers import (
     ROOT,
@@ -26,7 +30,7 @@ from tests.helpers import (
     write_text,
 )
 
-QUICK = ["optim.learning_rate=0.004", "optim.precision=fp32"]
+QUICK = ["optim.learning_rate=0.01", "optim.epochs=12", "optim.precision=fp32"]
 SMALL_HEAD = ["model.hidden_size=12", "model.num_layers=1", "optim.learning_rate=0.02"]
 SMALL_HEAD += ["optim.epochs=12", "optim.warmup_steps=3", "optim.precision=fp32"]
 
@@ -119,8 +123,12 @@ def test_an_unknown_language_gets_a_new_head_on_the_encoder_that_has_none(projec
 
 
 def test_speech_to_keep_is_replayed_and_no_blend_that_loses_it_is_taken(project, home):
-    """The dialect writes as č what the speech to keep has as c, so no model can suit both."""
+    """The dialect writes as č what the speech to keep has as c, so no model can suit both.
+
+    The part that is replayed has no c, and so does not hold the model back.
+    """
     keep = write_corpus(project.folder / "keep", (6, 10, 0), words=("ac", "cab"), seed=1)
+    write_corpus(keep, (6,), words=("ab", "ba"), seed=1)
     write_rows(keep / "train.json", [r | {"text": "X"} for r in read_rows(keep / "train.json")])
     output = adapt(project, home / "dialect", "--models", home / "knowing", "--keep", keep)
     assert findings(project)["method"] == "untouched"
@@ -189,6 +197,7 @@ def test_five_utterances_give_the_untouched_model_and_say_why(project, home, mon
         path.unlink()
     output = adapt(project, corpus, "--models", home / "knowing", run="five/run")
     assert "Nothing was trained" in output and "more transcribed speech" in output
+    assert output.count("are held out") == 1
     found = findings(project, "five/run")
     assert found["method"] == "untouched" and found["result"]["utterances"] == 2
     assert (
@@ -267,3 +276,17 @@ def test_wrong_input_is_named_before_any_model_is_run(project, home):
     adapt(project, home / "known", *words, run="trained")
     aside = contents(project.folder / "trained/set-aside/overwritten-1")
     assert aside == {name: before[name] for name in before if name.name != ".written"}
+
+
+def test_a_stored_adaptation_gives_its_verdict_its_scores_and_its_starting_weights(project, home):
+    run = shutil.copytree(ROOT / "tests/fixtures/adapted-1", project.folder / "run")
+    folder, stored = RunFolder(run), findings(project)
+    assert summarise_runs([run], with_audio=False)[0].verdict == stored["verdict"]
+    assert Journal(folder.adapting / "journal.json", 60).stages["chosen"] == stored["chosen"]
+    flags = "--checkpoint_path", run, "--split", "validation", "--disable_cuda"
+    project.call("evaluate", *flags, "--override", f"data.data_path={home / 'dialect'}")
+    scores = read_json(folder.evaluation("validation") / "summary.json")
+    assert scores["loss"] == pytest.approx(stored["result"]["loss"], abs=1e-4)
+    project.call("average", "--checkpoint_path", run, "--start", "--share", 0)
+    start = fingerprint(read_weights(RunFolder(folder.blend), best=True))
+    assert start == read_rows(folder.metrics)[0]["weights"] != stored["result"]["weights"]

@@ -1,5 +1,7 @@
 """A run's starting weights are its first best, and `asr.average` blends it with them."""
 
+import re
+
 import pytest
 import torch
 
@@ -88,7 +90,9 @@ def test_a_blend_has_the_given_share_or_the_best_that_keeps_what_it_must(project
         torch.testing.assert_close(project.weights("run/blend"), wanted)
 
     output = blend("--start")
-    losses = dict(map(float, line.split()) for line in output.splitlines()[-6:-1])
+    rows = re.findall(r"^ *([\d.]+) +([\d.]+)$", output, re.MULTILINE)
+    losses = {float(share): float(loss) for share, loss in rows}
+    assert sorted(losses) == [0, 0.25, 0.5, 0.75, 1]
     chosen = RunScores(RunFolder(run / "blend")).validation()["validation"]["loss"]
     assert chosen == pytest.approx(min(losses.values()), abs=1e-3) and chosen < losses[0]
     assert project.evaluate(run="run/blend")[0]["loss"] == pytest.approx(chosen)
