@@ -43,8 +43,7 @@ class Race:
         corpus, rate = self.corpus, self.corpus.rate
         contenders, losers = [model for model in models if self._try(model)], list[Model]()
         while contenders:
-            common = [self.scored[model.name] for model in contenders]
-            contenders.sort(key=lambda model: self.scored[model.name].rate(rate, *common))
+            contenders = self._ranked(contenders, rate)
             best = self.scored[contenders[0].name]
             beaten = [
                 m for m in contenders if best.lead_over(self.scored[m.name], rate) > _CLEAR_LEAD
@@ -56,7 +55,13 @@ class Race:
             contenders, losers = rivals, [m for m in contenders if m not in rivals] + losers
             for model in rivals:
                 self.score(model, count)
-        return contenders + losers
+        if any(knows_language(scored, corpus) for scored in self.scored.values()):
+            return contenders + losers
+        return self._ranked(contenders + losers, "cer")  # Nearly each of their words is wrong.
+
+    def _ranked(self, models: list[Model], rate: str) -> list[Model]:
+        common = [self.scored[model.name] for model in models]
+        return sorted(models, key=lambda model: self.scored[model.name].rate(rate, *common))
 
     def score(self, model: Model, count: int) -> Scored:
         if model.name not in self.scored or count > len(self.scored[model.name].rows):

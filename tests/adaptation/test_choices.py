@@ -139,6 +139,22 @@ def test_samples_grow_only_for_the_models_that_are_still_level(tmp_path, parakee
     assert asked == [*((name, 24) for name in errors), ("lucky", 96), ("best", 96)]
 
 
+def test_models_that_all_lack_the_language_are_ranked_by_their_letters(tmp_path, parakeet):
+    errors = {"silent": (10, 50), "near": (11, 14), "far": (13, 20)}
+
+    def score(model, corpus, count, settings):
+        words, letters = errors[model.name]
+        return Scored(
+            {}, {str(n): {"wer": [words, 10], "cer": [letters, 50]} for n in range(24)}, 1
+        )
+
+    stages = stages_of(tmp_path, GPU)
+    stages.score_untouched = score
+    race = Race(stages, corpus_of(tmp_path, 20), Language(None, None, []))
+    ranking = race.run([parakeet._replace(name=name) for name in errors])
+    assert [model.name for model in ranking] == ["near", "far", "silent"]
+
+
 def test_a_blend_is_taken_for_a_clear_gain_or_for_the_speech_to_keep():
     good, lost, base = scored([1] * 50), scored([1] * 45 + [2] * 5), [2] * 50
     trials = [Trial(1, scored(base), lost), Trial(0.75, scored([1, 1, 1, *base[3:]]), good)]
