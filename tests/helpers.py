@@ -420,7 +420,10 @@ def save_published(folder, family, **settings):
         processor = library.GraniteSpeech5Processor(features, tokenizer)
     else:
         sizes |= {"num_hidden_layers": 2, "subsampling_conv_channels": 4, "num_mel_bins": 16}
-        features = library.ParakeetFeatureExtractor(16)
+        try:
+            features = library.ParakeetFeatureExtractor(16)
+        except ImportError:
+            pytest.skip("this version of transformers needs librosa for Parakeet's features")
         processor = library.ParakeetProcessor(features, tokenizer, blank, family.lower())
     if head != "CTC":
         keys |= {"decoder_hidden_size": 12, "blank_token_id": numbers[blank]}

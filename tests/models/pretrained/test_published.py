@@ -110,12 +110,15 @@ def test_utterances_of_several_passes_share_a_search_and_keep_their_own_words(
 @pytest.mark.parametrize("beam", [False, True])
 @pytest.mark.parametrize("family", [*FAMILIES, "Whisper"])
 def test_a_gpu_writes_the_transcripts_of_a_cpu(project, corpus, family, beam):
-    convert(project, family)
+    convert(project, family, "--language", "cs")
+    if family == "Whisper":  # What a random one writes is dropped as invented.
+        project.fine_tune(corpus, "optim.epochs=10", "optim.learning_rate=0.01")
+    run = "run" if family == "Whisper" else "base"
     how = {"beam": beam, "precision": "fp32", "overrides": ["optim.tf32=false"]}
     on_gpu, on_cpu = (
         list(recognizer.transcribe_many(texts_and_samples(corpus)[1]))
         for recognizer in (
-            asr.Recognizer.load(project.folder / "base", device=name, **how)
+            asr.Recognizer.load(project.folder / run, device=name, **how)
             for name in ("cuda", "cpu")
         )
     )
