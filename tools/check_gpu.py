@@ -98,7 +98,7 @@ def files_with_gpu_tests() -> list[str]:
 def run_tests(checks: Checks) -> str:
     if checks.device != "cuda" or not all(map(importlib.util.find_spec, ["pytest", "jiwer"])):
         raise Skipped("they need a GPU, pytest and jiwer")
-    flags = ["--tb=line", "--disable-warnings"]  # The last lines then give each failure's cause.
+    flags = ["--tb=line", "--disable-warnings", "--show-capture=no"]  # To end with the causes.
     flags += ["--numprocesses", "5"] if importlib.util.find_spec("xdist") else []
     output = checks.python("-m", "pytest", "-q", "-m", "gpu", *flags, *files_with_gpu_tests())
     return output.splitlines()[-1]

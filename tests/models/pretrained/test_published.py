@@ -130,10 +130,10 @@ def test_a_gpu_writes_the_transcripts_of_a_cpu(project, corpus, family, beam):
 @pytest.mark.parametrize("family", ["TDT", "Granite", "Whisper"])
 def test_a_gpu_fine_tunes_to_the_losses_of_a_cpu(project, corpus, family, precision):
     convert(project, family, "--language", "cs")
-    settings = ["optim.epochs=3", "optim.learning_rate=0.005", "optim.tf32=false"]
+    settings = ["optim.epochs=4", "optim.learning_rate=0.005", "optim.tf32=false"]
     project.fine_tune(corpus, *settings, run="cpu")
-    # A run in fp16 would skip updates until its loss scale fits.
-    settings.append(project.callback("on_start", "trainer.optimizer.loss_scale.clamp_(max=8)"))
+    # fp16 would skip updates until its loss scale fits. The tiny Parakeet's gradients reach 1e5.
+    settings.append(project.callback("on_start", "trainer.optimizer.loss_scale.clamp_(max=0.25)"))
     flags = project.flags(*project.tuning_flags(corpus, *settings, f"optim.precision={precision}"))
     flags.remove("--disable_cuda")
     project.call("train", *flags)
