@@ -108,7 +108,8 @@ def test_a_budget_in_steps_validates_at_its_end_and_can_be_raised(project):
         ("epoch", 10, False),
         ("validation", 11, True),
     ]
-    assert "All 6 updates are done" in project.train(*settings, "optim.max_steps=6")
+    assert "All 6 updates are done.\n" in project.train(*settings, "optim.max_steps=6")
+    assert "Raise optim.max_steps" in project.train(*settings, "optim.max_steps=6", "--restore")
     project.train(*settings, "optim.max_steps=11", "--restore")
     project.assert_same_weights("whole", "run")
     assert [r.get("validation") for r in records(project)] == [

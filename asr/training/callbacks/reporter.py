@@ -71,7 +71,8 @@ class Reporter(Callback):
     def on_finish(self, trainer: Trainer) -> None:
         progress, optim = trainer.progress, trainer.config.optim
         if optim.max_steps and progress.updates >= optim.max_steps:
-            log.info(f"All {progress.updates} updates are done. Raise optim.max_steps to go on.")
+            advice = "" if self._has_trained else " Raise optim.max_steps to go on."
+            log.info(f"All {progress.updates} updates are done.{advice}")
         elif not self._has_trained and optim.epochs and progress.epoch >= optim.epochs:
             log.info(f"All {progress.epoch} epochs are done. Raise optim.epochs to go on.")
 
