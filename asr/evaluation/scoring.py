@@ -169,7 +169,7 @@ class Scorer:
         if options.vad:
             run.data.utterance_splits("--vad")
         run.open_split(split)
-        if run.is_other_data(split) and run.data.holdout.unit:
+        if run.is_other_data(split) and run.data.holdout.unit and not run.is_new_corpus:
             log.info(DATA_ADVICE)
         config, window_seconds = run.scoring_config(), options.window_seconds or run.window_seconds
         limits = _batch_limits(config, group.size)

@@ -73,6 +73,9 @@ def test_other_data_never_replaces_a_splits_results(project, run, corpus, tmp_pa
     assert "--data" in project.call("evaluate", *flags, "--split", "test", status=2)
     project.call("evaluate", "--checkpoint_path", run, "--data", new)
     assert contents(run / "eval/validation") == before and len(list(run.glob("eval/*-new-*"))) == 2
+    flags = ["--checkpoint_path", run, "--data", new, "--split", "validation"]
+    output = project.call("evaluate", *flags)
+    assert "held out" in output and "give it as --data" not in output
 
 
 def test_a_validation_list_needs_no_training_list(project, run, corpus, tmp_path):
