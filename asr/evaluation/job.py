@@ -38,8 +38,8 @@ from asr.support.files import read_json, writing
 from asr.support.log import log
 from asr.tasks.task import Weights
 from asr.text.fitting import TextFitter
-from asr.text.mistakes import align, hotword_error_rates
-from asr.text.scripts import units_of
+from asr.text.mistakes import Rewrite, hotword_error_rates, right_words
+from asr.text.normalised import differ_in_style, normaliser_for
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -149,7 +149,8 @@ class Evaluation:
             is_validation = self.split == self.validation
             self._calibrate(tally if is_validation else self._tally(self.validation))
         if self.calibration:
-            settings["confidence"] = _confidence_quality(self.calibration, *_judged_words(tally))
+            judged = _judged_words(tally, self._rewrite(tally))
+            settings["confidence"] = _confidence_quality(self.calibration, *judged)
         if languages := collections.Counter(r.language for r in tally.transcripts if r.language):
             counted = languages.most_common()
             settings["languages"] = [name.as_row() | {"utterances": n} for name, n in counted]
@@ -161,7 +162,7 @@ class Evaluation:
         if self.beam and self.beam.hotwords:
             texts = [(row.reference, row.hypothesis) for row in tally.transcripts]
             listed = (self.beam.hotwords_for(row.id) for row in tally.transcripts)
-            scores["hotwords"] = hotword_error_rates(texts, listed)
+            scores["hotwords"] = hotword_error_rates(texts, listed, self._rewrite(tally))
         analysis = write_results(
             self.output, self.run.data, self.split, tally, scores, self._tuning
         )
@@ -240,8 +241,15 @@ class Evaluation:
         plan, title = self.scorer.plan(split), f"Scoring {label(split)}"
         return self.scorer.score(self.task, plan, self.beam, title, with_evidence)
 
+    def _rewrite(self, tally: Tally) -> Rewrite:
+        """Return the normaliser if the texts differ in style, or every word would be wrong."""
+        rows = tally.transcripts
+        if differ_in_style((row.reference for row in rows), (row.hypothesis for row in rows)):
+            return functools.cache(normaliser_for(self.run.config.data.text.language).apply)
+        return str
+
     def _calibrate(self, tally: Tally) -> None:
-        run, (evidence, is_right) = self.run, _judged_words(tally)
+        run, (evidence, is_right) = self.run, _judged_words(tally, self._rewrite(tally))
         self.calibration = Calibration.fit(evidence, is_right) if len(is_right) else None
         if not self.calibration:
             log.warning(f"The run writes no word on {self.validation}, so nothing is calibrated.")
@@ -251,11 +259,11 @@ class Evaluation:
             log.info(f"{run.folder} now keeps confidences calibrated on {self.validation}.")
 
 
-def _judged_words(tally: Tally) -> tuple[ndarray, ndarray]:
+def _judged_words(tally: Tally, rewrite: Rewrite) -> tuple[ndarray, ndarray]:
     """Return the evidence [words, fields] for each hypothesis word, and whether it is right."""
     rows = tally.transcripts
-    pairs = (pair for row in rows for pair in align(row.reference, row.hypothesis, units_of))
-    is_right = np.array([word == expected for expected, word in pairs if word is not None], bool)
+    verdicts = (right_words(row.reference, row.hypothesis, rewrite) for row in rows)
+    is_right = np.fromiter(itertools.chain.from_iterable(verdicts), bool)
     evidence = [row.evidence.ravel() for row in rows if row.evidence is not None]
     table = np.concatenate([np.empty(0, np.float32), *evidence])
     return table.reshape(-1, len(Evidence._fields)), is_right

@@ -18,6 +18,7 @@ from asr.text.significance import shapes_of_draws
 AlignedPair = tuple[str | None, str | None]
 Row = dict[str, Any]  # Its keys are id, reference, hypothesis, speaker and seconds.
 Splitter = Callable[[str], list[str]]
+Rewrite = Callable[[str], str]
 
 SPLITTERS: dict[str, Splitter] = {"wer": str.split, "cer": list}
 
@@ -43,6 +44,17 @@ def align_within_words(reference: str, hypothesis: str) -> list[list[AlignedPair
     pairs = align(reference, hypothesis, list)
     groups = itertools.groupby(pairs, key=lambda pair: pair == (" ", " "))
     return [list(group) for is_space, group in groups if not is_space]
+
+
+def right_words(reference: str, hypothesis: str, rewrite: Rewrite = str) -> list[bool]:
+    """Say which words of the hypothesis are right, once each word of both texts is rewritten.
+
+    Rewriting may cut a word into several, which must then all be right.
+    """
+    said, heard = (list(map(rewrite, units_of(text))) for text in (reference, hypothesis))
+    pairs = align(" ".join(said), " ".join(heard))
+    verdicts = (new == old for old, new in pairs if new is not None)
+    return [all([next(verdicts) for _ in word.split()]) for word in heard]
 
 
 def confusions(rows: Sequence[Row], split: Splitter) -> list[dict[str, Any]]:
@@ -145,7 +157,7 @@ def intervals(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def hotword_error_rates(
-    texts: Sequence[tuple[str, str]], lists: Iterable[Sequence[str]]
+    texts: Sequence[tuple[str, str]], lists: Iterable[Sequence[str]], rewrite: Rewrite = str
 ) -> dict[str, float | None]:
     """Compute B-WER and U-WER (Le et al., 2021). Each pair of texts has its own hotword list.
 
@@ -158,8 +170,11 @@ def hotword_error_rates(
     latest = None
     for (reference, hypothesis), phrases in zip(texts, lists):
         if phrases is not latest:
-            listed, latest = {word for phrase in phrases for word in split(phrase)}, phrases
-        for expected, actual in align(reference, hypothesis, split):
+            listed, latest = (
+                {word for phrase in phrases for word in split(rewrite(phrase))},
+                phrases,
+            )
+        for expected, actual in align(rewrite(reference), rewrite(hypothesis), split):
             words[(expected or actual) in listed] += expected is not None
             errors[(expected or actual) in listed] += expected != actual
     return {

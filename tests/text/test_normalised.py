@@ -2,12 +2,14 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
 from asr.config import Config
 from asr.runs.progress import Progress
 from asr.text import normalised
+from asr.text.mistakes import right_words
 from asr.text.normalised import alphabet_of, differ_in_style, normaliser_for
 from tests.helpers import read_json, read_rows, tiny_config, write_rows, write_text
 
@@ -99,6 +101,30 @@ def test_an_evaluation_in_another_style_leads_with_the_normalised_score(project,
     folders = project.folder / "plain", project.folder / "styled"
     assert "0 better and 0 worse" in project.call("compare", *folders)
     assert "different references" in project.call("compare", *folders, "--as_written", status=2)
+
+
+def test_confidences_and_hotwords_are_judged_alike_in_any_style(project, learned):
+    run, corpus = shutil.copytree(learned[0], project.folder / "copy"), learned[1]
+    hotwords, summaries = write_text(project.folder / "hotwords.txt", "ab\n"), []
+    for name, style in [("plain", str), ("styled", lambda text: f"{text.upper()}.")]:
+        data = shutil.copytree(corpus, project.folder / name)
+        rows = read_rows(path := data / "validation.json")
+        rows[0]["text"] = "ba"  # A calibration needs some wrong words.
+        write_rows(path, [row | {"text": style(row["text"])} for row in rows])
+        flags = ["--data", data, "--split", "validation", "--output", data / "out", "--calibrate"]
+        project.call("evaluate", "--checkpoint_path", run, *flags, "--hotwords", hotwords)
+        summaries.append(read_json(data / "out/summary.json"))
+    plain, styled = summaries
+    assert styled["wer"] >= 100 and 0 < plain["confidence"]["wrong"] < plain["confidence"]["words"]
+    assert styled["confidence"] == plain["confidence"]
+    assert styled["hotwords"] == plain["hotwords"] and plain["hotwords"]["listed_words"]
+
+
+def test_a_word_that_normalising_cuts_is_right_only_as_a_whole():
+    apply = normaliser_for("en").apply
+    verdicts = right_words("MISTER LEE IS WELL KNOWN", "Mr. Leigh — is well-known.", apply)
+    assert verdicts == [True, False, True, True, True]
+    assert right_words("WELL KNOWN", "Well-grown", apply) == [False]
 
 
 THEIRS = {"u0": "Seven, cats!", "u1": "", "u2": "7 DOGS"}
