@@ -131,8 +131,12 @@ class Strategy:
         return copy_to_host(local) if self.group.rank == 0 else {}
 
     def gather_state(self, local: Tensors) -> Tensors:
-        """Copy the optimiser's tensors, by parameter name, to rank 0's host. All ranks call it."""
-        return self.gather_parameters(local)
+        """Bring the optimiser's tensors, by parameter name, to rank 0's host. All ranks call it.
+
+        Those that are whole and already there are not copied, and so change with the next step.
+        """
+        is_there = self.group.rank == 0 and self.group.device.type == "cpu"
+        return dict(local) if is_there else self.gather_parameters(local)
 
     def gather_owned(self, owned: Tensors) -> Tensors:
         """Copy tensors that are each whole on one rank to rank 0's host. All ranks call it."""
@@ -256,6 +260,9 @@ class ShardedStrategy(Strategy):
     def gather_parameters(self, local: Tensors) -> Tensors:
         parts = self.group.gather(copy_to_host(local))
         return {name: torch.cat([part[name] for part in parts]) for name in local if parts}
+
+    def gather_state(self, local: Tensors) -> Tensors:
+        return self.gather_parameters(local)
 
     def rows_of(self, rank: int, count: int) -> slice:
         rows = -(-count // self.group.size)

@@ -78,8 +78,13 @@ class Saver(Callback):
         if trainer.rank:
             return
         state["best_weights"] = trainer.best.weights
-        if detached and trainer.group.device.type == "cuda":
+        is_on_cpu = trainer.group.device.type == "cpu"
+        # On a CPU, the copy that a write in the background needs would add to the peak of memory.
+        waits = is_on_cpu and _learned_bytes(trainer) > _LARGE_BYTES
+        if detached and not is_on_cpu:
             state = copy.deepcopy(state)  # A forked process cannot read pinned memory.
+        elif is_on_cpu and not waits:
+            state["optimizer"] = copy.deepcopy(state["optimizer"])
         keep = trainer.config.checkpoint.keep
         write = functools.partial(checkpoints.save, self.folder, state, keep, is_best)
         if detached:
@@ -87,8 +92,8 @@ class Saver(Callback):
             run_detached(write)
         else:
             self._writing = self._writer.submit(write)
-            if trainer.group.device.type == "cpu" and _learned_bytes(trainer) > _LARGE_BYTES:
-                self._finish_writing()  # Or its copy would add to the next step's peak of memory.
+            if waits:
+                self._finish_writing()
 
     def _finish_writing(self) -> None:
         writing, self._writing = self._writing, None

@@ -101,7 +101,7 @@ class Optimizer:
             self._swap_average()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the whole state on rank 0. All ranks must call this."""
+        """Return the whole state on rank 0, uncopied on a CPU. All ranks must call this."""
         scaler = [self.loss_scale.item(), self._good_steps.item()] if self.scales_loss else None
         return {
             **{key: value for part in self._parts for key, value in part.state_dict().items()},
