@@ -222,8 +222,7 @@ class _Adaptation:
         trials = self._trials(is_tuned, kept or None)
         winner = finishing.best_blend(trials, kept or None, self.outcome.rate)
         outcome.has_forgotten = not finishing.is_allowed(trials[0], kept or None)
-        attempt = winner if winner and not outcome.has_forgotten else trials[0]
-        outcome.attempt = attempt.validation
+        outcome.attempt = winner if winner and not outcome.has_forgotten else trials[0]
         baseline = next(iter(outcome.baselines.values()), None)
         if not winner or (baseline and not self._beats(winner.validation, baseline)):
             return None

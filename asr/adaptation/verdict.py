@@ -7,6 +7,7 @@ from typing import Any
 
 from asr.adaptation.corpus import Corpus, describe
 from asr.adaptation.errors import Scored
+from asr.adaptation.finishing import Trial
 from asr.adaptation.recipes import FINE_TUNED, NEW_HEAD
 from asr.adaptation.training import Trained
 
@@ -26,7 +27,7 @@ class Outcome:
     why_untrained: str = ""  # Why there was no training, if there was none.
     trainee: str = ""
     trained: Trained | None = None
-    attempt: Scored | None = None  # The trained weights' result, if they are not kept.
+    attempt: Trial | None = None  # The trained weights, or their best blend, if that is not kept.
     chosen: str = ""
     method: str = UNTOUCHED
     share: float = 1.0
@@ -71,15 +72,19 @@ def _what_it_is(outcome: Outcome, folder: Path, rate: str) -> str:
         head = f"a new head on the encoder of {outcome.chosen}, trained for {epochs}"
         return f"{opening}{folder} is {head}{additions}."
     if outcome.method == FINE_TUNED:
-        blend = f" and blended with {1 - outcome.share:.0%} of its starting weights"
-        how = f"fine-tuned for {epochs}{blend * (outcome.share < 1)}"
+        how = f"fine-tuned for {epochs}{_blend(outcome.share)}"
         return f"{opening}{folder} is {outcome.chosen}, {how}{additions}."
     reason = f"Nothing was trained, since {outcome.why_untrained}."
-    if outcome.attempt:
-        tried = f"Training {outcome.trainee} for {epochs} gave {_rate(outcome.attempt, rate)}"
+    if attempt := outcome.attempt:
+        how = f"Trained for {epochs}{_blend(attempt.share)}"
+        tried = f"{how}, {outcome.trainee} gave {_rate(attempt.validation, rate)}"
         fault = "lost too much of the speech to keep" if outcome.has_forgotten else ""
         reason = f"{tried}, which {fault or 'does not beat the best baseline by more than chance'}."
     return f"{opening}{reason} So {folder} is {outcome.chosen}, untouched{additions}."
+
+
+def _blend(share: float) -> str:
+    return f" and blended with {1 - share:.0%} of its starting weights" * (share < 1)
 
 
 def _difference(outcome: Outcome, result: Scored, rate: str) -> str | None:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from asr.adaptation import finishing, models, recipes
+from asr.adaptation import finishing, models, recipes, verdict
 from asr.adaptation.baselines import Race
 from asr.adaptation.corpus import Size
 from asr.adaptation.errors import Scored
@@ -13,6 +13,7 @@ from asr.adaptation.finishing import Kept, Trial
 from asr.adaptation.journal import Journal
 from asr.adaptation.language import Language
 from asr.adaptation.stages import Machine, Stages
+from asr.adaptation.training import Trained
 from asr.config.load import as_overrides
 from asr.distributed.cluster import Cluster
 from asr.models.pretrained.hub import Architecture
@@ -190,3 +191,14 @@ def test_calibration_must_gain_more_than_its_fitting_would_by_chance():
         return finishing._calibration_gains(quality)
 
     assert gains(1000, 100, 0.25) and not gains(100, 10, 0.25) and not gains(100, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("share", "blend"), [(1, ""), (0.25, " and blended with 75% of its starting weights")]
+)
+def test_the_verdict_says_which_weights_fell_short(share, blend):
+    baseline, corpus = scored([1] * 10), SimpleNamespace(rate="wer", train=Size(10, 60))
+    outcome = verdict.Outcome(corpus, {"base": baseline}, {}, trainee="base", chosen="base")
+    outcome.trained, outcome.attempt = Trained(2, True), Trial(share, scored([2] * 10), None)
+    said = " ".join(verdict.lines(outcome, baseline, "run"))
+    assert f"Trained for 2.0 epochs{blend}, base gave 20.00 on 10 utterances" in said
