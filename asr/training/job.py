@@ -56,11 +56,13 @@ def train(run: Run, options: TrainingOptions, given: Sequence[Callback], group: 
         debug = run.config.debug
         stack.enter_context(device.debugging(debug.deterministic, debug.detect_anomaly))
         stack.enter_context(device.using_tf32(run.config.optim.tf32))
-        stack.callback(gc.unfreeze)
         advice = f"and saved. Continue with:\n{options.continue_command}"
         try:
             trainer = assemble(prepared, opened[0], options, [*plugins, *given], group)
-            gc.freeze()  # Or each full collection would walk all of PyTorch's objects.
+            if not gc.get_freeze_count():  # A caller's own freeze is left as it is.
+                gc.collect()  # Or an earlier job's weights and open files would never be freed.
+                gc.freeze()  # Or each full collection would walk all of PyTorch's objects.
+                stack.callback(gc.unfreeze)
             with group.watched():
                 trainer.fit()
             if group.rank == 0 and (gain := RunScores(run.folder).gain(run.config)):

@@ -66,7 +66,8 @@ def test_the_log_the_report_and_the_card_give_a_published_heads_gain(project):
     gain = f"the validation loss from {before:.2f} with the starting weights to {after:.2f}"
     run = project.folder / "run"
     project.call("export", "--checkpoint_path", run, "--format", "transformers")
-    assert gain in output and gain in (run / "export-transformers/README.md").read_text("utf-8")
+    card = (run / "export-transformers/README.md").read_text(encoding="utf-8")
+    assert gain in output and gain in card
     pytest.importorskip("matplotlib")
     project.call("report", run, "--output", project.folder / "report.html")
     assert gain in (project.folder / "report.html").read_text(encoding="utf-8")
