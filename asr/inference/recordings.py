@@ -18,9 +18,10 @@ from asr.data.audio.piped import read_pipe
 from asr.data.audio.resampling import check_rate
 from asr.data.readers.annotations.audacity import has_labels, read_labels
 from asr.data.readers.annotations.subtitles import read_subtitles
+from asr.data.readers.walking import files_below
 from asr.data.utterance import Audio
 from asr.support.errors import InputError
-from asr.support.files import files_below, read_text
+from asr.support.files import read_text
 
 Recording = str | os.PathLike[str] | ndarray | Tensor
 

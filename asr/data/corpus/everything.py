@@ -12,8 +12,8 @@ from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.index import Index
 from asr.data.readers.source import MissingSplit
 from asr.data.readers.split_names import SPLITS, split_named_in
+from asr.data.readers.walking import files_below
 from asr.support.errors import InputError
-from asr.support.files import files_below
 
 _WITH_AUDIO = audio.SUFFIXES | {".parquet", ".tar"}
 _MOST_FILES = 2_000_000  # Stop the search here, since a list may lie at the top of a file server.

@@ -8,8 +8,9 @@ from pathlib import Path
 from asr.config import CorpusConfig, TextConfig
 from asr.data.audio import SUFFIXES
 from asr.data.readers.split_names import OTHER_NAMES, USUAL_SPLITS
+from asr.data.readers.walking import files_below
 from asr.support.errors import Finding, InputError
-from asr.support.files import file_state, files_below, is_visible, read_lines
+from asr.support.files import file_state, is_visible, read_lines
 
 _PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|<\w+>|\$\w+)[/\\]")
 _OTHER_SPLITS = [name for name in USUAL_SPLITS if name != "train"]
