@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from functools import partial
 
 import numba
@@ -218,3 +219,19 @@ def test_a_callers_own_way_of_setting_tf32_works_and_is_put_back(project, reques
     )
     assert looker.seen == {"tf32" if tf32 else "ieee"}
     assert (matmul.fp32_precision, convolution.fp32_precision) == ("tf32", "ieee")
+
+
+def test_a_training_frees_what_the_one_before_has_left(project):
+    class Earlier:
+        pass
+
+    earlier = Earlier()
+    earlier.itself, alive = earlier, weakref.ref(earlier)
+    del earlier
+    gc.freeze()
+    gc.unfreeze()  # As after a training, all objects are now in the oldest generation.
+    try:
+        project.train("optim.max_steps=1")
+        assert alive() is None and not gc.get_freeze_count()
+    finally:
+        gc.freeze()
