@@ -3,6 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" dev
 unset PYTHONDONTWRITEBYTECODE  # Many tests start Python, which would compile the package each time.
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1  # With huge pages, those processes start sooner.
 ruff check .
 ruff format --check .
 mypy &  # It takes one core, and minutes the first time.
