@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from asr.runs.outputs import check_outputs
-from asr.support import cli, flags
+from asr.support import cli, defaults, flags
 from asr.support.errors import InputError
 from asr.support.log import log
 
@@ -21,13 +21,12 @@ def main(argv: list[str] | None = None) -> int:
     if args.text and not os.path.exists(args.text):  # noqa: PTH110
         raise InputError(f"--text {args.text} does not exist. Give words as --transcript.")
 
-    from asr.data import audio
-    from asr.data.utterance import Audio
     from asr.inference.recognizer import Recognizer
     from asr.inference.recordings import find_files, read_known_text, text_beside, texts_beside
     from asr.reporting.delivery import Delivery, TranscribedFile
 
-    delivery = Delivery(find_files(args.files), args.format, args.output)
+    style = cli.options(defaults.SubtitleStyle, args)
+    delivery = Delivery(find_files(args.files), args.format, args.output, style)
     text = read_known_text(args.text) if args.text else args.transcript
     beside = (file for path in delivery.paths if text is None for file in texts_beside(path)[:1])
     check_outputs(delivery.targets, args.overwrite, itertools.chain(args.inputs, beside))
@@ -44,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
             transcript = recognizer.align(path, words, every_word=args.every_word)
             for omission in transcript.omissions():
                 log.warning(f"{path}: {omission}")
-            return TranscribedFile(path, transcript, audio.probe(Audio(path)).seconds)
+            return TranscribedFile(path, transcript)
         except InputError as error:
             return error
 

@@ -39,7 +39,8 @@ def main(argv: list[str] | None = None) -> int:
     from asr.inference.recordings import find_files
     from asr.reporting.delivery import Delivery, TranscribedFile
 
-    delivery = Delivery(find_files(args.files), args.format, args.output)
+    style = cli.options(defaults.SubtitleStyle, args)
+    delivery = Delivery(find_files(args.files), args.format, args.output, style)
     check_outputs(delivery.targets, args.overwrite, args.inputs)
     results = Recognizer.from_flags(args).transcribe_many(delivery.paths, hotwords=args.hotwords)
     return delivery.send(
@@ -74,11 +75,12 @@ def _stream(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in names} | {"hotwords": args.hotwords}
     recognizer.stream(**options)  # Report wrong settings before anyone has to speak.
     printer = LivePrinter(args.format)
-    with open_live(args.files[0], args.sample_rate or recognizer.sample_rate) as (blocks, rate):
+    source = open_live(args.files[0], args.sample_rate or recognizer.sample_rate)
+    with source as (blocks, rate), recognizer.keeping_weights_converted():
         stream = recognizer.stream(rate, **options)
         try:
             for block in stopping_between(blocks):
-                printer.show(stream.feed(block))
+                printer.show(stream.feed(block, catch_up=args.files == ["-"]))
         finally:  # What was said before Ctrl-C, or before a fault in the input, is not lost.
             printer.show(stream.finish())
     return 0

@@ -66,7 +66,7 @@ class Alignment(Transcript):
 
 
 def build_alignment(
-    emissions: RecordingEmissions, words: Sequence[KnownWord], match: Match
+    emissions: RecordingEmissions, words: Sequence[KnownWord], match: Match, seconds: float
 ) -> Alignment:
     coverage = _Coverage(emissions, words, match)
     coverage.drop_chance_matches()
@@ -83,6 +83,7 @@ def build_alignment(
     )
     alignment = Alignment(in_order, (), [word.spaced for word, _ in timed])
     alignment.stretches, alignment.unspoken, alignment.num_unspoken = stretches, [], 0
+    alignment.sentence_ends, alignment.seconds = coverage.sentence_ends(), seconds
     alignment.unspellable = [word.text for word in words if not word.is_spellable]
     for first, last in runs_of(np.array([timing is None for timing in coverage.timings])):
         if count := sum(word.is_spellable for word in words[first:last]):
@@ -143,6 +144,10 @@ class _Coverage:
             written = sum(len(word.text) for word in words[first : last + 1])
             if len(frames) >= _ABBREVIATION * written:
                 words[last] = words[last]._replace(ends_sentence=False)
+
+    def sentence_ends(self) -> list[bool]:
+        """Flag each word that was found and ends a sentence."""
+        return [word.ends_sentence for word, timing in zip(self._words, self.timings) if timing]
 
     def _widen(self, number: int, seconds: float) -> None:
         if timing := self.timings[number]:

@@ -9,9 +9,9 @@ from asr.text.fitting import TextFitter
 from asr.text.normalise import WORDSEP, lower, normalise
 from asr.text.preprocessor import Preprocessor
 from asr.text.scripts import TAG, joins_without_space, split_units
+from asr.text.sentences import FULL_STOP
 
 _TOKEN = re.compile(rf"((?:{TAG.pattern}|\S)+)(\s*)")
-_FULL_STOP = re.compile(r"[.!?…。！？؟۔।॥።։។။][\"'”’»)\]」』]*$")
 _SPOKEN_SIGNS = "%‰&@#§"
 _WORDS_PER_STOP = 100  # With more words than this per full stop, each line is a sentence.
 
@@ -30,14 +30,14 @@ def known_words(text: str, tokenizer: Preprocessor) -> list[KnownWord]:
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise InputError("The text holds bytes that are not UTF-8. Convert it with iconv.")
     tokens = [(match[1], match[3]) for match in _TOKEN.finditer(text)]
-    has_stops = _WORDS_PER_STOP * sum(bool(_FULL_STOP.search(t)) for t, _ in tokens) > len(tokens)
+    has_stops = _WORDS_PER_STOP * sum(bool(FULL_STOP.search(t)) for t, _ in tokens) > len(tokens)
     pieces = list(_pieces(tokens))
     forms = _forms({piece for piece, _ in pieces}, tokenizer)
     has_spaces = WORDSEP in tokenizer.producible
     words: list[KnownWord] = []
     waiting, spaced = "", True
     for piece, after in pieces:
-        ends_sentence = bool(_FULL_STOP.search(piece)) or after.count("\n") > has_stops
+        ends_sentence = bool(FULL_STOP.search(piece)) or after.count("\n") > has_stops
         for number, (form, is_spellable) in enumerate(forms[piece]):
             runs_on = bool(words) and not has_spaces and joins_without_space(words[-1].text, form)
             has_space = (spaced or number > 0) and not runs_on

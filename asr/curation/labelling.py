@@ -11,6 +11,7 @@ from asr.data.hashing import digest
 from asr.inference.sources import WindowSource
 from asr.support.errors import InputError
 from asr.support.files import read_text
+from asr.text.sentences import sentence_ends
 from asr.text.transcripts import Transcript, join_words, most_common
 
 # A long recording is done in parts of about this length. Each part runs two windows of its
@@ -78,7 +79,7 @@ class LabelJob(ManifestJob):
 
     def _rows(self, transcript: Transcript, bounds: tuple[float, float]) -> Iterator[Row]:
         words, spaced = transcript.words, transcript.spaced
-        ends = [word.word[-1] in ".!?。！？" for word in words]
+        ends = sentence_ends(words)
         continues = inside_words(words, spaced)
         for span, start, end in cut(words, continues, ends, bounds, self.options.max_seconds):
             letters = sum(len(word.word) for word in words[span])

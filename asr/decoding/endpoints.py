@@ -2,7 +2,7 @@
 
 from asr.text import WORDSEP
 
-_LONGEST_SECONDS = 20  # A stream's utterance then ends before its next word, or at twice this.
+LONGEST_UTTERANCE_SECONDS = 20  # It then ends before its next word, or at twice this.
 
 
 class Endpoints:
@@ -14,7 +14,7 @@ class Endpoints:
 
     def __init__(self, frame_seconds: float, pause_seconds: float) -> None:
         self._pause = max(round(pause_seconds / frame_seconds), 1)
-        self._longest = round(_LONGEST_SECONDS / frame_seconds)
+        self._longest = round(LONGEST_UTTERANCE_SECONDS / frame_seconds)
         self._length = self._quiet = 0  # In frames.
 
     def ends_before(self, written: str, is_new: bool) -> bool:

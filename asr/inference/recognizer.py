@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from numpy import ndarray
 
 from asr.alignment.aligner import LENIENT_EDGE_COST, STRICT_EDGE_COST, Aligner
 from asr.alignment.coverage import Alignment, build_alignment
@@ -26,9 +27,10 @@ from asr.decoding.words import WordTimer
 from asr.distributed.cluster import check_cards
 from asr.distributed.device import reader_threads
 from asr.inference.recordings import Recording
+from asr.inference.rerun import RerunStream
 from asr.inference.route import Decoded, InferenceOptions, Route
 from asr.inference.sources import WindowSource
-from asr.inference.stream import ChunkEncoder, Stream
+from asr.inference.stream import ChunkEncoder, ChunkStream, Stream
 from asr.inference.vad import Silero
 from asr.runs.run import Run
 from asr.runs.search import RunSearch
@@ -40,8 +42,8 @@ from asr.support.files import file_checksum
 from asr.support.log import log
 from asr.support.native import jit
 from asr.support.parallel import available_cores
-from asr.tasks.seq2seq import language_settings
-from asr.tasks.task import Wanted
+from asr.tasks.seq2seq import Seq2SeqTask, language_settings
+from asr.tasks.task import Wanted, check_chunk_seconds
 from asr.text.fitting import TextFitter
 from asr.text.transcripts import Transcript
 
@@ -161,7 +163,7 @@ class Recognizer:
                 transcript = timer.transcript(decoded)
             except InputError as error:
                 return error
-            first, last = decoded.frames
+            transcript.seconds, (first, last) = decoded.seconds, decoded.frames
             return transcript, (first * frame_seconds, last * frame_seconds)
 
         return map(outcome, self._route.run(sources, self.num_workers, beam, None, self.heartbeat))
@@ -171,19 +173,48 @@ class Recognizer:
         sample_rate: int | None = None,
         hotwords: Hotwords = None,
         *,
+        language: str | None = None,
         chunk_seconds: float | None = None,
         pause_seconds: float = defaults.PAUSE_SECONDS,
     ) -> Stream:
-        """Start transcribing live samples. A pause of `pause_seconds` ends an utterance."""
+        """Start transcribing live samples. A pause of `pause_seconds` ends an utterance.
+
+        A model that cannot stream is run over its open utterance again after each `chunk_seconds`.
+        """
         rate = self.sample_rate if sample_rate is None else sample_rate
         if not (LOWEST_RATE <= rate <= HIGHEST_RATE and rate == int(rate)):
             raise InputError(f"sample_rate is {rate}. Give the samples a second, such as 16000.")
         if not 0 < pause_seconds <= _LONGEST_WINDOW:
             raise InputError(f"pause_seconds is {pause_seconds}. Give a number above 0.")
-        encoder = ChunkEncoder(self._task, chunk_seconds, int(rate))
-        beam = self._beam_for(hotwords)
-        decoder = self._task.live_decoder(beam, pause_seconds)
-        return Stream(encoder, decoder, self._timer_for(beam), self.cutter.grid.frame_seconds)
+        beam, grid = self._beam_for(hotwords), self.cutter.grid
+        self.check_language(language)
+        if self._task.chunking:
+            encoder = ChunkEncoder(self._task, chunk_seconds, int(rate))
+            decoder = self._task.live_decoder(beam, pause_seconds)
+            return ChunkStream(encoder, decoder, self._timer_for(beam), grid.frame_seconds)
+
+        def transcribe(samples: ndarray) -> Transcript:
+            source = self.cutter.source(samples)._replace(language=language or "")
+            (transcript,) = map(
+                self._timer_for(beam).transcript, self._route.run([source], 1, beam)
+            )
+            return transcript
+
+        chunk_seconds = defaults.RERUN_SECONDS if chunk_seconds is None else chunk_seconds
+        check_chunk_seconds(chunk_seconds)
+        return RerunStream(transcribe, grid, int(rate), chunk_seconds, pause_seconds)
+
+    def check_language(self, language: str | None) -> None:
+        """Raise `InputError` if the model is told its language, and cannot be told this one."""
+        if language and isinstance(self._task, Seq2SeqTask):
+            self._task.prompts.language_of(language, "language")
+
+    def keeping_weights_converted(self) -> contextlib.AbstractContextManager[object]:
+        """Convert each weight to the run's precision once in this block, and not for each call.
+
+        PyTorch then does so for every model of this thread, so none may be trained in the block.
+        """
+        return torch.autocast(self._task.device.type, enabled=False)
 
     @property
     def sample_rate(self) -> int:
@@ -233,11 +264,11 @@ class Recognizer:
 
         Words that are not spoken are left out, unless `every_word` is set.
         """
-        with self._read(recording, text, sample_rate) as (emissions, words):
+        with self._read(recording, text, sample_rate) as (emissions, words, seconds):
             if not every_word or not words:
                 match = self.aligner.find(emissions, words, LENIENT_EDGE_COST)
                 if sum(map(bool, match.timings)) >= _FEWEST_FOUND * len(words):
-                    return build_alignment(emissions, words, match)
+                    return build_alignment(emissions, words, match, seconds)
             forced = self.aligner.force(emissions, words)
             if not every_word:
                 name = recording if isinstance(recording, str | os.PathLike) else "the recording"
@@ -245,17 +276,17 @@ class Recognizer:
                     f"The model finds almost none of the text in {name}, so the times are those of "
                     "the least bad fit. Check that the two belong together."
                 )
-            return build_alignment(emissions, words, forced)
+            return build_alignment(emissions, words, forced, seconds)
 
     def find_spoken(
         self, recording: Recording, text: str, on_progress: Callable[[float], None]
     ) -> Alignment:
         """Align a text without ever forcing a word. Call `on_progress` with the seconds done."""
-        with self._read(recording, text, None, on_progress) as (emissions, words):
+        with self._read(recording, text, None, on_progress) as (emissions, words, seconds):
             if not words:
                 raise InputError("The text has no words. Check it.")
             match = self.aligner.find(emissions, words, STRICT_EDGE_COST)
-            return build_alignment(emissions, words, match)
+            return build_alignment(emissions, words, match, seconds)
 
     def fingerprint(self) -> str:
         """Hash the settings that decide the results, so that a resumed job can check them."""
@@ -284,7 +315,7 @@ class Recognizer:
         text: str,
         sample_rate: int | None,
         on_progress: Callable[[float], None] = lambda _: None,
-    ) -> Iterator[tuple[RecordingEmissions, list[KnownWord]]]:
+    ) -> Iterator[tuple[RecordingEmissions, list[KnownWord], float]]:
         tokenizer, labels = self._tokenizer, self.aligner.labels
         words = known_words(text, tokenizer)
         if words and not any(word.is_spellable for word in words):
@@ -294,20 +325,20 @@ class Recognizer:
                 "Write it as the training texts are, with numbers in words."
             )
 
-        def passages() -> Iterator[Passage]:
-            sources, wanted = [self.cutter.source(recording, sample_rate)], Wanted(scores=True)
-            for decoded in self._route.run(sources, 1, None, wanted, self.heartbeat):
-                for passage in decoded:
-                    on_progress(passage.end_seconds)
-                    yield passage
+        def reported(passages: Iterable[Passage]) -> Iterator[Passage]:
+            for passage in passages:
+                on_progress(passage.end_seconds)
+                yield passage
 
-        with tempfile.TemporaryFile() as file:
-            emissions = RecordingEmissions(passages(), labels, file)
+        sources, wanted = [self.cutter.source(recording, sample_rate)], Wanted(scores=True)
+        recordings = self._route.run(sources, 1, None, wanted, self.heartbeat)
+        with tempfile.TemporaryFile() as file, contextlib.closing(recordings):
+            emissions = RecordingEmissions(reported(decoded := next(recordings)), labels, file)
             if words and not len(emissions):
                 raise InputError(
                     "The recording holds no speech, only silence or steady noise. Check it."
                 )
-            yield emissions, words
+            yield emissions, words, decoded.seconds
 
 
 def _with_languages(

@@ -58,6 +58,7 @@ class _End(NamedTuple):
     error: InputError | None = None
     whole: EncodedRow | None = None
     frames: tuple[int, int] = (0, sys.maxsize)
+    seconds: float = 0.0
 
 
 @dataclass
@@ -79,16 +80,18 @@ class Decoded(Iterator[Passage]):
 
     Afterwards, `whole` is the model's first pass over the recording if that fitted one window, and
     `frames` is the range that the passages were taken from, which for a part ends at its joins.
+    `seconds` is where the audio ends.
     """
 
     def __init__(self, items: Iterator[Passage | _End]) -> None:
         self._items = items
-        _, self.whole, self.frames = _End()
+        _, self.whole, self.frames, self.seconds = _End()
 
     def __next__(self) -> Passage:
         if isinstance(item := next(self._items), Passage):
             return item
-        self._items, self.whole, self.frames = iter(()), item.whole, item.frames
+        self._items = iter(())
+        _, self.whole, self.frames, self.seconds = item
         raise item.error or StopIteration
 
 
@@ -203,7 +206,8 @@ class Route:
                 if waiting and not waiting.window.is_context:
                     parts = (passage.between(start, end) for passage in waiting.passages)
                     joined.append(replace(waiting, passages=[part for part in parts if len(part)]))
-                    ending = _End(None, waiting.whole, (ending.frames[0] if ending else start, end))
+                    frames = ending.frames[0] if ending else start, end
+                    ending = _End(None, waiting.whole, frames, waiting.window.end_seconds)
                 if isinstance(item, _End):
                     joined.append(ending._replace(error=item.error) if ending else item)
                     waiting, ending = None, None

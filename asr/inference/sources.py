@@ -101,6 +101,7 @@ class ReadyWindow(NamedTuple):
     is_whole: bool = True  # True if the window is all of its recording.
     is_context: bool = False  # True if it is run only to find where it joins its neighbour.
     join: int | None = None  # The frame at which it takes over, if it has been cut there.
+    end_seconds: float = 0.0  # Where its audio ends in the recording.
 
 
 class WindowSource(NamedTuple):
@@ -180,8 +181,14 @@ class WindowCutter:
         return Clip(Row(example, Stage.AUDIO, first_frame, end_seconds), samples, sound)
 
     def _ready(self, window: Window) -> ReadyWindow:
-        if self._frontend.window_seconds:
-            return self._as_one_clip(window)
+        grid = self.grid
+        ready = (
+            self._as_one_clip(window) if self._frontend.window_seconds else self._as_clips(window)
+        )
+        end = grid.sample_at(window.first_frame) + len(window.samples)
+        return ready._replace(end_seconds=end / grid.sample_rate)
+
+    def _as_clips(self, window: Window) -> ReadyWindow:
         whole = self._whole(window)
         spans = self._speech_in(window) if self.vad else None
         clips = [whole] if spans is None else [self.part(whole, *span) for span in spans]

@@ -1,5 +1,6 @@
 """Recognise speech while it is spoken, by running a streaming model a chunk at a time."""
 
+import abc
 from collections.abc import Iterable, Iterator
 from typing import cast
 
@@ -101,34 +102,59 @@ class ChunkEncoder:
         return emissions[0, : int(step.model.output_lengths(lengths))]
 
 
-class Stream:
+class Stream(abc.ABC):
     """Transcribes live audio. Results depend on the samples alone, not on how they were split."""
 
-    def __init__(
-        self, encoder: ChunkEncoder, decoder: LiveDecoder, timer: WordTimer, frame_seconds: float
-    ) -> None:
-        self._encoder, self._decoder, self._timer = encoder, decoder, timer
-        self._frame_seconds, self._first_frame = frame_seconds, 0  # The open utterance's start.
+    def __init__(self) -> None:
         self._transcript = self._final = LiveTranscript.empty()
         self._is_finished = False
 
-    def feed(self, samples: ndarray | Tensor) -> LiveTranscript:
-        """Take the next samples, any number of them, and return the transcript so far."""
+    def feed(self, samples: ndarray | Tensor, *, catch_up: bool = False) -> LiveTranscript:
+        """Take the next samples, any number of them, and return the transcript so far.
+
+        With `catch_up`, a model that is run again makes one pass for all these samples, and not
+        one for each chunk. That keeps a slow model level with the speaker.
+        """
         if self._is_finished:
             raise InputError("This stream is finished. Start another with recognizer.stream().")
-        num_frames = self._encoder.num_frames
-        self._decode(self._encoder.feed(as_piece(samples)))
-        if self._encoder.num_frames > num_frames:
-            self._transcript = self._final.with_partial(self._words(*self._decoder.current()))
+        if (transcript := self._feed(as_piece(samples), catch_up)) is not None:
+            self._transcript = transcript
         return self._transcript
 
     def finish(self) -> LiveTranscript:
         """Take what is left of the last chunk, and return the transcript, which is all final."""
         if not self._is_finished:
             self._is_finished = True
-            self._decode(self._encoder.finish())
-            self._end_utterance(*self._decoder.current())
+            self._finish()
         return self._final
+
+    @abc.abstractmethod
+    def _feed(self, samples: ndarray, catch_up: bool) -> LiveTranscript | None:
+        """Return the transcript so far, or None if the samples complete no chunk."""
+
+    @abc.abstractmethod
+    def _finish(self) -> None:
+        """Add all that is left to `_final`."""
+
+
+class ChunkStream(Stream):
+    def __init__(
+        self, encoder: ChunkEncoder, decoder: LiveDecoder, timer: WordTimer, frame_seconds: float
+    ) -> None:
+        super().__init__()
+        self._encoder, self._decoder, self._timer = encoder, decoder, timer
+        self._frame_seconds, self._first_frame = frame_seconds, 0  # The open utterance's start.
+
+    def _feed(self, samples: ndarray, catch_up: bool) -> LiveTranscript | None:
+        num_frames = self._encoder.num_frames
+        self._decode(self._encoder.feed(samples))
+        if self._encoder.num_frames == num_frames:
+            return None
+        return self._final.with_partial(self._words(*self._decoder.current()))
+
+    def _finish(self) -> None:
+        self._decode(self._encoder.finish())
+        self._end_utterance(*self._decoder.current())
 
     def _decode(self, chunks: Iterable[Tensor]) -> None:
         for emissions in chunks:

@@ -1,58 +1,48 @@
 """Write transcripts in the formats that other programs read, to standard output or to files."""
 
 import collections
-import html
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
 
+from asr.reporting import subtitles
+from asr.support.defaults import SubtitleStyle
 from asr.support.errors import InputError
 from asr.support.files import as_json, write_output
-from asr.support.log import clock, log
-from asr.text.transcripts import LiveTranscript, Transcript, Word, join_words
+from asr.support.log import log
+from asr.text.transcripts import LiveTranscript, Transcript
 
-# A Chinese or Japanese character is two columns wide.
-_CUE_COLUMNS, _CUE_SECONDS, _CUE_GAP_SECONDS = 42, 7.0, 0.8
 _SPACE = re.compile(r"\s")
 
 
 class TranscribedFile(NamedTuple):
     path: str
     transcript: Transcript
-    seconds: float = 0.0  # The recording's length, which only TextGrid needs.
     name: str = ""  # The recording's name in a CTM.
+    style: SubtitleStyle = SubtitleStyle()
 
 
 def as_json_line(result: TranscribedFile) -> str:
-    return _json_line({"path": result.path, "text": result.transcript}, result.transcript)
+    return as_json({"path": result.path} | _as_row(result.transcript))
 
 
-def _json_line(row: dict[str, object], transcript: Transcript, with_nbest: bool = True) -> str:
+def _as_row(transcript: Transcript, with_nbest: bool = True) -> dict[str, object]:
+    row: dict[str, object] = {"text": transcript.text}
     row |= transcript.language.as_row() if transcript.language else {}
     row["words"] = [word._asdict() for word in transcript.words]
     if with_nbest and len(transcript.nbest) > 1:
         row["nbest"] = [{"text": text, "score": score} for text, score in transcript.nbest]
-    return as_json(row)
+    return row
 
 
-def as_srt(result: TranscribedFile) -> str:
-    return "".join(
-        f"{number}\n{_time_span(cue.words, ',')}\n{cue}\n\n"
-        for number, cue in enumerate(_cues(result.transcript), 1)
-    )
-
-
-def as_vtt(result: TranscribedFile) -> str:
-    return "WEBVTT\n\n" + "".join(
-        f"{_time_span(cue.words, '.')}\n{html.escape(cue, quote=False)}\n\n"
-        for cue in _cues(result.transcript)
-    )
+def _cues(result: TranscribedFile) -> list[subtitles.Cue]:
+    return subtitles.cues_of(result.transcript, result.style)
 
 
 def as_ctm(result: TranscribedFile) -> str:
@@ -68,7 +58,7 @@ def as_textgrid(result: TranscribedFile) -> str:
     for word, start, end, _ in result.transcript.words:
         intervals += [(reached, start, ""), (start, end, word)]
         reached = end
-    total = max(result.seconds, reached)
+    total = max(result.transcript.seconds, reached)
     intervals.append((reached, total, ""))
     intervals = [(start, end, word) for start, end, word in intervals if word or start < end]
     lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', ""]
@@ -91,42 +81,29 @@ class Format(NamedTuple):
 FORMATS = {
     "text": Format(lambda result: f"{result.path}\t{result.transcript}\n", ".tsv", True),
     "json": Format(as_json_line, ".json", True),
-    "srt": Format(as_srt, ".srt", False),
-    "vtt": Format(as_vtt, ".vtt", False),
+    "srt": Format(lambda result: subtitles.as_srt(_cues(result)), ".srt", False),
+    "vtt": Format(lambda result: subtitles.as_vtt(_cues(result)), ".vtt", False),
     "ctm": Format(as_ctm, ".ctm", True),
     "textgrid": Format(as_textgrid, ".TextGrid", False),
 }
 
 
-def _cues(transcript: Transcript) -> Iterator[Transcript]:
-    words, spaced, first = transcript.words, transcript.spaced, 0
-    for index, word in enumerate(words):
-        if index > first and (
-            cell_len(join_words(words[first : index + 1], spaced[first : index + 1])) > _CUE_COLUMNS
-            or word.end - words[first].start > _CUE_SECONDS
-            or word.start - words[index - 1].end > _CUE_GAP_SECONDS
-        ):
-            yield Transcript(words[first:index], spaced=spaced[first:index])
-            first = index
-    if words:
-        yield Transcript(words[first:], spaced=spaced[first:])
-
-
-def _time_span(cue: list[Word], mark: str) -> str:
-    times = (divmod(round(seconds * 1000), 1000) for seconds in (cue[0].start, cue[-1].end))
-    return " --> ".join(f"{clock(whole):0>8}{mark}{thousandths:03}" for whole, thousandths in times)
-
-
 class Delivery:
     """Plans the outputs of `files`, each (path, relative name), so that a clash shows early."""
 
-    def __init__(self, files: Sequence[tuple[str, Path]], form: str, folder: Path | None) -> None:
+    def __init__(
+        self,
+        files: Sequence[tuple[str, Path]],
+        form: str,
+        folder: Path | None,
+        style: SubtitleStyle,
+    ) -> None:
         self.format, self.paths = FORMATS[form], [path for path, _ in files]
         if not folder and not self.format.can_share_file and len(files) > 1:
             raise InputError(
                 f"{form} takes one file for each recording. Give a folder as --output."
             )
-        self._folder = folder
+        self._folder, self._style = folder, style
         self.targets = [
             folder / name.with_suffix(self.format.suffix) for _, name in files if folder
         ]
@@ -151,7 +128,9 @@ class Delivery:
             language = result.transcript.language
             if language and language.source == "detected" and self.format is not FORMATS["json"]:
                 log.info(f"{result.path}: the language is detected as {language.code}.")
-            rendered = self.format.render(result._replace(name=self.names[number]))
+            rendered = self.format.render(
+                result._replace(name=self.names[number], style=self._style)
+            )
             # Write UTF-8 in any locale, and keep the bytes of a file name that is not UTF-8.
             content = rendered.encode(errors="surrogateescape")
             if self.targets:
@@ -188,26 +167,39 @@ def _recording_names(paths: Sequence[str]) -> list[str]:
     return [names[path] for path in paths]
 
 
+class LiveRows:
+    """Gives a row for each finished utterance of a stream, and for each change of the open one."""
+
+    def __init__(self) -> None:
+        self._num_finished, self._open = 0, ("", 0)
+
+    def news(self, transcript: LiveTranscript) -> list[dict[str, object]]:
+        finished, partial = transcript.utterances[self._num_finished :], transcript.partial
+        num_agreed = transcript.num_final - len(transcript.words) + len(partial.words)
+        if not finished and (partial, num_agreed) == self._open:
+            return []
+        self._num_finished, self._open = len(transcript.utterances), (partial, num_agreed)
+        rows = [{"final": True, "num_final": len(each.words)} | _as_row(each) for each in finished]
+        if partial or not rows:
+            rows.append({"final": False, "num_final": num_agreed} | _as_row(partial, False))
+        return rows
+
+
 class LivePrinter:
     """Prints a line for each finished utterance, and in JSON for each change of the open one."""
 
     def __init__(self, form: str) -> None:
-        self._is_json, self._num_printed, self._partial = form == "json", 0, ""
+        self._is_json, self._rows = form == "json", LiveRows()
 
     def show(self, transcript: LiveTranscript) -> None:
-        finished, partial = transcript.utterances[self._num_printed :], transcript.partial
-        if not finished and partial == self._partial:
+        if not (rows := self._rows.news(transcript)):
             return
-        self._num_printed, self._partial = len(transcript.utterances), partial
         if self._is_json:
-            rows = [(utterance, True) for utterance in finished]
-            rows += [(partial, False)] if partial or not rows else []
-            for text, final in rows:
-                _print(_json_line({"text": text, "final": final}, text, with_nbest=final).encode())
+            _print("".join(map(as_json, rows)).encode())
             return
         _preview("")
-        _print("".join(f"{utterance}\n" for utterance in finished).encode())
-        _preview(partial)
+        _print("".join(f"{row['text']}\n" for row in rows if row["final"]).encode())
+        _preview(transcript.partial)
 
 
 def _print(content: bytes) -> None:

@@ -79,11 +79,12 @@ TEXT = option(
 NO_AUDIO = switch("--no_audio", "leave the recordings off the page")
 CHUNK_SECONDS = seconds(
     "--chunk_seconds",
-    f"stream the audio in chunks this long (default in a stream: {defaults.CHUNK_SECONDS})",
+    f"stream the audio in chunks this long (default in a stream: {defaults.CHUNK_SECONDS}, or "
+    f"{defaults.RERUN_SECONDS:g} for a model that was not trained to stream)",
     lowest=0,
 )
 _FILES = option("files", "an audio file, or a folder of them", nargs="+", metavar="FILE")
-_DISABLE_CUDA = switch("--disable_cuda", "run on the CPU")
+DISABLE_CUDA = switch("--disable_cuda", "run on the CPU")
 
 # Every command that runs a model over audio takes these.
 INFERENCE = together(
@@ -105,12 +106,24 @@ INFERENCE = together(
 )
 
 
+_STYLE = defaults.SubtitleStyle()
+SUBTITLES = section(
+    "subtitles",
+    option("--line_length", "the most characters in a line", at_least(1), _STYLE.line_length),
+    option("--lines", "the most lines in a cue", at_least(1), _STYLE.lines),
+    seconds(
+        "--min_cue_seconds", "show a cue this long if there is time", 0, _STYLE.min_cue_seconds
+    ),
+    seconds("--max_cue_seconds", "show no cue for longer", 1, _STYLE.max_cue_seconds),
+)
+
+
 def ranks(default: str) -> Flag:
     timeout = defaults.TIMEOUT_SECONDS
     return section(
         "ranks",
         option("--world_size", f"ranks to start (default: {default})", at_least(1)),
-        _DISABLE_CUDA,
+        DISABLE_CUDA,
         option("--dist_url", "the address at which ranks meet (default: a free loopback port)"),
         option("--dist_backend", "how ranks communicate (default: nccl on GPUs, gloo on CPUs)"),
         seconds("--timeout", "stop if no rank progresses for this long", 1, timeout),
@@ -160,7 +173,7 @@ def output_format(names: Sequence[str]) -> Flag:
 def recordings(*formats: str) -> Flag:
     """Declare the flags of a command that gives one result for each recording."""
     folder = output("write a file for each recording into this folder (default: print the results)")
-    return together(_FILES, output_format(formats), folder, INFERENCE, _DISABLE_CUDA)
+    return together(_FILES, output_format(formats), folder, INFERENCE, DISABLE_CUDA, SUBTITLES)
 
 
 def manifest(min_score: float) -> Flag:

@@ -298,13 +298,12 @@ class Task(nn.Module):
         """Convert `chunk_seconds` to output frames. None gives the model's usual size."""
         if not (chunking := self.chunking):
             raise InputError(
-                "This model needs a whole utterance at once, so it cannot stream. Train one with "
+                "This model needs a whole utterance at once, so it has no chunks. Train one with "
                 "model_type conformer and model.streaming true, as librispeech/mini_streaming does."
             )
         if seconds is None:
             return chunking.default_frames
-        if not 0 < seconds <= 60:
-            raise InputError(f"chunk_seconds is {seconds}. Give a number above 0 and up to 60.")
+        check_chunk_seconds(seconds)
         frames, unit = chunking.frames_in(seconds), chunking.frame_seconds
         if abs(frames * unit - seconds) > 1e-6:
             log_once(f"A chunk is whole frames of {unit:g} s, so it takes {frames * unit:g} s.")
@@ -324,6 +323,11 @@ class Task(nn.Module):
             f"{purpose} does not work with this run's task, {type(self).__name__}. Use a run "
             "whose criterion_type is ctc, asg, rnnt or tdt."
         )
+
+
+def check_chunk_seconds(seconds: float) -> None:
+    if not 0 < seconds <= 60:
+        raise InputError(f"chunk_seconds is {seconds}. Give a number above 0 and up to 60.")
 
 
 def make_frontend(config: Config) -> Frontend:

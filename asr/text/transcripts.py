@@ -39,6 +39,8 @@ class Transcript(str):
     spaced: list[bool]
     language: Language | None = None  # The commonest, if the model names one, as Whisper does.
     languages: Sequence[Language] = ()  # Each word's.
+    sentence_ends: Sequence[bool] = ()  # For each word, if a known text has told them.
+    seconds: float = 0.0  # The length of the recording.
 
     def __new__(
         cls,
@@ -63,36 +65,48 @@ class Transcript(str):
 class LiveTranscript(Transcript):
     """Hold a stream's text so far: final `utterances`, and a `partial` one that may still change.
 
+    The first `num_final` of `words` never change. They may reach into `partial`.
+
     Each transcript copies from the previous one, so a chunk takes no more work in a long stream.
     """
 
     utterances: list[Transcript]
     partial: Transcript
+    num_final: int
 
     @classmethod
     def empty(cls) -> "LiveTranscript":
-        return _live("", [], [], [], Transcript([]))
+        return _live("", [], [], [], Transcript([]), 0)
 
     def with_final(self, utterance: Transcript) -> "LiveTranscript":
-        return _live(*self._joined(utterance), [*self.utterances, utterance], Transcript([]))
+        num_final = len(self.words) + len(utterance.words)
+        utterances = [*self.utterances, utterance]
+        return _live(*self._joined(utterance), utterances, Transcript([]), num_final)
 
-    def with_partial(self, utterance: Transcript) -> "LiveTranscript":
-        return _live(*self._joined(utterance), self.utterances.copy(), utterance)
+    def with_partial(self, utterance: Transcript, num_agreed: int = 0) -> "LiveTranscript":
+        num_final = len(self.words) + num_agreed
+        return _live(*self._joined(utterance), self.utterances.copy(), utterance, num_final)
 
     def _joined(self, utterance: Transcript) -> tuple[str, list[Word], list[bool]]:
         gap = " " if self and utterance and utterance.spaced[0] else ""
         return self + gap + utterance, self.words + utterance.words, self.spaced + utterance.spaced
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _live, (self.text, self.words, self.spaced, self.utterances, self.partial)
+        parts = self.utterances, self.partial, self.num_final
+        return _live, (self.text, self.words, self.spaced, *parts)
 
 
 def _live(
-    text: str, words: list[Word], spaced: list[bool], finals: list[Transcript], partial: Transcript
+    text: str,
+    words: list[Word],
+    spaced: list[bool],
+    utterances: list[Transcript],
+    partial: Transcript,
+    num_final: int,
 ) -> LiveTranscript:
     transcript = str.__new__(LiveTranscript, text)
     transcript.words, transcript.spaced, transcript.nbest = words, spaced, []
-    transcript.utterances, transcript.partial = finals, partial
+    transcript.utterances, transcript.partial, transcript.num_final = utterances, partial, num_final
     return transcript
 
 

@@ -69,7 +69,7 @@ class Speaker:
     def align(self, reading, text, edge_cost=aligner.LENIENT_EDGE_COST):
         words = known_words(text, self.tokenizer)
         searcher = aligner.Aligner(self.criterion, self.tokenizer, self.labels)
-        return build_alignment(reading, words, searcher.find(reading, words, edge_cost))
+        return build_alignment(reading, words, searcher.find(reading, words, edge_cost), 0.0)
 
 
 @pytest.mark.parametrize("kind", ["ctc", "asg", "transducer"])

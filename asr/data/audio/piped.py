@@ -1,5 +1,7 @@
 """Read WAV or raw samples from a pipe as soon as they arrive."""
 
+import contextlib
+import fcntl
 import io
 import math
 import struct
@@ -22,6 +24,7 @@ _SUBTYPES = {
 _EXTENSIBLE = 0xFFFE
 _OTHER_FORMATS = (b"fLaC", b"OggS", b"ID3", b"FORM", b"NIST", b".snd", b"\x1aE\xdf\xa3", b"RIFX")
 _ADVICE = "Pipe it through: ffmpeg -i - -f wav -"
+_PIPE_BYTES = 2**20  # A recorder drops audio if its pipe fills while the model makes a slow pass.
 
 
 class _Layout(NamedTuple):
@@ -34,6 +37,8 @@ class _Layout(NamedTuple):
 
 def read_pipe(pipe: io.BufferedIOBase, raw_rate: int) -> tuple[Iterator[ndarray], int]:
     """Return blocks of [samples, channels] and their rate. Headerless input is 16-bit mono."""
+    with contextlib.suppress(AttributeError, OSError):  # It is no pipe, or this is not Linux.
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     start = pipe.read(12)
     if not start:
         raise InputError("Standard input is empty. Pipe WAV or raw samples into it.")
@@ -72,7 +77,7 @@ def _blocks(pipe: io.BufferedIOBase, layout: _Layout, held: bytes) -> Iterator[n
                 io.BytesIO(held[:end]), "r", *layout[:3], endian="LITTLE", format="RAW"
             ) as block:
                 yield block.read(dtype="float32", always_2d=True)
-        if not (remaining and (arrived := pipe.read1(int(min(remaining, 2**16))))):
+        if not (remaining and (arrived := pipe.read1(int(min(remaining, _PIPE_BYTES))))):
             break
         held, remaining = held[end:] + arrived, remaining - len(arrived)
     if 0 < remaining < math.inf:
