@@ -20,7 +20,7 @@ from asr.text.scripts import has_words
 # These keys of `data` say what the corpus is, and so apply to every model.
 _CORPUS_KEYS = {
     *CorpusConfig.model_fields,
-    *("text", "exclude", "num_samples", "minutes", "holdout", "folds", "fold"),
+    *("text", "exclude", "corrections", "num_samples", "minutes", "holdout", "folds", "fold"),
     *("min_duration", "max_duration", "on_error", "num_workers", "cache_dir"),
 }
 # The corpus is opened under this model, which reads any audio and any text.

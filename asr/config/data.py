@@ -14,6 +14,7 @@ from pydantic import (
 
 from asr.config.section import (
     AbsolutePath,
+    AbsolutePaths,
     Condition,
     Names,
     Reference,
@@ -43,6 +44,7 @@ SPLIT_SELECTION_KEYS = (
     "audio_root",
     "columns",
     "tiers",
+    "corrections",
     "num_samples",
     "minutes",
     "fold",
@@ -185,6 +187,8 @@ class DataConfig(CorpusConfig):
     """Further corpora to train on."""
     exclude: AbsolutePath | None = None
     """A file that lists utterances to leave out of training, such as `asr.audit` writes."""
+    corrections: AbsolutePaths = []
+    """Files of corrections from `asr.serve --review`, for all splits. A later one overrules."""
     num_samples: Annotated[PositiveInt | dict[str, PositiveInt] | None, _AMOUNT] = None
     """Use only this many random utterances of each split, or by split, as in {"train": 500}."""
     minutes: Annotated[PositiveFloat | dict[str, PositiveFloat] | None, _AMOUNT] = None

@@ -268,7 +268,7 @@ def overrides_for_other_data(path: str) -> list[str]:
         raise InputError(f"The corpus {path} does not exist. Check the path.")
     keys = ["splits", "audio_root", "columns", "tiers", "allow_commands", "duration_cuts"]
     keys += ["mix", "exclude", "num_samples", "minutes", "score_by", "folds", "fold"]
-    keys += ["cache_features"]
+    keys += ["corrections", "cache_features"]
     settings = {key: DataConfig.model_fields[key].default for key in keys}
     settings |= {"dataset": "auto", "data_path": path}
     return [f"data.{key}={json.dumps(value)}" for key, value in settings.items()]

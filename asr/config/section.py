@@ -87,6 +87,7 @@ def _absolute_if_file(reference: str) -> str:
 
 _ONE_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 AbsolutePath = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
+AbsolutePaths = Annotated[list[AbsolutePath], _ONE_AS_LIST]
 Reference = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_file)]
 Words = Annotated[list[str], _ONE_AS_LIST]
 Names = Annotated[Words, Field(min_length=1)]

@@ -7,6 +7,7 @@ its audio is suspect as well.
 
 import itertools
 import math
+import shlex
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -121,10 +122,13 @@ class Audit:
         counts = {"total": len(ranked), "excluded": len(suspects), "least": options.min_suspicion}
         page = fill("audit.html", rows=rows, list_name=self._list, **names, **counts)
         write_output(self._page, page)
+        review = ["asr", "serve", "--checkpoint_path", str(self.run.folder.path)]
+        review += ["--review", str(options.output)]
         print(
             f"{options.output} ranks {len(ranked):,} transcripts, the most suspect first. "
             f"Listen to them in {self._page}.\n{self._list} lists the {len(suspects):,} with a "
-            f"score of {options.min_suspicion:g} or more, for data.exclude."
+            f"score of {options.min_suspicion:g} or more, for data.exclude.\nTo correct them: "
+            f"{shlex.join(review)}"
         )
 
 
@@ -132,6 +136,7 @@ def _row(suspicion: Suspicion, corpus: Corpus) -> dict[str, Any]:
     utterance = corpus[suspicion.position]
     row = {"id": utterance.id, **suspicion._asdict(), "origin": utterance.origin}
     row["identity"] = identity.as_text(corpus.identity_of(row.pop("position")))
+    row |= {"text": utterance.text, "audio": utterance.audio._asdict()}
     if not suspicion.error:
         del row["error"]
     return row

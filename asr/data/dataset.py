@@ -124,7 +124,7 @@ class Data:
         """Yield the files that have been read so far, or that the config names."""
         config = self.config
         yield from (config.data_path, config.tokens, config.lexicon, config.exclude)
-        yield self.module.__file__
+        yield from (*config.corrections, self.module.__file__)
         yield from self.splits.subsets.files_read()
 
     def rejected(self, split: str) -> int:

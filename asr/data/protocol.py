@@ -48,7 +48,7 @@ class ModuleData(Data):
         super().__init__(config, seed, **settings)
         names = ["mix", "weight", "cache_features", "subword_sampling", "text"]
         names += ["min_duration", "max_duration", "augment", "num_pieces", "folds"]
-        names += ["train_on_validation", "centre_bins", "append_wordsep", "exclude"]
+        names += ["train_on_validation", "centre_bins", "append_wordsep", "exclude", "corrections"]
         # A stored run may set text.tags without the user having asked for it.
         values = dict(config) | {"text": TextConfig(**config.text.model_dump(exclude={"tags"}))}
         if unused := [key for key in names if values[key] != DataConfig.model_fields[key].default]:

@@ -52,6 +52,10 @@ class Corpus:
             return self
         return Corpus(self.indexes, self.index_weights, self.positions[chosen])
 
+    def without_dropped(self) -> "Corpus":
+        dropped = [start + n for start, i in zip(self._starts, self.indexes) for n in i.dropped]
+        return self.select(~np.isin(self.positions, dropped)) if dropped else self
+
     def without_repeats(self) -> "Corpus":
         """Drop each utterance that has the id, the audio and the text of an earlier one."""
         keys, kept, seen = self.keys, np.ones(len(self), bool), set()

@@ -54,7 +54,7 @@ def read_everything(root: Path, read_split: Callable[[str], Corpus]) -> tuple[Co
     unread += [str(path) for path in entries if path.suffix in kinds and path not in read]
     # A split may come twice, as dev does beside validation.
     distinct = {(len(index), index[0].origin if len(index) else ""): index for index in indexes}
-    return Corpus(list(distinct.values())), unread
+    return Corpus(list(distinct.values())).without_dropped(), unread
 
 
 def unlisted_recordings(folder: str, indexes: Iterable[Index]) -> list[str]:

@@ -5,7 +5,7 @@ An identity is the same under any list, id or path. A corpus's identities are on
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy import ndarray
@@ -70,15 +70,21 @@ def union(first: ndarray, second: ndarray) -> ndarray:
 
 def are_among(identities: ndarray, others: ndarray) -> ndarray:
     """Return a mask of the identities that are the same utterance as one of `others`."""
-    ends: dict[int, list[int]] = {}
-    starts, other_starts = _start_keys(identities), _start_keys(others)
-    for start, end in zip(other_starts.tolist(), others["end_ms"].tolist()):
-        ends.setdefault(start, []).append(end)
-    mask = np.isin(starts, other_starts)
-    for position in mask.nonzero()[0].tolist():
-        end = int(identities["end_ms"][position])
-        mask[position] = any(abs(end - e) <= _TOLERANCE_MS for e in ends[int(starts[position])])
+    mask = np.zeros(len(identities), bool)
+    mask[[position for position, _ in matches(identities, others)]] = True
     return mask
+
+
+def matches(identities: ndarray, others: ndarray) -> Iterator[tuple[int, int]]:
+    """Yield, in order, each pair of positions at which the two arrays have the same utterance."""
+    ends: dict[int, list[tuple[int, int]]] = {}
+    starts, other_starts = _start_keys(identities), _start_keys(others)
+    for number, (start, end) in enumerate(zip(other_starts.tolist(), others["end_ms"].tolist())):
+        ends.setdefault(start, []).append((number, end))
+    for position in np.isin(starts, other_starts).nonzero()[0].tolist():
+        for number, end in ends[int(starts[position])]:
+            if abs(int(identities["end_ms"][position]) - end) <= _TOLERANCE_MS:
+                yield position, number
 
 
 def share_audio(identities: ndarray, others: ndarray) -> ndarray:

@@ -21,7 +21,7 @@ import itertools
 import json
 import mmap
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,8 @@ class Records:
 
 
 class Index(Records):
+    dropped: Sequence[int] = ()  # The positions that `data.corrections` takes out.
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.folder = folder
@@ -129,5 +131,5 @@ class Index(Records):
         """Return the tags of each text that has any, keyed by the text's position."""
         return dict(json.loads((self.folder / "tags.json").read_bytes()))
 
-    def __reduce__(self) -> tuple[type["Index"], tuple[Path]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.folder,)

@@ -217,17 +217,22 @@ class _Columns:
             cells = tuple((name, as_name(column and row[column])) for name, column in found)
         self.cell_numbers.append(self.cells.setdefault(cells, len(self.cells)))
 
-    def count_characters(self, texts: list[str]) -> None:
-        letters = lines = "\n".join(texts)
-        if self.tags_are_units:
-            self.characters.update(TAG.findall(letters))
-            letters = TAG.sub("", letters)
-        encoded = letters.replace("\n", "").encode("utf-32-le", "surrogatepass")
-        counts = np.bincount(np.frombuffer(encoded, np.uint32))
-        self.characters.update({chr(code): int(counts[code]) for code in counts.nonzero()[0]})
-        self.content.update(lines.encode(errors="surrogatepass"))
+    def add_texts(self, texts: list[str]) -> None:
+        self.characters.update(count_characters(texts, self.tags_are_units))
+        self.content.update("\n".join(texts).encode(errors="surrogatepass"))
         self.empty_texts += texts.count("")
         texts.clear()
+
+
+def count_characters(texts: list[str], tags_are_units: bool) -> collections.Counter[str]:
+    letters, characters = "\n".join(texts), collections.Counter[str]()
+    if tags_are_units:
+        characters.update(TAG.findall(letters))
+        letters = TAG.sub("", letters)
+    encoded = letters.replace("\n", "").encode("utf-32-le", "surrogatepass")
+    counts = np.bincount(np.frombuffer(encoded, np.uint32))
+    characters.update({chr(code): int(counts[code]) for code in counts.nonzero()[0]})
+    return characters
 
 
 def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source) -> _Columns:
@@ -260,8 +265,8 @@ def _write_records(folder: Path, utterances: Iterable[Utterance], source: Source
             columns.shards.append(_shard(where) if where.place else 0)
             texts.append(utterance.text)
             if len(texts) == _TEXTS_AT_ONCE:
-                columns.count_characters(texts)
-    columns.count_characters(texts)
+                columns.add_texts(texts)
+    columns.add_texts(texts)
     return columns
 
 

@@ -110,6 +110,8 @@ class Splits:
         if training:
             corpus = self.without_held_out(corpus.select(~np.isnan(corpus.seconds)))
             corpus = self.within_limits(corpus)
+        if (training or split == EVERYTHING) and self.subsets.corrections:
+            self._note(self.subsets.corrections.summary())
         return corpus.select(random_subset(corpus.seconds, self.config, split, self.seed))
 
     def shared_with_held_out(self, corpus: Corpus) -> dict[str, ndarray]:
@@ -159,7 +161,7 @@ class Splits:
         message = (
             f"a model labelled it, as it did {len(positions):,} texts of the {label(split)} split "
             "in all. Scores on them measure agreement with that model, and not errors. Add them "
-            'to data.mix instead, or correct them and remove their "labelled_by".'
+            "to data.mix instead, or correct them with asr.serve --review."
         )
         return Finding("model-labelled", corpus[positions[0]].origin, message)
 

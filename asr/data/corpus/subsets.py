@@ -1,6 +1,7 @@
 """Open the subsets that make up a split, in the run's own corpus or in one of `data.mix`."""
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from numpy import ndarray
 from asr.config import CorpusConfig, DataConfig
 from asr.data.cache import cache_root
 from asr.data.corpus.corpus import Corpus
+from asr.data.corpus.corrected import Corrections
 from asr.data.corpus.everything import unlisted_recordings
 from asr.data.corpus.index import Index
 from asr.data.corpus.indexing import open_index
@@ -47,7 +49,14 @@ class Subsets:
                 parts += marked
         weight = corpus.weight if split == "train" else 1.0
         first, *others = (Corpus([index], [weight], rows) for index, rows in parts)
-        return sum(others, first)
+        return sum(others, first).without_dropped()
+
+    @functools.cached_property
+    def corrections(self) -> Corrections | None:
+        config = self._config
+        if not config.corrections:
+            return None
+        return Corrections(config.corrections, config.text, cache_root(config.cache_dir))
 
     def files_read(self) -> Iterator[str]:
         """Yield the paths of the lists and the audio of every subset that has been opened."""
@@ -87,7 +96,7 @@ class Subsets:
             index = open_index(self._module_of(corpus), corpus, subset, self._config.text, cache)
             for note in index.meta["notes"]:
                 self._say(note)
-            self._indexes[key] = index
+            self._indexes[key] = self.corrections.applied_to(index) if self.corrections else index
         return self._indexes[key]
 
     def _training_rows(self, index: Index) -> ndarray | None:
