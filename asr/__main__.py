@@ -9,6 +9,7 @@ from asr.support.errors import InputError, suggest
 COMMANDS = (
     *("adapt", "check", "wordpieces", "pack", "train", "sweep", "report", "average", "convert"),
     *("lm", "evaluate", "compare", "transcribe", "align", "segment", "label", "audit", "export"),
+    "serve",
 )
 
 

@@ -13,11 +13,7 @@ _FLAGS = (
         "live speech",
         flags.switch("--stream", "transcribe FILE as it arrives; - is standard input"),
         flags.CHUNK_SECONDS,
-        flags.seconds(
-            "--pause_seconds",
-            f"end an utterance at a pause this long (default: {defaults.PAUSE_SECONDS})",
-            lowest=0,
-        ),
+        flags.PAUSE_SECONDS,
         flags.option(
             "--sample_rate",
             "the rate of raw input, which is 16-bit, little-endian and mono (default: the model's)",
@@ -71,8 +67,7 @@ def _stream(args: argparse.Namespace) -> int:
     from asr.support.processes import stopping_between
 
     recognizer = Recognizer.from_flags(args)
-    names = [name for name in ("chunk_seconds", "pause_seconds") if getattr(args, name) is not None]
-    options = {name: getattr(args, name) for name in names} | {"hotwords": args.hotwords}
+    options = cli.stream_options(args) | {"hotwords": args.hotwords}
     recognizer.stream(**options)  # Report wrong settings before anyone has to speak.
     printer = LivePrinter(args.format)
     source = open_live(args.files[0], args.sample_rate or recognizer.sample_rate)

@@ -17,8 +17,8 @@ from asr.data.corpus import corrections, identity
 from asr.data.corpus.corpus import Corpus
 from asr.data.corpus.corrections import Correction, CorrectionsFile, Decision
 from asr.data.corpus.splits import EVERYTHING, Splits
-from asr.data.readers.columns import as_seconds
 from asr.data.readers.modules import load_module
+from asr.data.readers.segments import as_seconds
 from asr.data.utterance import Audio, ModelLabelled
 from asr.runs.run import Run
 from asr.support.errors import InputError

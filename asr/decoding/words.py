@@ -1,7 +1,7 @@
 """Turn hypotheses of tokens into words, with their times, confidences and spaces."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,10 +44,12 @@ class WordTimer:
         passages: Iterable[Passage],
         before: Transcript | None = None,
         evidence: list[Evidence] | None = None,
+        on_words: Callable[[Transcript], object] | None = None,
     ) -> Transcript:
         """Return the transcript of these passages, which may continue the one `before`.
 
-        Each word's evidence is appended to `evidence`, if that is given.
+        Each word's evidence is appended to `evidence`, if that is given. `on_words` is called with
+        the words of each passage that has any.
         """
         words = before.words[-_CONTEXT_WORDS:] if before else []
         spaced = before.spaced[-_CONTEXT_WORDS:] if before else []
@@ -62,6 +64,8 @@ class WordTimer:
                 spaced.append(word.spaced)
             if framed and first:
                 spaced[first] = _has_space_at(first, words, spaced)
+            if framed and on_words:
+                on_words(Transcript(words[first:], (), spaced[first:]))
             if evidence is not None:
                 evidence += rows
             nbest, count = list(passage.hypothesis.nbest), count + 1

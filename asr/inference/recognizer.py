@@ -152,21 +152,30 @@ class Recognizer:
         return (outcome if isinstance(outcome, InputError) else outcome[0] for outcome in outcomes)
 
     def transcribe_sources(
-        self, sources: Iterable[WindowSource], hotwords: Hotwords = None
+        self,
+        sources: Iterable[WindowSource],
+        hotwords: Hotwords = None,
+        *,
+        heartbeat: Callable[[], None] | None = None,
+        on_words: Callable[[Transcript], object] | None = None,
     ) -> Iterator[tuple[Transcript, tuple[float, float]] | InputError]:
-        """Transcribe sources made by `cutter`. Yield each transcript with its span in seconds."""
+        """Transcribe sources made by `cutter`. Yield each transcript with its span in seconds.
+
+        `on_words` gets a transcript's words a few at a time, as soon as they are known.
+        """
         beam = self._beam_for(hotwords)
         timer, frame_seconds = self._timer_for(beam), self.cutter.grid.frame_seconds
 
         def outcome(decoded: Decoded) -> tuple[Transcript, tuple[float, float]] | InputError:
             try:
-                transcript = timer.transcript(decoded)
+                transcript = timer.transcript(decoded, on_words=on_words)
             except InputError as error:
                 return error
             transcript.seconds, (first, last) = decoded.seconds, decoded.frames
             return transcript, (first * frame_seconds, last * frame_seconds)
 
-        return map(outcome, self._route.run(sources, self.num_workers, beam, None, self.heartbeat))
+        settings = beam, None, heartbeat or self.heartbeat, bool(on_words)
+        return map(outcome, self._route.run(sources, self.num_workers, *settings))
 
     def stream(
         self,
@@ -221,6 +230,10 @@ class Recognizer:
         """The sample rate that the model takes."""
         return self._task.frontend.sample_rate
 
+    @property
+    def device(self) -> torch.device:
+        return self._task.device
+
     def _timer_for(self, beam: BeamSearch | None) -> WordTimer:
         return WordTimer(self._tokenizer.tokens, self._calibration(bool(beam)))
 
@@ -232,15 +245,18 @@ class Recognizer:
     def aligner(self) -> Aligner:
         return Aligner.of(self._task)
 
+    def read_hotwords(self, path: os.PathLike[str]) -> list[str]:
+        lists = read_hotwords(Path(path), TextFitter(self._tokenizer))
+        if None not in lists:
+            raise InputError(
+                f"{path} has a list for each utterance, which only asr.evaluate takes. "
+                "Write a word or a phrase on each line."
+            )
+        return lists[None]
+
     def _beam_for(self, hotwords: Hotwords) -> BeamSearch | None:
         if isinstance(hotwords, os.PathLike):
-            lists = read_hotwords(Path(hotwords), TextFitter(self._tokenizer))
-            if None not in lists:
-                raise InputError(
-                    f"{hotwords} has a list for each utterance, which only asr.evaluate takes. "
-                    "Write a word or a phrase on each line."
-                )
-            return self._beam.with_hotwords(lists)
+            return self._beam.with_hotwords({None: self.read_hotwords(hotwords)})
         if not (phrases := (hotwords,) if isinstance(hotwords, str) else tuple(hotwords or ())):
             return self._usual_beam
         if not all(isinstance(phrase, str) for phrase in phrases):
@@ -296,12 +312,15 @@ class Recognizer:
         route = self.cutter.grid.window_seconds, self._vad, *language_settings(self._run.config)
         return digest(parameter_hash(self._task), settings, calibration, *route)
 
+    def weights_hash(self) -> str:
+        return fingerprint(self._task.state_dict())
+
     def input_hashes(self) -> dict[str, str]:
         """Hash each input that `fingerprint` does not cover, for a resumed job to check."""
         is_beam = bool(self._usual_beam)
         lm_path = RunSearch(self._run).lm_path if is_beam else None
         return {
-            "weights": fingerprint(self._task.state_dict()),
+            "weights": self.weights_hash(),
             "tokens": digest(self._tokenizer.files()[self._run.folder.tokenizer.name]),
             "precision settings": self._run.config.optim.precision,
             "language model files": file_checksum(lm_path) if lm_path else "",

@@ -34,6 +34,7 @@ from asr.support.parallel import read_ahead
 from asr.tasks.task import Task, Wanted
 
 _POOL_SECONDS_ON_CPU, _POOL_SECONDS_ON_GPU = 240.0, 2400.0
+_WATCHED_SHARE = 1 / 8
 _LEAST_SECONDS = 1.0  # A shorter window counts as this long in a pool.
 _LEAST_SHARE = 0.25  # If the model pads its inputs to one length, each counts as this share of it.
 
@@ -120,14 +121,19 @@ class Route:
         beam: BeamSearch | None = None,
         wanted: Wanted | None = None,
         heartbeat: Callable[[], None] = lambda: None,
+        is_watched: bool = False,
     ) -> Generator[Decoded, None, None]:
-        """Decode each source in turn. `heartbeat` is called often, and may raise to cancel."""
+        """Decode each source in turn. `heartbeat` is called often, and may raise to cancel.
+
+        If someone watches the words arrive, the pools are small, so that the first come soon.
+        """
+        pool_seconds = self._pool_seconds * (_WATCHED_SHARE if is_watched else 1)
         wanted = wanted or Wanted(search=bool(beam), beam=beam)
         encode = functools.partial(self._encoder.start, wanted=wanted, before_batch=heartbeat)
         readers = ((_read(source), max(source.seconds, self._least_seconds)) for source in sources)
-        windows = read_ahead(readers, self._seconds_of, 2 * self._pool_seconds, num_workers)
+        windows = read_ahead(readers, self._seconds_of, 2 * pool_seconds, num_workers)
         with contextlib.closing(windows):
-            pools = self._joined(self._reviewed(self._pools(windows), encode))
+            pools = self._joined(self._reviewed(self._pools(windows, pool_seconds), encode))
             items = (item for pool in pools for item in _searched(pool, beam, heartbeat))
             for first in items:
                 yield (decoded := Decoded(itertools.chain([first], items)))
@@ -139,11 +145,11 @@ class Route:
             return _LEAST_SECONDS if item.error else 0.0
         return max(sum(clip.row.example.seconds for clip in item.window.clips), self._least_seconds)
 
-    def _pools(self, windows: Iterable[_Work | _End]) -> Iterator[_Pool]:
+    def _pools(self, windows: Iterable[_Work | _End], pool_seconds: float) -> Iterator[_Pool]:
         pool, seconds = [], 0.0
         for item in windows:
             pool.append(item)
-            if (seconds := seconds + self._seconds_of(item)) >= self._pool_seconds:
+            if (seconds := seconds + self._seconds_of(item)) >= pool_seconds:
                 yield pool
                 pool, seconds = [], 0.0
         yield pool

@@ -61,8 +61,7 @@ def make_parser(name: str, summary: str | None, *members: flags.Flag) -> argpars
 
 def run_parser(name: str, summary: str | None, *members: flags.Flag) -> argparse.ArgumentParser:
     """Make the parser of a command that uses a trained run's weights."""
-    load_last = flags.switch("--load_last", "use the last weights instead of the best")
-    return make_parser(name, summary, flags.RUN, load_last, *members)
+    return make_parser(name, summary, flags.RUN, flags.LOAD_LAST, *members)
 
 
 def parse_for_run(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
@@ -70,6 +69,11 @@ def parse_for_run(parser: argparse.ArgumentParser, argv: list[str] | None) -> ar
     argv = sys.argv[1:] if argv is None else argv
     takes_files = any(action.dest == "files" for action in parser._actions)
     args = _parse_with_files(parser, argv) if takes_files else parser.parse_args(argv)
+    add_run_arguments(parser, args)
+    return args
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     values = vars(args)
     if not (args.checkpoint_path or args.config):
         parser.error("give --checkpoint_path, --config or both")
@@ -92,7 +96,6 @@ def parse_for_run(parser: argparse.ArgumentParser, argv: list[str] | None) -> ar
         "overrides": overrides,
         **{key: values.get(key) for key in ("config", "trust_code", "data")},
     }
-    return args
 
 
 def _parse_with_files(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
@@ -120,6 +123,12 @@ def run_folder(checkpoint_path: Any, config: Any) -> Path:
 
 def precision_overrides(precision: str | None) -> list[str]:
     return [f"optim.precision={precision}"] if precision else []
+
+
+def stream_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return those of a stream's settings that the flags give."""
+    given = {name: getattr(args, name) for name in ("chunk_seconds", "pause_seconds")}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def options(kind: type[Options], args: argparse.Namespace) -> Options:

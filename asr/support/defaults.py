@@ -16,3 +16,11 @@ class SubtitleStyle:
     lines: int = 2
     min_cue_seconds: float = 1.0
     max_cue_seconds: float = 7.0
+
+
+@dataclass(frozen=True)
+class ServingLimits:
+    max_upload_mb: float = 100
+    max_audio_seconds: float = 7200
+    max_queue: int = 64
+    max_streams: int = 8

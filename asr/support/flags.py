@@ -66,7 +66,15 @@ _config = functools.partial(option, "--config", "a JSON or YAML file, or a recip
 CONFIG = together(_config(required=True), OVERRIDE)
 RUN_FOLDER = option("--checkpoint_path", "the run folder (default: runs/<config name>)")
 TRUST_CODE = switch("--trust_code", "allow the code that the run's config names to run")
-RUN = together(_config(), OVERRIDE, RUN_FOLDER, TRUST_CODE)
+LOAD_LAST = switch("--load_last", "use the last weights instead of the best")
+
+
+def run(folder: Flag = RUN_FOLDER) -> Flag:
+    """Declare the flags that open a run."""
+    return together(_config(), OVERRIDE, folder, TRUST_CODE)
+
+
+RUN = run()
 DATA = option("--data", "use this corpus, in any layout, instead of the run's", metavar="PATH")
 KEEP = option("--keep", "a corpus of speech that must stay as good as it is", metavar="DATA")
 SPLITS = option("--splits", "the splits to read (default: all that the corpus has)", nargs="+")
@@ -81,6 +89,11 @@ CHUNK_SECONDS = seconds(
     "--chunk_seconds",
     f"stream the audio in chunks this long (default in a stream: {defaults.CHUNK_SECONDS}, or "
     f"{defaults.RERUN_SECONDS:g} for a model that was not trained to stream)",
+    lowest=0,
+)
+PAUSE_SECONDS = seconds(
+    "--pause_seconds",
+    f"end an utterance at a pause this long (default: {defaults.PAUSE_SECONDS})",
     lowest=0,
 )
 _FILES = option("files", "an audio file, or a folder of them", nargs="+", metavar="FILE")

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import math
 import os
 import subprocess
 from collections.abc import Iterator
@@ -168,9 +169,12 @@ def why_absent(audio: Audio) -> str | None:
     return str(result) if isinstance(result := try_probe(audio), AudioError) else None
 
 
-def probe(audio: Audio) -> Extent:
-    """Read the length and sample rate from the header alone."""
-    with _opened(audio) as decoder:
+def probe(audio: Audio, content: bytes | None = None, limit_seconds: float = math.inf) -> Extent:
+    """Read the length and sample rate from the header alone.
+
+    Where the header has no exact length, it is measured, but only until it passes `limit_seconds`.
+    """
+    with _opened(audio, content, limit_seconds) as decoder:
         count, rate = _span(audio, decoder)[1], decoder.samplerate
         return Extent(count / rate, rate, count == decoder.frames, decoder.channels)
 
@@ -201,11 +205,13 @@ def _span(audio: Audio, decoder: AudioDecoder) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _opened(audio: Audio, content: bytes | None = None) -> Iterator[AudioDecoder]:
+def _opened(
+    audio: Audio, content: bytes | None = None, limit_seconds: float = math.inf
+) -> Iterator[AudioDecoder]:
     try:
         with (
             _open_bytes(audio) if content is None else io.BytesIO(content) as file,
-            contextlib.closing(_decoder(audio, file)) as decoder,
+            contextlib.closing(_decoder(audio, file, limit_seconds)) as decoder,
         ):
             _check_rate(audio, decoder.samplerate)
             yield decoder
@@ -256,7 +262,7 @@ def _open_bytes(audio: Audio) -> IO[bytes]:
     return Path(audio.source).open("rb", buffering=0)
 
 
-def _decoder(audio: Audio, file: IO[bytes]) -> AudioDecoder:
+def _decoder(audio: Audio, file: IO[bytes], limit_seconds: float) -> AudioDecoder:
     header = file.read(4096)
     size = file.seek(0, os.SEEK_END)
     tail = ogg_tail(file, size) if header.startswith(b"OggS") else b""
@@ -264,7 +270,7 @@ def _decoder(audio: Audio, file: IO[bytes]) -> AudioDecoder:
         raise _truncated(audio, "its last Ogg page is incomplete")
     file.seek(0)
     if tail and has_pages_after_end_of_stream(header, tail):  # libsndfile would stop there.
-        return open_with_ffmpeg(file, audio.source, {})
+        return open_with_ffmpeg(file, audio.source, {}, limit_seconds)
     if not header:
         raise AudioError(f"{audio.source} has 0 bytes. Fetch it again.", "empty audio")
     if audio.kind != "command" and (stated := stated_size(header)) > size + 1:
@@ -279,7 +285,7 @@ def _decoder(audio: Audio, file: IO[bytes]) -> AudioDecoder:
         return _SoundFile(os.fsencode(audio.source) if audio.kind in ("file", "head") else file)
     except (soundfile.LibsndfileError, TypeError):
         file.seek(0)
-        return open_with_ffmpeg(file, audio.source, sphere_fields(header))
+        return open_with_ffmpeg(file, audio.source, sphere_fields(header), limit_seconds)
 
 
 def _absent(audio: Audio, reason: str) -> AudioError:

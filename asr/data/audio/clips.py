@@ -18,9 +18,12 @@ def encode_clip(where: Audio) -> bytes | None:
         return None
     try:
         excerpt = where._replace(duration_seconds=min(audio.probe(where).seconds, _SECONDS))
-        samples = audio.load(excerpt, _RATE)
+        return encode_flac(excerpt)
     except InputError:
         return None
+
+
+def encode_flac(where: Audio) -> bytes:
     clip = io.BytesIO()
-    soundfile.write(clip, samples.clip(-1, 1), _RATE, format="FLAC")
+    soundfile.write(clip, audio.load(where, _RATE).clip(-1, 1), _RATE, format="FLAC")
     return clip.getvalue()

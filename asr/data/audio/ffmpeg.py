@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import re
 from collections.abc import Generator, Iterator
 from typing import IO, Any
@@ -28,10 +29,13 @@ _SIGNATURES = (
 _MU_LAW_TYPE, _LINEAR_TYPE = 0b0100_1_1000, 0b0100_1_0101  # A shorten header's sample types.
 # A decoder needs some packets before the first sample that is wanted.
 _PREROLL_SECONDS = 0.5
+_ESTIMATE_SECONDS = 1  # Packets also hold an encoder's padding.
 _MOST_KEPT_FRAMES = 2**22
 
 
-def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> Any:
+def open_with_ffmpeg(
+    file: IO[bytes], name: str, sphere: dict[str, str], limit_seconds: float
+) -> Any:
     """Return a decoder. Raise ValueError for non-audio, and InputError if the extra is missing."""
     start = file.read(16)
     file.seek(0)
@@ -41,11 +45,15 @@ def open_with_ffmpeg(file: IO[bytes], name: str, sphere: dict[str, str]) -> Any:
     av = import_extra("av", "ffmpeg", f"Reading {name}")
     if sphere.get("sample_coding", "").startswith(("ulaw,", "mu-law,")):
         return _open_shortened_mu_law(av, file.read(), sphere)
-    return FFmpegDecoder(av, file, sphere)
+    return FFmpegDecoder(av, file, sphere, limit_seconds)
 
 
 class FFmpegDecoder:
-    def __init__(self, av: Any, file: IO[bytes], sphere: dict[str, str]) -> None:
+    """Past `limit_seconds`, `frames` may be any number that is over that limit too."""
+
+    def __init__(
+        self, av: Any, file: IO[bytes], sphere: dict[str, str], limit_seconds: float = math.inf
+    ) -> None:
         self._av, self._file, self._position = av, file, 0
         with self._opened() as (container, stream):
             self.samplerate, self.channels = stream.rate, stream.layout.nb_channels
@@ -59,7 +67,9 @@ class FFmpegDecoder:
         if sphere:
             self.frames = int(sphere.get("sample_count", 0))
         elif not self._is_exact:
-            self._count_frames()
+            self.frames = self._estimate_frames() if limit_seconds < math.inf else 0
+            if self.frames <= (limit_seconds + _ESTIMATE_SECONDS) * self.samplerate:
+                self._count_frames(limit_seconds * self.samplerate)
 
     def seek(self, frames: int) -> None:
         self._blocks.close()
@@ -80,13 +90,21 @@ class FFmpegDecoder:
     def close(self) -> None:
         self._blocks.close()
 
-    def _count_frames(self) -> None:
+    def _estimate_frames(self) -> int:
+        """Add up the packets' lengths, which is many times faster than decoding them."""
+        with self._opened() as (container, stream):
+            ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+            return round(ticks * stream.time_base * self.samplerate)
+
+    def _count_frames(self, limit: float) -> None:
         """Count by decoding. Keep a short recording's samples; a long one is decoded again."""
         self.frames, kept = 0, [self._held]
         for block in self._blocks:
             self.frames += len(block)
             if self.frames <= _MOST_KEPT_FRAMES:
                 kept.append(block)
+            if self.frames > limit:
+                break
         self._whole = np.concatenate(kept) if self.frames <= _MOST_KEPT_FRAMES else None
         self.seek(0)
 

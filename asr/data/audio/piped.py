@@ -22,7 +22,7 @@ _SUBTYPES = {
     **{(3, 32): "FLOAT", (3, 64): "DOUBLE", (6, 8): "ALAW", (7, 8): "ULAW"},
 }
 _EXTENSIBLE = 0xFFFE
-_OTHER_FORMATS = (b"fLaC", b"OggS", b"ID3", b"FORM", b"NIST", b".snd", b"\x1aE\xdf\xa3", b"RIFX")
+_CONTAINERS = (b"fLaC", b"OggS", b"ID3", b"FORM", b"NIST", b".snd", b"\x1aE\xdf\xa3", b"RIFX")
 _ADVICE = "Pipe it through: ffmpeg -i - -f wav -"
 _PIPE_BYTES = 2**20  # A recorder drops audio if its pipe fills while the model makes a slow pass.
 
@@ -42,14 +42,19 @@ def read_pipe(pipe: io.BufferedIOBase, raw_rate: int) -> tuple[Iterator[ndarray]
     start = pipe.read(12)
     if not start:
         raise InputError("Standard input is empty. Pipe WAV or raw samples into it.")
-    if start.startswith(_OTHER_FORMATS) or start[4:8] == b"ftyp":
-        raise InputError(f"Standard input is neither WAV nor raw samples. {_ADVICE}")
     if start[:4] in (b"RIFF", b"RF64") and start[8:] == b"WAVE":
         layout, start = _read_header(pipe), b""
+    elif is_container(start):
+        raise InputError(f"Standard input is neither WAV nor raw samples. {_ADVICE}")
     else:
         layout = _Layout(raw_rate)
     check_rate(layout.sample_rate, "The sample rate of standard input")
     return _blocks(pipe, layout, start), layout.sample_rate
+
+
+def is_container(start: bytes) -> bool:
+    """Return True if these first bytes are those of an audio file, and not raw samples."""
+    return start.startswith(_CONTAINERS) or start[4:8] == b"ftyp" or start[8:12] == b"WAVE"
 
 
 def _read_header(pipe: io.BufferedIOBase) -> _Layout:

@@ -1,0 +1,1 @@
+"""Serve runs over HTTP: the API, live streams, the page and reviews."""
