@@ -67,18 +67,24 @@ _FLAGS = (
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = cli.make_parser("serve", __doc__, *_FLAGS)
-    args = parser.parse_args(argv)
-    _check_flags(parser, args)
-    args.checkpoint_path = args.runs[0] if args.runs else None
-    cli.add_run_arguments(parser, args)
+    args = parse_flags(argv)
     for module in ("fastapi", "uvicorn", "python_multipart", "websockets"):
         import_extra(module, "serve", "asr.serve")
 
     from asr.serving.server import serve
 
-    args.api_key = os.environ.get("ASR_API_KEY") or None if args.api_key is None else args.api_key
     return serve(args)
+
+
+def parse_flags(argv: list[str] | None) -> argparse.Namespace:
+    parser = cli.make_parser("serve", __doc__, *_FLAGS)
+    args = parser.parse_args(argv)
+    _check_flags(parser, args)
+    args.checkpoint_path = args.runs[0] if args.runs else None
+    cli.add_run_arguments(parser, args)
+    if args.api_key is None:
+        args.api_key = os.environ.get("ASR_API_KEY") or None
+    return args
 
 
 def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:

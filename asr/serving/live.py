@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 
 import numpy as np
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
@@ -53,8 +52,11 @@ async def _open_stream(socket: WebSocket, service: Service) -> tuple[Stream, int
             400, "sample_rate must be a whole number, such as 16000.", "sample_rate"
         ) from None
     hotwords = service.hotwords_with(query.getlist("hotwords"))
-    start = functools.partial(recognizer.stream, language=language, **service.stream_options)
-    return await service.call(lambda: start(rate, hotwords)), rate
+    options = service.stream_options
+    stream = await service.call(
+        lambda: recognizer.stream(rate, hotwords, language=language, **options)
+    )
+    return stream, rate
 
 
 class _Session:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from asr.distributed.memory import Heap
+from asr.distributed.memory import Heap, restore_heap
 from asr.inference.recognizer import Recognizer
 from asr.inference.sources import WindowSource
 from asr.support.errors import InputError
@@ -91,6 +91,7 @@ class Worker:
         with self._recognizers[0].keeping_weights_converted():
             while self._wait():
                 self._do_oldest()
+        restore_heap()
 
     def _wait(self) -> bool:
         """Wait for a job, and briefly for others to share its batch. Return False if stopped."""

@@ -80,7 +80,9 @@ def test_a_ctm_has_each_character_and_subtitles_have_short_lines(project, han):
     assert [
         line.split()[4] for line in project.call("transcribe", *flags, "ctm").splitlines()
     ] == list(text)
-    lines = project.call("transcribe", *flags, "srt").splitlines()[2::4]
+    lines = project.call(
+        "transcribe", *flags, "srt", "--lines", 1, "--max_cue_seconds", 60
+    ).splitlines()[2::4]
     assert "".join(lines) == text and max(map(len, lines)) == 21
 
 

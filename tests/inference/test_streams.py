@@ -208,10 +208,9 @@ def test_evaluation_in_chunks_scores_what_a_stream_hears(project, corpus):
     assert whole["loss"] != pytest.approx(summary["loss"], abs=1e-4)
 
 
-def test_a_model_that_cannot_stream_names_the_setting(project, learned):
+def test_a_model_without_chunks_names_the_setting_that_gives_them(project, learned):
     run, corpus = ["--checkpoint_path", learned[0]], learned[1]
     for words in (
-        ["transcribe", "--stream", "-"],
         ["evaluate", "--data", corpus, "--chunk_seconds", 1, "--output", project.folder / "out"],
         ["export", "--chunk_seconds", 1, "--output", project.folder / "out"],
     ):

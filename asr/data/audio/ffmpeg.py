@@ -56,7 +56,8 @@ class FFmpegDecoder:
     ) -> None:
         self._av, self._file, self._position = av, file, 0
         with self._opened() as (container, stream):
-            self.samplerate, self.channels = stream.rate, stream.layout.nb_channels
+            codec = stream.codec_context
+            self.samplerate, self.channels = codec.sample_rate, codec.layout.nb_channels
             # The other containers only estimate their length and their times.
             self._is_exact = not sphere and bool(stream.duration) and "mov" in container.format.name
             if self._is_exact:
