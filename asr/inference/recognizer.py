@@ -203,7 +203,7 @@ class Recognizer:
             return ChunkStream(encoder, decoder, self._timer_for(beam), grid.frame_seconds)
 
         def transcribe(samples: ndarray) -> Transcript:
-            source = self.cutter.source(samples)._replace(language=language or "")
+            source = self.cutter.source(samples)._replace(language=language or "", is_excerpt=True)
             (transcript,) = map(
                 self._timer_for(beam).transcript, self._route.run([source], 1, beam)
             )

@@ -33,7 +33,7 @@ Span = tuple[int, int]
 
 class Review:
     def __init__(self, passage: Passage, sound: Sound, find_words: WordFinder) -> None:
-        self._passage, self._sound, self._levels = passage, sound, sound.levels
+        self.passage, self._sound, self._levels = passage, sound, sound.levels
         self._spans, self._confidences = find_words(passage.hypothesis)
         self._is_invented = np.zeros(len(self._spans), bool)
         self._pauses: list[Span] = []  # The steps of each steady stretch that keeps no word.
@@ -56,7 +56,7 @@ class Review:
             return np.zeros(len(words))
         # One word's confidence says little, since a model is now and then sure of an invention.
         confidence = np.clip(float(self._confidences[words].mean()), 1e-6, 1 - 1e-6)
-        seconds = self._spans[words] * self._passage.frame_seconds
+        seconds = self._spans[words] * self.passage.frame_seconds
         seconds += [-_REACH_SECONDS, _REACH_SECONDS]
         steps = (seconds / STEP_SECONDS).round().astype(int).clip(first, last)
         rhythms = [self._sound.rhythm(start, end) for start, end in steps.tolist()]
@@ -71,7 +71,7 @@ class Review:
 
     def passages(self, cuts_words: bool = True) -> list[Passage]:
         """Return the passage without its invented words, and cut those that span a pause."""
-        passage, start = self._passage, self._passage.first_frame
+        passage, start = self.passage, self.passage.first_frame
         if self._pauses == [(0, len(self._levels))]:
             return []
         invented = runs_of(self._is_invented)
@@ -93,7 +93,7 @@ class Review:
             if last - first >= _in_steps(_SHORTEST_PART_SECONDS)
             and not any(start <= first and last <= end for start, end in self._pauses)
         ]
-        return [] if parts == [(0, len(self._passage))] else parts
+        return [] if parts == [(0, len(self.passage))] else parts
 
     def _is_long(self, pause: Span) -> bool:
         """Count a pause at either end of the window as long, since it may continue outside."""
@@ -133,7 +133,7 @@ class Review:
     def _costs_of_cutting(self) -> ndarray:
         """Each step's level, raised inside the model's words."""
         costs = self._levels.copy()
-        for first, last in (self._spans * self._passage.frame_seconds).tolist():
+        for first, last in (self._spans * self.passage.frame_seconds).tolist():
             costs[_in_steps(first) : _in_steps(last)] += _QUIET_DB
         return costs
 
@@ -142,7 +142,7 @@ class Review:
 
     def _frames(self, first_step: int, last_step: int, inset_seconds: float = 0) -> Span:
         """Convert steps of the sound to frames, less an inset at each end inside the window."""
-        length, frame_seconds = len(self._passage), self._passage.frame_seconds
+        length, frame_seconds = len(self.passage), self.passage.frame_seconds
         first = round((first_step * STEP_SECONDS + inset_seconds) / frame_seconds)
         last = round((last_step * STEP_SECONDS - inset_seconds) / frame_seconds)
         return first if first_step else 0, last if last_step < len(self._levels) else length

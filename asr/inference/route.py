@@ -5,6 +5,7 @@
 3. A review drops the words that the model has invented. Where it shows that long pauses or loud
    speech have misled the model, the parts of that window are run again, each by itself. An
    attention decoder's text is proofread instead, for loops and for passages that it left out.
+   A published transducer's gets both.
 4. Each window is joined to the next in a pause.
 5. A beam, if there is one, searches each passage.
 
@@ -31,6 +32,7 @@ from asr.inference.vad import Silero
 from asr.inference.window_encoder import BatchLimits, EncodedRow, PendingRows, Row, WindowEncoder
 from asr.support.errors import InputError
 from asr.support.parallel import read_ahead
+from asr.tasks.rnnt import TransducerTask
 from asr.tasks.task import Task, Wanted
 
 _POOL_SECONDS_ON_CPU, _POOL_SECONDS_ON_GPU = 240.0, 2400.0
@@ -68,6 +70,7 @@ class _Work:
 
     window: ReadyWindow
     id: str | None
+    is_excerpt: bool
     passages: list[Passage] = field(default_factory=list)
     whole: EncodedRow | None = None  # The first pass, if the window is all of its recording.
 
@@ -109,6 +112,7 @@ class Route:
         self._find_words = WordFinder(task.tokenizer.tokens)
         self._proofreader = Proofreader(self.cutter, self._find_words)
         self._is_robust = task.model.is_robust
+        self._skips_speech = self._is_robust and isinstance(task, TransducerTask)
         is_cpu = task.device.type == "cpu"
         self._pool_seconds = _POOL_SECONDS_ON_CPU if is_cpu else _POOL_SECONDS_ON_GPU
         padded_seconds = task.frontend.window_seconds or 0
@@ -180,16 +184,24 @@ class Route:
                 # A short recording keeps its pauses, as the training utterances did.
                 is_whole = work.window.is_whole
                 is_final = is_whole and self._is_robust
-                spans = [] if is_final else review.parts_to_repeat(cuts_at_pauses=not is_whole)
+                spans = (
+                    []
+                    if is_final
+                    else review.parts_to_repeat(cuts_at_pauses=not is_whole or work.is_excerpt)
+                )
                 parts = [part for span in spans if (part := self.cutter.part(clip, *span))]
-                checks.append((work, review, parts))
+                checks.append((work, clip, review, parts))
 
-        second_pass = iter(encode([part.row for _, _, parts in checks for part in parts])())
-        for work, review, parts in checks:
+        second_pass = iter(encode([part.row for *_, parts in checks for part in parts])())
+        for work, clip, review, parts in checks:
             rows = zip(parts, second_pass)
             repeats = [Review(row.passage, p.sound, self._find_words) for p, row in rows if p.sound]
-            for surer in max([review], repeats, key=mean_confidence):
-                work.passages += surer.passages()
+            surer = max([review], repeats, key=mean_confidence)
+            passages = [passage for each in surer for passage in each.passages()]
+            if self._skips_speech:
+                written.append(Draft(clip, review.passage, work.passages, reviewed=passages))
+            else:
+                work.passages += passages
         if written:
             self._proofreader.settle(written, lambda rows: encode(rows)())
         return pool
@@ -228,7 +240,7 @@ def _read(source: WindowSource) -> Generator[_Work | _End, None, None]:
             for window in windows:
                 for example in (clip.row.example for clip in window.clips):
                     example.id, example.language = source.id or example.id, source.language
-                yield _Work(window, source.id)
+                yield _Work(window, source.id, source.is_excerpt)
     except InputError as error:
         yield _End(error)
     else:

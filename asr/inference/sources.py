@@ -111,6 +111,7 @@ class WindowSource(NamedTuple):
     seconds: float  # An estimate.
     id: str | None = None  # Selects the hotwords, if they differ by utterance.
     language: str = ""  # The language that is given for this recording, if any.
+    is_excerpt: bool = False  # True for a stream's audio, which is not cut as an utterance is.
 
 
 class WindowCutter:

@@ -1,4 +1,4 @@
-"""Whisper invents no text and loses no passage: with a scripted decoder, and with a real one."""
+"""Whisper and Parakeet invent no text and lose no passage, with scripted and real decoders."""
 
 import itertools
 
@@ -13,7 +13,7 @@ from asr.inference.sound import Sound
 from asr.support.runs import runs_of
 from asr.text.normalised import normalised_scores
 from asr.text.transcripts import Language
-from tests.helpers import load_task, read_rows, save_whisper
+from tests.helpers import load_task, read_rows, save_published, save_whisper
 
 RATE = 16000
 
@@ -38,17 +38,19 @@ def heard(samples):
 
 
 @pytest.fixture
-def transcribe(project, monkeypatch):
+def transcribe(project, monkeypatch, request):
     """Runs the route with a decoder that hears the tones, and then makes a given mistake."""
-    project.convert(save_whisper)
+    is_whisper = not hasattr(request, "param")
+    project.convert(save_whisper if is_whisper else lambda to: save_published(to, request.param))
     task = load_task(project.folder / "base")
-    monkeypatch.setattr(task.frontend, "window_seconds", 12.0)
+    monkeypatch.setattr(task.frontend, "window_seconds", 12.0 if is_whisper else None)
+    steps = round(task.frame_seconds() / 0.02)
     tokens = [f"▁{n}" for n in range(100)]
     monkeypatch.setattr(task.tokenizer, "tokens", tokens)
 
     def transcribe(samples, mistake):
         def write(example):
-            words = list(heard(example.inputs))
+            words = [(n, first // steps, last // steps) for n, first, last in heard(example.inputs)]
             words, changes = mistake(words, example.seconds)
             language = Language(
                 example.language or "cs", "given" if example.language else "detected"
@@ -57,16 +59,17 @@ def transcribe(project, monkeypatch):
                 language, *(changes.get(key, 0) for key in ("no_speech", "unheard", "loops"))
             )
             columns = np.array(words, int).reshape(-1, 3).T
-            return Hypothesis(
-                *columns, np.full(len(words), changes.get("score", -0.3)), writing=writing
-            )
+            scores = np.full(len(words), changes.get("score", -0.3 if is_whisper else -0.05))
+            return Hypothesis(*columns, scores, writing=writing if is_whisper else None)
 
         decoder = lambda _, __, examples: [write(example) for example in examples].copy  # noqa: E731
         monkeypatch.setattr(task, "pool_decoder", lambda _: decoder)
         route = Route(task, 12.0)
         (decoded,) = map(list, route.run([route.cutter.source(samples)], 1))
         assert all(a.first_frame + len(a) <= b.first_frame for a, b in itertools.pairwise(decoded))
-        assert {p.hypothesis.writing.language for p in decoded} <= {("cs", "detected")}
+        assert not is_whisper or {p.hypothesis.writing.language for p in decoded} <= {
+            ("cs", "detected")
+        }
         return [token for passage in decoded for token in passage.hypothesis.tokens.tolist()]
 
     return transcribe
@@ -85,6 +88,23 @@ def test_a_long_recording_has_each_word_once_whatever_the_decoder_skips(transcri
     for seed, mistake in enumerate(mistakes):
         samples = speech(70, np.random.default_rng(seed))
         assert transcribe(samples, mistake) == list(range(70)), seed
+
+
+@pytest.mark.parametrize("transcribe", ["TDT"], indirect=True)
+def test_what_a_published_transducer_skips_is_read_again_and_kept_if_it_is_sure(transcribe):
+    rng = np.random.default_rng(0)
+    for mistake in [
+        lambda words, seconds: (words[:2] + words[9:] if len(words) > 9 else words, {}),
+        lambda words, seconds: (words[:-7] if len(words) > 9 else words, {}),
+        lambda words, seconds: ([] if seconds > 4.5 else words, {}),
+    ]:
+        for count in (16, 50):
+            assert transcribe(speech(count, rng), mistake) == list(range(count))
+
+    def doubting(words, seconds):
+        return (words[:3], {}) if words[0][0] == 0 else (words, {"score": -0.35})
+
+    assert transcribe(speech(16, rng), doubting) == [0, 1, 2]
 
 
 def test_a_second_pass_must_be_sure_and_a_short_recording_gets_one_only_for_a_loop(transcribe):

@@ -12,13 +12,13 @@ import asr
 from asr.inference.rerun import RerunStream
 from asr.inference.sources import Grid
 from asr.text.transcripts import Transcript, Word
-from tests.helpers import save_published, save_whisper, texts_and_samples, with_pauses
+from tests.helpers import save_whisper, texts_and_samples, with_pauses
 
 RATE = 1000
 
 
 class Listener:
-    """A model for audio whose samples are their own times. It errs at the edges, as real ones do."""
+    """A model for audio whose samples are their own times. It errs at the audio's edges."""
 
     def __init__(self, words, seed=0, jitter=0.0, spaced=True):
         self.words, self.rng, self.jitter, self.spaced = (
@@ -37,7 +37,8 @@ class Listener:
             if start < last and end > first:
                 text = text if first <= start and end <= last else f"{text[:1]}?"
                 shift = self.rng.uniform(-self.jitter, self.jitter) - first
-                heard.append(Word(text, max(start + shift, 0), max(end + shift, 0.001), 1))
+                word = Word(text, max(start + shift, 0), max(end + shift, 0.001), 1)
+                heard.append(word.after(heard[-1]) if heard else word)
         return Transcript(heard, (), [self.spaced or not n for n in range(len(heard))])
 
 
@@ -132,13 +133,16 @@ def test_a_trained_model_gives_its_words_live_in_python_and_from_the_command(pro
     assert all(row["num_final"] == len(row["words"]) for row in rows if row["final"])
 
 
-@pytest.mark.parametrize("family", ["whisper", "ParakeetForTDT"])
-def test_a_published_model_gives_a_short_recordings_offline_words(project, learned, family):
-    project.convert(save_whisper) if family == "whisper" else project.convert(
-        save_published, family=family
+def test_whisper_is_told_a_streams_language_and_hotwords(project, corpus):
+    project.convert(save_whisper)
+    recognizer = asr.Recognizer.load(project.folder / "base", overrides=["decode.beam_size=3"])
+    samples, settings = (
+        np.tile(texts_and_samples(corpus)[1][0], 9)[:50_000],
+        {"language": "cs", "hotwords": ["Čab", "北京"]},
     )
-    recognizer = asr.Recognizer.load(project.folder / "base")
-    samples = texts_and_samples(learned[1])[1][2][:15000]
-    stream = recognizer.stream(language="cs")
+    stream = recognizer.stream(chunk_seconds=4, **settings)
     stream.feed(samples)
-    assert stream.finish().words == recognizer.transcribe(samples, language="cs").words != []
+    assert stream.finish().words == recognizer.transcribe(samples, **settings).words != []
+    assert stream.finish().utterances[0].language == ("cs", "given")
+    with pytest.raises(asr.InputError, match="no token for the language"):
+        recognizer.stream(language="xx")

@@ -2,6 +2,8 @@
 
 import json
 
+import math
+
 import numpy as np
 import pytest
 import soundfile
@@ -83,7 +85,8 @@ def test_a_ctm_has_each_character_and_subtitles_have_short_lines(project, han):
     lines = project.call(
         "transcribe", *flags, "srt", "--lines", 1, "--max_cue_seconds", 60
     ).splitlines()[2::4]
-    assert "".join(lines) == text and max(map(len, lines)) == 21
+    assert "".join(lines) == text and max(map(len, lines)) <= 21  # Each is two columns.
+    assert len(lines) <= math.ceil(len(text) / 21) + 1
 
 
 @pytest.mark.parametrize("flags", [[], ["--unit", "words"], ["--num_pieces", 6]])

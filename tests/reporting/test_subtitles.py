@@ -37,7 +37,8 @@ def test_cues_break_at_sentences_then_at_clauses_then_at_pauses():
         "Wir fahren morgen früh.",
         "Kommst du mit?",
     ]
-    clauses = "When the rain had finally stopped over the northern hills, the children ran outside and played in the deep puddles."
+    clauses = "When the rain had finally stopped over the northern hills, "
+    clauses += "the children ran outside and played in the deep puddles."
     assert [cue.replace(" /", "") for cue in texts(clauses)] == [
         "When the rain had finally stopped over the northern hills,",
         "the children ran outside and played in the deep puddles.",

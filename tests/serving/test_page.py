@@ -54,14 +54,14 @@ def test_words_appear_while_someone_speaks(serving, learned, talk, page):
         for key in ("wröng", "sesame"):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
-            expect(page.get_by_role("alert")).to_have_count(key != "sesame")
+            expect(page.get_by_role("alert")).to_have_count(int(key != "sesame"))
         page.get_by_role("button", name="Speak").click()
         expect(page.locator("#paragraphs .pending").first).to_be_visible()
         wanted = " ".join(talk[1][:3]).split()
         assert len(words_of(page)) < len(wanted)
         expect(page.locator("#paragraphs .word:not(.pending)").nth(len(wanted) - 1)).to_be_visible()
         page.get_by_role("button", name="Stop").click()
-        expect(page.locator("#status")).to_contain_text("the recording, 0:")
+        expect(page.locator("#status")).to_contain_text("Your recording, 0:")
         assert words_of(page)[: len(wanted)] == wanted and not words_of(page, ".pending")
         assert downloaded(page, "Text") == ("recording.txt", " ".join(words_of(page)) + "\n")
 
@@ -96,7 +96,7 @@ def test_a_file_is_shown_for_two_runs_with_their_differences(project, serving, l
                 word for word in transcript.split() if mark in word
             ]
             assert words_of(page, f"[data-model={name}] .doubtful") == [
-                word.word for word in transcript.words if word.confidence < 0.8
+                word.word for word in transcript.words if word.confidence < 0.7
             ]
         assert page.locator("main img, main b").count() == 0
         subtitles = project.call(

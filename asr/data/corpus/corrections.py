@@ -117,8 +117,12 @@ def _whole_lines(path: Path) -> list[tuple[int, str]]:
 
 def _unfinished_line(content: bytes) -> bytes:
     last = content.rpartition(b"\n")[2]
-    is_ours = last.startswith(_LINE_START) or _LINE_START.startswith(last)
-    return last if is_ours and not last.rstrip().endswith(b"}") else b""
+    if last.startswith(_LINE_START) or _LINE_START.startswith(last):
+        try:
+            json.loads(last)
+        except (ValueError, RecursionError):
+            return last
+    return b""
 
 
 def _parse(line: str, origin: str) -> Correction:

@@ -5,8 +5,9 @@ import { clock, element } from "./dom.js";
 import { wordNodes } from "./words.js";
 
 const PAUSE_SECONDS = 1.5;
-const SHORT_SECONDS = 10; // After this long, a paragraph also ends at a sentence or a short pause.
+const SHORT_SECONDS = 10; // After this long, a paragraph also ends with a sentence.
 const LONG_SECONDS = 30;
+const FULL_STOP = /[.!?。！？]$/;
 
 // Bring the container up to date, and return the number of the first transcript's words that
 // differ, or of the second's if those are more. Words after `settled` seconds are not compared.
@@ -44,7 +45,6 @@ function withDifferences(transcripts, settled) {
   for (const [one, other] of matches(first, second)) {
     first[one].differs = second[other].differs = false;
     second[other].anchor = first[one].start; // The two runs' times differ a little.
-    first[one].isShared = true;
   }
   return [first, second];
 }
@@ -52,12 +52,13 @@ function withDifferences(transcripts, settled) {
 function paragraphStarts([words, others]) {
   const starts = [];
   const leading = words.length ? words : others ?? [];
+  const hasStops = leading.some(({ word }) => FULL_STOP.test(word));
   leading.forEach((word, number) => {
     const before = leading[number - 1];
     const pause = before ? word.start - before.end : Infinity;
     const length = word.start - starts.at(-1);
-    const isBoundary = pause > 0.5 || /[.!?。！？]$/.test(before.word);
-    const mayBreak = !others || !before || word.isShared || length > LONG_SECONDS;
+    const isBoundary = hasStops ? FULL_STOP.test(before?.word) : pause > 0.5;
+    const mayBreak = !before || !word.differs || length > LONG_SECONDS;
     if (mayBreak && (pause > PAUSE_SECONDS || length > (isBoundary ? SHORT_SECONDS : LONG_SECONDS))) starts.push(word.start);
   });
   return starts;

@@ -137,7 +137,7 @@ function show(answer, isJustSaved = false) {
   showSummary();
   const score = item.score === null ? "" : state.kind === "audit" ? `suspicion ${item.score.toFixed(1)}` : `confidence ${item.score.toFixed(2)}`;
   $("item-number").textContent = `${count(item.number + 1)} of ${count(state.total)}`;
-  $("item-facts").textContent = ["", item.id, score].filter((fact, n) => fact || !n).join(" · ");
+  $("item-facts").textContent = [score, item.id].filter(Boolean).join(" · ");
   $("item-remark").textContent = item.remark;
   $("item-remark").hidden = !item.remark;
   $("item").classList.toggle("dropped", item.decision === "drop");
@@ -163,7 +163,7 @@ function showSummary() {
 
 function trust(validation) {
   if (!validation) {
-    return "These weights have no validation score, so it is not known how often the model is wrong. asr.evaluate measures it.";
+    return "How often the model is wrong is not known yet. Run asr.evaluate on its validation split.";
   }
   const { wer, cer, is_normalised } = validation;
   const rules = is_normalised ? ", without case and punctuation" : "";
@@ -191,7 +191,9 @@ async function loadAudio(playsAtOnce) {
   loading.abort();
   const { signal } = (loading = new AbortController());
   reading = item.hypothesis === null ? null : split(item.hypothesis);
-  $("clip").pause();
+  URL.revokeObjectURL($("clip").src);
+  $("clip").removeAttribute("src"); // The last utterance's audio must not play beside this text.
+  $("clip").load();
   try {
     const blob = await (await request(`review/${item.number}/audio`, { signal })).blob();
     setAudio($("clip"), blob);
@@ -202,9 +204,7 @@ async function loadAudio(playsAtOnce) {
     reading = words;
     showReading();
   } catch (error) {
-    if (signal.aborted) return;
-    if (error.status === 400) setAudio($("clip"), null);
-    showProblem(error.message);
+    if (!signal.aborted) showProblem(error.message);
   }
 }
 

@@ -9,7 +9,7 @@ import { playWordsOf, textOf } from "./words.js";
 const INVITATION = "Speak, or drop a recording anywhere on this page.";
 
 let settings;
-let take; // The present recording: its `name`, its `duration`, and the `words` of each model.
+let take; // The present recording: its `name`, `stem` and `duration`, and the `words` of each model.
 let stop = null; // Ends the work that is under way, if there is any.
 
 export function startTranscribing(serverSettings) {
@@ -69,8 +69,8 @@ async function work(state, job) {
 
 function showState(state) {
   $("speak").textContent = state === "speaking" ? "Stop" : "Speak";
-  $("speak").classList.toggle("recording", state === "speaking");
-  $("speak").disabled = state === "reading" || state === "finishing";
+  $("transcribe-view").className = state;
+  $("speak").disabled = state === "finishing";
   $("choose").disabled = state !== "idle";
   $("cancel").hidden = $("progress").hidden = state !== "reading";
   $("level").hidden = $("legend-pending").hidden = state !== "speaking";
@@ -82,11 +82,12 @@ function summary() {
   const hasWords = take?.words.some((words) => words.length);
   if (!take || (take.isPartial && !hasWords)) return INVITATION;
   if (take.isPartial) return `${take.name}, as far as it was transcribed`;
-  return hasWords ? `${take.name}, ${clock(take.duration)}` : `No speech was found in ${take.name}.`;
+  return hasWords ? `${take.name}, ${clock(take.duration)}` : `${take.name} has no speech that the model can hear.`;
 }
 
-function begin(name, blob) {
-  take = { name, duration: 0, words: settings.models.map(() => []) };
+// The earlier recording stays on the page until the server has taken the new one.
+function begin(name, stem, blob) {
+  take = { name, stem, duration: 0, words: settings.models.map(() => []) };
   setPlayable(blob);
   render(0);
 }
@@ -100,12 +101,12 @@ function setPlayable(blob) {
 function render(settled) {
   const numDiffering = showParagraphs($("paragraphs"), take.words, settings.models, settled);
   const numWords = Math.max(...take.words.map((words) => words.length));
-  $("differences").textContent = `: ${count(numDiffering)} of ${count(numWords)}`;
+  $("differences").textContent = settled < Infinity ? "" : `: ${count(numDiffering)} of ${count(numWords)}`;
   $("result").hidden = !numWords;
 }
 
 async function readFile(file, stopped) {
-  begin(file.name, file);
+  const before = take;
   $("status").textContent = `Transcribing ${file.name}…`;
   $("progress").value = 0;
   const controller = new AbortController();
@@ -114,6 +115,7 @@ async function readFile(file, stopped) {
 
   async function read(model, column) {
     for await (const { words, duration } of transcribe(file, { model, hotwords: $("hotwords").value }, controller.signal)) {
+      if (take === before) begin(file.name, file.name.replace(/\.\w+$/, ""), file);
       take.words[column] = take.words[column].concat(words);
       take.duration = duration;
       reached[column] = words.at(-1)?.end ?? duration;
@@ -130,11 +132,11 @@ async function speak(stopped) {
   const finished = settings.models.map(() => []);
   const reached = settings.models.map(() => 0);
   const streams = [];
-  begin("the recording", null);
-  const { words: columns } = take;
+  const before = take;
 
   function showRow(column, row) {
     const words = row.words.map((word, number) => ({ ...word, pending: number >= row.num_final }));
+    const { words: columns } = take;
     const wasAtEnd = innerHeight + scrollY >= document.body.scrollHeight - 100;
     columns[column] = finished[column].concat(words);
     if (row.final) finished[column] = columns[column];
@@ -148,6 +150,7 @@ async function speak(stopped) {
       const query = { model, sample_rate: microphone.sampleRate, hotwords: $("hotwords").value };
       streams.push(await openStream(query, (row) => showRow(column, row)));
     }
+    begin("Your recording", "recording", null);
     microphone.listen((samples) => {
       streams.forEach((stream) => stream.send(samples));
       take.duration += samples.length / microphone.sampleRate;
@@ -158,7 +161,8 @@ async function speak(stopped) {
     await Promise.race([stopped, microphone.unplugged, ...streams.map((stream) => stream.ended)]);
   } finally {
     showState("finishing");
-    setPlayable(await microphone.close());
+    const recording = await microphone.close();
+    if (take !== before) setPlayable(recording);
     $("status").textContent = "Finishing…";
     streams.forEach((stream) => stream.send("finish"));
     await Promise.allSettled(streams.map((stream) => stream.ended));
@@ -182,7 +186,7 @@ async function download(column, format) {
     const json = { format, words, duration: take.duration };
     blob = await (await request("subtitles", { method: "POST", json })).blob();
   }
-  const parts = [take.name.replace(/^the |\.\w+$/g, ""), ...(settings.models.length > 1 ? [settings.models[column]] : []), format];
+  const parts = [take.stem, ...(settings.models.length > 1 ? [settings.models[column]] : []), format];
   const link = element("a", { href: URL.createObjectURL(blob), download: parts.join(".") });
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);

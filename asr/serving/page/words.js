@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 
-const DOUBTFUL_BELOW = 0.8;
+const DOUBTFUL_BELOW = 0.7; // About half of a published model's wrong words are below this.
 const LEAD_SECONDS = 0.25; // A model's times lie inside a word's sound.
 const TAIL_SECONDS = 0.35;
 
