@@ -38,11 +38,13 @@ def main(argv: list[str] | None = None) -> int:
     style = cli.options(defaults.SubtitleStyle, args)
     delivery = Delivery(find_files(args.files), args.format, args.output, style)
     check_outputs(delivery.targets, args.overwrite, args.inputs)
-    results = Recognizer.from_flags(args).transcribe_many(delivery.paths, hotwords=args.hotwords)
-    return delivery.send(
-        result if isinstance(result, InputError) else TranscribedFile(path, result)
-        for path, result in zip(delivery.paths, results)
-    )
+    recognizer = Recognizer.from_flags(args)
+    with recognizer.dedicated():
+        results = recognizer.transcribe_many(delivery.paths, hotwords=args.hotwords)
+        return delivery.send(
+            result if isinstance(result, InputError) else TranscribedFile(path, result)
+            for path, result in zip(delivery.paths, results)
+        )
 
 
 def _check_stream_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -71,7 +73,7 @@ def _stream(args: argparse.Namespace) -> int:
     recognizer.stream(**options)  # Report wrong settings before anyone has to speak.
     printer = LivePrinter(args.format)
     source = open_live(args.files[0], args.sample_rate or recognizer.sample_rate)
-    with source as (blocks, rate), recognizer.keeping_weights_converted():
+    with source as (blocks, rate), recognizer.dedicated():
         stream = recognizer.stream(rate, **options)
         try:
             for block in stopping_between(blocks):

@@ -79,7 +79,7 @@ def main() -> None:
     def wer(hypothesis: str) -> float:
         return float(normalised_scores([(reference, hypothesis)], args.language, True)["wer"])
 
-    with recognizer.keeping_weights_converted():
+    with recognizer.dedicated():
         offline = wer(recognizer.transcribe(samples))
         alone = wer(" ".join(map(str, recognizer.transcribe_many(clips))))
         live = speak(recognizer, samples, args.chunk_seconds)

@@ -177,7 +177,8 @@ def main() -> None:
             "server": lambda: list(clients.map(server.post, contents)),
             "command": lambda: list(recognizer.transcribe_many(paths)),
         }
-        times = median_seconds(contenders, recognizer.device, args.rounds)
+        with recognizer.dedicated():
+            times = median_seconds(contenders, recognizer.device, args.rounds)
         detail = ", ".join(f"{name} {seconds / spent:,.1f}" for name, spent in times.items())
         name = f"audio a second with {args.clients} clients, server / command"
         figures = [Figure(name, times["command"] / times["server"], detail, at_least=0.85)]

@@ -26,6 +26,7 @@ from asr.decoding.search import BeamSearch
 from asr.decoding.words import WordTimer
 from asr.distributed.cluster import check_cards
 from asr.distributed.device import reader_threads
+from asr.distributed.memory import Heap, restore_heap
 from asr.inference.recordings import Recording
 from asr.inference.rerun import RerunStream
 from asr.inference.route import Decoded, InferenceOptions, Route
@@ -204,10 +205,9 @@ class Recognizer:
 
         def transcribe(samples: ndarray) -> Transcript:
             source = self.cutter.source(samples)._replace(language=language or "", is_excerpt=True)
-            (transcript,) = map(
-                self._timer_for(beam).transcript, self._route.run([source], 1, beam)
-            )
-            return transcript
+            recordings = self._route.run([source], 1, beam, None, self.heartbeat)
+            with contextlib.closing(recordings):
+                return self._timer_for(beam).transcript(next(recordings))
 
         chunk_seconds = defaults.RERUN_SECONDS if chunk_seconds is None else chunk_seconds
         check_chunk_seconds(chunk_seconds)
@@ -218,12 +218,20 @@ class Recognizer:
         if language and isinstance(self._task, Seq2SeqTask):
             self._task.prompts.language_of(language, "language")
 
-    def keeping_weights_converted(self) -> contextlib.AbstractContextManager[object]:
-        """Convert each weight to the run's precision once in this block, and not for each call.
+    @contextlib.contextmanager
+    def dedicated(self) -> Iterator[None]:
+        """Make calls faster in this block, for a program that does nothing but run models in it.
 
-        PyTorch then does so for every model of this thread, so none may be trained in the block.
+        Each weight is converted to the run's precision once, and freed memory is kept for the next
+        pass. PyTorch keeps the converted weights of any model, so none may be trained meanwhile.
         """
-        return torch.autocast(self._task.device.type, enabled=False)
+        heartbeat, self.heartbeat = self.heartbeat, Heap(self.device).trim_if_grown
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                yield
+        finally:
+            self.heartbeat = heartbeat
+            restore_heap()
 
     @property
     def sample_rate(self) -> int:

@@ -1,11 +1,14 @@
 """Run windows through a model, in batches of few shapes."""
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from asr.data.batching.batch import Batch
 from asr.data.batching.examples import Example
@@ -48,6 +51,21 @@ class EncodedRow(NamedTuple):
 PendingRows = Callable[[], list[EncodedRow]]  # Waits for the device, and returns the results.
 
 
+class _SameRoundingInAnyBatch(TorchFunctionMode):
+    """Make each linear layer's input contiguous, as a slice or a transpose of one row may be.
+
+    For other inputs, PyTorch rounds the product before it adds the bias. In 16 bits, that is enough
+    to change a doubtful word.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.linear and args:
+            args = args[0].contiguous(), *args[1:]
+        return function(*args, **kwargs or {})
+
+
 class WindowEncoder:
     """Pads each window by its own length alone, so that its batch changes no rounding.
 
@@ -59,6 +77,9 @@ class WindowEncoder:
         self._most_rows = limits.rows or math.inf
         usual = _BATCH_SECONDS.get(task.device.type, _BATCH_SECONDS["cuda"])
         is_plain = task.device.type == "cpu" and task.dtype == torch.float32
+        # A GPU chooses its matrix kernels by the batch's size in any case.
+        needs_care = task.device.type == "cpu" and not is_plain
+        self._rounding = _SameRoundingInAnyBatch if needs_care else contextlib.nullcontext
         self._window_seconds = task.frontend.window_seconds or 0
         self._mixes_lengths = bool(self._window_seconds) or (is_plain and task.model.runs_unpadded)
         if self._mixes_lengths and task.device.type == "cpu":
@@ -131,7 +152,8 @@ class WindowEncoder:
             batch = batch.to(task.device)
             features = batch.features(task.frontend, task.device)
             with task.autocast():
-                outputs = task.encode(batch, features)
+                with self._rounding():
+                    outputs = task.encode(batch, features)
                 if weights:
                     losses = HostCopy(**task.loss_terms(batch, outputs))
                 decoded = decode(outputs["final"][1][: len(rows)], lengths, examples)

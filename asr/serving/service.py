@@ -53,7 +53,7 @@ class Service:
     stream_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.worker = Worker([model.recognizer for model in self.models])
+        self.worker = Worker(self.models[0].recognizer)
         self.requests = Places(self.limits.max_queue, "requests waiting", "--max_queue")
         self.streams = Places(self.limits.max_streams, "live streams", "--max_streams")
         self.closing = asyncio.Event()

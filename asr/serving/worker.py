@@ -9,11 +9,10 @@ import bisect
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from asr.distributed.memory import Heap, restore_heap
 from asr.inference.recognizer import Recognizer
 from asr.inference.sources import WindowSource
 from asr.support.errors import InputError
@@ -63,12 +62,11 @@ class _Abandoned(Exception):
 
 
 class Worker:
-    def __init__(self, recognizers: Sequence[Recognizer]) -> None:
-        self._recognizers = recognizers
+    def __init__(self, recognizer: Recognizer) -> None:
+        self._recognizer = recognizer  # Any of the served ones, to look after the memory of all.
         self._changed = threading.Condition()
         self._waiting: list[Job] = []
         self._is_stopped = False
-        self._heap = Heap(recognizers[0].device)
         self._num_expected = 0  # The requests of the last batch, and those that came meanwhile.
 
     def submit(self, job: Job) -> None:
@@ -88,10 +86,9 @@ class Worker:
 
     def run(self) -> None:
         """Do the jobs as they come, until `stop` is called."""
-        with self._recognizers[0].keeping_weights_converted():
+        with self._recognizer.dedicated():
             while self._wait():
                 self._do_oldest()
-        restore_heap()
 
     def _wait(self) -> bool:
         """Wait for a job, and briefly for others to share its batch. Return False if stopped."""
@@ -122,7 +119,7 @@ class Worker:
                 call.finish(error)
         if batch:
             self._transcribe(batch)
-        self._heap.trim_if_grown()
+        self._recognizer.heartbeat()
 
     def _transcribe(self, batch: list[Transcription]) -> None:
         first, left = batch[0], batch.copy()

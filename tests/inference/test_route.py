@@ -19,6 +19,7 @@ from asr.tasks.task import Task
 from tests.helpers import (
     read_json,
     read_rows,
+    save_published,
     texts_and_samples,
     with_pauses,
     write_rows,
@@ -250,3 +251,21 @@ def test_a_command_says_which_files_it_wrote(project, learned):
         "align", *flags, "--transcript", read_rows(corpus / "test.json")[0]["text"]
     )
     assert f"Wrote {project.folder / 'out/test0.ctm'}, with" in output
+
+
+def test_in_bfloat16_a_recording_has_the_same_emissions_alone_as_in_a_batch(project, corpus):
+    project.convert(save_published, family="Granite")
+    recognizer = asr.Recognizer.load(project.folder / "base", precision="bf16")
+    task, seen = recognizer._task, []
+    for name, weight in task.named_parameters():
+        if name.endswith("bias"):  # A bias of zero would hide where it is added.
+            torch.nn.init.normal_(weight, std=0.3)
+    encode = task.encode
+    task.encode = lambda *inputs: seen.append(encode(*inputs)) or seen[-1]
+    for clip in texts_and_samples(corpus)[1]:
+        recognizer.transcribe(clip)
+        with recognizer.dedicated():
+            list(recognizer.transcribe_many([clip] * 4))
+        alone, batch = (outputs["final"][1] for outputs in (seen[0], seen[1]))
+        assert len(batch) == 4 and torch.equal(alone[0], batch[3])
+        seen.clear()

@@ -1,7 +1,6 @@
 """A model of a script without spaces: the tones, with a character for each and for the pause."""
 
 import json
-
 import math
 
 import numpy as np
