@@ -33,7 +33,7 @@ class _TimedWord(pydantic.BaseModel):
 class _Subtitles(pydantic.BaseModel):
     format: Literal["srt", "vtt"]
     duration: float = pydantic.Field(0, ge=0, le=1e9)
-    words: list[_TimedWord]
+    words: list[_TimedWord] = pydantic.Field(max_length=200_000)
 
 
 def make_app(service: Service, key: str | None, review: APIRouter | None = None) -> ASGIApp:

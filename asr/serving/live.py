@@ -17,7 +17,7 @@ MAX_MESSAGE_BYTES = 2**22
 
 _PROTOCOL, _FINISH = "asr", "finish"
 _IDLE_SECONDS = 60
-_BACKLOG_SECONDS = 30  # With so much audio waiting, the socket is not read, and the client waits.
+_BACKLOG_SECONDS = 30  # The most audio in one step. With more of it waiting, the socket is not read.
 _SAMPLE_BYTES = 2
 
 
@@ -65,7 +65,7 @@ class _Session:
     def __init__(self, socket: WebSocket, service: Service, stream: Stream, rate: int) -> None:
         self._socket, self._service, self._stream = socket, service, stream
         self._bytes_a_second, self._rows = _SAMPLE_BYTES * rate, LiveRows()
-        self._backlog = bytearray()
+        self._backlog, self._backlog_limit = bytearray(), _BACKLOG_SECONDS * self._bytes_a_second
         self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -81,6 +81,8 @@ class _Session:
                 is_over = any(task.done() for task in endings)
                 if receiving.done() and isinstance(receiving.exception(), WebSocketDisconnect):
                     receiving.result()
+                while len(self._backlog) > self._backlog_limit:
+                    await self._answer(is_over=False)
                 await self._answer(is_over)
             if receiving.done():  # A refusal comes after the text, so that none of that is lost.
                 receiving.result()
@@ -89,7 +91,7 @@ class _Session:
                 task.cancel()
 
     async def _answer(self, is_over: bool) -> None:
-        size = len(self._backlog) // _SAMPLE_BYTES * _SAMPLE_BYTES
+        size = min(len(self._backlog), self._backlog_limit) // _SAMPLE_BYTES * _SAMPLE_BYTES
         samples = np.frombuffer(bytes(self._backlog[:size]), "<i2")
         del self._backlog[:size]
         self._has_room.set()
@@ -110,7 +112,7 @@ class _Session:
             self._service.check_length(num_bytes / self._bytes_a_second, "The stream")
             self._backlog += content
             self._has_news.set()
-            if len(self._backlog) > _BACKLOG_SECONDS * self._bytes_a_second:
+            if len(self._backlog) > self._backlog_limit:
                 self._has_room.clear()
                 await self._has_room.wait()
 

@@ -102,4 +102,9 @@ def mailbox() -> tuple[asyncio.Queue[Any], Callable[[Any], object]]:
     """Return a queue, and a function with which another thread puts something in it."""
     queue: asyncio.Queue[Any] = asyncio.Queue()
     loop = asyncio.get_running_loop()
-    return queue, lambda item: loop.call_soon_threadsafe(queue.put_nowait, item)
+
+    def deliver(item: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The server has stopped, so nobody waits for it.
+            loop.call_soon_threadsafe(queue.put_nowait, item)
+
+    return queue, deliver

@@ -111,7 +111,8 @@ class Worker:
             if jobs and isinstance(first := jobs[0], Transcription):
                 others = (job for job in jobs[1:] if isinstance(job, Transcription))
                 calls, batch = [], [first, *filter(first.can_join, others)]
-            self._waiting = [job for job in self._waiting if job not in {*calls, *batch}]
+            taken: set[Job] = {*calls, *batch}
+            self._waiting = [job for job in self._waiting if job not in taken]
         for call in calls:
             try:
                 call.finish(call.function())
@@ -144,4 +145,7 @@ class Worker:
             pass
         except Exception as error:
             for job in left:  # One request's fault must not cost the others their answers.
-                self._transcribe([job]) if len(batch) > 1 else job.finish(error)
+                if len(batch) > 1:
+                    self._transcribe([job])
+                else:
+                    job.finish(error)
