@@ -17,6 +17,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Or it compiles a probe for each instruction set.
 os.environ["OMP_NUM_THREADS"] = "1"
+_python_path = [str(helpers.ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _python_path))
 torch.set_num_threads(1)
 log_to_console()
 

@@ -285,6 +285,7 @@ def test_a_wheel_trains_a_bundled_recipe_from_another_folder(tmp_path):
     assert {path.name for path in (tmp_path / "site").iterdir() if "-info" not in path.name} == {
         "asr"
     }
+    assert (tmp_path / "site/asr/serving/page/index.html").is_file()
     script = "import asr.__main__ as m; assert '/site/' in m.__file__; m.main()"
     command = [sys.executable, "-c", script, "train", "--config", "digits", "--disable_cuda"]
     command += ["--override", "optim.epochs=1", "data.num_samples=32"]

@@ -35,9 +35,18 @@ def main() -> None:
     seconds = np.array([(cue.end - cue.start).total_seconds() for cue in cues])
     longest = max(len(line) for cue in cues for line in cue.content.splitlines())
     figures = [
-        Figure("% of sentences that end a cue", 100 * num_ends / num_marks, f"{num_ends} of {num_marks}", at_least=90),
+        Figure(
+            "% of sentences that end a cue",
+            100 * num_ends / num_marks,
+            f"{num_ends} of {num_marks}",
+            at_least=90,
+        ),
         Figure("words lost", len(transcript.split()) - num_kept, f"{num_kept:,} are shown", 0),
-        Figure("% of cues under 1 s", 100 * (seconds < 1).mean(), f"{len(cues)} cues of {seconds.min():.2f} to {seconds.max():.2f} s"),
+        Figure(
+            "% of cues under 1 s",
+            100 * (seconds < 1).mean(),
+            f"{len(cues)} cues of {seconds.min():.2f} to {seconds.max():.2f} s",
+        ),
         Figure("characters in the longest line", longest, "", SubtitleStyle.line_length),
     ]
     report(f"{args.run}, {transcript.seconds / 60:.1f} minutes", figures)
