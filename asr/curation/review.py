@@ -25,6 +25,8 @@ from asr.support.errors import InputError
 from asr.support.files import read_lines, writing
 from asr.support.log import log, silenced
 
+_LINES_LOOKED_AT = 20
+
 
 class Item(NamedTuple):
     id: str
@@ -94,13 +96,10 @@ _Items = tuple[Callable[[int], Item], Sequence[str]]  # Each number's item, and 
 
 
 def _is_audit(path: Path) -> bool:
-    try:
-        rows = [json.loads(line) for _, line in itertools.islice(read_lines(path), 1)]
-    except (ValueError, RecursionError):
-        return False
-    if not rows:
+    start = "".join(line for _, line in itertools.islice(read_lines(path), _LINES_LOOKED_AT))
+    if not start:
         raise InputError(f"{path} is empty. Give an audit, or a manifest from asr.label.")
-    return isinstance(rows[0], dict) and {"reference", "hypothesis", "score"} <= rows[0].keys()
+    return all(f'"{key}":' in start for key in ("reference", "hypothesis", "regret"))
 
 
 def _read_manifest(path: Path, run: Run) -> _Items:
@@ -166,7 +165,8 @@ def _stated_item(row: _AuditRow) -> Item | None:
     if not (row.audio and row.identity) or row.text is None or row.audio.kind == "command":
         return None
     is_there = bool(row.error) or Path(row.audio.source).is_file()
-    return Item(row.id, row.identity, row.audio, row.text, None) if is_there else None
+    text = " ".join(row.text.split())
+    return Item(row.id, row.identity, row.audio, text, None) if is_there else None
 
 
 def _finder(run: Run) -> Callable[[_AuditRow], Item | None]:

@@ -123,4 +123,6 @@ def test_a_file_that_cannot_be_reviewed_is_named_and_nothing_is_written(project,
     assert "is empty" in refusal(write_text(project.folder / "empty.json", ""))
     audit.write_bytes(before + b'{"id": "a"}\n')
     assert 'line 13: its "hypothesis" is missing' in refusal(audit)
+    audit.write_bytes(b"# Mine\n" + before)
+    assert "line 1: not a line of JSON" in refusal(audit)
     assert not list(project.folder.glob("*.corrections"))

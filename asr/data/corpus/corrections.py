@@ -84,7 +84,7 @@ class CorrectionsFile:
                 fcntl.flock(file, fcntl.LOCK_EX)
             corrections, content = self.current().copy(), self.path.read_bytes()
             whole = content.removesuffix(_unfinished_line(content))
-            line = as_json(row) if whole[-1:] in (b"", b"\n") else f"\n{as_json(row)}"
+            line = as_json(row) if whole[-1:] in (b"", b"\n", b"\r") else f"\n{as_json(row)}"
             if not json.detect_encoding(whole[:4]).startswith("utf-8"):
                 raise InputError(f"{self.path} cannot be added to as it is. Save it as UTF-8.")
             file.truncate(len(whole))
@@ -109,14 +109,14 @@ def _whole_lines(path: Path) -> list[tuple[int, str]]:
     count = None
     with contextlib.suppress(OSError):  # `read_lines` explains it.
         if _unfinished_line(content := path.read_bytes()):
-            count = content.count(b"\n")
+            count = len(content.splitlines()) - 1
             log_once(f"{path}, line {count + 1}: this decision is cut short, and is passed over.")
     lines = itertools.islice(read_lines(path, keep_blank=True), count)
     return [(number, line) for number, line in lines if line.strip()]
 
 
 def _unfinished_line(content: bytes) -> bytes:
-    last = content.rpartition(b"\n")[2]
+    last = content[max(content.rfind(b"\n"), content.rfind(b"\r")) + 1 :]
     if last.startswith(_LINE_START) or _LINE_START.startswith(last):
         try:
             json.loads(last)

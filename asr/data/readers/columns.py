@@ -158,7 +158,7 @@ def choose_columns(names: Iterable[str], source: Source, path: Path) -> Layout:
 
 
 def utterance_class(value: Any) -> type[Utterance]:
-    return ModelLabelled if value == "model" else Utterance
+    return ModelLabelled if as_name(value).lower() == "model" else Utterance
 
 
 def as_name(value: Any) -> str:

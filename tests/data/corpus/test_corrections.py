@@ -80,7 +80,7 @@ def test_a_decision_follows_its_audio_through_new_names_and_orders(
 
 
 def test_a_reviewed_label_is_a_persons_and_may_be_validated_on(folder, open_data, decide):
-    rewrite(folder / "validation.json", lambda *_: {"labelled_by": "model", "text": "Ab, ba!"})
+    rewrite(folder / "validation.json", lambda *_: {"labelled_by": " Model", "text": "Ab, ba!"})
     path = decide(0, "accept", "ab ba", split="validation")
     with pytest.raises(InputError, match="line 2: a model labelled it"):
         open_data(folder, corrections=path).utterances("validation")
@@ -146,6 +146,23 @@ def test_a_file_that_is_cut_at_any_byte_keeps_its_whole_lines_and_can_be_added_t
         assert stored() == expected
         CorrectionsFile(path).add(last, "", "")
         assert stored() == expected | {last.identity: last}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\n")]
+)
+def test_a_file_that_an_editor_has_saved_loses_nothing(tmp_path, encoding, ending):
+    original, path = STORED / "labels.corrections", tmp_path / "a.corrections"
+    path.write_text(original.read_text(encoding="utf-8").rstrip(), encoding, newline=ending)
+    added = Correction(f"{9:016x}@0-900", "edit", "č")
+    expected = [each[:3] for each in corrections.read(original).values()]
+    if encoding == "utf-16":
+        with pytest.raises(InputError, match="Save it as UTF-8"):
+            CorrectionsFile(path).add(added, "", "")
+    else:
+        CorrectionsFile(path).add(added, "", "")
+        expected.append(added[:3])
+    assert [each[:3] for each in corrections.read(path).values()] == expected
 
 
 def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
