@@ -19,9 +19,10 @@ from asr.inference.route import Decoded
 from asr.tasks.rnnt import TransducerTask
 from asr.tasks.seq2seq import Seq2SeqTask
 from asr.tasks.task import Task, Wanted
+from asr.text import Preprocessor
 from asr.text.mistakes import align
-from asr.text.normalised import normaliser_for
-from asr.text.scripts import join_texts, units_of
+from asr.text.normalised import differ_in_style, normaliser_for
+from asr.text.scripts import TAG, join_texts, units_of
 
 _UNHEARD_TOKEN = 10.0  # In nats. It is the regret of a token for which there is no audio at all.
 
@@ -33,6 +34,7 @@ class FrameJudge:
 
     def __init__(self, task: Task) -> None:
         self._aligner, self._timer = Aligner.of(task), WordTimer(task.tokenizer.tokens)
+        self._tokenizer = task.tokenizer
 
     def __call__(self, example: Example, decoded: Decoded) -> tuple[float, str]:
         aligner, passages = self._aligner, []
@@ -45,11 +47,13 @@ class FrameJudge:
 
         with tempfile.TemporaryFile() as file:
             emissions = RecordingEmissions(kept_without_frames(), aligner.labels, file)
+            text = self._timer.transcript(passages).text
+            example = _in_style_of(text, example, self._tokenizer)
             if (whole := decoded.whole) and whole.loss:
                 regret = aligner.loss_regret(example.target, whole.passage.hypothesis)
             else:
                 regret = aligner.aligned_regret(example.reference, emissions)
-        return regret, self._timer.transcript(passages).text
+        return regret, text
 
 
 class LossJudge:
@@ -62,15 +66,18 @@ class LossJudge:
 
     def __call__(self, example: Example, decoded: Decoded) -> tuple[float, str]:
         passages, encode = list(decoded), self._task.tokenizer.encode
+        text = self._timer.transcript(passages).text
+        example = _in_style_of(text, example, self._task.tokenizer)
         if (whole := decoded.whole) and whole.loss:
-            regret = self._regret(example.target, whole.passage) if whole.loss.weight else math.inf
+            fits = self._task.weight(example.target, len(whole.passage))
+            regret = self._regret(example.target, whole.passage) if fits else math.inf
         elif passages:
             heard = [self._timer.transcript([passage]).text for passage in passages]
             targets = map(encode, _shared_out(example.reference, heard))
             regret = sum(map(self._regret, targets, passages))
         else:
             regret = _UNHEARD_TOKEN * len(example.target)
-        return regret, self._timer.transcript(passages).text
+        return regret, text
 
     def _regret(self, target: Tensor, passage: Passage) -> float:
         task, best = self._task, passage.hypothesis
@@ -84,17 +91,37 @@ def judge_for(task: Task) -> FrameJudge | LossJudge:
     return LossJudge(task) if isinstance(task, TransducerTask | Seq2SeqTask) else FrameJudge(task)
 
 
+def _in_style_of(hypothesis: str, example: Example, tokenizer: Preprocessor) -> Example:
+    """Give a reference the hypothesis's case and punctuation, if only one of the two has them.
+
+    A published model would otherwise doubt every word of a corpus that is in capitals.
+    """
+    if not differ_in_style([example.reference], [hypothesis]):
+        return example
+    words, heard = [], iter(units_of(hypothesis))
+    for said, found in align(_comparable(example.reference), _comparable(hypothesis)):
+        written = next(heard) if found else ""
+        if said:
+            is_upper = hypothesis.isupper() and not TAG.fullmatch(said)
+            words.append(written if said == found else said.upper() if is_upper else said)
+    text = join_texts(words)
+    if tokenizer.unknown(text):
+        return example
+    return replace(example, reference=text, target=tokenizer.encode(text))
+
+
+def _comparable(text: str) -> str:
+    """Remove each word's case and punctuation, and keep the number of words."""
+    plain = normaliser_for(None).apply
+    return " ".join(plain(word).replace(" ", "") or word for word in units_of(text))
+
+
 def _shared_out(reference: str, heard: list[str]) -> list[str]:
     """Cut a text into one part for each of these hypotheses."""
-    plain, words = normaliser_for(None).apply, units_of(reference)
     ends = list(itertools.accumulate(len(units_of(text)) for text in heard))
-
-    def comparable(text: str) -> str:
-        return " ".join(plain(word).replace(" ", "") or word for word in units_of(text))
-
     parts: list[list[str]] = [[] for _ in heard]
-    remaining, num_heard = iter(words), 0
-    for said, found in align(comparable(reference), comparable(" ".join(heard)), str.split):
+    remaining, num_heard = iter(units_of(reference)), 0
+    for said, found in align(_comparable(reference), _comparable(" ".join(heard))):
         num_heard += found is not None
         if said is not None:
             parts[bisect.bisect_left(ends, num_heard)].append(next(remaining))

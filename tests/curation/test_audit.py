@@ -26,6 +26,19 @@ def audit(project, run, *words, name="audit"):
     return read_rows(output)
 
 
+def test_a_corpus_in_another_style_than_the_models_is_judged_by_its_words(project, learned):
+    corpus = shutil.copytree(learned[1], project.folder / "corpus")
+    rows = read_rows(corpus / "test.json")
+    rows[3]["text"] = rows[3]["text"].replace("cab", "ba")
+    write_rows(corpus / "test.json", rows)
+    usual = audit(project, learned[0], "--data", corpus / "test.json")
+    write_rows(corpus / "test.json", [row | {"text": row["text"].upper()} for row in rows])
+    shouted = audit(project, learned[0], "--data", corpus / "test.json", name="upper")
+    assert shouted[0]["id"] == "test3" and shouted[0]["text"] == "ABBA BA ABBA"
+    assert shouted[0]["regret"] > 5 and usual[0]["id"] == "test3"
+    assert max(row["regret"] for row in shouted[1:]) < 1
+
+
 @pytest.mark.slow
 def test_planted_faults_come_first_on_any_ranks_and_can_be_excluded(project, learned, open_data):
     corpus = shutil.copytree(learned[1], project.folder / "corpus")

@@ -113,7 +113,7 @@ def test_a_review_survives_a_reload_and_a_kill_and_the_next_training_uses_it(
     labels = [row | {"labelled_by": "model", "score": 0.9} for row in rows]
     for score, position in enumerate([5, 3, 8, 1]):
         labels[position] |= {"score": score / 10}
-    labels[3]["text"], labels[1]["text"] = MARKUP, "bb"
+    labels[3]["text"], labels[1]["text"] = MARKUP, "BB"
     write_rows(corpus / "train.json", labels)
     before, flags = (
         contents(corpus),
@@ -162,11 +162,12 @@ def test_a_review_survives_a_reload_and_a_kill_and_the_next_training_uses_it(
         expect(page.locator("#review-note")).to_contain_text("It has d,")
         expect(page.locator("#reading-words .differs")).to_have_text(rows[1]["text"].split())
         press("m")
+        expect(text).to_have_value(rows[1]["text"].upper())
         press("Enter")
         expect(counts).to_have_text("1 accepted · 2 edited · 1 dropped · 13 left")
 
     setting = page.locator("#review-setting").inner_text()
-    output = project.train(setting, "optim.epochs=1")
+    output = project.train(setting, "optim.epochs=1", "data.text.fold_case=true")
     assert "accepts 1 texts, edits 2 and drops 1 utterances" in output
     assert set(asr.Recognizer.load(project.folder / "run")._tokenizer.tokens) == set("▁abcd")
     assert (

@@ -6,6 +6,7 @@ import { $, count, element, setAudio, showProblem } from "./dom.js";
 import { playWordsOf, textOf, wordNodes } from "./words.js";
 
 const DECISIONS = { accept: "Accepted", edit: "Edited", drop: "Dropped" };
+const PUNCTUATION = /[.,;:!?…"“”„«»¿¡。，、！？]/u;
 
 let state; // What the server last said about the review.
 let item; // The present utterance.
@@ -19,7 +20,7 @@ const ACTIONS = {
   drop: () => decide("drop"),
   edit: () => $("text").focus(),
   take() {
-    setText(textOf(reading));
+    setText(inStyleOf(item.text, textOf(reading)));
     $("text").focus();
   },
   play: () => ($("clip").paused ? $("clip").play().catch(() => {}) : $("clip").pause()),
@@ -167,7 +168,7 @@ function trust(validation) {
   }
   const { wer, cer, is_normalised } = validation;
   const rules = is_normalised ? ", without case and punctuation" : "";
-  return `On validation, the model itself gets ${wer.toFixed(1)}% of words and ${cer.toFixed(1)}% of characters wrong${rules}. Go by what you hear.`;
+  return `On validation, the model itself gets ${wer.toFixed(1)}% of words and ${cer.toFixed(1)}% of characters wrong${rules}.`;
 }
 
 function showBadge(node, decision) {
@@ -227,6 +228,14 @@ function showReading() {
   $("reading-label").textContent = agrees ? "The model hears the same words" : reading.length ? "The model hears" : "The model hears no words";
   $("reading-words").classList.toggle("playable", item.hypothesis === null);
   $("reading-words").replaceChildren(...nodes);
+}
+
+// Write the model's text in capitals, in small letters or without punctuation, if the corpus's is.
+function inStyleOf(example, text) {
+  if (!/\p{L}/u.test(example)) return text;
+  if (!PUNCTUATION.test(example)) text = text.replace(new RegExp(PUNCTUATION, "gu"), "").replace(/\s+/g, " ").trim();
+  if (example === example.toUpperCase() && example !== example.toLowerCase()) return text.toUpperCase();
+  return example === example.toLowerCase() && example !== example.toUpperCase() ? text.toLowerCase() : text;
 }
 
 function split(text) {

@@ -56,6 +56,8 @@ async function work(state, job) {
   const before = take;
   showProblem(null);
   showState(state);
+  $("player").pause();
+  $("result").hidden = true;
   try {
     await job(stopped);
   } catch (error) {
@@ -85,7 +87,7 @@ function summary() {
   return hasWords ? `${take.name}, ${clock(take.duration)}` : `${take.name} has no speech that the model can hear.`;
 }
 
-// The earlier recording stays on the page until the server has taken the new one.
+// The earlier recording is kept until the server has taken the new one, and else is shown again.
 function begin(name, stem, blob) {
   take = { name, stem, duration: 0, words: settings.models.map(() => []) };
   setPlayable(blob);
