@@ -17,9 +17,8 @@ MAX_MESSAGE_BYTES = 2**22
 
 _PROTOCOL, _FINISH = "asr", "finish"
 _IDLE_SECONDS = 60
-_BACKLOG_SECONDS = (
-    30  # The most audio in one step. With more of it waiting, the socket is not read.
-)
+# The most audio in one step. With more of it waiting, the socket is not read.
+_BACKLOG_SECONDS = 30
 _SAMPLE_BYTES = 2
 
 

@@ -40,7 +40,7 @@ def transcription_routes(service: Service) -> APIRouter:
         request: Request, ending: Annotated[contextlib.ExitStack, Depends(until_answered)]
     ) -> Response:
         async with request.form(max_files=1) as data:
-            upload = await run_in_threadpool(read_upload, data, service)
+            upload = await run_in_threadpool(read_upload, data, service, ending)
         outcomes, deliver = mailbox()
         job = Transcription(
             upload.model.recognizer, upload.source, upload.seconds, upload.hotwords, finish=deliver

@@ -1,5 +1,6 @@
 """Read and check the form of a transcription request, before it takes any of the model's time."""
 
+import contextlib
 import difflib
 import mmap
 from typing import NamedTuple, cast
@@ -38,7 +39,8 @@ class Upload(NamedTuple):
         return WindowSource(windows, self.seconds, language=self.language or "")
 
 
-def read_upload(data: FormData, service: Service) -> Upload:
+def read_upload(data: FormData, service: Service, ending: contextlib.ExitStack) -> Upload:
+    """The upload's `content` lasts until `ending` is closed."""
     fields = _text_fields(data)
 
     def last(name: str) -> str | None:
@@ -63,7 +65,7 @@ def read_upload(data: FormData, service: Service) -> Upload:
     )
     model = service.model(last("model"), language)
     hotwords = service.hotwords_with(fields.get("hotwords", []) + fields.get("keywords", []))
-    recording = _read_audio(data.get("file"), service)
+    recording = _read_audio(data.get("file"), service, ending)
     return Upload(model, *recording, language, hotwords, form, granularities, stream == "true")
 
 
@@ -87,7 +89,9 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise Refusal(400, f"{name} is {value[:99]!r}. Give one of: {', '.join(choices)}.", name)
 
 
-def _read_audio(file: UploadFile | str | None, service: Service) -> tuple[Audio, bytes, float]:
+def _read_audio(
+    file: UploadFile | str | None, service: Service, ending: contextlib.ExitStack
+) -> tuple[Audio, bytes, float]:
     if not isinstance(file, UploadFile):
         message = (
             "Send the recording as the file `file` of a multipart form, as in -F file=@talk.wav."
@@ -98,10 +102,10 @@ def _read_audio(file: UploadFile | str | None, service: Service) -> tuple[Audio,
         raise too_large(limits.max_upload_mb)
     # A "member" is read from the given bytes alone, never from a path of this name.
     where = Audio(repr((file.filename or "")[:200]), kind="member")
-    # The upload waits in a temporary file without a name, which lasts as long as this map of it.
-    content = cast(
-        bytes, mmap.mmap(file.file.fileno(), 0, access=mmap.ACCESS_READ) if file.size else b""
-    )
+    content = b""
+    if file.size:  # It waits in a temporary file without a name, which lasts as long as this map.
+        mapped = mmap.mmap(file.file.fileno(), 0, access=mmap.ACCESS_READ)
+        content = cast(bytes, ending.enter_context(mapped))
     try:
         seconds = audio.probe(where, content, limits.max_audio_seconds).seconds
     except InputError as error:

@@ -1,5 +1,6 @@
 """The page in Chromium, whose microphone plays a recording."""
 
+import base64
 import shutil
 
 import pytest
@@ -13,6 +14,12 @@ expect.set_options(timeout=60_000)
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="document.title=1"> &amp; <b>'
+DROPPED_FILE = """content => {
+    const transfer = new DataTransfer();
+    const bytes = Uint8Array.from(atob(content), letter => letter.charCodeAt(0));
+    transfer.items.add(new File([bytes], "talk.wav"));
+    return transfer;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +83,8 @@ def test_words_appear_while_someone_speaks(serving, learned, talk, page):
 def test_a_file_is_shown_for_two_runs_with_their_differences(project, serving, learned, talk, page):
     other = shutil.copytree(learned[0], project.folder / "other")
     for path in (other / "tokens.txt", other / "text.json"):  # It writes markup for each c.
-        if path.exists():
-            content = path.read_text(encoding="utf-8")
-            path.write_text(
-                content.replace('"c"', '"<b>x"').replace("\nc\n", "\n<b>x\n"), encoding="utf-8"
-            )
+        content = path.read_text(encoding="utf-8").replace('"c"', '"<b>x"')
+        path.write_text(content.replace("\nc\n", "\n<b>x\n"), encoding="utf-8")
     first, second = (asr.Recognizer.load(run).transcribe(talk[0]) for run in (learned[0], other))
     assert "<b>" in second
     with serving("--checkpoint_path", learned[0], other) as server:
@@ -88,7 +92,10 @@ def test_a_file_is_shown_for_two_runs_with_their_differences(project, serving, l
         expect(page.locator("#status")).to_contain_text("drop a recording")
         page.set_input_files("#file", {"name": MARKUP, "mimeType": "audio/wav", "buffer": b"none"})
         expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP[:10]}")
-        page.set_input_files("#file", talk[0])
+        dropped = page.evaluate_handle(
+            DROPPED_FILE, base64.b64encode(talk[0].read_bytes()).decode()
+        )
+        page.dispatch_event("h1", "drop", {"dataTransfer": dropped})
         expect(page.locator("#status")).to_contain_text("talk.wav, 0:")
         for name, transcript, mark in [("run", first, "c"), ("other", second, "<b>")]:
             assert words_of(page, f"[data-model={name}] .word") == transcript.split()
@@ -131,10 +138,9 @@ def test_a_review_survives_a_reload_and_a_kill_and_the_next_training_uses_it(
     with started(*flags) as process:
         page.goto(process.url)
         expect(page.locator("#review-trust")).to_contain_text("the model itself gets 0.0% of words")
+        page.wait_for_function("() => clip.readyState > 1")
         press("Space")
-        page.wait_for_function(
-            "() => clip.played.length || (clip.src && clip.paused && clip.play())"
-        )
+        page.wait_for_function("() => clip.played.length")
         press("Enter")
         arrives_at(2)
         expect(text).to_have_value(MARKUP)
