@@ -19,9 +19,9 @@ from asr.inference.route import Decoded
 from asr.tasks.rnnt import TransducerTask
 from asr.tasks.seq2seq import Seq2SeqTask
 from asr.tasks.task import Task, Wanted
-from asr.text import Preprocessor
 from asr.text.mistakes import align
 from asr.text.normalised import differ_in_style, normaliser_for
+from asr.text.preprocessor import Preprocessor, Tokenizer
 from asr.text.scripts import TAG, join_texts, units_of
 
 _UNHEARD_TOKEN = 10.0  # In nats. It is the regret of a token for which there is no audio at all.
@@ -91,7 +91,7 @@ def judge_for(task: Task) -> FrameJudge | LossJudge:
     return LossJudge(task) if isinstance(task, TransducerTask | Seq2SeqTask) else FrameJudge(task)
 
 
-def _in_style_of(hypothesis: str, example: Example, tokenizer: Preprocessor) -> Example:
+def _in_style_of(hypothesis: str, example: Example, tokenizer: Tokenizer) -> Example:
     """Give a reference the hypothesis's case and punctuation, if only one of the two has them.
 
     A published model would otherwise doubt every word of a corpus that is in capitals.
@@ -105,7 +105,7 @@ def _in_style_of(hypothesis: str, example: Example, tokenizer: Preprocessor) -> 
             is_upper = hypothesis.isupper() and not TAG.fullmatch(said)
             words.append(written if said == found else said.upper() if is_upper else said)
     text = join_texts(words)
-    if tokenizer.unknown(text):
+    if isinstance(tokenizer, Preprocessor) and tokenizer.unknown(text):
         return example
     return replace(example, reference=text, target=tokenizer.encode(text))
 

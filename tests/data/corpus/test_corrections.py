@@ -153,7 +153,9 @@ def test_a_file_that_is_cut_at_any_byte_keeps_its_whole_lines_and_can_be_added_t
 )
 def test_a_file_that_an_editor_has_saved_loses_nothing(tmp_path, encoding, ending):
     original, path = STORED / "labels.corrections", tmp_path / "a.corrections"
-    path.write_text(original.read_text(encoding="utf-8").rstrip(), encoding, newline=ending)
+    path.write_text(
+        original.read_text(encoding="utf-8").rstrip(), encoding=encoding, newline=ending
+    )
     added = Correction(f"{9:016x}@0-900", "edit", "č")
     expected = [each[:3] for each in corrections.read(original).values()]
     if encoding == "utf-16":
