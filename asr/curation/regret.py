@@ -21,7 +21,7 @@ from asr.tasks.seq2seq import Seq2SeqTask
 from asr.tasks.task import Task, Wanted
 from asr.text.mistakes import align
 from asr.text.normalised import differ_in_style, normaliser_for
-from asr.text.preprocessor import Preprocessor, Tokenizer
+from asr.text.preprocessor import Tokenizer
 from asr.text.scripts import TAG, join_texts, units_of
 
 _UNHEARD_TOKEN = 10.0  # In nats. It is the regret of a token for which there is no audio at all.
@@ -105,8 +105,6 @@ def _in_style_of(hypothesis: str, example: Example, tokenizer: Tokenizer) -> Exa
             is_upper = hypothesis.isupper() and not TAG.fullmatch(said)
             words.append(written if said == found else said.upper() if is_upper else said)
     text = join_texts(words)
-    if isinstance(tokenizer, Preprocessor) and tokenizer.unknown(text):
-        return example
     return replace(example, reference=text, target=tokenizer.encode(text))
 
 
